@@ -1,0 +1,85 @@
+"""The plugin's options. Yaml keys and environment names derive from the fields of `Config`."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
+
+from vlm_data_plugin.errors import StreamError
+
+YAML_PREFIX = "vlm_stream_"
+ENVIRONMENT_PREFIX = "VLM_STREAM_"
+
+_SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<percent>%)|(?P<power>[KMGT])(?P<suffix>iB?|B)?)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """What the hosts have no option for. docs/options.md describes each field."""
+
+    overflow: Literal["fit", "skip", "error"] = "fit"
+    min_image_tokens: int = 64
+    coordinates: Literal["auto", "pixels", "relative"] = "auto"
+    max_bad_fraction: float = 0.05
+    row_timeout: float = 300
+    memory_limit: str = "auto"
+    cache_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            choices = get_args(field.type)
+            if choices and isinstance(choices[0], str) and value not in choices:
+                raise StreamError(f"{field.name} cannot be {value!r}. {suggest(str(value), choices)}")
+        self._require("min_image_tokens", self.min_image_tokens >= 1, "1 or more")
+        self._require("max_bad_fraction", 0 <= self.max_bad_fraction <= 1, "from 0 to 1, such as 0.05")
+        self._require("row_timeout", self.row_timeout > 0, "a number of seconds above 0")
+        parse_memory_limit(self.memory_limit, total=2**40)
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise StreamError(f"{name} cannot be {getattr(self, name)!r}. It must be {expected}.")
+
+
+def read_config(yaml: Mapping[str, Any] | None = None) -> Config:
+    """Options from `vlm_stream_*` keys and `VLM_STREAM_*` variables. The environment wins."""
+    types = {field.name: field.type for field in fields(Config)}
+    values = {}
+    for prefix, settings, spell in (YAML_PREFIX, yaml or {}, str.lower), (ENVIRONMENT_PREFIX, os.environ, str.upper):
+        names = {spell(prefix + name): name for name in types}
+        for key, value in settings.items():
+            if not key.startswith(prefix):
+                continue
+            if key not in names:
+                raise StreamError(f"{key} is not an option. {suggest(key, names)}")
+            if value not in (None, ""):
+                values[names[key]] = _convert(key, str(value), types[names[key]])
+    return Config(**values)
+
+
+def _convert(key: str, text: str, kind: object) -> Any:
+    try:
+        return int(text) if kind is int else float(text) if kind is float else text
+    except ValueError:
+        raise StreamError(f"{key} cannot be {text!r}. It must be a {'whole ' * (kind is int)}number.") from None
+
+
+def parse_memory_limit(text: str, total: int) -> int | None:
+    """The limit in bytes, or None for `auto`. A percentage is of `total`."""
+    if text == "auto":
+        return None
+    match = _SIZE.fullmatch(text.strip())
+    if not match or float(match["number"]) == 0 or (match["percent"] and float(match["number"]) > 100):
+        raise StreamError(f"memory_limit cannot be {text!r}. Give auto, a size such as 200GiB, or a share such as 80%.")
+    if match["percent"]:
+        return int(total * float(match["number"]) / 100)
+    base = 1000 if (match["suffix"] or "").upper() == "B" else 1024
+    return int(float(match["number"]) * base ** ("KMGT".index(match["power"].upper()) + 1))
+
+
+def suggest(given: str, valid: Iterable[str]) -> str:
+    choices = list(valid)
+    nearest = difflib.get_close_matches(given, choices, n=1, cutoff=0)[0]
+    return f"Did you mean {nearest}?" + (f" The choices are {', '.join(choices)}." if len(choices) > 1 else "")

@@ -1,0 +1,1 @@
+"""Which row goes where: pure functions of seed, epoch and position, in constant memory."""

@@ -1,0 +1,1 @@
+"""Records by row number, read in place."""

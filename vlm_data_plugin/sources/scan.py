@@ -1,0 +1,114 @@
+"""Finds where the records of a JSON file begin, without parsing them, a chunk at a time in numpy.
+
+A scanner returns boundaries as rows of (byte offset, line number). A record runs from its boundary to the
+next one, so the last boundary is not a record.
+"""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+WHITESPACE = b" \t\r\n"
+_NEWLINE, _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE = b'\n"\\,{}'
+_SQUARE_TO_CURLY = 0x20
+
+
+class BrokenStructure(Exception):
+    """The records of an array cannot be told apart from some line on."""
+
+
+class Scanner(Protocol):
+    def feed(self, chunk: bytes, offset: int) -> Integers: ...
+
+    def finish(self, size: int) -> Integers: ...
+
+
+class LineScanner:
+    """One record on each line that is not blank."""
+
+    def __init__(self) -> None:
+        self._line = 1
+        self._line_has_record = False
+
+    def feed(self, chunk: bytes, offset: int) -> Integers:
+        data = np.frombuffer(chunk, np.uint8)
+        newlines = np.flatnonzero(data == _NEWLINE)
+        starts, stops = np.append(0, newlines + 1), np.append(newlines, len(data))
+        filled = starts < stops
+        for i in np.flatnonzero(filled)[data[starts[filled]] <= ord(" ")]:
+            filled[i] = bool(chunk[starts[i] : stops[i]].strip(WHITESPACE))
+        begins = filled.copy()
+        begins[0] &= not self._line_has_record
+        self._line_has_record = bool(filled[-1]) or (self._line_has_record and not len(newlines))
+        found = np.column_stack([starts[begins] + offset, np.flatnonzero(begins) + self._line])
+        self._line += len(newlines)
+        return found
+
+    def finish(self, size: int) -> Integers:
+        return np.array([[size, self._line]])
+
+
+class ArrayScanner:
+    """One record after the opening bracket and after each top-level comma. It ends with its separator."""
+
+    def __init__(self) -> None:
+        self._line = 1
+        self._depth = 0
+        self._in_string = False
+        self._escaping = False
+        self._closed = False
+
+    def feed(self, chunk: bytes, offset: int) -> Integers:
+        if self._closed:
+            self._refuse_more(chunk, self._line)
+            return np.empty((0, 2), np.int64)
+        data = np.frombuffer(chunk, np.uint8)
+        quotes = self._unescaped_quotes(data)
+        folded = data | _SQUARE_TO_CURLY
+        marks = np.flatnonzero((folded == _OPEN) | (folded == _CLOSE) | (data == _COMMA))
+        marks = marks[~self._inside_strings(marks, quotes)]
+        steps = (folded[marks] == _OPEN).astype(np.int64) - (folded[marks] == _CLOSE)
+        depths = self._depth + np.cumsum(steps)
+        separators = marks[((depths == 1) & (steps >= 0)) | (depths == 0)]
+
+        newlines = np.flatnonzero(data == _NEWLINE)
+        if (broken := self._inside_strings(newlines, quotes)).any():
+            raise BrokenStructure(f"a string is not closed on line {self._line + broken.argmax()}")
+        if len(ends := marks[depths == 0]):
+            self._closed = True
+            self._refuse_more(chunk[ends[0] + 1 :], self._line + int(np.searchsorted(newlines, ends[0])))
+        found = np.column_stack([separators + offset + 1, np.searchsorted(newlines, separators) + self._line])
+        self._line += len(newlines)
+        self._depth += int(steps.sum())
+        self._in_string ^= len(quotes) % 2 == 1
+        return found
+
+    def finish(self, size: int) -> Integers:
+        if not self._closed:
+            raise BrokenStructure(f"the file ends on line {self._line} before the array is closed")
+        return np.empty((0, 2), np.int64)
+
+    def _unescaped_quotes(self, data: NDArray[np.uint8]) -> Integers:
+        backslashes = np.flatnonzero(data == _BACKSLASH)
+        if self._escaping:
+            backslashes = np.append(-1, backslashes)
+        # In a run of backslashes the first, third and so on escape the byte that follows them.
+        begins_run = np.diff(backslashes, prepend=-3) > 1
+        run_starts = backslashes[begins_run][np.cumsum(begins_run) - 1]
+        escaped = backslashes[(backslashes - run_starts) % 2 == 0] + 1
+        self._escaping = bool(len(escaped) and escaped[-1] == len(data))
+        is_quote = data == _QUOTE
+        is_quote[escaped[escaped < len(data)]] = False
+        return np.flatnonzero(is_quote)
+
+    def _inside_strings(self, places: Integers, quotes: Integers) -> NDArray[np.bool_]:
+        inside: NDArray[np.bool_] = (np.searchsorted(quotes, places) & 1) != self._in_string
+        return inside
+
+    @staticmethod
+    def _refuse_more(rest: bytes, line: int) -> None:
+        if rest.strip(WHITESPACE):
+            raise BrokenStructure(f"more text follows the end of the array on line {line}")

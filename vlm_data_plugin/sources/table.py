@@ -1,0 +1,40 @@
+"""A table that the host loaded (hub, parquet, CSV, a registered dataset), read a row at a time."""
+
+from functools import cached_property
+from typing import Any
+
+import xxhash
+
+from vlm_data_plugin.errors import BadRow
+from vlm_data_plugin.sources.base import Location, Record
+
+_FINGERPRINT_ROWS = 256
+
+
+class Table:
+    def __init__(self, dataset: Any, name: str) -> None:
+        self._dataset = dataset
+        self._name = name
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """From rows spread over the table. The `datasets` fingerprint changes with paths and versions."""
+        digest = xxhash.xxh3_128(str(len(self)).encode())
+        undecoded = self._dataset.with_format("arrow")
+        for row in range(0, len(self), max(1, len(self) // _FINGERPRINT_ROWS)):
+            digest.update(ascii(undecoded[row].to_pylist()).encode())
+        return digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def read(self, row: int) -> Record:
+        try:
+            return dict(self._dataset[row])
+        except (OSError, ValueError, SyntaxError) as error:  # image columns are decoded here
+            if getattr(error, "errno", None):
+                raise
+            raise BadRow("undecodable media", f"the row's media cannot be decoded ({error}).") from error
+
+    def locate(self, row: int) -> Location:
+        return Location(self._name, row)
