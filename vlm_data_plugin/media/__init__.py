@@ -1,0 +1,1 @@
+"""Probing, decoding and resizing media, with faults turned into errors that name the file."""

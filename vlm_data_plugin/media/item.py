@@ -1,0 +1,33 @@
+"""One image, clip or sound of a row, and the size at which the model is to see it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+Kind = Literal["image", "video", "audio"]
+KINDS: tuple[Kind, ...] = ("image", "video", "audio")
+
+
+class Shape(NamedTuple):
+    width: int
+    height: int
+    frames: int = 1
+    seconds: float = 0  # from the first frame to the last
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    kind: Kind
+    source: Any  # a path, bytes, a PIL image, a list of frames, or anything else that the host takes
+    placeholder: str  # what stands for it in the text
+    number: int = 0  # among the record's media of this kind
+    target: Shape | None = None  # None leaves it as it is
+    blank: bool = False  # it is only being measured, so any pixels will do
+
+    def resized(self, target: Shape) -> "Media":
+        return replace(self, target=target)
+
+
+def describe(source: Any) -> str:
+    if isinstance(source, str):
+        return source if len(source) <= 300 else f"{source[:60]}..."
+    return "an embedded file"

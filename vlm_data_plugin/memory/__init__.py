@@ -1,0 +1,1 @@
+"""Readings of memory, and a pure policy that turns them into a worker count."""

@@ -1,0 +1,106 @@
+"""The live workers of a pool: starting them, hearing from them, and replacing those that end."""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass
+
+from vlm_data_plugin.log import format_bytes, logger
+from vlm_data_plugin.memory.guard import Guard
+from vlm_data_plugin.pool.backlog import Job
+from vlm_data_plugin.pool.channel import Channel, pack
+from vlm_data_plugin.pool.nursery import Nursery
+from vlm_data_plugin.pool.worker import NO_STEP, Say, Work
+
+_LEAK_BYTES = 512 * 2**20
+
+
+@dataclass(eq=False)
+class Worker:
+    pid: int
+    channel: Channel
+    job: Job | None = None
+    step: int = NO_STEP
+    granted: int = 0
+    wanted: int = 0  # while it waits for memory
+    deadline: float = math.inf
+
+
+class Crew:
+    def __init__(self, work: Work, guard: Guard, timeout: float) -> None:
+        self._nursery = Nursery(work)
+        self._guard = guard
+        self._timeout = timeout
+        self.workers: list[Worker] = []
+        self.result_bytes = 0  # of the latest batch
+
+    def busy(self) -> list[Worker]:
+        """Oldest task first."""
+        return sorted((worker for worker in self.workers if worker.job), key=lambda w: w.job.number if w.job else 0)
+
+    def assign(self, job: Job, granted: int) -> None:
+        worker = next((worker for worker in self.workers if not worker.job), None)
+        if worker is None:
+            worker = Worker(*self._nursery.start_worker())
+            self.workers.append(worker)
+        worker.job, worker.step, job.running = job, NO_STEP, True
+        with pack((job.task, job.deadly)) as file:
+            self._grant(worker, Say.TASK, granted, file.fileno())
+
+    def admit(self, worker: Worker) -> None:
+        self._grant(worker, Say.GO, worker.wanted)
+
+    def hear(self, worker: Worker) -> None:
+        try:
+            message = worker.channel.receive()
+        except (EOFError, ConnectionError):
+            self._replace(worker)
+            return
+        if message.kind == Say.BEGIN:
+            worker.step, worker.deadline = message.first, time.monotonic() + self._timeout
+        elif message.kind == Say.NEED:
+            worker.wanted, worker.deadline = message.first, math.inf
+        elif job := worker.job:
+            job.running, job.done, job.size = False, True, message.size
+            job.result, job.error = (message.payload, None) if message.kind == Say.DONE else (None, message.payload)
+            worker.job, worker.granted, worker.deadline = None, 0, math.inf
+            self.result_bytes = message.size
+            self._guard.record_peak(message.first)
+            if message.second > _LEAK_BYTES:
+                logger.info(f"Recycling worker {worker.pid}, which has grown by {format_bytes(message.second)}.")
+                self._end(worker)
+
+    def replace_hung(self) -> None:
+        for worker in [worker for worker in self.workers if worker.deadline < time.monotonic()]:
+            self._replace(worker, f"hung for longer than row_timeout={self._timeout:g} seconds")
+
+    def shrink_to(self, count: int) -> None:
+        """Idle workers go first, then those whose batches are needed last. Their tasks start again later."""
+        for worker in [*self.busy(), *(worker for worker in self.workers if not worker.job)][count:]:
+            self._end(worker)
+
+    def close(self) -> None:
+        for worker in list(self.workers):
+            self._release(worker)
+        self._nursery.close()
+
+    def _grant(self, worker: Worker, kind: Say, size: int, descriptor: int | None = None) -> None:
+        worker.granted, worker.wanted, worker.deadline = size, 0, time.monotonic() + self._timeout
+        with contextlib.suppress(ConnectionError):  # a dead worker is dealt with when its channel is next read
+            worker.channel.send(kind, size, descriptor=descriptor)
+
+    def _replace(self, worker: Worker, cause: str | None = None) -> None:
+        job, ending = worker.job, self._end(worker)
+        logger.warning(f"Worker {worker.pid} {cause or ending}. Another takes over{' its batch' * bool(job)}.")
+        if job:
+            job.record_death(NO_STEP if worker.wanted else worker.step, cause or ending)
+
+    def _end(self, worker: Worker) -> str:
+        self._release(worker)
+        return self._nursery.end_worker(worker.pid)
+
+    def _release(self, worker: Worker) -> None:
+        self.workers.remove(worker)
+        worker.channel.close()
+        if worker.job:
+            worker.job.running = False

@@ -1,0 +1,179 @@
+"""An ordered map over worker processes.
+
+A thread in the rank schedules, so that memory is watched and hung workers are replaced while the trainer is
+busy. One lock covers all state. Only the consumer's thread ever forks the rank.
+"""
+
+import atexit
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from multiprocessing.connection import wait
+from typing import Any
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.memory.guard import Guard
+from vlm_data_plugin.pool.backlog import Backlog
+from vlm_data_plugin.pool.crew import Crew
+from vlm_data_plugin.pool.nursery import NurseryLost
+from vlm_data_plugin.pool.worker import Work
+
+_SMALLEST_GRANT = 16 * 2**20  # rows below this need not ask
+_NOTICEABLE_WAIT = 0.005
+_MOST_RESTARTS = 5
+
+
+class Pool:
+    def __init__(self, work: Work, tasks: Iterable[Any], guard: Guard, *, timeout: float, burst: int = 1) -> None:
+        """`burst` is how many results the consumer takes at once."""
+        self._new_crew = lambda: Crew(work, guard, timeout)
+        self._crew: Crew | None = self._new_crew()
+        self._backlog = Backlog(tasks)
+        self._guard = guard
+        self._burst = burst
+        self._lock = threading.Condition()
+        self._bell, self._ear = socket.socketpair()
+        self._bell.setblocking(False)
+        self._waiting_since: float | None = None
+        self._waited = self._paused = self._closed = False
+        self._failure: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="vlm-stream scheduler", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    @property
+    def worker_ids(self) -> list[int]:
+        with self._lock:
+            return [worker.pid for worker in self._crew.workers] if self._crew else []
+
+    def __iter__(self) -> "Pool":
+        return self
+
+    def __next__(self) -> Any:
+        with self._lock:
+            if self._closed or (job := self._backlog.head()) is None:
+                raise StopIteration
+            self._paused, self._waiting_since, restarts = False, time.monotonic(), 0
+            while not job.done:
+                if self._failure:
+                    raise self._failure
+                if self._crew is None:
+                    if (restarts := restarts + 1) > _MOST_RESTARTS:
+                        raise StreamError("Loader workers cannot be started. Check the limits on memory and processes.")
+                    self._crew = self._new_crew()
+                self._ring()
+                self._lock.wait()
+            self._waited, self._waiting_since = self._trainer_waited(), None
+            self._backlog.pop()
+            self._ring()
+        if job.error:
+            raise job.error from getattr(job.error, "worker_trace", None)
+        result, job.result = job.result, None
+        return result
+
+    def pause(self) -> None:
+        """Starts nothing new until the next result is asked for, to leave room for the trainer's own spikes."""
+        with self._lock:
+            self._paused = True
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        self._ring()
+        self._thread.join()
+        if self._crew:
+            self._crew.close()
+        self._crew, self._backlog = None, Backlog(())
+        self._bell.close()
+        self._ear.close()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._bell.send(b"!")
+
+    def _trainer_waited(self) -> bool:
+        since = self._waiting_since
+        return self._waited or (since is not None and time.monotonic() - since > _NOTICEABLE_WAIT)
+
+    def _run(self) -> None:
+        try:
+            while not self._closed:
+                crew = self._crew
+                lines = [self._ear, *(worker.channel.socket for worker in (crew.workers if crew else ()))]
+                ready = wait(lines, max(self._guard.next_check - time.monotonic(), 0) if crew else None)
+                if self._ear in ready:
+                    self._ear.recv(4096)
+                if crew:
+                    self._schedule(crew, ready)
+        except BaseException as error:
+            with self._lock:
+                self._failure = error
+                self._lock.notify_all()
+
+    def _schedule(self, crew: Crew, ready: list[Any]) -> None:
+        with self._lock:
+            try:
+                for worker in [worker for worker in crew.workers if worker.channel.socket in ready]:
+                    crew.hear(worker)
+                crew.replace_hung()
+                if time.monotonic() >= self._guard.next_check:
+                    self._check_memory(crew)
+                self._admit(crew)
+                self._dispatch(crew)
+            except NurseryLost:
+                logger.warning("The parent of the loader workers has ended. Starting another.")
+                crew.close()
+                self._crew = None
+            if self._crew is None or ((head := self._backlog.head()) and head.done):
+                self._lock.notify_all()
+
+    def _check_memory(self, crew: Crew) -> None:
+        self._guard.check(self._backlog.buffered_bytes(), self._trainer_waited())
+        self._waited = False
+        crew.shrink_to(self._guard.throttle.workers)
+        if not self._guard.throttle.prefetch:
+            self._backlog.drop_results_beyond(self._guard.throttle.workers)
+
+    def _has_room(self, crew: Crew, more: int) -> bool:
+        # What running tasks have already taken is counted twice, in the reading and in their grants: the safe side.
+        return sum(worker.granted for worker in crew.workers) + more <= self._guard.reading.spare
+
+    def _admit(self, crew: Crew) -> None:
+        """In order of need. The batch that the trainer waits for goes ahead regardless, alone."""
+        for worker in crew.busy():
+            if not worker.wanted:
+                continue
+            if not self._has_room(crew, worker.wanted - worker.granted):
+                if worker.job is not self._backlog.head() or self._waiting_since is None:
+                    return
+                if any(other.job and not other.wanted for other in crew.workers):
+                    return
+                self._guard.warn_of_minimum(worker.wanted - worker.granted)
+            crew.admit(worker)
+
+    def _dispatch(self, crew: Crew) -> None:
+        guard, throttle = self._guard, self._guard.throttle
+        depth = throttle.workers + (max(throttle.workers, self._burst) if throttle.prefetch else 0)
+        grant = max(guard.task_bytes, _SMALLEST_GRANT)
+        while not self._paused and (job := self._backlog.next_to_start(depth)):
+            busy, buffered = crew.busy(), self._backlog.buffered_bytes()
+            if job is self._backlog.head() and self._waiting_since is not None:
+                # Later tasks may hold every worker, or the memory, that this one needs.
+                if len(busy) >= throttle.workers or (busy and not self._has_room(crew, grant)):
+                    if any(not worker.wanted for worker in busy):
+                        return
+                    crew.shrink_to(0)
+                guard.warn_of_minimum(grant)
+            elif (
+                len(busy) >= throttle.workers
+                or any(worker.wanted for worker in busy)
+                or not self._has_room(crew, grant)
+                or (throttle.prefetch and buffered + len(busy) * crew.result_bytes > guard.prefetch_bytes(buffered))
+            ):
+                return
+            crew.assign(job, grant)
