@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import weakref
 from typing import BinaryIO
 
 
@@ -12,6 +13,17 @@ def scratch_file() -> BinaryIO:
         return tempfile.TemporaryFile()
 
 
-def path_of(file: BinaryIO) -> str:
-    """For readers that want a name. It is good in this process while the file is open."""
-    return f"{'/proc/self/fd' if os.path.isdir('/proc/self/fd') else '/dev/fd'}/{file.fileno()}"
+class ScratchPath(str):
+    """A new scratch file, for readers that want a name. It lasts as long as this string, in this process."""
+
+    file: BinaryIO
+
+    def __new__(cls) -> "ScratchPath":
+        file = scratch_file()
+        path = super().__new__(cls, f"{'/proc/self/fd' if os.path.isdir('/proc/self/fd') else '/dev/fd'}/{file.fileno()}")
+        path.file = file
+        weakref.finalize(path, file.close)
+        return path
+
+    def __deepcopy__(self, memo: object) -> "ScratchPath":
+        return self

@@ -9,7 +9,6 @@ from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.fit.ruler import Cost, Ruler
 from vlm_data_plugin.fit.search import last_where
 from vlm_data_plugin.media.item import Media, Shape
-from vlm_data_plugin.media.render import probe
 
 
 class Claim:
@@ -18,7 +17,7 @@ class Claim:
     def __init__(self, media: Media, row: Row, ruler: Ruler, min_features: int | None) -> None:
         """With no `min_features` the medium keeps its size."""
         self.media = media
-        self.original = probe(media)
+        self.original = media.shape
         self._row = row
         self._ruler = ruler
         self._ladder: Ladder | None = None

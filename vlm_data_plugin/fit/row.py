@@ -1,11 +1,10 @@
 """A conversation with its media, in a form that both hosts convert to and from."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media.item import Kind, Media
 
 Message = Mapping[str, Any]  # `role`, `content`, and whatever else the host keeps
@@ -55,9 +54,9 @@ class Row:
             marks={placeholder: surviving(placeholder, values) for placeholder, values in self.marks.items()},
         )
 
-    def require_matching(self, kind: Kind, placeholder: str) -> None:
-        if (wanted := self.count(placeholder)) != (given := len(self.of_kind(kind))):
-            raise BadRow("placeholder mismatch", f"the text has {wanted} {placeholder} for {given} {kind} file(s).")
+    def with_text(self, change: Callable[[Message], str]) -> "Row":
+        changed = ({**message, "content": change(message)} if text_of(message) else message for message in self.messages)
+        return replace(self, messages=tuple(changed))
 
 
 def text_of(message: Message) -> str:

@@ -20,6 +20,7 @@ class Media:
     source: Any  # a path, bytes, a PIL image, a list of frames, or anything else that the host takes
     placeholder: str  # what stands for it in the text
     number: int = 0  # among the record's media of this kind
+    shape: Shape | None = None  # from its header; None for what cannot be resized, such as audio
     target: Shape | None = None  # None leaves it as it is
     blank: bool = False  # it is only being measured, so any pixels will do
 

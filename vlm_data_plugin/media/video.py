@@ -6,7 +6,7 @@ model family without us knowing how they are derived.
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any, BinaryIO
 
@@ -34,23 +34,32 @@ def probe_clip(source: str | bytes) -> Shape:
         return Shape(stream.codec_context.width, stream.codec_context.height, frames, max(seconds - 1 / rate, 0))
 
 
-def write_clip(out: BinaryIO, shape: Shape, source: str | bytes | None) -> None:
-    """Frames of `source` at even times from its first to its last, or black frames if there is none."""
+def write_thinned_clip(out: BinaryIO, shape: Shape, source: str | bytes) -> None:
+    """Frames of `source` at even times from its first to its last."""
+    _write(out, shape, "rawvideo", lambda stream: (bytes(stream.encode(frame)[0]) for frame in _sample(source, shape)))
+
+
+def write_blank_clip(out: BinaryIO, shape: Shape) -> None:
+    """One black frame, compressed once and repeated, so that a clip of any size costs next to nothing."""
+
+    def packets(stream: Any) -> list[bytes]:
+        black = av.VideoFrame.from_ndarray(np.zeros((shape.height, shape.width, 3), np.uint8), "rgb24")
+        return [bytes([*stream.encode(black), *stream.encode()][0])] * shape.frames
+
+    _write(out, shape, "png", packets)
+
+
+def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[Any], Iterable[bytes]]) -> None:
     rate = Fraction(max(shape.frames - 1, 1) / max(shape.seconds, 0.01)).limit_denominator(10_000)
-    pictures = _black(shape) if source is None else _sample(source, shape)
     with av.open(out, "w", format="mov") as container:
-        stream: Any = container.add_stream("rawvideo", rate)
-        stream.width, stream.height, stream.pix_fmt = shape.width, shape.height, "rgb24"
-        for number, picture in enumerate(pictures):
-            picture.pts, picture.time_base = number, 1 / rate
-            container.mux(stream.encode(picture))
-        container.mux(stream.encode())
+        stream: Any = container.add_stream(codec, rate)
+        stream.width, stream.height, stream.pix_fmt, stream.thread_count = shape.width, shape.height, "rgb24", 1
+        for number, data in enumerate(encode(stream)):
+            packet = av.Packet(data)
+            packet.stream, packet.time_base, packet.is_keyframe = stream, 1 / rate, True
+            packet.pts, packet.dts, packet.duration = number, number, 1
+            container.mux(packet)
     out.flush()
-
-
-def _black(shape: Shape) -> Iterator[av.VideoFrame]:
-    pixels = np.zeros((shape.height, shape.width, 3), np.uint8)
-    return (av.VideoFrame.from_ndarray(pixels, "rgb24") for _ in range(shape.frames))
 
 
 def _sample(source: str | bytes, shape: Shape) -> Iterator[av.VideoFrame]:

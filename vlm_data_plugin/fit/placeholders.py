@@ -1,0 +1,33 @@
+"""Matches placeholders to media, and tells them from the same characters meant as text."""
+
+from collections.abc import Mapping
+
+from vlm_data_plugin.errors import BadRow
+from vlm_data_plugin.fit.row import Message, Row, text_of
+from vlm_data_plugin.media.item import Kind
+
+_GUARD = "\ufdd0"  # a noncharacter, which Unicode keeps for such internal use
+
+
+def match_placeholders(row: Row, placeholders: Mapping[Kind, str]) -> Row:
+    """When the prompts account for all the media, a placeholder in an answer is text, and is hidden from the host."""
+    for kind, placeholder in placeholders.items():
+        wanted, given = row.count(placeholder), len(row.of_kind(kind))
+        if wanted > given:
+            row = _hide_in_answers(row, placeholder)
+        if row.count(placeholder) != given:
+            raise BadRow("placeholder mismatch", f"the text has {wanted} {placeholder} for {given} {kind} file(s).")
+    return row
+
+
+def reveal(text: str) -> str:
+    """For the host to call once it has filled the real placeholders."""
+    return text.replace(_GUARD, "")
+
+
+def _hide_in_answers(row: Row, placeholder: str) -> Row:
+    def hide(message: Message) -> str:
+        hidden = placeholder[0] + _GUARD + placeholder[1:]
+        return text_of(message).replace(placeholder, hidden if message["role"] == "assistant" else placeholder)
+
+    return row.with_text(hide)

@@ -1,0 +1,1 @@
+"""Adapters to the trainers. No other part of the package imports one."""

@@ -1,0 +1,60 @@
+"""A dataset of known length whose rows are encoded only when they are needed."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+
+from vlm_data_plugin.config import Config
+from vlm_data_plugin.errors import StreamError, UnusableRow
+from vlm_data_plugin.media.faults import with_retries
+from vlm_data_plugin.order.permutation import derive_key
+from vlm_data_plugin.order.schedule import RowId, Schedule
+from vlm_data_plugin.order.shares import Strategy
+from vlm_data_plugin.pipeline.encoder import Encoder, Features
+from vlm_data_plugin.pipeline.part import Part
+from vlm_data_plugin.pipeline.sample import Sample, SampleMaker, keeping_random_state
+from vlm_data_plugin.sources.base import Location
+
+
+class LazyDataset:
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        encoder: Encoder,
+        config: Config,
+        *,
+        seed: int,
+        shuffle: bool = False,
+        strategy: Strategy = "concat",
+        weights: Sequence[float] | None = None,
+    ) -> None:
+        self.parts = parts
+        self.encoder = encoder
+        self.config = config
+        selections = [part.selection for part in parts]
+        self.schedule = Schedule(selections, seed=seed, shuffle=shuffle, strategy=strategy, weights=weights)
+        self._maker = SampleMaker(encoder, config)
+        if not len(self):
+            sizes = ", ".join(f"{part.name} gives {len(part.selection):,}" for part in parts)
+            raise StreamError(f"No rows are left ({sizes}). Check the files, the validation split and the mixing.")
+
+    def __len__(self) -> int:
+        return len(self.schedule)
+
+    def __getitem__(self, position: int) -> Features:
+        """For code that samples a few rows itself, such as LoRA-GA. A bad row gives way to its substitute."""
+        rows = [self.schedule.row_at(0, position), *islice(self.schedule.substitutes(0, position), 20)]
+        for row in rows:
+            try:
+                with keeping_random_state():
+                    return self.load(row, 0, position).features
+            except UnusableRow as error:
+                fault = f"{self.locate(row)}: {error}"
+        raise StreamError(f"{fault}\nNone of {len(rows)} rows that were tried is usable.")
+
+    def load(self, row: RowId, epoch: int, position: int, reserve: Callable[[int], None] = lambda size: None) -> Sample:
+        read = partial(self.parts[row.source].row, row.row)
+        return with_retries(partial(self._maker.make, read, derive_key(self.schedule.seed, epoch, position), reserve))
+
+    def locate(self, row: RowId) -> Location:
+        return with_retries(partial(self.parts[row.source].source.locate, row.row))

@@ -1,0 +1,59 @@
+"""What the pipeline needs from a host in order to turn a row into model input."""
+
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
+from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.media.faults import is_never_the_rows_fault, is_passing
+from vlm_data_plugin.media.item import Media
+
+Features = dict[str, Any]  # one row as the host's collator takes it
+
+_PACKAGE = Path(__file__).parents[1]
+_LONGEST_DETAIL = 400
+
+
+class Encoded(NamedTuple):
+    tokens: Sequence[int]  # all that count against the length limit
+    has_labels: bool
+    load: Callable[[], Features]  # decodes whatever media counting did not need
+
+
+class Encoder(ABC):
+    limit: int
+    drop_oldest = False  # which end of a conversation goes first
+    may_cut_text = True
+    in_process = False  # whether encoding needs something that a worker cannot use, such as the model
+    keeps_prompts = False  # whether the host writes the prompts next to its predictions
+
+    @abstractmethod
+    def encode(self, row: Row) -> Encoded:
+        """Never truncates."""
+
+    @abstractmethod
+    def footprint(self, media: Media) -> int:
+        """The bytes that loading this takes at its peak, going by its header."""
+
+    @abstractmethod
+    def verify(self, batch: Any) -> None:
+        """Raises BadRow if the media tokens of a collated batch do not match its features."""
+
+
+@contextmanager
+def blaming_the_row(reason: str) -> Iterator[None]:
+    """For calls into a host, which raises any type on bad input. What our own code raises stays a bug."""
+    try:
+        yield
+    except (UnusableRow, StreamError):
+        raise
+    except Exception as error:
+        origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if origin.is_relative_to(_PACKAGE) or is_passing(error) or is_never_the_rows_fault(error):
+            raise
+        detail = f"{type(error).__name__} in {origin.name}: {error}"
+        raise BadRow(reason, detail[:_LONGEST_DETAIL]) from error

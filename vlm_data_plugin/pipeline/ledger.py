@@ -1,0 +1,69 @@
+"""One line for every row that was changed or skipped, in a file for each rank. docs/fitting.md has the format."""
+
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from vlm_data_plugin.sources.base import Location
+
+FORMAT = 1
+
+Line = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Note:
+    where: Location
+    action: Literal["fitted", "skipped"]
+    reason: str
+    facts: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.facts.get('detail', self.reason)}"
+
+
+class Outcome(NamedTuple):
+    """What became of one position of an epoch."""
+
+    position: int
+    tokens: int  # 0 if it was left out
+    note: Note | None = None
+    prompt: Sequence[int] | None = None
+
+
+class Ledger:
+    def __init__(self, folder: Path, rank: int, ranks: int) -> None:
+        self.path = folder / f"rows-rank{rank}.jsonl"
+        self._rank = rank
+        self._ranks = ranks
+
+    def start(self, keep: Callable[[Line], bool]) -> None:
+        """Keeps only the earlier lines that this run will not write again, also those of ranks that are gone."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.touch()
+        for path in list(self.path.parent.glob("rows-rank*.jsonl")):
+            number = path.stem.removeprefix("rows-rank")
+            if number.isdigit() and int(number) % self._ranks == self._rank:
+                _filter(path, keep)
+
+    def write(self, notes: Sequence[Note], **when: Any) -> None:
+        if not notes:
+            return
+        with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            for note in notes:
+                line = {**asdict(note.where), "action": note.action, "reason": note.reason, **note.facts, **when}
+                known = {key: value for key, value in line.items() if value is not None}
+                file.write(json.dumps({**known, "format": FORMAT}, ensure_ascii=False) + "\n")
+
+
+def _filter(path: Path, keep: Callable[[Line], bool]) -> None:
+    draft = path.with_suffix(".part")
+    with path.open("rb") as lines, draft.open("wb") as out:
+        for line in lines:
+            with contextlib.suppress(ValueError):  # a killed run may leave half a line
+                if keep(json.loads(line)):
+                    out.write(line)
+    draft.replace(path)

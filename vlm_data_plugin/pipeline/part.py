@@ -1,0 +1,63 @@
+"""One of the datasets that a user lists: its records, how they become rows, and which of them take part."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from vlm_data_plugin.errors import MissingMedia, StreamError, UnusableRow
+from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.media.faults import with_retries
+from vlm_data_plugin.order.selection import Selection
+from vlm_data_plugin.sources.base import Record, Source
+
+_SPOT_CHECKS = 20
+_CONVINCING_MISSES = 5
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    source: Source
+    convert: Callable[[Record], Row]
+    selection: Selection
+
+    def row(self, number: int) -> Row:
+        return self.convert(self.source.read(number))
+
+    def require_media(self, remedy: str) -> None:
+        """Looks for the files of a few rows, so that a wrong folder is reported before the model is loaded."""
+        rows = self.selection.distinct
+        checked = [self.selection[index] for index in range(0, rows, rows // _SPOT_CHECKS + 1)]
+        misses = []
+        for number in checked:
+            try:
+                if with_retries(lambda: self.row(number)).media:  # noqa: B023
+                    return
+            except MissingMedia as error:
+                misses.append(f"{self.source.locate(number)}: {error}")
+            except UnusableRow:
+                continue
+        if misses and len(misses) >= min(_CONVINCING_MISSES, len(checked)):
+            raise StreamError(
+                f"{misses[0]}\nThe media of {self.name} is missing for all {len(misses)} rows that were tried. {remedy}"
+            )
+
+
+def hold_out(parts: Sequence[Part], counts: Sequence[int]) -> tuple[list[Part], list[Part]]:
+    """Training and validation parts. Rows are held out before any are repeated, so none is in both.
+
+    Parts with the same content share one holdout, or each would train on the other's.
+    """
+    training: list[Part] = []
+    validation: dict[str, Part] = {}
+    for part, count in zip(parts, counts, strict=True):
+        twins = [i for i, other in enumerate(parts) if other.source.fingerprint == part.source.fingerprint]
+        if not (held := max(counts[i] for i in twins)):
+            training.append(part)
+            continue
+        whole = min((parts[i].selection for i in twins), key=lambda selection: selection.population)
+        rest, tail = whole.split(min(held, whole.population))
+        wanted = len(part.selection) - count
+        is_repeated = len(part.selection) > part.selection.population
+        training.append(replace(part, selection=rest.sample(wanted if is_repeated else min(wanted, len(rest)))))
+        validation.setdefault(part.source.fingerprint, replace(part, selection=tail))
+    return training, list(validation.values())

@@ -1,0 +1,80 @@
+"""Counts of what became of rows, and the judgement of when too many are bad."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vlm_data_plugin.pipeline.ledger import Outcome
+
+_FEWEST_TO_STOP = 10
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    tokens: int = 0
+    longest: int = 0  # before fitting
+    fitted: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+    example: str = ""  # the latest bad row
+
+    @property
+    def bad(self) -> int:
+        """Without the rows that the user chose to skip for their length."""
+        return self.skipped.total() - self.skipped["too long"]
+
+    def count(self, outcome: Outcome) -> None:
+        self.rows += 1
+        self.tokens += outcome.tokens
+        note = outcome.note
+        self.longest = max(self.longest, outcome.tokens, note.facts.get("tokens_before", 0) if note else 0)
+        if note:
+            (self.fitted if note.action == "fitted" else self.skipped)[note.reason] += 1
+            if note.action == "skipped" and note.reason != "too long":
+                self.example = str(note)
+
+    @classmethod
+    def merge(cls, tallies: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for tally in tallies:
+            total.rows += tally.rows
+            total.tokens += tally.tokens
+            total.longest = max(total.longest, tally.longest)
+            total.fitted += tally.fitted
+            total.skipped += tally.skipped
+            total.example = total.example or tally.example
+        return total
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows,
+            "fitted": self.fitted.total(),
+            "skipped": self.skipped.total(),
+            "tokens": self.tokens,
+            "longest_row": self.longest,
+            "reasons": {"fitted": dict(self.fitted.most_common()), "skipped": dict(self.skipped.most_common())},
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Tally":
+        fitted, skipped = (Counter[str](data["reasons"][action]) for action in ("fitted", "skipped"))
+        return cls(data["rows"], data["tokens"], data["longest_row"], fitted, skipped)
+
+    def __str__(self) -> str:
+        actions = [("fitted", self.fitted), ("skipped", self.skipped)]
+        counts = [f"{counts.total():,} {action}" + f" ({commonest(counts)})" * bool(counts) for action, counts in actions]
+        return ", ".join([f"{self.rows:,} rows", *counts])
+
+
+def is_too_many(bad: int, rows: int, max_fraction: float) -> bool:
+    """Three standard deviations over, so that a dataset within the limit is not stopped by an unlucky start."""
+    if max_fraction == 0:
+        return bad > 0
+    expected = rows * max_fraction
+    return bad >= _FEWEST_TO_STOP and bad > expected + 3 * math.sqrt(expected * (1 - max_fraction))
+
+
+def commonest(reasons: Counter[str]) -> str:
+    return "; ".join(f"{reason}: {count:,}" for reason, count in reasons.most_common(4))
