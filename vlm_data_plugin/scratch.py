@@ -20,7 +20,9 @@ class ScratchPath(str):
 
     def __new__(cls) -> "ScratchPath":
         file = scratch_file()
-        path = super().__new__(cls, f"{'/proc/self/fd' if os.path.isdir('/proc/self/fd') else '/dev/fd'}/{file.fileno()}")
+        path = super().__new__(
+            cls, f"{'/proc/self/fd' if os.path.isdir('/proc/self/fd') else '/dev/fd'}/{file.fileno()}"
+        )
         path.file = file
         weakref.finalize(path, file.close)
         return path

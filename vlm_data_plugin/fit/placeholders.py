@@ -9,12 +9,14 @@ from vlm_data_plugin.media.item import Kind
 _GUARD = "\ufdd0"  # a noncharacter, which Unicode keeps for such internal use
 
 
-def match_placeholders(row: Row, placeholders: Mapping[Kind, str]) -> Row:
+def match_placeholders(row: Row, placeholders: Mapping[Kind, str], never_in: str | None = None) -> Row:
     """When the prompts account for all the media, a placeholder in an answer is text, and is hidden from the host."""
     for kind, placeholder in placeholders.items():
+        if never_in:
+            row = _hide(row, placeholder, never_in)
         wanted, given = row.count(placeholder), len(row.of_kind(kind))
         if wanted > given:
-            row = _hide_in_answers(row, placeholder)
+            row = _hide(row, placeholder, "assistant")
         if row.count(placeholder) != given:
             raise BadRow("placeholder mismatch", f"the text has {wanted} {placeholder} for {given} {kind} file(s).")
     return row
@@ -25,9 +27,9 @@ def reveal(text: str) -> str:
     return text.replace(_GUARD, "")
 
 
-def _hide_in_answers(row: Row, placeholder: str) -> Row:
+def _hide(row: Row, placeholder: str, role: str) -> Row:
     def hide(message: Message) -> str:
         hidden = placeholder[0] + _GUARD + placeholder[1:]
-        return text_of(message).replace(placeholder, hidden if message["role"] == "assistant" else placeholder)
+        return text_of(message).replace(placeholder, hidden if message["role"] == role else placeholder)
 
     return row.with_text(hide)

@@ -55,7 +55,9 @@ class Row:
         )
 
     def with_text(self, change: Callable[[Message], str]) -> "Row":
-        changed = ({**message, "content": change(message)} if text_of(message) else message for message in self.messages)
+        changed = (
+            {**message, "content": change(message)} if text_of(message) else message for message in self.messages
+        )
         return replace(self, messages=tuple(changed))
 
 

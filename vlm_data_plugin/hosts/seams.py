@@ -32,8 +32,19 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 @contextmanager
 def replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     original = getattr(owner, name)
-    wrap(owner, name, wrapper)
+    with assigned(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs)):
+        yield
+
+
+@contextmanager
+def assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Afterwards an inherited attribute is inherited again, so that copies of `owner` stay sound."""
+    before = dict(vars(owner))
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        if name in before:
+            setattr(owner, name, before[name])
+        else:
+            delattr(owner, name)

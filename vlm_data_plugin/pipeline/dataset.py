@@ -33,6 +33,7 @@ class LazyDataset:
         self.config = config
         selections = [part.selection for part in parts]
         self.schedule = Schedule(selections, seed=seed, shuffle=shuffle, strategy=strategy, weights=weights)
+        self.tokens_trained = 0  # on all ranks, known when training ends
         self._maker = SampleMaker(encoder, config)
         if not len(self):
             sizes = ", ".join(f"{part.name} gives {len(part.selection):,}" for part in parts)

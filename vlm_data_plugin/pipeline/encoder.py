@@ -45,7 +45,7 @@ class Encoder(ABC):
 
 
 @contextmanager
-def blaming_the_row(reason: str) -> Iterator[None]:
+def blaming_the_row(reason: str, media: str | None = None) -> Iterator[None]:
     """For calls into a host, which raises any type on bad input. What our own code raises stays a bug."""
     try:
         yield
@@ -56,4 +56,4 @@ def blaming_the_row(reason: str) -> Iterator[None]:
         if origin.is_relative_to(_PACKAGE) or is_passing(error) or is_never_the_rows_fault(error):
             raise
         detail = f"{type(error).__name__} in {origin.name}: {error}"
-        raise BadRow(reason, detail[:_LONGEST_DETAIL]) from error
+        raise BadRow(reason, detail[:_LONGEST_DETAIL], media) from error

@@ -64,7 +64,9 @@ class Tally:
 
     def __str__(self) -> str:
         actions = [("fitted", self.fitted), ("skipped", self.skipped)]
-        counts = [f"{counts.total():,} {action}" + f" ({commonest(counts)})" * bool(counts) for action, counts in actions]
+        counts = [
+            f"{counts.total():,} {action}" + f" ({commonest(counts)})" * bool(counts) for action, counts in actions
+        ]
         return ", ".join([f"{self.rows:,} rows", *counts])
 
 

@@ -15,7 +15,7 @@ import xxhash
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.sources.base import Location, Record
-from vlm_data_plugin.sources.json_file import JsonFile
+from vlm_data_plugin.sources.json_file import JsonFile, is_json_rows
 
 
 class JsonFiles:
@@ -38,6 +38,12 @@ class JsonFiles:
     def _find(self, row: int) -> tuple[JsonFile, int]:
         number = bisect.bisect_right(self._starts, row) - 1
         return self._files[number], row - self._starts[number]
+
+
+def json_files_in(path: Path) -> list[Path]:
+    """The file itself or a folder's files, if all can be read in place. Otherwise none."""
+    paths = sorted(path.iterdir()) if path.is_dir() else [path]
+    return paths if all(map(is_json_rows, paths)) else []
 
 
 @cache

@@ -13,7 +13,8 @@ _FINGERPRINT_ROWS = 256
 
 class Table:
     def __init__(self, dataset: Any, name: str) -> None:
-        self._dataset = dataset
+        self._dataset = dataset.with_format(None)  # a copy
+        _leave_undecoded(self._dataset.info.features)
         self._name = name
 
     @cached_property
@@ -38,3 +39,14 @@ class Table:
 
     def locate(self, row: int) -> Location:
         return Location(self._name, row)
+
+
+def _leave_undecoded(feature: Any) -> None:
+    """The hosts read sound and video from files, not from the decoder objects that `datasets` would make."""
+    if type(feature).__name__ in ("Audio", "Video"):
+        feature.decode = False
+    elif hasattr(feature, "feature"):
+        _leave_undecoded(feature.feature)
+    elif isinstance(feature, dict | list):
+        for inner in feature.values() if isinstance(feature, dict) else feature:
+            _leave_undecoded(inner)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from vlm_data_plugin.hosts.hf.accounts import Accounts
 from vlm_data_plugin.hosts.hf.evaluation import EvalLoader
 from vlm_data_plugin.hosts.hf.ranks import Ranks
 from vlm_data_plugin.hosts.hf.watch import Watch
-from vlm_data_plugin.hosts.seams import replaced, require, wrap
+from vlm_data_plugin.hosts.seams import assigned, replaced, require, wrap
 from vlm_data_plugin.log import announce, show_messages
 from vlm_data_plugin.memory.cpus import default_workers
 from vlm_data_plugin.order.sharding import Shard
@@ -41,6 +42,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         self._loader: TrainLoader | None = None
         self._watch: Watch | None = None
         self._checkpoint: Path | None = None
+        self._tokens_resumed = 0
         self._order: dict[str, Any] = {}
         self._evaluated: list[LazyDataset] = []
         self.evaluation: EvalLoader | None = None  # the latest
@@ -69,6 +71,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         finally:
             if self._loader:
                 self._loader.close()
+        self._trainer.train_dataset.tokens_trained = self._accounts.total("train").tokens - self._tokens_resumed
         self._accounts.summarise()
         return result
 
@@ -93,6 +96,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
             step = json.loads(progress.read_text())["global_step"]
             if not self._trainer.args.ignore_data_skip:
                 so_far = load_state(self._checkpoint, self._order, dataset)
+        self._tokens_resumed = so_far.tokens
         self._accounts.start_training(step, so_far)
         self._evaluated.clear()
 
@@ -143,13 +147,8 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         if not isinstance(dataloader, EvalLoader):
             return loop(dataloader, *args, **kwargs)
         # Averaging tokens across ranks would make the loss of a batch depend on the batches next to it.
-        options = self._trainer.args
-        averaging, options.average_tokens_across_devices = options.average_tokens_across_devices, False
-        try:
+        with assigned(self._trainer.args, "average_tokens_across_devices", False), closing(dataloader.feed):
             output = loop(dataloader, *args, **kwargs)
-        finally:
-            options.average_tokens_across_devices = averaging
-            dataloader.feed.close()
         if dataloader.dataset not in self._evaluated:
             self._evaluated.append(dataloader.dataset)
             self._accounts.review("eval", dataloader.dataset)

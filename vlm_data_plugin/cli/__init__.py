@@ -1,0 +1,1 @@
+"""The `vlm-stream` command, one module for each subcommand."""

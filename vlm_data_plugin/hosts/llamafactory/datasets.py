@@ -1,0 +1,124 @@
+"""LLaMA-Factory's dataset options, read with their stock meaning into lazy datasets."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llamafactory.data import loader
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts import refusals
+from vlm_data_plugin.hosts.llamafactory.arguments import Request
+from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
+from vlm_data_plugin.hosts.llamafactory.rows import RowReader
+from vlm_data_plugin.hosts.seams import assigned
+from vlm_data_plugin.media.item import KINDS
+from vlm_data_plugin.order.permutation import derive_key
+from vlm_data_plugin.order.selection import Selection
+from vlm_data_plugin.order.shares import Strategy, apportion
+from vlm_data_plugin.pipeline.dataset import LazyDataset
+from vlm_data_plugin.pipeline.part import Part, hold_out
+from vlm_data_plugin.sources.base import Source
+from vlm_data_plugin.sources.folder import JsonFiles, json_files_in
+from vlm_data_plugin.sources.table import Table
+
+_STRATEGIES: dict[str, Strategy] = {
+    "concat": "concat",
+    "interleave_under": "under",
+    "interleave_over": "over",
+    "interleave_once": "once",
+}
+
+
+@dataclass(frozen=True)
+class Datasets:
+    request: Request
+    model_args: Any
+    data_args: Any
+    training_args: Any
+    template: Any
+
+    def load(self, tokenizer: Any, processor: Any) -> dict[str, Any]:
+        """What `get_dataset` returns."""
+        data_args, config, seed = self.data_args, self.request.config, self.training_args.seed
+        if data_args.mix_strategy not in _STRATEGIES:
+            raise StreamError(f"mix_strategy cannot be {data_args.mix_strategy!r}. Use {', '.join(_STRATEGIES)}.")
+        training, validation = self._parts(data_args.dataset), self._parts(data_args.eval_dataset)
+        if self._is_split:
+            training, validation = hold_out(training, self._validation_counts(training))
+
+        encoder = TemplateEncoder(self.template, tokenizer, processor, data_args)
+        datasets: dict[str, Any] = {}
+        if training:
+            datasets["train_dataset"] = LazyDataset(
+                training,
+                encoder,
+                config,
+                seed=seed if self.training_args.data_seed is None else self.training_args.data_seed,
+                shuffle=self.request.shuffle
+                and getattr(self.training_args, "train_sampling_strategy", "") != "sequential",
+                strategy=_STRATEGIES[data_args.mix_strategy],
+                weights=data_args.interleave_probs,
+            )
+        if validation:
+            encoder = encoder.for_generation() if self.training_args.predict_with_generate else encoder
+            if data_args.eval_on_each_dataset and data_args.eval_dataset and len(validation) > 1:
+                datasets["eval_dataset"] = {p.name: LazyDataset([p], encoder, config, seed=seed) for p in validation}
+            else:
+                datasets["eval_dataset"] = LazyDataset(validation, encoder, config, seed=seed)
+        return datasets
+
+    @property
+    def _is_split(self) -> bool:
+        return bool(self.data_args.val_size > 1e-6)
+
+    def _validation_counts(self, parts: Sequence[Part]) -> Sequence[int]:
+        sizes, share = [part.selection.distinct for part in parts], self.data_args.val_size
+        total = int(share) if share > 1 else math.ceil(share * sum(sizes))
+        return apportion(total, sizes) if any(sizes) else sizes
+
+    def _parts(self, names: Sequence[str] | None) -> list[Part]:
+        attributes = loader.get_dataset_list(names, self.data_args.dataset_dir) if names else []
+        # Stock keeps its datasets in a dictionary, so a name that is listed twice counts once.
+        return [self._part(name, each) for name, each in dict(zip(names or [], attributes, strict=True)).items()]
+
+    def _part(self, name: str, attributes: Any) -> Part:
+        if attributes.ranking:
+            raise StreamError(f"{name} is a preference dataset (`ranking`), which stage: sft cannot train on.")
+        source = self._source(name, attributes)
+        is_multimodal = any(getattr(self.template.mm_plugin, f"{kind}_token") for kind in KINDS)
+        part = Part(
+            name, source, RowReader(attributes, self.data_args, is_multimodal), self._selection(len(source), attributes)
+        )
+        if self.request.config.max_bad_fraction < 1:
+            part.require_media("Set media_dir to the folder that the paths start from.")
+        return part
+
+    def _selection(self, rows: int, attributes: Any) -> Selection:
+        key = derive_key(self.training_args.seed, "selection")
+        most = math.inf if self.data_args.max_samples is None else self.data_args.max_samples
+        if attributes.num_samples is not None:
+            return Selection.of(rows, key).sample(int(min(attributes.num_samples, most)))
+        return Selection.of(int(min(rows, most)), key if self._is_split and self.request.shuffle else None)
+
+    def _source(self, name: str, attributes: Any) -> Source:
+        origin = attributes.dataset_name
+        if attributes.load_from == "file":
+            path = Path(self.data_args.dataset_dir, origin).absolute()
+            if attributes.split == "train" and (files := json_files_in(path)):
+                return JsonFiles(files, self.request.config.cache_dir)
+            origin = str(path)
+        elif self.request.streaming and attributes.load_from.endswith("_hub") and not Path(origin).exists():
+            refusals.refuse_download(name)
+        attributes, data_args = copy.copy(attributes), copy.copy(self.data_args)
+        attributes.num_samples = data_args.max_samples = None
+        in_turn = self.training_args.main_process_first(
+            desc="load dataset", local=not data_args.data_shared_file_system
+        )
+        with in_turn, assigned(loader, "align_dataset", lambda table, *args, **kwargs: table):
+            return Table(
+                loader._load_single_dataset(attributes, self.model_args, data_args, self.training_args), origin
+            )

@@ -1,0 +1,100 @@
+"""Decodes each file once.
+
+LLaMA-Factory's multimodal plugin opens every file twice, to count its tokens and again to collate it. Here the
+plugin's own code opens it ahead of time, and a subclass lets what is already prepared pass through.
+"""
+
+import copy
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vlm_data_plugin.media.faults import decoding
+from vlm_data_plugin.media.images import render_image
+from vlm_data_plugin.media.item import KINDS, Kind, Media
+from vlm_data_plugin.media.render import as_path, render_video
+
+_PREPARED = "_vlm_stream_prepared"
+
+
+class Clip(str):
+    """A path that keeps its frames once they are decoded. Some plugins count from the header of a path alone."""
+
+    path: str  # keeps a scratch file alive
+    frames: Mapping[str, list[Any]] | None = None
+
+    @classmethod
+    def at(cls, path: str) -> "Clip":
+        clip = cls(path)
+        clip.path = path
+        return clip
+
+
+class _DecodesOnce:
+    def _regularize_images(self, images: list[Any], **settings: Any) -> Any:
+        stock = super()._regularize_images  # type: ignore[misc]
+        return {"images": [i if hasattr(i, _PREPARED) else stock([i], **settings)["images"][0] for i in images]}
+
+    def _regularize_videos(self, videos: list[Any], **settings: Any) -> Any:
+        stock = super()._regularize_videos  # type: ignore[misc]
+        if not videos or not all(isinstance(video, Clip) for video in videos):
+            return stock(videos, **settings)
+        for clip in videos:
+            with decoding(clip):
+                clip.frames = clip.frames or stock([clip], **settings)
+        return {key: [copy.copy(value) for clip in videos for value in clip.frames[key]] for key in videos[0].frames}
+
+
+def extended(plugin: Any, mixin: type) -> Any:
+    """A copy of `plugin` whose class has `mixin` in front."""
+    plugin = copy.copy(plugin)
+    plugin.__class__ = type(type(plugin).__name__, (mixin, type(plugin)), {})
+    return plugin
+
+
+class Decoder:
+    def __init__(self, plugin: Any, processor: Any) -> None:
+        self.plugin = extended(plugin, _DecodesOnce)
+        self._processor = processor
+        self._settings = cache(self._overhear_settings)
+
+    def open(self, media: Media) -> Any:
+        """What the plugin is given. A clip is not decoded until it is asked for."""
+        if media.kind == "video":
+            video = render_video(media)
+            return Clip.at(video) if isinstance(video, str) else video
+        item = render_image(media) if media.kind == "image" else as_path(media.source)
+        if (settings := self._settings(media.kind)) is None:
+            return item
+        with decoding(media.source):
+            item = getattr(self.plugin, f"_regularize_{media.kind}s")([item], **settings)[f"{media.kind}s"][0]
+        if media.kind == "image":
+            item = item.copy() if item is media.source else item
+            setattr(item, _PREPARED, True)
+        return item
+
+    def finish(self, video: Any) -> Any:
+        if isinstance(video, Clip) and (settings := self._settings("video")) is not None:
+            self.plugin._regularize_videos([video], **settings)
+        return video
+
+    def _overhear_settings(self, kind: Kind) -> dict[str, Any] | None:
+        """The limits that the plugin passes to its own decoding step, or None if it takes another route."""
+        heard: list[dict[str, Any]] = []
+
+        def listen(items: Any, **settings: Any) -> None:
+            heard.append(settings)
+            raise InterruptedError
+
+        plugin, picture = copy.copy(self.plugin), Image.new("RGB", (64, 64))
+        setattr(plugin, f"_regularize_{kind}s", listen)
+        sample = {"image": picture, "video": [picture, picture], "audio": np.zeros(1600)}[kind]
+        media = [[sample] * (each == kind) for each in KINDS]
+        try:
+            plugin._get_mm_inputs(*media, self._processor)
+        except Exception:  # whatever is wrong will show again on the real row
+            return heard[0] if heard else None
+        return None

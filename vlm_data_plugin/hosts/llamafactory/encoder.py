@@ -1,0 +1,82 @@
+"""Encodes a row with LLaMA-Factory's own template and dataset processor, never letting them truncate."""
+
+import copy
+import math
+from typing import Any
+
+from llamafactory.data import loader
+from llamafactory.extras.constants import IGNORE_INDEX
+
+from vlm_data_plugin.errors import BadRow
+from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.hosts.hf.features import FeatureCheck
+from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin
+from vlm_data_plugin.hosts.llamafactory.decoding import Decoder
+from vlm_data_plugin.hosts.llamafactory.rows import to_columns
+from vlm_data_plugin.media.images import SizeOnly
+from vlm_data_plugin.media.item import KINDS, Media
+from vlm_data_plugin.memory.footprint import picture_bytes
+from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, blaming_the_row
+
+_NO_CUTOFF = 2**40
+
+
+class TemplateEncoder(Encoder):
+    def __init__(self, template: Any, tokenizer: Any, processor: Any, data_args: Any) -> None:
+        """Gives `template`, which the collator shares, a plugin that takes prepared media."""
+        self.limit = data_args.cutoff_len
+        self.drop_oldest = data_args.mask_history
+        self._processor = processor
+        self._decoder = Decoder(template.mm_plugin, processor)
+        template.mm_plugin = self._decoder.plugin
+        self._check = FeatureCheck(processor, (getattr(template.mm_plugin, f"{kind}_token") for kind in KINDS))
+
+        template, data_args = copy.copy(template), copy.copy(data_args)
+        template.mm_plugin, data_args.cutoff_len = counting_plugin(template.mm_plugin, processor), _NO_CUTOFF
+        self.counting_method = template.mm_plugin.method
+        self._host_arguments = data_args, "sft", template, tokenizer, processor
+        self._host = loader._get_dataset_processor(*self._host_arguments)
+
+    def for_generation(self) -> "TemplateEncoder":
+        """Prompt and answer come apart, and a row needs no answer."""
+        encoder = copy.copy(self)
+        encoder._host = loader._get_dataset_processor(*self._host_arguments, do_generate=True)
+        encoder.keeps_prompts = encoder.drop_oldest = True  # the last question is the one being asked
+        return encoder
+
+    def encode(self, row: Row) -> Encoded:
+        self._check.check_text(row)
+        if len([message for message in row.messages if message["role"] != "system"]) % 2 and not self.keeps_prompts:
+            raise BadRow("no labels", "the row has no answer to learn from.")
+        media = {kind: [self._for_counting(item) for item in row.of_kind(kind)] for kind in KINDS}
+        with blaming_the_row("rejected by the template"):
+            columns = self._host.preprocess_dataset(to_columns(row, media))
+        features = {name: values[0] for name, values in columns.items()}
+
+        def load() -> Features:
+            images = zip(row.of_kind("image"), media["image"], strict=True)
+            return features | {
+                "images": [self._decoder.open(item) if isinstance(seen, SizeOnly) else seen for item, seen in images],
+                "videos": [self._decoder.finish(video) for video in media["video"]],
+            }
+
+        if self.keeps_prompts:
+            return Encoded(features["input_ids"] + features["labels"], True, load)
+        return Encoded(features["input_ids"], any(label != IGNORE_INDEX for label in features["labels"][1:]), load)
+
+    def _for_counting(self, media: Media) -> Any:
+        if media.kind == "image" and self.counting_method != "pixels" and (shape := media.target or media.shape):
+            return SizeOnly((shape.width, shape.height))
+        return self._decoder.open(media)
+
+    def footprint(self, media: Media) -> int:
+        if not (shape := media.shape):
+            return 0
+        frames, processor = shape.frames, self._processor
+        if shape.seconds:
+            frames = min(frames, getattr(processor, "video_maxlen", 128))
+            frames = min(frames, math.ceil(shape.seconds * getattr(processor, "video_fps", 2)))
+        return frames * picture_bytes(shape.width * shape.height, getattr(processor, f"{media.kind}_max_pixels", 0))
+
+    def verify(self, batch: Any) -> None:
+        self._check.check_batch(batch)

@@ -1,0 +1,46 @@
+"""Makes LLaMA-Factory understand `dataset_loader`. It has no plugin system, so a `.pth` file imports this.
+
+That happens in every interpreter of the environment. So this module imports nothing, and does nothing until
+LLaMA-Factory's argument parser is loaded.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_PARSER = "llamafactory.hparams.parser"
+
+
+class _ParserFinder:
+    def find_spec(self, name: str, path: "Sequence[str] | None", target: "Any" = None) -> "ModuleSpec | None":
+        if name != _PARSER:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_extend(module: "ModuleType") -> None:
+                execute(module)
+                if module.__name__ == _PARSER:  # one loader may serve many modules
+                    _extend(module)
+
+            spec.loader.exec_module = execute_and_extend  # type: ignore[method-assign]
+        return spec
+
+
+def _extend(parser: "ModuleType") -> None:
+    from vlm_data_plugin.hosts.llamafactory.arguments import extend_parser
+
+    extend_parser(parser)
+
+
+if _PARSER in sys.modules:  # imported by the patch, from the parser's last line
+    _extend(sys.modules[_PARSER])
+else:
+    sys.meta_path.insert(0, _ParserFinder())

@@ -1,0 +1,80 @@
+"""ms-swift's dataset options, read with their stock meaning into lazy datasets."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from swift.dataset import DatasetSyntax
+
+from vlm_data_plugin.config import read_config
+from vlm_data_plugin.errors import UnusableRow
+from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
+from vlm_data_plugin.hosts.swift.rows import RowReader
+from vlm_data_plugin.hosts.swift.sources import open_source
+from vlm_data_plugin.order.permutation import derive_key
+from vlm_data_plugin.order.selection import Selection
+from vlm_data_plugin.order.shares import Strategy
+from vlm_data_plugin.pipeline.dataset import LazyDataset
+from vlm_data_plugin.pipeline.part import Part, hold_out
+
+_STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
+
+
+class Datasets:
+    def __init__(self, args: Any, streaming: bool) -> None:
+        self._args = args
+        self._streaming = streaming
+        config = read_config()  # only now has ms-swift exported --model_kwargs
+        self._config = replace(config, max_bad_fraction=0) if args.strict else config
+
+    def load(self, template: Any) -> list[LazyDataset | None]:
+        """What `_prepare_dataset` returns."""
+        args, config = self._args, self._config
+        training = [self._part(name, args.dataset_shuffle) for name in args.dataset]
+        validation = [self._part(name, args.val_dataset_shuffle) for name in args.val_dataset]
+        if ratio := args.split_dataset_ratio:
+            training, validation = hold_out(training, [max(int(p.selection.distinct * ratio), 1) for p in training])
+            if args.rank <= 0:
+                _save_validation_rows(validation, Path(args.output_dir, "val_dataset.jsonl"))
+
+        datasets: list[LazyDataset | None] = [None, None]
+        if training:
+            datasets[0] = LazyDataset(
+                training,
+                TemplateEncoder(template),
+                config,
+                seed=args.data_seed,
+                shuffle=args.dataset_shuffle or args.train_dataloader_shuffle,
+                strategy=_STRATEGIES[args.stopping_strategy] if args.interleave_prob else "concat",
+                weights=args.interleave_prob,
+            )
+        if validation:
+            encoder = TemplateEncoder(template, for_generation=args.predict_with_generate)
+            datasets[1] = LazyDataset(validation, encoder, config, seed=args.data_seed)
+        return datasets
+
+    def _part(self, name: str, shuffle: bool) -> Part:
+        args, syntax = self._args, DatasetSyntax.parse(name)
+        source, preprocess = open_source(syntax, args, self._config.cache_dir, self._streaming)
+        is_drawn = shuffle and (syntax.dataset_sample or args.split_dataset_ratio or name in args.val_dataset)
+        selection = Selection.of(len(source), derive_key(args.data_seed, "selection") if is_drawn else None)
+        reader = RowReader(preprocess, syntax.dataset, args)
+        part = Part(name, source, reader, selection.sample(syntax.dataset_sample or len(source)))
+        if self._config.max_bad_fraction < 1:
+            part.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
+        return part
+
+
+def _save_validation_rows(parts: Sequence[Part], path: Path) -> None:
+    """As stock does, for `swift infer --val_dataset`. Embedded media has no JSON form, so its rows are left out."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        for part in parts:
+            assert isinstance(part.convert, RowReader)
+            for index in range(len(part.selection)):
+                with contextlib.suppress(UnusableRow, TypeError):
+                    record = part.convert.standardise(part.source.read(part.selection[index]))
+                    file.write(json.dumps(record, ensure_ascii=False) + "\n")

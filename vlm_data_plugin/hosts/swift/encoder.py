@@ -1,0 +1,78 @@
+"""Encodes a row with ms-swift's own template, never letting it truncate."""
+
+import math
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from vlm_data_plugin.fit.placeholders import reveal
+from vlm_data_plugin.fit.row import Row, text_of
+from vlm_data_plugin.hosts.hf.features import FeatureCheck
+from vlm_data_plugin.hosts.seams import assigned, replaced, require
+from vlm_data_plugin.hosts.swift.rows import to_inputs
+from vlm_data_plugin.media.images import render_image
+from vlm_data_plugin.media.item import KINDS, Media, describe
+from vlm_data_plugin.media.render import as_path, render_video
+from vlm_data_plugin.memory.footprint import picture_bytes
+from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, blaming_the_row
+
+_IGNORED_LABEL = -100
+# These ask for the model only to compute position ids, which needs no weights and no GPU.
+_SAFE_IN_WORKERS = {"Qwen2VLTemplate", "GLM4vPackingTemplateMixin"}
+_USUAL_FPS, _USUAL_MOST_FRAMES, _USUAL_FRAME_PIXELS = 2, 768, 448 * 448
+
+
+class TemplateEncoder(Encoder):
+    def __init__(self, template: Any, for_generation: bool = False) -> None:
+        """For generation the trainer wants rows that are not encoded, so encoding only checks and fits them."""
+        require("ms-swift", template, "encode", "_tokenize", "max_length", "use_model")
+        self._template = template
+        self._for_generation = for_generation
+        self.limit = template.max_length or 2**40
+        self.drop_oldest = for_generation or template.truncation_strategy == "left"
+        is_safe = not template.use_model or any(cls.__name__ in _SAFE_IN_WORKERS for cls in type(template).__mro__)
+        self.in_process = for_generation or not is_safe
+        ids = [token for token in template.placeholder_tokens if isinstance(token, int) and token >= 0]
+        self._check = FeatureCheck(template.processor, template.tokenizer.convert_ids_to_tokens(ids))
+
+    def encode(self, row: Row) -> Encoded:
+        self._check.check_text(row)
+        template = self._template
+        media = {kind: [self._open(item) for item in row.of_kind(kind)] for kind in KINDS}
+        inputs = to_inputs(row, media)
+        unread = next((describe(item.source) for item in row.media if item.kind != "image"), None)
+        with ExitStack() as settings, blaming_the_row("rejected by the template", unread):
+            settings.enter_context(assigned(template, "max_length", None))
+            settings.enter_context(replaced(template, "_tokenize", _tokenize))
+            thinned = [item.target.frames for item in row.of_kind("video") if item.target]
+            if thinned and hasattr(template, "video_segments"):  # it takes that many frames, however few there are
+                settings.enter_context(assigned(template, "video_segments", min(template.video_segments, *thinned)))
+            features = template.encode(inputs, return_length=True)
+        if self._for_generation:
+            plain = to_inputs(row.with_text(lambda message: reveal(text_of(message))), media)
+            return Encoded(features["input_ids"], True, lambda: plain)
+        has_labels = any(label != _IGNORED_LABEL for label in features.get("labels", ()))
+        return Encoded(features["input_ids"], has_labels, lambda: features)
+
+    def _open(self, media: Media) -> Any:
+        if media.kind != "image":
+            return render_video(media) if media.kind == "video" else as_path(media.source)
+        image = render_image(media)
+        wants_path = self._for_generation or not self._template.load_images
+        return media.source if wants_path and isinstance(media.source, str) and not media.target else image
+
+    def footprint(self, media: Media) -> int:
+        if not (shape := media.shape):
+            return 0
+        pixels = shape.width * shape.height
+        if media.kind == "image":
+            return picture_bytes(pixels, self._template.max_pixels or float(os.environ.get("MAX_PIXELS", "inf")))
+        frames = min(shape.frames, math.ceil(shape.seconds * _USUAL_FPS) or shape.frames, _USUAL_MOST_FRAMES)
+        return frames * picture_bytes(pixels, _USUAL_FRAME_PIXELS)
+
+    def verify(self, batch: Any) -> None:
+        self._check.check_batch(batch)
+
+
+def _tokenize(stock: Any, text: Any, **kwargs: Any) -> Any:
+    return stock(reveal(text) if isinstance(text, str) else text, **kwargs)

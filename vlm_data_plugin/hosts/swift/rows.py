@@ -1,0 +1,145 @@
+"""From a record to a row through ms-swift's preprocessor, and from a row to what its template takes."""
+
+import base64
+import binascii
+import contextlib
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from swift.dataset import AutoPreprocessor, RowPreprocessor
+from swift.template import StdTemplateInputs
+from swift.template.vision_utils import load_file
+
+from vlm_data_plugin.errors import BadRow, MissingMedia
+from vlm_data_plugin.fit.placeholders import match_placeholders
+from vlm_data_plugin.fit.row import Row, text_of
+from vlm_data_plugin.hosts.records import read_media
+from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
+from vlm_data_plugin.media.faults import decoding, find_file
+from vlm_data_plugin.media.item import Kind
+from vlm_data_plugin.pipeline.encoder import blaming_the_row
+from vlm_data_plugin.sources.base import Record
+
+# In the order in which ms-swift puts missing ones in front.
+PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video": "<video>"}
+
+_ROLES = ("system", "user", "assistant", "tool_call", "tool_response", "tool")
+_INLINE_IMAGE = re.compile("<img>(.+?)</img>")
+_SHORTEST_BASE64 = 64  # a shorter name that is no file is a wrong path, even if it would decode
+
+
+class RowReader:
+    def __init__(self, preprocessor: Any, name: str, args: Any) -> None:
+        """`preprocessor` is None for records that are in the standard form already."""
+        self._preprocessor = preprocessor
+        self._name = name
+        self._args = args
+        self._choose = cache(self._preprocessor_for)
+
+    def __call__(self, record: Record) -> Row:
+        fields = self.standardise(record)
+        messages, is_multimodal = fields.pop("messages"), self._args.model_meta.is_multimodal
+        with blaming_the_row("malformed record"):
+            inline = StdTemplateInputs.remove_messages_media([m for m in messages if not m["role"].startswith("tool")])
+        columns = {kind: fields.pop(f"{kind}s", None) or None for kind in PLACEHOLDERS}
+        if both := [kind for kind, column in columns.items() if column and inline[f"{kind}s"]]:
+            raise BadRow("malformed record", f"it has {both[0]}s both in its messages and in a column.")
+        columns = {kind: column or inline[f"{kind}s"] for kind, column in columns.items()}
+        row = Row(tuple(messages), media_settings=fields.pop("chat_template_kwargs", None) or {}, fields=fields)
+        if is_multimodal and not columns["image"]:
+            columns["image"] = [path for text in row.texts() for path in _INLINE_IMAGE.findall(text)]
+            row = row.with_text(lambda message: _INLINE_IMAGE.sub("<image>", text_of(message)))
+        media = [item for kind in columns for item in read_media(kind, columns[kind], PLACEHOLDERS[kind], _locate)]
+        marks = marks_of(fields.get("objects"), sum(item.kind == "image" for item in media))
+        row = replace(row, media=tuple(media), marks=marks)
+        return match_placeholders(_with_default_placeholders(row), PLACEHOLDERS) if is_multimodal or media else row
+
+    def standardise(self, record: Record) -> Record:
+        """The record as ms-swift's own table would hold it."""
+        if self._preprocessor:
+            record = self._preprocess(record)
+        if self._args.remove_unused_columns:
+            record = {key: value for key, value in record.items() if key in RowPreprocessor.standard_keys}
+        if not record.get("messages"):
+            raise BadRow("malformed record", "it has no messages.")
+        return {**record, "dataset": self._name}
+
+    def _preprocess(self, record: Record) -> Record:
+        record = _renamed(record, self._args.columns or {})
+        if isinstance(self._preprocessor, AutoPreprocessor):
+            record = _renamed(record, self._preprocessor.columns)
+        preprocessor = self._choose(tuple(record))
+        kept = {"solution": record["solution"]} if "solution" in record else {}
+        record = _renamed(record, preprocessor.origin_columns)
+        if not self._args.disable_auto_column_mapping:
+            record = _renamed(record, preprocessor.columns)
+        if not record:
+            raise BadRow("malformed record", "it is empty.")
+        columns = {key: [value] for key, value in record.items()}
+        with blaming_the_row("malformed record"):
+            columns = preprocessor.batched_preprocess(columns, strict=True, ignore_max_length_error=False)
+        return kept | {key: values[0] for key, values in columns.items() if values}
+
+    def _preprocessor_for(self, columns: tuple[str, ...]) -> Any:
+        preprocessor = self._preprocessor
+        if isinstance(preprocessor, AutoPreprocessor):
+            preprocessor = preprocessor._get_preprocessor(SimpleNamespace(features=columns))
+        preprocessor._check_messages = _check_messages
+        return preprocessor
+
+
+def _check_messages(record: Record) -> None:
+    for message in record.get("messages", ()):
+        if message.get("role") not in _ROLES:
+            raise BadRow(
+                "wrong roles", f"a message has the role {message.get('role')!r}, not one of {', '.join(_ROLES)}."
+            )
+    RowPreprocessor._check_messages(record)
+
+
+def _renamed(record: Record, names: Mapping[str, str]) -> Record:
+    """ms-swift's rule: case does not matter, and columns that would get the same name keep their own."""
+    targets = {old.lower(): new for old, new in names.items()}
+    claims = Counter(targets.get(key.lower()) for key in record)
+    return {
+        new if claims[new := targets.get(key.lower())] == 1 and new else key: value for key, value in record.items()
+    }
+
+
+def _with_default_placeholders(row: Row) -> Row:
+    messages = list(row.messages)
+    first = min(row.turns()[0].start, len(messages) - 1)
+    for kind, placeholder in PLACEHOLDERS.items():
+        if (missing := len(row.of_kind(kind)) - row.count(placeholder)) > 0:
+            messages[first] = {**messages[first], "content": placeholder * missing + text_of(messages[first])}
+    return replace(row, messages=tuple(messages))
+
+
+def _locate(name: str) -> str | bytes:
+    name = name.strip()
+    if name.startswith(("http://", "https://", "data:")):
+        with decoding(name):
+            return bytes(load_file(name).getvalue())
+    try:
+        return find_file([name, os.path.expanduser(os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), name))])
+    except MissingMedia:
+        if len(name) >= _SHORTEST_BASE64:
+            with contextlib.suppress(binascii.Error, ValueError):
+                return base64.b64decode("".join(name.split()), validate=True)
+        raise
+
+
+def to_inputs(row: Row, media: dict[Kind, list[Any]]) -> Record:
+    inputs = {**row.fields, "messages": [dict(message) for message in row.messages]}
+    inputs |= {f"{kind}s": items for kind, items in media.items() if items}
+    if row.media_settings:
+        inputs["chat_template_kwargs"] = dict(row.media_settings)
+    if row.marks:
+        inputs["objects"] = objects_of(row)
+    return inputs

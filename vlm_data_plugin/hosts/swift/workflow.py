@@ -1,0 +1,87 @@
+"""Steps into ms-swift's SFT pipeline. It runs while ms-swift is still setting up its arguments."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from swift.arguments import DataArguments, PretrainArguments, SftArguments
+from swift.pipelines import SwiftSft
+
+from vlm_data_plugin.hosts import refusals
+from vlm_data_plugin.hosts.hf.attachment import Attachment
+from vlm_data_plugin.hosts.seams import require, wrap
+from vlm_data_plugin.hosts.swift.datasets import Datasets
+from vlm_data_plugin.log import show_messages
+
+_HOST = "ms-swift"
+_REGISTER_FILE = "vlm_stream_register.py"
+_streaming_runs: set[int] = set()  # by the id of their arguments, where an attribute would be saved in args.json
+
+
+@cache
+def install() -> None:
+    show_messages()
+    require(_HOST, SwiftSft, "_prepare_dataset", "train")
+    wrap(DataArguments, "__post_init__", _review_arguments)
+    wrap(SwiftSft, "_prepare_dataset", _prepare_dataset)
+    wrap(SwiftSft, "train", _train)
+
+
+def _is_ours(args: Any) -> bool:
+    """Export and inference go through the same seams, and are left alone."""
+    return isinstance(args, SftArguments) or type(args).__module__.startswith("swift.megatron")
+
+
+def _review_arguments(stock: Callable[[Any], None], args: Any) -> None:
+    if _is_ours(args):
+        _refuse_what_cannot_be_done(args)
+        refusals.mention_workarounds([f"--{name}" for name in ("streaming", "lazy_tokenize") if getattr(args, name)])
+        (_streaming_runs.add if args.streaming else _streaming_runs.discard)(id(args))
+        args.streaming, args.lazy_tokenize = False, None
+    stock(args)
+
+
+def _refuse_what_cannot_be_done(args: Any) -> None:
+    stage = "pt" if isinstance(args, PretrainArguments) else getattr(args, "rlhf_type", "sft")
+    grouped = (
+        getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "") == "group_by_length"
+    )
+    reasons = {
+        "Megatron": not isinstance(args, SftArguments) and refusals.MEGATRON,
+        f"{stage} training": stage != "sft" and refusals.NOT_ROW_BY_ROW.get(stage, refusals.NOT_SFT),
+        f"--task_type {args.task_type}": args.task_type != "causal_lm" and "only causal_lm is supported",
+        "--truncation_strategy split": args.truncation_strategy == "split" and "it turns one row into several",
+        "--group_by_length": grouped and refusals.NEEDS_ALL_LENGTHS,
+        "--packing": args.packing and refusals.NEEDS_ALL_LENGTHS,
+        "--cached_dataset": bool(args.cached_dataset or args.cached_val_dataset) and refusals.ALREADY_TOKENIZED,
+    }
+    refusals.refuse(reasons, "remove its register path")
+
+
+def _prepare_dataset(stock: Callable[[Any], Any], pipeline: Any) -> Any:
+    args = pipeline.args
+    if not _is_ours(args):
+        return stock(pipeline)
+    _refuse_what_cannot_be_done(args)
+    for name in "external_plugins", "custom_register_path":
+        # They go into args.json, and `swift infer` fails wherever such a path does not exist.
+        setattr(args, name, [path for path in getattr(args, name, None) or [] if Path(path).name != _REGISTER_FILE])
+    return Datasets(args, streaming=id(args) in _streaming_runs).load(pipeline.template)
+
+
+def _train(stock: Callable[[Any, Any], Any], pipeline: Any, trainer: Any) -> Any:
+    args = pipeline.args
+    tensor_parallel = (trainer.args.deepspeed or {}).get("tensor_parallel", {}).get("autotp_size", 1)
+    peers = max(args.sequence_parallel_size, tensor_parallel)
+    attachment = Attachment(trainer, workers=args.dataloader_num_workers, peers=peers)
+    if args.predict_with_generate:
+        wrap(trainer.jsonl_writer, "append", partial(_write_predictions, attachment))
+    return stock(pipeline, trainer)
+
+
+def _write_predictions(attachment: Attachment, stock: Callable[..., None], results: list[Any], **kwargs: Any) -> None:
+    """Keeps one line for each row, an empty one where the row was unusable."""
+    assert attachment.evaluation
+    generated, empty = iter(results), {"response": "", "labels": ""}
+    stock([next(generated) if row.tokens else empty for row in attachment.evaluation.current], **kwargs)
