@@ -12,6 +12,8 @@ from vlm_data_plugin.media.item import Kind, Media
 
 Locate = Callable[[str], str | bytes]  # the host's rule for finding what a string names
 
+_EMBEDDED = {"image": (bytes, Image.Image), "video": (bytes,), "audio": (bytes, np.ndarray)}
+
 
 def read_media(kind: Kind, column: Any, placeholder: str, locate: Locate) -> list[Media]:
     items = [] if column is None else column if isinstance(column, list) else [column]
@@ -23,7 +25,7 @@ def _source(kind: Kind, item: Any, locate: Locate) -> Any:
         item = item.get("bytes") or item["path"]
     if isinstance(item, str | os.PathLike) and item != "":
         return locate(os.fspath(item))
-    if isinstance(item, bytes) or isinstance(item, {"image": Image.Image, "audio": np.ndarray}.get(kind, ())):
+    if isinstance(item, _EMBEDDED[kind]):
         return item
     if kind == "video" and isinstance(item, list) and item:
         return [_source("image", frame, locate) for frame in item]

@@ -37,7 +37,7 @@ def decode_image(source: Any) -> Image.Image:
         if isinstance(source, Image.Image):
             source.load()
             return source
-        with _open(source) as image:
+        with (image := _open(source)):
             image.load()
             return image
 

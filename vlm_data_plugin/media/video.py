@@ -64,7 +64,7 @@ def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[Any], Iter
 
 def _sample(source: str | bytes, shape: Shape) -> Iterator[av.VideoFrame]:
     def shrink(frame: av.VideoFrame) -> av.VideoFrame:
-        return av.VideoFrame.from_image(frame.to_image().resize((shape.width, shape.height)))  # type: ignore[no-untyped-call]
+        return av.VideoFrame.from_image(frame.to_image().resize((shape.width, shape.height)))
 
     wanted = np.linspace(0, shape.seconds, shape.frames).tolist()
     with decoding(source), _open(source) as container:

@@ -14,7 +14,7 @@ import socket
 import struct
 import sys
 import weakref
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from vlm_data_plugin.scratch import scratch_file
 
@@ -35,7 +35,7 @@ class Message(NamedTuple):
 class Channel:
     """Raises EOFError or OSError once the other side is gone."""
 
-    _open: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+    _open: ClassVar["weakref.WeakSet[Channel]"] = weakref.WeakSet()
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection

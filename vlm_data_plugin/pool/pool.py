@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterable
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -29,7 +30,7 @@ _MOST_RESTARTS = 5
 class Pool:
     def __init__(self, work: Work, tasks: Iterable[Any], guard: Guard, *, timeout: float, burst: int = 1) -> None:
         """`burst` is how many results the consumer takes at once."""
-        self._new_crew = lambda: Crew(work, guard, timeout)
+        self._new_crew = partial(Crew, work, guard, timeout)
         self._crew: Crew | None = self._new_crew()
         self._backlog = Backlog(tasks)
         self._guard = guard

@@ -51,7 +51,8 @@ class _DecodesOnce:
 def extended(plugin: Any, mixin: type) -> Any:
     """A copy of `plugin` whose class has `mixin` in front."""
     plugin = copy.copy(plugin)
-    plugin.__class__ = type(type(plugin).__name__, (mixin, type(plugin)), {})
+    if not isinstance(plugin, mixin):  # templates are global, so a second run in one process meets its own plugin
+        plugin.__class__ = type(type(plugin).__name__, (mixin, type(plugin)), {})
     return plugin
 
 

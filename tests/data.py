@@ -1,0 +1,63 @@
+"""Small datasets. The last answer of a row starts with a tag such as `a-3:`, which shows up in its batch."""
+
+import json
+import wave
+
+import av
+import numpy as np
+from PIL import Image
+
+
+def photo(path, size=(96, 64), mode="RGB"):
+    noise = np.random.default_rng(list(path.name.encode())).integers(0, 256, (12, 16, 3), np.uint8)
+    Image.fromarray(noise).resize(size, Image.Resampling.BICUBIC).convert(mode).save(path)
+    return str(path)
+
+
+def clip(path, seconds=2, size=(96, 64), rate=10, codec="libx264", options=None):
+    """Its brightness rises with time, so that a frame tells where it came from."""
+    frames = round(seconds * rate)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, options or {})
+        stream.width, stream.height = size
+        for number in range(frames):
+            pixels = np.full((size[1], size[0], 3), 255 * number // max(frames - 1, 1), np.uint8)
+            pixels[: size[1] // 4, number % size[0]] = 255 - pixels[0, 0]
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    return str(path)
+
+
+def sound(path, seconds=1.0, rate=16000):
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes((np.sin(np.arange(int(seconds * rate)) / 9) * 9000).astype("<i2").tobytes())
+    return str(path)
+
+
+def dialogue(*contents, **columns):
+    messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
+    return {"messages": messages, **columns}
+
+
+def chat(tag, **media):
+    placeholders = "".join(f"<{column[:-1]}>" * len(items) for column, items in media.items())
+    return dialogue(f"{placeholders}What is this?", f"{tag}: a test", **media)
+
+
+def write(path, rows):
+    """A row that is a string is written as it is."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".json":
+        path.write_text(json.dumps(rows, indent=2))
+    else:
+        path.write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
+    return path
+
+
+def tags(name, count):
+    return [f"{name}-{number}" for number in range(count)]
+
+
+def texts(folder, name, count):
+    return write(folder / f"{name}.jsonl", [chat(tag) for tag in tags(name, count)])

@@ -1,0 +1,97 @@
+"""A resumed run goes on with the rows that the uninterrupted one saw."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.data import chat, photo, tags, texts, write
+from tools.jobs import HOST
+
+SAVING = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1, "save_only_model": False}
+
+
+def resuming(run, step, **settings):
+    return {"num_train_epochs": 2, "resume_from_checkpoint": run.out / f"checkpoint-{step}", **settings}
+
+
+def rows_after(run, step):
+    return [tag for batch in run.batches() if batch["step"] > step for tag in batch["tags"]]
+
+
+@pytest.fixture
+def data(tmp_path):
+    return texts(tmp_path, "a", 6), texts(tmp_path, "b", 4)
+
+
+def test_from_every_step_with_other_workers_and_accumulation(train, data):
+    whole = train(*data, batch=2, accumulation=2, settings=SAVING)
+    assert len(whole.tags()) == 20
+    for step in range(1, 6):
+        batch = [1, 2, 4][step % 3]
+        resumed = train(*data, batch=batch, accumulation=4 // batch, workers=step % 4, settings=resuming(whole, step))
+        assert resumed.tags() == rows_after(whole, step)
+        assert resumed.summary()["train"]["rows"] == 20
+
+
+@pytest.mark.parametrize("steps", [[2], pytest.param([1, 3, 4, 5], marks=pytest.mark.slow)])
+def test_on_another_number_of_ranks(train, data, steps):
+    one, two = train(*data, batch=2, accumulation=2, settings=SAVING), train(*data, batch=2, ranks=2, settings=SAVING)
+    assert one.tags() == two.tags()
+    for step in steps:
+        assert train(*data, batch=4, workers=3, settings=resuming(two, step)).tags() == rows_after(one, step)
+        assert train(*data, accumulation=2, ranks=2, settings=resuming(one, step)).tags() == rows_after(one, step)
+
+
+def test_skipped_rows_are_not_loaded_and_the_ledger_has_each_line_once(train, tmp_path):
+    pictures = [photo(tmp_path / f"{i}.jpg", (700, 700)) for i in range(4)]
+    data = write(tmp_path / "a.jsonl", [chat(f"a-{i}", images=[picture]) for i, picture in enumerate(pictures)])
+    once = {"num_train_epochs": 1}
+    whole = train(data, shuffle=False, length=256, settings=SAVING | once)
+    ledger = whole.ledger()
+    assert len(ledger) == 4
+    for gone in pictures[:2]:
+        shutil.move(gone, tmp_path / "elsewhere")
+    resumed = train(data, shuffle=False, length=256, out=whole.out, settings=resuming(whole, 2) | once)
+    assert resumed.tags()[4:] == ["a-2", "a-3"]
+    assert resumed.ledger() == ledger
+
+
+def test_a_changed_order_is_refused_with_a_way_to_go_on(train, attempt, tmp_path, data):
+    whole = train(*data, batch=4, settings=SAVING)
+    seed = attempt(*data, batch=4, settings=resuming(whole, 1, seed=7, data_seed=7))
+    batch = attempt(*data, batch=2, settings=resuming(whole, 1))
+    write(data[1], [chat(tag) for tag in tags("c", 4)])
+    content = attempt(*data, batch=4, settings=resuming(whole, 1))
+    for run, cause in (seed, "seed was 42 and is now 7"), (batch, "was 4 and is now 2"), (content, "has changed"):
+        assert run.status
+        assert cause in run.log
+        assert "set ignore_data_skip to true" in run.log
+        assert run.batches() == []
+    assert "c-0" in train(*data, batch=4, settings=resuming(whole, 1, ignore_data_skip=True)).tags()
+
+
+def test_a_stock_checkpoint_resumes_with_a_warning(train, data):
+    resumed = train(*data, batch=4, settings=resuming(train(*data, batch=4, plugin=False, settings=SAVING), 4))
+    assert "was made without this loader" in resumed.log
+    assert [batch["step"] for batch in resumed.batches()] == [5, 6]
+
+
+def test_a_checkpoint_exports_where_the_plugin_is_not_installed(train, models, tmp_path, data):
+    checkpoint = train(*data, family="internvl", batch=10, settings=SAVING).out / "checkpoint-2"
+    assert not [path for path in checkpoint.iterdir() if b"vlm_data_plugin" in path.read_bytes()]
+    if HOST == "llamafactory":
+        settings = {"model_name_or_path": models / "internvl", "adapter_name_or_path": checkpoint, "template": "intern_vl"}
+        settings = json.loads(json.dumps(settings | {"export_dir": tmp_path / "merged"}, default=str))
+        export = f"from llamafactory.train.tuner import export_model; export_model({settings})"
+    else:
+        flags = ["--adapters", str(checkpoint), "--merge_lora", "true", "--output_dir", str(tmp_path / "merged")]
+        export = f"from swift.pipelines import export_main; export_main({flags})"
+    uninstall = (
+        "import sys; sys.meta_path = [f for f in sys.meta_path if 'vlm_data_plugin' not in f.__module__];"
+        "sys.modules.update({name: None for name in sys.modules if name.startswith('vlm_data_plugin')});"
+    )
+    subprocess.run([sys.executable, "-c", uninstall + export], check=True, cwd=tmp_path)
+    assert list((tmp_path / "merged").glob("*.safetensors"))

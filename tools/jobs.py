@@ -1,0 +1,209 @@
+"""One description of a training run, launched through whichever host is installed, and what it left behind."""
+
+import importlib.util
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+HOST = "llamafactory" if importlib.util.find_spec("llamafactory") else "swift"
+PROBE = Path(__file__).parent / "probe"
+
+# family: LLaMA-Factory's template, then ms-swift's model folder, model type and template
+FAMILIES = {
+    "qwen2_5_vl": ("qwen2_vl", "qwen2_5_vl_ids", "qwen2_5_vl", "qwen2_5_vl"),
+    "qwen3_vl": ("qwen3_vl_nothink", "qwen3_vl_ids", "qwen3_vl", "qwen3_vl"),
+    "internvl": ("intern_vl", "internvl", "internvl", "internvl_hf"),
+    "pixtral": ("pixtral", "pixtral", "pixtral", "pixtral"),
+    "llava": ("llava", "llava", "llava1_5_hf", "llava1_5_hf"),
+    "qwen2_audio": ("qwen2_audio", "qwen2_audio", "qwen2_audio", "qwen2_audio"),
+}
+
+
+def model_folder(family: str) -> str:
+    return family if HOST == "llamafactory" else FAMILIES[family][1]
+
+
+@dataclass(frozen=True)
+class Job:
+    models: Path
+    out: Path
+    datasets: list[Path | str]
+    family: str = "qwen2_5_vl"
+    plugin: bool = True
+    length: int = 2048
+    batch: int = 1
+    accumulation: int = 1
+    workers: int = 2
+    ranks: int = 1
+    shuffle: bool = True
+    validation: float = 0
+    shares: list[float] | None = None
+    zero: int = 0
+    step_seconds: float | None = 0  # None runs the model
+    options: dict[str, Any] = field(default_factory=dict)  # of the plugin
+    settings: dict[str, Any] = field(default_factory=dict)  # of the host; None removes one
+    entries: dict[str, Any] = field(default_factory=dict)  # added to each entry of dataset_info.json
+    env: dict[str, str] = field(default_factory=dict)
+    bin: Path = Path(sys.executable).parent
+
+    def arguments(self) -> list[str]:
+        """What follows `llamafactory-cli train` or `swift sft`."""
+        self.out.mkdir(parents=True, exist_ok=True)
+        settings = {
+            "output_dir": str(self.out), "num_train_epochs": 1, "learning_rate": 1e-3, "logging_steps": 1,
+            "per_device_train_batch_size": self.batch, "per_device_eval_batch_size": self.batch,
+            "gradient_accumulation_steps": self.accumulation, "dataloader_num_workers": self.workers,
+            "save_strategy": "no", "report_to": "none", "disable_tqdm": True, "lora_dropout": 0.0, "use_cpu": True,
+        }  # fmt: skip
+        if self.zero:
+            settings["deepspeed"] = self._write("deepspeed.json", _deepspeed_config(self.zero))
+        settings |= (self._for_llamafactory() if HOST == "llamafactory" else self._for_swift()) | self.settings
+        settings = {key: value for key, value in settings.items() if value is not None}
+        if HOST == "llamafactory":
+            return [self._write("train.yaml", settings)]  # JSON is YAML
+        listed = {key: value if isinstance(value, list) else [value] for key, value in settings.items()}
+        return [word for key, values in listed.items() for word in (f"--{key}", *map(str, values))]
+
+    def environment(self) -> dict[str, str]:
+        env = {
+            "PATH": f"{self.bin}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(PROBE),
+            "PROBE_OUT": str(self.out), "PROBE_ROOT": str(os.getpid()), "OMP_NUM_THREADS": "1",
+            "HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(self.out / "cache"),
+            "MODELSCOPE_CACHE": str(self.out / "cache"), "VLM_STREAM_CACHE_DIR": str(self.out / "cache"),
+            "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "",
+        }  # fmt: skip
+        if self.step_seconds is not None:
+            env["PROBE_STEP"] = str(self.step_seconds)
+        if self.ranks > 1 or self.zero:
+            env |= {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(self.ranks), "MASTER_PORT": str(free_port())}
+        if self.zero == 3 and HOST == "swift":
+            env["PROBE_GLOO"] = "1"
+        if HOST == "swift":
+            env |= {f"VLM_STREAM_{name.upper()}": str(value) for name, value in self.options.items()}
+        inherited = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+        return inherited | env | self.env
+
+    def command(self) -> list[str]:
+        program = ["llamafactory-cli", "train"] if HOST == "llamafactory" else ["swift", "sft"]
+        return [str(self.bin / program[0]), program[1], *self.arguments()]
+
+    def start(self, *prefix: str) -> subprocess.Popen[bytes]:
+        """Through the host's real command line, from outside the checkout."""
+        command = [*prefix, *self.command()]
+        with (self.out / "log.txt").open("w") as log:
+            return subprocess.Popen(
+                command, env=self.environment(), cwd=self.out, stdout=log, stderr=log, start_new_session=True
+            )
+
+    def run(self, *prefix: str, seconds: float = 1800) -> "Result":
+        process = self.start(*prefix)
+        try:
+            return Result(self.out, process.wait(seconds))
+        finally:
+            if process.poll() is None:
+                process.terminate()
+                os.killpg(process.pid, 9)
+
+    def _for_llamafactory(self) -> dict[str, Any]:
+        info = {Path(path).stem: dataset_entry(Path(path)) | self.entries for path in self.datasets}
+        self._write("dataset_info.json", info)
+        settings = {
+            "model_name_or_path": str(self.models / self.family), "template": FAMILIES[self.family][0],
+            "stage": "sft", "do_train": True, "finetuning_type": "lora", "dataset_dir": str(self.out),
+            "dataset": ",".join(info), "cutoff_len": self.length, "disable_shuffling": not self.shuffle,
+            "disable_gradient_checkpointing": True, "val_size": self.validation, "use_cpu": not self.zero,
+            "eval_strategy": "epoch" if self.validation else "no",
+        }  # fmt: skip
+        if self.shares:
+            settings |= {"mix_strategy": "interleave_under", "interleave_probs": ",".join(map(str, self.shares))}
+        if self.plugin:
+            settings |= {"dataset_loader": "vlm_stream", **{f"vlm_stream_{k}": v for k, v in self.options.items()}}
+        return settings
+
+    def _for_swift(self) -> dict[str, Any]:
+        _, folder, model_type, template = FAMILIES[self.family]
+        settings = {
+            "model": self.models / folder, "model_type": model_type, "template": template, "check_model": False,
+            "torch_dtype": "float32", "bf16": False, "fp16": False, "add_version": False, "max_length": self.length,
+            "dataset": self.datasets, "dataset_shuffle": self.shuffle, "train_dataloader_shuffle": self.shuffle,
+            "split_dataset_ratio": self.validation, "interleave_prob": self.shares, "gradient_checkpointing": False,
+            "eval_strategy": "epoch" if self.validation else "no", "use_cpu": self.zero != 3,
+            "ddp_backend": "gloo" if self.ranks > 1 else None,
+        }  # fmt: skip
+        if self.plugin:
+            printed = subprocess.check_output([self.bin / "vlm-stream", "register-path"], text=True, cwd=self.out)
+            settings["custom_register_path"] = printed.strip()
+        return settings
+
+    def _write(self, name: str, content: Any) -> str:
+        (self.out / name).write_text(json.dumps(content, indent=2, default=str))
+        return str(self.out / name)
+
+
+@dataclass(frozen=True)
+class Result:
+    out: Path
+    status: int
+
+    @property
+    def log(self) -> str:
+        return (self.out / "log.txt").read_text(errors="replace")
+
+    def ok(self) -> "Result":
+        if self.status:
+            raise RuntimeError(f"The run in {self.out} ended with status {self.status}:\n{self.log[-6000:]}")
+        return self
+
+    def batches(self, split: str = "train") -> list[dict[str, Any]]:
+        """Of all ranks, in the order of their positions."""
+        ranks = [read_lines(path) for path in sorted(self.out.glob("rank*.jsonl"))]
+        ranks = [[batch for batch in batches if batch["split"] == split] for batches in ranks]
+        return [batch for abreast in zip(*ranks, strict=True) for batch in abreast]
+
+    def tags(self, split: str = "train") -> list[str]:
+        return [tag for batch in self.batches(split) for tag in batch["tags"]]
+
+    def tensors(self, split: str = "train") -> list[dict[str, Any]]:
+        return [batch["tensors"] for batch in self.batches(split)]
+
+    def ledger(self) -> list[dict[str, Any]]:
+        return [line for path in sorted(self.out.glob("vlm_stream/rows-rank*.jsonl")) for line in read_lines(path)]
+
+    def summary(self) -> dict[str, Any]:
+        return json.loads((self.out / "vlm_stream" / "summary.json").read_text())
+
+    def logged(self, key: str) -> list[Any]:
+        if HOST == "swift":
+            history = read_lines(self.out / "logging.jsonl")[-1]["log_history"]
+        else:
+            history = json.loads((self.out / "trainer_state.json").read_text())["log_history"]
+        return [entry[key] for entry in history if key in entry]
+
+
+def dataset_entry(path: Path) -> dict[str, Any]:
+    """For LLaMA-Factory's dataset_info.json. Stock rejects a column that the file lacks."""
+    with next(iter(sorted(path.iterdir())) if path.is_dir() else iter([path])).open("rb") as file:
+        head = file.read(2**20)
+    columns = {name: name for name in ("messages", "images", "videos", "audios") if name.encode() + b'"' in head}
+    tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+    return {"file_name": str(path), "formatting": "sharegpt", "columns": columns | {"messages": "messages"}, "tags": tags}
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    with path.open(encoding="utf-8") as file:
+        return [json.loads(line) for line in file]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _deepspeed_config(stage: int) -> dict[str, Any]:
+    automatic = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
+    return dict.fromkeys(automatic, "auto") | {"zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True}

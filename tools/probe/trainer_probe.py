@@ -1,0 +1,83 @@
+"""Records each batch that reaches a model, with or without the plugin, as a line of PROBE_OUT/rank<N>.jsonl.
+
+PROBE_STEP      Seconds to sleep in place of the model's step. Unset, the model really runs.
+PROBE_DIGESTS   0 leaves out the digests of tensors, which cost CPU time.
+PROBE_GLOO      1 makes DeepSpeed runs use the CPU backend, which accelerate would not pick.
+"""
+
+import json
+import os
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+import torch
+import xxhash
+
+TAG = re.compile(r"([a-z]+-\d+):")
+
+
+def install(trainer_class):
+    training_step, prediction_step = trainer_class.training_step, trainer_class.prediction_step
+
+    def probed_training_step(trainer, model, inputs, *args, **kwargs):
+        record(trainer, "train", inputs)
+        if "PROBE_STEP" not in os.environ:
+            return training_step(trainer, model, inputs, *args, **kwargs)
+        time.sleep(float(os.environ["PROBE_STEP"]))
+        return torch.zeros((), device=trainer.args.device)
+
+    def probed_prediction_step(trainer, model, inputs, *args, **kwargs):
+        if "labels" in inputs:  # generation has none
+            record(trainer, "eval", inputs)
+        if "PROBE_STEP" not in os.environ:
+            return prediction_step(trainer, model, inputs, *args, **kwargs)
+        return torch.zeros((), device=trainer.args.device), None, None
+
+    trainer_class.training_step, trainer_class.prediction_step = probed_training_step, probed_prediction_step
+    if os.environ.get("PROBE_GLOO"):
+        from accelerate import DistributedType, PartialState
+
+        PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
+
+
+def record(trainer, split, inputs):
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    answers = [tokenizer.decode(row[row >= 0]) for row in inputs["labels"]]
+    mask = inputs.get("attention_mask")
+    line = {
+        "split": split,
+        "step": trainer.state.global_step + 1,
+        "tags": [tag for answer in answers for tag in TAG.findall(answer)],
+        "answers": answers,
+        "lengths": (torch.ones_like(inputs["input_ids"]) if mask is None else mask != 0).sum(-1).flatten().tolist(),
+        "time": time.time(),
+    }
+    if os.environ.get("PROBE_DIGESTS") != "0":
+        line["tensors"] = digest(inputs)
+    if trainer.state.global_step == 0:
+        line["cpu"] = tree_cpu_seconds(psutil.Process(int(os.environ.get("PROBE_ROOT", os.getpid()))))
+    with Path(os.environ["PROBE_OUT"], f"rank{trainer.args.process_index}.jsonl").open("a") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def digest(value):
+    if isinstance(value, torch.Tensor):
+        data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        return f"{value.dtype} {list(value.shape)} {xxhash.xxh3_64_hexdigest(data)}"
+    if isinstance(value, Mapping):
+        return {key: digest(inner) for key, inner in value.items()}
+    return list(map(digest, value)) if isinstance(value, list | tuple) else repr(value)
+
+
+def tree_cpu_seconds(root):
+    """Of all that `root` has started, finished processes included."""
+    total = 0.0
+    for process in root.children(recursive=True):
+        try:
+            total += sum(process.cpu_times()[:4])
+        except psutil.Error:
+            continue
+    return total
