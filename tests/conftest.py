@@ -53,9 +53,9 @@ def job(models, tmp_path):
 def attempt(job):
     """Runs a job in the real host, whether or not it succeeds."""
 
-    def run(*datasets, **fields):
+    def run(*datasets, command_line=False, **fields):
         made = job(*datasets, **fields)
-        return made.run() if made.ranks > 1 or made.zero else run_warm(made)
+        return made.run() if command_line or made.zero else run_warm(made)
 
     return run
 

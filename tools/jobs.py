@@ -191,7 +191,13 @@ def dataset_entry(path: Path) -> dict[str, Any]:
         head = file.read(2**20)
     columns = {name: name for name in ("messages", "images", "videos", "audios") if name.encode() + b'"' in head}
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
-    return {"file_name": str(path), "formatting": "sharegpt", "columns": columns | {"messages": "messages"}, "tags": tags}
+    tags["system_tag"] = "system"
+    return {
+        "file_name": str(path),
+        "formatting": "sharegpt",
+        "columns": columns | {"messages": "messages"},
+        "tags": tags,
+    }
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -205,5 +211,13 @@ def free_port() -> int:
 
 
 def _deepspeed_config(stage: int) -> dict[str, Any]:
-    automatic = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
-    return dict.fromkeys(automatic, "auto") | {"zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True}
+    automatic = [
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    ]
+    return dict.fromkeys(automatic, "auto") | {
+        "zero_optimization": {"stage": stage},
+        "zero_allow_untested_optimizer": True,
+    }

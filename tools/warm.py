@@ -1,4 +1,4 @@
-"""Runs a one-rank job in a fork of a process that has imported the host already, which saves ten seconds."""
+"""Runs a job in forks of a process that has imported the host already, which saves 20 s a rank."""
 
 import multiprocessing
 import os
@@ -13,18 +13,36 @@ _context.set_forkserver_preload(
 
 
 def run_warm(job: Job, seconds: float = 600) -> Result:
-    process = _context.Process(target=_main, args=(job.arguments(), job.environment(), str(job.out)))
-    process.start()
-    process.join(seconds)
-    process.kill()
-    process.join()
-    return Result(job.out, process.exitcode)
+    arguments, environment = job.arguments(), job.environment()
+    (job.out / "log.txt").write_text("")
+    ranks = [
+        _context.Process(target=_main, args=(arguments, environment | _as_torchrun(rank, job.ranks), str(job.out)))
+        for rank in range(job.ranks)
+    ]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(seconds)
+        process.kill()
+        process.join()
+    return Result(job.out, max(abs(process.exitcode) for process in ranks))
+
+
+def _as_torchrun(rank: int, ranks: int) -> dict[str, str]:
+    place = {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks,
+        "MASTER_ADDR": "127.0.0.1",
+    }
+    return {name: str(value) for name, value in place.items() if ranks > 1}
 
 
 def _main(arguments: list[str], environment: dict[str, str], out: str) -> None:
     os.environ.update(environment)
     os.chdir(out)
-    log = os.open("log.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    log = os.open("log.txt", os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
     multiprocessing.set_start_method("fork", force=True)

@@ -43,7 +43,9 @@ def test_one_of_each_kind_on_two_ranks(train, tmp_path):
     assert len(run.tags()) == 150
     ledger = sorted(run.ledger(), key=lambda line: line["row"])
     assert [(line["row"], line["reason"]) for line in ledger] == list(expected.items())
-    assert {(line["source"], line["action"], line["line"] - line["row"]) for line in ledger} == {(str(data), "skipped", 1)}
+    assert {(line["source"], line["action"], line["line"] - line["row"]) for line in ledger} == {
+        (str(data), "skipped", 1)
+    }
     assert [Path(line["media"]).name for line in ledger[:4]] == ["gone.jpg", "cut.jpg", "page.jpg", "cut.mp4"]
     assert run.summary()["train"]["skipped"] == run.logged("data_skipped")[-1] == 10
 

@@ -29,7 +29,9 @@ def test_shares_hold_in_every_prefix_and_an_undersampled_source_carries_on(train
 
 def test_oversampling_runs_until_every_source_is_seen(train, tmp_path):
     settings = {"stopping_strategy": "all_exhausted"} if SWIFT else {"mix_strategy": "interleave_over"}
-    seen = train(texts(tmp_path, "a", 4), texts(tmp_path, "b", 12), shares=[0.5, 0.5], batch=8, settings=settings).tags()
+    seen = train(
+        texts(tmp_path, "a", 4), texts(tmp_path, "b", 12), shares=[0.5, 0.5], batch=8, settings=settings
+    ).tags()
     assert Counter(seen) == Counter(tags("a", 4) * 3 + tags("b", 12))
 
 
@@ -51,12 +53,13 @@ def test_without_shuffling_datasets_follow_one_another(train, tmp_path):
 
 
 def test_evaluation_loss_equals_stock(train, tmp_path):
-    training, held_out = texts(tmp_path, "a", 2), texts(tmp_path, "b", 5)
+    training, held_out = texts(tmp_path, "a", 2), texts(tmp_path, "b", 6)  # stock overweights a short last batch
     settings = {"val_dataset": held_out} if SWIFT else {"dataset": "a", "eval_dataset": "b"}
     settings |= {"eval_strategy": "epoch"}
     data = [training] if SWIFT else [training, held_out]
     ours, stock = (
-        train(*data, shuffle=False, batch=2, step_seconds=None, settings=settings, plugin=plugin) for plugin in (True, False)
+        train(*data, shuffle=False, batch=2, step_seconds=None, settings=settings, plugin=plugin)
+        for plugin in (True, False)
     )
-    assert ours.tags("eval")[:5] == tags("b", 5)
+    assert ours.tags("eval")[:6] == tags("b", 6)
     assert ours.logged("eval_loss") == stock.logged("eval_loss") != []

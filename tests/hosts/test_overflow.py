@@ -8,7 +8,9 @@ from tests.data import chat, clip, dialogue, photo, tags, write
 @pytest.fixture
 def data(tmp_path):
     small, large = photo(tmp_path / "small.jpg"), photo(tmp_path / "large.jpg", (760, 760))
-    return write(tmp_path / "a.jsonl", [chat(tag, images=[large if i % 2 else small]) for i, tag in enumerate(tags("a", 24))])
+    return write(
+        tmp_path / "a.jsonl", [chat(tag, images=[large if i % 2 else small]) for i, tag in enumerate(tags("a", 24))]
+    )
 
 
 def test_fit_keeps_every_row_and_warns_once(train, data):

@@ -26,12 +26,16 @@ def varied_rows(folder, family):
     return [{"images": [], **({"videos": []} if family in TAKE_VIDEO else {}), **row} for row in rows]
 
 
+def settings_for(family):
+    batch = 1 if (HOST, family) == ("swift", "pixtral") else 2  # its collator needs images of one size
+    return {"family": family, "shuffle": False, "length": 16384, "batch": batch}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_tensor_equals_stock(train, tmp_path, family):
     rows = varied_rows(tmp_path, family)
     data = write(tmp_path / "a.jsonl", rows)
-    shared = {"family": family, "shuffle": False, "length": 16384, "batch": 2}
-    ours, stock = train(data, **shared), train(data, plugin=False, workers=0, **shared)
+    ours, stock = train(data, **settings_for(family)), train(data, plugin=False, **settings_for(family))
     assert ours.tags() == tags("a", len(rows))
     assert ours.tensors() == stock.tensors()
     assert ours.ledger() == []
@@ -42,7 +46,7 @@ def test_every_tensor_equals_stock(train, tmp_path, family):
 def test_audio_equals_stock(train, tmp_path):
     sounds = [sound(tmp_path / "one.wav"), sound(tmp_path / "two.wav", 0.5, 8000)]
     data = write(tmp_path / "a.jsonl", [chat("a-0", audios=sounds[:1]), chat("a-1", audios=sounds)])
-    shared = {"family": "qwen2_audio", "shuffle": False, "step_seconds": None}
+    shared = {"family": "qwen2_audio", "shuffle": False, "step_seconds": None, "settings": {"tuner_type": "full"}}
     ours, stock = train(data, **shared), train(data, plugin=False, **shared)
     assert all("input_features" in batch for batch in ours.tensors())
     assert ours.tensors() == stock.tensors()

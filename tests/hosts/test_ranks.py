@@ -21,7 +21,7 @@ def assert_every_row_once(seen):
 
 @pytest.mark.parametrize("zero", [0, pytest.param(2, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow)])
 def test_an_uneven_epoch_holds_every_row_once(train, tmp_path, eleven_rows, zero):
-    run = train(eleven_rows, ranks=2, batch=4, zero=zero, step_seconds=None)
+    run = train(eleven_rows, ranks=2, batch=4, zero=zero, step_seconds=None, command_line=True)
     assert_every_row_once(run.tags())
     assert run.summary()["train"]["rows"] == 11
     assert run.log.count("Loading lazily") == 1

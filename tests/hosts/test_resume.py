@@ -83,7 +83,11 @@ def test_a_checkpoint_exports_where_the_plugin_is_not_installed(train, models, t
     checkpoint = train(*data, family="internvl", batch=10, settings=SAVING).out / "checkpoint-2"
     assert not [path for path in checkpoint.iterdir() if b"vlm_data_plugin" in path.read_bytes()]
     if HOST == "llamafactory":
-        settings = {"model_name_or_path": models / "internvl", "adapter_name_or_path": checkpoint, "template": "intern_vl"}
+        settings = {
+            "model_name_or_path": models / "internvl",
+            "adapter_name_or_path": checkpoint,
+            "template": "intern_vl",
+        }
         settings = json.loads(json.dumps(settings | {"export_dir": tmp_path / "merged"}, default=str))
         export = f"from llamafactory.train.tuner import export_model; export_model({settings})"
     else:

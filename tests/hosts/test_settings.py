@@ -14,7 +14,12 @@ SWIFT = HOST == "swift"
 def test_workarounds_keep_running_with_one_line(train, tmp_path):
     workarounds = {"streaming": True, "lazy_tokenize": True}
     if not SWIFT:
-        workarounds |= {"buffer_size": 8, "preprocessing_num_workers": 64, "dispatch_batches": False, "dataset_shards": 8}
+        workarounds |= {
+            "buffer_size": 8,
+            "preprocessing_num_workers": 64,
+            "dispatch_batches": False,
+            "dataset_shards": 8,
+        }
     run = train(texts(tmp_path, "a", 10), validation=0.2, batch=4, settings=workarounds)
     assert sorted(run.tags() + run.tags("eval")[:2]) == tags("a", 10)
     (line,) = [line for line in run.log.splitlines() if "No longer needed" in line]
@@ -50,7 +55,9 @@ def test_a_misspelt_option_names_the_nearest(attempt, tmp_path):
 
 def test_figures_reach_the_trainers_loggers(train, tmp_path):
     run = train(texts(tmp_path, "a", 3), workers=0)
-    assert all(len(run.logged(f"data_{name}")) == 3 for name in ["wait_s", "workers", "memory_gib", "fitted", "skipped"])
+    assert all(
+        len(run.logged(f"data_{name}")) == 3 for name in ["wait_s", "workers", "memory_gib", "fitted", "skipped"]
+    )
     assert min(run.logged("data_workers")) >= 1
 
 

@@ -10,6 +10,8 @@ import pytest
 from tests.data import chat, photo, tags, texts, write
 from tools.jobs import HOST
 
+ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
+
 
 @pytest.fixture
 def rows(tmp_path):
@@ -30,7 +32,7 @@ def test_array_folder_and_parquet_equal_jsonl(train, tmp_path, rows):
 def test_csv_goes_through_the_hosts_table(train, tmp_path):
     data = tmp_path / "a.csv"
     data.write_text("instruction,input,output\n" + "".join(f"Say,it,{tag}: said\n" for tag in tags("a", 3)))
-    entries = {"formatting": "alpaca", "columns": {}}
+    entries = {"formatting": "alpaca", "columns": ALPACA}
     ours, stock = (train(data, shuffle=False, entries=entries, plugin=plugin) for plugin in (True, False))
     assert ours.tags() == tags("a", 3)
     assert ours.tensors() == stock.tensors()
@@ -67,15 +69,17 @@ def test_an_empty_file_is_an_error_that_names_it(attempt, tmp_path):
 TOOLS = json.dumps([{"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}])
 CALL = '{"name": "look", "arguments": {}}'
 TURNS = [("human", "<image>Look."), ("function_call", CALL), ("observation", "A cat."), ("gpt", "a-0: a cat")]
+SHAREGPT = {"role_tag": "from", "content_tag": "value", "user_tag": "human", "assistant_tag": "gpt"}
+SHAREGPT |= {"function_tag": "function_call", "observation_tag": "observation"}
 FORMATS = {
     "alpaca": (
         {"instruction": "<image>Say", "input": "it", "output": "a-0: said", "system": "Be brief.", "history": [["Hi", "Ho"]]},
-        {"formatting": "alpaca", "columns": {"system": "system", "history": "history", "images": "images"}},
+        {"formatting": "alpaca", "columns": {**ALPACA, "system": "system", "history": "history", "images": "images"}},
         None,
     ),
     "sharegpt with tools": (
         {"conversations": [{"from": role, "value": text} for role, text in TURNS], "tools": TOOLS, "system": "Be kind."},
-        {"columns": {"messages": "conversations", "tools": "tools", "system": "system", "images": "images"}, "tags": {}},
+        {"columns": {"messages": "conversations", "tools": "tools", "system": "system", "images": "images"}, "tags": SHAREGPT},
         None,
     ),
     "openai": (

@@ -26,7 +26,7 @@ class Accounts:
         self._tallies: dict[str, Tally] = {}
         self._earlier: dict[str, Any] = {}
         self._skips_logged = 0
-        self._warned_of_fitting = False
+        self._warned_of_fitting = self._stopped_together = False
         self.started = False
         self.fitted = self.skipped = 0  # on all ranks, in training
 
@@ -77,6 +77,7 @@ class Accounts:
         if is_too_many(bad, rows, dataset.config.max_bad_fraction):
             total = self.total(split)
             self.summarise()
+            self._stopped_together = True
             raise StreamError(
                 f"{total.example}\n{bad:,} of the first {rows:,} rows were unusable, over max_bad_fraction="
                 f"{dataset.config.max_bad_fraction:g}. Reasons: {commonest(total.skipped)}. "
@@ -91,18 +92,17 @@ class Accounts:
             )
 
     def summarise(self) -> None:
-        self.write_summary({split: self.total(split) for split in self._tallies})
+        self._write_summary({split: self.total(split) for split in self._tallies})
 
     def summarise_alone(self) -> None:
         """After a failure, when the other ranks cannot be counted on to answer."""
-        if self._ranks.size == 1:
-            self.summarise()
-        else:
-            self.write_summary(self._tallies, first_rank_only=True)
+        if not self._stopped_together:
+            self._write_summary(self._tallies, is_partial=self._ranks.size > 1)
 
-    def write_summary(self, totals: dict[str, Tally], **marks: bool) -> None:
+    def _write_summary(self, totals: dict[str, Tally], is_partial: bool = False) -> None:
         if self._ranks.rank == 0:
+            marks = {"first_rank_only": True} if is_partial else {}
             summary = {"format": FORMAT, **marks, **self._earlier, **{k: v.to_json() for k, v in totals.items()}}
             (self._folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
             splits = " ".join(f"{split}: {tally}." for split, tally in totals.items())
-            logger.info(f"Summary{' of the first rank' * bool(marks)}. {splits} Details are in {self._folder}.")
+            logger.info(f"Summary{' of the first rank' * is_partial}. {splits} Details are in {self._folder}.")

@@ -40,7 +40,4 @@ def _extend(parser: "ModuleType") -> None:
     extend_parser(parser)
 
 
-if _PARSER in sys.modules:  # imported by the patch, from the parser's last line
-    _extend(sys.modules[_PARSER])
-else:
-    sys.meta_path.insert(0, _ParserFinder())
+sys.meta_path.insert(0, _ParserFinder())

@@ -1,0 +1,52 @@
+# Each target installs what it needs. The hosts cannot share an environment, so each has its own under .envs.
+PYTHON ?= python3
+HOSTS := llamafactory swift
+UV := .envs/uv/bin/uv
+TOOLS := .envs/llamafactory/bin
+IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory
+
+# Without bytecode, importing a host takes three times as long.
+unexport PYTHONDONTWRITEBYTECODE
+export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/.cache/torch-extensions
+
+.PHONY: test test-slow lint demo smolvlm environments
+.PRECIOUS: .envs/%/ready
+
+test: environments lint
+	$(IN_PARALLEL) $(HOSTS:%=quick-%)
+
+test-slow: environments
+	$(IN_PARALLEL) $(HOSTS:%=slow-%)
+
+quick-%: .envs/%/ready
+	.envs/$*/bin/python -m pytest -q -m "not slow" $(if $(filter llamafactory,$*),,--ignore=tests/unit)
+
+slow-%: .envs/%/ready
+	UV=$(CURDIR)/$(UV) .envs/$*/bin/python -m pytest -q -m slow
+
+lint: .envs/llamafactory/ready
+	$(TOOLS)/ruff check .
+	$(TOOLS)/ruff format --check .
+	$(TOOLS)/mypy
+	$(TOOLS)/lint-imports
+
+demo: .envs/llamafactory/ready
+	$(TOOLS)/python -m tools.tiny_models output/models qwen2_5_vl
+	$(TOOLS)/python examples/shapes.py output/shapes
+	HF_HUB_OFFLINE=1 $(TOOLS)/llamafactory-cli train examples/demo.yaml
+
+smolvlm: .envs/llamafactory/ready
+	$(TOOLS)/python examples/shapes.py output/shapes
+	$(TOOLS)/python examples/smolvlm/train.py examples/smolvlm/lora.yaml
+
+environments: $(UV)
+	$(IN_PARALLEL) $(HOSTS:%=.envs/%/ready)
+
+$(UV):
+	$(PYTHON) -m venv .envs/uv
+	.envs/uv/bin/pip install --quiet uv
+
+.envs/%/ready: environments/%.txt environments/common.txt pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python .envs/uv/bin/python .envs/$*
+	$(UV) pip install --quiet --compile-bytecode --python .envs/$* --requirements $< --editable .
+	touch $@

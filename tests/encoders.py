@@ -1,0 +1,78 @@
+"""Each host's real template and processor, without a model or a trainer."""
+
+import copy
+from functools import cache
+from types import SimpleNamespace
+
+from tools.jobs import FAMILIES, HOST, model_folder
+
+
+@cache
+def parts(models, family, template_name=None):
+    """A row reader, an encoder, a collator and a tokenizer."""
+    folder = str(models / model_folder(family))
+    return (_llamafactory if HOST == "llamafactory" else _swift)(folder, family, template_name)
+
+
+def _llamafactory(folder, family, template_name):
+    import torch
+    from llamafactory.data import SFTDataCollatorWith4DAttentionMask, get_template_and_fix_tokenizer
+    from llamafactory.data.parser import DatasetAttr
+    from llamafactory.hparams import DataArguments, ModelArguments
+    from llamafactory.model import load_tokenizer
+
+    from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
+    from vlm_data_plugin.hosts.llamafactory.rows import RowReader
+
+    loaded = load_tokenizer(ModelArguments(model_name_or_path=folder, crop_to_patches=True))
+    data_args = DataArguments(template=template_name or FAMILIES[family][0])
+    template = get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)
+    tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+    columns = {name: name for name in ("messages", "images", "videos", "audios")}
+    reader = RowReader(DatasetAttr("file", "test", "sharegpt", **tags, **columns), data_args, is_multimodal=True)
+    encoder = TemplateEncoder(template, loaded["tokenizer"], loaded["processor"], data_args)
+    collate = SFTDataCollatorWith4DAttentionMask(template=template, compute_dtype=torch.float32, **loaded)
+    return SimpleNamespace(read=reader, encoder=encoder, collate=collate, tokenizer=loaded["tokenizer"])
+
+
+def _swift(folder, family, template_name):
+    import torch
+    from swift.dataset import AutoPreprocessor
+    from swift.model import get_model_processor
+    from swift.template import get_template
+    from transformers import AutoModelForImageTextToText
+
+    from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
+    from vlm_data_plugin.hosts.swift.rows import RowReader
+
+    _, _, model_type, default_template = FAMILIES[family]
+    _, processor = get_model_processor(folder, model_type=model_type, load_model=False, torch_dtype=torch.float32)
+    if template_name:  # the original InternVL has a tokenizer for its processor
+        processor.tokenizer.model_info, processor.tokenizer.model_meta = processor.model_info, processor.model_meta
+        processor = processor.tokenizer
+    template = get_template(processor, template_type=template_name or default_template, max_length=2048)
+    template.set_mode("train")
+    if template.use_model:
+        template.model = AutoModelForImageTextToText.from_pretrained(folder)
+    args = SimpleNamespace(
+        model_meta=template.model_meta, columns=None, remove_unused_columns=True, disable_auto_column_mapping=False
+    )
+    reader = RowReader(AutoPreprocessor(), "test", args)
+    return SimpleNamespace(
+        read=reader, encoder=TemplateEncoder(template), collate=template.data_collator, tokenizer=template.tokenizer
+    )
+
+
+def load(host, record, limit, drop_oldest=False, **options):
+    """The sample, and the batch of one that it makes."""
+    from vlm_data_plugin.config import Config
+    from vlm_data_plugin.pipeline.sample import SampleMaker
+
+    host.encoder.limit, host.encoder.drop_oldest = limit, drop_oldest
+    makers = vars(host).setdefault("makers", {})  # each remembers what it has measured
+    key = drop_oldest, *options.items()
+    maker = makers[key] = makers.get(key) or SampleMaker(host.encoder, Config(**options))
+    sample = maker.make(lambda: host.read(copy.deepcopy(record)), 0, lambda size: None)
+    batch = host.collate([dict(sample.features)])
+    host.encoder.verify(batch)
+    return sample, batch

@@ -1,0 +1,55 @@
+"""The ways in which LLaMA-Factory comes to load the plugin."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.data import tags, texts
+from tests.installs import ROOT, environment_without_the_plugin
+from tools.jobs import PROBE, Result
+from vlm_data_plugin.hosts.llamafactory.arguments import take
+
+
+def test_the_patch_trains_where_pth_files_are_not_read(train, tmp_path):
+    (package,) = importlib.util.find_spec("llamafactory").submodule_search_locations
+    shutil.copytree(package, tmp_path / "src" / "llamafactory")
+    patch = ROOT / "patches" / "llamafactory.patch"
+    subprocess.run(["git", "apply", "--unidiff-zero", patch], cwd=tmp_path / "src", check=True)
+    assert {line[0] for line in patch.read_text().partition("@@\n")[2].splitlines()} == {"+"}
+    programs, path = environment_without_the_plugin(tmp_path / "env"), f"{tmp_path / 'src'}:{ROOT}:{PROBE}"
+    run = train(texts(tmp_path, "a", 3), bin=programs, env={"PYTHONPATH": path}, command_line=True)
+    assert "Loading lazily" in run.log
+    assert sorted(run.tags()) == tags("a", 3)
+
+
+def test_flags_are_taken_like_yaml_keys():
+    flags = ["--dataset_loader", "vlm_stream", "--streaming", "--lr", "-1", "--buffer-size=8", "--do_train"]
+    taken, rest = take(flags, ("dataset_loader", "streaming", "buffer_size").__contains__)
+    assert taken == {"dataset_loader": "vlm_stream", "streaming": True, "buffer_size": "8"}
+    assert rest == ["--lr", "-1", "--do_train"]
+
+
+def test_max_samples_takes_the_first_rows_of_each_dataset(train, tmp_path):
+    settings = {"max_samples": 2, "include_effective_tokens_per_second": True}
+    run = train(texts(tmp_path, "a", 5), texts(tmp_path, "b", 5), settings=settings)
+    assert sorted(run.tags()) == tags("a", 2) + tags("b", 2)
+    assert run.summary()["train"]["tokens"] == sum(batch["lengths"][0] for batch in run.batches())
+    assert "effective_tokens_per_sec" in run.log
+
+
+@pytest.mark.slow
+def test_the_real_smolvlm_learns(tmp_path):
+    def python(*arguments, **environment):
+        subprocess.run([sys.executable, *arguments], check=True, cwd=tmp_path, env=os.environ | environment)
+
+    example = ROOT / "examples" / "smolvlm"
+    python(ROOT / "examples" / "shapes.py", "output/shapes")
+    out = tmp_path / "output" / "smolvlm"
+    python(example / "train.py", example / "lora.yaml", HF_HUB_OFFLINE="0", PYTHONPATH=str(PROBE), PROBE_OUT=str(out))
+    losses = Result(out, 0).logged("loss")
+    assert max(losses[-3:]) < min(losses[:2]) / 2
+    assert all(64 < batch["lengths"][0] < 100 for batch in Result(out, 0).batches())

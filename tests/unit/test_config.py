@@ -1,0 +1,37 @@
+import pytest
+
+from vlm_data_plugin.config import Config, parse_memory_limit, read_config
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.seams import require
+
+
+def test_the_environment_overrides_the_yaml(monkeypatch):
+    monkeypatch.setenv("VLM_STREAM_ROW_TIMEOUT", "2.5")
+    config = read_config({"vlm_stream_row_timeout": 9, "vlm_stream_overflow": "skip", "cutoff_len": 1})
+    assert (config.row_timeout, config.overflow, config.min_image_tokens) == (2.5, "skip", 64)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("overflw", "fit", "Did you mean vlm_stream_overflow"),
+        ("overflow", "skipp", "Did you mean skip"),
+        ("min_image_tokens", "many", "whole number"),
+        ("max_bad_fraction", 5, "from 0 to 1"),
+        ("row_timeout", "nan", "above 0"),
+        ("memory_limit", 200, "such as 200GiB"),
+    ],
+)
+def test_a_bad_option_says_what_would_do(key, value, message):
+    with pytest.raises(StreamError, match=message):
+        read_config({f"vlm_stream_{key}": value})
+
+
+@pytest.mark.parametrize(("text", "size"), [("auto", None), ("2GiB", 2**31), ("1.5 gb", 15 * 10**8), ("80%", 800)])
+def test_memory_limits(text, size):
+    assert parse_memory_limit(text, total=1000) == size
+
+
+def test_a_moved_seam_is_refused():
+    with pytest.raises(StreamError, match="This version of Host is not supported: Config has no get_dataset"):
+        require("Host", Config, "overflow", "get_dataset")

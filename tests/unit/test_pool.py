@@ -1,0 +1,196 @@
+import contextlib
+import logging
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.memory.gauge import Gauge, Reading
+from vlm_data_plugin.memory.guard import Guard
+from vlm_data_plugin.pool.pool import Pool
+from vlm_data_plugin.pool.worker import DeadlyStep
+
+MIB = 2**20
+
+
+class FixedGauge:
+    def __init__(self, limit=2**40, used=0):
+        self.reading = Reading("a test", limit, used)
+
+    def read(self):
+        return self.reading
+
+
+def pool_of(work, tasks, workers=4, timeout=30, gauge=None):
+    guard = Guard(gauge or FixedGauge(), workers, "Test")
+    guard.throttle.workers = workers
+    return contextlib.closing(Pool(work, tasks, guard, timeout=timeout))
+
+
+@pytest.fixture
+def messages(caplog, monkeypatch):
+    monkeypatch.setattr(logger, "propagate", True)
+    caplog.set_level(logging.INFO, logger.name)
+    return caplog
+
+
+def test_results_come_in_order_and_stay_valid():
+    def work(task, progress):
+        time.sleep(random.Random(task).random() / 100)
+        return {"big": torch.full((MIB,), task, dtype=torch.bfloat16), "odd": torch.arange(6).view(2, 3).T, "n": task}
+
+    with pool_of(work, range(40)) as pool:
+        results = list(pool)
+    assert [result["n"] for result in results] == list(range(40))
+    assert all(result["big"].eq(result["n"]).all() for result in results)
+    assert results[0]["odd"].tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_an_error_arrives_in_its_turn_with_its_traceback():
+    with pool_of(lambda task, progress: 1 // task, [1, 0]) as pool:
+        assert next(pool) == 1
+        with pytest.raises(ZeroDivisionError) as caught:
+            next(pool)
+    assert "1 // task" in str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [(lambda: os.kill(os.getpid(), signal.SIGBUS), "signal 7"), (lambda: time.sleep(60), "hung")]
+)
+def test_a_step_that_ends_two_workers_is_not_tried_again(fault, cause):
+    def work(task, progress):
+        try:
+            progress.begin(0)
+        except DeadlyStep as error:
+            return str(error)
+        signal.signal(signal.SIGBUS, signal.SIG_DFL)
+        return fault() if task == 1 else "fine"
+
+    with pool_of(work, range(3), timeout=0.5) as pool:
+        first, second, third = pool
+    assert (first, third) == ("fine", "fine")
+    assert cause in second
+
+
+def test_deaths_that_no_step_explains_end_the_run():
+    with pool_of(lambda task, progress: os._exit(3), [0]) as pool, pytest.raises(StreamError, match="status 3"):
+        next(pool)
+
+
+def test_a_hundred_kills_and_freezes_leave_the_stream_unchanged(messages):
+    def work(task, progress):
+        return np.full(4 * MIB, task % 251, np.uint8)  # most of a worker's time goes into the hand-over
+
+    def harass():
+        chance = random.Random(0)
+        while sum("takes over" in message for message in messages.messages) < 100:
+            time.sleep(chance.random() / 20)
+            with contextlib.suppress(psutil.Error, IndexError):
+                victim = psutil.Process(chance.choice(pool.worker_ids))
+                victim = victim.parent() if chance.random() < 0.03 else victim
+                is_worker = victim.pid in pool.worker_ids
+                if victim.pid != os.getpid() and victim in psutil.Process().children(recursive=True):
+                    victim.send_signal(chance.choice([signal.SIGKILL] * 4 + [signal.SIGSTOP] * is_worker))
+
+    shared_memory = set(os.listdir("/dev/shm"))
+    with pool_of(work, range(10**9), timeout=0.3) as pool:
+        (chaos := threading.Thread(target=harass, daemon=True)).start()
+        for task, result in enumerate(pool):
+            assert (len(result), result.min(), result.max()) == (4 * MIB, task % 251, task % 251)
+            if not chaos.is_alive():
+                break
+    assert "hung" in messages.text
+    assert not {name for name in os.listdir("/dev/shm") if "vlm" in name} - shared_memory
+
+
+def test_tasks_wait_until_their_memory_is_there():
+    def work(task, progress):
+        progress.reserve(600 * MIB)
+        started = time.monotonic()
+        time.sleep(0.05)
+        return started, time.monotonic()
+
+    with pool_of(work, range(12), gauge=FixedGauge(limit=1000 * MIB)) as pool:
+        spans = sorted(pool)
+    assert all(earlier[1] <= later[0] for earlier, later in zip(spans, spans[1:], strict=False))
+
+
+def test_with_no_room_at_all_it_goes_on_one_at_a_time_and_says_so(messages):
+    def work(task, progress):
+        progress.reserve(500 * MIB)
+        return task
+
+    with pool_of(work, range(10), gauge=FixedGauge(limit=1000 * MIB, used=950 * MIB)) as pool:
+        assert list(pool) == list(range(10))
+    assert messages.text.count("even one batch at a time may not fit") == 1
+
+
+def test_a_leaking_worker_is_recycled(messages):
+    hoard = []
+
+    def work(task, progress):
+        hoard.append(np.ones(200 * MIB, np.uint8))
+        return len(hoard)
+
+    with pool_of(work, range(6), workers=1) as pool:
+        assert list(pool) == [1, 2, 3, 4, 1, 2]
+    assert "Recycling worker" in messages.text
+
+
+def test_workers_give_way_to_a_child_that_takes_memory_and_come_back(messages):
+    def work(task, progress):
+        time.sleep(0.02)
+        return task
+
+    def run_until(holds):
+        deadline = time.monotonic() + 60
+        while not holds(len(pool.worker_ids)):
+            assert time.monotonic() < deadline
+            taken.append(next(pool))
+
+    used = Gauge("99%")._tree.used() // MIB
+    taken, hog = [], f"import sys; held = b'x' * {int(0.95 * (used + 1500) - used) * MIB}; sys.stdin.read()"
+    with pool_of(work, range(10**9), gauge=Gauge(f"{used + 1500}MiB")) as pool:
+        run_until(lambda workers: workers == 4)
+        with subprocess.Popen([sys.executable, "-c", hog], stdin=subprocess.PIPE) as child:
+            run_until(lambda workers: workers < 4)
+            child.kill()
+        run_until(lambda workers: workers == 4)
+    assert taken == list(range(len(taken)))
+    assert "workers 4 -> " in messages.text
+    assert "(memory_limit)" in messages.text
+
+
+RANK = """
+import time
+from vlm_data_plugin.memory.gauge import Gauge
+from vlm_data_plugin.memory.guard import Guard
+from vlm_data_plugin.pool.pool import Pool
+pool = Pool(lambda task, progress: time.sleep(task), [0, 600, 600], Guard(Gauge("auto"), 2, "Test"), timeout=600)
+next(pool)
+print(flush=True)
+next(pool)
+"""
+
+
+@pytest.mark.parametrize("end", [lambda pid: os.kill(pid, signal.SIGKILL), lambda pid: os.killpg(pid, signal.SIGINT)])
+def test_no_process_outlives_its_rank(end):
+    command, root = [sys.executable, "-c", RANK], Path(__file__).parents[2]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True, cwd=root) as rank:
+        rank.stdout.readline()
+        helpers = psutil.Process(rank.pid).children(recursive=True)
+        end(rank.pid)
+        assert rank.wait(5)
+    assert len(helpers) >= 2
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(helpers, 5)[1])
