@@ -1,18 +1,12 @@
 import itertools
 import os
-import subprocess
-import sys
-from importlib.metadata import version
-from pathlib import Path
 
 import pytest
-import xxhash
 from hypothesis import HealthCheck, settings
 
-from tools.jobs import FAMILIES, HOST, Job, model_folder
+from tools.cache import cached_models
+from tools.jobs import HOST, Job
 from tools.warm import run_warm
-
-ROOT = Path(__file__).parents[1]
 
 collect_ignore = [host for host in ("llamafactory", "swift") if host != HOST]
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -28,14 +22,7 @@ def offline(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models():
-    recipe = xxhash.xxh32_hexdigest((ROOT / "tools" / "tiny_models.py").read_bytes())
-    folder = ROOT / ".cache" / f"models-{HOST}-{version('transformers')}-{recipe}"
-    if not folder.exists():
-        draft = folder.with_name(f"{folder.name}.part")
-        command = [sys.executable, "-m", "tools.tiny_models", draft, *map(model_folder, FAMILIES)]
-        subprocess.run(command, check=True, cwd=ROOT)
-        draft.rename(folder)
-    return folder
+    return cached_models()
 
 
 @pytest.fixture

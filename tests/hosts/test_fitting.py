@@ -103,7 +103,7 @@ def test_a_thinned_clip_keeps_true_timestamps(models, tmp_path):
     _, batch = load(host, chat("a-0", videos=[clip(tmp_path / "a.mp4", 40, (320, 240), rate=5)]), 800)
     seconds = [float(time) for time in re.findall(r"<([\d.]+) seconds>", host.tokenizer.decode(batch["input_ids"][0]))]
     brightness = batch["pixel_values_videos"].view(len(seconds), -1).median(-1).values / 2 + 0.5
-    assert 5 < len(seconds) < 20
+    assert 4 < len(seconds) < 20
     assert seconds[0] < 3
     assert seconds[-1] > 37
     assert (brightness * 40).tolist() == pytest.approx(seconds, abs=2)

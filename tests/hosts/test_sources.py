@@ -73,13 +73,26 @@ SHAREGPT = {"role_tag": "from", "content_tag": "value", "user_tag": "human", "as
 SHAREGPT |= {"function_tag": "function_call", "observation_tag": "observation"}
 FORMATS = {
     "alpaca": (
-        {"instruction": "<image>Say", "input": "it", "output": "a-0: said", "system": "Be brief.", "history": [["Hi", "Ho"]]},
+        {
+            "instruction": "<image>Say",
+            "input": "it",
+            "output": "a-0: said",
+            "system": "Be brief.",
+            "history": [["Hi", "Ho"]],
+        },
         {"formatting": "alpaca", "columns": {**ALPACA, "system": "system", "history": "history", "images": "images"}},
         None,
     ),
     "sharegpt with tools": (
-        {"conversations": [{"from": role, "value": text} for role, text in TURNS], "tools": TOOLS, "system": "Be kind."},
-        {"columns": {"messages": "conversations", "tools": "tools", "system": "system", "images": "images"}, "tags": SHAREGPT},
+        {
+            "conversations": [{"from": role, "value": text} for role, text in TURNS],
+            "tools": TOOLS,
+            "system": "Be kind.",
+        },
+        {
+            "columns": {"messages": "conversations", "tools": "tools", "system": "system", "images": "images"},
+            "tags": SHAREGPT,
+        },
         None,
     ),
     "openai": (
@@ -92,7 +105,7 @@ FORMATS = {
         {"formatting": "alpaca", "columns": {"prompt": "ask", "query": None, "response": "reply", "images": "images"}},
         json.dumps({"ask": "query", "reply": "response"}),
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", FORMATS)

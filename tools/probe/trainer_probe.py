@@ -2,9 +2,12 @@
 
 PROBE_STEP      Seconds to sleep in place of the model's step. Unset, the model really runs.
 PROBE_DIGESTS   0 leaves out the digests of tensors, which cost CPU time.
+PROBE_EVERY     Adds CPU time, memory and open files to the first step and every Nth after it.
+PROBE_ROOT      The process that launched the run, whose descendants' CPU time is added up.
 PROBE_GLOO      1 makes DeepSpeed runs use the CPU backend, which accelerate would not pick.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -57,8 +60,16 @@ def record(trainer, split, inputs):
     }
     if os.environ.get("PROBE_DIGESTS") != "0":
         line["tensors"] = digest(inputs)
-    if trainer.state.global_step == 0:
-        line["cpu"] = tree_cpu_seconds(psutil.Process(int(os.environ.get("PROBE_ROOT", os.getpid()))))
+    if "PROBE_EVERY" in os.environ and trainer.state.global_step % int(os.environ["PROBE_EVERY"]) == 0:
+        tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        line["pss"], line["files"] = (
+            total(tree, lambda p: p.memory_full_info().pss),
+            total(tree, psutil.Process.num_fds),
+        )
+        line["cpu"] = total(psutil.Process(int(os.environ.get("PROBE_ROOT", os.getppid()))).children(True), cpu_seconds)
+        line["loader_cpu"] = total(tree[1:], cpu_seconds)
+        feed = getattr(trainer.callback_handler.train_dataloader, "feed", None)
+        line["guard_cpu"] = feed and feed.guard.cpu_seconds
     with Path(os.environ["PROBE_OUT"], f"rank{trainer.args.process_index}.jsonl").open("a") as file:
         file.write(json.dumps(line) + "\n")
 
@@ -72,12 +83,14 @@ def digest(value):
     return list(map(digest, value)) if isinstance(value, list | tuple) else repr(value)
 
 
-def tree_cpu_seconds(root):
-    """Of all that `root` has started, finished processes included."""
-    total = 0.0
-    for process in root.children(recursive=True):
-        try:
-            total += sum(process.cpu_times()[:4])
-        except psutil.Error:
-            continue
-    return total
+def cpu_seconds(process):
+    """With those of its children that have finished."""
+    return sum(process.cpu_times()[:4])
+
+
+def total(processes, measure):
+    result = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            result += measure(process)
+    return result

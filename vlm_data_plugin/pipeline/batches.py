@@ -167,4 +167,4 @@ def _begin(progress: Progress, step: int) -> None:
     try:
         progress.begin(step)
     except DeadlyStep as cause:
-        raise BadRow("kills workers", f"two workers ended while loading it. The last {cause}.") from None
+        raise BadRow("kills workers", f"workers keep ending while they load it. The last {cause}.") from None

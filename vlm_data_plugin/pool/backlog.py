@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.pool.nursery import KILLED
 from vlm_data_plugin.pool.worker import NO_STEP
 
 _STRIKES = 2
-_MOST_UNEXPLAINED_DEATHS = 10
+_STRIKES_FOR_KILLS = 4  # SIGKILL comes from outside, and often finds a bystander
+_MOST_UNEXPLAINED_DEATHS = 20
 
 
 @dataclass(eq=False)
@@ -26,7 +28,7 @@ class Job:
 
     def record_death(self, step: int, cause: str) -> None:
         self.deaths[step] += 1
-        if step != NO_STEP and self.deaths[step] >= _STRIKES:
+        if step != NO_STEP and self.deaths[step] >= (_STRIKES_FOR_KILLS if cause == KILLED else _STRIKES):
             self.deadly[step] = cause
         if self.deaths[step] >= _MOST_UNEXPLAINED_DEATHS:
             self.done = True

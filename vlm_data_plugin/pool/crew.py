@@ -5,6 +5,8 @@ import math
 import time
 from dataclasses import dataclass
 
+import psutil
+
 from vlm_data_plugin.log import format_bytes, logger
 from vlm_data_plugin.memory.guard import Guard
 from vlm_data_plugin.pool.backlog import Job
@@ -72,6 +74,9 @@ class Crew:
 
     def replace_hung(self) -> None:
         for worker in [worker for worker in self.workers if worker.deadline < time.monotonic()]:
+            with contextlib.suppress(psutil.Error):
+                if psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED:
+                    worker.step = NO_STEP  # frozen from outside, which is not its row's doing
             self._replace(worker, f"hung for longer than row_timeout={self._timeout:g} seconds")
 
     def shrink_to(self, count: int) -> None:

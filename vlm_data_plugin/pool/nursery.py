@@ -22,6 +22,8 @@ from typing import NoReturn
 from vlm_data_plugin.pool.channel import Channel
 from vlm_data_plugin.pool.worker import Work, serve
 
+KILLED = "was killed (SIGKILL), as happens when memory runs out"
+
 _START, _END = range(2)
 _UNKNOWN_STATUS = 2**16
 _REPLY_SECONDS = 30
@@ -52,6 +54,8 @@ class Nursery:
     def end_worker(self, pid: int) -> str:
         """Kills it if it still runs, and says how it ended."""
         status = self._ask(_END, pid)
+        if status == -signal.SIGKILL:
+            return KILLED
         if status < 0:
             return f"died of signal {-status} ({signal.strsignal(-status)})"
         return "stopped answering" if status == _UNKNOWN_STATUS else f"exited with status {status}"

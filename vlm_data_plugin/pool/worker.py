@@ -28,14 +28,14 @@ NO_STEP = -1
 
 
 class DeadlyStep(Exception):
-    """This step has ended two workers. The message says how."""
+    """This step keeps ending workers. The message says how."""
 
 
 class Progress:
     """How a task reports. This base does nothing, for tasks that run in the trainer's own process."""
 
     def begin(self, step: int) -> None:
-        """Restarts the timeout, and blames `step` if the worker dies. Raises DeadlyStep instead of a third try."""
+        """Restarts the timeout, and blames `step` if the worker dies. Raises DeadlyStep once that is clear."""
 
     def reserve(self, size: int) -> None:
         """Waits until the task may use `size` bytes in all."""
