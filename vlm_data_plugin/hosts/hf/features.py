@@ -45,7 +45,9 @@ class FeatureCheck:
         self._processor = processor
         self._rule = _RULES.get(type(processor).__name__)
         own = (getattr(processor, f"{kind}_token", None) for kind in ("image", "video", "audio"))
-        self._tokens = sorted({token for token in (*own, *media_tokens) if token and isinstance(token, str)})
+        tokenizer = getattr(processor, "tokenizer", processor)
+        special = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
+        self._tokens = sorted({token for token in (*own, *media_tokens) if isinstance(token, str) and token in special})
 
     def check_text(self, row: Row) -> None:
         """The model cannot tell a media token in the text from one that stands for media."""

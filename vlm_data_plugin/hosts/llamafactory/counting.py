@@ -6,7 +6,7 @@ cheapest one that agrees is used.
 
 import contextlib
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +16,7 @@ from PIL import Image
 from vlm_data_plugin.fit.placeholders import reveal
 from vlm_data_plugin.hosts.llamafactory.decoding import extended
 from vlm_data_plugin.hosts.llamafactory.rows import PLACEHOLDERS
+from vlm_data_plugin.hosts.seams import assigned
 from vlm_data_plugin.media.images import SizeOnly
 
 Method = Literal["shapes", "blanks", "pixels"]
@@ -48,7 +49,12 @@ class _Counts:
         return _hollow(self.inputs_for_sizes(tuple(image.size for image in images)))  # a copy, since plugins pop keys
 
     def _inputs_for_sizes(self, sizes: tuple[Size, ...]) -> Any:
-        return _hollow(super()._get_mm_inputs(list(map(SizeOnly, sizes)), [], [], self.processor))  # type: ignore[misc]
+        inputs = partial(super()._get_mm_inputs, list(map(SizeOnly, sizes)), [], [], self.processor)  # type: ignore[misc]
+        try:
+            return _hollow(inputs())
+        except Exception:
+            with assigned(self, "method", "blanks"):  # these sizes may take a path that the trial did not
+                return _hollow(inputs())
 
 
 def counting_plugin(plugin: Any, processor: Any) -> Any:
