@@ -25,6 +25,7 @@ class Config:
     max_bad_fraction: float = 0.05
     row_timeout: float = 300
     memory_limit: str = "auto"
+    decode: Literal["exact", "fast"] = "exact"
     cache_dir: str | None = None
 
     def __post_init__(self) -> None:

@@ -148,7 +148,7 @@ def test_a_leaking_worker_is_recycled(messages):
         return len(hoard)
 
     with pool_of(work, range(6), workers=1) as pool:
-        assert list(pool) == [1, 2, 3, 4, 1, 2]
+        assert list(pool) == [1, 2, 3, 1, 2, 3]
     assert "Recycling worker" in messages.text
 
 

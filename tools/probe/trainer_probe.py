@@ -21,6 +21,8 @@ import xxhash
 
 TAG = re.compile(r"([a-z]+-\d+):")
 
+fetching_seconds = 0.0
+
 
 def install(trainer_class):
     training_step, prediction_step = trainer_class.training_step, trainer_class.prediction_step
@@ -39,6 +41,14 @@ def install(trainer_class):
             return prediction_step(trainer, model, inputs, *args, **kwargs)
         return torch.zeros((), device=trainer.args.device), None, None
 
+    def probed_batch_samples(*args, **kwargs):
+        global fetching_seconds
+        started = time.thread_time()
+        samples = batch_samples(*args, **kwargs)
+        fetching_seconds += time.thread_time() - started
+        return samples
+
+    batch_samples, trainer_class.get_batch_samples = trainer_class.get_batch_samples, probed_batch_samples
     trainer_class.training_step, trainer_class.prediction_step = probed_training_step, probed_prediction_step
     if os.environ.get("PROBE_GLOO"):
         from accelerate import DistributedType, PartialState
@@ -57,6 +67,7 @@ def record(trainer, split, inputs):
         "answers": answers,
         "lengths": (torch.ones_like(inputs["input_ids"]) if mask is None else mask != 0).sum(-1).flatten().tolist(),
         "time": time.time(),
+        "fetching_cpu": fetching_seconds + time.process_time() - time.thread_time(),
     }
     if os.environ.get("PROBE_DIGESTS") != "0":
         line["tensors"] = digest(inputs)

@@ -1,19 +1,22 @@
 """Images: their size from the header, their pixels, and a stand-in that has a size and nothing else."""
 
 import io
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from vlm_data_plugin.media.faults import decoding
-from vlm_data_plugin.media.item import Media, Shape
+from vlm_data_plugin.media.item import Decoding, Media, Shape
+from vlm_data_plugin.media.picture import Picture
 
 
 class SizeOnly(Image.Image):
     """Goes through a host's resizing rules at no cost, and comes out with the size that real pixels would have."""
 
     def __init__(self, size: tuple[int, int]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._size = size
         self._mode = "RGB"
 
@@ -31,25 +34,36 @@ def probe_image(source: Any) -> Shape:
         return Shape(*image.size)
 
 
-def decode_image(source: Any) -> Image.Image:
+def open_image(source: Any, how: Decoding | None = None) -> Image.Image:
     """In the file's own mode: hosts differ in whether they resize or convert first, and it shows in the pixels."""
     with decoding(source):
         if isinstance(source, Image.Image):
             source.load()
             return source
-        with (image := _open(source)):
-            image.load()
-            return image
+        data = source if isinstance(source, bytes) else Path(source).read_bytes()
+        image = _open(data)
+        if how in ("exact", "fast") and image.mode == "RGB":
+            return Picture(image, partial(_decode_rgb, data, source), fast=how == "fast")
+        image.load()
+        return image
 
 
-def render_image(media: Media) -> Image.Image:
+def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
     if media.target is None:
-        return decode_image(media.source)
+        return open_image(media.source, how)
     size = media.target.width, media.target.height
     if media.blank:
         return Image.new("RGB", size)
-    image = decode_image(media.source)
-    return (image if image.mode == "RGB" else image.convert("RGB")).resize(size, Image.Resampling.BICUBIC)
+    return open_image(media.source, how).convert("RGB").resize(size, Image.Resampling.BICUBIC)
+
+
+def _decode_rgb(data: bytes, source: Any, scale: int) -> Image.Image:
+    with decoding(source):
+        image = _open(data)
+        if scale > 1:
+            image.draft("RGB", (image.width // scale, image.height // scale))
+        image.load()
+    return image
 
 
 def _open(source: Any) -> Image.Image:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 Kind = Literal["image", "video", "audio"]
+Decoding = Literal["host", "exact", "fast"]  # `host` takes no shortcut at all
 KINDS: tuple[Kind, ...] = ("image", "video", "audio")
 
 

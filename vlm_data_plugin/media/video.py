@@ -5,7 +5,7 @@ time. The host reads that like any other file, so its frame rates and timestamps
 model family without us knowing how they are derived.
 """
 
-import io
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any, BinaryIO
@@ -15,13 +15,14 @@ import numpy as np
 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media.faults import decoding
+from vlm_data_plugin.media.frames import FrameReader, open_clip
 from vlm_data_plugin.media.item import Shape, describe
 
 _MISSING_TAIL_SECONDS = 1.0  # headers often overstate the length by a few frames
 
 
 def probe_clip(source: str | bytes) -> Shape:
-    with decoding(source), _open(source) as container:
+    with decoding(source), open_clip(source) as container:
         if not container.streams.video:
             raise BadRow("undecodable media", f"{describe(source)} has no video stream.", describe(source))
         stream = container.streams.video[0]
@@ -63,28 +64,14 @@ def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[Any], Iter
 
 
 def _sample(source: str | bytes, shape: Shape) -> Iterator[av.VideoFrame]:
-    def shrink(frame: av.VideoFrame) -> av.VideoFrame:
-        return av.VideoFrame.from_image(frame.to_image().resize((shape.width, shape.height)))
-
-    wanted = np.linspace(0, shape.seconds, shape.frames).tolist()
-    with decoding(source), _open(source) as container:
-        stream = container.streams.video[0]
-        interval = 1 / float(stream.average_rate or stream.guessed_rate or 25)
-        frame, start, now = None, None, 0.0
-        for number, frame in enumerate(container.decode(stream)):
-            time = number * interval if frame.pts is None else frame.time
-            start = time if start is None else start
-            now = time - start
-            while wanted and wanted[0] <= now + interval / 2:
-                wanted.pop(0)
-                yield shrink(frame)
-            if not wanted:
-                return
-        if frame is None or shape.seconds - now > _MISSING_TAIL_SECONDS:
+    with decoding(source), open_clip(source) as container:
+        reader = FrameReader(source, container)
+        times, missing = np.array(reader.times or [0.0]), shape.frames
+        repeats = Counter(int(abs(times - time).argmin()) for time in np.linspace(0, shape.seconds, shape.frames))
+        for number, frame in reader.read(repeats):
+            picture = frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC")
+            picture.pts, missing = None, missing - repeats[number]
+            yield from [picture] * repeats[number]
+        if missing or shape.seconds - times[-1] > _MISSING_TAIL_SECONDS:
             name = describe(source)
-            raise BadRow("truncated media", f"{name} is cut off after {now:.1f} of {shape.seconds:.1f} seconds.", name)
-        yield from (shrink(frame) for _ in wanted)
-
-
-def _open(source: str | bytes) -> "av.container.InputContainer":
-    return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r")
+            raise BadRow("truncated media", f"{name} is cut off before its {shape.seconds:.1f} seconds are over.", name)

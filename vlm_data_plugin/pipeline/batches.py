@@ -56,6 +56,10 @@ class BatchMaker:
     has_peers: bool = False  # other ranks must get the very same batch
 
     def __call__(self, order: Order, progress: Progress) -> Delivery:
+        with self.dataset.encoder.shortcuts():
+            return self._make(order, progress)
+
+    def _make(self, order: Order, progress: Progress) -> Delivery:
         slots = [self._open(order.epoch, position, number) for number, position in enumerate(order.positions)]
         batch = self._assemble(slots, progress)
         if batch is None:

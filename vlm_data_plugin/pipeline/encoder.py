@@ -3,14 +3,14 @@
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.media.faults import is_never_the_rows_fault, is_passing
-from vlm_data_plugin.media.item import Media
+from vlm_data_plugin.media.item import Decoding, Kind, Media
 
 Features = dict[str, Any]  # one row as the host's collator takes it
 
@@ -30,6 +30,12 @@ class Encoder(ABC):
     may_cut_text = True
     in_process = False  # whether encoding needs something that a worker cannot use, such as the model
     keeps_prompts = False  # whether the host writes the prompts next to its predictions
+    faster_kinds: tuple[Kind, ...] = ()  # the media that `shortcuts` and `decoding` make a difference to
+    decoding: Decoding | None = None  # set by the trial; until then, the host's own
+
+    def shortcuts(self) -> AbstractContextManager[None]:
+        """Holds while rows are encoded and collated."""
+        return nullcontext()
 
     @abstractmethod
     def encode(self, row: Row) -> Encoded:

@@ -1,38 +1,50 @@
-"""Runs a stream of orders through the pool, under the memory guard, and times the trainer's waits."""
+"""Runs a stream of tasks through the pool, under the memory guard, and times the trainer's waits."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
 from vlm_data_plugin.memory.gauge import Gauge
 from vlm_data_plugin.memory.guard import Guard
-from vlm_data_plugin.pipeline.batches import BatchMaker, Delivery, Order
+from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.sample import keeping_random_state
 from vlm_data_plugin.pool.pool import Pool
-from vlm_data_plugin.pool.worker import Progress
+from vlm_data_plugin.pool.worker import Progress, Work
 
 
 class Feed:
-    def __init__(self, maker: BatchMaker, workers: int, name: str, burst: int = 1) -> None:
-        self._maker = maker
-        self._burst = burst
-        self._deliveries: Iterator[Delivery] = iter(())
+    def __init__(
+        self,
+        dataset: LazyDataset,
+        work: Work,
+        *,
+        workers: int,
+        name: str,
+        burst: int = 1,
+        stage: Callable[[Any], Any] = lambda result: result,
+    ) -> None:
+        self._work = work
+        self._in_process = dataset.encoder.in_process
+        self._results: Iterator[Any] = iter(())
+        self.guard = Guard(Gauge(dataset.config.memory_limit), workers, name)
+        self._new_pool = partial(Pool, guard=self.guard, timeout=dataset.config.row_timeout, burst=burst, stage=stage)
         self.pool: Pool | None = None
-        self.guard = Guard(Gauge(maker.dataset.config.memory_limit), workers, name)
         self.waited = 0.0
 
-    def start(self, orders: Iterable[Order]) -> None:
+    def start(self, tasks: Iterable[Any]) -> None:
         self.close()
-        if self._maker.dataset.encoder.in_process:
-            self._deliveries = map(self._make_here, orders)
+        if self._in_process:
+            self._results = map(self._work_here, tasks)
         else:
-            timeout = self._maker.dataset.config.row_timeout
-            self._deliveries = self.pool = Pool(self._maker, orders, self.guard, timeout=timeout, burst=self._burst)
+            self._results = self.pool = self._new_pool(self._work, tasks)
 
-    def take(self) -> Delivery | None:
+    def take(self) -> Any:
+        """None after the last result."""
         started = time.monotonic()
-        delivery = next(self._deliveries, None)
+        result = next(self._results, None)
         self.waited += time.monotonic() - started
-        return delivery
+        return result
 
     def pause(self) -> None:
         if self.pool:
@@ -41,8 +53,8 @@ class Feed:
     def close(self) -> None:
         if self.pool:
             self.pool.close()
-        self._deliveries, self.pool = iter(()), None
+        self._results, self.pool = iter(()), None
 
-    def _make_here(self, order: Order) -> Delivery:
+    def _work_here(self, task: Any) -> Any:
         with keeping_random_state():
-            return self._maker(order, Progress())
+            return self._work(task, Progress())

@@ -59,7 +59,7 @@ class TrainLoader:
 
     def _take(self, number: int) -> Delivery:
         """Batches are numbered through the whole run, so the feed does not drain between epochs."""
-        delivery = self.feed.take() if number == self._next_in_feed else None
+        delivery: Delivery | None = self.feed.take() if number == self._next_in_feed else None
         if delivery is None:
             self.feed.start(map(self._order, range(number, number + max(self._batches_left(number), 1))))
             delivery = self.feed.take()

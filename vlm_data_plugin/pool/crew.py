@@ -3,18 +3,21 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
 from vlm_data_plugin.log import format_bytes, logger
 from vlm_data_plugin.memory.guard import Guard
 from vlm_data_plugin.pool.backlog import Job
-from vlm_data_plugin.pool.channel import Channel, pack
-from vlm_data_plugin.pool.nursery import Nursery
+from vlm_data_plugin.pool.buffers import Buffer, Buffers, pack
+from vlm_data_plugin.pool.channel import Channel
+from vlm_data_plugin.pool.nursery import Nursery, NurseryLost
 from vlm_data_plugin.pool.worker import NO_STEP, Say, Work
 
-_LEAK_BYTES = 512 * 2**20
+_LEAK_BYTES = 512 * 2**20  # also the most that a worker keeps of freed memory
 
 
 @dataclass(eq=False)
@@ -22,6 +25,7 @@ class Worker:
     pid: int
     channel: Channel
     job: Job | None = None
+    buffer: Buffer | None = None  # never reused if the worker ends, since it may still be writing
     step: int = NO_STEP
     granted: int = 0
     wanted: int = 0  # while it waits for memory
@@ -29,10 +33,12 @@ class Worker:
 
 
 class Crew:
-    def __init__(self, work: Work, guard: Guard, timeout: float) -> None:
+    def __init__(self, work: Work, guard: Guard, timeout: float, stage: Callable[[Any], Any]) -> None:
         self._nursery = Nursery(work)
         self._guard = guard
         self._timeout = timeout
+        self._stage = stage
+        self.buffers = Buffers()
         self.workers: list[Worker] = []
         self.result_bytes = 0  # of the latest batch
 
@@ -46,8 +52,12 @@ class Crew:
             worker = Worker(*self._nursery.start_worker())
             self.workers.append(worker)
         worker.job, worker.step, job.running = job, NO_STEP, True
-        with pack((job.task, job.deadly)) as file:
-            self._grant(worker, Say.TASK, granted, file.fileno())
+        worker.buffer = self.buffers.take()
+        descriptor = worker.buffer.file.fileno()
+        may_keep = min(self._guard.reading.spare // (2 * self._guard.throttle.workers), _LEAK_BYTES)
+        self._grant(
+            worker, Say.TASK, granted, may_keep, pack((job.task, job.deadly), descriptor), descriptor=descriptor
+        )
 
     def admit(self, worker: Worker) -> None:
         self._grant(worker, Say.GO, worker.wanted)
@@ -59,18 +69,25 @@ class Crew:
             self._replace(worker)
             return
         if message.kind == Say.BEGIN:
-            worker.step, worker.deadline = message.first, time.monotonic() + self._timeout
+            worker.step, worker.deadline = message.numbers[0], time.monotonic() + self._timeout
         elif message.kind == Say.NEED:
-            worker.wanted, worker.deadline = message.first, math.inf
-        elif job := worker.job:
-            job.running, job.done, job.size = False, True, message.size
-            job.result, job.error = (message.payload, None) if message.kind == Say.DONE else (None, message.payload)
-            worker.job, worker.granted, worker.deadline = None, 0, math.inf
-            self.result_bytes = message.size
-            self._guard.record_peak(message.first)
-            if message.second > _LEAK_BYTES:
-                logger.info(f"Recycling worker {worker.pid}, which has grown by {format_bytes(message.second)}.")
-                self._end(worker)
+            worker.wanted, worker.deadline = message.numbers[0], math.inf
+        else:
+            self._collect(worker, message.kind == Say.DONE, *message.numbers)
+
+    def _collect(self, worker: Worker, succeeded: bool, peak: int, kept: int, size: int) -> None:
+        job, buffer = worker.job, worker.buffer
+        assert job
+        assert buffer
+        payload = self.buffers.read(buffer, size)
+        job.result, job.error = (self._stage(payload), None) if succeeded else (None, payload)
+        job.running, job.done, job.size = False, True, buffer.capacity
+        worker.job, worker.buffer, worker.granted, worker.deadline = None, None, 0, math.inf
+        self.result_bytes = size
+        self._guard.record_peak(peak)
+        if kept > _LEAK_BYTES:
+            logger.info(f"Recycling worker {worker.pid}, which has grown by {format_bytes(kept)}.")
+            self._end(worker)
 
     def replace_hung(self) -> None:
         for worker in [worker for worker in self.workers if worker.deadline < time.monotonic()]:
@@ -85,14 +102,16 @@ class Crew:
             self._end(worker)
 
     def close(self) -> None:
+        with contextlib.suppress(NurseryLost):
+            self.shrink_to(0)  # their own parent reaps them, since a container may have no init that would
         for worker in list(self.workers):
             self._release(worker)
         self._nursery.close()
 
-    def _grant(self, worker: Worker, kind: Say, size: int, descriptor: int | None = None) -> None:
+    def _grant(self, worker: Worker, kind: Say, size: int, *more: int, descriptor: int | None = None) -> None:
         worker.granted, worker.wanted, worker.deadline = size, 0, time.monotonic() + self._timeout
         with contextlib.suppress(ConnectionError):  # a dead worker is dealt with when its channel is next read
-            worker.channel.send(kind, size, descriptor=descriptor)
+            worker.channel.send(kind, size, *more, descriptor=descriptor)
 
     def _replace(self, worker: Worker, cause: str | None = None) -> None:
         job, ending = worker.job, self._end(worker)

@@ -67,8 +67,9 @@ class Nursery:
     def _ask(self, request: int, pid: int = 0, descriptor: int | None = None) -> int:
         try:
             self._channel.send(request, pid, descriptor=descriptor)
-            return self._channel.receive().first
+            return self._channel.receive().numbers[0]
         except (EOFError, OSError) as error:
+            self._channel.close()  # a late answer would be taken for the next
             raise NurseryLost from error
 
 
@@ -88,7 +89,7 @@ def _tend(channel: Channel, work: Work, rank: int) -> None:
     channel.socket.settimeout(0.5)
     while os.getppid() == rank:
         try:
-            request, pid, _, descriptor = channel.receive_descriptor()
+            request, (pid, _, _), descriptor = channel.receive()
         except TimeoutError:
             continue
         if descriptor is None:

@@ -9,7 +9,7 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
@@ -25,12 +25,22 @@ from vlm_data_plugin.pool.worker import Work
 _SMALLEST_GRANT = 16 * 2**20  # rows below this need not ask
 _NOTICEABLE_WAIT = 0.005
 _MOST_RESTARTS = 5
+_SLACK_PER_WORKER = 16
 
 
 class Pool:
-    def __init__(self, work: Work, tasks: Iterable[Any], guard: Guard, *, timeout: float, burst: int = 1) -> None:
-        """`burst` is how many results the consumer takes at once."""
-        self._new_crew = partial(Crew, work, guard, timeout)
+    def __init__(
+        self,
+        work: Work,
+        tasks: Iterable[Any],
+        guard: Guard,
+        *,
+        timeout: float,
+        burst: int = 1,
+        stage: Callable[[Any], Any] = lambda result: result,
+    ) -> None:
+        """`burst` is how many results the consumer takes at once. `stage` is applied to each as it arrives."""
+        self._new_crew = partial(Crew, work, guard, timeout, stage)
         self._crew: Crew | None = self._new_crew()
         self._backlog = Backlog(tasks)
         self._guard = guard
@@ -122,10 +132,11 @@ class Pool:
                 for worker in [worker for worker in crew.workers if worker.channel.socket in ready]:
                     crew.hear(worker)
                 crew.replace_hung()
-                if time.monotonic() >= self._guard.next_check:
-                    self._check_memory(crew)
                 self._admit(crew)
                 self._dispatch(crew)
+                if time.monotonic() >= self._guard.next_check:
+                    self._check_memory(crew)
+                    self._ring()
             except NurseryLost:
                 logger.warning("The parent of the loader workers has ended. Starting another.")
                 crew.close()
@@ -134,11 +145,16 @@ class Pool:
                 self._lock.notify_all()
 
     def _check_memory(self, crew: Crew) -> None:
-        self._guard.check(self._backlog.buffered_bytes(), self._trainer_waited())
+        guard = self._guard
+        # More workers are no help while memory keeps those that there are from starting.
+        all_at_work = sum(not worker.wanted for worker in crew.busy()) >= guard.throttle.workers
+        guard.check(self._backlog.buffered_bytes() + crew.buffers.free_bytes(), self._trainer_waited() and all_at_work)
         self._waited = False
-        crew.shrink_to(self._guard.throttle.workers)
-        if not self._guard.throttle.prefetch:
-            self._backlog.drop_results_beyond(self._guard.throttle.workers)
+        crew.shrink_to(guard.throttle.workers)
+        if not guard.throttle.prefetch:
+            self._backlog.drop_results_beyond(guard.throttle.workers)
+        if crew.buffers.free_bytes() > guard.reading.spare // 4:
+            crew.buffers.release_free()
 
     def _has_room(self, crew: Crew, more: int) -> bool:
         # What running tasks have already taken is counted twice, in the reading and in their grants: the safe side.
@@ -160,6 +176,8 @@ class Pool:
     def _dispatch(self, crew: Crew) -> None:
         guard, throttle = self._guard, self._guard.throttle
         depth = throttle.workers + (max(throttle.workers, self._burst) if throttle.prefetch else 0)
+        if throttle.prefetch and self._waiting_since is not None:
+            depth += _SLACK_PER_WORKER * throttle.workers  # so that one slow row does not idle the others
         grant = max(guard.task_bytes, _SMALLEST_GRANT)
         while not self._paused and (job := self._backlog.next_to_start(depth)):
             busy, buffered = crew.busy(), self._backlog.buffered_bytes()

@@ -1,26 +1,24 @@
 """The worker's side of the pool: take a task, say what it is doing, send the result."""
 
-import contextlib
-import ctypes
+import os
 import pickle
 import traceback
 from collections.abc import Callable, Mapping
 from enum import IntEnum
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.pool.channel import Channel, pack
-
-_TRIM_ABOVE_BYTES = 64 * 2**20
+from vlm_data_plugin.pool.buffers import pack, unpack
+from vlm_data_plugin.pool.channel import Channel
+from vlm_data_plugin.pool.heap import Usage, keep_freed_pages, reset_high_water, return_freed_pages
 
 
 class Say(IntEnum):
-    TASK = 0  # to the worker: bytes granted, and the task with the steps that are known to kill
+    TASK = 0  # to the worker: bytes granted, bytes it may keep afterwards, and the size of the task in its buffer
     BEGIN = 1  # the step that starts now
     NEED = 2  # the bytes that the task needs in all; the worker waits for GO
     GO = 3
-    DONE = 4  # peak bytes, bytes kept since the first task, and the result
+    DONE = 4  # peak bytes, bytes kept, and the size of the result in the buffer
     FAILED = 5  # as DONE, with an exception
 
 
@@ -58,46 +56,31 @@ class _Reporter(Progress):
     def reserve(self, size: int) -> None:
         if size > self._granted:
             self._channel.send(Say.NEED, size)
-            self._granted = self._channel.receive().first
+            self._granted = self._channel.receive().numbers[0]
 
 
 def serve(channel: Channel, work: Work) -> None:
-    settled = None
+    keep_freed_pages()
+    at_birth = Usage.read().private
     while True:
-        order = channel.receive()
-        task, deadly = order.payload
-        with contextlib.suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _Usage.read()
+        _, (granted, may_keep, size), buffer = channel.receive()
+        assert buffer is not None
+        task, deadly = unpack(memoryview(os.pread(buffer, size, 0)))
+        reset_high_water()
         try:
-            result = work(task, _Reporter(channel, order.first, deadly))
+            result = work(task, _Reporter(channel, granted, deadly))
             channel.send(Say.BEGIN, NO_STEP)
-            kind, file = Say.DONE, pack(result)
+            kind, size = Say.DONE, pack(result, buffer)
             del result
         except Exception as error:
-            kind, file = Say.FAILED, pack(_portable(error))
-        if settled is None or _Usage.read().private - settled > _TRIM_ABOVE_BYTES:
-            with contextlib.suppress(AttributeError):
-                ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed pages, which would look like a leak
-        after = _Usage.read()
-        settled = after.private if settled is None else settled
-        with file:
-            peak = after.high_water - after.file_backed - before.private + file.tell()
-            channel.send(kind, max(peak, 0), after.private - settled, file.fileno())
-
-
-class _Usage(NamedTuple):
-    private: int
-    file_backed: int
-    high_water: int
-
-    @classmethod
-    def read(cls) -> "_Usage":
-        try:
-            status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-            return cls(*(int(status[key].split()[0]) * 1024 for key in ("RssAnon", "RssFile", "VmHWM")))
-        except (OSError, KeyError):
-            return cls(0, 0, 0)
+            kind, size = Say.FAILED, pack(_portable(error), buffer)
+        os.close(buffer)
+        if (usage := Usage.read()).private - at_birth > may_keep:
+            return_freed_pages()
+            usage = usage._replace(private=Usage.read().private)
+        channel.send(
+            kind, max(usage.high_water - usage.file_backed - at_birth, 0) + size, usage.private - at_birth, size
+        )
 
 
 def _portable(error: Exception) -> Exception:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import transformers.trainer
-from accelerate.utils import send_to_device
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from vlm_data_plugin.hosts.hf.accounts import Accounts
 from vlm_data_plugin.hosts.hf.evaluation import EvalLoader
 from vlm_data_plugin.hosts.hf.ranks import Ranks
+from vlm_data_plugin.hosts.hf.transfer import Transfer
 from vlm_data_plugin.hosts.hf.watch import Watch
 from vlm_data_plugin.hosts.seams import assigned, replaced, require, wrap
 from vlm_data_plugin.log import announce, show_messages
@@ -26,6 +26,7 @@ from vlm_data_plugin.pipeline.feed import Feed
 from vlm_data_plugin.pipeline.loader import TrainLoader
 from vlm_data_plugin.pipeline.state import describe_order, load_state, save_state
 from vlm_data_plugin.pipeline.tally import Tally
+from vlm_data_plugin.pipeline.trial import choose_decoding
 
 
 class Attachment(TrainerCallback):  # type: ignore[misc]
@@ -38,6 +39,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         self._trainer = trainer
         self._workers = workers or default_workers()
         self.ranks = Ranks(args.process_index, args.world_size, args.device, peers)
+        self._transfer = Transfer(args.device, args.dataloader_pin_memory)
         self._accounts = Accounts(args.output_dir, self.ranks)
         self._loader: TrainLoader | None = None
         self._watch: Watch | None = None
@@ -111,12 +113,14 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
     def _receive(self, delivery: Delivery, epoch: int) -> Any:
         step = self._trainer.state.global_step + 1
         self._accounts.record("train", self._trainer.train_dataset, delivery.outcomes, epoch=epoch, step=step)
-        return send_to_device(delivery.batch, self.ranks.device)
+        return self._transfer.send(delivery.batch)
 
     def _feed(self, dataset: LazyDataset, training: bool) -> Feed:
         maker = BatchMaker(dataset, self._trainer.data_collator, training, has_peers=self.ranks.peers > 1)
         name = ("Training" if training else "Evaluation") + f" on rank {self.ranks.rank}" * (self.ranks.size > 1)
-        return Feed(maker, self._workers, name, self._trainer.args.gradient_accumulation_steps if training else 1)
+        choose_decoding(maker)
+        burst = self._trainer.args.gradient_accumulation_steps if training else 1
+        return Feed(dataset, maker, workers=self._workers, name=name, burst=burst, stage=self._transfer.stage)
 
     def _workers_for(self, dataset: LazyDataset) -> str:
         if dataset.encoder.in_process:
@@ -139,7 +143,7 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
     def _receive_for_evaluation(self, dataset: LazyDataset, delivery: Delivery) -> Any:
         if dataset not in self._evaluated:  # later passes meet the same rows
             self._accounts.record("eval", dataset, delivery.outcomes)
-        return send_to_device(delivery.batch, self.ranks.device)
+        return self._transfer.send(delivery.batch)
 
     def _evaluation_loop(self, loop: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if self._loader:

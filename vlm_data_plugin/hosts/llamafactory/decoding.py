@@ -6,15 +6,17 @@ plugin's own code opens it ahead of time, and a subclass lets what is already pr
 
 import copy
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from vlm_data_plugin.hosts.llamafactory.skimming import skimming
 from vlm_data_plugin.media.faults import decoding
 from vlm_data_plugin.media.images import render_image
-from vlm_data_plugin.media.item import KINDS, Kind, Media
+from vlm_data_plugin.media.item import KINDS, Decoding, Kind, Media
 from vlm_data_plugin.media.render import as_path, render_video
 
 _PREPARED = "_vlm_stream_prepared"
@@ -24,12 +26,13 @@ class Clip(str):
     """A path that keeps its frames once they are decoded. Some plugins count from the header of a path alone."""
 
     path: str  # keeps a scratch file alive
+    how: Decoding | None
     frames: Mapping[str, list[Any]] | None = None
 
     @classmethod
-    def at(cls, path: str) -> "Clip":
+    def at(cls, path: str, how: Decoding | None) -> "Clip":
         clip = cls(path)
-        clip.path = path
+        clip.path, clip.how = path, how
         return clip
 
 
@@ -43,8 +46,10 @@ class _DecodesOnce:
         if not videos or not all(isinstance(video, Clip) for video in videos):
             return stock(videos, **settings)
         for clip in videos:
-            with decoding(clip):
-                clip.frames = clip.frames or stock([clip], **settings)
+            if not clip.frames:
+                may_skim = clip.how in ("exact", "fast")
+                with decoding(clip), skimming(self, clip, clip.how == "fast") if may_skim else nullcontext():
+                    clip.frames = stock([clip], **settings)
         return {key: [copy.copy(value) for clip in videos for value in clip.frames[key]] for key in videos[0].frames}
 
 
@@ -62,18 +67,19 @@ class Decoder:
         self._processor = processor
         self._settings = cache(self._overhear_settings)
 
-    def open(self, media: Media) -> Any:
+    def open(self, media: Media, how: Decoding | None) -> Any:
         """What the plugin is given. A clip is not decoded until it is asked for."""
         if media.kind == "video":
             video = render_video(media)
-            return Clip.at(video) if isinstance(video, str) else video
-        item = render_image(media) if media.kind == "image" else as_path(media.source)
+            return Clip.at(video, how) if isinstance(video, str) else video
+        item = render_image(media, how) if media.kind == "image" else as_path(media.source)
         if (settings := self._settings(media.kind)) is None:
             return item
         with decoding(media.source):
             item = getattr(self.plugin, f"_regularize_{media.kind}s")([item], **settings)[f"{media.kind}s"][0]
         if media.kind == "image":
             item = item.copy() if item is media.source else item
+            item.load()
             setattr(item, _PREPARED, True)
         return item
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 from llamafactory.data import loader
@@ -10,6 +11,7 @@ from llamafactory.extras.constants import IGNORE_INDEX
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.hosts.hf.features import FeatureCheck
+from vlm_data_plugin.hosts.hf.normalising import normalising_late
 from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin
 from vlm_data_plugin.hosts.llamafactory.decoding import Decoder
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
@@ -22,6 +24,8 @@ _NO_CUTOFF = 2**40
 
 
 class TemplateEncoder(Encoder):
+    faster_kinds = ("image", "video")
+
     def __init__(self, template: Any, tokenizer: Any, processor: Any, data_args: Any) -> None:
         """Gives `template`, which the collator shares, a plugin that takes prepared media."""
         self.limit = data_args.cutoff_len
@@ -56,7 +60,7 @@ class TemplateEncoder(Encoder):
         def load() -> Features:
             images = zip(row.of_kind("image"), media["image"], strict=True)
             return features | {
-                "images": [self._decoder.open(item) if isinstance(seen, SizeOnly) else seen for item, seen in images],
+                "images": [self._open(item) if isinstance(seen, SizeOnly) else seen for item, seen in images],
                 "videos": [self._decoder.finish(video) for video in media["video"]],
             }
 
@@ -67,7 +71,14 @@ class TemplateEncoder(Encoder):
     def _for_counting(self, media: Media) -> Any:
         if media.kind == "image" and self.counting_method != "pixels" and (shape := media.target or media.shape):
             return SizeOnly((shape.width, shape.height))
-        return self._decoder.open(media)
+        return self._open(media)
+
+    def _open(self, media: Media) -> Any:
+        return self._decoder.open(media, self.decoding)
+
+    def shortcuts(self) -> AbstractContextManager[None]:
+        parts = ("image_processor", "video_processor") if self.decoding in ("exact", "fast") else ()
+        return normalising_late(*(getattr(self._processor, part, None) for part in parts))
 
     def footprint(self, media: Media) -> int:
         if not (shape := media.shape):

@@ -2,12 +2,13 @@
 
 import math
 import os
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from vlm_data_plugin.fit.placeholders import reveal
 from vlm_data_plugin.fit.row import Row, text_of
 from vlm_data_plugin.hosts.hf.features import FeatureCheck
+from vlm_data_plugin.hosts.hf.normalising import normalising_late
 from vlm_data_plugin.hosts.seams import assigned, replaced, require
 from vlm_data_plugin.hosts.swift.rows import to_inputs
 from vlm_data_plugin.media.images import render_image
@@ -23,6 +24,8 @@ _USUAL_FPS, _USUAL_MOST_FRAMES, _USUAL_FRAME_PIXELS = 2, 768, 448 * 448
 
 
 class TemplateEncoder(Encoder):
+    faster_kinds = ("image",)
+
     def __init__(self, template: Any, for_generation: bool = False) -> None:
         """For generation the trainer wants rows that are not encoded, so encoding only checks and fits them."""
         require("ms-swift", template, "encode", "_tokenize", "max_length", "use_model")
@@ -57,9 +60,14 @@ class TemplateEncoder(Encoder):
     def _open(self, media: Media) -> Any:
         if media.kind != "image":
             return render_video(media) if media.kind == "video" else as_path(media.source)
-        image = render_image(media)
-        wants_path = self._for_generation or not self._template.load_images
-        return media.source if wants_path and isinstance(media.source, str) and not media.target else image
+        if not self._for_generation and self._template.load_images:
+            return render_image(media, self.decoding)
+        image = render_image(media)  # in full, to be sure of the file before its path is passed on
+        return media.source if isinstance(media.source, str) and not media.target else image
+
+    def shortcuts(self) -> AbstractContextManager[None]:
+        is_on = self.decoding in ("exact", "fast")
+        return normalising_late(getattr(self._template.processor, "image_processor", None) if is_on else None)
 
     def footprint(self, media: Media) -> int:
         if not (shape := media.shape):

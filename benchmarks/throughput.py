@@ -1,0 +1,117 @@
+"""The plugin side by side with each stock mode, with the model's step skipped."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+
+from benchmarks.harness import LLAMAFACTORY, job, main, report
+from benchmarks.meter import Measured, measure
+from tools.cache import CACHE, cached_workload
+from tools.jobs import HOST
+from vlm_data_plugin.media.frames import open_clip
+
+# Streaming gets the settings that start soonest, which all but turn its shuffling off.
+if LLAMAFACTORY:
+    STOCK = {"eager": {}, "streaming": {"streaming": True, "buffer_size": 1, "preprocessing_batch_size": 1}}
+else:
+    STOCK = {"lazy": {"lazy_tokenize": True}, "streaming": {"streaming": True, "shuffle_buffer_size": 1}}
+USUAL = next(iter(STOCK))
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    family: str = "qwen2_5_vl"
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def run(self, mode: str, rows: int, **more: Any) -> Measured:
+        settings = {"max_steps": rows, "logging_steps": 50, **self.settings, **STOCK.get(mode, {}), **more}
+        env = {"PROBE_EVERY": "1000000", "PROBE_DIGESTS": "0", "MAX_PIXELS": "1003520"}
+        fields = {"plugin": False} if mode in STOCK else {"options": {"decode": mode}}
+        label = f"{mode}-{rows}{'-resumed' * ('resume_from_checkpoint' in more)}"
+        run = job(
+            self.name, rows, label, family=self.family, length=16384, workers=1, settings=settings, env=env, **fields
+        )
+        return measure(run)
+
+    def compare(self, short: int, long: int, exact: float, fast: float) -> None:
+        """CPU per row is the slope between two runs, so that start-up cancels."""
+        table, totals = {"decoding alone": {"cpu_ms": self.floor()}}, {}
+        for mode in [*STOCK, "exact", "fast"]:
+            first, second = self.run(mode, short), self.run(mode, long)
+            totals[mode] = second.cpu
+            table[mode] = {
+                "cpu_ms": 1000 * (second.cpu - first.cpu) / (long - short),
+                "rows_per_s": second.rows_per_second,
+                "first_step_s": second.first_step,
+                "peak_gib": second.peak / 2**30,
+                "whole_run_s": second.cpu,
+            }
+        for mode, figures in table.items():
+            report(f"{self.name}, {mode}", ", ".join(f"{key} {value:.1f}" for key, value in figures.items()))
+        for mode, target in ("exact", exact), ("fast", fast):
+            ratio = table[USUAL]["cpu_ms"] / table[mode]["cpu_ms"]
+            report(f"{self.name}, {mode} against {USUAL}", f"{ratio:.2f}x", ratio >= target)
+        self.judge_whole_run(totals)
+        (CACHE / "benchmarks" / f"{HOST}-{self.name}.json").write_text(json.dumps(table, indent=2))
+
+    def judge_whole_run(self, totals: dict[str, float]) -> None:
+        stock = min(totals[mode] for mode in STOCK)
+        figure = f"{totals['exact']:.1f} CPU s, the faster stock mode {stock:.1f}"
+        report(f"{self.name}, start to finish", figure, totals["exact"] <= stock)
+
+    def floor(self) -> float:
+        text = cached_workload(self.name, 24).read_text()
+        records = json.loads(text) if text.startswith("[") else list(map(json.loads, text.splitlines()))
+        started = time.process_time()
+        for record in records:
+            for path in record.get("images", ()):
+                Image.open(path).load()
+            for path in record.get("videos", ()):
+                with open_clip(path) as container:
+                    for _ in container.decode(video=0):
+                        pass
+        return 1000 * (time.process_time() - started) / len(records)
+
+
+def big() -> None:
+    Work("big").compare(8, 300, *(2.5, 5) if LLAMAFACTORY else (1.5, 3))
+
+
+def qa() -> None:
+    if not LLAMAFACTORY:
+        Work("qa", "internvl").compare(8, 300, exact=1, fast=2)
+
+
+def video() -> None:
+    if LLAMAFACTORY:
+        Work("video", settings={"video_maxlen": 16}).compare(2, 32, exact=1.8, fast=1.8)
+
+
+def others() -> None:
+    workloads = [(Work("text"), 200), (Work("mixed"), 200), (Work("multi"), 48), (Work("ocr", "qwen3_vl"), 24)]
+    workloads += [(Work("qa", "internvl"), 200) if LLAMAFACTORY else (Work("video"), 16)]
+    for work, rows in workloads:
+        work.judge_whole_run({mode: work.run(mode, rows).cpu for mode in [*STOCK, "exact"]})
+
+
+def resume() -> None:
+    """From step 96 of 100. Every mode resumes a checkpoint of the plugin's, which stock reads like its own."""
+    saved = Work("big").run("fast", 100, save_strategy="steps", save_steps=96).result.out / "checkpoint-96"
+    for mode in [*STOCK, "exact"]:
+        resumed = Work("big").run(mode, 100, resume_from_checkpoint=saved, max_steps=97)
+        report(f"big, {mode}, one step after resuming", f"{resumed.cpu:.1f} CPU s")
+
+
+def rank() -> None:
+    """All threads of the rank, less the training thread's time in the Trainer, which is the same without the plugin."""
+    early, *_, late = Work("big").run("exact", 120).result.batches()[20:]
+    ms = 1000 * (late["fetching_cpu"] - early["fetching_cpu"]) / (late["step"] - early["step"])
+    report("big, work in the rank's own process", f"{ms:.1f} ms a batch", ms < 5)
+
+
+if __name__ == "__main__":
+    main(big, qa, video, others, resume, rank)

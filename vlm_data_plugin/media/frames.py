@@ -1,0 +1,106 @@
+"""Decodes chosen frames of a clip, and as few of the others as the codec allows.
+
+Reading packets is cheap and decoding them is not. So all packets are listed, which needs no seek index and no
+steady frame rate, and only those that lead to a wanted frame are decoded. Any doubt ends in a plain full decode.
+"""
+
+import bisect
+import contextlib
+import io
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import av
+
+# One packet is one frame in these.
+_PLAIN_CODECS = {"h264", "hevc", "vp9", "mjpeg", "png", "rawvideo"}
+_INTRA = 1
+_MOST_HELD_BYTES = 64 * 2**20
+
+
+def open_clip(source: str | bytes) -> Any:
+    return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r")
+
+
+class FrameReader:
+    def __init__(self, source: str | bytes, container: Any) -> None:
+        """`container` is `source`, freshly opened. Opening costs as much as ten frames, so callers share theirs."""
+        self._source = source
+        self._stream = stream = container.streams.video[0]
+        self._held: list[Any] = []
+        packets, size = [], 0
+        for packet in _packets(container):
+            packets.append((packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt))
+            if (size := size + packet.size) <= _MOST_HELD_BYTES:
+                self._held.append(packet)
+        codec, time_base = stream.codec_context.name, float(stream.time_base)
+        interval = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+        self._stamps = [pts for pts, _, _, _ in packets]  # in the order of decoding
+        self._keys = [place for place, (_, is_key, _, _) in enumerate(packets) if is_key]
+        self._shown = [pts for pts, _, is_hidden, _ in packets if not is_hidden]
+        is_timed = None not in self._stamps and len(set(self._stamps)) == len(packets)
+        if is_timed:
+            self._shown.sort()
+            self.times = [(pts - self._shown[0]) * time_base for pts in self._shown]
+        else:
+            self.times = [number * interval for number in range(len(self._shown))]
+        is_whole = self._keys[:1] == [0] and not any(is_hidden or is_corrupt for _, _, is_hidden, is_corrupt in packets)
+        self._can_skip = is_timed and is_whole and codec in _PLAIN_CODECS and self._stamps[0] == self._shown[0]
+
+    def read(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
+        """Frames by their number in a full decode, in order. Numbers past the end are left out."""
+        wanted = sorted(set(numbers), reverse=True)
+        if self._can_skip:
+            wanted = [number for number in wanted if number < len(self._shown)]
+            with contextlib.suppress(av.FFmpegError), contextlib.closing(self._skim(list(wanted))) as frames:
+                for frame in frames:
+                    if frame.pts != self._shown[wanted[-1]] or frame.is_corrupt:
+                        break
+                    yield wanted.pop(), frame
+        if wanted:
+            with open_clip(self._source) as container:
+                for number, frame in enumerate(container.decode(video=0)):
+                    if number == wanted[-1]:
+                        yield wanted.pop(), frame
+                    if not wanted:
+                        return
+
+    def _skim(self, numbers: list[int]) -> Generator[Any, None, None]:
+        stamps = {self._shown[number] for number in numbers}
+        starts = self._clean_starts()
+        ends: dict[int, int] = {}  # for each start, the last packet that is needed before the next
+        for place, pts in enumerate(self._stamps):
+            if pts in stamps:
+                ends[starts[bisect.bisect_right(starts, place) - 1]] = place
+        decoder, start, last = self._stream.codec_context, 0, -1
+        decoder.thread_count = 1
+        for place, packet in enumerate(self._packets_again()):
+            if place in ends:
+                start, last = place, ends.pop(place)
+            if place > last:
+                continue
+            decoder.skip_frame = "DEFAULT" if packet.pts in stamps or place == start else "NONREF"
+            for frame in decoder.decode(packet) + (decoder.decode(None) if place == last else []):
+                if frame.pts == self._stamps[start] and frame.pict_type != _INTRA:
+                    return  # a gradual refresh, whose first frames are not whole
+                if frame.pts in stamps:
+                    yield frame
+            if place == last:
+                decoder.flush_buffers()
+                if not ends:
+                    return
+
+    def _packets_again(self) -> Iterator[Any]:
+        yield from self._held
+        if len(self._held) < len(self._stamps):
+            with open_clip(self._source) as container:
+                yield from itertools.islice(_packets(container), len(self._held), None)
+
+    def _clean_starts(self) -> list[int]:
+        """Key frames that no frame is reordered across. Those of an open GOP need the group before them."""
+        return [place for place in self._keys if self._shown[place] == self._stamps[place]]
+
+
+def _packets(container: Any) -> Iterator[Any]:
+    return (packet for packet in container.demux(video=0) if packet.size)

@@ -1,0 +1,82 @@
+"""Tries the faster ways of decoding against the host's own, on real rows, before any of them is trusted."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vlm_data_plugin.log import announce
+from vlm_data_plugin.media.item import Decoding
+from vlm_data_plugin.pipeline.batches import BatchMaker
+from vlm_data_plugin.pipeline.feed import Feed
+from vlm_data_plugin.pool.worker import Progress
+
+_POSITIONS_SEARCHED = 64
+_LEAST_DECIBELS = 38
+
+
+def choose_decoding(maker: BatchMaker) -> None:
+    """Every rank tries the same rows, and so comes to the same choice."""
+    encoder, wanted = maker.dataset.encoder, maker.dataset.config.decode
+    if encoder.decoding:
+        return
+    # In a worker, where a row that crashes its decoder does no harm.
+    with contextlib.closing(Feed(maker.dataset, partial(_try, maker), workers=1, name="Trial")) as feed:
+        feed.start([wanted])
+        encoder.decoding, complaint = feed.take()
+    if complaint:
+        instead = "exact decoding" if encoder.decoding == "exact" else "the host's own, slower path"
+        announce(f"{complaint} Using {instead}.", logging.WARNING)
+
+
+def _try(maker: BatchMaker, wanted: Decoding, progress: Progress) -> tuple[Decoding, str | None]:
+    dataset, untried, complaint = maker.dataset, set(maker.dataset.encoder.faster_kinds), None
+    candidates: list[Decoding] = ["fast", "exact"] if wanted == "fast" else ["exact"]
+
+    def batch(position: int, decoding: Decoding) -> Any:
+        dataset.encoder.decoding = decoding
+        with dataset.encoder.shortcuts():
+            sample = dataset.load(dataset.schedule.row_at(0, position), 0, position, progress.reserve)
+            return maker.collate([sample.features])
+
+    for position in range(min(len(dataset), _POSITIONS_SEARCHED)):
+        row = dataset.schedule.row_at(0, position)
+        try:
+            progress.begin(position)
+            if not (kinds := untried & {media.kind for media in dataset.parts[row.source].row(row.row).media}):
+                continue
+            expected = batch(position, "host")
+        except Exception:  # a bad row is dealt with when its turn comes
+            continue
+        while candidates and not _agrees(partial(batch, position, candidates[0]), expected, candidates[0] == "fast"):
+            complaint = f"Decoding with `{candidates.pop(0)}` does not match the host on {dataset.locate(row)}."
+        if not (untried := untried - kinds) or not candidates:
+            break
+    return (candidates[0] if candidates else "host"), complaint
+
+
+def _agrees(make: Callable[[], Any], expected: Any, roughly: bool) -> bool:
+    try:
+        return _matches(make(), expected, roughly)
+    except Exception:
+        return False
+
+
+def _matches(value: Any, expected: Any, roughly: bool) -> bool:
+    if isinstance(expected, Mapping):
+        return value.keys() == expected.keys() and all(_matches(value[key], expected[key], roughly) for key in expected)
+    if isinstance(expected, list | tuple):
+        return len(value) == len(expected) and all(map(partial(_matches, roughly=roughly), value, expected))
+    if not hasattr(expected, "is_floating_point"):
+        return bool(np.array_equal(value, expected))
+    if value.shape != expected.shape or value.dtype != expected.dtype:
+        return False
+    if not (roughly and expected.is_floating_point() and expected.numel()):
+        return bool(value.equal(expected))
+    span = max(float(expected.max() - expected.min()), 1)
+    error = math.sqrt(float((value.float() - expected.float()).square().mean()))
+    return bool(error <= span / 10 ** (_LEAST_DECIBELS / 20))
