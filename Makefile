@@ -1,6 +1,7 @@
 # Each target installs what it needs. The hosts cannot share an environment, so each has its own under .envs.
 PYTHON ?= python3
 HOSTS := llamafactory swift
+BENCHMARKS ?= throughput start indexing fitting memory
 UV := .envs/uv/bin/uv
 TOOLS := .envs/llamafactory/bin
 IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory
@@ -9,7 +10,7 @@ IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-dir
 unexport PYTHONDONTWRITEBYTECODE
 export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/.cache/torch-extensions
 
-.PHONY: test test-slow lint demo smolvlm environments
+.PHONY: test test-slow bench lint demo smolvlm environments
 .PRECIOUS: .envs/%/ready
 
 test: environments lint
@@ -23,6 +24,12 @@ quick-%: .envs/%/ready
 
 slow-%: .envs/%/ready
 	UV=$(CURDIR)/$(UV) .envs/$*/bin/python -m pytest -q -m slow
+
+bench: environments
+	$(IN_PARALLEL) $(HOSTS:%=bench-%)
+
+bench-%: .envs/%/ready
+	status=0; for name in $(BENCHMARKS); do .envs/$*/bin/python -m benchmarks.$$name || status=1; done; exit $$status
 
 lint: .envs/llamafactory/ready
 	$(TOOLS)/ruff check .

@@ -199,3 +199,13 @@ def test_no_process_outlives_its_rank(end):
         assert rank.wait(5)
     assert len(helpers) >= 2
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(helpers, 5)[1])
+
+
+def test_one_slow_task_does_not_idle_the_other_workers():
+    def work(task, progress):
+        time.sleep(0 if task else 1)
+        return time.monotonic()
+
+    with pool_of(work, range(30), workers=2) as pool:
+        slow, *others = pool
+    assert max(others) < slow

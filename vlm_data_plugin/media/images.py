@@ -1,7 +1,6 @@
 """Images: their size from the header, their pixels, and a stand-in that has a size and nothing else."""
 
 import io
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,7 @@ def open_image(source: Any, how: Decoding | None = None) -> Image.Image:
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
         image = _open(data)
         if how in ("exact", "fast") and image.mode == "RGB":
-            return Picture(image, partial(_decode_rgb, data, source), fast=how == "fast")
+            return Picture(image, how == "fast", source, data if image.format == "JPEG" else None)
         image.load()
         return image
 
@@ -55,15 +54,6 @@ def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
     if media.blank:
         return Image.new("RGB", size)
     return open_image(media.source, how).convert("RGB").resize(size, Image.Resampling.BICUBIC)
-
-
-def _decode_rgb(data: bytes, source: Any, scale: int) -> Image.Image:
-    with decoding(source):
-        image = _open(data)
-        if scale > 1:
-            image.draft("RGB", (image.width // scale, image.height // scale))
-        image.load()
-    return image
 
 
 def _open(source: Any) -> Image.Image:

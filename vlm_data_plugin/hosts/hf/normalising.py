@@ -28,7 +28,7 @@ def normalising_late(*processors: Any) -> Iterator[None]:
 
 
 def _preprocess(stock: Callable[..., Any], processor: Any, *args: Any, **kwargs: Any) -> Any:
-    pictures = args[0] if args else kwargs.get("images", kwargs.get("videos"))
+    pictures = args[0] if args else kwargs.get("images") or kwargs["videos"]
     if not all(picture.dtype == torch.uint8 and not picture.is_meta for picture in pictures):
         return stock(processor, *args, **kwargs)
     normalise, postponed = processor.rescale_and_normalize, []
@@ -63,6 +63,8 @@ class _CheapCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return args[0][0][None] if is_first and len(args[0]) == 1 else torch.from_numpy(_stack(args[0]))
         if function is torch.Tensor.reshape and _is_bytes(args[0]) and not args[0].is_contiguous():
             args = torch.from_numpy(_stack(args[:1])[0]), *args[1:]
+        if function is torch.cat and len(args[0]) == 1 and _is_bytes(args[0][0]) and args[0][0].is_contiguous():
+            return args[0][0]
         return function(*args, **kwargs or {})
 
 

@@ -40,4 +40,4 @@ def skimming(plugin: Any, path: str, fast: bool) -> Iterator[None]:
 
 def _to_image(frame: Any, fast: bool) -> Any:
     image = frame.to_image()
-    return Picture(image, lambda scale: image, fast) if fast else image
+    return Picture(image, is_fast=True) if fast else image

@@ -1,0 +1,62 @@
+"""The faster media paths, as they reach the model."""
+
+import logging
+
+import pytest
+import torch
+
+from tests.data import chat, clip, photo, write
+from tests.encoders import parts
+from tools.jobs import HOST
+from vlm_data_plugin.config import Config
+from vlm_data_plugin.hosts.hf import normalising
+from vlm_data_plugin.hosts.hf.transfer import Transfer
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.order.selection import Selection
+from vlm_data_plugin.pipeline.batches import BatchMaker, Delivery
+from vlm_data_plugin.pipeline.dataset import LazyDataset
+from vlm_data_plugin.pipeline.part import Part
+from vlm_data_plugin.pipeline.trial import choose_decoding
+from vlm_data_plugin.sources.folder import JsonFiles
+
+
+def test_fast_changes_pixels_and_nothing_else(train, tmp_path):
+    rows = [
+        chat("a-0", images=[photo(tmp_path / "a.jpg", (2200, 2000))]),
+        chat("a-1", videos=[clip(tmp_path / "a.mp4")]),
+    ]
+    data, limits = write(tmp_path / "a.jsonl", rows), {"max_pixels": 500_000} if HOST == "swift" else {}
+    exact, fast = (train(data, shuffle=False, settings=limits, options={"decode": how}) for how in ("exact", "fast"))
+    assert "does not match" not in exact.log + fast.log
+    assert exact.tensors()[0]["pixel_values"] != fast.tensors()[0]["pixel_values"]
+    for one, other in zip(exact.tensors(), fast.tensors(), strict=True):
+        without_digest = {key: value[:-16] for key, value in one.items() if key.startswith("pixel_values")}
+        assert one | without_digest == other | {key: other[key][:-16] for key in without_digest}
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_path_that_does_not_match_steps_aside_and_says_so(models, tmp_path, monkeypatch, caplog, is_broken):
+    host, data = (
+        parts(models, "internvl"),
+        write(tmp_path / "a.jsonl", [chat("a-0", images=[photo(tmp_path / "a.jpg")])]),
+    )
+    monkeypatch.setattr(host.encoder, "decoding", None)
+    monkeypatch.setattr(host.encoder, "limit", 10**6)
+    monkeypatch.setattr(logger, "propagate", True)
+    if is_broken:
+        monkeypatch.setattr(normalising, "_apply", lambda normalise, pixels: pixels.float())
+    part = Part("a", JsonFiles([data], str(tmp_path)), host.read, Selection.of(1))
+    with caplog.at_level(logging.INFO, logger.name):
+        choose_decoding(
+            BatchMaker(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)
+        )
+    assert host.encoder.decoding == ("host" if is_broken else "fast")
+    assert (f"does not match the host on {data} row 0" in caplog.text) == is_broken
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_batches_are_pinned_and_reach_the_gpu():
+    transfer = Transfer(torch.device("cuda", 0), pin_memory=True)
+    staged = transfer.stage(Delivery({"pixels": torch.arange(10**6), "rates": [2.0]}, [])).batch
+    assert staged["pixels"].is_pinned()
+    assert transfer.send(staged)["pixels"].cpu().equal(torch.arange(10**6))

@@ -1,0 +1,104 @@
+"""The faster ways of decoding, against the plain ones."""
+
+import io
+from pydoc_data.topics import topics
+
+import av
+import numpy as np
+import pytest
+import torch  # noqa: F401  (the fast path uses it only where a host has loaded it)
+from PIL import Image, ImageDraw, ImageFont
+
+from tests.data import clip
+from tools.workloads import photo
+from vlm_data_plugin.errors import BadRow
+from vlm_data_plugin.media import fast, frames
+from vlm_data_plugin.media.frames import FrameReader, open_clip
+from vlm_data_plugin.media.images import open_image
+
+TEXT = " ".join(" ".join(topics.values()).split())
+
+
+def jpeg(image, **options):
+    image.save(file := io.BytesIO(), "JPEG", quality=90, **options)
+    return file.getvalue()
+
+
+def page(font_size, filled=1.0):
+    image = Image.new("RGB", (800, 800), "white")
+    for line, top in enumerate(range(0, int(800 * filled), int(font_size * 1.4))):
+        ImageDraw.Draw(image).text((5, top), TEXT[200 * line :][:200], "black", ImageFont.load_default(font_size))
+    return image
+
+
+PICTURES = {
+    "portrait": lambda: jpeg(photo("astronaut.png")),
+    "odd size, progressive": lambda: jpeg(photo("chelsea.png"), progressive=True),
+    "tissue": lambda: jpeg(photo("ihc.png")),
+    "small print": lambda: jpeg(page(10)),
+    "a few lines of small print": lambda: jpeg(page(10, filled=0.1)),
+    "large print": lambda: jpeg(page(40)),
+}
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_exact_is_exact_and_fast_stays_above_38_decibels(name):
+    data = PICTURES[name]()
+    plain = open_image(data)
+    for shrinking in 0.7, 1, 1.5, 2.1, 2.5, 2.7, 3.2, 4, 5, 8:
+        size = int(plain.width / shrinking), int(plain.height / shrinking)
+        expected = np.asarray(plain.resize(size), float)
+        assert np.array_equal(open_image(data, "exact").resize(size), expected)
+        assert np.mean((np.asarray(open_image(data, "fast").resize(size)) - expected) ** 2) < 255**2 / 10**3.8
+
+
+def test_a_photo_is_decoded_at_half_size_and_print_is_not():
+    assert fast.jpeg_pixels(PICTURES["portrait"](), (512, 512), (160, 160)).shape == (256, 256, 4)
+    assert fast.jpeg_pixels(PICTURES["small print"](), (800, 800), (250, 250)).shape == (800, 800, 4)
+
+
+@pytest.mark.parametrize("how", ["host", "exact", "fast"])
+def test_a_cut_file_is_named_on_every_path(tmp_path, how):
+    (tmp_path / "a.jpg").write_bytes(PICTURES["portrait"]()[:9000])
+    with pytest.raises(BadRow, match=r"a\.jpg is cut off after 9,000 bytes"):
+        open_image(str(tmp_path / "a.jpg"), how).resize((100, 100))
+
+
+def uneven_clip(path):
+    with av.open(str(path), "w") as container, open_clip(clip(path.with_name("even.mp4"), 9)) as even:
+        stream = container.add_stream("libx264", 30, {"g": "20"})
+        stream.width, stream.height = 96, 64
+        for number, frame in enumerate(even.decode(video=0)):
+            frame.pts, frame.pict_type = frame.pts + number**2 * 512, 0
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return str(path)
+
+
+CLIPS = {
+    "closed GOP": lambda path: clip(path, 9, options={"g": "20"}),
+    "open GOP": lambda path: clip(path, 9, options={"x264-params": "keyint=18:open-gop=1:b-adapt=0:scenecut=0"}),
+    "gradual refresh": lambda path: clip(path, 9, options={"x264-params": "keyint=20:intra-refresh=1"}),
+    "variable rate": uneven_clip,
+    "HEVC": lambda path: clip(path, 9, codec="libx265", options={"x265-params": "keyint=20:log-level=none"}),
+    "VP9 in WebM": lambda path: clip(path.with_suffix(".webm"), 9, codec="libvpx-vp9", options={"g": "20"}),
+    "no index": lambda path: clip(path.with_suffix(".ts"), 9, options={"g": "20"}),
+    "no timestamps": lambda path: clip(path.with_suffix(".h264"), 9, options={"g": "20"}),
+    "MPEG-4 in AVI": lambda path: clip(path.with_suffix(".avi"), 9, codec="mpeg4"),
+}
+
+
+@pytest.mark.parametrize("name", CLIPS)
+@pytest.mark.parametrize("held_bytes", [2**26, 1500])
+def test_skimming_gives_the_frames_of_a_full_decode(tmp_path, monkeypatch, name, held_bytes):
+    monkeypatch.setattr(frames, "_MOST_HELD_BYTES", held_bytes)
+    path = CLIPS[name](tmp_path / "a.mp4")
+    with open_clip(path) as container:
+        every = [frame.to_ndarray().tobytes() for frame in container.decode(video=0)]
+    chance = np.random.default_rng(0)
+    for numbers in [0], [89, 500], range(90), *(chance.choice(90, 5).tolist() for _ in range(12)):
+        with open_clip(path) as container:
+            read = {
+                number: frame.to_ndarray().tobytes() for number, frame in FrameReader(path, container).read(numbers)
+            }
+        assert read == {number: every[number] for number in numbers if number < 90}
