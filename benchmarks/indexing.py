@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.harness import MIB, main, report
 from tools.cache import cached_workload
 
-_OURS = "from vlm_data_plugin.sources.folder import JsonFiles", "JsonFiles([Path(path)], cache)"
+_OURS = "from vlm_data_plugin.sources.files import Cache, Files", "Files([path], Cache(cache))"
 _STOCK = "from datasets import load_dataset", "load_dataset('json', data_files=path, cache_dir=cache)"
 _SCRIPT = """
 import sys, time

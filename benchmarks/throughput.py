@@ -16,6 +16,7 @@ from vlm_data_plugin.media.frames import open_clip
 # Streaming gets the settings that start soonest, which all but turn its shuffling off.
 if LLAMAFACTORY:
     STOCK = {"eager": {}, "streaming": {"streaming": True, "buffer_size": 1, "preprocessing_batch_size": 1}}
+    STOCK["streaming"]["accelerator_config"] = {"dispatch_batches": False}
 else:
     STOCK = {"lazy": {"lazy_tokenize": True}, "streaming": {"streaming": True, "shuffle_buffer_size": 1}}
 USUAL = next(iter(STOCK))

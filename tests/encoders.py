@@ -5,6 +5,8 @@ from functools import cache
 from types import SimpleNamespace
 
 from tools.jobs import FAMILIES, HOST, model_folder
+from vlm_data_plugin.media.finding import Finder
+from vlm_data_plugin.storage.cache import Cache
 
 
 @cache
@@ -29,7 +31,9 @@ def _llamafactory(folder, family, template_name):
     template = get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
     columns = {name: name for name in ("messages", "images", "videos", "audios")}
-    reader = RowReader(DatasetAttr("file", "test", "sharegpt", **tags, **columns), data_args, is_multimodal=True)
+    reader = RowReader(
+        DatasetAttr("file", "test", "sharegpt", **tags, **columns), data_args, Finder(Cache()), is_multimodal=True
+    )
     encoder = TemplateEncoder(template, loaded["tokenizer"], loaded["processor"], data_args)
     collate = SFTDataCollatorWith4DAttentionMask(template=template, compute_dtype=torch.float32, **loaded)
     return SimpleNamespace(read=reader, encoder=encoder, collate=collate, tokenizer=loaded["tokenizer"])
@@ -57,13 +61,13 @@ def _swift(folder, family, template_name):
     args = SimpleNamespace(
         model_meta=template.model_meta, columns=None, remove_unused_columns=True, disable_auto_column_mapping=False
     )
-    reader = RowReader(AutoPreprocessor(), "test", args)
+    reader = RowReader(AutoPreprocessor(), "test", args, Finder(Cache()))
     return SimpleNamespace(
         read=reader, encoder=TemplateEncoder(template), collate=template.data_collator, tokenizer=template.tokenizer
     )
 
 
-def load(host, record, limit, drop_oldest=False, **options):
+def load(host, record, limit, drop_oldest=False, home="", **options):
     """The sample, and the batch of one that it makes."""
     from vlm_data_plugin.config import Config
     from vlm_data_plugin.pipeline.sample import SampleMaker
@@ -72,7 +76,7 @@ def load(host, record, limit, drop_oldest=False, **options):
     makers = vars(host).setdefault("makers", {})  # each remembers what it has measured
     key = drop_oldest, *options.items()
     maker = makers[key] = makers.get(key) or SampleMaker(host.encoder, Config(**options))
-    sample = maker.make(lambda: host.read(copy.deepcopy(record)), 0, lambda size: None)
+    sample = maker.make(lambda: host.read(copy.deepcopy(record), home), 0, lambda size: None)
     batch = host.collate([dict(sample.features)])
     host.encoder.verify(batch)
     return sample, batch

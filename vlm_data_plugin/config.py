@@ -5,14 +5,15 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, get_origin
 
 from vlm_data_plugin.errors import StreamError
 
 YAML_PREFIX = "vlm_stream_"
 ENVIRONMENT_PREFIX = "VLM_STREAM_"
 
-_SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<percent>%)|(?P<power>[KMGT])(?P<suffix>iB?|B)?)", re.IGNORECASE)
+_SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*(?P<power>[KMGT])(?P<suffix>iB?|B)?", re.IGNORECASE)
+_SHARE = re.compile(r"(\d+(\.\d+)?)\s*%")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,9 @@ class Config:
     row_timeout: float = 300
     memory_limit: str = "auto"
     decode: Literal["exact", "fast"] = "exact"
+    exif_rotation: Literal["host", "apply"] = "host"
     cache_dir: str | None = None
+    cache_limit: str = "20GiB"
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -38,6 +41,11 @@ class Config:
         self._require("max_bad_fraction", 0 <= self.max_bad_fraction <= 1, "from 0 to 1, such as 0.05")
         self._require("row_timeout", self.row_timeout > 0, "a number of seconds above 0")
         parse_memory_limit(self.memory_limit, total=2**40)
+        self._require("cache_limit", bool(_bytes_in(self.cache_limit)), "a size such as 20GiB")
+
+    @property
+    def cache_bytes(self) -> int:
+        return _bytes_in(self.cache_limit)
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -62,20 +70,28 @@ def read_config(yaml: Mapping[str, Any] | None = None) -> Config:
 
 def _convert(key: str, text: str, kind: object) -> Any:
     try:
-        return int(text) if kind is int else float(text) if kind is float else text
+        if kind in (int, float):
+            number = float(text)
+            return number if kind is float else int(text.strip().removesuffix(".0"))
+        return text.strip().lower() if get_origin(kind) is Literal else text
     except ValueError:
         raise StreamError(f"{key} cannot be {text!r}. It must be a {'whole ' * (kind is int)}number.") from None
 
 
 def parse_memory_limit(text: str, total: int) -> int | None:
     """The limit in bytes, or None for `auto`. A percentage is of `total`."""
-    if text == "auto":
+    if text.strip().lower() == "auto":
         return None
-    match = _SIZE.fullmatch(text.strip())
-    if not match or float(match["number"]) == 0 or (match["percent"] and float(match["number"]) > 100):
+    share = _SHARE.fullmatch(text.strip())
+    if not (size := int(total * float(share[1]) / 100) if share and float(share[1]) <= 100 else _bytes_in(text)):
         raise StreamError(f"memory_limit cannot be {text!r}. Give auto, a size such as 200GiB, or a share such as 80%.")
-    if match["percent"]:
-        return int(total * float(match["number"]) / 100)
+    return size
+
+
+def _bytes_in(text: str) -> int:
+    """0 for what is not a size."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        return 0
     base = 1000 if (match["suffix"] or "").upper() == "B" else 1024
     return int(float(match["number"]) * base ** ("KMGT".index(match["power"].upper()) + 1))
 

@@ -17,7 +17,8 @@ from vlm_data_plugin.pipeline.batches import BatchMaker, Delivery
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.part import Part
 from vlm_data_plugin.pipeline.trial import choose_decoding
-from vlm_data_plugin.sources.folder import JsonFiles
+from vlm_data_plugin.sources.files import Files
+from vlm_data_plugin.storage.cache import Cache
 
 
 def test_fast_changes_pixels_and_nothing_else(train, tmp_path):
@@ -45,7 +46,7 @@ def test_a_path_that_does_not_match_steps_aside_and_says_so(models, tmp_path, mo
     monkeypatch.setattr(logger, "propagate", True)
     if is_broken:
         monkeypatch.setattr(normalising, "_apply", lambda normalise, pixels: pixels.float())
-    part = Part("a", JsonFiles([data], str(tmp_path)), host.read, Selection.of(1))
+    part = Part("a", Files([str(data)], Cache(str(tmp_path))), host.read, Selection.of(1))
     with caplog.at_level(logging.INFO, logger.name):
         choose_decoding(
             BatchMaker(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)

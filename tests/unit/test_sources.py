@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from tests.data import write
 from vlm_data_plugin.errors import BadRow, StreamError
-from vlm_data_plugin.sources import index
-from vlm_data_plugin.sources.folder import JsonFiles
+from vlm_data_plugin.sources import index, json_file
+from vlm_data_plugin.sources.files import Files
+from vlm_data_plugin.storage.cache import Cache
 
 awkward_text = st.text(st.sampled_from('"\\{}[],:\n\r \u2028\u0085é图a'), max_size=8)
 values = st.recursive(
@@ -25,7 +26,7 @@ records = st.lists(st.dictionaries(awkward_text, values, max_size=3), max_size=6
 
 
 def opened(path):
-    return JsonFiles([path], str(path.parent / "cache"))
+    return Files([str(path)], Cache(str(path.parent / "cache")))
 
 
 def read_all(source):
@@ -59,7 +60,7 @@ def test_rows_are_located_within_their_own_file(tmp_path):
         write(tmp_path / "b.jsonl", []),
         write(tmp_path / "c.json", [{"x": 1}] * 2),
     ]
-    assert str(JsonFiles(paths, str(tmp_path)).locate(3)) == f"{paths[2]} row 1 (line 5)"
+    assert str(Files(list(map(str, paths)), Cache(str(tmp_path))).locate(3)) == f"{paths[2]} row 1 (line 5)"
 
 
 @pytest.mark.parametrize("line", ['{"a": ', "[1]", '"text"', '{"a": ' * 5000])
@@ -80,14 +81,14 @@ def test_a_broken_array_names_the_file_and_line(tmp_path, text):
 def test_the_index_is_reused_until_the_file_changes(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"a": 1}])
     before = opened(path).fingerprint
-    with patch.object(index, "_build", side_effect=AssertionError):
+    with patch.object(json_file, "write_index", side_effect=AssertionError):
         assert opened(path).fingerprint == before
     changed = opened(write(path, [{"a": 2}]))
     assert (changed.read(0), changed.fingerprint == before) == ({"a": 2}, False)
 
 
 def count_builds(path):
-    with patch.object(index, "_build", wraps=index._build) as build:
+    with patch.object(json_file, "write_index", wraps=index.write_index) as build:
         return len(opened(path)), build.call_count
 
 

@@ -1,5 +1,7 @@
-"""The media columns of a record, in the many shapes that users give them."""
+"""The fields of a record, in the many shapes that users give them."""
 
+import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,25 +10,78 @@ import numpy as np
 from PIL import Image
 
 from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.media.item import Kind, Media
+from vlm_data_plugin.media.item import KINDS, Kind, Media
+from vlm_data_plugin.sources.base import Record
 
-Locate = Callable[[str], str | bytes]  # the host's rule for finding what a string names
+Locate = Callable[[str], Any]  # finds what a string names
+Columns = dict[Kind, list[Any]]
 
 _EMBEDDED = {"image": (bytes, Image.Image), "video": (bytes,), "audio": (bytes, np.ndarray)}
 
 
-def read_media(kind: Kind, column: Any, placeholder: str, locate: Locate) -> list[Media]:
-    items = [] if column is None else column if isinstance(column, list) else [column]
+def without_gaps(record: Record) -> Record:
+    """null, and the NaN that pandas writes, both mean that a field is absent."""
+    return {key: value for key, value in record.items() if not _is_gap(value)}
+
+
+def as_text(value: Any) -> Any:
+    """An answer such as 42 or true is often stored without its quotes."""
+    return json.dumps(value) if isinstance(value, int | float) and not _is_gap(value) else value
+
+
+def flatten_content(content: Any, placeholders: Mapping[Kind, str], inline: Columns) -> Any:
+    """A list of typed parts becomes text with placeholders, and the media that it names is added to `inline`."""
+    parts = [content] if isinstance(content, Mapping) and "type" in content else content
+    if not isinstance(parts, list) or not all(isinstance(part, str | Mapping) for part in parts):
+        return as_text(content)
+    text = ""
+    for part in parts:
+        label = "text" if isinstance(part, str) else str(part.get("type"))
+        name = label.removeprefix("input_").removeprefix("output_").removesuffix("_url")
+        if name == "text" and isinstance(words := part if isinstance(part, str) else as_text(part.get("text")), str):
+            text += words
+        elif kind := next((kind for kind in KINDS if kind == name), None):
+            text += placeholders[kind]
+            inline.setdefault(kind, []).extend(_listed(_media_of(part, label, kind)))
+        else:
+            raise BadRow("malformed record", f"a message has a part of type {label!r} that is neither text nor media.")
+    return text
+
+
+def _media_of(part: Mapping[str, Any], label: str, kind: Kind) -> Any:
+    value = next((part[key] for key in (label, kind, f"{kind}_url", "url", "path") if part.get(key) is not None), None)
+    if isinstance(value, Mapping) and (value.get("url") or value.get("data")):
+        return value.get("url") or f"data:;base64,{value['data']}"
+    return [value] if isinstance(value, list) else value  # a list is the frames of one clip
+
+
+def read_media(kind: Kind, column: Any, inline: Columns, placeholder: str, locate: Locate) -> list[Media]:
+    if _listed(column) and inline.get(kind):
+        raise BadRow("malformed record", f"it has {kind}s both in its messages and in a column.")
+    items = _listed(column) or inline.get(kind, [])
     return [Media(kind, _source(kind, item, locate), placeholder, number) for number, item in enumerate(items)]
 
 
+def _listed(column: Any) -> list[Any]:
+    items = map(_unwrapped, column if isinstance(column, list) else [column])
+    return [item for item in items if not _is_gap(item) and not (isinstance(item, str) and not item)]
+
+
+def _unwrapped(item: Any) -> Any:
+    while isinstance(item, Mapping) and item.keys() & {"bytes", "path", "url"}:
+        item = item.get("bytes") or item.get("path") or item.get("url")
+    return item
+
+
 def _source(kind: Kind, item: Any, locate: Locate) -> Any:
-    if isinstance(item, Mapping) and (item.get("bytes") or item.get("path")):
-        item = item.get("bytes") or item["path"]
-    if isinstance(item, str | os.PathLike) and item != "":
+    if isinstance(item, str | os.PathLike):
         return locate(os.fspath(item))
     if isinstance(item, _EMBEDDED[kind]):
         return item
-    if kind == "video" and isinstance(item, list) and item:
-        return [_source("image", frame, locate) for frame in item]
-    raise BadRow("malformed record", f"{item!r:.60} is not a path to {'a' if kind == 'video' else 'an'} {kind} file.")
+    if kind == "video" and isinstance(item, list) and _listed(item):
+        return [_source("image", frame, locate) for frame in _listed(item)]
+    raise BadRow("malformed record", f"its {kind}s hold a {type(item).__name__} where a path is expected.")
+
+
+def _is_gap(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))

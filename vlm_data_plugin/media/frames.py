@@ -13,9 +13,13 @@ from typing import Any
 
 import av
 
+from vlm_data_plugin.errors import BadRow
+from vlm_data_plugin.media.item import describe
+
 # One packet is one frame in these.
 _PLAIN_CODECS = {"h264", "hevc", "vp9", "mjpeg", "png", "rawvideo"}
 _INTRA = 1
+_MISSING_FRAMES = 30
 _MOST_HELD_BYTES = 64 * 2**20
 
 
@@ -23,17 +27,23 @@ def open_clip(source: str | bytes) -> Any:
     return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r")
 
 
+def cut_off(source: str | bytes) -> BadRow:
+    name = describe(source)
+    return BadRow("truncated media", f"{name} is cut off or damaged before the end that its header states.", name)
+
+
 class FrameReader:
-    def __init__(self, source: str | bytes, container: Any) -> None:
+    def __init__(self, source: str | bytes, container: Any, may_skip: bool = True) -> None:
         """`container` is `source`, freshly opened. Opening costs as much as ten frames, so callers share theirs."""
         self._source = source
         self._stream = stream = container.streams.video[0]
         self._held: list[Any] = []
         packets, size = [], 0
-        for packet in _packets(container):
-            packets.append((packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt))
-            if (size := size + packet.size) <= _MOST_HELD_BYTES:
-                self._held.append(packet)
+        with contextlib.suppress(av.InvalidDataError):
+            for packet in _packets(container):
+                packets.append((packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt))
+                if (size := size + packet.size) <= _MOST_HELD_BYTES:
+                    self._held.append(packet)
         codec, time_base = stream.codec_context.name, float(stream.time_base)
         interval = 1 / float(stream.average_rate or stream.guessed_rate or 25)
         self._stamps = [pts for pts, _, _, _ in packets]  # in the order of decoding
@@ -46,7 +56,21 @@ class FrameReader:
         else:
             self.times = [number * interval for number in range(len(self._shown))]
         is_whole = self._keys[:1] == [0] and not any(is_hidden or is_corrupt for _, _, is_hidden, is_corrupt in packets)
-        self._can_skip = is_timed and is_whole and codec in _PLAIN_CODECS and self._stamps[0] == self._shown[0]
+        self._can_skip = (
+            may_skip and is_timed and is_whole and codec in _PLAIN_CODECS and self._stamps[0] == self._shown[0]
+        )
+
+    def read_all(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
+        """As `read`, but the last frame stands in for a short tail that is missing. Headers often overstate."""
+        wanted, frame, end = set(numbers), None, len(self.times) - 1
+        with contextlib.suppress(av.InvalidDataError):
+            for number, frame in self.read({min(number, end) for number in wanted}):
+                if number in wanted:
+                    wanted.remove(number)
+                    yield number, frame
+        if wanted and (frame is None or min(wanted) < end - _MISSING_FRAMES or max(wanted) > end + _MISSING_FRAMES):
+            raise cut_off(self._source)
+        yield from ((number, frame) for number in sorted(wanted))
 
     def read(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
         """Frames by their number in a full decode, in order. Numbers past the end are left out."""

@@ -4,11 +4,15 @@ import io
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+import numpy as np
+from PIL import Image, PngImagePlugin
 
 from vlm_data_plugin.media.faults import decoding
 from vlm_data_plugin.media.item import Decoding, Media, Shape
 from vlm_data_plugin.media.picture import Picture
+
+# Image generators and editors store whole projects in a PNG, and Pillow refuses more than 1 MiB of that.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 class SizeOnly(Image.Image):
@@ -44,6 +48,8 @@ def open_image(source: Any, how: Decoding | None = None) -> Image.Image:
         if how in ("exact", "fast") and image.mode == "RGB":
             return Picture(image, how == "fast", source, data if image.format == "JPEG" else None)
         image.load()
+        if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PNG"):
+            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # converting would clip it to white
         return image
 
 

@@ -30,6 +30,6 @@ class Media:
 
 
 def describe(source: Any) -> str:
-    if isinstance(source, str):
+    if isinstance(source := getattr(source, "label", source), str):
         return source if len(source) <= 300 else f"{source[:60]}..."
     return "an embedded file"

@@ -5,6 +5,7 @@ time. The host reads that like any other file, so its frame rates and timestamps
 model family without us knowing how they are derived.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
@@ -15,7 +16,7 @@ import numpy as np
 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media.faults import decoding
-from vlm_data_plugin.media.frames import FrameReader, open_clip
+from vlm_data_plugin.media.frames import FrameReader, cut_off, open_clip
 from vlm_data_plugin.media.item import Shape, describe
 
 _MISSING_TAIL_SECONDS = 1.0  # headers often overstate the length by a few frames
@@ -30,9 +31,15 @@ def probe_clip(source: str | bytes) -> Shape:
         if stream.duration and stream.time_base:
             seconds = float(stream.duration * stream.time_base)
         else:
-            seconds = (container.duration or 0) / av.time_base
+            seconds = _tagged_seconds(stream) or (container.duration or 0) / av.time_base
         frames = stream.frames or max(1, round(seconds * rate))
         return Shape(stream.codec_context.width, stream.codec_context.height, frames, max(seconds - 1 / rate, 0))
+
+
+def _tagged_seconds(stream: Any) -> float:
+    """Matroska keeps a stream's length in a tag. The container's covers the sound too, which may be longer."""
+    parts = re.fullmatch(r"(\d+):(\d+):([\d.]+)", stream.metadata.get("DURATION", ""))
+    return 3600 * int(parts[1]) + 60 * int(parts[2]) + float(parts[3]) if parts else 0
 
 
 def write_thinned_clip(out: BinaryIO, shape: Shape, source: str | bytes) -> None:
@@ -66,12 +73,21 @@ def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[Any], Iter
 def _sample(source: str | bytes, shape: Shape) -> Iterator[av.VideoFrame]:
     with decoding(source), open_clip(source) as container:
         reader = FrameReader(source, container)
-        times, missing = np.array(reader.times or [0.0]), shape.frames
+        _require_whole(source, reader, shape.seconds)
+        times = np.array(reader.times)
         repeats = Counter(int(abs(times - time).argmin()) for time in np.linspace(0, shape.seconds, shape.frames))
-        for number, frame in reader.read(repeats):
+        for number, frame in reader.read_all(repeats):
             picture = frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC")
-            picture.pts, missing = None, missing - repeats[number]
+            picture.pts = None
             yield from [picture] * repeats[number]
-        if missing or shape.seconds - times[-1] > _MISSING_TAIL_SECONDS:
-            name = describe(source)
-            raise BadRow("truncated media", f"{name} is cut off before its {shape.seconds:.1f} seconds are over.", name)
+
+
+def require_whole(source: str | bytes, shape: Shape) -> None:
+    """For readers that would make do with the part of a clip that is there."""
+    with decoding(source), open_clip(source) as container:
+        _require_whole(source, FrameReader(source, container), shape.seconds)
+
+
+def _require_whole(source: str | bytes, reader: FrameReader, seconds: float) -> None:
+    if not reader.times or seconds - reader.times[-1] > _MISSING_TAIL_SECONDS:
+        raise cut_off(source)

@@ -40,7 +40,7 @@ class Schedule:
         # Draws are counted across epochs, so an under-sampled source carries on through its unseen rows.
         lap, index = divmod(epoch * self.rows_per_epoch[source] + earlier, len(selection))
         if self.shuffle:
-            index = permute(index, len(selection), derive_key(self.seed, "rows", source, lap))
+            return RowId(source, selection.shuffled(index, derive_key(self.seed, "rows", source, lap)))
         return RowId(source, selection[index])
 
     def substitutes(self, epoch: int, position: int) -> Iterator[RowId]:

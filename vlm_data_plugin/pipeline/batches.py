@@ -2,12 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, OverlongRow, StreamError, UnusableRow
-from vlm_data_plugin.media.faults import UNREADABLE
 from vlm_data_plugin.order.schedule import RowId
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.encoder import Features, blaming_the_row
@@ -15,6 +14,7 @@ from vlm_data_plugin.pipeline.ledger import Note, Outcome
 from vlm_data_plugin.pipeline.sample import Sample
 from vlm_data_plugin.pipeline.tally import commonest, is_too_many
 from vlm_data_plugin.pool.worker import NO_STEP, DeadlyStep, Progress
+from vlm_data_plugin.storage.retries import UNREADABLE
 
 Collate = Callable[[list[Features]], Any]
 
@@ -26,6 +26,14 @@ _COLLATING = NO_STEP - 1
 class Order(NamedTuple):
     epoch: int
     positions: range  # those past the end of the epoch are padding, and wrap round
+    ahead: "Order | None" = None  # a later one, whose downloads can start now
+
+
+def looking_ahead(orders: Iterable[Order], workers: int) -> Iterator[Order]:
+    """Each order names one that lies beyond those that the other workers are on."""
+    now, later = itertools.tee(orders)
+    pairs = itertools.zip_longest(now, itertools.islice(later, 2 * workers + 4, None))
+    return (order._replace(ahead=ahead) for order, ahead in pairs)
 
 
 class Delivery(NamedTuple):
@@ -56,6 +64,8 @@ class BatchMaker:
     has_peers: bool = False  # other ranks must get the very same batch
 
     def __call__(self, order: Order, progress: Progress) -> Delivery:
+        if order.ahead:
+            self.dataset.prefetch(order.ahead.epoch, order.ahead.positions)
         with self.dataset.encoder.shortcuts():
             return self._make(order, progress)
 

@@ -1,12 +1,12 @@
 """A dataset of known length whose rows are encoded only when they are needed."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import StreamError, UnusableRow
-from vlm_data_plugin.media.faults import with_retries
 from vlm_data_plugin.order.permutation import derive_key
 from vlm_data_plugin.order.schedule import RowId, Schedule
 from vlm_data_plugin.order.shares import Strategy
@@ -14,6 +14,7 @@ from vlm_data_plugin.pipeline.encoder import Encoder, Features
 from vlm_data_plugin.pipeline.part import Part
 from vlm_data_plugin.pipeline.sample import Sample, SampleMaker, keeping_random_state
 from vlm_data_plugin.sources.base import Location
+from vlm_data_plugin.storage.retries import with_retries
 
 
 class LazyDataset:
@@ -56,6 +57,13 @@ class LazyDataset:
     def load(self, row: RowId, epoch: int, position: int, reserve: Callable[[int], None] = lambda size: None) -> Sample:
         read = partial(self.parts[row.source].row, row.row)
         return with_retries(partial(self._maker.make, read, derive_key(self.schedule.seed, epoch, position), reserve))
+
+    def prefetch(self, epoch: int, positions: range) -> None:
+        """Starts to download their media into the cache, where whichever worker gets them will find it."""
+        for position in positions if self._maker.has_downloaded else ():
+            row = self.schedule.row_at(epoch, position % len(self))
+            with contextlib.suppress(UnusableRow, OSError):
+                self._maker.start_downloads(self.parts[row.source].row(row.row))
 
     def locate(self, row: RowId) -> Location:
         return with_retries(partial(self.parts[row.source].source.locate, row.row))

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
 from vlm_data_plugin.fit.row import Row
-from vlm_data_plugin.media.faults import is_never_the_rows_fault, is_passing
+from vlm_data_plugin.media.faults import is_never_the_rows_fault
 from vlm_data_plugin.media.item import Decoding, Kind, Media
+from vlm_data_plugin.storage.retries import is_passing
 
 Features = dict[str, Any]  # one row as the host's collator takes it
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.order.sharding import Shard
-from vlm_data_plugin.pipeline.batches import Delivery, Order
+from vlm_data_plugin.pipeline.batches import Delivery, Order, looking_ahead
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.feed import Feed
 
@@ -61,7 +61,8 @@ class TrainLoader:
         """Batches are numbered through the whole run, so the feed does not drain between epochs."""
         delivery: Delivery | None = self.feed.take() if number == self._next_in_feed else None
         if delivery is None:
-            self.feed.start(map(self._order, range(number, number + max(self._batches_left(number), 1))))
+            numbers = range(number, number + max(self._batches_left(number), 1))
+            self.feed.start(looking_ahead(map(self._order, numbers), self.feed.guard.throttle.ceiling))
             delivery = self.feed.take()
         assert delivery
         self._next_in_feed = number + 1

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from vlm_data_plugin.errors import MissingMedia, StreamError, UnusableRow
 from vlm_data_plugin.fit.row import Row
-from vlm_data_plugin.media.faults import with_retries
+from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.order.selection import Selection
 from vlm_data_plugin.sources.base import Record, Source
+from vlm_data_plugin.storage.retries import with_retries
 
 _SPOT_CHECKS = 20
 _CONVINCING_MISSES = 5
@@ -17,20 +19,20 @@ _CONVINCING_MISSES = 5
 class Part:
     name: str
     source: Source
-    convert: Callable[[Record], Row]
+    convert: Callable[[Record, str], Row]  # given the folder that the record is in
     selection: Selection
 
     def row(self, number: int) -> Row:
-        return self.convert(self.source.read(number))
+        return self.convert(self.source.read(number), self.source.home(number))
 
     def require_media(self, remedy: str) -> None:
         """Looks for the files of a few rows, so that a wrong folder is reported before the model is loaded."""
-        rows = self.selection.distinct
+        rows = min(self.selection.distinct, self.selection.block if self.selection.blocks_at_once else 2**62)
         checked = [self.selection[index] for index in range(0, rows, rows // _SPOT_CHECKS + 1)]
         misses = []
         for number in checked:
             try:
-                if with_retries(lambda: self.row(number)).media:  # noqa: B023
+                if with_retries(partial(self._finds_media, number)):
                     return
             except MissingMedia as error:
                 misses.append(f"{self.source.locate(number)}: {error}")
@@ -40,6 +42,9 @@ class Part:
             raise StreamError(
                 f"{misses[0]}\nThe media of {self.name} is missing for all {len(misses)} rows that were tried. {remedy}"
             )
+
+    def _finds_media(self, number: int) -> bool:
+        return bool([fetched(media.source) for media in self.row(number).media[:1]])
 
 
 def hold_out(parts: Sequence[Part], counts: Sequence[int]) -> tuple[list[Part], list[Part]]:

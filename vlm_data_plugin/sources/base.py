@@ -1,7 +1,7 @@
 """What the pipeline needs from any store of records."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Record = dict[str, Any]
 
@@ -18,6 +18,13 @@ class Location:
         return f"{self.source} row {self.row}" + (f" (line {self.line})" if self.line else "")
 
 
+class Blocks(NamedTuple):
+    """For a source that is cheap to read only by runs of `rows`, and only `at_once` of those at a time."""
+
+    rows: int
+    at_once: int
+
+
 class Source(Protocol):
     @property
     def fingerprint(self) -> str:
@@ -29,3 +36,6 @@ class Source(Protocol):
         """Raises BadRow for a broken record."""
 
     def locate(self, row: int) -> Location: ...
+
+    def home(self, row: int) -> str:
+        """The folder or archive that holds the record, where its media may be too."""

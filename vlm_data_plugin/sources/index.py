@@ -1,41 +1,29 @@
-"""The cached byte-offset index of one JSON file.
+"""The byte-offset index of one JSON file.
 
 It is read with `pread`, never mapped: a mapped file that shrinks, or whose mount falters, raises SIGBUS.
-Its name holds the format version and the data file's size and times, so a stale index is never opened.
 """
 
 import codecs
-import contextlib
+import json
 import os
 import struct
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 from tqdm import tqdm
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.sources.scan import WHITESPACE, ArrayScanner, BrokenStructure, LineScanner, Scanner
+from vlm_data_plugin.sources.scan import WHITESPACE, ArrayScanner, BrokenStructure, LineScanner, ObjectScanner, Scanner
+from vlm_data_plugin.sources.text import EncodingCheck
 
-_VERSION = 1
-_HEADER = struct.Struct("<Q?16s")  # boundaries, whether the file is an array, digest of its content
-_CHUNK_BYTES = 2**20
-_KEEP_STALE_SECONDS = 24 * 3600  # another node may be using the same path for its own copy
+SUFFIX = ".v1.index"
 
-
-class Stamp(NamedTuple):
-    size: int
-    modified: int
-    changed: int
-
-    @classmethod
-    def of(cls, file: Path | int) -> "Stamp":
-        status = os.stat(file)
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+_HEADER = struct.Struct("<QB?16s")  # boundaries, bytes in a number, whether the file is an array, its digest
+_CHUNK_BYTES = 2**18
+_HEAD_BYTES = 2**20
 
 
 class Span(NamedTuple):
@@ -47,96 +35,72 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class Index:
     path: Path
-    stamp: Stamp
     rows: int
+    width: int
     is_array: bool
     digest: str
 
+    @classmethod
+    def load(cls, path: Path) -> "Index | None":
+        """None if it is damaged or gone."""
+        try:
+            with path.open("rb") as file:
+                boundaries, width, is_array, digest = _HEADER.unpack(file.read(_HEADER.size))
+                is_whole = boundaries and os.fstat(file.fileno()).st_size == _HEADER.size + 2 * boundaries * width
+        except (FileNotFoundError, struct.error):
+            return None
+        return cls(path, boundaries - 1, width, is_array, digest.hex()) if is_whole else None
+
     def span(self, row: int) -> Span:
-        entry = _entry_type(self.stamp)
         with self.path.open("rb", buffering=0) as file:
-            entries = os.pread(file.fileno(), 4 * entry.itemsize, _HEADER.size + 2 * row * entry.itemsize)
-        start, line, stop, _ = np.frombuffer(entries, entry).tolist()
+            entries = os.pread(file.fileno(), 4 * self.width, _HEADER.size + 2 * row * self.width)
+        start, line, stop, _ = np.frombuffer(entries, f"<u{self.width}").tolist()
         return Span(start, stop - self.is_array, line)
 
 
-def open_index(data: Path, cache: Path) -> Index:
-    """Builds the index if need be. Ranks that share the cache wait on a lock, and one of them builds."""
-    stamp = Stamp.of(data)
-    family = xxhash.xxh3_64_hexdigest(os.fsencode(data.resolve()))
-    path = cache / f"{family}-{xxhash.xxh3_64_hexdigest(str(tuple(stamp)).encode())}.v{_VERSION}.index"
-    if index := _load(path, stamp):
-        return index
-    cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / f"{family}.lock"):
-        if not _load(path, stamp):
-            _build(data, stamp, path)
-            for other in cache.glob(f"{family}-*"):
-                with contextlib.suppress(OSError):
-                    if other != path and time.time() - other.stat().st_mtime > _KEEP_STALE_SECONDS:
-                        other.unlink()
-    if not (index := _load(path, stamp)):
-        raise StreamError(f"The index of {data} vanished from {cache}. Set cache_dir to a folder that keeps files.")
-    return index
-
-
-def _entry_type(stamp: Stamp) -> "np.dtype[np.unsignedinteger]":
-    return np.dtype("<u4" if stamp.size < 2**32 - 1 else "<u8")
-
-
-def _load(path: Path, stamp: Stamp) -> Index | None:
-    try:
-        with path.open("rb") as file:
-            boundaries, is_array, digest = _HEADER.unpack(file.read(_HEADER.size))
-            size = os.fstat(file.fileno()).st_size
-    except (FileNotFoundError, struct.error):
-        return None
-    if not boundaries or size != _HEADER.size + 2 * boundaries * _entry_type(stamp).itemsize:
-        return None
-    return Index(path, stamp, boundaries - 1, is_array, digest.hex())
-
-
-def _build(data: Path, stamp: Stamp, path: Path) -> None:
-    draft = path.with_suffix(f".{os.urandom(4).hex()}.part")
-    try:
-        with data.open("rb") as source, draft.open("w+b") as out:
-            _write(source, out, stamp, data)
-        if Stamp.of(data) != stamp:
-            raise StreamError(f"{data} changed while it was being indexed. Start again once it is fully written.")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _write(source: BinaryIO, out: BinaryIO, stamp: Stamp, data: Path) -> None:
-    is_array = first_line(source).startswith(b"[")
-    scanner: Scanner = ArrayScanner() if is_array else LineScanner()
-    entry, digest, offset, boundaries = _entry_type(stamp), xxhash.xxh3_128(), source.tell(), 0
+def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
+    size, scanner = os.fstat(source.fileno()).st_size, _scanner_for(source)
+    is_array, width = type(scanner) is ArrayScanner, 4 if size < 2**32 - 1 else 8
+    digest, encoding, offset = xxhash.xxh3_128(), EncodingCheck(), source.tell()
     out.seek(_HEADER.size)
     try:
-        with tqdm(desc=f"Indexing {data.name}", total=stamp.size, unit="B", unit_scale=True, delay=0.5) as progress:
+        with tqdm(desc=f"Indexing {os.path.basename(name)}", total=size, unit="B", unit_scale=True, delay=0.5) as bar:
             while chunk := source.read(_CHUNK_BYTES):
                 digest.update(chunk)
-                boundaries += out.write(scanner.feed(chunk, offset).astype(entry).tobytes()) // (2 * entry.itemsize)
+                encoding.feed(chunk)
+                out.write(scanner.feed(chunk, offset).astype(f"<u{width}").tobytes())
                 offset += len(chunk)
-                progress.update(len(chunk))
-        boundaries += out.write(scanner.finish(offset).astype(entry).tobytes()) // (2 * entry.itemsize)
+                bar.update(len(chunk))
+        out.write(scanner.finish(offset).astype(f"<u{width}").tobytes())
     except BrokenStructure as error:
-        raise StreamError(f"{data} is not a whole JSON array: {error}. Repair it there, or export it again.") from None
+        encoding.finish(name, 0, is_array)  # in GBK, half of a character can be a bracket or a backslash
+        what = "a whole JSON array" if is_array else "a series of JSON objects"
+        raise StreamError(f"{name} is not {what}: {error}. Repair it there, or export it again.") from None
+    boundaries = (out.tell() - _HEADER.size) // (2 * width)
+    encoding.finish(name, boundaries - 1, is_array=False)
     if is_array:
         # `[]` and a trailing comma both leave a last record with nothing in it.
-        out.seek(-4 * entry.itemsize, os.SEEK_END)
-        start, _, stop, _ = np.frombuffer(out.read(), entry).tolist()
-        if not os.pread(source.fileno(), min(stop - 1 - start, _CHUNK_BYTES), start).strip(WHITESPACE):
+        out.seek(-4 * width, os.SEEK_END)
+        start, _, stop, _ = np.frombuffer(out.read(), f"<u{width}").tolist()
+        if not os.pread(source.fileno(), min(stop - 1 - start, _HEAD_BYTES), start).strip(WHITESPACE):
             boundaries -= 1
-            out.truncate(_HEADER.size + 2 * boundaries * entry.itemsize)
+            out.truncate(_HEADER.size + 2 * boundaries * width)
     out.seek(0)
-    out.write(_HEADER.pack(boundaries, is_array, digest.digest()))
+    out.write(_HEADER.pack(boundaries, width, is_array, digest.digest()))
 
 
-def first_line(source: BinaryIO) -> bytes:
-    """The start of the first line that is not blank. Leaves the file just past any byte order mark."""
-    head = source.read(_CHUNK_BYTES)
+def _scanner_for(source: BinaryIO) -> Scanner:
+    """By content, since files are often misnamed. Leaves the file just past any byte order mark."""
+    head = source.read(_HEAD_BYTES)
     text = head.removeprefix(codecs.BOM_UTF8)
     source.seek(len(head) - len(text))
-    return text.lstrip(WHITESPACE).partition(b"\n")[0].rstrip(WHITESPACE)
+    text = text.lstrip(WHITESPACE)
+    if text.startswith(b"["):
+        return ArrayScanner()
+    try:
+        decoded = text.decode(errors="replace")
+        _, end = json.JSONDecoder().raw_decode(decoded)
+        is_one_line = "\n" not in decoded[:end] and not decoded[end:].lstrip(" \t").startswith("{")
+    except (ValueError, RecursionError):
+        is_one_line = text.partition(b"\n")[0].rstrip(WHITESPACE) != b"{"
+    return LineScanner() if is_one_line else ObjectScanner()

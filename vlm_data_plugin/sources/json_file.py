@@ -1,84 +1,105 @@
-"""A JSONL or JSON-array file, read in place.
+"""A JSONL or JSON-array file, read in place. One that is compressed, remote or in UTF-16 gets a plain copy.
 
 Files are opened for each read. That is safe across forks, and a folder of any size holds no descriptors.
 """
 
 import json
+import math
 import os
+from functools import partial
 from pathlib import Path
 
 from vlm_data_plugin.errors import BadRow, StreamError
+from vlm_data_plugin.log import format_bytes
 from vlm_data_plugin.sources.base import Location, Record
-from vlm_data_plugin.sources.index import Span, Stamp, first_line, open_index
+from vlm_data_plugin.sources.index import SUFFIX, Index, Span, write_index
 from vlm_data_plugin.sources.scan import WHITESPACE
+from vlm_data_plugin.sources.text import advice_on, is_plain, write_plain
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.place import Place
+from vlm_data_plugin.storage.remote import download, is_url
+from vlm_data_plugin.storage.retries import with_retries
 
+MOST_RECORD_BYTES = 256 * 2**20
 
-def is_json_rows(path: Path) -> bool:
-    """Whether this is JSONL or a JSON array. Objects that span lines outside an array are neither."""
-    if path.suffix.lower() not in (".json", ".jsonl") or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return first_line(file) != b"{"
+_LEADING_BYTES = 2**12  # searched for the line that a record starts on
 
 
 class JsonFile:
-    def __init__(self, path: Path, cache: Path) -> None:
-        self._path = path.absolute()
+    def __init__(self, place: Place, cache: Cache) -> None:
+        self._place = place
         self._cache = cache
-        self._index = open_index(self._path, cache)
-
-    @property
-    def fingerprint(self) -> str:
-        return self._index.digest
+        self._data, self._index = self._open(place)
+        self.fingerprint = self._index.digest
 
     def __len__(self) -> int:
         return self._index.rows
 
     def read(self, row: int) -> Record:
-        text, _ = self._fetch(row)
-        try:
-            record = json.loads(text.decode())
-        except UnicodeDecodeError as error:
-            raise BadRow("malformed record", f"byte {error.start} of the record is not UTF-8.") from None
-        except (ValueError, RecursionError) as error:
-            raise BadRow("malformed record", f"the record is not valid JSON ({error}).") from None
-        if not isinstance(record, dict):
-            raise BadRow("malformed record", f"the record is {json.dumps(record)[:40]}, not a JSON object.")
-        return record
+        text, span = self._fetch(row, MOST_RECORD_BYTES)
+        if span.stop - span.start > MOST_RECORD_BYTES:
+            raise BadRow("too large", f"the record is over the limit of {format_bytes(MOST_RECORD_BYTES)}.")
+        return parse_record(text)
 
     def locate(self, row: int) -> Location:
-        text, span = self._fetch(row)
+        text, span = self._fetch(row, _LEADING_BYTES)
         indent = len(text) - len(text.lstrip(WHITESPACE))
-        return Location(str(self._path), row, span.line + text.count(b"\n", 0, indent))
+        return Location(self._place.name, row, span.line + text.count(b"\n", 0, indent))
 
-    def _fetch(self, row: int) -> tuple[bytes, Span]:
+    def home(self, row: int) -> str:
+        return os.path.dirname(self._place.name)
+
+    def _fetch(self, row: int, most_bytes: int) -> tuple[bytes, Span]:
         if not 0 <= row < len(self):
-            raise IndexError(f"{self._path} has no row {row}")
+            raise IndexError(f"{self._place.name} has no row {row}")
         for _ in range(3):
             try:
                 span = self._index.span(row)
-                with self._path.open("rb", buffering=0) as file:
-                    text = os.pread(file.fileno(), span.stop - span.start, span.start)
-                    if Stamp.of(file.fileno()) == self._index.stamp:
-                        return text, span
+                size = span.stop - span.start
+                with self._data.open("rb", buffering=0) as file:
+                    text = os.pread(file.fileno(), size if size <= most_bytes else _LEADING_BYTES, span.start)
+                if self._place.now() == self._place:
+                    return text, span
             except FileNotFoundError:
                 pass
-            self._reopen()
-        raise self._changed("keeps changing")
+            # A deleted cache or a mere `touch` does no harm.
+            data, index = self._open(place := self._place.now())
+            if index.digest != self.fingerprint:
+                raise place.changed("was rewritten")
+            self._place, self._data, self._index = place, data, index
+        raise self._place.changed("keeps changing")
 
-    def _reopen(self) -> None:
-        """Carries on after a deleted cache or a mere `touch`, and stops if the content differs."""
-        if not self._path.exists():
-            raise self._changed("was removed")
-        if (size := self._path.stat().st_size) != self._index.stamp.size:
-            raise self._changed(f"went from {self._index.stamp.size:,} to {size:,} bytes")
-        index = open_index(self._path, self._cache)
-        if index.digest != self._index.digest:
-            raise self._changed("was rewritten")
-        self._index = index
+    def _open(self, place: Place) -> tuple[Path, Index]:
+        derived, data = partial(self._cache.derived, place.name, place.version), Path(place.address)
+        if is_url(place.address):
+            data = derived(".download", lambda out: with_retries(partial(download, place.address, out, math.inf)))
+        with data.open("rb") as file:
+            if not is_plain(file):
+                data = derived(".utf8", partial(write_plain, data, name=place.name))
 
-    def _changed(self, how: str) -> StreamError:
-        return StreamError(
-            f"{self._path} {how} during the run, so its rows can no longer be trusted. "
-            "Put the original back and resume, or start a new run on the new file."
-        )
+        def build(path: Path) -> None:
+            with data.open("rb") as source, path.open("w+b") as out:
+                write_index(source, out, place.name)
+            if not is_url(place.address) and Place.at(place.address) != place:
+                raise StreamError(f"{place.name} changed while it was being indexed. Start again once it is written.")
+
+        for _ in range(2):
+            if index := Index.load(path := derived(SUFFIX, build)):
+                return data, index
+            path.unlink(missing_ok=True)
+        raise StreamError(f"The index of {place.name} keeps vanishing. Set cache_dir to a folder that keeps files.")
+
+
+def parse_record(text: bytes) -> Record:
+    try:
+        # Files that were joined end to end have byte order marks in the middle.
+        record = json.loads(text.decode().strip("\ufeff\x1a \t\r\n,"))
+    except UnicodeDecodeError as error:
+        raise BadRow("malformed record", f"byte {error.start} of the record is not UTF-8. {advice_on(text)}") from None
+    except RecursionError:
+        raise BadRow("too large", "the record is nested too deeply.") from None
+    except ValueError as error:
+        raise BadRow("malformed record", f"the record is not valid JSON ({error}).") from None
+    if not isinstance(record, dict):
+        raise BadRow("malformed record", f"the record is a {type(record).__name__}, not a JSON object.")
+    return record

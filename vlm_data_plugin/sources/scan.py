@@ -54,6 +54,8 @@ class LineScanner:
 class ArrayScanner:
     """One record after the opening bracket and after each top-level comma. It ends with its separator."""
 
+    _END_DEPTH = 0
+
     def __init__(self) -> None:
         self._line = 1
         self._depth = 0
@@ -72,15 +74,15 @@ class ArrayScanner:
         marks = marks[~self._inside_strings(marks, quotes)]
         steps = (folded[marks] == _OPEN).astype(np.int64) - (folded[marks] == _CLOSE)
         depths = self._depth + np.cumsum(steps)
-        separators = marks[((depths == 1) & (steps >= 0)) | (depths == 0)]
+        boundaries = self._boundaries(marks, steps, depths)
 
         newlines = np.flatnonzero(data == _NEWLINE)
         if (broken := self._inside_strings(newlines, quotes)).any():
             raise BrokenStructure(f"a string is not closed on line {self._line + broken.argmax()}")
-        if len(ends := marks[depths == 0]):
+        if len(ends := marks[depths == self._END_DEPTH]):
             self._closed = True
             self._refuse_more(chunk[ends[0] + 1 :], self._line + int(np.searchsorted(newlines, ends[0])))
-        found = np.column_stack([separators + offset + 1, np.searchsorted(newlines, separators) + self._line])
+        found = np.column_stack([boundaries + offset, np.searchsorted(newlines, boundaries) + self._line])
         self._line += len(newlines)
         self._depth += int(steps.sum())
         self._in_string ^= len(quotes) % 2 == 1
@@ -90,6 +92,9 @@ class ArrayScanner:
         if not self._closed:
             raise BrokenStructure(f"the file ends on line {self._line} before the array is closed")
         return np.empty((0, 2), np.int64)
+
+    def _boundaries(self, marks: Integers, steps: Integers, depths: Integers) -> Integers:
+        return np.asarray(marks[((depths == 1) & (steps >= 0)) | (depths == 0)] + 1)
 
     def _unescaped_quotes(self, data: NDArray[np.uint8]) -> Integers:
         backslashes = np.flatnonzero(data == _BACKSLASH)
@@ -111,4 +116,18 @@ class ArrayScanner:
     @staticmethod
     def _refuse_more(rest: bytes, line: int) -> None:
         if rest.strip(WHITESPACE):
-            raise BrokenStructure(f"more text follows the end of the array on line {line}")
+            raise BrokenStructure(f"more text follows the last bracket on line {line}")
+
+
+class ObjectScanner(ArrayScanner):
+    """Objects one after another, each over any number of lines, as `jq` writes them."""
+
+    _END_DEPTH = -1
+
+    def finish(self, size: int) -> Integers:
+        if self._depth:
+            raise BrokenStructure(f"its brackets do not match by line {self._line}")
+        return np.array([[size, self._line]])
+
+    def _boundaries(self, marks: Integers, steps: Integers, depths: Integers) -> Integers:
+        return np.asarray(marks[(depths == 1) & (steps > 0)])

@@ -1,5 +1,6 @@
 """A table that the host loaded (hub, parquet, CSV, a registered dataset), read a row at a time."""
 
+import os
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +40,9 @@ class Table:
 
     def locate(self, row: int) -> Location:
         return Location(self._name, row)
+
+    def home(self, row: int) -> str:
+        return os.path.dirname(self._name) if os.path.isfile(self._name) else self._name * os.path.isdir(self._name)
 
 
 def _leave_undecoded(feature: Any) -> None:

@@ -8,7 +8,7 @@ from accelerate.utils import recursively_apply
 
 from vlm_data_plugin.hosts.hf.ranks import Ranks
 from vlm_data_plugin.order.sharding import Shard
-from vlm_data_plugin.pipeline.batches import Delivery, Order
+from vlm_data_plugin.pipeline.batches import Delivery, Order, looking_ahead
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.feed import Feed
 from vlm_data_plugin.pipeline.ledger import Outcome
@@ -38,7 +38,8 @@ class EvalLoader:
     def __iter__(self) -> Iterator[Any]:
         rows, state = len(self.dataset), self._trainer.accelerator.gradient_state
         self._trainer.gather_function = self._gather  # the Trainer puts its own back after each loop
-        self.feed.start(Order(0, self._shard.evaluation_positions(batch, rows)) for batch in range(len(self)))
+        orders = (Order(0, self._shard.evaluation_positions(batch, rows)) for batch in range(len(self)))
+        self.feed.start(looking_ahead(orders, self.feed.guard.throttle.ceiling))
         state._add_dataloader(self)
         try:
             for number, delivery in enumerate(iter(self.feed.take, None), start=1):

@@ -24,7 +24,17 @@ def normalising_late(*processors: Any) -> Iterator[None]:
         for kind in {type(processor) for processor in processors}:
             if kind.__name__.removesuffix("Fast") in _KNOWN and hasattr(kind, "rescale_and_normalize"):
                 changes.enter_context(replaced(kind, "_preprocess", _preprocess))
+                changes.enter_context(replaced(torch, "cat", _join))
+                changes.enter_context(replaced(torch, "concat", _join))
         yield
+
+
+def _join(stock: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """Template and collator each join a row's pixels, which copies them even when there is only one piece."""
+    is_lone = isinstance(tensors, list | tuple) and len(tensors) == 1 and "out" not in kwargs
+    if is_lone and tensors[0].numel() > _VALUES_AT_ONCE and tensors[0].is_contiguous():
+        return tensors[0]
+    return stock(tensors, *args, **kwargs)
 
 
 def _preprocess(stock: Callable[..., Any], processor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,8 +73,6 @@ class _CheapCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return args[0][0][None] if is_first and len(args[0]) == 1 else torch.from_numpy(_stack(args[0]))
         if function is torch.Tensor.reshape and _is_bytes(args[0]) and not args[0].is_contiguous():
             args = torch.from_numpy(_stack(args[:1])[0]), *args[1:]
-        if function is torch.cat and len(args[0]) == 1 and _is_bytes(args[0][0]) and args[0][0].is_contiguous():
-            return args[0][0]
         return function(*args, **kwargs or {})
 
 

@@ -5,6 +5,7 @@ cheapest one that agrees is used.
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any, Literal
@@ -35,8 +36,15 @@ class _Counts:
     processor: Any
     inputs_for_sizes: Callable[[tuple[Size, ...]], Any]
 
-    def process_messages(self, *args: Any, **kwargs: Any) -> Any:
-        messages = super().process_messages(*args, **kwargs)  # type: ignore[misc]
+    def process_messages(self, messages: Any, images: Any, videos: Any, audios: Any, processor: Any) -> Any:
+        stock = super().process_messages  # type: ignore[misc]
+        if videos and any(kind.__name__ == "Qwen3VLPlugin" for kind in type(self).__mro__):
+            # It gives every clip the first one's frame count, and timestamps by message. So each goes in alone.
+            alone = [{"role": "user", "content": PLACEHOLDERS["video"]}]
+            spans = iter([stock(alone, [], [video], [], processor)[0]["content"] for video in videos])
+            fill = partial(re.sub, re.escape(PLACEHOLDERS["video"]), lambda match: next(spans))
+            messages, videos = [{**message, "content": fill(message["content"])} for message in messages], []
+        messages = stock(messages, images, videos, audios, processor)
         return [{**message, "content": reveal(message["content"])} for message in messages]
 
     def _regularize_images(self, images: list[Any], **settings: Any) -> Any:

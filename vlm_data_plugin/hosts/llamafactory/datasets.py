@@ -2,8 +2,10 @@
 
 import copy
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from vlm_data_plugin.hosts.llamafactory.arguments import Request
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.rows import RowReader
 from vlm_data_plugin.hosts.seams import assigned
+from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.media.item import KINDS
 from vlm_data_plugin.order.permutation import derive_key
 from vlm_data_plugin.order.selection import Selection
@@ -22,8 +25,10 @@ from vlm_data_plugin.order.shares import Strategy, apportion
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.part import Part, hold_out
 from vlm_data_plugin.sources.base import Source
-from vlm_data_plugin.sources.folder import JsonFiles, json_files_in
+from vlm_data_plugin.sources.files import Files, files_at
 from vlm_data_plugin.sources.table import Table
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.remote import is_url
 
 _STRATEGIES: dict[str, Strategy] = {
     "concat": "concat",
@@ -71,6 +76,10 @@ class Datasets:
                 datasets["eval_dataset"] = LazyDataset(validation, encoder, config, seed=seed)
         return datasets
 
+    @cached_property
+    def _cache(self) -> Cache:
+        return Cache(self.request.config.cache_dir, self.request.config.cache_bytes)
+
     @property
     def _is_split(self) -> bool:
         return bool(self.data_args.val_size > 1e-6)
@@ -91,26 +100,30 @@ class Datasets:
         source = self._source(name, attributes)
         is_multimodal = any(getattr(self.template.mm_plugin, f"{kind}_token") for kind in KINDS)
         part = Part(
-            name, source, RowReader(attributes, self.data_args, is_multimodal), self._selection(len(source), attributes)
+            name,
+            source,
+            RowReader(attributes, self.data_args, Finder(self._cache), is_multimodal),
+            self._selection(source, attributes),
         )
         if self.request.config.max_bad_fraction < 1:
             part.require_media("Set media_dir to the folder that the paths start from.")
         return part
 
-    def _selection(self, rows: int, attributes: Any) -> Selection:
+    def _selection(self, source: Source, attributes: Any) -> Selection:
+        rows, blocks = len(source), getattr(source, "blocks", None)
         key = derive_key(self.training_args.seed, "selection")
         most = math.inf if self.data_args.max_samples is None else self.data_args.max_samples
         if attributes.num_samples is not None:
-            return Selection.of(rows, key).sample(int(min(attributes.num_samples, most)))
-        return Selection.of(int(min(rows, most)), key if self._is_split and self.request.shuffle else None)
+            return Selection.of(rows, key, blocks).sample(int(min(attributes.num_samples, most)))
+        return Selection.of(int(min(rows, most)), key if self._is_split and self.request.shuffle else None, blocks)
 
     def _source(self, name: str, attributes: Any) -> Source:
         origin = attributes.dataset_name
-        if attributes.load_from == "file":
-            path = Path(self.data_args.dataset_dir, origin).absolute()
-            if attributes.split == "train" and (files := json_files_in(path)):
-                return JsonFiles(files, self.request.config.cache_dir)
-            origin = str(path)
+        if attributes.load_from == "file" or (attributes.load_from == "cloud_file" and is_url(origin)):
+            folder = self.data_args.dataset_dir
+            origin = origin if is_url(origin) else os.path.abspath(os.path.join(folder, origin))
+            if files := files_at(origin):
+                return Files(files, self._cache)
         elif self.request.streaming and attributes.load_from.endswith("_hub") and not Path(origin).exists():
             refusals.refuse_download(name)
         attributes, data_args = copy.copy(attributes), copy.copy(self.data_args)

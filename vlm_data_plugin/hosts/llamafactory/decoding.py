@@ -6,7 +6,6 @@ plugin's own code opens it ahead of time, and a subclass lets what is already pr
 
 import copy
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -47,8 +46,7 @@ class _DecodesOnce:
             return stock(videos, **settings)
         for clip in videos:
             if not clip.frames:
-                may_skim = clip.how in ("exact", "fast")
-                with decoding(clip), skimming(self, clip, clip.how == "fast") if may_skim else nullcontext():
+                with decoding(clip.path), skimming(self, clip.path, clip.how):
                     clip.frames = stock([clip], **settings)
         return {key: [copy.copy(value) for clip in videos for value in clip.frames[key]] for key in videos[0].frames}
 

@@ -1,8 +1,9 @@
 """From a record to a row through LLaMA-Factory's converter, and from a row to its processor's columns."""
 
 import copy
-import os
+import json
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from llamafactory.data.converter import get_dataset_converter
@@ -11,8 +12,8 @@ from llamafactory.extras.constants import AUDIO_PLACEHOLDER, IMAGE_PLACEHOLDER, 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.fit.placeholders import match_placeholders, reveal
 from vlm_data_plugin.fit.row import Row
-from vlm_data_plugin.hosts.records import read_media
-from vlm_data_plugin.media.faults import find_file
+from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
+from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.media.item import KINDS, Kind
 from vlm_data_plugin.pipeline.encoder import blaming_the_row
 from vlm_data_plugin.sources.base import Record
@@ -21,37 +22,66 @@ PLACEHOLDERS: dict[Kind, str] = {"image": IMAGE_PLACEHOLDER, "video": VIDEO_PLAC
 
 
 class RowReader:
-    def __init__(self, attributes: Any, data_args: Any, is_multimodal: bool) -> None:
-        self._is_multimodal = is_multimodal
+    def __init__(self, attributes: Any, data_args: Any, finder: Finder, is_multimodal: bool) -> None:
         self._attributes = attributes
-        self._media_dir = data_args.media_dir if attributes.load_from in ("file", "script") else ""
+        self._finder = finder
+        self._is_multimodal = is_multimodal
+        self._roots = [data_args.media_dir, ""] if attributes.load_from in ("file", "script") else [""]
         self._converter = get_dataset_converter(attributes.formatting, copy.copy(attributes), data_args)
         self._converter._find_medias = lambda column: column  # we look for the files, to say where we looked
 
-    def __call__(self, record: Record) -> Row:
-        attributes = self._attributes
-        needed = [attributes.prompt, attributes.query] if attributes.formatting == "alpaca" else [attributes.messages]
-        if all(record.get(column) is None for column in needed):
-            raise BadRow("malformed record", f"it has no {needed[0]!r}, only {', '.join(map(repr, record))}.")
-        with blaming_the_row("malformed record"):
-            example = self._converter(defaultdict(lambda: None, record))  # as in a table, an absent column is None
-        if not example["_prompt"]:
-            roles = [message.get(attributes.role_tag) for message in record.get(attributes.messages) or []]
-            turns = f"{attributes.user_tag!r} and {attributes.assistant_tag!r}"
-            raise BadRow(
-                "wrong roles", f"its roles are {roles!r:.200}, but {turns} must take turns and end in an answer."
-            )
+    def __call__(self, record: Record, home: str = "") -> Row:
+        inline: Columns = {}
+        example = self._convert(self._tidied(record, inline))
         system = [{"role": "system", "content": example["_system"]}] if example["_system"] else []
         messages = (*system, *example["_prompt"], *example["_response"])
         if not all(isinstance(message["content"], str) for message in messages):
             raise BadRow("malformed record", "the content of a message is not text.")
-        media = [read_media(kind, example[f"_{kind}s"], PLACEHOLDERS[kind], self._locate) for kind in KINDS]
-        row = Row(messages, tuple(item for items in media for item in items), fields={"tools": example["_tools"]})
+        locate = partial(self._finder.find, roots=[*self._roots, home])
+        media = [
+            item
+            for kind in KINDS
+            for item in read_media(kind, example[f"_{kind}s"], inline, PLACEHOLDERS[kind], locate)
+        ]
+        tools = example["_tools"] or ""
+        row = Row(
+            messages,
+            tuple(media),
+            fields={"tools": tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)},
+        )
         # No placeholder is filled in a system prompt, and none at all for a text model.
-        return match_placeholders(row, PLACEHOLDERS, never_in="system") if self._is_multimodal or row.media else row
+        return match_placeholders(row, PLACEHOLDERS, never_in="system") if self._is_multimodal or media else row
 
-    def _locate(self, path: str) -> str:
-        return find_file([os.path.join(self._media_dir, path), path])
+    def _tidied(self, record: Record, inline: Columns) -> Record:
+        attributes, record = self._attributes, without_gaps(record)
+        texts = attributes.prompt, attributes.query, attributes.response, attributes.system
+        record |= {column: as_text(record[column]) for column in texts if column in record}
+        if attributes.formatting == "alpaca":
+            if attributes.prompt not in record and attributes.query not in record:
+                raise BadRow("malformed record", f"it has no {attributes.prompt!r}, only {list(record)!r:.200}.")
+            return record
+        messages, content = record.get(attributes.messages), attributes.content_tag
+        if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+            raise BadRow(
+                "malformed record",
+                f"it has no list of messages in {attributes.messages!r}. Its fields are {list(record)!r:.200}.",
+            )
+        flat = [
+            {**message, content: flatten_content(message.get(content), PLACEHOLDERS, inline)} for message in messages
+        ]
+        return record | {attributes.messages: flat}
+
+    def _convert(self, record: Record) -> dict[str, Any]:
+        attributes = self._attributes
+        with blaming_the_row("malformed record"):
+            example: dict[str, Any] = self._converter(defaultdict(lambda: None, record))  # None, as in a table
+        if not example["_prompt"]:
+            roles = [message.get(attributes.role_tag) for message in record[attributes.messages]]
+            turns = f"{attributes.user_tag!r} and {attributes.assistant_tag!r}"
+            raise BadRow(
+                "wrong roles", f"its roles are {roles!r:.200}, but {turns} must take turns and end in an answer."
+            )
+        return example
 
 
 def to_columns(row: Row, media: dict[Kind, list[Any]]) -> dict[str, list[Any]]:

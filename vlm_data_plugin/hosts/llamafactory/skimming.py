@@ -1,7 +1,12 @@
-"""Makes the plugin's video loop, which decodes every frame, decode only what its chosen frames need."""
+"""Feeds the plugin's video loop.
+
+That loop decodes every frame, and takes only the first ones of a clip whose header has no frame count.
+Here it gets a true count, and only the frames that it chose.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,11 +15,12 @@ from llamafactory.data import mm_plugin
 
 from vlm_data_plugin.hosts.seams import assigned, replaced
 from vlm_data_plugin.media.frames import FrameReader, open_clip
+from vlm_data_plugin.media.item import Decoding
 from vlm_data_plugin.media.picture import Picture
 
 
 @contextmanager
-def skimming(plugin: Any, path: str, fast: bool) -> Iterator[None]:
+def skimming(plugin: Any, path: str, how: Decoding | None) -> Iterator[None]:
     chosen: list[int] = []
 
     def choose(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -24,18 +30,25 @@ def skimming(plugin: Any, path: str, fast: bool) -> Iterator[None]:
 
     def decode(stream: Any) -> Iterator[Any]:
         """The loop counts frames, and looks only at those that it chose."""
-        if not chosen:
-            yield from container.decode(stream)
         given = 0
-        for number, frame in FrameReader(path, container).read(chosen):
-            yield from [*[None] * (number - given), SimpleNamespace(to_image=partial(_to_image, frame, fast))]
+        for number, frame in reader.read_all(chosen or range(len(reader.times))):
+            yield from [*[None] * (number - given), SimpleNamespace(to_image=partial(_to_image, frame, how == "fast"))]
             given = number + 1
 
     with open_clip(path) as container:
-        opened = SimpleNamespace(streams=container.streams, seek=lambda offset: None, decode=decode)
+        reader = FrameReader(path, container, may_skip=how in ("exact", "fast"))
+        opened = SimpleNamespace(streams=[_measured(container.streams.video[0], reader)], seek=int, decode=decode)
         stand_in = SimpleNamespace(open=lambda *args, **kwargs: opened)
         with assigned(mm_plugin, "av", stand_in), replaced(plugin, "_get_video_sample_indices", choose):
             yield
+
+
+def _measured(stream: Any, reader: FrameReader) -> Any:
+    if stream.frames and stream.duration:
+        return stream
+    frames, rate = len(reader.times), stream.average_rate or stream.guessed_rate or 25
+    seconds = Fraction(round((reader.times[-1] * rate + 1) if frames else 0)) / rate
+    return SimpleNamespace(type="video", frames=frames, average_rate=rate, duration=seconds, time_base=1)
 
 
 def _to_image(frame: Any, fast: bool) -> Any:

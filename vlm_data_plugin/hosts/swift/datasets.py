@@ -14,11 +14,14 @@ from vlm_data_plugin.errors import UnusableRow
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import RowReader
 from vlm_data_plugin.hosts.swift.sources import open_source
+from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.order.permutation import derive_key
 from vlm_data_plugin.order.selection import Selection
 from vlm_data_plugin.order.shares import Strategy
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.part import Part, hold_out
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.remote import is_url, redact
 
 _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
 
@@ -28,6 +31,7 @@ class Datasets:
         self._args = args
         self._streaming = streaming
         config = read_config()  # only now has ms-swift exported --model_kwargs
+        self._cache = Cache(config.cache_dir, config.cache_bytes)
         self._config = replace(config, max_bad_fraction=0) if args.strict else config
 
     def load(self, template: Any) -> list[LazyDataset | None]:
@@ -57,15 +61,23 @@ class Datasets:
         return datasets
 
     def _part(self, name: str, shuffle: bool) -> Part:
-        args, syntax = self._args, DatasetSyntax.parse(name)
-        source, preprocess = open_source(syntax, args, self._config.cache_dir, self._streaming)
+        args, syntax = self._args, _parse(name)
+        source, preprocess = open_source(syntax, args, self._cache, self._streaming)
         is_drawn = shuffle and (syntax.dataset_sample or args.split_dataset_ratio or name in args.val_dataset)
-        selection = Selection.of(len(source), derive_key(args.data_seed, "selection") if is_drawn else None)
-        reader = RowReader(preprocess, syntax.dataset, args)
-        part = Part(name, source, reader, selection.sample(syntax.dataset_sample or len(source)))
+        key = derive_key(args.data_seed, "selection") if is_drawn else None
+        selection = Selection.of(len(source), key, getattr(source, "blocks", None))
+        reader = RowReader(preprocess, redact(syntax.dataset), args, Finder(self._cache))
+        part = Part(redact(name), source, reader, selection.sample(syntax.dataset_sample or len(source)))
         if self._config.max_bad_fraction < 1:
             part.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
         return part
+
+
+def _parse(name: str) -> Any:
+    if not is_url(name):
+        return DatasetSyntax.parse(name)
+    url, _, sample = name.partition("#")  # ms-swift would take the URL's colon for the start of a subset
+    return DatasetSyntax(url, dataset_sample=int(sample) if sample else None)
 
 
 def _save_validation_rows(parts: Sequence[Part], path: Path) -> None:

@@ -14,6 +14,7 @@ from vlm_data_plugin.hosts.swift.rows import to_inputs
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.item import KINDS, Media, describe
 from vlm_data_plugin.media.render import as_path, render_video
+from vlm_data_plugin.media.video import require_whole
 from vlm_data_plugin.memory.footprint import picture_bytes
 from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, blaming_the_row
 
@@ -58,6 +59,8 @@ class TemplateEncoder(Encoder):
         return Encoded(features["input_ids"], has_labels, lambda: features)
 
     def _open(self, media: Media) -> Any:
+        if media.kind == "video" and media.shape and media.shape.seconds and not media.target:
+            require_whole(media.source, media.shape)
         if media.kind != "image":
             return render_video(media) if media.kind == "video" else as_path(media.source)
         if not self._for_generation and self._template.load_images:

@@ -1,27 +1,24 @@
 """From a record to a row through ms-swift's preprocessor, and from a row to what its template takes."""
 
 import base64
-import binascii
 import contextlib
 import os
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 from swift.dataset import AutoPreprocessor, RowPreprocessor
-from swift.template import StdTemplateInputs
-from swift.template.vision_utils import load_file
 
 from vlm_data_plugin.errors import BadRow, MissingMedia
 from vlm_data_plugin.fit.placeholders import match_placeholders
-from vlm_data_plugin.fit.row import Row, text_of
-from vlm_data_plugin.hosts.records import read_media
+from vlm_data_plugin.fit.row import Message, Row, text_of
+from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
-from vlm_data_plugin.media.faults import decoding, find_file
+from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.media.item import Kind
 from vlm_data_plugin.pipeline.encoder import blaming_the_row
 from vlm_data_plugin.sources.base import Record
@@ -30,32 +27,33 @@ from vlm_data_plugin.sources.base import Record
 PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video": "<video>"}
 
 _ROLES = ("system", "user", "assistant", "tool_call", "tool_response", "tool")
+_TEXT_COLUMNS = ("system", "query", "response", "instruction", "input", "output")
 _INLINE_IMAGE = re.compile("<img>(.+?)</img>")
 _SHORTEST_BASE64 = 64  # a shorter name that is no file is a wrong path, even if it would decode
 
 
 class RowReader:
-    def __init__(self, preprocessor: Any, name: str, args: Any) -> None:
+    def __init__(self, preprocessor: Any, name: str, args: Any, finder: Finder) -> None:
         """`preprocessor` is None for records that are in the standard form already."""
         self._preprocessor = preprocessor
         self._name = name
         self._args = args
+        self._finder = finder
         self._choose = cache(self._preprocessor_for)
 
-    def __call__(self, record: Record) -> Row:
-        fields = self.standardise(record)
-        messages, is_multimodal = fields.pop("messages"), self._args.model_meta.is_multimodal
-        with blaming_the_row("malformed record"):
-            inline = StdTemplateInputs.remove_messages_media([m for m in messages if not m["role"].startswith("tool")])
-        columns = {kind: fields.pop(f"{kind}s", None) or None for kind in PLACEHOLDERS}
-        if both := [kind for kind, column in columns.items() if column and inline[f"{kind}s"]]:
-            raise BadRow("malformed record", f"it has {both[0]}s both in its messages and in a column.")
-        columns = {kind: column or inline[f"{kind}s"] for kind, column in columns.items()}
-        row = Row(tuple(messages), media_settings=fields.pop("chat_template_kwargs", None) or {}, fields=fields)
-        if is_multimodal and not columns["image"]:
+    def __call__(self, record: Record, home: str = "") -> Row:
+        fields, is_multimodal = self.standardise(record), self._args.model_meta.is_multimodal
+        inline: Columns = {}
+        messages = tuple(_flattened(message, inline) for message in fields.pop("messages"))
+        columns = {kind: fields.pop(f"{kind}s", None) for kind in PLACEHOLDERS}
+        row = Row(messages, media_settings=fields.pop("chat_template_kwargs", None) or {}, fields=fields)
+        if is_multimodal and not columns["image"] and not inline.get("image"):
             columns["image"] = [path for text in row.texts() for path in _INLINE_IMAGE.findall(text)]
             row = row.with_text(lambda message: _INLINE_IMAGE.sub("<image>", text_of(message)))
-        media = [item for kind in columns for item in read_media(kind, columns[kind], PLACEHOLDERS[kind], _locate)]
+        locate = partial(self._locate, home=home)
+        media = [
+            item for kind in columns for item in read_media(kind, columns[kind], inline, PLACEHOLDERS[kind], locate)
+        ]
         marks = marks_of(fields.get("objects"), sum(item.kind == "image" for item in media))
         row = replace(row, media=tuple(media), marks=marks)
         return match_placeholders(_with_default_placeholders(row), PLACEHOLDERS) if is_multimodal or media else row
@@ -63,7 +61,7 @@ class RowReader:
     def standardise(self, record: Record) -> Record:
         """The record as ms-swift's own table would hold it."""
         if self._preprocessor:
-            record = self._preprocess(record)
+            record = self._preprocess(without_gaps(record))
         if self._args.remove_unused_columns:
             record = {key: value for key, value in record.items() if key in RowPreprocessor.standard_keys}
         if not record.get("messages"):
@@ -81,10 +79,19 @@ class RowReader:
             record = _renamed(record, preprocessor.columns)
         if not record:
             raise BadRow("malformed record", "it is empty.")
-        columns = {key: [value] for key, value in record.items()}
+        columns = {key: [as_text(value) if key in _TEXT_COLUMNS else value] for key, value in record.items()}
         with blaming_the_row("malformed record"):
             columns = preprocessor.batched_preprocess(columns, strict=True, ignore_max_length_error=False)
         return kept | {key: values[0] for key, values in columns.items() if values}
+
+    def _locate(self, name: str, home: str) -> Any:
+        try:
+            return self._finder.find(name, ["", os.environ.get("ROOT_IMAGE_DIR", ""), home])
+        except MissingMedia:
+            if len(name) >= _SHORTEST_BASE64:
+                with contextlib.suppress(ValueError):
+                    return base64.b64decode("".join(name.split()), validate=True)
+            raise
 
     def _preprocessor_for(self, columns: tuple[str, ...]) -> Any:
         preprocessor = self._preprocessor
@@ -121,18 +128,10 @@ def _with_default_placeholders(row: Row) -> Row:
     return replace(row, messages=tuple(messages))
 
 
-def _locate(name: str) -> str | bytes:
-    name = name.strip()
-    if name.startswith(("http://", "https://", "data:")):
-        with decoding(name):
-            return bytes(load_file(name).getvalue())
-    try:
-        return find_file([name, os.path.expanduser(os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), name))])
-    except MissingMedia:
-        if len(name) >= _SHORTEST_BASE64:
-            with contextlib.suppress(binascii.Error, ValueError):
-                return base64.b64decode("".join(name.split()), validate=True)
-        raise
+def _flattened(message: Message, inline: Columns) -> Message:
+    if message["role"].startswith("tool"):  # its content is any JSON
+        return message
+    return {**message, "content": flatten_content(message["content"], PLACEHOLDERS, inline)}
 
 
 def to_inputs(row: Row, media: dict[Kind, list[Any]]) -> Record:

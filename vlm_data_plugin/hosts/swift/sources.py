@@ -17,16 +17,19 @@ from swift.dataset import (
 
 from vlm_data_plugin.hosts import refusals
 from vlm_data_plugin.sources.base import Source
-from vlm_data_plugin.sources.folder import JsonFiles
-from vlm_data_plugin.sources.json_file import is_json_rows
+from vlm_data_plugin.sources.files import Files, data_files, files_at
 from vlm_data_plugin.sources.table import Table
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.remote import is_url
 
 # These give one row for each record. Any other may drop or split records, or need the whole table.
 _ONE_TO_ONE = (AutoPreprocessor, AlpacaPreprocessor, MessagesPreprocessor, ResponsePreprocessor)
 
 
-def open_source(syntax: Any, args: Any, cache_dir: str | None, streaming: bool) -> tuple[Source, Any]:
+def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> tuple[Source, Any]:
     """The preprocessor is None if ms-swift has run it already."""
+    if is_url(syntax.dataset):
+        return Files(files_at(syntax.dataset), cache), AutoPreprocessor()
     use_hf = args.use_hf if syntax.use_hf is None else syntax.use_hf
     meta, place = _resolve(syntax, use_hf)
     if streaming and not Path(place.dataset).exists():
@@ -42,7 +45,7 @@ def open_source(syntax: Any, args: Any, cache_dir: str | None, streaming: bool) 
         name = hub + syntax.dataset + (f":{'/'.join(syntax.subsets)}" if syntax.subsets else "")
         return Table(load_dataset([name], **options)[0], syntax.dataset), None
     if not syntax.subsets and meta.split == ["train"] and (files := _training_files(Path(place.dataset))):
-        return JsonFiles(files, cache_dir), meta.preprocess_func
+        return Files(files, cache), meta.preprocess_func
     accepted = inspect.signature(meta.loader).parameters
     options = {key: value for key, value in options.items() if key in accepted}
     loader = meta.loader(**options | {"columns": None, "remove_unused_columns": False})
@@ -58,16 +61,15 @@ def _resolve(syntax: Any, use_hf: bool) -> tuple[Any, Any]:
     return meta, replace(syntax, dataset=(syntax.use_hf is None and meta.dataset_path) or hub_id)
 
 
-def _training_files(path: Path) -> list[Path]:
-    """Empty unless they can all be read in place. In a folder, `datasets` decides which files are for training."""
-    files = [path]
-    if path.is_dir():
-        card = path / "README.md"
-        if card.exists() and "configs:" in card.read_text(errors="replace"):
-            return []
-        patterns = get_data_patterns(str(path.absolute())).get("train", [])
-        files = sorted({Path(file) for pattern in patterns for file in _matches(pattern, path)})
-    return files if all(map(is_json_rows, files)) else []
+def _training_files(path: Path) -> list[str]:
+    """Empty unless they can be read in place. In a folder, `datasets` decides which files are for training."""
+    if not path.is_dir():
+        return files_at(str(path)) if path.exists() else []
+    card = path / "README.md"
+    if card.exists() and "configs:" in card.read_text(errors="replace"):
+        return []
+    patterns = get_data_patterns(str(path.absolute())).get("train", [])
+    return data_files(list({file for pattern in patterns for file in _matches(pattern, path)}))
 
 
 def _matches(pattern: str, folder: Path) -> list[str]:

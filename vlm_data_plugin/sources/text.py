@@ -1,0 +1,82 @@
+"""Turns an annotation file that cannot be read by offsets into plain UTF-8, and spots legacy encodings."""
+
+import codecs
+import io
+import json
+import shutil
+from pathlib import Path
+from typing import BinaryIO
+
+from vlm_data_plugin.errors import StreamError
+
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_HEAD_BYTES = 2**16
+_LEGACY_ENCODINGS = ["gb18030", "big5", "cp932", "cp949", "cp1252", "cp1251"]
+_CONVINCING_LINES = 3
+
+
+def is_plain(file: BinaryIO) -> bool:
+    head = file.read(_HEAD_BYTES)
+    has_old_mac_lines = b"\r" in head.rstrip() and b"\n" not in head
+    return not _compression(head) and json.detect_encoding(head).startswith("utf-8") and not has_old_mac_lines
+
+
+def write_plain(source: Path, out: Path, name: str) -> None:
+    import pyarrow as pa
+
+    with source.open("rb") as file:
+        compression = _compression(file.read(4))
+    try:
+        with io.BufferedReader(pa.input_stream(str(source), compression=compression), _HEAD_BYTES) as data:
+            encoding = json.detect_encoding(data.peek(4))
+            # Bytes that are not UTF-8 pass through, to be judged with the rest of the file.
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+            with out.open("w", encoding="utf-8", errors=errors) as text:
+                shutil.copyfileobj(io.TextIOWrapper(data, encoding, errors), text, 2**20)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise StreamError(f"{name} is damaged or cut off ({error}). Copy or export it again.") from None
+
+
+def _compression(head: bytes) -> str | None:
+    return next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
+
+
+class EncodingCheck:
+    """A stray bad byte spoils its row. A file in which most non-ASCII text is bad is in another encoding."""
+
+    def __init__(self) -> None:
+        self._pending = b""
+        self._good = self._bad = self._bad_lines = 0
+        self._sample = b""
+
+    def feed(self, chunk: bytes) -> None:
+        if not self._pending and chunk.isascii():
+            return
+        data = self._pending + chunk
+        try:
+            text, used = codecs.utf_8_decode(data, "strict", False)
+            self._good += (used - len(text)) // 2
+        except UnicodeDecodeError as error:
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            bad = text.count("\ufffd")
+            self._bad, self._good = self._bad + bad, self._good + len(text) - len(text.encode("ascii", "ignore")) - bad
+            self._bad_lines += sum("\ufffd" in line for line in text.split("\n"))
+            self._sample = self._sample or data[error.start :][:_HEAD_BYTES].rpartition(b'"')[0]
+        self._pending = data[used:]
+
+    def finish(self, name: str, rows: int, is_array: bool) -> None:
+        is_widespread = is_array or self._bad_lines >= min(_CONVINCING_LINES, rows / 4)
+        if self._bad > self._good and is_widespread:
+            raise StreamError(f"{name} is not UTF-8. {advice_on(self._sample)}")
+
+
+def advice_on(sample: bytes) -> str:
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(sample, cp_isolation=_LEGACY_ENCODINGS).best()
+    guess = match.encoding if match else "gb18030"
+    return (
+        f"It looks like a legacy encoding such as GBK or Latin-1. Convert it, perhaps with `iconv -f {guess} -t utf-8`."
+    )

@@ -1,0 +1,1 @@
+"""Where bytes come from: local files, URLs and archives, and the cache folder."""
