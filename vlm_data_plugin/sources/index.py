@@ -22,7 +22,7 @@ from vlm_data_plugin.sources.text import EncodingCheck
 SUFFIX = ".v1.index"
 
 _HEADER = struct.Struct("<QB?16s")  # boundaries, bytes in a number, whether the file is an array, its digest
-_CHUNK_BYTES = 2**18
+_CHUNK_BYTES = 2**20
 _HEAD_BYTES = 2**20
 
 
@@ -59,7 +59,7 @@ class Index:
 
 
 def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
-    size, scanner = os.fstat(source.fileno()).st_size, _scanner_for(source)
+    size, scanner = os.fstat(source.fileno()).st_size, _scanner_for(source, name)
     is_array, width = type(scanner) is ArrayScanner, 4 if size < 2**32 - 1 else 8
     digest, encoding, offset = xxhash.xxh3_128(), EncodingCheck(), source.tell()
     out.seek(_HEADER.size)
@@ -89,7 +89,7 @@ def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
     out.write(_HEADER.pack(boundaries, width, is_array, digest.digest()))
 
 
-def _scanner_for(source: BinaryIO) -> Scanner:
+def _scanner_for(source: BinaryIO, name: str) -> Scanner:
     """By content, since files are often misnamed. Leaves the file just past any byte order mark."""
     head = source.read(_HEAD_BYTES)
     text = head.removeprefix(codecs.BOM_UTF8)
@@ -97,10 +97,15 @@ def _scanner_for(source: BinaryIO) -> Scanner:
     text = text.lstrip(WHITESPACE)
     if text.startswith(b"["):
         return ArrayScanner()
+    first, _, rest = text.partition(b"\n")
+    if not first.startswith(b"{") and rest.lstrip(WHITESPACE).startswith(b"["):
+        raise StreamError(
+            f"{name} starts with {first[:20]!r} before its JSON array. Remove any comment or Markdown fence."
+        )
     try:
         decoded = text.decode(errors="replace")
         _, end = json.JSONDecoder().raw_decode(decoded)
         is_one_line = "\n" not in decoded[:end] and not decoded[end:].lstrip(" \t").startswith("{")
     except (ValueError, RecursionError):
-        is_one_line = text.partition(b"\n")[0].rstrip(WHITESPACE) != b"{"
+        is_one_line = first.rstrip(WHITESPACE) != b"{"
     return LineScanner() if is_one_line else ObjectScanner()

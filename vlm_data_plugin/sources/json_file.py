@@ -99,7 +99,8 @@ def parse_record(text: bytes) -> Record:
     except RecursionError:
         raise BadRow("too large", "the record is nested too deeply.") from None
     except ValueError as error:
-        raise BadRow("malformed record", f"the record is not valid JSON ({error}).") from None
+        hint = " JSON has no comments or Markdown fences." * text.lstrip().startswith((b"#", b"/", b"`"))
+        raise BadRow("malformed record", f"the record is not valid JSON ({error}).{hint}") from None
     if not isinstance(record, dict):
         raise BadRow("malformed record", f"the record is a {type(record).__name__}, not a JSON object.")
     return record

@@ -68,16 +68,16 @@ class ArrayScanner:
             self._refuse_more(chunk, self._line)
             return np.empty((0, 2), np.int64)
         data = np.frombuffer(chunk, np.uint8)
-        quotes = self._unescaped_quotes(data)
+        in_string = self._strings(chunk, data)
         folded = data | _SQUARE_TO_CURLY
-        marks = np.flatnonzero((folded == _OPEN) | (folded == _CLOSE) | (data == _COMMA))
-        marks = marks[~self._inside_strings(marks, quotes)]
-        steps = (folded[marks] == _OPEN).astype(np.int64) - (folded[marks] == _CLOSE)
+        marks = np.flatnonzero(((folded == _OPEN) | (folded == _CLOSE) | (data == _COMMA)) > in_string)
+        kinds = folded[marks]
+        steps = (kinds == _OPEN).astype(np.int64) - (kinds == _CLOSE)
         depths = self._depth + np.cumsum(steps)
         boundaries = self._boundaries(marks, steps, depths)
 
         newlines = np.flatnonzero(data == _NEWLINE)
-        if (broken := self._inside_strings(newlines, quotes)).any():
+        if (broken := in_string[newlines]).any():
             raise BrokenStructure(f"a string is not closed on line {self._line + broken.argmax()}")
         if len(ends := marks[depths == self._END_DEPTH]):
             self._closed = True
@@ -85,7 +85,6 @@ class ArrayScanner:
         found = np.column_stack([boundaries + offset, np.searchsorted(newlines, boundaries) + self._line])
         self._line += len(newlines)
         self._depth += int(steps.sum())
-        self._in_string ^= len(quotes) % 2 == 1
         return found
 
     def finish(self, size: int) -> Integers:
@@ -96,7 +95,21 @@ class ArrayScanner:
     def _boundaries(self, marks: Integers, steps: Integers, depths: Integers) -> Integers:
         return np.asarray(marks[((depths == 1) & (steps >= 0)) | (depths == 0)] + 1)
 
-    def _unescaped_quotes(self, data: NDArray[np.uint8]) -> Integers:
+    def _strings(self, chunk: bytes, data: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        """Which bytes are inside a string: those after an odd number of quotes, counted 64 bytes at a time."""
+        is_quote = np.zeros(len(data) + -len(data) % 64, np.bool_)
+        np.equal(data, _QUOTE, out=is_quote[: len(data)])
+        if self._escaping or _BACKSLASH in chunk:
+            is_quote[self._escaped(data)] = False
+        odd = np.packbits(is_quote, bitorder="little").view("<i8")
+        for shift in 1, 2, 4, 8, 16, 32:
+            odd ^= odd << shift
+        carried = np.bitwise_xor.accumulate(np.append(-int(self._in_string), odd >> 63))  # all ones, or none
+        self._in_string = bool(carried[-1])
+        odd ^= carried[:-1]
+        return np.unpackbits(odd.view(np.uint8), count=len(data), bitorder="little").view(np.bool_)
+
+    def _escaped(self, data: NDArray[np.uint8]) -> Integers:
         backslashes = np.flatnonzero(data == _BACKSLASH)
         if self._escaping:
             backslashes = np.append(-1, backslashes)
@@ -105,13 +118,7 @@ class ArrayScanner:
         run_starts = backslashes[begins_run][np.cumsum(begins_run) - 1]
         escaped = backslashes[(backslashes - run_starts) % 2 == 0] + 1
         self._escaping = bool(len(escaped) and escaped[-1] == len(data))
-        is_quote = data == _QUOTE
-        is_quote[escaped[escaped < len(data)]] = False
-        return np.flatnonzero(is_quote)
-
-    def _inside_strings(self, places: Integers, quotes: Integers) -> NDArray[np.bool_]:
-        inside: NDArray[np.bool_] = (np.searchsorted(quotes, places) & 1) != self._in_string
-        return inside
+        return np.asarray(escaped[escaped < len(data)])
 
     @staticmethod
     def _refuse_more(rest: bytes, line: int) -> None:
