@@ -1,7 +1,7 @@
 # Each target installs what it needs. The hosts cannot share an environment, so each has its own under .envs.
 PYTHON ?= python3
 HOSTS := llamafactory swift
-BENCHMARKS ?= throughput start indexing fitting memory
+BENCHMARKS ?= throughput start indexing fitting memory latency
 UV := .envs/uv/bin/uv
 TOOLS := .envs/llamafactory/bin
 IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory

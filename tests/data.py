@@ -1,10 +1,15 @@
 """Small datasets. The last answer of a row starts with a tag such as `a-3:`, which shows up in its batch."""
 
+import io
 import json
+import tarfile
 import wave
+from pathlib import Path
 
 import av
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 
@@ -14,10 +19,10 @@ def photo(path, size=(96, 64), mode="RGB"):
     return str(path)
 
 
-def clip(path, seconds=2, size=(96, 64), rate=10, codec="libx264", options=None):
+def clip(path, seconds=2, size=(96, 64), rate=10, codec="libx264", options=None, muxing=None):
     """Its brightness rises with time, so that a frame tells where it came from."""
     frames = round(seconds * rate)
-    with av.open(str(path), "w") as container:
+    with av.open(str(path), "w", options=muxing or {}) as container:
         stream = container.add_stream(codec, rate, options or {})
         stream.width, stream.height = size
         for number in range(frames):
@@ -53,6 +58,31 @@ def write(path, rows):
     else:
         path.write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
     return path
+
+
+def write_parquet(path, rows, **options):
+    """With the images embedded."""
+    rows = [{**row, "images": [{"bytes": Path(x).read_bytes(), "path": None} for x in row["images"]]} for row in rows]
+    pq.write_table(pa.Table.from_pylist(rows), path, **options)
+    return path
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path
+
+
+def write_shard(path, rows):
+    """In the WebDataset layout."""
+    members = {}
+    for key, row in enumerate(rows):
+        members[f"{key:05}.json"] = json.dumps({"messages": row["messages"]}).encode()
+        members |= {f"{key:05}.{i}{Path(name).suffix}": Path(name).read_bytes() for i, name in enumerate(row["images"])}
+    return write_tar(path, members)
 
 
 def tags(name, count):

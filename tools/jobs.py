@@ -110,7 +110,7 @@ class Job:
                 os.killpg(process.pid, 9)
 
     def _for_llamafactory(self) -> dict[str, Any]:
-        info = {Path(path).stem: dataset_entry(Path(path)) | self.entries for path in self.datasets}
+        info = {Path(path).stem: dataset_entry(str(path)) | self.entries for path in self.datasets}
         self._write("dataset_info.json", info)
         settings = {
             "model_name_or_path": str(self.models / self.family), "template": FAMILIES[self.family][0],
@@ -185,15 +185,17 @@ class Result:
         return [entry[key] for entry in history if key in entry]
 
 
-def dataset_entry(path: Path) -> dict[str, Any]:
+def dataset_entry(address: str) -> dict[str, Any]:
     """For LLaMA-Factory's dataset_info.json. Stock rejects a column that the file lacks."""
-    with next(iter(sorted(path.iterdir())) if path.is_dir() else iter([path])).open("rb") as file:
-        head = file.read(2**20)
+    path, head = Path(address), b'"images"'
+    if "://" not in address and path.suffix not in (".parquet", ".tar"):
+        with (min(path.iterdir()) if path.is_dir() else path).open("rb") as file:
+            head = file.read(2**20)
     columns = {name: name for name in ("messages", "images", "videos", "audios") if name.encode() + b'"' in head}
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
     tags["system_tag"] = "system"
     return {
-        "file_name": str(path),
+        "file_name": address,
         "formatting": "sharegpt",
         "columns": columns | {"messages": "messages"},
         "tags": tags,

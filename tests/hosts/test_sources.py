@@ -3,8 +3,6 @@
 import json
 import os
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from tests.data import chat, photo, tags, texts, write
@@ -18,15 +16,13 @@ def rows(tmp_path):
     return [chat(tag, images=[photo(tmp_path / f"{tag}.png")]) for tag in tags("a", 4)]
 
 
-def test_array_folder_and_parquet_equal_jsonl(train, tmp_path, rows):
+def test_an_array_and_a_folder_equal_jsonl(train, tmp_path, rows):
     write(tmp_path / "folder" / "0.jsonl", rows[:1])
     write(tmp_path / "folder" / "1.jsonl", rows[1:])
-    embedded = [{**row, "images": [{"bytes": open(row["images"][0], "rb").read(), "path": None}]} for row in rows]  # noqa: SIM115
-    pq.write_table(pa.Table.from_pylist(embedded), tmp_path / "a.parquet")
-    entries = {"columns": {"messages": "messages", "images": "images"}}
+    (tmp_path / "folder" / "notes.md").write_text("A stray file.")
     expected = train(write(tmp_path / "a.jsonl", rows), shuffle=False).tensors()
-    for data in write(tmp_path / "a.json", rows), tmp_path / "folder", tmp_path / "a.parquet":
-        assert train(data, shuffle=False, entries=entries).tensors() == expected
+    for data in write(tmp_path / "a.json", rows), tmp_path / "folder":
+        assert train(data, shuffle=False).tensors() == expected
 
 
 def test_csv_goes_through_the_hosts_table(train, tmp_path):

@@ -1,0 +1,39 @@
+"""The same rows give the same tensors wherever they are stored, and resume at the same row."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.data import chat, photo, tags, write, write_parquet, write_shard
+from tests.hosts.test_resume import SAVING, resuming
+from tools.servers import s3_bucket, serving
+
+
+@pytest.fixture
+def rows(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    pictures = [[photo(folder / f"{row}-{i}.jpg") for i in range(1 + row % 2)] for row in range(5)]
+    rows = [chat(tag, images=images) for tag, images in zip(tags("a", 5), pictures, strict=True)]
+    write(folder / "a.jsonl", [{**row, "images": [Path(name).name for name in row["images"]]} for row in rows])
+    return rows
+
+
+def test_jsonl_parquet_tar_and_s3(train, tmp_path, rows):
+    expected = train(tmp_path / "data" / "a.jsonl", settings={"num_train_epochs": 2}).tensors()
+    parquet = write_parquet(tmp_path / "a.parquet", rows, row_group_size=2)
+    with s3_bucket(tmp_path / "data") as env:
+        for data in parquet, write_shard(tmp_path / "a.tar", rows), "s3://data/a.jsonl":
+            whole = train(data, env=env, settings=SAVING | {"save_steps": 7})
+            assert whole.tensors() == expected
+            assert train(data, env=env, settings=resuming(whole, 7)).tensors() == expected[7:]
+
+
+def test_a_faltering_server_changes_nothing_and_no_signature_is_shown(train, tmp_path, rows):
+    expected = train(tmp_path / "data" / "a.jsonl", shuffle=False).tensors()
+    with serving(tmp_path / "data", delay=0.02, faults=["short", "error"]) as server:
+        for row in (rows := [*rows, chat("a-5", images=["gone.jpg"])]):
+            row["images"] = [f"{server.url}/{Path(name).name}?signature=hunter2" for name in row["images"]]
+        run = train(write(tmp_path / "a.jsonl", rows), shuffle=False, env={"NO_PROXY": "127.0.0.1"})
+    assert run.tensors()[:5] == expected
+    assert [(line["row"], line["media"]) for line in run.ledger()] == [(5, f"{server.url}/gone.jpg")]
+    assert "hunter2" not in run.log + str(run.ledger())

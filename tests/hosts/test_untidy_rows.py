@@ -1,0 +1,163 @@
+"""Untidy records and odd media give the batch that a clean row gives."""
+
+import base64
+import os
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, PngImagePlugin
+
+from tests.data import chat, clip, dialogue, photo, write
+from tests.encoders import load, parts
+from vlm_data_plugin.errors import BadRow
+
+
+@pytest.fixture(params=["qwen3_vl"])
+def batch_of(models, request, tmp_path):
+    host = parts(models, request.param)
+
+    def make(record, **options):
+        batch = load(host, record, 10**5, home=str(tmp_path), **options)[1]
+        return {key: value.tolist() for key, value in batch.items() if hasattr(value, "tolist")}
+
+    make.tokenizer = host.tokenizer
+    return make
+
+
+def asking(*parts):
+    return dialogue([*parts, {"type": "text", "text": "What is this?"}], "a-0: a test")
+
+
+def test_every_way_of_naming_an_image(batch_of, tmp_path):
+    (tmp_path / "图 片").mkdir()
+    path = photo(tmp_path / "图 片" / "猫 1.jpg")
+    clean, data = chat("a-0", images=[path]), Path(path).read_bytes()
+    uri = f"data:image/jpeg;base64,{base64.b64encode(data).decode()}"
+    names = [
+        path,
+        ["图 片/猫 1.jpg"],
+        ["图 片\\猫 1.jpg"],
+        [uri],
+        [{"bytes": data, "path": "x"}],
+        [{"path": path}, None],
+    ]
+    records = [clean | {"images": name, "videos": None, "audios": float("nan"), "id": [1]} for name in names]
+    records += [asking({"type": "image_url", "image_url": {"url": uri}}), asking({"type": "image", "image": path})]
+    records += [asking({"type": "image"}) | {"images": [path]}]
+    expected = batch_of(clean)
+    for record in records:
+        assert batch_of(record) == expected, record
+
+
+@pytest.mark.parametrize("nothing", [None, float("nan"), [], "", [None]])
+def test_an_empty_media_column_is_no_media(batch_of, nothing):
+    assert batch_of(dialogue("Sum?", 42, images=nothing)) == batch_of(dialogue("Sum?", "42"))
+
+
+def test_a_placeholder_in_an_answer_stays_text(batch_of, tmp_path):
+    batch = batch_of(dialogue("<image>Which tag?", "Use <image> here.", images=[photo(tmp_path / "a.jpg")]))
+    assert "Use <image> here." in batch_of.tokenizer.decode([label for label in batch["labels"][0] if label >= 0])
+
+
+def test_rows_of_every_kind_and_changing_types_in_one_file(train, tmp_path):
+    picture = photo(tmp_path / "a.jpg")
+    rows = [chat("a-0") | {"id": 1}, chat("a-1", images=[picture]) | {"id": "b", "images": "a.jpg"}]
+    rows += [chat("a-2", videos=[clip(tmp_path / "a.mp4")]) | {"id": {"c": float("nan")}, "images": None}]
+    run = train(write(tmp_path / "a.jsonl", rows), shuffle=False)
+    assert (run.tags(), run.ledger()) == (["a-0", "a-1", "a-2"], [])
+
+
+def with_metadata():
+    info = PngImagePlugin.PngInfo()
+    info.add_text("workflow", "node " * 10**6, zip=True)
+    return info
+
+
+ODD_IMAGES = {
+    "CMYK": ("CMYK", "JPEG", {}),
+    "progressive": ("RGB", "JPEG", {"progressive": True}),
+    "grey": ("L", "JPEG", {}),
+    "palette": ("P", "PNG", {}),
+    "alpha": ("RGBA", "PNG", {}),
+    "animated": ("RGB", "GIF", {"save_all": True, "append_images": [Image.new("RGB", (96, 64))]}),
+    "WebP named .jpg": ("RGB", "WEBP", {}),
+    "broken EXIF": ("RGB", "JPEG", {"exif": b"Exif\0\0II*\0\xff\xff\xff\xffbroken"}),
+    "megabytes of metadata": ("RGB", "PNG", {"pnginfo": with_metadata()}),
+}
+
+
+@pytest.mark.parametrize("name", ODD_IMAGES)
+def test_an_odd_image_is_its_pixels(batch_of, tmp_path, name):
+    mode, kind, options = ODD_IMAGES[name]
+    Image.open(photo(tmp_path / "a.png", mode="RGB")).convert(mode).save(tmp_path / "odd.jpg", kind, **options)
+    Image.open(tmp_path / "odd.jpg").convert("RGB").save(tmp_path / "a.png")
+    expected = batch_of(chat("a-0", images=["a.png"]))
+    for rotation in "host", "apply":
+        assert batch_of(chat("a-0", images=["odd.jpg"]), exif_rotation=rotation) == expected
+
+
+def test_sixteen_bits_are_scaled_and_not_clipped(batch_of, tmp_path):
+    grey = np.asarray(Image.open(photo(tmp_path / "a.png", mode="L")))
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    assert batch_of(chat("a-0", images=["deep.png"])) == batch_of(chat("a-0", images=["a.png"]))
+
+
+def test_exif_rotation_is_applied_only_when_asked(batch_of, tmp_path):
+    image, exif = Image.open(photo(tmp_path / "lying.png")), Image.Exif()
+    exif[0x0112] = 6
+    image.save(tmp_path / "marked.png", exif=exif)
+    image.transpose(Image.Transpose.ROTATE_270).save(tmp_path / "upright.png")
+    marked = chat("a-0", images=["marked.png"])
+    assert batch_of(marked) == batch_of(chat("a-0", images=["lying.png"]))
+    assert batch_of(marked, exif_rotation="apply") == batch_of(chat("a-0", images=["upright.png"]))
+
+
+@pytest.mark.parametrize("batch_of", ["qwen2_5_vl", "qwen3_vl", "internvl", "pixtral"], indirect=True)
+@pytest.mark.parametrize("size", [(1, 1), (3, 900), (900, 1)])
+def test_specks_and_slivers_train(batch_of, tmp_path, size):
+    batch = batch_of(chat("a-0", images=[photo(tmp_path / "a.png", size)]))
+    assert len(batch["pixel_values"]) > 0
+
+
+def test_a_header_that_claims_billions_of_pixels_is_refused(batch_of, tmp_path):
+    data = bytearray(Path(photo(tmp_path / "a.png")).read_bytes())
+    data[16:24] = struct.pack(">II", 60_000, 60_000)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    (tmp_path / "a.png").write_bytes(data)
+    with pytest.raises(BadRow) as caught:
+        batch_of(chat("a-0", images=["a.png"]))
+    assert caught.value.reason == "too large"
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "libx264"), ("a.webm", "libvpx-vp9")])
+def test_a_clip_with_no_frame_count_is_sampled_to_its_end(batch_of, tmp_path, name, codec):
+    clips = clip(tmp_path / name, 6, codec=codec), clip(tmp_path / "a.mp4", 6)
+    odd, usual = (batch_of(chat("a-0", videos=[path])) for path in clips)
+    assert odd["input_ids"] == usual["input_ids"]
+    assert np.mean(odd["pixel_values_videos"][-1]) == pytest.approx(np.mean(usual["pixel_values_videos"][-1]), abs=0.05)
+
+
+@pytest.mark.parametrize("batch_of", ["qwen2_5_vl", "qwen3_vl"], indirect=True)
+def test_one_frame_and_lists_of_frames(batch_of, tmp_path):
+    frames = [photo(tmp_path / f"{number}.jpg") for number in range(4)]
+    for video, pairs in (clip(tmp_path / "a.mp4", 0.1), 1), (frames, 2):
+        assert batch_of(chat("a-0", videos=[video]))["video_grid_thw"][0][0] == pairs
+
+
+def test_a_clip_that_lost_its_tail_is_named(batch_of, tmp_path):
+    path = clip(tmp_path / "a.mp4", 20, muxing={"movflags": "faststart"})
+    os.truncate(path, os.path.getsize(path) * 2 // 3)
+    with pytest.raises(BadRow, match=r"a\.mp4 is cut off") as caught:
+        batch_of(chat("a-0", videos=[path]))
+    assert caught.value.reason == "truncated media"
+
+
+def test_two_clips_of_different_lengths_each_keep_their_own_tokens(batch_of, tmp_path):
+    clips = [clip(tmp_path / "short.mp4", 2), clip(tmp_path / "long.mp4", 5)]
+    token = batch_of.tokenizer.convert_tokens_to_ids("<|video_pad|>")
+    both, *alone = (batch_of(chat("a-0", videos=some)) for some in (clips, clips[:1], clips[1:]))
+    assert both["input_ids"][0].count(token) == sum(batch["input_ids"][0].count(token) for batch in alone)
+    assert both["video_grid_thw"] == [batch["video_grid_thw"][0] for batch in alone]

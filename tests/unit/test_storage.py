@@ -1,0 +1,135 @@
+"""Parquet, archives and URLs."""
+
+import os
+import zipfile
+from pathlib import Path
+from unittest.mock import patch
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.data import write, write_tar
+from tests.unit.test_sources import opened, read_all
+from tools.servers import s3_bucket, serving
+from vlm_data_plugin.errors import BadRow, MissingMedia, StreamError
+from vlm_data_plugin.media import finding
+from vlm_data_plugin.media.finding import Finder, fetched
+from vlm_data_plugin.order.selection import Selection
+from vlm_data_plugin.sources.files import Files, files_at
+from vlm_data_plugin.sources.parquet_file import ParquetFile
+from vlm_data_plugin.storage import cache, remote, retries
+from vlm_data_plugin.storage.cache import Cache
+
+ROWS = [{"n": number, "image": os.urandom(20_000)} for number in range(60)]
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    monkeypatch.setattr(retries, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(remote, "_READ_SECONDS", 1)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    remote._filesystem.cache_clear()
+
+
+@pytest.fixture
+def served(tmp_path):
+    (folder := tmp_path / "served").mkdir()
+    pq.write_table(pa.Table.from_pylist(ROWS), folder / "a.parquet", row_group_size=20)
+    (folder / "猫 1.jpg").write_bytes(b"pixels" * 1000)
+    return folder
+
+
+def fetch(url, folder):
+    return Path(retries.with_retries(lambda: fetched(Finder(Cache(str(folder))).find(url, [""])))).read_bytes()
+
+
+def test_a_row_group_is_decoded_once(served):
+    with patch.object(ParquetFile, "_unpack", autospec=True, side_effect=ParquetFile._unpack) as unpack:
+        source, order = opened(served / "a.parquet"), [row * 7 % 60 for row in range(60)]
+        assert [source.read(row) for row in order] == [ROWS[row] for row in order]
+    assert unpack.call_count == 3
+
+
+def test_a_shuffle_by_blocks_has_every_row_and_few_blocks_at_a_time():
+    order = [Selection.of(1005, blocks=(10, 4)).shuffled(index, key=5) for index in range(1005)]
+    assert sorted(order) == list(range(1005)) != order
+    assert all(len({row // 10 for row in order[start : start + 40]}) == 4 for start in range(0, 1000, 40))
+
+
+def test_a_cut_parquet_file_is_named(served):
+    os.truncate(served / "a.parquet", 5000)
+    with pytest.raises(StreamError, match=r"a\.parquet is not a whole parquet file"):
+        opened(served / "a.parquet")
+
+
+def test_a_shard_pairs_records_with_their_media(tmp_path):
+    members = {"x/1.json": b"{}", "x/1.jpg": b"a", "x/._1.jpg": b"", "2.b.png": b"b", "2.a.png": b"a"}
+    members |= {"2.json": b'{"images": ["a.png", "2.b.png"]}', "3.jpg": b"c"}
+    source = opened(write_tar(tmp_path / "a.tar", members))
+    assert [source.read(0), source.read(1)] == [{"images": ["x/1.jpg"]}, {"images": ["2.a.png", "2.b.png"]}]
+    with pytest.raises(BadRow, match=r"no \.json member, only 3\.jpg"):
+        source.read(2)
+
+
+@pytest.mark.parametrize("name", ["media.tar", "media.ZIP"])
+def test_media_is_read_inside_an_archive(tmp_path, served, name):
+    write_tar(served / "media.tar", {"./other": bytes(3 * 10**6), "./b/猫.jpg": b"cat"})
+    with zipfile.ZipFile(served / "media.ZIP", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("b/猫.jpg", b"cat")
+    finder, before = Finder(Cache(str(tmp_path))), list(served.iterdir())
+    assert finder.find(f"{name}/b/猫.jpg", [str(served)]) == b"cat"
+    with pytest.raises(MissingMedia, match=f"{name}/dog.jpg"):
+        finder.find(f"{name}/dog.jpg", [str(served)])
+    assert list(served.iterdir()) == before
+    with serving(served) as server:
+        assert fetch(f"{server.url}/{name}/b/猫.jpg", tmp_path) == b"cat"
+        assert server.bytes_sent < 2 * 10**6
+
+
+def test_remote_parquet_is_read_by_ranges(tmp_path, served):
+    with serving(served, faults=["short", "error"]) as server:
+        assert Files([f"{server.url}/a.parquet"], Cache(str(tmp_path))).read(59) == ROWS[59]
+        assert server.bytes_sent < (served / "a.parquet").stat().st_size * 0.7
+
+
+@pytest.mark.parametrize("fault", ["error", "short", "hang up", "stall"])
+def test_a_passing_fault_is_retried(tmp_path, served, fault):
+    with serving(served, faults=[fault]) as server:
+        assert fetch(f"{server.url}/猫 1.jpg", tmp_path) == b"pixels" * 1000
+
+
+@pytest.mark.parametrize(
+    ("name", "faults", "reason"), [("gone.jpg", [], "missing media"), ("a.parquet", ["error"] * 9, "I/O error")]
+)
+def test_a_lasting_fault_is_a_bad_row_that_shows_no_credentials(tmp_path, served, name, faults, reason):
+    with serving(served, faults=faults) as server, pytest.raises(BadRow) as caught:
+        fetch(f"{server.url.replace('//', '//me:secret@')}/{name}?signature=secret", tmp_path)
+    assert (caught.value.reason, caught.value.media) == (reason, f"{server.url}/{name}")
+    assert "secret" not in repr(caught.value)
+
+
+def test_a_download_over_the_limit_is_refused(tmp_path, served, monkeypatch):
+    monkeypatch.setattr(finding, "MOST_MEDIA_BYTES", 1000)
+    with serving(served) as server, pytest.raises(BadRow, match="over the limit"):
+        fetch(f"{server.url}/a.parquet", tmp_path)
+    assert not list(tmp_path.glob("pieces/*"))
+
+
+def test_the_cache_stays_within_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_IN_USE_SECONDS", 0)
+    for number in range(100):
+        latest = Cache(str(tmp_path), 10_000).passing(str(number), "", lambda path: path.write_bytes(bytes(1000)))
+    assert latest.exists()
+    assert sum(path.stat().st_size for path in tmp_path.glob("pieces/*")) <= 10_000
+
+
+def test_a_folder_on_s3(tmp_path, served):
+    write(served / "rows" / "0.jsonl", [{"n": 0}])
+    write(served / "rows" / "1.json", [{"n": 1}])
+    with s3_bucket(served) as environment, patch.dict(os.environ, environment):
+        assert read_all(Files(files_at("s3://data/rows"), Cache(str(tmp_path)))) == [{"n": 0}, {"n": 1}]
+        assert Files(["s3://data/a.parquet"], Cache(str(tmp_path))).read(33) == ROWS[33]
+        assert fetch("s3://data/猫 1.jpg", tmp_path) == b"pixels" * 1000
+        with pytest.raises(MissingMedia, match=r"s3://data/gone\.jpg"):
+            fetch("s3://data/gone.jpg", tmp_path)

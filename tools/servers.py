@@ -1,0 +1,102 @@
+"""Servers on loopback for tests and benchmarks: a folder over HTTP that can be told to falter, and S3."""
+
+import logging
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import unquote, urlsplit
+
+Fault = Literal["error", "short", "hang up", "stall"]
+
+
+class FolderServer(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, folder: Path, delay: float, faults: Sequence[Fault]) -> None:
+        """The first GET requests for each file meet `faults`, one each."""
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.delay, self.faults = folder, delay, faults
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests: Counter[str] = Counter()
+        self.bytes_sent = 0
+
+    def handle_error(self, *details: Any) -> None:
+        """Clients hang up when they have read enough."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: FolderServer
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self) -> None:
+        server, name = self.server, unquote(urlsplit(self.path).path).lstrip("/")
+        time.sleep(server.delay)
+        if not (path := server.folder / name).is_file():
+            return self.send_error(404)
+        fault = None
+        if self.command == "GET":
+            fault = next(iter(server.faults[server.requests[name] :]), None)
+            server.requests[name] += 1
+        if fault == "error":
+            return self.send_error(503)
+        self.close_connection = fault is not None
+        if fault in ("hang up", "stall"):
+            return time.sleep(2 * (fault == "stall"))
+        return self._send(path, fault == "short")
+
+    do_HEAD = do_GET
+
+    def _send(self, path: Path, is_cut: bool) -> None:
+        data, wanted = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        body = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
+        self.send_response(206 if wanted else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", str(path.stat().st_mtime_ns))
+        self.end_headers()
+        if self.command == "GET":
+            self.server.bytes_sent += self.wfile.write(body[: len(body) // 2] if is_cut else body)
+
+    def log_message(self, *details: Any) -> None:
+        pass
+
+
+@contextmanager
+def serving(folder: Path, delay: float = 0, faults: Sequence[Fault] = ()) -> Iterator[FolderServer]:
+    with FolderServer(folder, delay, faults) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def s3_bucket(folder: Path, name: str = "data") -> Iterator[dict[str, str]]:
+    """Serves a copy of `folder`. Yields the environment that leads a client to it, and nowhere else."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    endpoint, key, secret = f"http://127.0.0.1:{server.get_host_and_port()[1]}", "dummy-key", "dummy-secret"
+    try:
+        client = boto3.client(
+            "s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id=key, aws_secret_access_key=secret
+        )
+        client.create_bucket(Bucket=name)
+        for path in filter(Path.is_file, folder.rglob("*")):
+            client.put_object(Bucket=name, Key=str(path.relative_to(folder)), Body=path.read_bytes())
+        yield {
+            "AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret,
+            "AWS_DEFAULT_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "127.0.0.1",
+        }  # fmt: skip
+    finally:
+        server.stop()
