@@ -4,7 +4,7 @@ import copy
 from functools import cache
 from types import SimpleNamespace
 
-from tools.jobs import FAMILIES, HOST, model_folder
+from tools.jobs import FAMILIES, HOST, IS_SWIFT_3, model_folder
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.storage.cache import Cache
 
@@ -41,27 +41,32 @@ def _llamafactory(folder, family, template_name):
 
 def _swift(folder, family, template_name):
     import torch
-    from swift.dataset import AutoPreprocessor
-    from swift.model import get_model_processor
-    from swift.template import get_template
     from transformers import AutoModelForImageTextToText
 
     from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
     from vlm_data_plugin.hosts.swift.rows import RowReader
+    from vlm_data_plugin.hosts.swift.versions import dataset
+
+    if IS_SWIFT_3:
+        from swift.llm import get_model_tokenizer as get_model_processor
+        from swift.llm import get_template
+    else:
+        from swift.model import get_model_processor
+        from swift.template import get_template
 
     _, _, model_type, default_template = FAMILIES[family]
     _, processor = get_model_processor(folder, model_type=model_type, load_model=False, torch_dtype=torch.float32)
     if template_name:  # the original InternVL has a tokenizer for its processor
         processor.tokenizer.model_info, processor.tokenizer.model_meta = processor.model_info, processor.model_meta
         processor = processor.tokenizer
-    template = get_template(processor, template_type=template_name or default_template, max_length=2048)
+    template = get_template(processor=processor, template_type=template_name or default_template, max_length=2048)
     template.set_mode("train")
     if template.use_model:
         template.model = AutoModelForImageTextToText.from_pretrained(folder)
     args = SimpleNamespace(
         model_meta=template.model_meta, columns=None, remove_unused_columns=True, disable_auto_column_mapping=False
     )
-    reader = RowReader(AutoPreprocessor(), "test", args, Finder(Cache()))
+    reader = RowReader(dataset.AutoPreprocessor(), "test", args, Finder(Cache()))
     return SimpleNamespace(
         read=reader, encoder=TemplateEncoder(template), collate=template.data_collator, tokenizer=template.tokenizer
     )

@@ -7,17 +7,19 @@ import socket
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 HOST = "llamafactory" if importlib.util.find_spec("llamafactory") else "swift"
+IS_SWIFT_3 = HOST == "swift" and version("ms-swift").startswith("3.")
 PROBE = Path(__file__).parent / "probe"
 
 # family: LLaMA-Factory's template, then ms-swift's model folder, model type and template
 FAMILIES = {
     "qwen2_5_vl": ("qwen2_vl", "qwen2_5_vl_ids", "qwen2_5_vl", "qwen2_5_vl"),
     "qwen3_vl": ("qwen3_vl_nothink", "qwen3_vl_ids", "qwen3_vl", "qwen3_vl"),
-    "internvl": ("intern_vl", "internvl", "internvl", "internvl_hf"),
+    "internvl": ("intern_vl", "internvl", "internvl_hf" if IS_SWIFT_3 else "internvl", "internvl_hf"),
     "pixtral": ("pixtral", "pixtral", "pixtral", "pixtral"),
     "llava": ("llava", "llava", "llava1_5_hf", "llava1_5_hf"),
     "qwen2_audio": ("qwen2_audio", "qwen2_audio", "qwen2_audio", "qwen2_audio"),
@@ -35,6 +37,7 @@ class Job:
     datasets: list[Path | str]
     family: str = "qwen2_5_vl"
     plugin: bool = True
+    stage: str = "sft"  # or dpo, orpo, simpo, rm
     length: int = 2048
     batch: int = 1
     accumulation: int = 1
@@ -66,8 +69,14 @@ class Job:
         settings = {key: value for key, value in settings.items() if value is not None}
         if HOST == "llamafactory":
             return [self._write("train.yaml", settings)]  # JSON is YAML
+        if IS_SWIFT_3 and "tuner_type" in settings:
+            settings["train_type"] = settings.pop("tuner_type")
         listed = {key: value if isinstance(value, list) else [value] for key, value in settings.items()}
         return [word for key, values in listed.items() for word in (f"--{key}", *map(str, values))]
+
+    def tool_arguments(self, *words: object) -> list[str]:
+        """What follows `vlm-stream`, for a command about this job."""
+        return [*map(str, words), *["--"] * (HOST == "swift"), *self.arguments()]
 
     def environment(self) -> dict[str, str]:
         env = {
@@ -89,7 +98,11 @@ class Job:
         return inherited | env | self.env
 
     def command(self) -> list[str]:
-        program = ["llamafactory-cli", "train"] if HOST == "llamafactory" else ["swift", "sft"]
+        program = (
+            ["llamafactory-cli", "train"]
+            if HOST == "llamafactory"
+            else ["swift", "sft" if self.stage == "sft" else "rlhf"]
+        )
         return [str(self.bin / program[0]), program[1], *self.arguments()]
 
     def start(self, *prefix: str) -> subprocess.Popen[bytes]:
@@ -111,14 +124,18 @@ class Job:
 
     def _for_llamafactory(self) -> dict[str, Any]:
         info = {Path(path).stem: dataset_entry(str(path)) | self.entries for path in self.datasets}
+        for entry in info.values() if self.stage != "sft" else ():
+            entry.update(ranking=True, columns=entry["columns"] | {"chosen": "chosen", "rejected": "rejected"})
         self._write("dataset_info.json", info)
         settings = {
             "model_name_or_path": str(self.models / self.family), "template": FAMILIES[self.family][0],
-            "stage": "sft", "do_train": True, "finetuning_type": "lora", "dataset_dir": str(self.out),
+            "stage": self.stage, "do_train": True, "finetuning_type": "lora", "dataset_dir": str(self.out),
             "dataset": ",".join(info), "cutoff_len": self.length, "disable_shuffling": not self.shuffle,
             "disable_gradient_checkpointing": True, "val_size": self.validation, "use_cpu": not self.zero,
             "eval_strategy": "epoch" if self.validation else "no",
         }  # fmt: skip
+        if self.stage in ("orpo", "simpo"):
+            settings |= {"stage": "dpo", "pref_loss": self.stage}
         if self.shares:
             settings |= {"mix_strategy": "interleave_under", "interleave_probs": ",".join(map(str, self.shares))}
         if self.plugin:
@@ -134,6 +151,7 @@ class Job:
             "split_dataset_ratio": self.validation, "interleave_prob": self.shares, "gradient_checkpointing": False,
             "eval_strategy": "epoch" if self.validation else "no", "use_cpu": self.zero != 3,
             "ddp_backend": "gloo" if self.ranks > 1 else None,
+            "rlhf_type": None if self.stage == "sft" else self.stage,
         }  # fmt: skip
         if self.plugin:
             printed = subprocess.check_output([self.bin / "vlm-stream", "register-path"], text=True, cwd=self.out)

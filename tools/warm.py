@@ -3,29 +3,43 @@
 import multiprocessing
 import os
 import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
 
-from tools.jobs import HOST, PROBE, Job, Result
+from tools.jobs import HOST, IS_SWIFT_3, PROBE, Job, Result
+
+_SWIFT = "swift.llm" if IS_SWIFT_3 else "swift.pipelines"
+_TRAINERS = ["swift.trainers.trainers" if IS_SWIFT_3 else "swift.trainers.trainer", f"{_SWIFT}.train.sft"]
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["llamafactory.train.tuner"] if HOST == "llamafactory" else ["swift.pipelines.train.sft", "swift.trainers.trainer"]
-)
+_context.set_forkserver_preload(["llamafactory.train.tuner"] if HOST == "llamafactory" else _TRAINERS)
 
 
 def run_warm(job: Job, seconds: float = 600) -> Result:
     arguments, environment = job.arguments(), job.environment()
     (job.out / "log.txt").write_text("")
-    ranks = [
-        _context.Process(target=_main, args=(arguments, environment | _as_torchrun(rank, job.ranks), str(job.out)))
-        for rank in range(job.ranks)
-    ]
-    for process in ranks:
+    environments = [environment | _as_torchrun(rank, job.ranks) for rank in range(job.ranks)]
+    ranks = [_context.Process(target=_train, args=(arguments, each, job.out)) for each in environments]
+    return Result(job.out, _finish(ranks, seconds))
+
+
+def run_tool(job: Job, *words: object) -> tuple[int, str]:
+    """The status and the standard output of a `vlm-stream` command about the job."""
+    process = _context.Process(target=_tool, args=(job.tool_arguments(*words), job.environment(), job.out))
+    status = _finish([process], 600)
+    print((job.out / "log.txt").read_text()[-3000:], file=sys.stderr)  # for when a test fails
+    return status, (job.out / "printed.txt").read_text()
+
+
+def _finish(processes: list[Any], seconds: float) -> int:
+    for process in processes:
         process.start()
-    for process in ranks:
+    for process in processes:
         process.join(seconds)
         process.kill()
         process.join()
-    return Result(job.out, max(abs(process.exitcode) for process in ranks))
+    return max(abs(process.exitcode) for process in processes)
 
 
 def _as_torchrun(rank: int, ranks: int) -> dict[str, str]:
@@ -39,13 +53,17 @@ def _as_torchrun(rank: int, ranks: int) -> dict[str, str]:
     return {name: str(value) for name, value in place.items() if ranks > 1}
 
 
-def _main(arguments: list[str], environment: dict[str, str], out: str) -> None:
+def _enter(environment: dict[str, str], out: Path) -> None:
     os.environ.update(environment)
     os.chdir(out)
-    log = os.open("log.txt", os.O_WRONLY | os.O_APPEND)
+    log = os.open("log.txt", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
     multiprocessing.set_start_method("fork", force=True)
+
+
+def _train(arguments: list[str], environment: dict[str, str], out: Path) -> None:
+    _enter(environment, out)
     sys.path.append(str(PROBE))
     sys.argv[1:] = arguments
 
@@ -54,7 +72,14 @@ def _main(arguments: list[str], environment: dict[str, str], out: str) -> None:
 
     trainer_probe.install(Trainer)
     if HOST == "llamafactory":
-        from llamafactory.train.tuner import run_exp as main
+        import_module("llamafactory.train.tuner").run_exp()
     else:
-        from swift.pipelines import sft_main as main
-    main()
+        getattr(import_module(_SWIFT), "rlhf_main" if "--rlhf_type" in arguments else "sft_main")()
+
+
+def _tool(arguments: list[str], environment: dict[str, str], out: Path) -> None:
+    from vlm_data_plugin.cli.main import main
+
+    _enter(environment, out)
+    os.dup2(os.open("printed.txt", os.O_WRONLY | os.O_TRUNC | os.O_CREAT), 1)
+    sys.exit(main(arguments))

@@ -1,19 +1,45 @@
-"""Lazy, sharded, mixed data loading for fine-tuning vision-language models.
+"""Lazy, sharded, mixed data loading for fine-tuning vision-language models. docs/api.md describes these names.
 
-Every interpreter in the environment imports this module at start-up, so it imports nothing itself.
+Every interpreter in the environment imports this module at start-up, so each name is imported on first use.
 """
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every start-up
 if TYPE_CHECKING:
-    from vlm_data_plugin.config import Config
+    from vlm_data_plugin.config import Config as Config
+    from vlm_data_plugin.errors import BadRow as BadRow
+    from vlm_data_plugin.errors import StreamError as StreamError
+    from vlm_data_plugin.fit.row import Row as Row
+    from vlm_data_plugin.hosts.hf.attachment import attach as attach
+    from vlm_data_plugin.hosts.hf.chat import ChatEncoder as ChatEncoder
+    from vlm_data_plugin.hosts.hf.datasets import open_dataset as open_dataset
+    from vlm_data_plugin.hosts.hf.datasets import scan as scan
+    from vlm_data_plugin.hosts.hf.rows import chat_messages as chat_messages
+    from vlm_data_plugin.pipeline.dataset import LazyDataset as LazyDataset
+    from vlm_data_plugin.pipeline.encoder import Encoded as Encoded
+    from vlm_data_plugin.pipeline.encoder import Encoder as Encoder
 
-__all__ = ["Config"]
+_MODULES = {
+    "BadRow": "errors",
+    "ChatEncoder": "hosts.hf.chat",
+    "Config": "config",
+    "Encoded": "pipeline.encoder",
+    "Encoder": "pipeline.encoder",
+    "LazyDataset": "pipeline.dataset",
+    "Row": "fit.row",
+    "StreamError": "errors",
+    "attach": "hosts.hf.attachment",
+    "chat_messages": "hosts.hf.rows",
+    "open_dataset": "hosts.hf.datasets",
+    "scan": "hosts.hf.datasets",
+}
+
+__all__ = list(_MODULES)
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> object:
-    if name == "Config":
-        from vlm_data_plugin.config import Config
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
 
-        return Config
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -8,11 +8,12 @@ class StreamError(RuntimeError):
 class UnusableRow(Exception):
     """One row cannot be used. `reason` is the kind of fault, and the same for all rows that have it."""
 
-    def __init__(self, reason: str, detail: str, media: str | None = None) -> None:
-        super().__init__(reason, detail, media)
+    def __init__(self, reason: str, detail: str, media: str | None = None, tokens: int | None = None) -> None:
+        super().__init__(reason, detail, media, tokens)
         self.reason = reason
         self.detail = detail
         self.media = media
+        self.tokens = tokens
 
     def __str__(self) -> str:
         return self.detail

@@ -2,14 +2,27 @@
 
 import logging
 import os
+import re
 
 logger = logging.getLogger("vlm_data_plugin")
+
+_OBEYED = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"[vlm-stream] {printable(super().format(record))}"
+
+
+def printable(text: str) -> str:
+    """Dataset text with what a terminal would obey spelt out: control codes, and marks that reverse the direction."""
+    return _OBEYED.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show_messages() -> None:
     if not logger.handlers:
         handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("[vlm-stream] %(message)s"))
+        handler.setFormatter(_Formatter())
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False

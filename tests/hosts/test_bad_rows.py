@@ -99,7 +99,8 @@ def test_evaluation_leaves_bad_rows_out_of_the_loss(train, tmp_path):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_prediction_file_gets_an_empty_result(train, tmp_path, ranks):
     held_out = with_missing(tmp_path, "b", 5, lambda i: i in (1, 4))
-    settings = {"predict_with_generate": True, "max_new_tokens": 3} | ({} if SWIFT else {"do_predict": True})
+    settings = {"predict_with_generate": True, "max_new_tokens": 8, "temperature": 1.0}
+    settings |= {} if SWIFT else {"do_predict": True}
     run = evaluating(train, tmp_path, held_out, batch=2, ranks=ranks, settings=settings)
     lines = read_lines(run.out / ("predict.jsonl" if SWIFT else "generated_predictions.jsonl"))[:5]
     assert [line["labels" if SWIFT else "label"][:3] for line in lines] == ["b-0", "", "b-2", "b-3", ""]

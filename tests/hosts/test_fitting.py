@@ -30,6 +30,7 @@ def answer_of(host, batch):
 def test_whatever_comes_out_is_sound(models, tmp_path, family):
     host = parts(models, family)
     model = AutoModelForImageTextToText.from_pretrained(models / model_folder(family)).model
+    shortest = load(host, dialogue("what", "turn0"), NO_LIMIT)[0].tokens
 
     @settings(max_examples=25)
     @given(turns, st.sampled_from([150, 300, 700, 1200, 3000]), st.booleans())
@@ -45,7 +46,7 @@ def test_whatever_comes_out_is_sound(models, tmp_path, family):
         except OverlongRow:
             # Only when the last turn left has images that cannot go below a size that is too large.
             floor = {"llava": 576, "internvl": 259}.get(family, 100)
-            assert len(conversation[-1 if drop_oldest else 0][0]) * floor > limit - 70
+            assert len(conversation[-1 if drop_oldest else 0][0]) * floor > limit - shortest - 20
             return
         assert sample.tokens <= limit
         assert (batch["labels"] >= 0).any()

@@ -39,9 +39,9 @@ def test_error_names_the_row(attempt, data):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl"])
 def test_a_long_clip_is_thinned(train, tmp_path, family):
     data = write(tmp_path / "a.jsonl", [chat("a-0", videos=[clip(tmp_path / "a.mp4", 30, (320, 240), rate=4)])])
-    run = train(data, family=family, length=700, step_seconds=None)
+    run = train(data, family=family, length=800, step_seconds=None)
     assert run.tags() == ["a-0"]
-    assert 500 < run.batches()[0]["lengths"][0] <= 700
+    assert 500 < run.batches()[0]["lengths"][0] <= 800
 
 
 def test_pixel_coordinates_keep_their_image_whole_unless_overruled(train, tmp_path):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.data import chat, photo, tags, texts, write
-from tools.jobs import HOST
+from tools.jobs import HOST, IS_SWIFT_3
 
 SAVING = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1, "save_only_model": False}
 
@@ -92,7 +92,7 @@ def test_a_checkpoint_exports_where_the_plugin_is_not_installed(train, models, t
         export = f"from llamafactory.train.tuner import export_model; export_model({settings})"
     else:
         flags = ["--adapters", str(checkpoint), "--merge_lora", "true", "--output_dir", str(tmp_path / "merged")]
-        export = f"from swift.pipelines import export_main; export_main({flags})"
+        export = f"from swift.{'llm' if IS_SWIFT_3 else 'pipelines'} import export_main; export_main({flags})"
     uninstall = (
         "import sys; sys.meta_path = [f for f in sys.meta_path if 'vlm_data_plugin' not in f.__module__];"
         "sys.modules.update({name: None for name in sys.modules if name.startswith('vlm_data_plugin')});"

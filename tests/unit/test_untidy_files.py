@@ -15,7 +15,7 @@ from vlm_data_plugin.sources import json_file
 from vlm_data_plugin.sources.files import files_at
 
 ROWS = [
-    {"text": '图片里有什么？ ["{\\', "n": 1},
+    {"text": '图片里有什么 ["{\\', "n": 1},
     {"text": "一只猫\u2028在睡觉\u0085", "n": "one"},
     {"text": "这是第三行", "n": None},
 ]

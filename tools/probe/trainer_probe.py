@@ -2,6 +2,7 @@
 
 PROBE_STEP      Seconds to sleep in place of the model's step. Unset, the model really runs.
 PROBE_DIGESTS   0 leaves out the digests of tensors, which cost CPU time.
+PROBE_KEEP      1 also saves each batch, as PROBE_OUT/batch<N>.pt.
 PROBE_EVERY     Adds CPU time, memory and open files to the first step and every Nth after it.
 PROBE_ROOT      The process that launched the run, whose descendants' CPU time is added up.
 PROBE_GLOO      1 makes DeepSpeed runs use the CPU backend, which accelerate would not pick.
@@ -58,19 +59,26 @@ def install(trainer_class):
 
 def record(trainer, split, inputs):
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-    answers = [tokenizer.decode(row[row >= 0]) for row in inputs["labels"]]
+    answers = [
+        tokenizer.decode(row[row >= 0]) for row in inputs.get("labels", inputs["input_ids"])
+    ]  # rewards have none
     mask = inputs.get("attention_mask")
     line = {
         "split": split,
         "step": trainer.state.global_step + 1,
         "tags": [tag for answer in answers for tag in TAG.findall(answer)],
         "answers": answers,
-        "lengths": (torch.ones_like(inputs["input_ids"]) if mask is None else mask != 0).sum(-1).flatten().tolist(),
+        "lengths": (torch.ones_like(inputs["input_ids"]) if mask is None or mask.dim() > 2 else mask != 0)
+        .sum(-1)
+        .flatten()
+        .tolist(),
         "time": time.time(),
         "fetching_cpu": fetching_seconds + time.process_time() - time.thread_time(),
     }
     if os.environ.get("PROBE_DIGESTS") != "0":
         line["tensors"] = digest(inputs)
+    if os.environ.get("PROBE_KEEP"):
+        torch.save(dict(inputs), Path(os.environ["PROBE_OUT"], f"batch{trainer.state.global_step}.pt"))
     if "PROBE_EVERY" in os.environ and trainer.state.global_step % int(os.environ["PROBE_EVERY"]) == 0:
         tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
         line["pss"], line["files"] = (

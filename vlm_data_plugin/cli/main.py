@@ -1,20 +1,33 @@
-"""Reads the command line and runs a subcommand."""
+"""Reads the command line and runs a subcommand. The commands import what is heavy only when they run."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from vlm_data_plugin import __version__
-from vlm_data_plugin.cli import register_path
+from vlm_data_plugin.cli import check, doctor, preview, register_path
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.log import printable
 
-_COMMANDS = {"register-path": register_path}
+_COMMANDS = {"check": check, "preview": preview, "doctor": doctor, "register-path": register_path}
+_WRONG_CALL, _INTERRUPTED = 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    own = words[: words.index("--")] if "--" in words else words
     parser = argparse.ArgumentParser(prog="vlm-stream", description="Lazy data loading for vision-language training.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, module in _COMMANDS.items():
-        commands.add_parser(name, help=module.__doc__, description=module.__doc__).set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
-    status: int = arguments.run(arguments)
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    name = parser.parse_args(own[:1]).command
+    arguments = commands.choices[name].parse_intermixed_args(own[1:], argparse.Namespace(flags=words[len(own) + 1 :]))
+    try:
+        status: int = _COMMANDS[name].run(arguments)
+    except StreamError as error:
+        print(printable(f"vlm-stream {name}: {error}"), file=sys.stderr)
+        return _WRONG_CALL
+    except KeyboardInterrupt:
+        return _INTERRUPTED
     return status

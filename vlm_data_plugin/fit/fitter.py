@@ -38,6 +38,8 @@ class Fitter:
         if self.ruler.length(smallest) > limit and self.may_cut_text:
             smallest = self._trim_text(smallest, limit)
             changes.append("text trimmed")
+            if row.rejected and smallest.messages[-len(row.rejected) :] == smallest.rejected:
+                raise OverlongRow("cannot be fitted", f"its two answers do not differ within {limit:,} tokens.")
         if (length := self.ruler.length(smallest)) > limit:
             why = " Its media keeps its size, since the text holds pixel coordinates (option `coordinates`)." * pinned
             raise OverlongRow("cannot be fitted", f"its smallest version has {length:,} tokens, over {limit:,}.{why}")
@@ -56,7 +58,7 @@ class Fitter:
         turns = row.turns()
 
         def keep(count: int) -> Row:
-            return row.keeping(turns[-count:] if self.drop_oldest else turns[:count])
+            return row.keeping(turns[-count:] if self.drop_oldest or row.rejected else turns[:count])
 
         return keep(last_where(1, len(turns) - 1, lambda count: self.ruler.length(keep(count)) <= limit))
 
@@ -66,4 +68,4 @@ class Fitter:
         def cut(characters: int) -> Row:
             return trim(row, characters, keep_end_of_prompts=self.drop_oldest)
 
-        return cut(last_where(1, max(map(len, row.texts())), lambda cap: self.ruler.length(cut(cap)) <= limit))
+        return cut(last_where(1, max(map(len, row.all_texts())), lambda cap: self.ruler.length(cut(cap)) <= limit))

@@ -1,6 +1,7 @@
 """Matches placeholders to media, and tells them from the same characters meant as text."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.fit.row import Message, Row, text_of
@@ -12,6 +13,8 @@ _GUARD = "\ufdd0"  # a noncharacter, which Unicode keeps for such internal use
 def match_placeholders(row: Row, placeholders: Mapping[Kind, str], never_in: str | None = None) -> Row:
     """When the prompts account for all the media, a placeholder in an answer is text, and is hidden from the host."""
     for kind, placeholder in placeholders.items():
+        if any(placeholder in text_of(message) for message in row.rejected):
+            row = replace(row, rejected=_hide(Row(row.rejected), placeholder, "assistant").messages)
         if never_in:
             row = _hide(row, placeholder, never_in)
         wanted, given = row.count(placeholder), len(row.of_kind(kind))

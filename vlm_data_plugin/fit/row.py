@@ -19,12 +19,17 @@ class Row:
     # Fields of the host that change how media is processed, and those that do not.
     media_settings: Mapping[str, Any] = field(default_factory=dict)
     fields: Mapping[str, Any] = field(default_factory=dict)
+    # In a preference pair, the worse reply to the last question. `messages` ends with the better one.
+    rejected: tuple[Message, ...] = ()
 
     def of_kind(self, kind: Kind) -> list[Media]:
         return [media for media in self.media if media.kind == kind]
 
     def texts(self) -> list[str]:
         return [text_of(message) for message in self.messages]
+
+    def all_texts(self) -> list[str]:
+        return [text_of(message) for message in (*self.messages, *self.rejected)]
 
     def count(self, placeholder: str) -> int:
         return sum(text.count(placeholder) for text in self.texts())

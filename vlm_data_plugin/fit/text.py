@@ -25,7 +25,7 @@ _COORDINATES = re.compile(
 
 def holds_pixel_coordinates(row: Row) -> bool:
     """Boxes or points with a value above 1. Those on a 0-1000 scale look the same, so they count too."""
-    matches = (match for text in row.texts() for match in _COORDINATES.finditer(text))
+    matches = (match for text in row.all_texts() for match in _COORDINATES.finditer(text))
     return any(float(number) > 1 for match in matches for number in match.groups() if number)
 
 
@@ -45,4 +45,4 @@ def trim(row: Row, characters: int, keep_end_of_prompts: bool) -> Row:
             left -= len(pieces[i])
         return {**message, "content": "".join(pieces)}
 
-    return replace(row, messages=tuple(map(shorten, row.messages)))
+    return replace(row, messages=tuple(map(shorten, row.messages)), rejected=tuple(map(shorten, row.rejected)))

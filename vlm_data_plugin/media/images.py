@@ -54,11 +54,11 @@ def open_image(source: Any, how: Decoding | None = None) -> Image.Image:
 
 
 def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
+    if media.blank and (shape := media.target or media.shape):
+        return Image.new("RGB", (shape.width, shape.height))
     if media.target is None:
         return open_image(media.source, how)
     size = media.target.width, media.target.height
-    if media.blank:
-        return Image.new("RGB", size)
     return open_image(media.source, how).convert("RGB").resize(size, Image.Resampling.BICUBIC)
 
 

@@ -1,7 +1,8 @@
 """A dataset of known length whose rows are encoded only when they are needed."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -12,7 +13,7 @@ from vlm_data_plugin.order.schedule import RowId, Schedule
 from vlm_data_plugin.order.shares import Strategy
 from vlm_data_plugin.pipeline.encoder import Encoder, Features
 from vlm_data_plugin.pipeline.part import Part
-from vlm_data_plugin.pipeline.sample import Sample, SampleMaker, keeping_random_state
+from vlm_data_plugin.pipeline.sample import Reserve, Sample, SampleMaker, keeping_random_state
 from vlm_data_plugin.sources.base import Location
 from vlm_data_plugin.storage.retries import with_retries
 
@@ -54,11 +55,22 @@ class LazyDataset:
                 fault = f"{self.locate(row)}: {error}"
         raise StreamError(f"{fault}\nNone of {len(rows)} rows that were tried is usable.")
 
-    def load(self, row: RowId, epoch: int, position: int, reserve: Callable[[int], None] = lambda size: None) -> Sample:
+    def load(
+        self, row: RowId, epoch: int, position: int, reserve: Reserve = lambda size: None, room: int | None = None
+    ) -> Sample:
         read = partial(self.parts[row.source].row, row.row)
-        return with_retries(partial(self._maker.make, read, derive_key(self.schedule.seed, epoch, position), reserve))
+        return with_retries(lambda: self._maker.make(read, self._seed(epoch, position), reserve, room))
 
-    def prefetch(self, epoch: int, positions: range) -> None:
+    def measure(self, row: RowId, epoch: int, position: int, reserve: Reserve) -> Sample:
+        read = partial(self.parts[row.source].row, row.row)
+        return with_retries(lambda: self._maker.measure(read, self._seed(epoch, position), reserve))
+
+    def each_row_once(self, config: Config | None = None) -> "LazyDataset":
+        """With no shuffling, mixing or repeats."""
+        once = [replace(part, selection=part.selection.sample(part.selection.distinct)) for part in self.parts]
+        return LazyDataset(once, self.encoder, config or self.config, seed=self.schedule.seed)
+
+    def prefetch(self, epoch: int, positions: Sequence[int]) -> None:
         """Starts to download their media into the cache, where whichever worker gets them will find it."""
         for position in positions if self._maker.has_downloaded else ():
             row = self.schedule.row_at(epoch, position % len(self))
@@ -67,3 +79,6 @@ class LazyDataset:
 
     def locate(self, row: RowId) -> Location:
         return with_retries(partial(self.parts[row.source].source.locate, row.row))
+
+    def _seed(self, epoch: int, position: int) -> int:
+        return derive_key(self.schedule.seed, epoch, position)

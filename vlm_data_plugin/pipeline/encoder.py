@@ -1,5 +1,6 @@
 """What the pipeline needs from a host in order to turn a row into model input."""
 
+import math
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.media.faults import is_never_the_rows_fault
 from vlm_data_plugin.media.item import Decoding, Kind, Media
+from vlm_data_plugin.memory.footprint import picture_bytes
 from vlm_data_plugin.storage.retries import is_passing
 
 Features = dict[str, Any]  # one row as the host's collator takes it
@@ -23,10 +25,14 @@ class Encoded(NamedTuple):
     tokens: Sequence[int]  # all that count against the length limit
     has_labels: bool
     load: Callable[[], Features]  # decodes whatever media counting did not need
+    paired_tokens: int = 0  # in the shorter side of a preference pair; `tokens` is the longer
 
 
 class Encoder(ABC):
+    """A subclass sets `limit` and writes `encode`. The rest has defaults."""
+
     limit: int
+    pack_length: int | None = None  # set if training rows are packed
     drop_oldest = False  # which end of a conversation goes first
     may_cut_text = True
     in_process = False  # whether encoding needs something that a worker cannot use, such as the model
@@ -42,13 +48,17 @@ class Encoder(ABC):
     def encode(self, row: Row) -> Encoded:
         """Never truncates."""
 
-    @abstractmethod
     def footprint(self, media: Media) -> int:
         """The bytes that loading this takes at its peak, going by its header."""
+        shape = media.shape
+        return picture_bytes(shape.width * shape.height, math.inf) if shape else 0
 
-    @abstractmethod
-    def verify(self, batch: Any) -> None:
+    def verify(self, batch: Any) -> None:  # noqa: B027
         """Raises BadRow if the media tokens of a collated batch do not match its features."""
+
+    def pack(self, rows: list[Features]) -> Any:
+        """What the collator takes for one pack."""
+        return rows
 
 
 @contextmanager

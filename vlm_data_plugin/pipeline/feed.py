@@ -28,16 +28,23 @@ class Feed:
         self._in_process = dataset.encoder.in_process
         self._results: Iterator[Any] = iter(())
         self.guard = Guard(Gauge(dataset.config.memory_limit), workers, name)
-        self._new_pool = partial(Pool, guard=self.guard, timeout=dataset.config.row_timeout, burst=burst, stage=stage)
+        self._stage = stage
+        self._new_pool = partial(Pool, guard=self.guard, timeout=dataset.config.row_timeout, burst=burst)
         self.pool: Pool | None = None
         self.waited = 0.0
 
-    def start(self, tasks: Iterable[Any]) -> None:
+    def start(self, tasks: Iterable[Any], on_arrival: Callable[[Any], None] = lambda result: None) -> None:
+        """`on_arrival` sees each result as soon as it is made, and never while `tasks` is being advanced."""
+
+        def stage(result: Any) -> Any:
+            on_arrival(result)
+            return self._stage(result)
+
         self.close()
         if self._in_process:
-            self._results = map(self._work_here, tasks)
+            self._results = map(stage, map(self._work_here, tasks))
         else:
-            self._results = self.pool = self._new_pool(self._work, tasks)
+            self._results = self.pool = self._new_pool(self._work, tasks, stage=stage)
 
     def take(self) -> Any:
         """None after the last result."""

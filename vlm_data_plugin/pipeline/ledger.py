@@ -32,6 +32,9 @@ class Outcome(NamedTuple):
     tokens: int  # 0 if it was left out
     note: Note | None = None
     prompt: Sequence[int] | None = None
+    paired_tokens: int = 0
+    text_tokens: int = 0
+    has_clips: bool = False  # video or sound
 
 
 class Ledger:
@@ -50,13 +53,20 @@ class Ledger:
                 _filter(path, keep)
 
     def write(self, notes: Sequence[Note], **when: Any) -> None:
-        if not notes:
-            return
-        with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            for note in notes:
-                line = {**asdict(note.where), "action": note.action, "reason": note.reason, **note.facts, **when}
-                known = {key: value for key, value in line.items() if value is not None}
-                file.write(json.dumps({**known, "format": FORMAT}, ensure_ascii=False) + "\n")
+        if notes:
+            write_notes(self.path, notes, **when)
+
+
+def write_notes(path: Path, notes: Sequence[Note], **when: Any) -> None:
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(
+            json.dumps(line_of(note) | when | {"format": FORMAT}, ensure_ascii=False) + "\n" for note in notes
+        )
+
+
+def line_of(note: Note) -> Line:
+    line = {**asdict(note.where), "action": note.action, "reason": note.reason, **note.facts}
+    return {key: value for key, value in line.items() if value is not None}
 
 
 def _filter(path: Path, keep: Callable[[Line], bool]) -> None:

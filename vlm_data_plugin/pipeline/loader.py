@@ -59,13 +59,19 @@ class TrainLoader:
 
     def _take(self, number: int) -> Delivery:
         """Batches are numbered through the whole run, so the feed does not drain between epochs."""
-        delivery: Delivery | None = self.feed.take() if number == self._next_in_feed else None
+        delivery = self._next() if number == self._next_in_feed else None
         if delivery is None:
-            numbers = range(number, number + max(self._batches_left(number), 1))
-            self.feed.start(looking_ahead(map(self._order, numbers), self.feed.guard.throttle.ceiling))
-            delivery = self.feed.take()
+            self._start(range(number, number + max(self._batches_left(number), 1)))
+            delivery = self._next()
         assert delivery
         self._next_in_feed = number + 1
+        return delivery
+
+    def _start(self, numbers: range) -> None:
+        self.feed.start(looking_ahead(map(self._order, numbers), self.feed.guard.throttle.ceiling))
+
+    def _next(self) -> Delivery | None:
+        delivery: Delivery | None = self.feed.take()
         return delivery
 
     def _order(self, number: int) -> Order:

@@ -1,22 +1,34 @@
-"""What a checkpoint records about the data. The position follows from the step, so this only has to prove
-that the order is still the same."""
+"""What a checkpoint records about the data. The position follows from the step, so this mostly has to prove
+that the order is still the same. Only packing has a position of its own."""
 
 import json
 import logging
-from dataclasses import astuple
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import announce
+from vlm_data_plugin.order.packing import Window
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.tally import Tally
 
 FORMAT = 1
 FILE_NAME = "vlm_stream_state.json"
 
+_GO_ON = "To go on anyway, from the start of the current epoch, set ignore_data_skip to true."
 
-def describe_order(dataset: LazyDataset, global_batch: int, steps_per_epoch: int) -> dict[str, Any]:
+
+@dataclass(frozen=True)
+class State:
+    tally: Tally = field(default_factory=Tally)
+    steps_per_epoch: int = 0
+    packs_per_epoch: int = 0
+    windows: Sequence[Window] = ()  # of each data-parallel rank
+
+
+def describe_order(dataset: LazyDataset, global_batch: int, ranks: int) -> dict[str, Any]:
     schedule = dataset.schedule
     return {
         "seed": schedule.seed,
@@ -25,39 +37,46 @@ def describe_order(dataset: LazyDataset, global_batch: int, steps_per_epoch: int
         "data": [part.source.fingerprint for part in dataset.parts],
         "selection": [list(astuple(part.selection)) for part in dataset.parts],
         "mixing": [list(phase) for phase in schedule.phases],
-        "steps_per_epoch": steps_per_epoch,
+        "pack_length": dataset.encoder.pack_length,
+        "packing_ranks": dataset.encoder.pack_length and ranks,
     }
 
 
-def save_state(checkpoint: Path, order: dict[str, Any], tally: Tally) -> None:
+def save_state(checkpoint: Path, order: dict[str, Any], state: State) -> None:
+    content = {"format": FORMAT, "order": order, "steps_per_epoch": state.steps_per_epoch}
+    content |= {"tally": state.tally.to_json(), "packs_per_epoch": state.packs_per_epoch}
+    content |= {"windows": list(map(astuple, state.windows))}
     draft = checkpoint / f"{FILE_NAME}.part"
-    draft.write_text(json.dumps({"format": FORMAT, "order": order, "tally": tally.to_json()}, indent=2))
+    draft.write_text(json.dumps(content))
     draft.replace(checkpoint / FILE_NAME)
 
 
-def load_state(checkpoint: Path, order: dict[str, Any], dataset: LazyDataset) -> Tally:
-    """The counts so far. Raises if this run's order is not the checkpoint's."""
+def load_state(checkpoint: Path, order: dict[str, Any], dataset: LazyDataset) -> State:
+    """Raises if this run's order is not the checkpoint's."""
     path = checkpoint / FILE_NAME
-    go_on = "To go on anyway, from the start of the current epoch, set ignore_data_skip to true."
     if not path.exists():
         announce(
             f"{checkpoint} was made without this loader, so its order of rows is not known. Training goes on from "
             "the same step, and in this epoch some rows may come twice and others not at all.",
             logging.WARNING,
         )
-        return Tally()
+        return State()
     try:
         state = json.loads(path.read_text())
         if state["format"] > FORMAT:
-            raise StreamError(f"{path} comes from a newer vlm-data-plugin. Upgrade it. {go_on}")
+            raise StreamError(f"{path} comes from a newer vlm-data-plugin. Upgrade it. {_GO_ON}")
         changed = [key for key in order if state["order"][key] != order[key]]
-        tally = Tally.from_json(state["tally"])
+        windows = [Window(first, tuple(waiting)) for first, waiting in state["windows"]]
+        loaded = State(Tally.from_json(state["tally"]), state["steps_per_epoch"], state["packs_per_epoch"], windows)
     except (ValueError, KeyError, TypeError) as error:
-        raise StreamError(f"{path} is damaged ({error!r}). {go_on}") from None
+        raise StreamError(f"{path} is damaged ({error!r}). {_GO_ON}") from None
     if changed:
-        change = _explain(changed[0], state["order"][changed[0]], order[changed[0]], dataset)
-        raise StreamError(f"{checkpoint} cannot be resumed at the next unseen row: {change}. Undo that change. {go_on}")
-    return tally
+        raise cannot_resume(checkpoint, _explain(changed[0], state["order"][changed[0]], order[changed[0]], dataset))
+    return loaded
+
+
+def cannot_resume(checkpoint: Path, change: str) -> StreamError:
+    return StreamError(f"{checkpoint} cannot be resumed at the next unseen row: {change}. Undo that change. {_GO_ON}")
 
 
 def _explain(key: str, before: Any, now: Any, dataset: LazyDataset) -> str:
@@ -68,5 +87,7 @@ def _explain(key: str, before: Any, now: Any, dataset: LazyDataset) -> str:
         return "the sampling or the validation split has changed"
     if key == "mixing":
         return "the mixing of the datasets has changed"
+    if key == "packing_ranks":
+        return f"a packed run needs the same number of data-parallel ranks, which was {before} and is now {now}"
     name = "the global batch (batch size x accumulation x ranks)" if key == "global_batch" else key.replace("_", " ")
     return f"{name} was {before} and is now {now}"

@@ -27,9 +27,9 @@ class Tally:
 
     def count(self, outcome: Outcome) -> None:
         self.rows += 1
-        self.tokens += outcome.tokens
+        self.tokens += outcome.tokens + outcome.paired_tokens
         note = outcome.note
-        self.longest = max(self.longest, outcome.tokens, note.facts.get("tokens_before", 0) if note else 0)
+        self.longest = max(self.longest, outcome.tokens, (note and note.facts.get("tokens_before")) or 0)
         if note:
             (self.fitted if note.action == "fitted" else self.skipped)[note.reason] += 1
             if note.action == "skipped" and note.reason != "too long":

@@ -29,7 +29,7 @@ class Cache:
 
     def derived(self, origin: str, version: str, suffix: str, build: Callable[[Path], None]) -> Path:
         """A file that is made from `origin`, such as its index, and kept until that changes."""
-        folder, family = self._root / "indexes", _digest(origin)
+        folder, family = self.root / "indexes", _digest(origin)
         path = folder / f"{family}-{_digest(version)}{suffix}"
         if _make_once(path, build):
             for other in folder.glob(f"{family}-*{suffix}"):
@@ -40,7 +40,7 @@ class Cache:
 
     def passing(self, key: str, suffix: str, build: Callable[[Path], None]) -> Path:
         """A file that counts against the limit, and goes once it is among the least lately used."""
-        path = self._root / "pieces" / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}{suffix}"
+        path = self.root / "pieces" / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}{suffix}"
         with contextlib.suppress(FileNotFoundError):
             os.utime(path)
             return path
@@ -65,7 +65,7 @@ class Cache:
             excess -= size
 
     @cached_property
-    def _root(self) -> Path:
+    def root(self) -> Path:
         folder = Path(self._chosen or platformdirs.user_cache_dir("vlm-stream")).expanduser().absolute()
         try:
             folder.mkdir(parents=True, exist_ok=True)

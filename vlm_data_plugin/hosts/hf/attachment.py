@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,24 @@ from vlm_data_plugin.pipeline.batches import BatchMaker, Delivery
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.feed import Feed
 from vlm_data_plugin.pipeline.loader import TrainLoader
-from vlm_data_plugin.pipeline.state import describe_order, load_state, save_state
-from vlm_data_plugin.pipeline.tally import Tally
+from vlm_data_plugin.pipeline.pack_plan import PackPlan, packs_per_epoch
+from vlm_data_plugin.pipeline.packed_loader import PackedLoader
+from vlm_data_plugin.pipeline.packs import PackMaker
+from vlm_data_plugin.pipeline.state import State, cannot_resume, describe_order, load_state, save_state
 from vlm_data_plugin.pipeline.trial import choose_decoding
+from vlm_data_plugin.pool.worker import Work
+
+
+def attach(trainer: Any, *, workers: int | None = None, peers: int = 1) -> "Attachment":
+    """Makes `trainer` load its lazy datasets through the worker pool. Call it before `train` or `evaluate`.
+
+    `workers` defaults to `dataloader_num_workers`. `peers` is the size of a tensor- or sequence-parallel group.
+    """
+    return Attachment(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
 
 
 class Attachment(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, trainer: Any, *, workers: int | None, peers: int = 1) -> None:
-        """`peers` is the size of a tensor- or sequence-parallel group."""
+    def __init__(self, trainer: Any, workers: int | None, peers: int) -> None:
         require("transformers", transformers.trainer, "skip_first_batches")
         require("transformers", trainer, "gather_function", "evaluation_loop", "_train_batch_size")
         show_messages()
@@ -44,9 +55,10 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         self._loader: TrainLoader | None = None
         self._watch: Watch | None = None
         self._checkpoint: Path | None = None
-        self._tokens_resumed = 0
+        self._tokens_resumed = self._steps_per_epoch = 0
         self._order: dict[str, Any] = {}
         self._evaluated: list[LazyDataset] = []
+        self._is_evaluating = False
         self.evaluation: EvalLoader | None = None  # the latest
 
         trainer.add_callback(self)
@@ -83,31 +95,45 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         if self._loader:
             self._loader.close()
         shard = Shard(trainer._train_batch_size, ranks.data_rank, ranks.data_size, args.dataloader_drop_last)
-        feed = self._feed(dataset, training=True)
-        self._watch = Watch(feed)
-        self._loader = TrainLoader(dataset, shard, feed, receive=self._receive, batches_left=self._batches_left)
-        steps = -(-len(self._loader) // accumulation)
-        self._order = describe_order(dataset, shard.batch_size * shard.ranks * accumulation, steps)
-        self._start_accounts(dataset)
-        announce(f"Loading lazily: {len(dataset):,} rows, {steps:,} steps per epoch, {self._workers_for(dataset)}.")
+        self._order = describe_order(dataset, shard.batch_size * shard.ranks * accumulation, shard.ranks)
+        step, state = self._resumed_state(dataset)
+        self._loader = self._open_loader(dataset, shard, state)
+        self._watch = Watch(self._loader.feed)
+        self._steps_per_epoch = steps = -(-len(self._loader) // accumulation)
+        if self._checkpoint and state.steps_per_epoch not in (0, steps):
+            raise cannot_resume(self._checkpoint, f"steps per epoch was {state.steps_per_epoch} and is now {steps}")
+        self._tokens_resumed = state.tally.tokens
+        self._accounts.start_training(step, state.tally)
+        self._evaluated.clear()
+        packed = f" packed by {dataset.encoder.pack_length:,} tokens" if dataset.encoder.pack_length else ""
+        announce(
+            f"Loading lazily: {len(dataset):,} rows{packed}, {steps:,} steps per epoch, {self._workers_for(dataset)}."
+        )
         return self._loader.skip(skip_batches)
 
-    def _start_accounts(self, dataset: LazyDataset) -> None:
-        step, so_far = 0, Tally()
-        if self._checkpoint and (progress := self._checkpoint / "trainer_state.json").exists():
-            step = json.loads(progress.read_text())["global_step"]
-            if not self._trainer.args.ignore_data_skip:
-                so_far = load_state(self._checkpoint, self._order, dataset)
-        self._tokens_resumed = so_far.tokens
-        self._accounts.start_training(step, so_far)
-        self._evaluated.clear()
+    def _resumed_state(self, dataset: LazyDataset) -> tuple[int, State]:
+        if not self._checkpoint or not (progress := self._checkpoint / "trainer_state.json").exists():
+            return 0, State()
+        state = State() if self._trainer.args.ignore_data_skip else load_state(self._checkpoint, self._order, dataset)
+        return json.loads(progress.read_text())["global_step"], state
+
+    def _open_loader(self, dataset: LazyDataset, shard: Shard, state: State) -> TrainLoader:
+        maker = self._maker(dataset, training=True)
+        hooks: dict[str, Any] = {"receive": self._receive, "batches_left": self._batches_left}
+        if not dataset.encoder.pack_length:
+            return TrainLoader(dataset, shard, self._feed(maker, maker), **hooks)
+        plan = PackPlan(PackMaker(maker).surveyor, shard)
+        packs = state.packs_per_epoch or packs_per_epoch(self.ranks.gather(plan.estimate(self._workers)))
+        window = state.windows[shard.rank] if state.windows else None
+        feed = self._feed(maker, PackMaker(maker))
+        return PackedLoader(dataset, shard, feed, plan=plan, packs=packs, window=window, **hooks)
 
     def _batches_left(self, number: int) -> int:
         assert self._loader
         state, per_epoch = self._trainer.state, len(self._loader)
         accumulation = self._trainer.args.gradient_accumulation_steps
         steps = number % per_epoch // accumulation + state.max_steps - state.global_step
-        epochs, steps = divmod(steps, self._order["steps_per_epoch"])
+        epochs, steps = divmod(steps, self._steps_per_epoch)
         return int(epochs * per_epoch + steps * accumulation - number % per_epoch)
 
     def _receive(self, delivery: Delivery, epoch: int) -> Any:
@@ -115,12 +141,15 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         self._accounts.record("train", self._trainer.train_dataset, delivery.outcomes, epoch=epoch, step=step)
         return self._transfer.send(delivery.batch)
 
-    def _feed(self, dataset: LazyDataset, training: bool) -> Feed:
+    def _maker(self, dataset: LazyDataset, training: bool) -> BatchMaker:
         maker = BatchMaker(dataset, self._trainer.data_collator, training, has_peers=self.ranks.peers > 1)
-        name = ("Training" if training else "Evaluation") + f" on rank {self.ranks.rank}" * (self.ranks.size > 1)
         choose_decoding(maker)
-        burst = self._trainer.args.gradient_accumulation_steps if training else 1
-        return Feed(dataset, maker, workers=self._workers, name=name, burst=burst, stage=self._transfer.stage)
+        return maker
+
+    def _feed(self, maker: BatchMaker, work: Work) -> Feed:
+        name = ("Training" if maker.training else "Evaluation") + f" on rank {self.ranks.rank}" * (self.ranks.size > 1)
+        burst = self._trainer.args.gradient_accumulation_steps if maker.training else 1
+        return Feed(maker.dataset, work, workers=self._workers, name=name, burst=burst, stage=self._transfer.stage)
 
     def _workers_for(self, dataset: LazyDataset) -> str:
         if dataset.encoder.in_process:
@@ -136,12 +165,12 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         if not self._accounts.started:
             self._accounts.start_without_training()
             announce(f"Loading lazily: {len(dataset):,} rows to evaluate, {self._workers_for(dataset)}.")
-        receive = partial(self._receive_for_evaluation, dataset)
-        self.evaluation = EvalLoader(dataset, self._trainer, self.ranks, self._feed(dataset, training=False), receive)
+        receive, maker = partial(self._receive_for_evaluation, dataset), self._maker(dataset, training=False)
+        self.evaluation = EvalLoader(dataset, self._trainer, self.ranks, self._feed(maker, maker), receive)
         return self.evaluation
 
     def _receive_for_evaluation(self, dataset: LazyDataset, delivery: Delivery) -> Any:
-        if dataset not in self._evaluated:  # later passes meet the same rows
+        if self._is_evaluating and dataset not in self._evaluated:  # other passes meet the same rows
             self._accounts.record("eval", dataset, delivery.outcomes)
         return self._transfer.send(delivery.batch)
 
@@ -151,7 +180,8 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         if not isinstance(dataloader, EvalLoader):
             return loop(dataloader, *args, **kwargs)
         # Averaging tokens across ranks would make the loss of a batch depend on the batches next to it.
-        with assigned(self._trainer.args, "average_tokens_across_devices", False), closing(dataloader.feed):
+        alone = assigned(self._trainer.args, "average_tokens_across_devices", False)
+        with alone, assigned(self, "_is_evaluating", True), closing(dataloader.feed):
             output = loop(dataloader, *args, **kwargs)
         if dataloader.dataset not in self._evaluated:
             self._evaluated.append(dataloader.dataset)
@@ -177,10 +207,14 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
             self._loader.feed.pause()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._loader:
-            so_far, checkpoint = self._accounts.total("train"), Path(args.output_dir, f"checkpoint-{state.global_step}")
-            if args.should_save and checkpoint.is_dir():
-                save_state(checkpoint, self._order, so_far)
+        if not (loader := self._loader):
+            return
+        saved = State(self._accounts.total("train"), self._steps_per_epoch)
+        if isinstance(loader, PackedLoader) and loader.window:
+            windows = self.ranks.gather(loader.window)[:: self.ranks.peers]
+            saved = replace(saved, packs_per_epoch=loader.packs, windows=windows)
+        if args.should_save and (checkpoint := Path(args.output_dir, f"checkpoint-{state.global_step}")).is_dir():
+            save_state(checkpoint, self._order, saved)
 
 
 def _skip_first_batches(stock: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:

@@ -24,7 +24,7 @@ class EvalLoader:
         self.batch_size = trainer.args.eval_batch_size
         self.feed = feed
         self.current: list[Outcome] = []  # of the latest batch
-        self.prompts: dict[int, Any] = {}  # by position, for encoders that keep them
+        self.usable: dict[int, Any] = {}  # positions, each with its prompt if the encoder keeps those
         self._trainer = trainer
         self._ranks = ranks
         self._shard = Shard(self.batch_size, ranks.data_rank, ranks.data_size)
@@ -44,7 +44,7 @@ class EvalLoader:
         try:
             for number, delivery in enumerate(iter(self.feed.take, None), start=1):
                 self.current, self.end_of_dataloader = delivery.outcomes, number == len(self)
-                self.prompts.update((row.position, row.prompt) for row in self.current if row.prompt is not None)
+                self.usable.update((row.position, row.prompt) for row in self.current if row.tokens)
                 if not self._usable_rows() and "labels" in delivery.batch:
                     delivery.batch["labels"].fill_(_IGNORED_LABEL)  # for metrics that a host keeps by itself
                 yield self._receive(delivery)
@@ -61,7 +61,7 @@ class EvalLoader:
             counted = min(self._usable_rows(), len(tensor)) if self._ranks.leads else 0
             if self._ranks.size == 1:
                 return tensor[:counted]
-            padded = torch.cat([tensor, tensor.new_zeros(self.batch_size - len(tensor), *tensor.shape[1:])])
+            padded = torch.cat([tensor[:counted], tensor.new_zeros(self.batch_size - counted, *tensor.shape[1:])])
             counts = torch.arange(self.batch_size, device=tensor.device) < counted
             everyones, is_counted = self._trainer.accelerator.gather((padded, counts.int()))
             return everyones[is_counted.bool()]

@@ -52,7 +52,7 @@ class FeatureCheck:
     def check_text(self, row: Row) -> None:
         """The model cannot tell a media token in the text from one that stands for media."""
         placeholders = {media.placeholder for media in row.media}
-        for text in row.texts():
+        for text in row.all_texts():
             for placeholder in placeholders:
                 text = text.replace(placeholder, "")
             if token := next((token for token in self._tokens if token in reveal(text)), None):

@@ -42,3 +42,9 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+
+def tensor_parallel_size(args: Any) -> int:
+    """From a trainer's arguments, where DeepSpeed splits the model."""
+    config = getattr(getattr(args, "hf_deepspeed_config", None), "config", None) or {}
+    return max(int(config.get("tensor_parallel", {}).get("autotp_size", 1)), 1)

@@ -13,9 +13,9 @@ class Transfer:
         self._device = device
         self._stream = torch.cuda.Stream(device) if pin_memory and device.type == "cuda" else None
 
-    def stage(self, delivery: Delivery) -> Delivery:
+    def stage(self, delivery: Any) -> Any:
         """Runs in the pool's thread as soon as a batch arrives."""
-        if self._stream is None:
+        if self._stream is None or not isinstance(delivery, Delivery):
             return delivery
         with torch.cuda.device(self._device):
             return delivery._replace(batch=recursively_apply(torch.Tensor.pin_memory, delivery.batch))

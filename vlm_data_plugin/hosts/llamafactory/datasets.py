@@ -45,6 +45,7 @@ class Datasets:
     data_args: Any
     training_args: Any
     template: Any
+    stage: str  # "rm" for preference pairs
 
     def load(self, tokenizer: Any, processor: Any) -> dict[str, Any]:
         """What `get_dataset` returns."""
@@ -55,7 +56,7 @@ class Datasets:
         if self._is_split:
             training, validation = hold_out(training, self._validation_counts(training))
 
-        encoder = TemplateEncoder(self.template, tokenizer, processor, data_args)
+        encoder = TemplateEncoder(self.template, tokenizer, processor, data_args, self.stage)
         datasets: dict[str, Any] = {}
         if training:
             datasets["train_dataset"] = LazyDataset(
@@ -95,8 +96,11 @@ class Datasets:
         return [self._part(name, each) for name, each in dict(zip(names or [], attributes, strict=True)).items()]
 
     def _part(self, name: str, attributes: Any) -> Part:
-        if attributes.ranking:
-            raise StreamError(f"{name} is a preference dataset (`ranking`), which stage: sft cannot train on.")
+        if attributes.ranking != (self.stage == "rm"):
+            raise StreamError(
+                f"{name} has `ranking: {str(attributes.ranking).lower()}` in dataset_info.json, which does not suit "
+                "the stage. dpo and rm train on preference pairs, and sft does not."
+            )
         source = self._source(name, attributes)
         is_multimodal = any(getattr(self.template.mm_plugin, f"{kind}_token") for kind in KINDS)
         part = Part(
@@ -105,7 +109,7 @@ class Datasets:
             RowReader(attributes, self.data_args, Finder(self._cache), is_multimodal),
             self._selection(source, attributes),
         )
-        if self.request.config.max_bad_fraction < 1:
+        if self.request.spot_checks:
             part.require_media("Set media_dir to the folder that the paths start from.")
         return part
 

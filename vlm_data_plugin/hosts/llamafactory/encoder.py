@@ -3,6 +3,8 @@
 import copy
 import math
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from llamafactory.data import loader
@@ -15,6 +17,7 @@ from vlm_data_plugin.hosts.hf.normalising import normalising_late
 from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin
 from vlm_data_plugin.hosts.llamafactory.decoding import Decoder
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
+from vlm_data_plugin.hosts.seams import assigned
 from vlm_data_plugin.media.images import SizeOnly
 from vlm_data_plugin.media.item import KINDS, Media
 from vlm_data_plugin.memory.footprint import picture_bytes
@@ -26,19 +29,25 @@ _NO_CUTOFF = 2**40
 class TemplateEncoder(Encoder):
     faster_kinds = ("image", "video")
 
-    def __init__(self, template: Any, tokenizer: Any, processor: Any, data_args: Any) -> None:
+    def __init__(self, template: Any, tokenizer: Any, processor: Any, data_args: Any, stage: str = "sft") -> None:
         """Gives `template`, which the collator shares, a plugin that takes prepared media."""
         self.limit = data_args.cutoff_len
         self.drop_oldest = data_args.mask_history
+        self._takes_pairs = stage == "rm"
         self._processor = processor
         self._decoder = Decoder(template.mm_plugin, processor)
         template.mm_plugin = self._decoder.plugin
         self._check = FeatureCheck(processor, (getattr(template.mm_plugin, f"{kind}_token") for kind in KINDS))
 
+        if data_args.packing and stage == "sft":
+            self.pack_length = data_args.cutoff_len
+            self._packer = loader._get_dataset_processor(data_args, stage, template, tokenizer, processor)
+
         template, data_args = copy.copy(template), copy.copy(data_args)
+        data_args.packing = False
         template.mm_plugin, data_args.cutoff_len = counting_plugin(template.mm_plugin, processor), _NO_CUTOFF
         self.counting_method = template.mm_plugin.method
-        self._host_arguments = data_args, "sft", template, tokenizer, processor
+        self._host_arguments = data_args, stage, template, tokenizer, processor
         self._host = loader._get_dataset_processor(*self._host_arguments)
 
     def for_generation(self) -> "TemplateEncoder":
@@ -53,6 +62,8 @@ class TemplateEncoder(Encoder):
         if len([message for message in row.messages if message["role"] != "system"]) % 2 and not self.keeps_prompts:
             raise BadRow("no labels", "the row has no answer to learn from.")
         media = {kind: [self._for_counting(item) for item in row.of_kind(kind)] for kind in KINDS}
+        if self._takes_pairs and not row.rejected:  # one that was made up to measure media
+            row = replace(row, rejected=row.messages[-1:])
         with blaming_the_row("rejected by the template"):
             columns = self._host.preprocess_dataset(to_columns(row, media))
         features = {name: values[0] for name, values in columns.items()}
@@ -64,9 +75,22 @@ class TemplateEncoder(Encoder):
                 "videos": [self._decoder.finish(video) for video in media["video"]],
             }
 
+        if self._takes_pairs:
+            shorter, longer = sorted([features["chosen_input_ids"], features["rejected_input_ids"]], key=len)
+            return Encoded(longer, _has_labels(features["chosen_labels"]), load, len(shorter))
         if self.keeps_prompts:
             return Encoded(features["input_ids"] + features["labels"], True, load)
-        return Encoded(features["input_ids"], any(label != IGNORE_INDEX for label in features["labels"][1:]), load)
+        return Encoded(features["input_ids"], _has_labels(features["labels"]), load)
+
+    def pack(self, rows: list[Features]) -> Features:
+        """The host packs conversations, so it gets empty ones, and these rows in place of their encoding."""
+        encoded = iter(rows)
+        columns = {f"_{kind}s": [row[f"{kind}s"] for row in rows] for kind in KINDS}
+        columns |= {name: [[None]] * len(rows) for name in ("_prompt", "_response", "_system", "_tools")}
+        with assigned(
+            self._packer, "_encode_data_example", lambda **_: itemgetter("input_ids", "labels")(next(encoded))
+        ):
+            return {name: pack for name, (pack,) in self._packer.preprocess_dataset(columns).items()}
 
     def _for_counting(self, media: Media) -> Any:
         if media.kind == "image" and self.counting_method != "pixels" and (shape := media.target or media.shape):
@@ -91,3 +115,7 @@ class TemplateEncoder(Encoder):
 
     def verify(self, batch: Any) -> None:
         self._check.check_batch(batch)
+
+
+def _has_labels(labels: list[int]) -> bool:
+    return labels[1:].count(IGNORE_INDEX) < len(labels) - 1

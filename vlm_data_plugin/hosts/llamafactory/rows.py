@@ -34,8 +34,11 @@ class RowReader:
         inline: Columns = {}
         example = self._convert(self._tidied(record, inline))
         system = [{"role": "system", "content": example["_system"]}] if example["_system"] else []
-        messages = (*system, *example["_prompt"], *example["_response"])
-        if not all(isinstance(message["content"], str) for message in messages):
+        messages, rejected = (*system, *example["_prompt"], *example["_response"][:1]), example["_response"][1:]
+        if self._attributes.ranking and not rejected:
+            columns = f"{self._attributes.chosen!r} and {self._attributes.rejected!r}"
+            raise BadRow("malformed record", f"it is no preference pair: it needs an answer in both {columns}.")
+        if not all(isinstance(message["content"], str) for message in (*messages, *rejected)):
             raise BadRow("malformed record", "the content of a message is not text.")
         locate = partial(self._finder.find, roots=[*self._roots, home])
         media = [
@@ -48,13 +51,21 @@ class RowReader:
             messages,
             tuple(media),
             fields={"tools": tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)},
+            rejected=tuple(rejected) if self._attributes.ranking else (),
         )
         # No placeholder is filled in a system prompt, and none at all for a text model.
         return match_placeholders(row, PLACEHOLDERS, never_in="system") if self._is_multimodal or media else row
 
     def _tidied(self, record: Record, inline: Columns) -> Record:
         attributes, record = self._attributes, without_gaps(record)
-        texts = attributes.prompt, attributes.query, attributes.response, attributes.system
+        texts = (
+            attributes.prompt,
+            attributes.query,
+            attributes.response,
+            attributes.system,
+            attributes.chosen,
+            attributes.rejected,
+        )
         record |= {column: as_text(record[column]) for column in texts if column in record}
         if attributes.formatting == "alpaca":
             if attributes.prompt not in record and attributes.query not in record:
@@ -89,6 +100,7 @@ def to_columns(row: Row, media: dict[Kind, list[Any]]) -> dict[str, list[Any]]:
     messages = [dict(message) for message in row.messages]
     system = reveal(messages.pop(0)["content"]) if messages[0]["role"] == "system" else ""
     questions = len(messages) - 1 + len(messages) % 2  # a row for prediction may have no answer
-    example = {"prompt": messages[:questions], "response": messages[questions:], "system": system}
+    answers = [*messages[questions:], *map(dict, row.rejected)]
+    example = {"prompt": messages[:questions], "response": answers, "system": system}
     example |= {"tools": row.fields.get("tools", ""), **{f"{kind}s": items for kind, items in media.items()}}
     return {f"_{name}": [value] for name, value in example.items()}

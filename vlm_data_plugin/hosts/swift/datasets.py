@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from swift.dataset import DatasetSyntax
-
 from vlm_data_plugin.config import read_config
 from vlm_data_plugin.errors import UnusableRow
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import RowReader
 from vlm_data_plugin.hosts.swift.sources import open_source
+from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.order.permutation import derive_key
 from vlm_data_plugin.order.selection import Selection
@@ -27,12 +26,13 @@ _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted":
 
 
 class Datasets:
-    def __init__(self, args: Any, streaming: bool) -> None:
+    def __init__(self, args: Any, streaming: bool, spot_checks: bool = True) -> None:
         self._args = args
         self._streaming = streaming
         config = read_config()  # only now has ms-swift exported --model_kwargs
         self._cache = Cache(config.cache_dir, config.cache_bytes)
         self._config = replace(config, max_bad_fraction=0) if args.strict else config
+        self._spot_checks = spot_checks and self._config.max_bad_fraction < 1
 
     def load(self, template: Any) -> list[LazyDataset | None]:
         """What `_prepare_dataset` returns."""
@@ -48,7 +48,7 @@ class Datasets:
         if training:
             datasets[0] = LazyDataset(
                 training,
-                TemplateEncoder(template),
+                TemplateEncoder(template, pack_length=args.packing_length if args.packing else None),
                 config,
                 seed=args.data_seed,
                 shuffle=args.dataset_shuffle or args.train_dataloader_shuffle,
@@ -68,16 +68,16 @@ class Datasets:
         selection = Selection.of(len(source), key, getattr(source, "blocks", None))
         reader = RowReader(preprocess, redact(syntax.dataset), args, Finder(self._cache))
         part = Part(redact(name), source, reader, selection.sample(syntax.dataset_sample or len(source)))
-        if self._config.max_bad_fraction < 1:
+        if self._spot_checks:
             part.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
         return part
 
 
 def _parse(name: str) -> Any:
     if not is_url(name):
-        return DatasetSyntax.parse(name)
+        return host.DatasetSyntax.parse(name)
     url, _, sample = name.partition("#")  # ms-swift would take the URL's colon for the start of a subset
-    return DatasetSyntax(url, dataset_sample=int(sample) if sample else None)
+    return host.DatasetSyntax(url, dataset_sample=int(sample) if sample else None)
 
 
 def _save_validation_rows(parts: Sequence[Part], path: Path) -> None:

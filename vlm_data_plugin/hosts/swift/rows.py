@@ -11,13 +11,14 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from swift.dataset import AutoPreprocessor, RowPreprocessor
-
 from vlm_data_plugin.errors import BadRow, MissingMedia
 from vlm_data_plugin.fit.placeholders import match_placeholders
 from vlm_data_plugin.fit.row import Message, Row, text_of
 from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
+from vlm_data_plugin.hosts.swift.pairs import take_rejected, with_rejected_side
+from vlm_data_plugin.hosts.swift.versions import dataset as host
+from vlm_data_plugin.hosts.swift.versions import maps_columns
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.media.item import Kind
 from vlm_data_plugin.pipeline.encoder import blaming_the_row
@@ -27,7 +28,7 @@ from vlm_data_plugin.sources.base import Record
 PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video": "<video>"}
 
 _ROLES = ("system", "user", "assistant", "tool_call", "tool_response", "tool")
-_TEXT_COLUMNS = ("system", "query", "response", "instruction", "input", "output")
+_TEXT_COLUMNS = ("system", "query", "response", "instruction", "input", "output", "rejected_response")
 _INLINE_IMAGE = re.compile("<img>(.+?)</img>")
 _SHORTEST_BASE64 = 64  # a shorter name that is no file is a wrong path, even if it would decode
 
@@ -44,9 +45,11 @@ class RowReader:
     def __call__(self, record: Record, home: str = "") -> Row:
         fields, is_multimodal = self.standardise(record), self._args.model_meta.is_multimodal
         inline: Columns = {}
+        rejected = take_rejected(fields) if hasattr(self._args, "rlhf_type") else ()
         messages = tuple(_flattened(message, inline) for message in fields.pop("messages"))
         columns = {kind: fields.pop(f"{kind}s", None) for kind in PLACEHOLDERS}
         row = Row(messages, media_settings=fields.pop("chat_template_kwargs", None) or {}, fields=fields)
+        row = replace(row, rejected=tuple(_flattened(message, {}) for message in rejected))
         if is_multimodal and not columns["image"] and not inline.get("image"):
             columns["image"] = [path for text in row.texts() for path in _INLINE_IMAGE.findall(text)]
             row = row.with_text(lambda message: _INLINE_IMAGE.sub("<image>", text_of(message)))
@@ -63,19 +66,19 @@ class RowReader:
         if self._preprocessor:
             record = self._preprocess(without_gaps(record))
         if self._args.remove_unused_columns:
-            record = {key: value for key, value in record.items() if key in RowPreprocessor.standard_keys}
+            record = {key: value for key, value in record.items() if key in host.RowPreprocessor.standard_keys}
         if not record.get("messages"):
             raise BadRow("malformed record", "it has no messages.")
         return {**record, "dataset": self._name}
 
     def _preprocess(self, record: Record) -> Record:
         record = _renamed(record, self._args.columns or {})
-        if isinstance(self._preprocessor, AutoPreprocessor):
+        if isinstance(self._preprocessor, host.AutoPreprocessor):
             record = _renamed(record, self._preprocessor.columns)
         preprocessor = self._choose(tuple(record))
         kept = {"solution": record["solution"]} if "solution" in record else {}
         record = _renamed(record, preprocessor.origin_columns)
-        if not self._args.disable_auto_column_mapping:
+        if maps_columns(self._args):
             record = _renamed(record, preprocessor.columns)
         if not record:
             raise BadRow("malformed record", "it is empty.")
@@ -95,7 +98,7 @@ class RowReader:
 
     def _preprocessor_for(self, columns: tuple[str, ...]) -> Any:
         preprocessor = self._preprocessor
-        if isinstance(preprocessor, AutoPreprocessor):
+        if isinstance(preprocessor, host.AutoPreprocessor):
             preprocessor = preprocessor._get_preprocessor(SimpleNamespace(features=columns))
         preprocessor._check_messages = _check_messages
         return preprocessor
@@ -107,7 +110,7 @@ def _check_messages(record: Record) -> None:
             raise BadRow(
                 "wrong roles", f"a message has the role {message.get('role')!r}, not one of {', '.join(_ROLES)}."
             )
-    RowPreprocessor._check_messages(record)
+    host.RowPreprocessor._check_messages(record)
 
 
 def _renamed(record: Record, names: Mapping[str, str]) -> Record:
@@ -141,4 +144,4 @@ def to_inputs(row: Row, media: dict[Kind, list[Any]]) -> Record:
         inputs["chat_template_kwargs"] = dict(row.media_settings)
     if row.marks:
         inputs["objects"] = objects_of(row)
-    return inputs
+    return with_rejected_side(inputs, row.rejected) if row.rejected else inputs

@@ -1,21 +1,14 @@
 """Finds the records behind an ms-swift dataset name, and the preprocessor that is still to be run on them."""
 
-import inspect
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from datasets.data_files import get_data_patterns, resolve_pattern
-from swift.dataset import (
-    DATASET_MAPPING,
-    AlpacaPreprocessor,
-    AutoPreprocessor,
-    MessagesPreprocessor,
-    ResponsePreprocessor,
-    load_dataset,
-)
 
 from vlm_data_plugin.hosts import refusals
+from vlm_data_plugin.hosts.swift.versions import dataset as host
+from vlm_data_plugin.hosts.swift.versions import load_table
 from vlm_data_plugin.sources.base import Source
 from vlm_data_plugin.sources.files import Files, data_files, files_at
 from vlm_data_plugin.sources.table import Table
@@ -23,13 +16,13 @@ from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import is_url
 
 # These give one row for each record. Any other may drop or split records, or need the whole table.
-_ONE_TO_ONE = (AutoPreprocessor, AlpacaPreprocessor, MessagesPreprocessor, ResponsePreprocessor)
+_ONE_TO_ONE = (host.AutoPreprocessor, host.AlpacaPreprocessor, host.MessagesPreprocessor, host.ResponsePreprocessor)
 
 
 def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> tuple[Source, Any]:
     """The preprocessor is None if ms-swift has run it already."""
     if is_url(syntax.dataset):
-        return Files(files_at(syntax.dataset), cache), AutoPreprocessor()
+        return Files(files_at(syntax.dataset), cache), host.AutoPreprocessor()
     use_hf = args.use_hf if syntax.use_hf is None else syntax.use_hf
     meta, place = _resolve(syntax, use_hf)
     if streaming and not Path(place.dataset).exists():
@@ -43,19 +36,15 @@ def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> tuple[
     ):
         hub = {True: "hf::", False: "ms::", None: ""}[syntax.use_hf]
         name = hub + syntax.dataset + (f":{'/'.join(syntax.subsets)}" if syntax.subsets else "")
-        return Table(load_dataset([name], **options)[0], syntax.dataset), None
+        return Table(host.load_dataset([name], **options)[0], syntax.dataset), None
     if not syntax.subsets and meta.split == ["train"] and (files := _training_files(Path(place.dataset))):
         return Files(files, cache), meta.preprocess_func
-    accepted = inspect.signature(meta.loader).parameters
-    options = {key: value for key, value in options.items() if key in accepted}
-    loader = meta.loader(**options | {"columns": None, "remove_unused_columns": False})
-    table = loader.load(place, replace(meta, preprocess_func=_with_images_undecoded), use_hf=use_hf)
-    return Table(table, place.dataset), meta.preprocess_func
+    return Table(load_table(place, meta, options, _with_images_undecoded), place.dataset), meta.preprocess_func
 
 
 def _resolve(syntax: Any, use_hf: bool) -> tuple[Any, Any]:
     """The dataset's registration, and its syntax with a registered name replaced by the path or id."""
-    if not (meta := DATASET_MAPPING.get(syntax.dataset)):
+    if not (meta := host.DATASET_MAPPING.get(syntax.dataset)):
         return syntax.get_dataset_meta(use_hf), syntax
     hub_id = meta.hf_dataset_id if use_hf else meta.ms_dataset_id
     return meta, replace(syntax, dataset=(syntax.use_hf is None and meta.dataset_path) or hub_id)

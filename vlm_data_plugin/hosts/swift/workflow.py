@@ -1,20 +1,20 @@
-"""Steps into ms-swift's SFT pipeline. It runs while ms-swift is still setting up its arguments."""
+"""Steps into ms-swift's training pipelines. It runs while ms-swift is still setting up its arguments."""
 
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from swift.arguments import DataArguments, PretrainArguments, SftArguments
-from swift.pipelines import SwiftSft
-
 from vlm_data_plugin.hosts import refusals
-from vlm_data_plugin.hosts.hf.attachment import Attachment
+from vlm_data_plugin.hosts.hf.attachment import Attachment, attach
+from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
 from vlm_data_plugin.hosts.seams import require, wrap
 from vlm_data_plugin.hosts.swift.datasets import Datasets
+from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, stage_of
 from vlm_data_plugin.log import show_messages
 
 _HOST = "ms-swift"
+_STAGES = ("sft", "dpo", "orpo", "simpo", "cpo", "rm")
 _REGISTER_FILE = "vlm_stream_register.py"
 _streaming_runs: set[int] = set()  # by the id of their arguments, where an attribute would be saved in args.json
 
@@ -42,18 +42,24 @@ def _review_arguments(stock: Callable[[Any], None], args: Any) -> None:
     stock(args)
 
 
-def _refuse_what_cannot_be_done(args: Any) -> None:
-    stage = "pt" if isinstance(args, PretrainArguments) else getattr(args, "rlhf_type", "sft")
+def was_streaming(args: Any) -> bool:
+    return id(args) in _streaming_runs
+
+
+def _refuse_what_cannot_be_done(args: Any, pipeline: Any = None) -> None:
+    stage = stage_of(args, pipeline)
     grouped = (
         getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "") == "group_by_length"
     )
     reasons = {
         "Megatron": not isinstance(args, SftArguments) and refusals.MEGATRON,
-        f"{stage} training": stage != "sft" and refusals.NOT_ROW_BY_ROW.get(stage, refusals.NOT_SFT),
-        f"--task_type {args.task_type}": args.task_type != "causal_lm" and "only causal_lm is supported",
+        f"{stage} training": stage not in _STAGES and refusals.NOT_ROW_BY_ROW.get(stage, refusals.OTHER_STAGE),
+        f"--task_type {args.task_type}": args.task_type != "causal_lm"
+        and stage != "rm"
+        and "only causal_lm is supported",
         "--truncation_strategy split": args.truncation_strategy == "split" and "it turns one row into several",
         "--group_by_length": grouped and refusals.NEEDS_ALL_LENGTHS,
-        "--packing": args.packing and refusals.NEEDS_ALL_LENGTHS,
+        f"--packing in {stage} training": args.packing and stage != "sft" and "preference pairs are not packed",
         "--cached_dataset": bool(args.cached_dataset or args.cached_val_dataset) and refusals.ALREADY_TOKENIZED,
     }
     refusals.refuse(reasons, "remove its register path")
@@ -63,18 +69,17 @@ def _prepare_dataset(stock: Callable[[Any], Any], pipeline: Any) -> Any:
     args = pipeline.args
     if not _is_ours(args):
         return stock(pipeline)
-    _refuse_what_cannot_be_done(args)
+    _refuse_what_cannot_be_done(args, pipeline)
     for name in "external_plugins", "custom_register_path":
         # They go into args.json, and `swift infer` fails wherever such a path does not exist.
         setattr(args, name, [path for path in getattr(args, name, None) or [] if Path(path).name != _REGISTER_FILE])
-    return Datasets(args, streaming=id(args) in _streaming_runs).load(pipeline.template)
+    return Datasets(args, was_streaming(args)).load(pipeline.template)
 
 
 def _train(stock: Callable[[Any, Any], Any], pipeline: Any, trainer: Any) -> Any:
     args = pipeline.args
-    tensor_parallel = (trainer.args.deepspeed or {}).get("tensor_parallel", {}).get("autotp_size", 1)
-    peers = max(args.sequence_parallel_size, tensor_parallel)
-    attachment = Attachment(trainer, workers=args.dataloader_num_workers, peers=peers)
+    peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args))
+    attachment = attach(trainer, workers=args.dataloader_num_workers or 0, peers=peers)
     if args.predict_with_generate:
         wrap(trainer.jsonl_writer, "append", partial(_write_predictions, attachment))
     return stock(pipeline, trainer)

@@ -1,0 +1,106 @@
+"""The public API, in a plain transformers Trainer."""
+
+import json
+import runpy
+import sys
+from functools import cache
+
+import pytest
+from transformers import AutoProcessor, Trainer
+
+import vlm_data_plugin
+from tests.data import chat, clip, dialogue, photo, sound, tags, texts, write
+from tests.installs import ROOT
+from tools.jobs import read_lines
+from vlm_data_plugin import ChatEncoder, open_dataset, scan
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
+    "{{ part.text | trim if part.type == 'text' else MEDIA[part.type] }}{% endfor %}<|im_end|>\n{% endfor %}"
+)
+QWEN = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
+MEDIA = {"qwen3_vl": QWEN, "internvl": {"image": "<IMG_CONTEXT>"}, "qwen2_audio": {"audio": "<|audio_bos|><|AUDIO|>"}}
+
+
+@pytest.fixture
+def encoder_for(models):
+    @cache
+    def make(family, limit=4096):
+        (folder,) = models.glob(f"{family}*")
+        processor = AutoProcessor.from_pretrained(folder)
+        processor.chat_template = CHAT_TEMPLATE.replace("MEDIA", json.dumps(MEDIA[family]))
+        encoder = ChatEncoder(processor, limit)
+        encoder.folder, encoder.processor = folder, processor
+        return encoder
+
+    return make
+
+
+def learnt(encoder, features):
+    return encoder.processor.tokenizer.decode(features["labels"][features["labels"] >= 0])
+
+
+def test_every_public_name_is_documented():
+    manual = (ROOT / "docs" / "api.md").read_text()
+    assert all(f"`{name}" in manual and getattr(vlm_data_plugin, name) for name in vlm_data_plugin.__all__)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "internvl"])
+def test_only_the_answers_are_labelled(encoder_for, tmp_path, family):
+    record = dialogue("<image>Say a", "a", "Is it a<image>", " <think>Hm</think>\nNo. ", images=["a.jpg"] * 2)
+    photo(tmp_path / "a.jpg")
+    encoder = encoder_for(family)
+    dataset = open_dataset(write(tmp_path / "a.jsonl", [record, chat("a-1")]), encoder, shuffle=False)
+    assert learnt(encoder, dataset[0]) == "a<|im_end|>Hm</think>\nNo.<|im_end|>"
+    batch = encoder.collate([dataset[0], dataset[1]])
+    encoder.verify(batch)
+    assert batch["attention_mask"].sum(-1).tolist() == [dataset[i]["input_ids"].shape[1] for i in (0, 1)]
+    assert batch["labels"][1, -1] == -100
+
+
+def test_a_long_clip_is_fitted(encoder_for, tmp_path):
+    encoder, record = encoder_for("qwen3_vl", 600), chat("a-0", videos=[clip(tmp_path / "a.mp4", 20, (320, 240), 4)])
+    features = open_dataset(write(tmp_path / "a.jsonl", [record]), encoder)[0]
+    assert 400 < features["input_ids"].shape[1] <= 600
+    assert "<18." in (text := encoder.processor.tokenizer.decode(features["input_ids"][0])) or "<19." in text
+
+
+def test_sound(encoder_for, tmp_path):
+    pytest.importorskip("librosa")
+    encoder, record = encoder_for("qwen2_audio"), chat("a-0", audios=[sound(tmp_path / "a.wav")])
+    features = open_dataset(write(tmp_path / "a.jsonl", [record]), encoder)[0]
+    assert (learnt(encoder, features), len(features["input_features"])) == ("a-0: a test<|im_end|>", 1)
+
+
+def test_a_scan_visits_every_row_once_whatever_the_mixing(encoder_for, tmp_path):
+    encoder, other = encoder_for("internvl"), [{"q": "Why?", "a": "b-0: so"}, "broken"]
+    data = [texts(tmp_path, "a", 70), write(tmp_path / "b.jsonl", other)]
+    dataset = open_dataset(data, encoder, shares=[1, 1], convert=lambda r: dialogue(r["q"], r["a"]) if "q" in r else r)
+    assert len(dataset) == 4
+    assert list(scan(dataset, lambda row: learnt(encoder, row).partition(":")[0])) == [*tags("a", 70), "b-0"]
+
+
+def test_the_plain_trainer_example_fits_trains_and_resumes(encoder_for, tmp_path, monkeypatch):
+    encoder, seen, step = encoder_for("internvl"), [], Trainer.training_step
+    (model := tmp_path / "model").mkdir()
+    for file in encoder.folder.iterdir():
+        (model / file.name).write_bytes(file.read_bytes())
+    encoder.processor.save_pretrained(model)
+
+    def watched(trainer, model, inputs, *args, **kwargs):
+        seen.append(learnt(encoder, inputs).partition(":")[0])
+        return step(trainer, model, inputs, *args, **kwargs)
+
+    def run(*more):
+        flags = ["--output_dir", out, "--per_device_train_batch_size", 1, "--num_train_epochs", 1, "--save_steps", 3]
+        flags += ["--model", model, "--data", data, "--max_length", 600, "--use_cpu", "--report_to", "none", *more]
+        monkeypatch.setattr(sys, "argv", ["plain_trainer.py", *map(str, flags)])
+        runpy.run_path(ROOT / "examples" / "plain_trainer.py", run_name="__main__")
+
+    monkeypatch.setattr(Trainer, "training_step", watched)
+    rows = [chat(tag, images=[photo(tmp_path / "a.jpg", (900, 450))] * (i % 2)) for i, tag in enumerate(tags("a", 5))]
+    data, out = write(tmp_path / "a.jsonl", rows), tmp_path / "out"
+    run()
+    run("--resume_from_checkpoint", out / "checkpoint-3")
+    assert (sorted(seen[:5]), seen[5:]) == (tags("a", 5), seen[3:5])
+    assert sorted(line["row"] for line in read_lines(out / "vlm_stream" / "rows-rank0.jsonl")) == [1, 3]

@@ -1,0 +1,106 @@
+"""Packs are planned as the run goes, and assembled by the host."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from tests.data import chat, dialogue, photo, tags, write
+from tests.encoders import load, parts
+from tests.hosts.test_resume import SAVING, resuming
+from tools.jobs import HOST, PROBE
+
+SWIFT = HOST == "swift"
+PACKING = (
+    {"packing": True, "external_plugins": PROBE / "without_flash_attention.py"} if SWIFT else {"neat_packing": True}
+)
+
+
+def varied(folder, count):
+    draw, pictures = random.Random(0), [photo(folder / f"{n}.jpg", (56 * n, 84)) for n in (1, 2, 5)]
+    rows = []
+    for tag in tags("a", count):
+        images = draw.sample(pictures, draw.randrange(3))
+        rows.append(dialogue("<image>" * len(images) + "why " * draw.randrange(40), f"{tag}: so", images=images))
+    return rows
+
+
+def packs(run, after=0):
+    return [(batch["tags"], batch["tensors"]) for batch in run.batches() if batch["step"] > after]
+
+
+def test_every_row_once_in_full_packs_with_long_and_bad_rows_accounted_for(train, tmp_path):
+    rows, whole = varied(tmp_path, 150), Path(photo(tmp_path / "long.jpg", (760, 760)))
+    (tmp_path / "cut.jpg").write_bytes(whole.read_bytes()[:3000])
+    for number, name in (20, "long"), (70, "gone"), (120, "cut"):
+        rows[number] = chat(f"a-{number}", images=[str(tmp_path / f"{name}.jpg")])
+    run = train(write(tmp_path / "a.jsonl", rows), length=512, batch=2, settings=PACKING | {"num_train_epochs": 1})
+    assert sorted(run.tags()) == sorted(set(tags("a", 150)) - {"a-70", "a-120"})
+    reasons = {line["row"]: line["reason"] for line in run.ledger()}
+    assert reasons == {20: "media shrunk", 70: "missing media", 120: "truncated media"}
+    summary = run.summary()["train"]
+    assert summary["rows"] == 150
+    assert summary["tokens"] > (2 * len(run.batches()) - 3) * 512 * 0.97
+
+
+@pytest.mark.parametrize("steps", [[2], pytest.param([1, 3, 4, 5], marks=pytest.mark.slow)])
+def test_two_ranks_resume_to_the_same_packs(train, attempt, tmp_path, steps):
+    data, shared = write(tmp_path / "a.jsonl", varied(tmp_path, 30)), {"length": 512, "ranks": 2}
+    whole = train(data, **shared, settings=PACKING | SAVING | {"max_steps": 6})
+    assert set(whole.tags()) == set(tags("a", 30))
+    for step in steps:
+        resumed = train(data, **shared, workers=1, settings=PACKING | resuming(whole, step, max_steps=6))
+        assert packs(resumed) == packs(whole, after=step)
+    alone = attempt(data, length=512, accumulation=2, settings=PACKING | resuming(whole, 2))
+    assert "needs the same number of data-parallel ranks, which was 2 and is now 1" in alone.log
+
+
+def test_a_pack_equals_stocks(train, models, tmp_path):
+    rows = varied(tmp_path, 5)
+    rows.sort(key=lambda row: -load(parts(models, "qwen2_5_vl"), row, 10**6)[0].tokens)  # as both hosts order a pack
+    data, shared = write(tmp_path / "a.jsonl", rows), {"shuffle": False, "length": 1024, "settings": PACKING}
+    ours, stock = train(data, **shared), train(data, plugin=False, **shared)
+    assert len(ours.batches()) == 1
+    assert packs(ours) == packs(stock)
+
+
+def test_packs_of_text_alone_train_and_evaluation_is_by_rows(train, tmp_path):
+    data = write(tmp_path / "a.jsonl", [chat(tag) for tag in tags("a", 20)])
+    run = train(data, length=256, validation=0.1, step_seconds=None, settings=PACKING)
+    assert sorted(run.tags() + run.tags("eval")[:2]) == sorted(tags("a", 20))
+    assert len(run.batches()) < 9
+
+
+@pytest.mark.skipif(SWIFT, reason="it keeps packed rows apart only with flash attention")
+def test_each_rows_loss_in_a_neat_pack_is_its_loss_alone(train, models, tmp_path):
+    data, model = write(tmp_path / "a.jsonl", varied(tmp_path, 6)), models / "qwen2_5_vl"
+    model = AutoModelForImageTextToText.from_pretrained(model)
+
+    def losses(**settings):
+        run, found = train(data, length=1024, settings=settings, env={"PROBE_KEEP": "1"}), {}
+        for number, seen in enumerate(run.batches()):
+            batch = torch.load(run.out / f"batch{number}.pt")
+            labels = batch.pop("labels")[0, 1:]
+            with torch.no_grad():
+                each = torch.nn.functional.cross_entropy(model(**batch).logits[0, :-1], labels, reduction="none")
+            answer = torch.diff((labels >= 0).int(), prepend=torch.zeros(1)).eq(1).cumsum(0)
+            found |= {tag: float(each[answer == i + 1].sum()) for i, tag in enumerate(seen["tags"])}
+        return found, len(run.batches())
+
+    (packed, batches), (alone, _) = losses(**PACKING), losses()
+    assert (batches, len(packed)) == (1, 6)
+    assert packed == pytest.approx(alone, rel=1e-6)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl", "pixtral", "llava"])
+def test_a_row_is_measured_without_its_pixels(models, tmp_path, family):
+    host, pictures = parts(models, family), [photo(tmp_path / f"{n}.jpg", (n, 300)) for n in (40, 500)]
+    record = chat("a-0", images=pictures[: 1 if SWIFT and family == "pixtral" else 2])
+    sample, text = load(host, record, 10**6)[0], load(host, chat("a-0"), 10**6)[0]
+    for path in map(Path, pictures):
+        path.write_bytes(path.read_bytes()[:700])
+    measured = host.makers[False,].measure(lambda: host.read(record, ""), 0, lambda size: None)
+    assert measured.tokens == sample.tokens
+    assert measured.text_tokens == pytest.approx(text.tokens, abs=2)

@@ -1,0 +1,30 @@
+"""The page that `check --html` writes, in a real browser."""
+
+import shutil
+
+import pytest
+
+from tests.data import chat, dialogue, photo, write
+from tools.warm import run_tool
+
+MARKUP = "</td></blockquote><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><b>&amp;"
+
+
+@pytest.mark.slow
+def test_markup_in_rows_is_shown_as_text(job, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    rows = [dialogue(f"<image>{MARKUP}", MARKUP, images=[photo(tmp_path / "a.jpg", (760, 760))]), chat("a-1")]
+    data = write(tmp_path / "<i>a.jsonl", [*rows, chat("a-2", images=[MARKUP])])
+    assert run_tool(job(data, length=400), "check", "--html", tmp_path / "report.html")[0] == 1
+    assert (chromium := shutil.which("chromium") or shutil.which("google-chrome")), "This test needs Chromium."
+    with sync_playwright() as playwright:
+        page, requests = playwright.chromium.launch(executable_path=chromium).new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((tmp_path / "report.html").as_uri())
+        assert (page.title(), page.locator("script, b, i").count(), len(requests)) == ("vlm-stream check", 0, 1)
+        assert page.locator("blockquote").all_inner_texts()[:2] == [f"<image>{MARKUP}", MARKUP]
+        assert MARKUP in page.locator("td").all_inner_texts()
+        before, after = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
+        assert before > after > 0
+        assert page.locator("svg rect.over").count() == page.locator("svg rect.within").count() == 1

@@ -1,0 +1,79 @@
+"""The arguments by which `check` and `preview` are given a training run."""
+
+import argparse
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vlm_data_plugin.errors import StreamError
+
+if TYPE_CHECKING:
+    from vlm_data_plugin.hosts.rehearsal import Rehearsal
+
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_QUIET = {"LLAMAFACTORY_VERBOSITY": "ERROR", "LOG_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error"}
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "For ms-swift, give no CONFIG, and end with -- and the flags that you train with."
+    parser.add_argument("config", nargs="*", metavar="CONFIG", help="LLaMA-Factory's yaml, then any key=value")
+    ranks = int(os.environ.get("NPROC_PER_NODE", "1")) * int(os.environ.get("NNODES", "1"))
+    parser.add_argument("--ranks", type=positive, default=ranks, metavar="N", help="GPUs of the run, on all nodes")
+    parser.add_argument("--workers", type=positive, metavar="N", help="a ceiling; by default from the CPUs")
+
+
+@contextmanager
+def rehearsal_of(arguments: argparse.Namespace) -> Iterator["Rehearsal"]:
+    """While it is open, standard output goes to standard error, since the hosts log to it."""
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    with tempfile.TemporaryDirectory() as scratch, _output_diverted():
+        launcher = {name: os.environ.pop(name) for name in _LAUNCHER_VARIABLES if name in os.environ}
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        try:
+            run = _rehearse(arguments.config, arguments.flags, scratch)
+        except StreamError:
+            raise
+        except Exception as error:  # the hosts raise any type on a bad config
+            raise StreamError(f"The trainer cannot use this config. {type(error).__name__}: {error}") from error
+        os.environ.update(launcher)
+        yield run
+
+
+def _rehearse(config: list[str], flags: list[str], scratch: str) -> "Rehearsal":
+    if bool(config) == bool(flags):
+        raise StreamError("Give either LLaMA-Factory's yaml, or -- and then ms-swift's flags.")
+    if config and not (Path(config[0]).is_file() and config[0].endswith((".yaml", ".yml", ".json"))):
+        raise StreamError(f"{config[0]} is not a yaml or JSON file. Give the one that `llamafactory-cli train` takes.")
+    package, host = ("llamafactory", "LLaMA-Factory") if config else ("swift", "ms-swift")
+    if not importlib.util.find_spec(package):
+        raise StreamError(f"{host} is not installed for {sys.executable}. Run this where you train.")
+    if config:
+        from vlm_data_plugin.hosts.llamafactory.rehearsal import rehearse
+    else:
+        from vlm_data_plugin.hosts.swift.rehearsal import rehearse
+    return rehearse(config or flags, scratch)
+
+
+@contextmanager
+def _output_diverted() -> Iterator[None]:
+    sys.stdout.flush()
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(output, 1)
+        os.close(output)

@@ -1,0 +1,30 @@
+"""Show a row as the model sees it, or list the rows of one training step."""
+
+import argparse
+import os
+import sys
+
+from vlm_data_plugin.cli.config_arguments import add_config_arguments, positive, rehearsal_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--row", type=int, default=0, metavar="N", help="from 0, as in the ledger")
+    choice.add_argument("--step", type=positive, metavar="N", help="from 1, as in the trainer's log")
+    parser.add_argument("--source", metavar="NAME", help="the dataset or file of --row; by default the first")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    with rehearsal_of(arguments) as rehearsal:
+        from vlm_data_plugin.memory.cpus import default_workers
+        from vlm_data_plugin.report.previews import describe_row, describe_step
+
+        if arguments.step:
+            text = describe_step(rehearsal, arguments.step, arguments.ranks, arguments.workers or default_workers())
+            is_usable = True
+        else:
+            text, is_usable = describe_row(rehearsal, arguments.source, arguments.row, in_colour)
+    print(text)
+    return int(not is_usable)

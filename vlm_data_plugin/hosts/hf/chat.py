@@ -1,0 +1,97 @@
+"""An encoder and a collator for any Hugging Face processor that has a chat template."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.audio_utils import load_audio
+from transformers.video_utils import VideoMetadata
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.hosts.hf.features import FeatureCheck
+from vlm_data_plugin.hosts.hf.labels import IGNORED_LABEL, labels_for, unmarked, with_answers_marked
+from vlm_data_plugin.hosts.hf.rows import chat_messages
+from vlm_data_plugin.media.faults import decoding
+from vlm_data_plugin.media.frames import FrameReader, open_clip
+from vlm_data_plugin.media.item import KINDS
+from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, blaming_the_row
+
+_FPS, _MOST_FRAMES = 2, 64
+
+
+class ChatEncoder(Encoder):
+    def __init__(self, processor: Any, max_length: int) -> None:
+        """The answers are labelled, each with the token that ends its turn."""
+        if not getattr(processor, "chat_template", None):
+            raise StreamError(f"{type(processor).__name__} has no chat template. Set `chat_template` on it.")
+        self.limit = max_length
+        self._processor = processor
+        self._tokenizer = processor.tokenizer
+        self._check = FeatureCheck(processor)
+        names = [str(token) for kind in KINDS if (token := getattr(processor, f"{kind}_token", None))]
+        self._media_tokens = set(self._tokenizer.convert_tokens_to_ids(names))
+
+    def encode(self, row: Row) -> Encoded:
+        self._check.check_text(row)
+        messages = chat_messages(row)
+        parts = [part for message in messages for part in message["content"]]
+        media = self._media_inputs(*([part[kind] for part in parts if part["type"] == kind] for kind in KINDS))
+        with blaming_the_row("rejected by the template"):
+            marked = self._processor.apply_chat_template(with_answers_marked(messages), tokenize=False)
+            text, first = unmarked(marked), self._tokenizer.bos_token
+            needs_first = not (first and text.startswith(first))
+            features = dict(self._processor(text=[text], **media, add_special_tokens=needs_first, return_tensors="pt"))
+        tokens = features["input_ids"][0].tolist()
+        features["labels"] = torch.tensor([labels_for(tokens, marked, self._tokenizer, self._media_tokens)])
+        return Encoded(tokens, bool((features["labels"] != IGNORED_LABEL).any()), lambda: features)
+
+    def collate(self, rows: list[Features]) -> dict[str, Any]:
+        """For the trainer's `data_collator`. It pads on the right."""
+        fillers = {"input_ids": self._tokenizer.pad_token_id or 0, "labels": IGNORED_LABEL}
+        names = dict.fromkeys(name for row in rows for name in row)
+        return {
+            name: _joined([torch.as_tensor(row[name]) for row in rows if name in row], fillers.get(name, 0))
+            for name in names
+        }
+
+    def verify(self, batch: Any) -> None:
+        self._check.check_batch(batch)
+
+    def _media_inputs(self, images: list[Any], videos: list[Any], sounds: list[Any]) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"images": [images]} if images else {}
+        if videos:
+            frames, metadata = zip(*map(_sampled, videos), strict=True)
+            inputs |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
+        for sound in sounds:
+            with decoding(sound):
+                inputs.setdefault("audio", []).append(
+                    load_audio(sound, self._processor.feature_extractor.sampling_rate)
+                )
+        return inputs
+
+
+def _sampled(video: Any) -> tuple[Any, Any]:
+    """Frames at even times over the whole clip, and the metadata that gives them their timestamps."""
+    if isinstance(video, list):
+        frames, total, rate = [np.asarray(frame.convert("RGB")) for frame in video], len(video), float(_FPS)
+        numbers = list(range(total))
+    else:
+        with decoding(video), open_clip(video) as container:
+            reader, rate = FrameReader(video, container), float(container.streams.video[0].average_rate or 25)
+            total = len(reader.times)
+            count = min(max(round(total / rate * _FPS), 2), total, _MOST_FRAMES)
+            numbers = np.linspace(0, total - 1, count).round().astype(int).tolist()
+            frames = [frame.to_ndarray(format="rgb24") for _, frame in reader.read_all(numbers)]
+    return np.stack(frames), VideoMetadata(total_num_frames=total, fps=rate, frames_indices=numbers)
+
+
+def _joined(tensors: list[Any], filler: int) -> Any:
+    """End to end along the first axis, and padded along the others."""
+    if len(tensors) == 1:
+        return tensors[0]
+    shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+    joined, start = tensors[0].new_full((sum(map(len, tensors)), *shape), filler), 0
+    for tensor in tensors:
+        joined[(slice(start, start := start + len(tensor)), *map(slice, tensor.shape[1:]))] = tensor
+    return joined

@@ -1,0 +1,43 @@
+"""ms-swift's ways of writing a preference pair, brought to one prompt with two replies."""
+
+from collections.abc import Sequence
+
+from vlm_data_plugin.errors import BadRow
+from vlm_data_plugin.fit.row import Message, Row
+from vlm_data_plugin.sources.base import Record
+
+_PREFIX = "rejected_"
+
+
+def take_rejected(fields: Record) -> Sequence[Message]:
+    """Takes the worse reply out of `fields`. It is empty, and they stay, if the two sides have different prompts."""
+    reply, messages = fields.pop("rejected_response", None), fields["messages"]
+    if reply is not None:
+        reply = reply if isinstance(reply, list) else [reply]
+        return [item if isinstance(item, dict) else {"role": "assistant", "content": item} for item in reply]
+    if not (other := fields.get("rejected_messages")):
+        raise BadRow("malformed record", "it is no preference pair: it has no rejected_response or rejected_messages.")
+    end = _prompt_length(messages)
+    shared = ("images", "videos", "audios", "tools", "objects")
+    if other[:end] != messages[:end] or _prompt_length(other) != end:
+        return ()
+    if any((fields.get(name) or None) != (fields.get(_PREFIX + name) or None) for name in shared):
+        return ()
+    for name in "messages", *shared:
+        fields.pop(_PREFIX + name, None)
+    return list(other[end:])
+
+
+def has_second_prompt(row: Row) -> bool:
+    return any(name.startswith(_PREFIX) and value for name, value in row.fields.items())
+
+
+def with_rejected_side(inputs: Record, reply: Sequence[Message]) -> Record:
+    """Both sides get the same objects for their media, so an image is decoded once."""
+    side = inputs | {"messages": [*map(dict, [*inputs["messages"][: _prompt_length(inputs["messages"])], *reply])]}
+    given = {name: value for name, value in inputs.items() if value is not None}
+    return {_PREFIX + name: value for name, value in side.items() if not name.startswith(_PREFIX)} | given
+
+
+def _prompt_length(messages: Sequence[Message]) -> int:
+    return max((number + 1 for number, message in enumerate(messages) if message["role"] == "user"), default=0)

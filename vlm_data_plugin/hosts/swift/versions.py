@@ -1,0 +1,40 @@
+"""All that differs between ms-swift 4 and 3.12. The rest of the adapter imports the host through here."""
+
+from dataclasses import replace
+from typing import Any
+
+import swift
+
+IS_3 = swift.__version__.startswith("3.")
+
+if IS_3:
+    from swift.llm import RLHFArguments, dataset
+    from swift.llm import TrainArguments as SftArguments
+    from swift.llm.argument.base_args.data_args import DataArguments
+    from swift.llm.train import SwiftSft
+else:
+    from swift import dataset
+    from swift.arguments import DataArguments, RLHFArguments, SftArguments
+    from swift.pipelines import SwiftSft
+
+__all__ = ["DataArguments", "RLHFArguments", "SftArguments", "SwiftSft", "dataset"]
+
+
+def stage_of(args: Any, pipeline: Any = None) -> str:
+    """In 3.12 only the pipeline tells pre-training from fine-tuning."""
+    names = {kind.__name__ for thing in (args, pipeline) for kind in type(thing).__mro__}
+    return "pt" if names & {"PretrainArguments", "SwiftPt"} else str(getattr(args, "rlhf_type", "sft"))
+
+
+def maps_columns(args: Any) -> bool:
+    return not getattr(args, "disable_auto_column_mapping", False)
+
+
+def load_table(place: Any, meta: Any, options: dict[str, Any], preprocess: Any) -> Any:
+    """The dataset's table with all its columns, after `preprocess` in place of its own preprocessor."""
+    meta, use_hf = replace(meta, preprocess_func=preprocess), options["use_hf"]
+    names = ("num_proc", "load_from_cache_file", "strict", "download_mode", "hub_token")
+    options = {name: options[name] for name in names} | {"columns": None, "remove_unused_columns": False}
+    if IS_3:
+        return meta.load_function(place, meta, **options, use_hf=use_hf)
+    return meta.loader(**options).load(place, meta, use_hf=use_hf)

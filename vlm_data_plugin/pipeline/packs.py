@@ -1,0 +1,70 @@
+"""Makes one batch of packs in a worker, or measures rows for the packs to come.
+
+A pack needs no substitute for a bad row. It just goes without.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from vlm_data_plugin.pipeline.batches import BatchMaker, Delivery, Order, features_of
+from vlm_data_plugin.pipeline.ledger import Outcome
+from vlm_data_plugin.pipeline.slot import Slot
+from vlm_data_plugin.pipeline.survey import Surveyor
+from vlm_data_plugin.pool.worker import Progress
+
+
+class Measured(NamedTuple):
+    epoch: int
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class PackMaker:
+    batches: BatchMaker
+
+    @property
+    def surveyor(self) -> Surveyor:
+        dataset = self.batches.dataset
+        return Surveyor(dataset, dataset.measure, has_peers=self.batches.has_peers)
+
+    def __call__(self, task: Order | list[list[Measured]], progress: Progress) -> Delivery | list[Measured]:
+        if isinstance(task, Order):
+            return [Measured(task.epoch, outcome) for outcome, _ in self.surveyor(task, progress)]
+        with self.batches.dataset.encoder.shortcuts():
+            return self._make(task, progress)
+
+    def _make(self, packs: list[list[Measured]], progress: Progress) -> Delivery:
+        dataset, has_peers = self.batches.dataset, self.batches.has_peers
+        rows = [(number, row) for number, pack in enumerate(packs) for row in pack]
+        plans = {
+            Slot(dataset, row.epoch, row.outcome.position, i, has_peers=has_peers): (number, row.outcome.tokens)
+            for i, (number, row) in enumerate(rows)
+            if row.outcome.tokens
+        }
+        batch = self._assemble(plans, progress)
+        outcomes = [slot.outcome() for slot in plans] + [row.outcome for _, row in rows if not row.outcome.tokens]
+        if batch is None:  # every rank must train on something
+            epoch, first = rows[0][1]
+            spare = self.batches.open(epoch, first.position, len(rows))
+            if (batch := self._assemble({spare: (0, dataset.encoder.limit)}, progress)) is None:
+                spare.give_up()
+            outcomes = [spare.outcome(), *(outcome for outcome in outcomes if outcome.position != first.position)]
+        return Delivery(batch, outcomes)
+
+    def _assemble(self, plans: dict[Slot, tuple[int, int]], progress: Progress) -> Any:
+        """`plans` has the pack of each slot, and the tokens that are kept for it there."""
+        dataset = self.batches.dataset
+
+        def fill(slot: Slot) -> None:
+            reserved = sum(other.reserved for other in plans if other is not slot)
+            slot.fill(progress, partial(dataset.load, room=plans[slot][1]), reserved)
+
+        def arrange(slots: Sequence[Slot]) -> list[Any]:
+            packs: dict[int, list[Slot]] = {}
+            for slot in slots:
+                packs.setdefault(plans[slot][0], []).append(slot)
+            return [dataset.encoder.pack(features_of(pack)) for pack in packs.values()]
+
+        return self.batches.assemble(list(plans), progress, fill, arrange)
