@@ -10,7 +10,7 @@ IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-dir
 unexport PYTHONDONTWRITEBYTECODE
 export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/.cache/torch-extensions
 
-.PHONY: test test-slow bench lint demo smolvlm environments
+.PHONY: test test-slow test-previous test-integrations bench lint demo smolvlm environments
 .PRECIOUS: .envs/%/ready
 
 test: environments lint
@@ -18,6 +18,12 @@ test: environments lint
 
 test-slow: environments
 	$(IN_PARALLEL) $(HOSTS:%=slow-%)
+
+test-previous: $(UV)
+	$(IN_PARALLEL) $(HOSTS:%=quick-%-previous)
+
+test-integrations: .envs/integrations/ready
+	.envs/integrations/bin/python -m pytest -q tests/integrations
 
 quick-%: .envs/%/ready
 	.envs/$*/bin/python -m pytest -q -m "not slow" $(if $(filter llamafactory,$*),,--ignore=tests/unit)

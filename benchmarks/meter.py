@@ -35,16 +35,16 @@ def measure(job: Job) -> Measured:
     cores = sorted(os.sched_getaffinity(0))
     core = cores[0 if HOST == "llamafactory" else -1]  # the two hosts can be measured side by side
     job.arguments()
-    before, peak = _children_cpu(), 0
+    before, peak = children_cpu(), 0
     process = job.start("taskset", "--cpu-list", str(core))
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True)))
         time.sleep(1)
     psutil.wait_procs(psutil.Process().children(), timeout=10)
-    return Measured(Result(job.out, process.returncode).ok(), _children_cpu() - before, peak)
+    return Measured(Result(job.out, process.returncode).ok(), children_cpu() - before, peak)
 
 
-def _children_cpu() -> float:
+def children_cpu() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime

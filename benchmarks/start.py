@@ -1,9 +1,14 @@
 """What it costs to reach step 1, and how that grows with the dataset."""
 
+import json
+import subprocess
 from typing import Any
 
-from benchmarks.harness import MIB, job, main, report
+from benchmarks.harness import LLAMAFACTORY, MIB, job, main, report
+from benchmarks.meter import children_cpu
+from tools.jobs import PROBE
 
+_ANY_ATTENTION = PROBE / "without_flash_attention.py"
 _FIRST_STEP = {"settings": {"max_steps": 1}, "env": {"PROBE_EVERY": "1", "PROBE_DIGESTS": "0", "MAX_PIXELS": "1003520"}}
 
 
@@ -35,5 +40,30 @@ def multi() -> None:
     report("multi, cache over data", f"{share:.2%}", share < 0.02)
 
 
+def packing() -> None:
+    """Over 100 steps. An epoch would add only its last few packs, which are less full."""
+    pixels = {"image_max_pixels": 262144} if LLAMAFACTORY else {"max_pixels": 262144}
+    switch = {"neat_packing": True} if LLAMAFACTORY else {"packing": True, "external_plugins": _ANY_ATTENTION}
+    env = _FIRST_STEP["env"] | {"PROBE_EVERY": "1000"}
+    unpacked = first_step("mixed", 20_000, length=4096, settings=pixels | {"max_steps": 1}, env=env)["cpu"]
+    run = job("mixed", 20_000, length=4096, settings=pixels | switch | {"max_steps": 100}, env=env).run().ok()
+    fill, ratio = run.summary()["train"]["tokens"] / (100 * 4096), run.batches()[0]["cpu"] / unpacked
+    report("mixed, 20,000 rows, packed at 4096, fill", f"{fill:.2%}", fill >= 0.98)
+    report("mixed, 20,000 rows, packed at 4096, time to step 1", f"{ratio:.2f}x unpacked", ratio <= 1.5)
+
+
+def check() -> None:
+    """Stock's pass over 30,000 rows is extrapolated from the slope between 8 and 200."""
+    if not LLAMAFACTORY:
+        return
+    few, many = (first_step("big", rows, plugin=False)["cpu"] for rows in (8, 200))
+    run, before = job("big", 30_000), children_cpu()
+    command = [run.bin / "vlm-stream", *run.tool_arguments("check", "--json")]
+    checked = json.loads(subprocess.check_output(command, env=run.environment()))["checked"]
+    ours, stock = children_cpu() - before, (many - few) / 192 * checked
+    figure = f"{ours:.0f} CPU s, {stock / ours:.0f}x cheaper than stock's {stock:,.0f}"
+    report(f"big, check of {checked:,} rows", figure, stock >= 30 * ours)
+
+
 if __name__ == "__main__":
-    main(big, video, multi)
+    main(big, video, multi, packing, check)

@@ -8,7 +8,7 @@ from tools.cache import cached_models
 from tools.jobs import HOST, Job
 from tools.warm import run_warm
 
-collect_ignore = [host for host in ("llamafactory", "swift") if host != HOST]
+collect_ignore = [host for host in ("llamafactory", "swift") if host != HOST] + ["integrations"]
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 

@@ -11,7 +11,7 @@ from transformers import AutoProcessor, Trainer
 import vlm_data_plugin
 from tests.data import chat, clip, dialogue, photo, sound, tags, texts, write
 from tests.installs import ROOT
-from tools.jobs import read_lines
+from tools.jobs import HOST, read_lines
 from vlm_data_plugin import ChatEncoder, open_dataset, scan
 
 CHAT_TEMPLATE = (
@@ -80,6 +80,7 @@ def test_a_scan_visits_every_row_once_whatever_the_mixing(encoder_for, tmp_path)
     assert list(scan(dataset, lambda row: learnt(encoder, row).partition(":")[0])) == [*tags("a", 70), "b-0"]
 
 
+@pytest.mark.skipif(HOST == "swift", reason="once imported, ms-swift breaks every plain Trainer in the process")
 def test_the_plain_trainer_example_fits_trains_and_resumes(encoder_for, tmp_path, monkeypatch):
     encoder, seen, step = encoder_for("internvl"), [], Trainer.training_step
     (model := tmp_path / "model").mkdir()

@@ -88,7 +88,7 @@ def test_a_preview_marks_what_is_learnt_folds_media_and_disarms_control_codes(jo
     assert "assistant\n⟦Yes.<|im_end|>" in printed
 
 
-@pytest.mark.parametrize("settings", [{}, PACKING], ids=["rows", "packs"])
+@pytest.mark.parametrize("settings", [{}, pytest.param(PACKING, marks=pytest.mark.slow)], ids=["rows", "packs"])
 def test_a_preview_names_the_rows_of_a_step_on_two_ranks(job, tmp_path, settings):
     rows = varied(tmp_path, 21)
     rows[5] = chat("a-5", images=["gone.jpg"])

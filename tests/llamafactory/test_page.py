@@ -17,7 +17,8 @@ def test_markup_in_rows_is_shown_as_text(job, tmp_path):
     rows = [dialogue(f"<image>{MARKUP}", MARKUP, images=[photo(tmp_path / "a.jpg", (760, 760))]), chat("a-1")]
     data = write(tmp_path / "<i>a.jsonl", [*rows, chat("a-2", images=[MARKUP])])
     assert run_tool(job(data, length=400), "check", "--html", tmp_path / "report.html")[0] == 1
-    assert (chromium := shutil.which("chromium") or shutil.which("google-chrome")), "This test needs Chromium."
+    chromium = shutil.which("chromium") or shutil.which("google-chrome")
+    assert chromium, "This test needs Chromium."
     with sync_playwright() as playwright:
         page, requests = playwright.chromium.launch(executable_path=chromium).new_page(), []
         page.on("request", lambda request: requests.append(request.url))

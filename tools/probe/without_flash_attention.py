@@ -1,4 +1,4 @@
-"""An ms-swift plugin that lets `--packing` start on a CPU. The batches are real; the attention over them would not be."""
+"""An ms-swift plugin that lets `--packing` start on a CPU. Only the batches are of use then."""
 
 from vlm_data_plugin.hosts.swift.versions import SftArguments
 

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -17,6 +18,7 @@ from vlm_data_plugin.hosts.hf.normalising import normalising_late
 from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin
 from vlm_data_plugin.hosts.llamafactory.decoding import Decoder
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
+from vlm_data_plugin.hosts.llamafactory.versions import mending_packs
 from vlm_data_plugin.hosts.seams import assigned
 from vlm_data_plugin.media.images import SizeOnly
 from vlm_data_plugin.media.item import KINDS, Media
@@ -100,9 +102,11 @@ class TemplateEncoder(Encoder):
     def _open(self, media: Media) -> Any:
         return self._decoder.open(media, self.decoding)
 
-    def shortcuts(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def shortcuts(self) -> Iterator[None]:
         parts = ("image_processor", "video_processor") if self.decoding in ("exact", "fast") else ()
-        return normalising_late(*(getattr(self._processor, part, None) for part in parts))
+        with normalising_late(*(getattr(self._processor, part, None) for part in parts)), mending_packs():
+            yield
 
     def footprint(self, media: Media) -> int:
         if not (shape := media.shape):

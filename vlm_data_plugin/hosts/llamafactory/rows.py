@@ -11,7 +11,7 @@ from llamafactory.extras.constants import AUDIO_PLACEHOLDER, IMAGE_PLACEHOLDER, 
 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.fit.placeholders import match_placeholders, reveal
-from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.fit.row import Message, Row
 from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.media.item import KINDS, Kind
@@ -36,8 +36,7 @@ class RowReader:
         system = [{"role": "system", "content": example["_system"]}] if example["_system"] else []
         messages, rejected = (*system, *example["_prompt"], *example["_response"][:1]), example["_response"][1:]
         if self._attributes.ranking and not rejected:
-            columns = f"{self._attributes.chosen!r} and {self._attributes.rejected!r}"
-            raise BadRow("malformed record", f"it is no preference pair: it needs an answer in both {columns}.")
+            raise self._no_pair()
         if not all(isinstance(message["content"], str) for message in (*messages, *rejected)):
             raise BadRow("malformed record", "the content of a message is not text.")
         locate = partial(self._finder.find, roots=[*self._roots, home])
@@ -67,6 +66,8 @@ class RowReader:
             attributes.rejected,
         )
         record |= {column: as_text(record[column]) for column in texts if column in record}
+        if attributes.ranking and not (attributes.chosen in record and attributes.rejected in record):
+            raise self._no_pair()
         if attributes.formatting == "alpaca":
             if attributes.prompt not in record and attributes.query not in record:
                 raise BadRow("malformed record", f"it has no {attributes.prompt!r}, only {list(record)!r:.200}.")
@@ -77,10 +78,19 @@ class RowReader:
                 "malformed record",
                 f"it has no list of messages in {attributes.messages!r}. Its fields are {list(record)!r:.200}.",
             )
-        flat = [
-            {**message, content: flatten_content(message.get(content), PLACEHOLDERS, inline)} for message in messages
+
+        def flattened(message: Message) -> Message:
+            return {**message, content: flatten_content(message.get(content), PLACEHOLDERS, inline)}
+
+        answers = [
+            column for column in (attributes.chosen, attributes.rejected) if isinstance(record.get(column), dict)
         ]
-        return record | {attributes.messages: flat}
+        record |= {attributes.messages: list(map(flattened, messages))}
+        return record | {column: flattened(record[column]) for column in answers}
+
+    def _no_pair(self) -> BadRow:
+        columns = f"{self._attributes.chosen!r} and {self._attributes.rejected!r}"
+        return BadRow("malformed record", f"it is no preference pair: it needs an answer in both {columns}.")
 
     def _convert(self, record: Record) -> dict[str, Any]:
         attributes = self._attributes

@@ -1,0 +1,42 @@
+import json
+import shutil
+import subprocess
+import sys
+
+from transformers import AutoConfig, AutoProcessor
+
+from tests.hosts.test_api import CHAT_TEMPLATE, QWEN
+from tests.installs import ROOT
+from tools.cache import cached_workload
+from tools.jobs import read_lines
+
+
+def tiny_target_and_draft(models, folder):
+    target = shutil.copytree(models / "qwen3_vl", folder / "target")
+    processor, config = AutoProcessor.from_pretrained(target), AutoConfig.from_pretrained(target).text_config
+    processor.chat_template = CHAT_TEMPLATE.replace("MEDIA", json.dumps({"image": QWEN["image"]})).replace(
+        "{% for part in message.content %}",
+        "{% for part in ([{'type': 'text', 'text': message.content}] if message.content is string else message.content) %}",
+    )
+    processor.save_pretrained(target)
+    sizes = ["hidden_size", "intermediate_size", "head_dim", "num_attention_heads", "num_key_value_heads", "vocab_size"]
+    draft = {name: getattr(config, name) for name in sizes} | {"num_hidden_layers": 1, "draft_vocab_size": 500}
+    draft |= {"architectures": ["Eagle3LlamaForCausalLM"], "model_type": "llama", "target_model_type": "qwen3_vl"}
+    draft |= {"rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [2, 3, 3]}}
+    (folder / "draft.json").write_text(json.dumps(draft | {"aux_hidden_states_layer_ids": [0, 0, 0]}))
+    return ["--target", target, "--draft_config", folder / "draft.json"]
+
+
+def test_page_scans_train_at_8192_under_4_gib_with_no_row_lost(job, models, tmp_path):
+    flags = [*tiny_target_and_draft(models, tmp_path), "--data", cached_workload("ocr", 24), "--output_dir", tmp_path]
+    flags += ["--per_device_train_batch_size", 1, "--num_train_epochs", 1, "--dataloader_num_workers", 16]
+    flags += ["--use_cpu", "--report_to", "none", "--test_length", 1]
+    capped = [sys.executable, ROOT / "tools" / "capped.py", "--memory", 4, "--"]
+    command = [*capped, sys.executable, ROOT / "examples" / "angelslim_eagle3.py", *flags]
+    env = job(out=tmp_path).environment() | {"VLM_STREAM_MEMORY_LIMIT": "4GiB"}
+    seen = json.loads(subprocess.check_output(list(map(str, command)), env=env, cwd=tmp_path).splitlines()[-1])
+    batches = read_lines(tmp_path / "rank0.jsonl")
+    assert (seen["exit"], seen["oom_kills"]) == (0, 0)
+    assert sorted(tag for batch in batches for tag in batch["tags"]) == sorted(f"ocr-{row}" for row in range(24))
+    assert all(7300 < batch["lengths"][0] <= 8192 for batch in batches)
+    assert {line["reason"] for line in read_lines(tmp_path / "vlm_stream" / "rows-rank0.jsonl")} == {"media shrunk"}
