@@ -15,8 +15,9 @@ from tools.jobs import HOST, read_lines
 from vlm_data_plugin import ChatEncoder, open_dataset, scan
 
 CHAT_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
-    "{{ part.text | trim if part.type == 'text' else MEDIA[part.type] }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ part.text | trim if part.type == 'text' else MEDIA[part.type] }}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
 )
 QWEN = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
 MEDIA = {"qwen3_vl": QWEN, "internvl": {"image": "<IMG_CONTEXT>"}, "qwen2_audio": {"audio": "<|audio_bos|><|AUDIO|>"}}

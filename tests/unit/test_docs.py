@@ -1,0 +1,31 @@
+import re
+from dataclasses import fields
+
+import pytest
+
+from tests.installs import ROOT
+from vlm_data_plugin import Config
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_option_is_described():
+    assert all(f"| `{field.name}` |" in (ROOT / "docs" / "options.md").read_text() for field in fields(Config))
+
+
+def test_troubleshooting_quotes_the_plugins_real_messages():
+    table = (ROOT / "docs" / "troubleshooting.md").read_text().partition("## Messages from the plugin")[2]
+    source = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in ROOT.glob("vlm_data_plugin/**/*.py")))
+    quoted = re.findall(r"^\| `([^`]+)`", table, re.MULTILINE)
+    assert quoted
+    assert [message for message in quoted if message not in source] == []
