@@ -36,4 +36,6 @@ def cached_workload(name: str, rows: int) -> Path:
 
 
 def _run(module: str, *arguments: object) -> None:
-    subprocess.run([sys.executable, "-m", module, *map(str, arguments)], check=True, cwd=ROOT, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        [sys.executable, "-m", module, *map(str, arguments)], check=True, cwd=ROOT, stdout=subprocess.DEVNULL
+    )

@@ -131,7 +131,7 @@ class Job:
             "model_name_or_path": str(self.models / self.family), "template": FAMILIES[self.family][0],
             "stage": self.stage, "do_train": True, "finetuning_type": "lora", "dataset_dir": str(self.out),
             "dataset": ",".join(info), "cutoff_len": self.length, "disable_shuffling": not self.shuffle,
-            "disable_gradient_checkpointing": True, "val_size": self.validation, "use_cpu": not self.zero,
+            "lora_target": "q_proj,v_proj", "disable_gradient_checkpointing": True, "val_size": self.validation, "use_cpu": not self.zero,
             "eval_strategy": "epoch" if self.validation else "no",
         }  # fmt: skip
         if self.stage in ("orpo", "simpo"):

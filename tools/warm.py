@@ -16,7 +16,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["llamafactory.train.tuner"] if HOST == "llamafactory" else _TRAINERS)
 
 
-def run_warm(job: Job, seconds: float = 600) -> Result:
+def run_warm(job: Job, seconds: float = 240) -> Result:
     arguments, environment = job.arguments(), job.environment()
     (job.out / "log.txt").write_text("")
     environments = [environment | _as_torchrun(rank, job.ranks) for rank in range(job.ranks)]
@@ -27,7 +27,7 @@ def run_warm(job: Job, seconds: float = 600) -> Result:
 def run_tool(job: Job, *words: object) -> tuple[int, str]:
     """The status and the standard output of a `vlm-stream` command about the job."""
     process = _context.Process(target=_tool, args=(job.tool_arguments(*words), job.environment(), job.out))
-    status = _finish([process], 600)
+    status = _finish([process], 240)
     print((job.out / "log.txt").read_text()[-3000:], file=sys.stderr)  # for when a test fails
     return status, (job.out / "printed.txt").read_text()
 

@@ -1,7 +1,9 @@
 """The faster media paths, as they reach the model."""
 
 import logging
+import multiprocessing
 
+import av
 import pytest
 import torch
 
@@ -53,6 +55,17 @@ def test_a_path_that_does_not_match_steps_aside_and_says_so(models, tmp_path, mo
         )
     assert host.encoder.decoding == ("host" if is_broken else "fast")
     assert (f"does not match the host on {data} row 0" in caplog.text) == is_broken
+
+
+def test_a_fork_converts_frames_after_its_parent_has():
+    def convert(width):
+        av.VideoFrame(width, 480, "yuv420p").to_image()
+
+    convert(640)
+    (child := multiprocessing.get_context("fork").Process(target=convert, args=[320], daemon=True)).start()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import io
 import itertools
+import os
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
@@ -21,6 +22,18 @@ _PLAIN_CODECS = {"h264", "hevc", "vp9", "mjpeg", "png", "rawvideo"}
 _INTRA = 1
 _MISSING_FRAMES = 30
 _MOST_HELD_BYTES = 64 * 2**20
+
+
+_abandoned: list[Any] = []
+
+
+def _abandon_converter() -> None:
+    """Newer PyAV keeps a colour converter whose threads a fork lacks. To use it, or to free it, would hang."""
+    state = getattr(av.video.frame, "_thread_local", None)
+    _abandoned.append(vars(state).pop("reformatter", None) if state else None)
+
+
+os.register_at_fork(after_in_child=_abandon_converter)
 
 
 def open_clip(source: str | bytes) -> Any:
