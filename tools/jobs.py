@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 HOST = "llamafactory" if importlib.util.find_spec("llamafactory") else "swift"
+IS_LLAMAFACTORY_094 = HOST == "llamafactory" and version("llamafactory") == "0.9.4"
 IS_SWIFT_3 = HOST == "swift" and version("ms-swift").startswith("3.")
 PROBE = Path(__file__).parent / "probe"
 
@@ -129,9 +130,10 @@ class Job:
         self._write("dataset_info.json", info)
         settings = {
             "model_name_or_path": str(self.models / self.family), "template": FAMILIES[self.family][0],
-            "stage": self.stage, "do_train": True, "finetuning_type": "lora", "dataset_dir": str(self.out),
+            "stage": self.stage, "do_train": True, "finetuning_type": "lora", "lora_target": "q_proj,v_proj",
+            "dataset_dir": str(self.out),
             "dataset": ",".join(info), "cutoff_len": self.length, "disable_shuffling": not self.shuffle,
-            "lora_target": "q_proj,v_proj", "disable_gradient_checkpointing": True, "val_size": self.validation, "use_cpu": not self.zero,
+            "disable_gradient_checkpointing": True, "val_size": self.validation, "use_cpu": not self.zero,
             "eval_strategy": "epoch" if self.validation else "no",
         }  # fmt: skip
         if self.stage in ("orpo", "simpo"):

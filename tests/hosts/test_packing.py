@@ -10,12 +10,12 @@ from transformers import AutoModelForImageTextToText
 from tests.data import chat, dialogue, photo, tags, write
 from tests.encoders import load, parts
 from tests.hosts.test_resume import SAVING, resuming
-from tools.jobs import HOST, PROBE
+from tools.jobs import HOST, IS_LLAMAFACTORY_094, PROBE
 
 SWIFT = HOST == "swift"
-PACKING = (
-    {"packing": True, "external_plugins": PROBE / "without_flash_attention.py"} if SWIFT else {"neat_packing": True}
-)
+IS_NEAT = not SWIFT and not IS_LLAMAFACTORY_094  # which refuses neat packing on transformers 4.57
+PACKING = {"neat_packing": True} if IS_NEAT else {"packing": True}
+PACKING |= {"external_plugins": PROBE / "without_flash_attention.py"} if SWIFT else {}
 
 
 def varied(folder, count):
@@ -73,7 +73,7 @@ def test_packs_of_text_alone_train_and_evaluation_is_by_rows(train, tmp_path):
     assert len(run.batches()) < 9
 
 
-@pytest.mark.skipif(SWIFT, reason="it keeps packed rows apart only with flash attention")
+@pytest.mark.skipif(not IS_NEAT, reason="this host cannot keep packed rows apart on a CPU")
 def test_each_rows_loss_in_a_neat_pack_is_its_loss_alone(train, models, tmp_path):
     data, model = write(tmp_path / "a.jsonl", varied(tmp_path, 6)), models / "qwen2_5_vl"
     model = AutoModelForImageTextToText.from_pretrained(model)

@@ -94,6 +94,8 @@ class Attachment(TrainerCallback):  # type: ignore[misc]
         dataset, accumulation = trainer.train_dataset, args.gradient_accumulation_steps
         if self._loader:
             self._loader.close()
+        if not args.auto_find_batch_size:  # transformers 4 would go back to the checkpoint's
+            trainer._train_batch_size = args.train_batch_size
         shard = Shard(trainer._train_batch_size, ranks.data_rank, ranks.data_size, args.dataloader_drop_last)
         self._order = describe_order(dataset, shard.batch_size * shard.ranks * accumulation, shard.ranks)
         step, state = self._resumed_state(dataset)

@@ -17,6 +17,7 @@ from PIL import Image
 from vlm_data_plugin.fit.placeholders import reveal
 from vlm_data_plugin.hosts.llamafactory.decoding import extended
 from vlm_data_plugin.hosts.llamafactory.rows import PLACEHOLDERS
+from vlm_data_plugin.hosts.llamafactory.versions import true_timestamps
 from vlm_data_plugin.hosts.seams import assigned
 from vlm_data_plugin.media.images import SizeOnly
 
@@ -40,8 +41,7 @@ class _Counts:
         stock = super().process_messages  # type: ignore[misc]
         if videos and any(kind.__name__ == "Qwen3VLPlugin" for kind in type(self).__mro__):
             # It gives every clip the first one's frame count, and timestamps by message. So each goes in alone.
-            alone = [{"role": "user", "content": PLACEHOLDERS["video"]}]
-            spans = iter([stock(alone, [], [video], [], processor)[0]["content"] for video in videos])
+            spans = iter([_span_of(video, stock, processor) for video in videos])
             fill = partial(re.sub, re.escape(PLACEHOLDERS["video"]), lambda match: next(spans))
             messages, videos = [{**message, "content": fill(message["content"])} for message in messages], []
         messages = stock(messages, images, videos, audios, processor)
@@ -63,6 +63,12 @@ class _Counts:
         except Exception:
             with assigned(self, "method", "blanks"):  # these sizes may take a path that the trial did not
                 return _hollow(inputs())
+
+
+def _span_of(video: Any, process_messages: Callable[..., Any], processor: Any) -> Any:
+    alone = [{"role": "user", "content": PLACEHOLDERS["video"]}]
+    with true_timestamps(processor, getattr(video, "thinned", None)):
+        return process_messages(alone, [], [video], [], processor)[0]["content"]
 
 
 def counting_plugin(plugin: Any, processor: Any) -> Any:

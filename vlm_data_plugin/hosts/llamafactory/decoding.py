@@ -15,7 +15,7 @@ from PIL import Image
 from vlm_data_plugin.hosts.llamafactory.skimming import skimming
 from vlm_data_plugin.media.faults import decoding
 from vlm_data_plugin.media.images import render_image
-from vlm_data_plugin.media.item import KINDS, Decoding, Kind, Media
+from vlm_data_plugin.media.item import KINDS, Decoding, Kind, Media, Shape
 from vlm_data_plugin.media.render import as_path, render_video
 
 _PREPARED = "_vlm_stream_prepared"
@@ -26,12 +26,13 @@ class Clip(str):
 
     path: str  # keeps a scratch file alive
     how: Decoding | None
+    thinned: Shape | None
     frames: Mapping[str, list[Any]] | None = None
 
     @classmethod
-    def at(cls, path: str, how: Decoding | None) -> "Clip":
+    def at(cls, path: str, how: Decoding | None, thinned: Shape | None) -> "Clip":
         clip = cls(path)
-        clip.path, clip.how = path, how
+        clip.path, clip.how, clip.thinned = path, how, thinned
         return clip
 
 
@@ -69,7 +70,7 @@ class Decoder:
         """What the plugin is given. A clip is not decoded until it is asked for."""
         if media.kind == "video":
             video = render_video(media)
-            return Clip.at(video, how) if isinstance(video, str) else video
+            return Clip.at(video, how, media.target) if isinstance(video, str) else video
         item = render_image(media, how) if media.kind == "image" else as_path(media.source)
         if (settings := self._settings(media.kind)) is None:
             return item

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from importlib.metadata import version
 from typing import Any
 
 from llamafactory.data import MultiModalDataCollatorForSeq2Seq as Collator
 
 from vlm_data_plugin.hosts.seams import replaced
+from vlm_data_plugin.media.item import Shape
+
+IS_0_9_4 = version("llamafactory").startswith("0.9.4")
 
 _POSITIONS_OF_PACKS = "_compute_rope_position_ids_with_packing"
 
@@ -14,6 +18,14 @@ _POSITIONS_OF_PACKS = "_compute_rope_position_ids_with_packing"
 def mending_packs() -> AbstractContextManager[None]:
     """0.9.5 lengthens the mask of a pack with no images twice for its dummy image, and the model crashes on that."""
     return replaced(Collator, _POSITIONS_OF_PACKS, _mend) if hasattr(Collator, _POSITIONS_OF_PACKS) else nullcontext()
+
+
+def true_timestamps(processor: Any, thinned: Shape | None) -> AbstractContextManager[None]:
+    """For Qwen3-VL, 0.9.4 takes frames to be `video_fps` apart, however few there are."""
+    if not thinned or not IS_0_9_4:
+        return nullcontext()
+    rate = max(thinned.frames - 1, 1) / max(thinned.seconds, 0.01)
+    return replaced(processor, "_calculate_timestamps", lambda stock, at, fps, *more: stock(at, min(fps, rate), *more))
 
 
 def _mend(stock: Callable[..., None], collator: Any, features: dict[str, Any], *args: Any, **kwargs: Any) -> None:
