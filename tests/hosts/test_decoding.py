@@ -9,7 +9,7 @@ import torch
 
 from tests.data import chat, clip, photo, write
 from tests.encoders import parts
-from tools.jobs import HOST
+from tools.jobs import HOST, IS_SWIFT_3
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.hosts.hf import normalising
 from vlm_data_plugin.hosts.hf.transfer import Transfer
@@ -37,6 +37,7 @@ def test_fast_changes_pixels_and_nothing_else(train, tmp_path):
         assert one | without_digest == other | {key: other[key][:-16] for key in without_digest}
 
 
+@pytest.mark.skipif(IS_SWIFT_3, reason="its image processors have no faster path to break")
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_a_path_that_does_not_match_steps_aside_and_says_so(models, tmp_path, monkeypatch, caplog, is_broken):
     host, data = (
