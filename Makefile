@@ -22,8 +22,10 @@ test-slow: environments
 test-previous: $(UV)
 	$(IN_PARALLEL) $(HOSTS:%=quick-%-previous)
 
-test-integrations: .envs/integrations/ready
-	.envs/integrations/bin/python -m pytest -q tests/integrations
+test-integrations: integration-angelslim integration-ray
+
+integration-%: .envs/%/ready
+	.envs/$*/bin/python -m pytest -q tests/integrations/test_$*.py
 
 quick-%: .envs/%/ready
 	.envs/$*/bin/python -m pytest -q -m "not slow" $(if $(filter llamafactory,$*),,--ignore=tests/unit)

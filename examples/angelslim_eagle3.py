@@ -1,4 +1,4 @@
-"""Trains an EAGLE3 draft model for a Qwen-VL target with AngelSlim 0.5, loading lazily.
+"""Trains an EAGLE3 draft model for a Qwen-VL target with AngelSlim 0.3, loading lazily.
 
     torchrun --nproc-per-node 8 examples/angelslim_eagle3.py --target Qwen/Qwen3-VL-2B-Instruct \\
         --draft_config qwen3-vl-2b-eagle3-mrope.json --data train.jsonl --output_dir out --bf16 \\

@@ -2,10 +2,15 @@
 
 import sys
 
+_HOOKS = {
+    "transformers.trainer": lambda module: __import__("trainer_probe").install(module.Trainer),
+    "llamafactory.train.tuner": lambda module: __import__("trainer_probe").allow_ray_on_cpus(module),
+}
 
-class _AfterTrainerLoads:
+
+class _AfterLoading:
     def find_spec(self, name, path, target=None):
-        if name != "transformers.trainer":
+        if name not in _HOOKS:
             return None
         from importlib.machinery import PathFinder
 
@@ -14,10 +19,10 @@ class _AfterTrainerLoads:
 
         def execute_and_probe(module):
             execute(module)
-            __import__("trainer_probe").install(module.Trainer)
+            _HOOKS[name](module)
 
         spec.loader.exec_module = execute_and_probe
         return spec
 
 
-sys.meta_path.insert(0, _AfterTrainerLoads())
+sys.meta_path.insert(0, _AfterLoading())

@@ -5,6 +5,7 @@ PROBE_DIGESTS   0 leaves out the digests of tensors, which cost CPU time.
 PROBE_KEEP      1 also saves each batch, as PROBE_OUT/batch<N>.pt.
 PROBE_EVERY     Adds CPU time, memory and open files to the first step and every Nth after it.
 PROBE_ROOT      The process that launched the run, whose descendants' CPU time is added up.
+PROBE_RAY       The number of workers for LLaMA-Factory's Ray mode, which does not start on CPUs by itself.
 PROBE_GLOO      1 makes DeepSpeed runs use the CPU backend, which accelerate would not pick.
 """
 
@@ -55,6 +56,14 @@ def install(trainer_class):
         from accelerate import DistributedType, PartialState
 
         PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
+
+
+def allow_ray_on_cpus(tuner):
+    """LLaMA-Factory would ask for ten CPUs for each CPU of the cluster, and then for a CUDA device."""
+    if workers := os.environ.get("PROBE_RAY"):
+        placement_group = tuner.get_placement_group
+        tuner.get_placement_group = lambda devices: placement_group(int(workers))
+        tuner.get_torch_device = lambda: torch.cpu
 
 
 def record(trainer, split, inputs):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import logging
 import os
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.log import logger, show_messages
 
 if TYPE_CHECKING:
     from vlm_data_plugin.hosts.rehearsal import Rehearsal
@@ -38,6 +40,8 @@ def rehearsal_of(arguments: argparse.Namespace) -> Iterator["Rehearsal"]:
     """While it is open, standard output goes to standard error, since the hosts log to it."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    show_messages()
+    logger.setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch, _output_diverted():
         launcher = {name: os.environ.pop(name) for name in _LAUNCHER_VARIABLES if name in os.environ}
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
