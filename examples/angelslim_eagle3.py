@@ -5,7 +5,8 @@
         --per_device_train_batch_size 1
 
 AngelSlim's own code encodes and collates each row. Its rows have a `loss_mask` and no `labels`.
-It has been run from start to finish on a CPU, with a tiny Qwen3-VL. It has not been run on a GPU.
+On a CPU, with a tiny Qwen3-VL, it has been run from start to finish at a length of 1024, and at 8192 with all but
+the model's step. It has not been run on a GPU.
 """
 
 from pathlib import Path
@@ -45,8 +46,9 @@ def main():
     args, own = parser.parse_args_into_dataclasses()
 
     config = speculative.DraftModelConfig.from_file(own.draft_config)
+    dtype = torch.bfloat16 if args.bf16 else torch.float32
     target = speculative.create_target_model(
-        "hf", own.target, modal_type="VLM", torch_dtype=torch.bfloat16, target_model_type=config.target_model_type
+        "hf", own.target, modal_type="VLM", torch_dtype=dtype, target_model_type=config.target_model_type
     )
     draft = speculative.create_draft_model(config)
     draft.load_embed_weights(own.target, own.embed_weight_key)

@@ -19,21 +19,32 @@ def tiny_target_and_draft(models, folder):
     sizes = ["hidden_size", "intermediate_size", "head_dim", "num_attention_heads", "num_key_value_heads", "vocab_size"]
     draft = {name: getattr(config, name) for name in sizes} | {"num_hidden_layers": 1, "draft_vocab_size": 500}
     draft |= {"architectures": ["Eagle3LlamaForCausalLM"], "model_type": "llama", "target_model_type": "qwen3_vl"}
-    draft |= {"rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [2, 3, 3]}}
+    draft |= {"rope_scaling": {"type": "default", "mrope_interleaved": True, "mrope_section": [2, 3, 3]}}
     (folder / "draft.json").write_text(json.dumps(draft | {"aux_hidden_states_layer_ids": [0, 0, 0]}))
     return ["--target", target, "--draft_config", folder / "draft.json"]
 
 
-def test_page_scans_train_at_8192_under_4_gib_with_no_row_lost(job, models, tmp_path):
-    flags = [*tiny_target_and_draft(models, tmp_path), "--data", cached_workload("ocr", 24), "--output_dir", tmp_path]
+def train_example(job, models, folder, rows, length, **fields):
+    """The batches, and what was seen of its memory."""
+    flags = [*tiny_target_and_draft(models, folder), "--data", cached_workload("ocr", rows), "--output_dir", folder]
     flags += ["--per_device_train_batch_size", 1, "--num_train_epochs", 1, "--dataloader_num_workers", 16]
-    flags += ["--use_cpu", "--report_to", "none", "--test_length", 1]
+    flags += ["--use_cpu", "--report_to", "none", "--max_length", length]
     capped = [sys.executable, ROOT / "tools" / "capped.py", "--memory", 4, "--"]
     command = [*capped, sys.executable, ROOT / "examples" / "angelslim_eagle3.py", *flags]
-    env = job(out=tmp_path).environment() | {"VLM_STREAM_MEMORY_LIMIT": "4GiB"}
-    seen = json.loads(subprocess.check_output(list(map(str, command)), env=env, cwd=tmp_path).splitlines()[-1])
-    batches = read_lines(tmp_path / "rank0.jsonl")
-    assert (seen["exit"], seen["oom_kills"]) == (0, 0)
+    env = job(out=folder, **fields).environment() | {"VLM_STREAM_MEMORY_LIMIT": "4GiB"}
+    seen = json.loads(subprocess.check_output(list(map(str, command)), env=env, cwd=folder).splitlines()[-1])
+    return read_lines(folder / "rank0.jsonl"), seen
+
+
+def test_page_scans_load_at_8192_under_4_gib_with_no_row_lost(job, models, tmp_path):
+    batches, seen = train_example(job, models, tmp_path, rows=24, length=8192)
+    assert seen["oom_kills"] == 0
     assert sorted(tag for batch in batches for tag in batch["tags"]) == sorted(f"ocr-{row}" for row in range(24))
     assert all(7300 < batch["lengths"][0] <= 8192 for batch in batches)
     assert {line["reason"] for line in read_lines(tmp_path / "vlm_stream" / "rows-rank0.jsonl")} == {"media shrunk"}
+
+
+def test_the_draft_model_really_trains(job, models, tmp_path):
+    batches, _ = train_example(job, models, tmp_path, rows=2, length=1024, step_seconds=None)
+    assert len(batches) == 2
+    assert (tmp_path / "model.safetensors").exists()

@@ -67,7 +67,8 @@ def allow_ray_on_cpus(tuner):
 
 
 def record(trainer, split, inputs):
-    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    processor = trainer.processing_class or trainer.target_model.tokenizer  # AngelSlim keeps it there
+    tokenizer = getattr(processor, "tokenizer", processor)
     answers = [
         tokenizer.decode(row[row >= 0]) for row in inputs.get("labels", inputs["input_ids"])
     ]  # rewards have none
