@@ -3,7 +3,7 @@
 import os
 import tempfile
 import weakref
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 
 def scratch_file() -> BinaryIO:
@@ -18,11 +18,11 @@ class ScratchPath(str):
 
     file: BinaryIO
 
-    def __new__(cls) -> "ScratchPath":
-        file = scratch_file()
-        path = super().__new__(
-            cls, f"{'/proc/self/fd' if os.path.isdir('/proc/self/fd') else '/dev/fd'}/{file.fileno()}"
-        )
+    def __new__(cls, on_disk: bool = False) -> "ScratchPath":
+        """`on_disk` is for readers that resolve links, as Pillow 10 does. Such a file can outlive a killed process."""
+        file: Any = tempfile.NamedTemporaryFile(prefix="vlm-stream-") if on_disk else scratch_file()  # noqa: SIM115
+        descriptors = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
+        path = super().__new__(cls, file.name if on_disk else f"{descriptors}/{file.fileno()}")
         path.file = file
         weakref.finalize(path, file.close)
         return path

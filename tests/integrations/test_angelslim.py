@@ -15,6 +15,7 @@ def tiny_target_and_draft(models, folder):
     target = shutil.copytree(models / "qwen3_vl", folder / "target")
     processor, config = AutoProcessor.from_pretrained(target), AutoConfig.from_pretrained(target).text_config
     processor.chat_template = CHAT_TEMPLATE.replace("MEDIA", json.dumps(QWEN))
+    processor.image_processor.max_pixels = processor.image_processor.size["longest_edge"] = 4096**2
     processor.save_pretrained(target)
     sizes = ["hidden_size", "intermediate_size", "head_dim", "num_attention_heads", "num_key_value_heads", "vocab_size"]
     draft = {name: getattr(config, name) for name in sizes} | {"num_hidden_layers": 1, "draft_vocab_size": 500}

@@ -46,7 +46,7 @@ def _message(turn: Mapping[str, Any], inline: Columns) -> dict[str, Any]:
 def chat_messages(row: Row, *, image_paths: bool = False) -> list[dict[str, Any]]:
     """The row as Hugging Face messages, whose typed parts hold its media at the size that fitting chose.
 
-    Images are PIL images, or paths with `image_paths`. A path may name a file in memory, which lasts only as long
+    Images are PIL images, or paths with `image_paths`. A path may name a temporary file, which lasts only as long
     as that string is kept.
     """
     media = {placeholder: iter(row.of_kind(kind)) for kind, placeholder in _PLACEHOLDERS.items()}
@@ -69,9 +69,9 @@ def _open(media: Media, image_paths: bool) -> Any:
         return render_video(media) if media.kind == "video" else as_path(media.source)
     if not image_paths:
         return render_image(media).convert("RGB")
-    if isinstance(media.source, str | bytes) and not media.target and not media.blank:
-        return as_path(media.source)
-    path = ScratchPath()
+    if isinstance(media.source, str) and not media.target and not media.blank:
+        return media.source
+    path = ScratchPath(on_disk=True)
     render_image(media).convert("RGB").save(path.file, "BMP")
     path.file.flush()
     return path
