@@ -50,7 +50,7 @@ def main():
     target = speculative.create_target_model(
         "hf", own.target, modal_type="VLM", torch_dtype=dtype, target_model_type=config.target_model_type
     )
-    draft = speculative.create_draft_model(config)
+    draft = speculative.create_draft_model(config).to(dtype)
     draft.load_embed_weights(own.target, own.embed_weight_key)
     draft.freeze_embed_weights()
 

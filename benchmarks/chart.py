@@ -1,0 +1,45 @@
+"""Draws docs/throughput.svg from the latest results of `benchmarks.throughput`."""
+
+import json
+
+from tools.cache import CACHE, ROOT
+
+_PANELS = {
+    "llamafactory-big": "LLaMA-Factory, 2048 x 2048 photos",
+    "swift-big": "ms-swift, 2048 x 2048 photos",
+    "llamafactory-video": "LLaMA-Factory, clips",
+    "swift-qa": "ms-swift, InternVL tiles",
+}
+_COLOURS = {"exact": "#2f6fd0", "fast": "#2f6fd0", "decoding alone": "#c9ced6"}
+_STOCK_COLOUR = "#7d8590"
+_PANEL_WIDTH, _PANEL_HEIGHT, _LONGEST_BAR = 440, 160, 240
+
+
+def panel(title: str, modes: dict[str, dict[str, float]]) -> str:
+    most, shapes = max(mode["cpu_ms"] for mode in modes.values()), [f'<text y="16" font-weight="600">{title}</text>']
+    for place, name in enumerate(sorted(modes, key=lambda name: name == "decoding alone")):
+        top, width = 28 + 23 * place, round(_LONGEST_BAR * modes[name]["cpu_ms"] / most)
+        label = name if name in _COLOURS else f"stock {name}"
+        shapes += [
+            f'<text x="112" y="{top + 13}" text-anchor="end">{label}</text>',
+            f'<rect x="120" y="{top}" width="{width}" height="17" fill="{_COLOURS.get(name, _STOCK_COLOUR)}"/>',
+            f'<text x="{126 + width}" y="{top + 13}">{modes[name]["cpu_ms"]:,.0f} ms</text>',
+        ]
+    return "\n".join(shapes)
+
+
+def main() -> None:
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * _PANEL_WIDTH + 20} {2 * _PANEL_HEIGHT + 10}" '
+        'font-family="sans-serif" font-size="13">',
+        '<rect width="100%" height="100%" fill="white"/>',
+    ]
+    for place, (name, title) in enumerate(_PANELS.items()):
+        modes = json.loads((CACHE / "benchmarks" / f"{name}.json").read_text())
+        left, top = 14 + place % 2 * _PANEL_WIDTH, 10 + place // 2 * _PANEL_HEIGHT
+        lines += [f'<g transform="translate({left} {top})">', panel(title, modes), "</g>"]
+    (ROOT / "docs" / "throughput.svg").write_text("\n".join([*lines, "</svg>\n"]))
+
+
+if __name__ == "__main__":
+    main()
