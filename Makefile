@@ -37,6 +37,7 @@ bench: environments
 	$(IN_PARALLEL) $(HOSTS:%=bench-%)
 
 bench-%: .envs/%/ready
+	.envs/$*/bin/python -m compileall -qq .envs/$*/lib || true  # or the first run would pay for it
 	status=0; for name in $(BENCHMARKS); do .envs/$*/bin/python -m benchmarks.$$name || status=1; done; exit $$status
 
 lint: .envs/llamafactory/ready
@@ -63,5 +64,5 @@ $(UV):
 
 .envs/%/ready: environments/%.txt environments/common.txt pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python .envs/uv/bin/python .envs/$*
-	$(UV) pip install --quiet --compile-bytecode --python .envs/$* --requirements $< --editable .
+	$(UV) pip install --quiet --python .envs/$* --requirements $< --editable .
 	touch $@

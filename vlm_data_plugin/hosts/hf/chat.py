@@ -14,7 +14,7 @@ from vlm_data_plugin.hosts.hf.labels import IGNORED_LABEL, labels_for, unmarked,
 from vlm_data_plugin.hosts.hf.rows import chat_messages
 from vlm_data_plugin.media.faults import decoding
 from vlm_data_plugin.media.frames import FrameReader, open_clip
-from vlm_data_plugin.media.item import KINDS
+from vlm_data_plugin.media.item import KINDS, Media
 from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, blaming_the_row
 
 _FPS, _MOST_FRAMES = 2, 64
@@ -54,6 +54,9 @@ class ChatEncoder(Encoder):
             name: _joined([torch.as_tensor(row[name]) for row in rows if name in row], fillers.get(name, 0))
             for name in names
         }
+
+    def footprint(self, media: Media) -> int:
+        return super().footprint(media) * min(media.shape.frames if media.shape else 1, _MOST_FRAMES)
 
     def verify(self, batch: Any) -> None:
         self._check.check_batch(batch)
