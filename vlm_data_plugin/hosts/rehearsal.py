@@ -23,4 +23,4 @@ class Rehearsal:
     batch_size: int
     accumulation: int
     drop_last: bool
-    peers: int = 1
+    peers: int  # ranks that split one batch

@@ -17,6 +17,8 @@ from vlm_data_plugin.storage.retries import is_passing
 
 Features = dict[str, Any]  # one row as the host's collator takes it
 
+IGNORED_LABEL = -100
+
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_DETAIL = 400
 

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vlm_data_plugin.log import printable
+from vlm_data_plugin.pipeline.encoder import IGNORED_LABEL
 
-_IGNORED_LABEL = -100
 _SHORTEST_FOLD = 4
 
 
 def render_tokens(tokens: Sequence[int], labels: Sequence[int], tokenizer: Any, in_colour: bool) -> str:
     learnt_as, folded_as = ("\033[32;1m{}\033[0m", "\033[2m{}\033[0m") if in_colour else ("⟦{}⟧", "{}")
     special, text = set(tokenizer.get_added_vocab().values()), ""
-    is_learnt = [label != _IGNORED_LABEL for label in labels] or [False] * len(tokens)
+    is_learnt = [label != IGNORED_LABEL for label in labels] or [False] * len(tokens)
     for learnt, places in itertools.groupby(range(len(tokens)), is_learnt.__getitem__):
         pieces = []
         for stretch, is_media in _stretches([tokens[place] for place in places], special):

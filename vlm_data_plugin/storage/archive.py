@@ -39,9 +39,6 @@ class Archive:
         with contextlib.closing(sqlite3.connect(f"{index.as_uri()}?immutable=1", uri=True)) as members:
             return members.execute(sql, values).fetchall()
 
-    def has(self, name: str) -> bool:
-        return bool(self.query("SELECT 1 FROM members WHERE name = ?", _plain(name)))
-
     def read(self, name: str) -> bytes:
         label = f"{self.place.name}/{name}"
         found = self.query("SELECT start, size, packed, method, crc FROM members WHERE name = ?", _plain(name))

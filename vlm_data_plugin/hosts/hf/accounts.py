@@ -28,11 +28,13 @@ class Accounts:
         self._skips_logged = 0
         self._warned_of_fitting = self._stopped_together = False
         self.started = False
+        self.evaluated: list[LazyDataset] = []
         self.fitted = self.skipped = 0  # on all ranks, in training
 
     def start_training(self, step: int, so_far: Tally) -> None:
         self._start(lambda line: line.get("split") == "train" and line.get("step", 0) <= step)
         self._tallies = {"train": so_far if self._ranks.rank == 0 else Tally()}
+        self.evaluated.clear()
 
     def start_without_training(self) -> None:
         """An evaluation that writes to the folder of a finished run leaves the record of its training."""

@@ -10,12 +10,12 @@ from transformers.video_utils import VideoMetadata
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.hosts.hf.features import FeatureCheck
-from vlm_data_plugin.hosts.hf.labels import IGNORED_LABEL, labels_for, unmarked, with_answers_marked
+from vlm_data_plugin.hosts.hf.labels import labels_for, unmarked, with_answers_marked
 from vlm_data_plugin.hosts.hf.rows import chat_messages
 from vlm_data_plugin.media.faults import decoding
 from vlm_data_plugin.media.frames import FrameReader, open_clip
 from vlm_data_plugin.media.item import KINDS, Media
-from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, blaming_the_row
+from vlm_data_plugin.pipeline.encoder import IGNORED_LABEL, Encoded, Encoder, Features, blaming_the_row
 
 _FPS, _MOST_FRAMES = 2, 64
 

@@ -1,7 +1,10 @@
 """This process's place among the ranks, and the few collectives that accounting needs."""
 
+import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -44,7 +47,8 @@ class Ranks:
         return values
 
 
-def tensor_parallel_size(args: Any) -> int:
-    """From a trainer's arguments, where DeepSpeed splits the model."""
-    config = getattr(getattr(args, "hf_deepspeed_config", None), "config", None) or {}
-    return max(int(config.get("tensor_parallel", {}).get("autotp_size", 1)), 1)
+def tensor_parallel_size(deepspeed: Any) -> int:
+    """From DeepSpeed's config, or the path of it."""
+    if isinstance(deepspeed, str):
+        deepspeed = json.loads(Path(deepspeed).read_text()) if os.path.isfile(deepspeed) else None
+    return max(int((deepspeed or {}).get("tensor_parallel", {}).get("autotp_size", 1)), 1)

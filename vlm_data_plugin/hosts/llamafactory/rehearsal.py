@@ -9,6 +9,7 @@ from llamafactory.hparams import parser
 from llamafactory.model import load_tokenizer
 
 from vlm_data_plugin.hosts.flags import take
+from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
 from vlm_data_plugin.hosts.llamafactory.arguments import SWITCH, parse, request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
 from vlm_data_plugin.hosts.rehearsal import HARDWARE_SETTINGS, Rehearsal
@@ -18,7 +19,7 @@ from vlm_data_plugin.hosts.seams import assigned
 def rehearse(words: Sequence[str], scratch: str) -> Rehearsal:
     """`words` are the config file and any `key=value` overrides."""
     with assigned(sys, "argv", ["vlm-stream", *words]):
-        _, settings = take(parser.read_args(), {SWITCH, *HARDWARE_SETTINGS}.__contains__)
+        taken, settings = take(parser.read_args(), {SWITCH, *HARDWARE_SETTINGS}.__contains__)
     settings |= {"use_cpu": True, "output_dir": scratch, "report_to": "none"}
     model_args, data_args, args, finetuning_args, _ = parse(settings, parser._parse_train_args, spot_checks=False)
     model_args.model_max_length = data_args.cutoff_len
@@ -41,4 +42,5 @@ def rehearse(words: Sequence[str], scratch: str) -> Rehearsal:
         args.per_device_train_batch_size,
         args.gradient_accumulation_steps,
         args.dataloader_drop_last,
+        tensor_parallel_size(taken.get("deepspeed")),
     )

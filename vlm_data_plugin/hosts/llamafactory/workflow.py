@@ -11,7 +11,8 @@ from llamafactory.train.dpo import workflow as dpo
 from llamafactory.train.rm import workflow as rm
 from llamafactory.train.sft import workflow as sft
 
-from vlm_data_plugin.hosts.hf.attachment import Attachment, attach
+from vlm_data_plugin.hosts.hf.attachment import attach
+from vlm_data_plugin.hosts.hf.evaluation import Evaluation
 from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
 from vlm_data_plugin.hosts.llamafactory.arguments import request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
@@ -56,13 +57,13 @@ def _get_dataset(
 
 def _init_trainer(stock: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     stock(trainer, *args, **kwargs)
-    evaluation = trainer.eval_dataset
-    datasets = [trainer.train_dataset, *(evaluation.values() if isinstance(evaluation, dict) else [evaluation])]
+    held_out = trainer.eval_dataset
+    datasets = [trainer.train_dataset, *(held_out.values() if isinstance(held_out, dict) else [held_out])]
     if any(isinstance(dataset, LazyDataset) for dataset in datasets):
-        attachment = attach(trainer, peers=tensor_parallel_size(trainer.args))
+        evaluation = attach(trainer, peers=tensor_parallel_size(trainer.args.deepspeed))
         if hasattr(trainer, "save_predictions"):
             save = _save_scores if isinstance(trainer, rm.PairwiseTrainer) else _save_predictions
-            wrap(trainer, "save_predictions", partial(save, attachment))
+            wrap(trainer, "save_predictions", partial(save, evaluation))
 
 
 def _calculate_tps(stock: Callable[..., float], dataset: Any, metrics: dict[str, float], stage: str) -> float:
@@ -72,25 +73,20 @@ def _calculate_tps(stock: Callable[..., float], dataset: Any, metrics: dict[str,
     return stock([{"input_ids": range(dataset.tokens_trained)}], {**metrics, "epoch": 1}, "sft")
 
 
-def _save_scores(attachment: Attachment, stock: Callable[..., None], results: Any) -> None:
+def _save_scores(evaluation: Evaluation, stock: Callable[..., None], results: Any) -> None:
     """Keeps one line for each pair, with NaN where it was unusable."""
-    assert attachment.evaluation
-    usable = sorted(position for part in attachment.ranks.gather(attachment.evaluation.usable) for position in part)
-    scores = np.full((2, len(attachment.evaluation.dataset)), np.nan)
-    scores[:, usable] = results.predictions
+    scores = np.full((2, len(evaluation.latest.dataset)), np.nan)
+    scores[:, list(evaluation.usable_rows())] = results.predictions
     stock(results._replace(predictions=scores))
 
 
-def _save_predictions(attachment: Attachment, stock: Callable[..., None], _: Any, results: Any, *args: Any) -> None:
+def _save_predictions(evaluation: Evaluation, stock: Callable[..., None], _: Any, results: Any, *args: Any) -> None:
     """Keeps one line for each row, an empty one where the row was unusable."""
-    assert attachment.evaluation
-    gathered = attachment.ranks.gather(attachment.evaluation.usable)
-    prompts = {position: prompt for part in gathered for position, prompt in part.items()}
-    rows = len(attachment.evaluation.dataset)
+    prompts, rows = evaluation.usable_rows(), len(evaluation.latest.dataset)
 
     def spread(values: Any) -> Any:
         full = np.full((rows, *values.shape[1:]), IGNORE_INDEX, values.dtype)
-        full[sorted(prompts)] = values
+        full[list(prompts)] = values
         return full
 
     results = results._replace(predictions=spread(results.predictions), label_ids=spread(results.label_ids))

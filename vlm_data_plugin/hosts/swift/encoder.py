@@ -20,9 +20,8 @@ from vlm_data_plugin.media.item import KINDS, Media, describe
 from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.media.video import require_whole
 from vlm_data_plugin.memory.footprint import picture_bytes
-from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, blaming_the_row
+from vlm_data_plugin.pipeline.encoder import IGNORED_LABEL, Encoded, Encoder, Features, blaming_the_row
 
-_IGNORED_LABEL = -100
 # These ask for the model only to compute position ids, which needs no weights and no GPU.
 _SAFE_IN_WORKERS = {"Qwen2VLTemplate", "GLM4vPackingTemplateMixin"}
 _USUAL_FPS, _USUAL_MOST_FRAMES, _USUAL_FRAME_PIXELS = 2, 768, 448 * 448
@@ -107,7 +106,7 @@ def needs_weights(template: Any) -> bool:
 
 
 def _has_labels(labels: Sequence[int]) -> bool:
-    return any(label != _IGNORED_LABEL for label in labels)
+    return any(label != IGNORED_LABEL for label in labels)
 
 
 def _tokenize(stock: Any, text: Any, **kwargs: Any) -> Any:

@@ -1,14 +1,13 @@
 """Reads ms-swift's flags as training does, and loads no weights."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from swift.utils import parse_args
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.flags import take
+from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
 from vlm_data_plugin.hosts.rehearsal import HARDWARE_SETTINGS, Rehearsal
 from vlm_data_plugin.hosts.swift.datasets import Datasets
 from vlm_data_plugin.hosts.swift.encoder import needs_weights
@@ -45,11 +44,9 @@ def rehearse(words: Sequence[str], scratch: str) -> Rehearsal:
         args.per_device_train_batch_size,
         args.gradient_accumulation_steps or 0,
         args.dataloader_drop_last,
-        max(int(taken.get("sequence_parallel_size", 1)), _tensor_parallel(taken, args)),
+        max(
+            int(taken.get("sequence_parallel_size", 1)),
+            args.deepspeed_autotp_size or 1,
+            tensor_parallel_size(taken.get("deepspeed")),
+        ),
     )
-
-
-def _tensor_parallel(taken: dict[str, str], args: object) -> int:
-    config = Path(taken.get("deepspeed", ""))
-    listed = json.loads(config.read_text()).get("tensor_parallel", {}) if config.is_file() else {}
-    return int(getattr(args, "deepspeed_autotp_size", None) or listed.get("autotp_size", 1))

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from vlm_data_plugin.hosts import refusals
-from vlm_data_plugin.hosts.hf.attachment import Attachment, attach
+from vlm_data_plugin.hosts.hf.attachment import attach
+from vlm_data_plugin.hosts.hf.evaluation import Evaluation
 from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
 from vlm_data_plugin.hosts.seams import require, wrap
 from vlm_data_plugin.hosts.swift.datasets import Datasets
@@ -78,15 +79,14 @@ def _prepare_dataset(stock: Callable[[Any], Any], pipeline: Any) -> Any:
 
 def _train(stock: Callable[[Any, Any], Any], pipeline: Any, trainer: Any) -> Any:
     args = pipeline.args
-    peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args))
-    attachment = attach(trainer, workers=args.dataloader_num_workers or 0, peers=peers)
+    peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args.deepspeed))
+    evaluation = attach(trainer, workers=args.dataloader_num_workers or 0, peers=peers)
     if args.predict_with_generate:
-        wrap(trainer.jsonl_writer, "append", partial(_write_predictions, attachment))
+        wrap(trainer.jsonl_writer, "append", partial(_write_predictions, evaluation))
     return stock(pipeline, trainer)
 
 
-def _write_predictions(attachment: Attachment, stock: Callable[..., None], results: list[Any], **kwargs: Any) -> None:
+def _write_predictions(evaluation: Evaluation, stock: Callable[..., None], results: list[Any], **kwargs: Any) -> None:
     """Keeps one line for each row, an empty one where the row was unusable."""
-    assert attachment.evaluation
     generated, empty = iter(results), {"response": "", "labels": ""}
-    stock([next(generated) if row.tokens else empty for row in attachment.evaluation.current], **kwargs)
+    stock([next(generated) if row.tokens else empty for row in evaluation.latest.current], **kwargs)
