@@ -13,11 +13,11 @@ def qa() -> None:
     (data,) = local.datasets
     with serving(data.parent, delay=0.05) as server:
         remote.out.mkdir(parents=True)
-        (remote.out / data.name).write_text(data.read_text().replace(str(data.parent), server.url))
+        (remote.out / data.name).write_text(data.read_text().replace(str(data.parent.resolve()), server.url))
         remote_rate = measure(replace(remote, datasets=[remote.out / data.name])).rows_per_second
     share = remote_rate / measure(local).rows_per_second
     figure = f"{remote_rate:.1f} rows/s from {len(server.requests)} objects, {share:.0%} of local"
-    report("qa, 50 ms for each object", figure, share >= 0.7)
+    report("qa, 50 ms for each object", figure, share >= 0.7 and bool(server.requests))
 
 
 if __name__ == "__main__":

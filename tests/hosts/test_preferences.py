@@ -26,12 +26,13 @@ def rows(tmp_path):
 def test_batches_and_losses_equal_stock(train, tmp_path, rows, stage):
     data = write(tmp_path / "a.jsonl", rows)
     shared = {"stage": stage, "shuffle": False, "step_seconds": None, "family": "internvl", "length": 4096}
-    shared["batch"] = 1 if stage == "rm" else 2
+    # Stock's other trainers shuffle regardless in ms-swift, and its reward head has dropout in LLaMA-Factory.
+    is_repeatable = stage == "dpo" or not (SWIFT or stage == "rm")
+    shared["batch"] = 2 if is_repeatable else 1
     ours, stock = train(data, **shared), train(data, plugin=False, **shared)
     assert sorted(ours.tags()) == tags("a", 4) + tags("b", 4)
-    # Stock's reward trainers shuffle regardless in ms-swift, and have dropout in LLaMA-Factory.
     assert ours.tensors() == [batch["tensors"] for batch in sorted(stock.batches(), key=lambda batch: batch["tags"])]
-    assert ours.logged("loss") == stock.logged("loss") or stage == "rm"
+    assert ours.logged("loss") == stock.logged("loss") or not is_repeatable
 
 
 @pytest.mark.slow
