@@ -147,8 +147,11 @@ def test_a_leaking_worker_is_recycled(messages):
         hoard.append(np.ones(200 * MIB, np.uint8))
         return len(hoard)
 
-    with pool_of(work, range(6), workers=1) as pool:
-        assert list(pool) == [1, 2, 3, 1, 2, 3]
+    with pool_of(work, range(9), workers=1) as pool:
+        held = list(pool)
+    # The first leaks may land on freed pages that the worker inherited, and so not show.
+    assert held[:3] == [1, 2, 3]
+    assert 1 in held[3:]
     assert "Recycling worker" in messages.text
 
 
