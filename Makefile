@@ -2,6 +2,7 @@
 PYTHON ?= python3
 HOSTS := llamafactory swift
 BENCHMARKS ?= throughput start indexing fitting memory latency
+ON_PREVIOUS := parity resume fitting overflow packing preferences
 UV := .envs/uv/bin/uv
 TOOLS := .envs/llamafactory/bin
 IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory
@@ -20,7 +21,10 @@ test-slow: environments
 	$(IN_PARALLEL) $(HOSTS:%=slow-%)
 
 test-previous: $(UV)
-	$(IN_PARALLEL) $(HOSTS:%=quick-%-previous)
+	$(IN_PARALLEL) $(HOSTS:%=previous-%)
+
+previous-%: .envs/%-previous/ready
+	.envs/$*-previous/bin/python -m pytest -q -m "not slow" $(ON_PREVIOUS:%=tests/hosts/test_%.py)
 
 test-integrations: integration-angelslim integration-ray
 
