@@ -66,6 +66,19 @@ def test_a_pack_equals_stocks(train, models, tmp_path):
     assert packs(ours) == packs(stock)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not SWIFT, reason="only ms-swift has this switch")
+def test_padding_free_equals_stock(train, tmp_path):
+    settings = PACKING | {"packing": False, "padding_free": True}
+    data, shared = (
+        write(tmp_path / "a.jsonl", varied(tmp_path, 6)),
+        {"shuffle": False, "batch": 3, "settings": settings},
+    )
+    ours, stock = train(data, **shared), train(data, plugin=False, **shared)
+    assert [len(batch["lengths"]) for batch in ours.batches()] == [1, 1]
+    assert packs(ours) == packs(stock)
+
+
 def test_packs_of_text_alone_train_and_evaluation_is_by_rows(train, tmp_path):
     data = write(tmp_path / "a.jsonl", [chat(tag) for tag in tags("a", 20)])
     run = train(data, length=256, validation=0.1, step_seconds=None, settings=PACKING)

@@ -1,9 +1,11 @@
 """Preference pairs: one prompt and one set of media, with two answers."""
 
+import math
+
 import pytest
 
 from tests.data import chat, dialogue, photo, tags, write
-from tools.jobs import HOST
+from tools.jobs import HOST, read_lines
 
 SWIFT = HOST == "swift"
 
@@ -59,6 +61,15 @@ def test_the_last_question_stays_and_a_row_that_is_no_pair_is_ledgered(train, tm
     assert run.batches()[4]["tags"] == ["a-4", "b-4"]
     assert "b-4: <image>" in run.batches()[4]["answers"][1]
     assert [line["reason"] for line in run.ledger()] == ["turns dropped", "cannot be fitted", "malformed record"]
+
+
+@pytest.mark.skipif(SWIFT, reason="only LLaMA-Factory writes the scores")
+def test_a_file_of_rewards_keeps_a_line_for_an_unusable_pair(train, tmp_path, rows):
+    rows[1]["images"][0] += ".gone"
+    settings = {"do_train": False, "do_predict": True, "dataset": None, "eval_dataset": "a"}
+    run = train(write(tmp_path / "a.jsonl", rows), stage="rm", batch=3, step_seconds=None, settings=settings)
+    scores = [line["chosen"] for line in read_lines(run.out / "generated_predictions.jsonl")]
+    assert list(map(math.isnan, scores)) == [False, True, False, False]
 
 
 @pytest.mark.skipif(not SWIFT, reason="only ms-swift has this form")
