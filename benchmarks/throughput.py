@@ -1,6 +1,7 @@
 """The plugin side by side with each stock mode, with the model's step skipped."""
 
 import json
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,7 +61,7 @@ class Work:
         (CACHE / "benchmarks" / f"{HOST}-{self.name}.json").write_text(json.dumps(table, indent=2))
 
     def judge_whole_run(self, totals: dict[str, float]) -> None:
-        stock = min(totals[mode] for mode in STOCK)
+        stock = min(totals.get(mode, math.inf) for mode in STOCK)
         figure = f"{totals['exact']:.1f} CPU s, the faster stock mode {stock:.1f}"
         report(f"{self.name}, start to finish", figure, totals["exact"] <= stock)
 
@@ -96,7 +97,13 @@ def others() -> None:
     workloads = [(Work("text"), 200), (Work("mixed"), 200), (Work("multi"), 48), (Work("ocr", "qwen3_vl"), 24)]
     workloads += [(Work("qa", "internvl"), 200) if LLAMAFACTORY else (Work("video"), 16)]
     for work, rows in workloads:
-        work.judge_whole_run({mode: work.run(mode, rows).cpu for mode in [*STOCK, "exact"]})
+        totals = {"exact": work.run("exact", rows).cpu}
+        for mode in STOCK:
+            try:
+                totals[mode] = work.run(mode, rows).cpu
+            except RuntimeError:
+                report(f"{work.name}, {mode}", "stock fails here")
+        work.judge_whole_run(totals)
 
 
 def resume() -> None:
