@@ -63,6 +63,8 @@ def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
     is_array, width = type(scanner) is ArrayScanner, 4 if size < 2**32 - 1 else 8
     digest, encoding, offset = xxhash.xxh3_128(), EncodingCheck(), source.tell()
     out.seek(_HEADER.size)
+    # Once glibc has freed a block this large, it keeps the scanner's arrays in place of faulting them in each time.
+    np.empty(8 * _CHUNK_BYTES, np.uint8)
     try:
         with tqdm(desc=f"Indexing {os.path.basename(name)}", total=size, unit="B", unit_scale=True, delay=0.5) as bar:
             while chunk := source.read(_CHUNK_BYTES):
