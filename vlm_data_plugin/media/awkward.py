@@ -1,13 +1,12 @@
 """Media that is sound, but that some hosts would read wrongly or refuse."""
 
 import contextlib
-import io
 from dataclasses import replace
 
 from PIL import ExifTags, Image, ImageOps
 
 from vlm_data_plugin.media.faults import decoding
-from vlm_data_plugin.media.images import open_image
+from vlm_data_plugin.media.images import open_header, open_image
 from vlm_data_plugin.media.item import Media, Shape
 
 _MOST_ELONGATION = 100  # Qwen-VL refuses more than 200, after rounding
@@ -17,10 +16,8 @@ def upright(media: Media) -> Media:
     """Turned as its EXIF says. EXIF that cannot be read says nothing."""
     if media.kind != "image":
         return media
-    source, image = media.source, None
     with contextlib.suppress(Exception):
-        is_open = isinstance(source, Image.Image)
-        image = source if is_open else Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
+        image = media.source if isinstance(media.source, Image.Image) else open_header(media.source)
         orientation = image.getexif().get(ExifTags.Base.Orientation)
         if isinstance(orientation, int) and 2 <= orientation <= 8:
             return _turned(media, orientation)

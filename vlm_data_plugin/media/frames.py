@@ -40,6 +40,11 @@ def open_clip(source: str | bytes) -> Any:
     return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r")
 
 
+def frame_rate(stream: Any) -> Any:
+    """A fraction, as PyAV gives it."""
+    return stream.average_rate or stream.guessed_rate or 25
+
+
 def cut_off(source: str | bytes) -> BadRow:
     name = describe(source)
     return BadRow("truncated media", f"{name} is cut off or damaged before the end that its header states.", name)
@@ -58,7 +63,7 @@ class FrameReader:
                 if (size := size + packet.size) <= _MOST_HELD_BYTES:
                     self._held.append(packet)
         codec, time_base = stream.codec_context.name, float(stream.time_base)
-        interval = 1 / float(stream.average_rate or stream.guessed_rate or 25)
+        interval = 1 / float(frame_rate(stream))
         self._stamps = [pts for pts, _, _, _ in packets]  # in the order of decoding
         self._keys = [place for place, (_, is_key, _, _) in enumerate(packets) if is_key]
         self._shown = [pts for pts, _, is_hidden, _ in packets if not is_hidden]

@@ -33,7 +33,7 @@ class SizeOnly(Image.Image):
 def probe_image(source: Any) -> Shape:
     if isinstance(source, Image.Image):
         return Shape(*source.size)
-    with decoding(source), _open(source) as image:
+    with decoding(source), open_header(source) as image:
         return Shape(*image.size)
 
 
@@ -44,7 +44,7 @@ def open_image(source: Any, how: Decoding | None = None) -> Image.Image:
             source.load()
             return source
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
-        image = _open(data)
+        image = open_header(data)
         if how in ("exact", "fast") and image.mode == "RGB":
             return Picture(image, how == "fast", source, data if image.format == "JPEG" else None)
         image.load()
@@ -62,5 +62,5 @@ def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
     return open_image(media.source, how).convert("RGB").resize(size, Image.Resampling.BICUBIC)
 
 
-def _open(source: Any) -> Image.Image:
+def open_header(source: Any) -> Image.Image:
     return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)

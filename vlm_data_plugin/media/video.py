@@ -16,7 +16,7 @@ import numpy as np
 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media.faults import decoding
-from vlm_data_plugin.media.frames import FrameReader, cut_off, open_clip
+from vlm_data_plugin.media.frames import FrameReader, cut_off, frame_rate, open_clip
 from vlm_data_plugin.media.item import Shape, describe
 
 _MISSING_TAIL_SECONDS = 1.0  # headers often overstate the length by a few frames
@@ -27,7 +27,7 @@ def probe_clip(source: str | bytes) -> Shape:
         if not container.streams.video:
             raise BadRow("undecodable media", f"{describe(source)} has no video stream.", describe(source))
         stream = container.streams.video[0]
-        rate = float(stream.average_rate or stream.guessed_rate or 25)
+        rate = float(frame_rate(stream))
         if stream.duration and stream.time_base:
             seconds = float(stream.duration * stream.time_base)
         else:

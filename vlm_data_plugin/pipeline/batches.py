@@ -85,7 +85,7 @@ class BatchMaker:
                 step = NO_STEP if all(slot.sample for slot in filled) else step
 
     def _fill(self, slots: Sequence[Slot], progress: Progress, slot: Slot) -> None:
-        slot.fill(progress, self.dataset.load, sum(other.reserved for other in slots if other is not slot))
+        slot.fill(progress, self.dataset.load, slots)
         if self.training and not slot.sample:
             slot.give_up()
 

@@ -58,8 +58,7 @@ class PackMaker:
         dataset = self.batches.dataset
 
         def fill(slot: Slot) -> None:
-            reserved = sum(other.reserved for other in plans if other is not slot)
-            slot.fill(progress, partial(dataset.load, room=plans[slot][1]), reserved)
+            slot.fill(progress, partial(dataset.load, room=plans[slot][1]), plans)
 
         def arrange(slots: Sequence[Slot]) -> list[Any]:
             packs: dict[int, list[Slot]] = {}

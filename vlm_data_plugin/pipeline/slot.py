@@ -41,12 +41,15 @@ class Slot:
         self._has_peers = has_peers
         self._faults: list[tuple[RowId, UnusableRow]] = []
 
-    def fill(self, progress: Progress, load: Callable[..., Sample], reserved_by_others: int = 0) -> None:
-        """`load` has the signature of `LazyDataset.load`. The slot stays empty if no candidate is usable."""
+    def fill(self, progress: Progress, load: Callable[..., Sample], batch: Iterable["Slot"] = ()) -> None:
+        """`load` has the signature of `LazyDataset.load`. The slot stays empty if no candidate is usable.
+
+        The memory that it asks for includes what the other slots of `batch` hold.
+        """
 
         def reserve(size: int) -> None:
             self.reserved = size
-            progress.reserve(reserved_by_others + size)
+            progress.reserve(size + sum(other.reserved for other in batch if other is not self))
 
         while not self.sample and (row := next(self._candidates, None)):
             self.row, self.step = row, next(self._steps)

@@ -1,4 +1,4 @@
-"""Visits rows one by one, with no batches and no substitutes: to measure them, check them or count their tokens."""
+"""Visits rows one by one, with no batches: to measure them, check them or count their tokens."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

@@ -14,7 +14,7 @@ from typing import Any
 from llamafactory.data import mm_plugin
 
 from vlm_data_plugin.hosts.seams import assigned, replaced
-from vlm_data_plugin.media.frames import FrameReader, open_clip
+from vlm_data_plugin.media.frames import FrameReader, frame_rate, open_clip
 from vlm_data_plugin.media.item import Decoding
 from vlm_data_plugin.media.picture import Picture
 
@@ -46,7 +46,7 @@ def skimming(plugin: Any, path: str, how: Decoding | None) -> Iterator[None]:
 def _measured(stream: Any, reader: FrameReader) -> Any:
     if stream.frames and stream.duration:
         return stream
-    frames, rate = len(reader.times), stream.average_rate or stream.guessed_rate or 25
+    frames, rate = len(reader.times), frame_rate(stream)
     seconds = Fraction(round((reader.times[-1] * rate + 1) if frames else 0)) / rate
     return SimpleNamespace(type="video", frames=frames, average_rate=rate, duration=seconds, time_base=1)
 
