@@ -22,7 +22,6 @@ class Fitter:
     ruler: Ruler
     config: Config
     drop_oldest: bool = False
-    may_cut_text: bool = True
 
     def fit(self, row: Row, limit: int) -> Fitted:
         """A version within `limit` as far as blanks can tell. The caller confirms it on the real media."""
@@ -32,10 +31,10 @@ class Fitter:
         smallest = replace(row, media=tuple(claim.floor for claim in claims.values()))
 
         changes = []
-        if self.ruler.length(smallest) > limit and self.may_cut_text and len(row.turns()) > 1:
+        if self.ruler.length(smallest) > limit and len(row.turns()) > 1:
             smallest = self._drop_turns(smallest, limit)
             changes.append("turns dropped")
-        if self.ruler.length(smallest) > limit and self.may_cut_text:
+        if self.ruler.length(smallest) > limit:
             smallest = self._trim_text(smallest, limit)
             changes.append("text trimmed")
             if row.rejected and smallest.messages[-len(row.rejected) :] == smallest.rejected:

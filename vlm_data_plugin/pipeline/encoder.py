@@ -36,7 +36,6 @@ class Encoder(ABC):
     limit: int
     pack_length: int | None = None  # set if training rows are packed
     drop_oldest = False  # which end of a conversation goes first
-    may_cut_text = True
     in_process = False  # whether encoding needs something that a worker cannot use, such as the model
     keeps_prompts = False  # whether the host writes the prompts next to its predictions
     faster_kinds: tuple[Kind, ...] = ()  # the media that `shortcuts` and `decoding` make a difference to

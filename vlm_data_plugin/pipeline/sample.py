@@ -49,7 +49,7 @@ class SampleMaker:
         self._applies_exif = config.exif_rotation == "apply"
         self.has_downloaded = False
         ruler = Ruler(lambda row: encoder.encode(row).tokens)
-        self._fitter = Fitter(ruler, config, encoder.drop_oldest, encoder.may_cut_text)
+        self._fitter = Fitter(ruler, config, encoder.drop_oldest)
         self._sizer = Sizer(encoder, ruler)
 
     def make(self, read: Callable[[], Row], seed: int, reserve: Reserve, room: int | None = None) -> Sample:
