@@ -10,15 +10,15 @@ from vlm_data_plugin.storage.cache import Cache
 
 
 @cache
-def parts(models, family, template_name=None):
-    """A row reader, an encoder, a collator and a tokenizer."""
+def parts(models, family, template_name=None, pairs=False, **settings):
+    """A row reader, an encoder, a collator and a tokenizer. `settings` are the host's, such as how it labels."""
     folder = str(models / model_folder(family))
-    return (_llamafactory if HOST == "llamafactory" else _swift)(folder, family, template_name)
+    return (_llamafactory if HOST == "llamafactory" else _swift)(folder, family, template_name, pairs, settings)
 
 
-def _llamafactory(folder, family, template_name):
+def _llamafactory(folder, family, template_name, pairs, settings):
     import torch
-    from llamafactory.data import SFTDataCollatorWith4DAttentionMask, get_template_and_fix_tokenizer
+    from llamafactory import data
     from llamafactory.data.parser import DatasetAttr
     from llamafactory.hparams import DataArguments, ModelArguments
     from llamafactory.model import load_tokenizer
@@ -27,19 +27,23 @@ def _llamafactory(folder, family, template_name):
     from vlm_data_plugin.hosts.llamafactory.rows import RowReader
 
     loaded = load_tokenizer(ModelArguments(model_name_or_path=folder, crop_to_patches=True))
-    data_args = DataArguments(template=template_name or FAMILIES[family][0])
-    template = get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)
+    data_args = DataArguments(template=template_name or FAMILIES[family][0], **settings)
+    template = copy.copy(data.get_template_and_fix_tokenizer(loaded["tokenizer"], data_args))  # the host's is global
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
-    columns = {name: name for name in ("messages", "images", "videos", "audios")}
+    columns = {name: name for name in ("messages", "images", "videos", "audios", "tools")}
+    columns |= {"ranking": True, "chosen": "chosen", "rejected": "rejected"} if pairs else {}
     reader = RowReader(
         DatasetAttr("file", "test", "sharegpt", **tags, **columns), data_args, Finder(Cache()), is_multimodal=True
     )
-    encoder = TemplateEncoder(template, loaded["tokenizer"], loaded["processor"], data_args)
-    collate = SFTDataCollatorWith4DAttentionMask(template=template, compute_dtype=torch.float32, **loaded)
+    encoder = TemplateEncoder(template, loaded["tokenizer"], loaded["processor"], data_args, "rm" if pairs else "sft")
+    if pairs:
+        collate = data.PairwiseDataCollatorWithPadding(template=template, **loaded)
+    else:
+        collate = data.SFTDataCollatorWith4DAttentionMask(template=template, compute_dtype=torch.float32, **loaded)
     return SimpleNamespace(read=reader, encoder=encoder, collate=collate, tokenizer=loaded["tokenizer"])
 
 
-def _swift(folder, family, template_name):
+def _swift(folder, family, template_name, pairs, settings):
     import torch
     from transformers import AutoModelForImageTextToText
 
@@ -56,16 +60,19 @@ def _swift(folder, family, template_name):
 
     _, _, model_type, default_template = FAMILIES[family]
     _, processor = get_model_processor(folder, model_type=model_type, load_model=False, torch_dtype=torch.float32)
-    if template_name:  # the original InternVL has a tokenizer for its processor
+    if template_name and family == "internvl":  # the original InternVL has a tokenizer for its processor
         processor.tokenizer.model_info, processor.tokenizer.model_meta = processor.model_info, processor.model_meta
         processor = processor.tokenizer
-    template = get_template(processor=processor, template_type=template_name or default_template, max_length=2048)
-    template.set_mode("train")
+    template_type = template_name or default_template
+    template = get_template(processor=processor, template_type=template_type, max_length=2048, **settings)
+    template.set_mode("rlhf" if pairs else "train")
     if template.use_model:
         template.model = AutoModelForImageTextToText.from_pretrained(folder)
     args = SimpleNamespace(
         model_meta=template.model_meta, columns=None, remove_unused_columns=True, disable_auto_column_mapping=False
     )
+    if pairs:
+        args.rlhf_type = "dpo"
     reader = RowReader(dataset.AutoPreprocessor(), "test", args, Finder(Cache()))
     return SimpleNamespace(
         read=reader, encoder=TemplateEncoder(template), collate=template.data_collator, tokenizer=template.tokenizer

@@ -1,5 +1,10 @@
 """The two ways in which loading fails: the run cannot go on, or one row cannot be used."""
 
+# The reasons for which a sound row is skipped. Such rows do not count as bad.
+TOO_LONG = "too long"
+CANNOT_BE_FITTED = "cannot be fitted"
+LENGTH_REASONS = (TOO_LONG, CANNOT_BE_FITTED)
+
 
 class StreamError(RuntimeError):
     """The run cannot go on. The message says what happened and what to change."""

@@ -44,9 +44,10 @@ def test_whatever_comes_out_is_sound(models, tmp_path, family):
         try:
             sample, batch = load(host, record, limit, drop_oldest)
         except OverlongRow:
-            # Only when the last turn left has images that cannot go below a size that is too large.
+            # Only when the images that the last turn left is about cannot go below a size that is too large.
+            shown = [shapes for shapes, _, _ in conversation[: None if drop_oldest else 1] if shapes]
             floor = {"llava": 576, "internvl": 259}.get(family, 100)
-            assert len(conversation[-1 if drop_oldest else 0][0]) * floor > limit - shortest - 20
+            assert len(shown[-1]) * floor > limit - shortest - 20
             return
         assert sample.tokens <= limit
         assert (batch["labels"] >= 0).any()

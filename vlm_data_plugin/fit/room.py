@@ -2,67 +2,92 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
-from vlm_data_plugin.fit.ladders import Ladder, choose_ladder
+from vlm_data_plugin.fit.ladders import Floor, Ladder, choose_ladder
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.fit.ruler import Cost, Ruler
 from vlm_data_plugin.fit.search import last_where
 from vlm_data_plugin.media.item import Media, Shape
 
+_MOST_FOR_MEDIA = 0.8  # of the limit, where the next size above half is a large step
+
+
+class Share(NamedTuple):
+    media: Media
+    cost: Cost
+
 
 class Claim:
-    """One medium's claim on the room. Its versions carry a target even at full size, so that blanks can stand in."""
+    """One medium's claim on the room. With no `floor` it keeps its size."""
 
-    def __init__(self, media: Media, row: Row, ruler: Ruler, min_features: int | None) -> None:
-        """With no `min_features` the medium keeps its size."""
+    def __init__(self, media: Media, row: Row, ruler: Ruler, floor: Floor | None) -> None:
         self.media = media
-        self.original = media.shape
+        self.original = media.target or media.shape  # one that had to be stretched has a target already
         self._row = row
         self._ruler = ruler
         self._ladder: Ladder | None = None
-        if self.original and min_features is not None:
-            is_clip = media.kind == "video" and not isinstance(media.source, list)
-            self._ladder = choose_ladder(self.original, is_clip, self._measure, min_features)
+        if self.original and floor:
+            self._ladder = choose_ladder(media, self.original, self._measure, floor)
 
     @cached_property
     def floor(self) -> Media:
-        if self._ladder:
-            return self.media.resized(self._ladder.floor)
-        return self.media.resized(self.original) if self.original and self.media.kind == "image" else self.media
+        return self.media.resized(self._ladder.floor) if self._ladder else self.stand_in(self.media)
 
     @cached_property
     def floor_tokens(self) -> int:
-        return self._ruler.cost(self.floor, self._row).tokens
+        return self.cost(self.floor).tokens
 
-    def best(self, tokens: int) -> tuple[Media, int]:
-        """The most faithful version within `tokens`, and what it uses of them."""
-        if not self._ladder:
-            return self.media, self.floor_tokens
-        shape = self._ladder.best(tokens)
-        if shape != self.original:
-            return self.media.resized(shape), self._measure(shape).tokens
-        whole = self.media if self.media.kind == "video" else self.media.resized(shape)
-        return self.media, self._ruler.cost(whole, self._row).tokens
+    def stand_in(self, version: Media) -> Media:
+        """The version with a target, so that a blank can stand in for it. A whole video file has to be read."""
+        if version.target or not self.original or version.is_video_file:
+            return version
+        return version.resized(self.original)
+
+    def cost(self, version: Media) -> Cost:
+        return self._ruler.cost(version, self._row) if version.target else self._whole_cost
+
+    def best(self, tokens: int) -> Share:
+        """The most faithful version within `tokens`, or the floor."""
+        version = self.media
+        if self._ladder and (shape := self._ladder.best(tokens)) != self.original:
+            version = replace(self.media, target=shape, scale=self._ladder.scale(shape))
+        return Share(version, self.cost(version))
+
+    @cached_property
+    def _whole_cost(self) -> Cost:
+        return self._ruler.cost(self.stand_in(self.media), self._row)
 
     def _measure(self, shape: Shape) -> Cost:
         return self._ruler.cost(self.media.resized(shape), self._row)
 
 
-def share_room(claims: Sequence[Claim], room: int) -> list[Media]:
+def share_room(claims: Sequence[Claim], room: int) -> list[Share]:
     """Equal shares, above each floor. What one leaves unused goes to the others."""
     order = sorted(claims, key=lambda claim: math.prod(claim.original[:3]) if claim.original else 0)
-    chosen: dict[Claim, tuple[Media, int]] = {}
+    chosen: dict[Claim, Share] = {}
     for served, claim in enumerate(order):
         share = _equal_share([waiting.floor_tokens for waiting in order[served:]], room)
         chosen[claim] = claim.best(max(share, claim.floor_tokens))
-        room -= chosen[claim][1]
-    for claim in sorted(order[:-1], key=lambda claim: chosen[claim][1]):
-        if room > 0 and chosen[claim][0].target:
-            room += chosen[claim][1]
+        room -= chosen[claim].cost.tokens
+    for claim in sorted(order[:-1], key=lambda claim: chosen[claim].cost.tokens):
+        if room > 0 and chosen[claim].media is not claim.media:
+            room += chosen[claim].cost.tokens
             chosen[claim] = claim.best(room)
-            room -= chosen[claim][1]
-    return [chosen[claim][0] for claim in claims]
+            room -= chosen[claim].cost.tokens
+    return [chosen[claim] for claim in claims]
+
+
+def keep_half(claims: Sequence[Claim], limit: int) -> list[Share]:
+    """The least that media keeps when text has to go anyway: half of the limit, or its full size if that is less."""
+    for room in range(limit // 2, int(limit * _MOST_FOR_MEDIA), limit // 40 + 1):
+        shares = share_room(claims, room)
+        is_whole = all(share.media is claim.media for share, claim in zip(shares, claims, strict=True))
+        if is_whole or sum(share.cost.features for share in shares) >= limit / 2:
+            return shares
+    return share_room(claims, limit // 2)
 
 
 def _equal_share(floors: Sequence[int], room: int) -> int:

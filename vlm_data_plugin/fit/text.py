@@ -1,48 +1,69 @@
-"""Trims the text of a row, and guesses whether it holds pixel coordinates."""
+"""Takes the middle out of long messages, and makes an excerpt of a row that is too large to tokenize."""
 
+import itertools
 import re
+from collections.abc import Container
 from dataclasses import replace
 
-from vlm_data_plugin.fit.row import Message, Row, text_of
+from vlm_data_plugin.fit.row import CALL_ROLES, Message, Row, text_of
+from vlm_data_plugin.fit.search import last_where
 
+FEWEST_CHARACTERS = 64  # that are left of a message; with less, its question would be gone
+
+_GAP = " ... "
 _STRUCTURE = ("<think>", "</think>")
-_CALL_ROLES = ("function", "tool_call")  # their content is JSON, which a cut would break
-
-_NUMBER = r"\s*(\d+(?:\.\d+)?)\s*"
-_COORDINATES = re.compile(
-    "|".join(
-        [
-            rf"[\[(>]{_NUMBER},{_NUMBER},{_NUMBER},{_NUMBER}[\])<]",  # [x1, y1, x2, y2]
-            rf"\({_NUMBER},{_NUMBER}\)\s*,\s*\({_NUMBER},{_NUMBER}\)",  # (x1,y1),(x2,y2)
-            rf"(?:box|point|coord|click|tap|position|location)[^\d\n]{{0,24}}[\[(>]{_NUMBER}[, ]{_NUMBER}[\])<]",
-            rf"\bx\d?[\"']?\s*[=:]\s*[\"']?{_NUMBER}[\"']?[\s,]*[\"']?y\d?[\"']?\s*[=:]\s*[\"']?{_NUMBER}",
-            rf"\A\s*[\[(]{_NUMBER},{_NUMBER}[\])]\.?\s*\Z",  # a message that is only a point
-        ]
-    ),
-    re.IGNORECASE,
-)
+_CUT_WORD_AT_END = re.compile(r"\s\S{0,24}\Z")
+_CUT_WORD_AT_START = re.compile(r"\A\S{0,24}\s")
 
 
-def holds_pixel_coordinates(row: Row) -> bool:
-    """Boxes or points with a value above 1. Those on a 0-1000 scale look the same, so they count too."""
-    matches = (match for text in row.all_texts() for match in _COORDINATES.finditer(text))
-    return any(float(number) > 1 for match in matches for number in match.groups() if number)
+def trim(row: Row, characters: int, numbers: Container[int]) -> Row:
+    """The messages with these numbers keep so many characters, half at each end. Placeholders and calls all stay.
 
-
-def trim(row: Row, characters: int, keep_end_of_prompts: bool) -> Row:
-    """Cuts each message to so many characters, not counting placeholders, which all stay."""
+    The messages of a rejected reply are numbered on from the others.
+    """
     kept = {*_STRUCTURE, *row.marks, *(media.placeholder for media in row.media)}
     splitter = re.compile(f"({'|'.join(map(re.escape, sorted(kept)))})")
 
-    def shorten(message: Message) -> Message:
-        if message["role"] in _CALL_ROLES or len(text_of(message)) <= characters:
+    def shorten(number: int, message: Message) -> Message:
+        if number not in numbers or message["role"] in CALL_ROLES or len(text_of(message)) <= characters:
             return message
-        from_end = keep_end_of_prompts and message["role"] != "assistant"
-        pieces, left = splitter.split(text_of(message)), characters
-        plain = range(0, len(pieces), 2)
-        for i in reversed(plain) if from_end else plain:
-            pieces[i] = pieces[i][max(len(pieces[i]) - left, 0) :] if from_end else pieces[i][:left]
-            left -= len(pieces[i])
-        return {**message, "content": "".join(pieces)}
+        return {**message, "content": _without_middle(splitter.split(text_of(message)), characters)}
 
-    return replace(row, messages=tuple(map(shorten, row.messages)), rejected=tuple(map(shorten, row.rejected)))
+    messages = tuple(itertools.starmap(shorten, enumerate((*row.messages, *row.rejected))))
+    return replace(row, messages=messages[: len(row.messages)], rejected=messages[len(row.messages) :])
+
+
+def _without_middle(pieces: list[str], characters: int) -> str:
+    """`pieces` are by turns plain text and something that has to stay."""
+    start, stop = characters // 2, sum(map(len, pieces[::2])) - characters // 2
+    if stop - start <= len(_GAP):
+        return "".join(pieces)
+    gap = _GAP
+    for number in range(0, len(pieces), 2):
+        piece = pieces[number]
+        if max(start, 0) < min(stop, len(piece)):
+            head, tail = piece[: max(start, 0)], piece[stop:]
+            pieces[number] = _CUT_WORD_AT_END.sub("", head) + gap + _CUT_WORD_AT_START.sub("", tail)
+            gap = ""
+        start, stop = start - len(piece), stop - len(piece)
+    return "".join(pieces)
+
+
+def excerpt(row: Row, characters: int) -> Row:
+    """About so many characters of the row, from the ends of the conversation and of each message. Itself, if small."""
+    if row.characters() <= characters:
+        return row
+    row = outer_turns(row, characters // 2)
+    sizes = list(map(len, row.all_texts()))
+    each = last_where(FEWEST_CHARACTERS, max(sizes), lambda cap: sum(min(size, cap) for size in sizes) <= characters)
+    return trim(row, each, range(len(sizes)))
+
+
+def outer_turns(row: Row, characters: int) -> Row:
+    """The first turns and the last, each until they have half of `characters`."""
+    turns, texts = row.turns(), row.texts()
+    sizes = [sum(len(texts[number]) for number in turn) for turn in turns]
+    first, last = (
+        1 + sum(total < characters / 2 for total in itertools.accumulate(order)) for order in (sizes, sizes[::-1])
+    )
+    return row if first + last >= len(turns) else row.keeping([*turns[:first], *turns[-last:]])

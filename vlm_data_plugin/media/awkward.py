@@ -39,8 +39,7 @@ def made_ordinary(media: Media) -> Media:
     if not (shape := media.shape):
         return media
     least = -(-max(shape.width, shape.height) // _MOST_ELONGATION)
-    frames = max(shape.frames, 2) if media.kind == "video" and not isinstance(media.source, list) else shape.frames
-    target = Shape(
-        max(shape.width, least), max(shape.height, least), frames, shape.seconds or (frames - shape.frames) / 2
-    )
+    frames = max(shape.frames, 2) if media.is_video_file else shape.frames
+    seconds = shape.seconds or (frames - shape.frames) / 2
+    target = Shape(max(shape.width, least), max(shape.height, least), frames, seconds, shape.start)
     return media if target == shape else media.resized(target)

@@ -13,6 +13,7 @@ class Shape(NamedTuple):
     height: int
     frames: int = 1
     seconds: float = 0  # from the first frame to the last
+    start: float = 0  # the time of the first frame, where a row asks for a segment of the file
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,12 @@ class Media:
     shape: Shape | None = None  # from its header; None for what cannot be resized, such as audio
     target: Shape | None = None  # None leaves it as it is
     blank: bool = False  # it is only being measured, so any pixels will do
+    scale: float = 1  # the share of each side that `target` leaves, of the size that the host would have used
+
+    @property
+    def is_video_file(self) -> bool:
+        """As against a list of frames."""
+        return self.kind == "video" and not isinstance(self.source, list)
 
     def resized(self, target: Shape) -> "Media":
         return replace(self, target=target)

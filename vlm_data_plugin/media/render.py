@@ -1,11 +1,15 @@
 """Media of any kind: what its header says, and what to hand the host for it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from vlm_data_plugin.media.images import probe_image, render_image
 from vlm_data_plugin.media.item import Media, Shape
-from vlm_data_plugin.media.video import probe_clip, write_blank_clip, write_thinned_clip
+from vlm_data_plugin.media.video import probe_clip, write_blank_clip, write_clip_of_images, write_thinned_clip
 from vlm_data_plugin.scratch import ScratchPath
 
 
@@ -21,17 +25,37 @@ def probe(media: Media) -> Shape | None:
 
 
 def render_video(media: Media) -> Any:
-    """A path or a list of frames."""
-    if isinstance(media.source, list):
-        return [render_image(replace(media, kind="image", source=frame)) for frame in media.source]
-    if media.target is None:
+    """A path or a list of frames.
+
+    Hosts take the frames of a list to be a fixed time apart. So one that is thinned becomes a file, which tells the
+    true times, unless that rate is not known.
+    """
+    target = media.target
+    if not media.is_video_file and not is_copied(media):
+        return list(_listed_frames(media))
+    if target is None:
         return as_path(media.source)
     path = ScratchPath()
     if media.blank:
-        write_blank_clip(path.file, media.target)
+        write_blank_clip(path.file, target)
+    elif media.is_video_file:
+        write_thinned_clip(path.file, target, media.source)
     else:
-        write_thinned_clip(path.file, media.target, media.source)
+        write_clip_of_images(path.file, target, _listed_frames(media))
     return path
+
+
+def is_copied(video: Media) -> bool:
+    """Whether the host gets a file that was written for it."""
+    if not video.target:
+        return False
+    return video.is_video_file or (video.target.frames < len(video.source) and video.target.seconds > 0)
+
+
+def _listed_frames(media: Media) -> Iterator[Image.Image]:
+    count = media.target.frames if media.target else len(media.source)
+    for number in np.linspace(0, len(media.source) - 1, count).round().astype(int):
+        yield render_image(replace(media, kind="image", source=media.source[number]))
 
 
 def as_path(source: Any) -> Any:

@@ -5,7 +5,10 @@ time. The host reads that like any other file, so its frame rates and timestamps
 model family without us knowing how they are derived.
 """
 
+import math
+import mmap
 import re
+import struct
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
@@ -13,6 +16,7 @@ from typing import Any, BinaryIO
 
 import av
 import numpy as np
+from PIL import Image
 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media.faults import decoding
@@ -20,6 +24,7 @@ from vlm_data_plugin.media.frames import FrameReader, cut_off, frame_rate, open_
 from vlm_data_plugin.media.item import Shape, describe
 
 _MISSING_TAIL_SECONDS = 1.0  # headers often overstate the length by a few frames
+_NARROWEST_PNG = 384  # below this, decord can take the padding of a decoded line for another channel, and fails
 
 
 def probe_clip(source: str | bytes) -> Shape:
@@ -43,8 +48,27 @@ def _tagged_seconds(stream: Any) -> float:
 
 
 def write_thinned_clip(out: BinaryIO, shape: Shape, source: str | bytes) -> None:
-    """Frames of `source` at even times from its first to its last."""
-    _write(out, shape, "rawvideo", lambda stream: (bytes(stream.encode(frame)[0]) for frame in _sample(source, shape)))
+    """Frames of `source` at even times over the span of `shape`.
+
+    Some readers turn a phone's video upright and others do not. The copy keeps the display matrix and leaves its
+    pixels as they lie, so each reader treats it as it does the original.
+    """
+    rotations = []
+
+    def frames() -> Iterator[av.VideoFrame]:
+        with decoding(source), open_clip(source) as container:
+            is_mp4 = "mp4" in container.format.name  # decord sees a matrix nowhere else
+            for frame in _sample(source, container, shape):
+                rotations.append(frame.rotation if is_mp4 else 0)
+                yield frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC")
+
+    _write_raw(out, shape, frames())
+    if rotations[0]:
+        _set_rotation(out, rotations[0])
+
+
+def write_clip_of_images(out: BinaryIO, shape: Shape, images: Iterable[Image.Image]) -> None:
+    _write_raw(out, shape, (av.VideoFrame.from_ndarray(np.asarray(image), "rgb24") for image in images))
 
 
 def write_blank_clip(out: BinaryIO, shape: Shape) -> None:
@@ -54,7 +78,16 @@ def write_blank_clip(out: BinaryIO, shape: Shape) -> None:
         black = av.VideoFrame.from_ndarray(np.zeros((shape.height, shape.width, 3), np.uint8), "rgb24")
         return [bytes([*stream.encode(black), *stream.encode()][0])] * shape.frames
 
-    _write(out, shape, "png", packets)
+    _write(out, shape, "png" if shape.width >= _NARROWEST_PNG else "rawvideo", packets)
+
+
+def _write_raw(out: BinaryIO, shape: Shape, frames: Iterable[av.VideoFrame]) -> None:
+    def packets(stream: Any) -> Iterator[bytes]:
+        for frame in frames:
+            frame.pts = None
+            yield bytes(stream.encode(frame)[0])
+
+    _write(out, shape, "rawvideo", packets)
 
 
 def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[Any], Iterable[bytes]]) -> None:
@@ -70,24 +103,33 @@ def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[Any], Iter
     out.flush()
 
 
-def _sample(source: str | bytes, shape: Shape) -> Iterator[av.VideoFrame]:
-    with decoding(source), open_clip(source) as container:
-        reader = FrameReader(source, container)
-        _require_whole(source, reader, shape.seconds)
-        times = np.array(reader.times)
-        repeats = Counter(int(abs(times - time).argmin()) for time in np.linspace(0, shape.seconds, shape.frames))
-        for number, frame in reader.read_all(repeats):
-            picture = frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC")
-            picture.pts = None
-            yield from [picture] * repeats[number]
+def _set_rotation(out: BinaryIO, degrees: float) -> None:
+    """Writes the display matrix into the track's header, which follows the frames. PyAV 16 has no call for this."""
+    cosine, sine = (round(part(math.radians(degrees)) * 2**16) for part in (math.cos, math.sin))
+    with mmap.mmap(out.fileno(), 0) as file:
+        header = file.rfind(b"tkhd")
+        matrix = header + (56 if file[header + 4] else 44)  # version 1 has longer times before it
+        file[matrix : matrix + 20] = struct.pack(">5i", cosine, -sine, 0, sine, cosine)
+
+
+def _sample(source: str | bytes, container: Any, shape: Shape) -> Iterator[av.VideoFrame]:
+    rate = frame_rate(container.streams.video[0])
+    reader = FrameReader(source, container)
+    _require_whole(source, reader, shape)
+    times = np.array(reader.times)
+    # Hosts find the ends of a span by counting frames at the average rate, even where the rate varies.
+    first, last = (min(round(time * rate), len(times) - 1) for time in (shape.start, shape.start + shape.seconds))
+    repeats = Counter(int(abs(times - time).argmin()) for time in np.linspace(times[first], times[last], shape.frames))
+    for number, frame in reader.read_all(repeats):
+        yield from [frame] * repeats[number]
 
 
 def require_whole(source: str | bytes, shape: Shape) -> None:
     """For readers that would make do with the part of a clip that is there."""
     with decoding(source), open_clip(source) as container:
-        _require_whole(source, FrameReader(source, container), shape.seconds)
+        _require_whole(source, FrameReader(source, container), shape)
 
 
-def _require_whole(source: str | bytes, reader: FrameReader, seconds: float) -> None:
-    if not reader.times or seconds - reader.times[-1] > _MISSING_TAIL_SECONDS:
+def _require_whole(source: str | bytes, reader: FrameReader, shape: Shape) -> None:
+    if not reader.times or shape.start + shape.seconds - reader.times[-1] > _MISSING_TAIL_SECONDS:
         raise cut_off(source)

@@ -33,10 +33,12 @@ class LazyDataset:
         self.parts = parts
         self.encoder = encoder
         self.config = config
+        self.configs = [config.overridden(part.options) for part in parts]
         selections = [part.selection for part in parts]
         self.schedule = Schedule(selections, seed=seed, shuffle=shuffle, strategy=strategy, weights=weights)
         self.tokens_trained = 0  # on all ranks, known when training ends
-        self._maker = SampleMaker(encoder, config)
+        makers = {each: SampleMaker(encoder, each) for each in self.configs}
+        self._makers = [makers[each] for each in self.configs]
         if not len(self):
             sizes = ", ".join(f"{part.name} gives {len(part.selection):,}" for part in parts)
             raise StreamError(f"No rows are left ({sizes}). Check the files, the validation split and the mixing.")
@@ -58,24 +60,24 @@ class LazyDataset:
     def load(
         self, row: RowId, epoch: int, position: int, reserve: Reserve = lambda size: None, room: int | None = None
     ) -> Sample:
-        read = partial(self.parts[row.source].row, row.row)
-        return with_retries(lambda: self._maker.make(read, self._seed(epoch, position), reserve, room))
+        read, maker = partial(self.parts[row.source].row, row.row), self._makers[row.source]
+        return with_retries(lambda: maker.make(read, self._seed(epoch, position), reserve, room))
 
     def measure(self, row: RowId, epoch: int, position: int, reserve: Reserve) -> Sample:
-        read = partial(self.parts[row.source].row, row.row)
-        return with_retries(lambda: self._maker.measure(read, self._seed(epoch, position), reserve))
+        read, maker = partial(self.parts[row.source].row, row.row), self._makers[row.source]
+        return with_retries(lambda: maker.measure(read, self._seed(epoch, position), reserve))
 
-    def each_row_once(self, config: Config | None = None) -> "LazyDataset":
+    def each_row_once(self) -> "LazyDataset":
         """With no shuffling, mixing or repeats."""
         once = [replace(part, selection=part.selection.sample(part.selection.distinct)) for part in self.parts]
-        return LazyDataset(once, self.encoder, config or self.config, seed=self.schedule.seed)
+        return LazyDataset(once, self.encoder, self.config, seed=self.schedule.seed)
 
     def prefetch(self, epoch: int, positions: Sequence[int]) -> None:
         """Starts to download their media into the cache, where whichever worker gets them will find it."""
-        for position in positions if self._maker.has_downloaded else ():
+        for position in positions if any(maker.has_downloaded for maker in self._makers) else ():
             row = self.schedule.row_at(epoch, position % len(self))
             with contextlib.suppress(UnusableRow, OSError):
-                self._maker.start_downloads(self.parts[row.source].row(row.row))
+                self._makers[row.source].start_downloads(self.parts[row.source].row(row.row))
 
     def locate(self, row: RowId) -> Location:
         return with_retries(partial(self.parts[row.source].source.locate, row.row))

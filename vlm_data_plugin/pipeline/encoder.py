@@ -9,25 +9,42 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
+from vlm_data_plugin.fit.labels import Tokenized
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.media.faults import is_never_the_rows_fault
-from vlm_data_plugin.media.item import Decoding, Kind, Media
+from vlm_data_plugin.media.item import Decoding, Kind, Media, Shape
 from vlm_data_plugin.memory.footprint import picture_bytes
 from vlm_data_plugin.storage.retries import is_passing
 
 Features = dict[str, Any]  # one row as the host's collator takes it
 
-IGNORED_LABEL = -100
+SIDES = ("chosen", "rejected")  # of a preference pair, as the names of its features start
 
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_DETAIL = 400
 
 
 class Encoded(NamedTuple):
+    """What an encoder made of a row. Only with `labels` or `sides` can its answers be cut, or its fitting checked."""
+
     tokens: Sequence[int]  # all that count against the length limit
     has_labels: bool
     load: Callable[[], Features]  # decodes whatever media counting did not need
     paired_tokens: int = 0  # in the shorter side of a preference pair; `tokens` is the longer
+    labels: Sequence[int] | None = None  # one for each token, -100 where nothing is learnt
+    sides: Sequence[Tokenized] = ()  # in place of `labels`, where there are weights or a chosen and a rejected side
+
+    @classmethod
+    def of_pair(cls, sides: Sequence[Tokenized], has_labels: bool, load: Callable[[], Features]) -> "Encoded":
+        shorter, longer = sorted((side.tokens for side in sides), key=len)
+        return cls(longer, has_labels, load, len(shorter), sides=sides)
+
+    def tokenized(self) -> Sequence[Tokenized]:
+        """Labels that do not line up with their tokens, as in an encoder-decoder model, cannot be seen."""
+        sides = self.sides or [Tokenized(self.tokens, self.labels)]
+        if all(side.labels is not None and len(side.labels) == len(side.tokens) for side in sides):
+            return sides
+        return [Tokenized(side.tokens) for side in sides]
 
 
 class Encoder(ABC):
@@ -38,6 +55,7 @@ class Encoder(ABC):
     drop_oldest = False  # which end of a conversation goes first
     in_process = False  # whether encoding needs something that a worker cannot use, such as the model
     keeps_prompts = False  # whether the host writes the prompts next to its predictions
+    frame_list_fps: float | None = None  # the rate at which the host takes a list of frames to have been sampled
     faster_kinds: tuple[Kind, ...] = ()  # the media that `shortcuts` and `decoding` make a difference to
     decoding: Decoding | None = None  # set by the trial; until then, the host's own
 
@@ -48,6 +66,12 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, row: Row) -> Encoded:
         """Never truncates."""
+
+    def shown_shape(self, media: Media, row: Row) -> Shape | None:
+        """The shape from its header, with the span of time that the host would show of it."""
+        if media.shape and isinstance(media.source, list) and self.frame_list_fps:
+            return media.shape._replace(seconds=(media.shape.frames - 1) / self.frame_list_fps)
+        return media.shape
 
     def footprint(self, media: Media) -> int:
         """The bytes that loading this takes at its peak, going by its header."""
@@ -60,6 +84,25 @@ class Encoder(ABC):
     def pack(self, rows: list[Features]) -> Any:
         """What the collator takes for one pack."""
         return rows
+
+
+def encode_flat(encoder: Encoder, row: Row) -> Encoded:
+    """With tokens and labels as plain lists. Processors give them as a batch of one."""
+    encoded = encoder.encode(row)
+    return Encoded(
+        _flat(encoded.tokens),
+        encoded.has_labels,
+        encoded.load,
+        encoded.paired_tokens,
+        None if encoded.labels is None else _flat(encoded.labels),
+        encoded.sides,
+    )
+
+
+def _flat(values: Any) -> Any:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    is_batch = len(values) > 0 and (isinstance(values[0], list | tuple) or getattr(values[0], "ndim", 0) > 0)
+    return _flat(max(values, key=len)) if is_batch else values
 
 
 @contextmanager

@@ -14,6 +14,14 @@ FORMAT = 1
 Line = dict[str, Any]
 
 
+class Estimate(int):
+    """A number of tokens that was worked out from an excerpt of the text."""
+
+
+def format_tokens(tokens: int) -> str:
+    return f"about {tokens:,}" if isinstance(tokens, Estimate) else f"{tokens:,}"
+
+
 @dataclass(frozen=True)
 class Note:
     where: Location
@@ -35,6 +43,12 @@ class Outcome(NamedTuple):
     paired_tokens: int = 0
     text_tokens: int = 0
     has_clips: bool = False  # video or sound
+    substitute_note: Note | None = None  # if the row that took its place was itself fitted
+    image_scales: Sequence[float] = ()  # of each image and video that reaches the model; 1 is the host's own size
+
+    @property
+    def notes(self) -> list[Note]:
+        return [note for note in (self.note, self.substitute_note) if note]
 
 
 class Ledger:
@@ -66,6 +80,8 @@ def write_notes(path: Path, notes: Sequence[Note], **when: Any) -> None:
 
 def line_of(note: Note) -> Line:
     line = {**asdict(note.where), "action": note.action, "reason": note.reason, **note.facts}
+    if isinstance(line.get("tokens_before"), Estimate):
+        line["tokens_before_estimated"] = True
     return {key: value for key, value in line.items() if value is not None}
 
 

@@ -1,8 +1,9 @@
 """One of the datasets that a user lists: its records, how they become rows, and which of them take part."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from vlm_data_plugin.errors import MissingMedia, StreamError, UnusableRow
 from vlm_data_plugin.fit.row import Row
@@ -21,6 +22,7 @@ class Part:
     source: Source
     convert: Callable[[Record, str], Row]  # given the folder that the record is in
     selection: Selection
+    options: Mapping[str, Any] = field(default_factory=dict)  # its own, which beat those of the run
 
     def row(self, number: int) -> Row:
         return self.convert(self.source.read(number), self.source.home(number))

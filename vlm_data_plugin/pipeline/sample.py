@@ -10,15 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from vlm_data_plugin.config import Config
-from vlm_data_plugin.errors import BadRow, OverlongRow
+from vlm_data_plugin.errors import CANNOT_BE_FITTED, TOO_LONG, BadRow, OverlongRow
 from vlm_data_plugin.fit.fitter import Fitter
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.fit.ruler import Ruler
 from vlm_data_plugin.media.awkward import made_ordinary, upright
 from vlm_data_plugin.media.finding import fetched, remotes_in
 from vlm_data_plugin.media.render import probe
-from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features
+from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, encode_flat
+from vlm_data_plugin.pipeline.ledger import format_tokens
 from vlm_data_plugin.pipeline.sizing import Size, Sizer
+from vlm_data_plugin.pipeline.truncation import truncated
 
 Reserve = Callable[[int], None]  # is told the bytes that a row needs, before any of its media is decoded
 
@@ -27,58 +29,67 @@ _FITTING_ROUNDS = 4
 
 @dataclass(frozen=True)
 class Sample:
-    row: Row  # as it was fitted
+    row: Row  # as it was fitted, but for the cut in its answer
     features: Features
     tokens: int
     tokens_before: int
     changes: Sequence[str] = ()
     paired_tokens: int = 0
     text_tokens: int = 0  # before fitting; counted only by `measure`
+    is_answer_cut: bool = False
 
 
 class _Version(NamedTuple):
     row: Row
     encoded: Encoded
     changes: list[str]
+    is_answer_cut: bool = False
+
+    def sample(self, features: Features, tokens_before: int, text_tokens: int = 0) -> Sample:
+        row, encoded, changes, is_cut = self
+        tokens = len(encoded.tokens)
+        return Sample(row, features, tokens, tokens_before, changes, encoded.paired_tokens, text_tokens, is_cut)
 
 
 class SampleMaker:
+    """Loads rows under one set of options, and remembers what it has measured for them."""
+
     def __init__(self, encoder: Encoder, config: Config) -> None:
         self._encoder = encoder
-        self._overflow = config.overflow
-        self._applies_exif = config.exif_rotation == "apply"
+        self._config = config
         self.has_downloaded = False
-        ruler = Ruler(lambda row: encoder.encode(row).tokens)
-        self._fitter = Fitter(ruler, config, encoder.drop_oldest)
-        self._sizer = Sizer(encoder, ruler)
+        self._ruler = Ruler(lambda row: encode_flat(encoder, row).tokenized())
+        self._sizer = Sizer(encoder, self._ruler)
 
     def make(self, read: Callable[[], Row], seed: int, reserve: Reserve, room: int | None = None) -> Sample:
         """`room` is what a pack has kept for the row. It is a second limit, for a row that was measured wrongly."""
-        row = self._open(read, seed, reserve)
-        version = self._encode(row)
-        before = len(version.encoded.tokens)
-        for limit in self._encoder.limit, room or self._encoder.limit:
-            if len(version.encoded.tokens) > limit:
+        row, limit = self._open(read, seed, reserve), self._encoder.limit
+        if estimate := self._sizer.estimate(row, limit):
+            before = estimate.tokens
+            version = self._fit(row, before, limit, seed)
+        else:
+            version = self._encode(row)
+            row, before = version.row, len(version.encoded.tokens)
+        for most in limit, room or limit:
+            if len(version.encoded.tokens) > most:
                 del version  # it may hold pixels at full size
-                version = self._fit(row, before, limit, seed)
-        row, encoded, changes = version
-        _require_labels(encoded.has_labels)
-        return Sample(row, encoded.load(), len(encoded.tokens), before, changes, encoded.paired_tokens)
+                version = self._fit(row, before, most, seed)
+        _require_labels(version.encoded.has_labels)
+        return version.sample(version.encoded.load(), before)
 
     def measure(self, read: Callable[[], Row], seed: int, reserve: Reserve) -> Sample:
         """What `make` would come to, with no features. Of an image, only the header is read."""
-        row = self._open(read, seed, reserve)
+        row, limit = self._open(read, seed, reserve), self._encoder.limit
         row = replace(row, media=tuple(replace(media, blank=media.kind == "image") for media in row.media))
-        changes: list[str] = []
-        if not (size := self._sizer.size(row)):
-            _, encoded, changes = self._encode(row)
+        if not (size := self._sizer.estimate(row, limit) or self._sizer.size(row)):
+            row, encoded, *_ = self._encode(row)
             size = Size(len(encoded.tokens), self._sizer.text_tokens(row, encoded), encoded.has_labels)
-        tokens, has_labels = size.tokens, size.has_labels
-        if tokens > self._encoder.limit:
-            row, encoded, changes = self._fit(row, tokens, self._encoder.limit, seed)
-            tokens, has_labels = len(encoded.tokens), encoded.has_labels
-        _require_labels(has_labels)
-        return Sample(row, {}, tokens, size.tokens, changes, text_tokens=size.text_tokens)
+        if size.tokens <= limit:
+            _require_labels(size.has_labels)
+            return Sample(row, {}, size.tokens, size.tokens, _stretching(row), text_tokens=size.text_tokens)
+        version = self._fit(row, size.tokens, limit, seed)
+        _require_labels(version.encoded.has_labels)
+        return version.sample({}, size.tokens, size.text_tokens)
 
     def _open(self, read: Callable[[], Row], seed: int, reserve: Reserve) -> Row:
         _seed_globals(seed)
@@ -86,7 +97,8 @@ class SampleMaker:
         media = [replace(item, source=fetched(item.source)) for item in row.media]
         media = [replace(item, shape=probe(item)) for item in media]
         reserve(sum(map(self._encoder.footprint, media)))
-        return replace(row, media=tuple(map(upright, media) if self._applies_exif else media))
+        media = [replace(item, shape=self._encoder.shown_shape(item, row)) for item in media]
+        return replace(row, media=tuple(map(upright, media) if self._config.exif_rotation == "apply" else media))
 
     def start_downloads(self, row: Row) -> None:
         for remote in (remote for media in row.media for remote in remotes_in(media.source)):
@@ -95,30 +107,39 @@ class SampleMaker:
 
     def _encode(self, row: Row) -> _Version:
         try:
-            return _Version(row, self._encoder.encode(row), [])
+            return _Version(row, encode_flat(self._encoder, row), [])
         except BadRow:
             if (media := tuple(map(made_ordinary, row.media))) == row.media:
                 raise
         row = replace(row, media=media)
-        return _Version(row, self._encoder.encode(row), ["media stretched"])
+        return _Version(row, encode_flat(self._encoder, row), _stretching(row))
 
     def _fit(self, row: Row, length: int, limit: int, seed: int) -> _Version:
+        tokens = f"{format_tokens(length)} tokens"
+        if self._config.overflow != "fit":
+            raise OverlongRow(TOO_LONG, f"it has {tokens}, over the limit of {limit:,}.", None, length)
+        try:
+            return self._search(Fitter(row, self._ruler, self._config, self._encoder.drop_oldest), limit, seed)
+        except OverlongRow as error:
+            raise OverlongRow(error.reason, f"it has {tokens}, and {error.detail}", None, length) from None
+
+    def _search(self, fitter: Fitter, limit: int, seed: int) -> _Version:
         budget = limit
-        if self._overflow != "fit":
-            raise OverlongRow("too long", f"it has {length:,} tokens, over the limit of {limit:,}.", None, length)
         for _ in range(_FITTING_ROUNDS):
-            try:
-                fitted = self._fitter.fit(row, budget)
-            except OverlongRow as error:
-                raise OverlongRow(error.reason, error.detail, None, length) from None
+            plan = fitter.plan(budget)
             _seed_globals(seed)  # measuring draws numbers too, and how many depends on what is cached
-            encoded = self._encoder.encode(fitted.row)
-            if len(encoded.tokens) <= limit:
-                return _Version(fitted.row, encoded, fitted.changes)
+            encoded = encode_flat(self._encoder, plan.row)
+            ends = fitter.confirm(plan, encoded.tokenized(), limit)
+            if max(ends) <= limit:
+                is_cut = len(encoded.tokens) > limit and plan.cuts_answer
+                return _Version(plan.row, truncated(encoded, ends), plan.changes, is_cut)
             # Media can cost more together than apart, as when a processor pads images to a common size.
-            budget -= len(encoded.tokens) - limit
-        detail = f"it has {length:,} tokens, and no version within {limit:,} was found."
-        raise OverlongRow("cannot be fitted", detail, None, length)
+            budget -= max(ends) - limit
+        raise OverlongRow(CANNOT_BE_FITTED, f"no version within {limit:,} was found.")
+
+
+def _stretching(row: Row) -> list[str]:
+    return ["media stretched"] if any(media.target for media in row.media) else []
 
 
 def _require_labels(has_labels: bool) -> None:

@@ -10,10 +10,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from vlm_data_plugin.errors import UnusableRow
-from vlm_data_plugin.fit.row import Row, text_of
-from vlm_data_plugin.fit.ruler import Ruler
+from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.fit.ruler import Ruler, excerpt_size
+from vlm_data_plugin.fit.text import excerpt
 from vlm_data_plugin.media.item import Media, Shape
-from vlm_data_plugin.pipeline.encoder import Encoded, Encoder
+from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, encode_flat
+from vlm_data_plugin.pipeline.ledger import Estimate
 
 _TINY = Shape(56, 56)
 _TRIAL_SHAPES = Shape(230, 470), Shape(640, 90)
@@ -40,18 +42,28 @@ class Sizer:
             return self._add_up(row) if self._costs_add_up else None
         return None
 
+    def estimate(self, row: Row, limit: int) -> Size | None:
+        """For a row that is far too long to be worth tokenizing, from an excerpt. None for any other."""
+        if (part := excerpt(row, excerpt_size(limit))) is row:
+            return None
+        text = self._text_tokens(part)
+        if text <= limit:
+            return None
+        text = round(text * row.characters() / part.characters())
+        media = sum(self._ruler.cost(_measurable(item), row).tokens for item in row.media)
+        return Size(Estimate(text + media), text, has_labels=True)
+
     def text_tokens(self, row: Row, encoded: Encoded) -> int:
-        if not row.media:
-            return len(encoded.tokens)
-        for placeholder in {media.placeholder for media in row.media}:
-            row = row.with_text(lambda message, gone=placeholder: text_of(message).replace(gone, ""))  # type: ignore[misc]
+        return self._text_tokens(row) if row.media else len(encoded.tokens)
+
+    def _text_tokens(self, row: Row) -> int:
         with contextlib.suppress(UnusableRow):
-            return len(self._encoder.encode(replace(row, media=(), marks={})).tokens)
+            return len(encode_flat(self._encoder, row.without_media()).tokens)
         return 0
 
     def _add_up(self, row: Row) -> Size:
         tiny = [replace(media, target=_TINY, blank=True) for media in row.media]
-        encoded = self._encoder.encode(replace(row, media=tuple(tiny)))
+        encoded = encode_flat(self._encoder, replace(row, media=tuple(tiny)))
         text = len(encoded.tokens) - sum(self._ruler.cost(media, row).tokens for media in tiny)
         whole = sum(self._ruler.cost(replace(media, target=media.shape), row).tokens for media in row.media)
         return Size(text + whole, text, encoded.has_labels)
@@ -63,6 +75,10 @@ class Sizer:
         messages = {"role": "user", "content": self._placeholder * 2 + "Why?"}, {"role": "assistant", "content": "Yes."}
         row = Row(messages, tuple(images))
         try:
-            return self._add_up(row).tokens == len(self._encoder.encode(row).tokens)
+            return self._add_up(row).tokens == len(encode_flat(self._encoder, row).tokens)
         except UnusableRow:
             return False
+
+
+def _measurable(media: Media) -> Media:
+    return media.resized(media.shape) if media.kind == "image" and media.shape else media

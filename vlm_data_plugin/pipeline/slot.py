@@ -3,15 +3,16 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from vlm_data_plugin.errors import BadRow, OverlongRow, StreamError, UnusableRow
+from vlm_data_plugin.errors import LENGTH_REASONS, BadRow, OverlongRow, StreamError, UnusableRow
 from vlm_data_plugin.order.schedule import RowId
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.ledger import Note, Outcome
 from vlm_data_plugin.pipeline.sample import Sample
 from vlm_data_plugin.pipeline.tally import commonest, is_too_many
 from vlm_data_plugin.pool.worker import NO_STEP, DeadlyStep, Progress
+from vlm_data_plugin.sources.base import Location
 from vlm_data_plugin.storage.retries import UNREADABLE
 
 _MOST_TRIES = 1000
@@ -60,7 +61,7 @@ class Slot:
                 self.reject(error)
 
     def reject(self, error: UnusableRow) -> None:
-        config = self._dataset.config
+        config = self._dataset.configs[self.row.source]
         if isinstance(error, OverlongRow) and config.overflow == "error":
             raise StreamError(
                 f"{self._dataset.locate(self.row)}: {error}\nRaise the length limit, or set overflow to fit or skip."
@@ -72,7 +73,7 @@ class Slot:
             )
         self.sample, self.reserved = None, 0
         self._faults.append((self.row, type(error)(*error.args)))  # without the traceback, which holds pixels
-        bad = sum(fault.reason != "too long" for _, fault in self._faults)
+        bad = sum(fault.reason not in LENGTH_REASONS for _, fault in self._faults)
         hopeless = bad >= _FEWEST_TRIES and is_too_many(bad, len(self._faults), config.max_bad_fraction)
         if hopeless or len(self._faults) >= _MOST_TRIES:
             self.give_up()
@@ -80,31 +81,59 @@ class Slot:
     def give_up(self) -> NoReturn:
         first = "".join(f"{self._dataset.locate(row)}: {error}\n" for row, error in self._faults[:1])
         reasons = commonest(Counter(error.reason for _, error in self._faults))
-        raise StreamError(f"{first}No usable row was found to take its place. Reasons: {reasons}. Repair the dataset.")
+        remedy = "Repair the dataset."
+        if lengths := [error.tokens for _, error in self._faults if error.tokens]:
+            remedy = f"A length limit of {max(lengths):,} would keep the long ones whole."
+        raise StreamError(f"{first}No usable row was found to take its place. Reasons: {reasons}. {remedy}")
 
     def outcome(self) -> Outcome:
+        skipping = self._skipping()
         if not (sample := self.sample):
-            return Outcome(self.position, 0, self._note())
-        prompt = sample.features.get("input_ids") if self._dataset.encoder.keeps_prompts else None
-        has_clips = any(media.kind != "image" for media in sample.row.media)
+            return Outcome(self.position, 0, skipping)
+        fitting = None
+        if sample.changes:
+            fitting = Note(self._dataset.locate(self.row), "fitted", ", ".join(sample.changes), _facts_of(sample))
+        if fitting and skipping:
+            fitting.facts["substitute_for"] = _pointer(skipping.where)
         return Outcome(
-            self.position, sample.tokens, self._note(), prompt, sample.paired_tokens, sample.text_tokens, has_clips
+            self.position,
+            sample.tokens,
+            note=skipping or fitting,
+            prompt=sample.features.get("input_ids") if self._dataset.encoder.keeps_prompts else None,
+            paired_tokens=sample.paired_tokens,
+            text_tokens=sample.text_tokens,
+            has_clips=any(media.kind != "image" for media in sample.row.media),
+            substitute_note=fitting if skipping else None,
+            image_scales=[media.scale for media in sample.row.media if media.shape],
         )
 
-    def _note(self) -> Note | None:
-        sample, locate = self.sample, self._dataset.locate
-        if self._faults:
-            row, error = self._faults[0]
-            details = {"detail": error.detail, "media": error.media, "tokens_before": error.tokens}
-            note = Note(locate(row), "skipped", error.reason, details)
-            if sample:
-                substitute = locate(self.row)
-                note.facts["substitute"] = {"source": substitute.source, "row": substitute.row}
-            return note
-        if sample and sample.changes:
-            facts = {"tokens_before": sample.tokens_before, "tokens_after": sample.tokens}
-            return Note(locate(self.row), "fitted", ", ".join(sample.changes), facts)
-        return None
+    def _skipping(self) -> Note | None:
+        if not self._faults:
+            return None
+        row, error = self._faults[0]
+        facts: dict[str, Any] = {"detail": error.detail, "media": error.media, "tokens_before": error.tokens}
+        if self.sample:
+            facts["substitute"] = _pointer(self._dataset.locate(self.row))
+        return Note(self._dataset.locate(row), "skipped", error.reason, facts)
+
+
+def _pointer(where: Location) -> dict[str, Any]:
+    return {"source": where.source, "row": where.row}
+
+
+def _facts_of(sample: Sample) -> dict[str, Any]:
+    sizes = []
+    for media in sample.row.media:
+        if media.shape and media.target:
+            axes = 3 if media.kind == "video" else 2
+            change = {"before": media.shape[:axes], "after": media.target[:axes], "scale": round(media.scale, 2)}
+            sizes.append({media.kind: media.number, **change})
+    return {
+        "tokens_before": sample.tokens_before,
+        "tokens_after": sample.tokens,
+        "sizes": sizes or None,
+        "answer_cut": sample.is_answer_cut or None,
+    }
 
 
 def begin(progress: Progress, step: int) -> None:

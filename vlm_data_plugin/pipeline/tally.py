@@ -6,7 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from vlm_data_plugin.errors import LENGTH_REASONS
 from vlm_data_plugin.pipeline.ledger import Outcome
+
+BLURRING_SCALE = 0.5  # an image that is left with less of each side is likely to have lost its detail
 
 _FEWEST_TO_STOP = 10
 
@@ -18,21 +21,37 @@ class Tally:
     longest: int = 0  # before fitting
     fitted: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)
+    longest_skipped: int = 0
+    images: int = 0  # and videos
+    blurred: int = 0
     example: str = ""  # the latest bad row
 
     @property
+    def too_long(self) -> int:
+        """The sound rows that were skipped for their length."""
+        return sum(self.skipped[reason] for reason in LENGTH_REASONS)
+
+    @property
     def bad(self) -> int:
-        """Without the rows that the user chose to skip for their length."""
-        return self.skipped.total() - self.skipped["too long"]
+        return self.bad_reasons.total()
+
+    @property
+    def bad_reasons(self) -> Counter[str]:
+        return Counter({reason: count for reason, count in self.skipped.items() if reason not in LENGTH_REASONS})
 
     def count(self, outcome: Outcome) -> None:
         self.rows += 1
         self.tokens += outcome.tokens + outcome.paired_tokens
-        note = outcome.note
-        self.longest = max(self.longest, outcome.tokens, (note and note.facts.get("tokens_before")) or 0)
-        if note:
+        self.longest = max(self.longest, outcome.tokens)
+        self.images += len(outcome.image_scales)
+        self.blurred += sum(scale < BLURRING_SCALE for scale in outcome.image_scales)
+        for note in outcome.notes:
+            length = note.facts.get("tokens_before") or 0
+            self.longest = max(self.longest, length)
             (self.fitted if note.action == "fitted" else self.skipped)[note.reason] += 1
-            if note.action == "skipped" and note.reason != "too long":
+            if note.reason in LENGTH_REASONS:
+                self.longest_skipped = max(self.longest_skipped, length)
+            elif note.action == "skipped":
                 self.example = str(note)
 
     @classmethod
@@ -44,6 +63,9 @@ class Tally:
             total.longest = max(total.longest, tally.longest)
             total.fitted += tally.fitted
             total.skipped += tally.skipped
+            total.longest_skipped = max(total.longest_skipped, tally.longest_skipped)
+            total.images += tally.images
+            total.blurred += tally.blurred
             total.example = total.example or tally.example
         return total
 
@@ -54,13 +76,23 @@ class Tally:
             "skipped": self.skipped.total(),
             "tokens": self.tokens,
             "longest_row": self.longest,
+            "longest_skipped_row": self.longest_skipped,
+            "images": self.images,
+            "images_under_half_scale": self.blurred,
             "reasons": {"fitted": dict(self.fitted.most_common()), "skipped": dict(self.skipped.most_common())},
         }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Tally":
+        """The keys with a default are not in every file of this format."""
         fitted, skipped = (Counter[str](data["reasons"][action]) for action in ("fitted", "skipped"))
-        return cls(data["rows"], data["tokens"], data["longest_row"], fitted, skipped)
+        longest = data["longest_row"]
+        optional = (
+            data.get("longest_skipped_row", longest),
+            data.get("images", 0),
+            data.get("images_under_half_scale", 0),
+        )
+        return cls(data["rows"], data["tokens"], longest, fitted, skipped, *optional)
 
     def __str__(self) -> str:
         actions = [("fitted", self.fitted), ("skipped", self.skipped)]

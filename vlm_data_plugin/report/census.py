@@ -17,6 +17,7 @@ from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.ledger import Note, Outcome
 from vlm_data_plugin.pipeline.sample import Sample
 from vlm_data_plugin.pipeline.survey import Surveyor
+from vlm_data_plugin.pipeline.tally import BLURRING_SCALE
 
 ROWS_LISTED = 10
 
@@ -29,7 +30,10 @@ class Census:
     split: str
     rows: int
     rows_per_epoch: int
+    overflow: str
     checked: int = 0
+    images: int = 0  # and videos
+    blurred: int = 0
     tokens: int = 0  # after fitting
     lengths: Counter[int] = field(default_factory=Counter)  # these three before fitting
     text_lengths: Counter[int] = field(default_factory=Counter)
@@ -44,6 +48,8 @@ class Census:
         note = outcome.note
         self.checked += 1
         self.tokens += outcome.tokens
+        self.images += len(outcome.image_scales)
+        self.blurred += sum(scale < BLURRING_SCALE for scale in outcome.image_scales)
         if length := note.facts.get("tokens_before") if note else outcome.tokens:
             self.lengths[length] += 1
             if outcome.tokens:
@@ -59,7 +65,8 @@ class Census:
 
     def add(self, other: "Census") -> None:
         """`other` is of other rows of the same source."""
-        for name in "checked", "tokens", "lengths", "text_lengths", "media_lengths", "fitted", "skipped", "notes":
+        counts = "checked", "images", "blurred", "tokens", "fitted", "skipped", "notes"
+        for name in *counts, "lengths", "text_lengths", "media_lengths":
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.first_skipped = sorted(self.first_skipped + other.first_skipped, key=lambda row: row[0])[:ROWS_LISTED]
         self.longest = heapq.nlargest(ROWS_LISTED, self.longest + other.longest)
@@ -83,7 +90,10 @@ class Inspection:
         """This process's share. Positions are those of `all_rows(dataset)`."""
         rows = all_rows(dataset)
         sizes, per_epoch = rows.schedule.rows_per_epoch, dataset.schedule.rows_per_epoch
-        found = [Census(part.name, split, sizes[i], per_epoch[i]) for i, part in enumerate(rows.parts)]
+        found = [
+            Census(part.name, split, sizes[i], per_epoch[i], dataset.configs[i].overflow)
+            for i, part in enumerate(rows.parts)
+        ]
         ends = list(itertools.accumulate(sizes))
         positions = self._positions(sizes, rows.schedule.seed)[self.process :: self.processes]
         findings = self._surveyor(rows).findings(positions, self.workers)
@@ -116,5 +126,8 @@ def collate_alone(dataset: LazyDataset, collate: Collate, sample: Sample) -> Non
 
 def all_rows(dataset: LazyDataset) -> LazyDataset:
     """Each row once. One that would stop training is counted as skipped, so that the rest are still seen."""
-    config = dataset.config
-    return dataset.each_row_once(replace(config, overflow="skip") if config.overflow == "error" else config)
+    parts = [
+        replace(part, options={**part.options, "overflow": "skip"}) if config.overflow == "error" else part
+        for part, config in zip(dataset.parts, dataset.configs, strict=True)
+    ]
+    return LazyDataset(parts, dataset.encoder, dataset.config, seed=dataset.schedule.seed).each_row_once()

@@ -1,10 +1,12 @@
 """The longest rows of a run, with pictures of what fitting does to them."""
 
+import bisect
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from PIL import Image
+from PIL import Image, ImageFilter, ImageStat
 
 from vlm_data_plugin.fit.placeholders import reveal
 from vlm_data_plugin.media.faults import decoding
@@ -18,13 +20,14 @@ from vlm_data_plugin.report.census import ROWS_LISTED, Census, all_rows
 from vlm_data_plugin.sources.base import Location
 
 _SIDE = 220
+_CROP_SIDE = 280
 _MEDIA_SHOWN = 2
 _CHARACTERS_SHOWN = 160
 
 
-class Thumbnail(NamedTuple):
-    shape: Shape
-    jpeg: bytes
+class Figure(NamedTuple):
+    caption: str
+    png: bytes
 
 
 class Exhibit(NamedTuple):
@@ -33,7 +36,7 @@ class Exhibit(NamedTuple):
     tokens_after: int
     changes: Sequence[str]
     excerpts: Sequence[str]
-    pictures: Sequence[Sequence[Thumbnail]]  # for each medium, the original and any smaller version, to one scale
+    figures: Sequence[Figure]
 
 
 def longest_rows(dataset: LazyDataset, sources: Sequence[Census], workers: int) -> Iterator[Exhibit]:
@@ -47,23 +50,47 @@ def longest_rows(dataset: LazyDataset, sources: Sequence[Census], workers: int) 
 def _show(sample: Sample) -> Exhibit:
     excerpts = [reveal(text) for text in sample.row.texts()[-2:]]
     excerpts = [text[:_CHARACTERS_SHOWN] + "…" * (len(text) > _CHARACTERS_SHOWN) for text in excerpts]
-    pictures = [_thumbnails(media, media.shape) for media in sample.row.media[:_MEDIA_SHOWN] if media.shape]
-    return Exhibit(Location("", 0), sample.tokens_before, sample.tokens, sample.changes, excerpts, pictures)
+    changes = [*sample.changes, "answer cut short"] if sample.is_answer_cut else sample.changes
+    figures = [figure for media in sample.row.media[:_MEDIA_SHOWN] for figure in _figures(media)]
+    return Exhibit(Location("", 0), sample.tokens_before, sample.tokens, changes, excerpts, figures)
 
 
-def _thumbnails(media: Media, original: Shape) -> list[Thumbnail]:
+def _figures(media: Media) -> list[Figure]:
+    """The original and any smaller version to one scale, and then a detail that shows what is left to read."""
+    if not (original := media.shape):
+        return []
     picture, scale = _first_picture(media).convert("RGB"), min(_SIDE / max(original.width, original.height), 1)
-    thumbnails = []
-    for shape in filter(None, [original, media.target]):
-        size = max(round(shape.width * scale), 1), max(round(shape.height * scale), 1)
-        picture.resize(size, Image.Resampling.BICUBIC).save(file := io.BytesIO(), "JPEG", quality=85)
-        thumbnails.append(Thumbnail(shape, file.getvalue()))
-    return thumbnails
+
+    def thumbnail(label: str, shape: Shape) -> Figure:
+        frames = f", {shape.frames:,} frames" if shape.frames > 1 else ""
+        small = picture.resize((max(round(shape.width * scale), 1), max(round(shape.height * scale), 1)))
+        return _figure(f"{label}: {shape.width} x {shape.height}{frames}", small)
+
+    if not (target := media.target):
+        return [thumbnail("Unchanged", original)]
+    detail = _busiest_crop(picture.resize((target.width, target.height)))
+    caption = f"Pixel for pixel as the model gets it, at {media.scale:.0%} of the trainer's own size"
+    return [thumbnail("Before", original), thumbnail("After", target), _figure(caption, detail)]
+
+
+def _busiest_crop(picture: Image.Image) -> Image.Image:
+    """The middle of a page may well be empty."""
+    width, height = (min(side, _CROP_SIDE) for side in picture.size)
+    corners = itertools.product(*({0, spare // 2, spare} for spare in (picture.width - width, picture.height - height)))
+    crops = (picture.crop((left, top, left + width, top + height)) for left, top in sorted(corners))
+    return max(crops, key=lambda crop: ImageStat.Stat(crop.convert("L").filter(ImageFilter.FIND_EDGES)).mean[0])
+
+
+def _figure(caption: str, picture: Image.Image) -> Figure:
+    picture.save(file := io.BytesIO(), "PNG")  # JPEG would add a blur of its own
+    return Figure(caption, file.getvalue())
 
 
 def _first_picture(media: Media) -> Image.Image:
-    if media.kind == "image" or isinstance(media.source, list):
+    if not media.is_video_file:
         return open_image(media.source if media.kind == "image" else media.source[0])
     with decoding(media.source), open_clip(media.source) as container:
-        picture: Image.Image = next(FrameReader(media.source, container).read_all([0]))[1].to_image()
+        reader = FrameReader(media.source, container)
+        first = bisect.bisect_left(reader.times, media.shape.start if media.shape else 0)
+        picture: Image.Image = next(reader.read_all([first]))[1].to_image()
         return picture

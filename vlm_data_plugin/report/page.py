@@ -10,7 +10,8 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from vlm_data_plugin.log import printable
-from vlm_data_plugin.report.exhibits import Exhibit, Thumbnail
+from vlm_data_plugin.pipeline.ledger import format_tokens
+from vlm_data_plugin.report.exhibits import Exhibit, Figure
 from vlm_data_plugin.report.summary import Summary
 from vlm_data_plugin.report.words import HEADINGS, place_of, reasons, verdict
 
@@ -103,19 +104,13 @@ def _histogram(lengths: Mapping[int, float], limit: int) -> Element:
 
 
 def _exhibit(row: Exhibit) -> Element:
-    fate = f"{row.tokens_before:,} tokens"
+    fate = f"{format_tokens(row.tokens_before)} tokens"
     fate += f", fitted to {row.tokens_after:,}: {', '.join(row.changes)}" if row.changes else ", kept whole"
-    figures = (
-        _figure(label, thumbnail)
-        for versions in row.pictures
-        for label, thumbnail in zip(("Before", "After") if len(versions) > 1 else ("Unchanged",), versions, strict=True)
-    )
+    figures = _tag("div", *map(_figure, row.figures), class_="figures")
     excerpts = (_tag("blockquote", text) for text in row.excerpts)
-    return _tag("article", _tag("h3", row.where), _tag("p", fate), *excerpts, _tag("div", *figures, class_="figures"))
+    return _tag("article", _tag("h3", row.where), _tag("p", fate), *excerpts, figures)
 
 
-def _figure(label: str, thumbnail: Thumbnail) -> Element:
-    width, height, frames, _ = thumbnail.shape
-    caption = f"{label}: {width} x {height}" + f", {frames:,} frames" * (frames > 1)
-    image = _tag("img", src=f"data:image/jpeg;base64,{base64.b64encode(thumbnail.jpeg).decode()}", alt=caption)
-    return _tag("figure", image, _tag("figcaption", caption))
+def _figure(figure: Figure) -> Element:
+    image = _tag("img", src=f"data:image/png;base64,{base64.b64encode(figure.png).decode()}", alt=figure.caption)
+    return _tag("figure", image, _tag("figcaption", figure.caption))

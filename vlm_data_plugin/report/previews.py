@@ -14,7 +14,7 @@ from vlm_data_plugin.log import printable
 from vlm_data_plugin.media.item import Media, Shape, describe
 from vlm_data_plugin.order.selection import Selection
 from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.ledger import Outcome
+from vlm_data_plugin.pipeline.ledger import Outcome, format_tokens
 from vlm_data_plugin.pipeline.part import Part
 from vlm_data_plugin.pipeline.sample import Sample
 from vlm_data_plugin.pipeline.survey import Surveyor
@@ -73,9 +73,11 @@ def _fate(where: Location, outcome: Outcome) -> str:
     if not (note := outcome.note):
         return f"{where}, {outcome.tokens:,} tokens"
     if note.action == "fitted":
-        return f"{where}, {outcome.tokens:,} tokens, fitted from {note.facts['tokens_before']:,} ({note.reason})"
+        before = format_tokens(note.facts["tokens_before"])
+        return f"{where}, {outcome.tokens:,} tokens, fitted from {before} ({note.reason})"
     if substitute := note.facts.get("substitute"):
-        return f"{Location(**substitute)}, {outcome.tokens:,} tokens, in place of {where} ({note.reason})"
+        own = _fate(Location(**substitute), outcome._replace(note=outcome.substitute_note))
+        return f"{own}, in place of {where} ({note.reason})"
     return f"{where} is skipped ({note.reason}): {note.facts['detail']}"
 
 

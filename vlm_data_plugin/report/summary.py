@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from vlm_data_plugin.errors import LENGTH_REASONS
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.ledger import line_of
 from vlm_data_plugin.pipeline.tally import is_too_many
@@ -21,9 +22,13 @@ def summarise(sources: Sequence[Census], dataset: LazyDataset, *, is_deep: bool,
     rows, tokens = sum(source.rows_per_epoch for source in training), sum(map(_tokens_per_epoch, training))
     described = [_describe(source, rows, tokens) for source in sources]
     fitted, skipped = (sum(sum(source[action].values()) for source in described) for action in ("fitted", "skipped"))
-    too_long = sum(source["skipped"].get("too long", 0) for source in described)
-    total, config, lengths = sum(source.rows for source in sources), dataset.config, all_lengths(sources)
-    stops = is_too_many(skipped - too_long, total, config.max_bad_fraction) or (too_long and config.overflow == "error")
+    too_long = [sum(source["skipped"].get(reason, 0) for reason in LENGTH_REASONS) for source in described]
+    total, lengths = sum(source.rows for source in sources), all_lengths(sources)
+    # A dataset with no usable row has no substitutes either.
+    stops = is_too_many(skipped - sum(too_long), total, dataset.config.max_bad_fraction) or any(
+        count and (source.overflow == "error" or (source.split == "train" and source.tokens == 0))
+        for source, count in zip(sources, too_long, strict=True)
+    )
     return {
         "format": FORMAT,
         "deep": is_deep,
@@ -31,6 +36,8 @@ def summarise(sources: Sequence[Census], dataset: LazyDataset, *, is_deep: bool,
         "checked": sum(source.checked for source in sources),
         "fitted": fitted,
         "skipped": skipped,
+        "images": sum(round(source.images * source.scale) for source in sources),
+        "images_under_half_scale": sum(round(source.blurred * source.scale) for source in sources),
         "training_would_stop": bool(stops),
         "limit": dataset.encoder.limit,
         "lengths_that_keep_rows_whole": {f"{share}%": percentile(lengths, share) for share in PERCENTILES[1:]},

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vlm_data_plugin.fit.labels import IGNORED_LABEL
 from vlm_data_plugin.log import printable
-from vlm_data_plugin.pipeline.encoder import IGNORED_LABEL
 
 _SHORTEST_FOLD = 4
 

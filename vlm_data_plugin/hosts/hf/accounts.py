@@ -1,21 +1,21 @@
 """Keeps the ledger and the summary of a run, and stops it on every rank when too many rows are bad."""
 
 import json
-import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.errors import TOO_LONG, StreamError
+from vlm_data_plugin.hosts.hf.advice import Advice
 from vlm_data_plugin.hosts.hf.ranks import Ranks
-from vlm_data_plugin.log import announce, logger
+from vlm_data_plugin.log import logger
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.ledger import FORMAT, Ledger, Line, Outcome
 from vlm_data_plugin.pipeline.tally import Tally, commonest, is_too_many
 
 _SKIPS_LOGGED = 5
-_ROWS_BEFORE_WARNING = 8
-_LARGE_FITTED_SHARE = 0.25
 
 
 class Accounts:
@@ -26,7 +26,9 @@ class Accounts:
         self._tallies: dict[str, Tally] = {}
         self._earlier: dict[str, Any] = {}
         self._skips_logged = 0
-        self._warned_of_fitting = self._stopped_together = False
+        self._advice = Advice()
+        self._limits: dict[str, int] = {}
+        self._stopped_together = False
         self.started = False
         self.evaluated: list[LazyDataset] = []
         self.fitted = self.skipped = 0  # on all ranks, in training
@@ -52,7 +54,7 @@ class Accounts:
         tally = self._tallies.setdefault(split, Tally())
         if not self._ranks.leads:
             return
-        notes = [outcome.note for outcome in outcomes if outcome.note]
+        notes = [note for outcome in outcomes for note in outcome.notes]
         self._ledger.write(notes, split=split, **when)
         for outcome in outcomes:
             tally.count(outcome)
@@ -73,7 +75,10 @@ class Accounts:
 
     def review(self, split: str, dataset: LazyDataset) -> None:
         own = self._tallies.get(split, Tally())
-        rows, bad, fitted, skipped = self._ranks.add_up([own.rows, own.bad, own.fitted.total(), own.skipped.total()])
+        self._limits[split] = dataset.encoder.limit
+        rows, bad, fitted, skipped, images, blurred = self._ranks.add_up(
+            [own.rows, own.bad, own.fitted.total(), own.skipped.total(), own.images, own.blurred]
+        )
         if split == "train":
             self.fitted, self.skipped = fitted, skipped
         if is_too_many(bad, rows, dataset.config.max_bad_fraction):
@@ -82,19 +87,18 @@ class Accounts:
             self._stopped_together = True
             raise StreamError(
                 f"{total.example}\n{bad:,} of the first {rows:,} rows were unusable, over max_bad_fraction="
-                f"{dataset.config.max_bad_fraction:g}. Reasons: {commonest(total.skipped)}. "
+                f"{dataset.config.max_bad_fraction:g}. Reasons: {commonest(total.bad_reasons)}. "
                 f"See {self._ledger.path}, then repair the rows or raise max_bad_fraction."
             )
-        if not self._warned_of_fitting and rows >= _ROWS_BEFORE_WARNING and fitted >= rows * _LARGE_FITTED_SHARE:
-            self._warned_of_fitting = True
-            announce(
-                f"{fitted:,} of the first {rows:,} rows were over the length limit of {dataset.encoder.limit:,} and "
-                f"have been fitted. A limit of {self.total(split).longest:,} would have kept them whole.",
-                logging.WARNING,
-            )
+        counts = Tally(rows, fitted=Counter(fitted=fitted), skipped=Counter({TOO_LONG: skipped - bad}))
+        if self._advice.is_due(replace(counts, images=images, blurred=blurred)):
+            self._advice.give(self.total(split), dataset.encoder.limit)
 
     def summarise(self) -> None:
-        self._write_summary({split: self.total(split) for split in self._tallies})
+        totals = {split: self.total(split) for split in self._tallies}
+        for split, total in totals.items():
+            self._advice.give(total, self._limits.get(split, 0), is_final=True)
+        self._write_summary(totals)
 
     def summarise_alone(self) -> None:
         """After a failure, when the other ranks cannot be counted on to answer."""

@@ -8,6 +8,7 @@ from transformers.audio_utils import load_audio
 from transformers.video_utils import VideoMetadata
 
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.fit.labels import IGNORED_LABEL
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.hosts.hf.features import FeatureCheck
 from vlm_data_plugin.hosts.hf.labels import labels_for, unmarked, with_answers_marked
@@ -15,12 +16,14 @@ from vlm_data_plugin.hosts.hf.rows import chat_messages
 from vlm_data_plugin.media.faults import decoding
 from vlm_data_plugin.media.frames import FrameReader, open_clip
 from vlm_data_plugin.media.item import KINDS, Media
-from vlm_data_plugin.pipeline.encoder import IGNORED_LABEL, Encoded, Encoder, Features, blaming_the_row
+from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, blaming_the_row
 
 _FPS, _MOST_FRAMES = 2, 64
 
 
 class ChatEncoder(Encoder):
+    frame_list_fps = _FPS
+
     def __init__(self, processor: Any, max_length: int) -> None:
         """The answers are labelled, each with the token that ends its turn."""
         if not getattr(processor, "chat_template", None):
@@ -43,8 +46,9 @@ class ChatEncoder(Encoder):
             needs_first = not (first and text.startswith(first))
             features = dict(self._processor(text=[text], **media, add_special_tokens=needs_first, return_tensors="pt"))
         tokens = features["input_ids"][0].tolist()
-        features["labels"] = torch.tensor([labels_for(tokens, marked, self._tokenizer, self._media_tokens)])
-        return Encoded(tokens, bool((features["labels"] != IGNORED_LABEL).any()), lambda: features)
+        labels = labels_for(tokens, marked, self._tokenizer, self._media_tokens)
+        features["labels"] = torch.tensor([labels])
+        return Encoded(tokens, any(label != IGNORED_LABEL for label in labels), lambda: features, labels=labels)
 
     def collate(self, rows: list[Features]) -> dict[str, Any]:
         """For the trainer's `data_collator`. It pads on the right."""

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from vlm_data_plugin.config import Config, read_config
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.hf.rows import read_row
+from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.log import logger, show_messages
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.memory.cpus import default_workers
@@ -41,11 +42,14 @@ def open_dataset(
     config = config or read_config()
     cache, parts = Cache(config.cache_dir, config.cache_bytes), []
     reader = partial(read_row, Finder(cache), os.fspath(media_dir), convert)
-    for address in map(str, [data] if isinstance(data, str | os.PathLike) else data):
+    addresses = list(map(str, [data] if isinstance(data, str | os.PathLike) else data))
+    options = options_by_dataset(config, {address: [address] for address in addresses}, lists_all=False)
+    for address in addresses:
         if not (files := files_at(address)):
             raise StreamError(f"{address} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
         source = Files(files, cache)
-        parts.append(Part(redact(address), source, reader, Selection.of(len(source), blocks=source.blocks)))
+        selection = Selection.of(len(source), blocks=source.blocks)
+        parts.append(Part(redact(address), source, reader, selection, options[address]))
         if config.max_bad_fraction < 1:
             parts[-1].require_media("Set media_dir to the folder that the paths start from.")
     strategy: Any = "under" if shares else "concat"

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from accelerate.utils import recursively_apply
 
+from vlm_data_plugin.fit.labels import IGNORED_LABEL
 from vlm_data_plugin.hosts.hf.ranks import Ranks
 from vlm_data_plugin.order.sharding import Shard
 from vlm_data_plugin.pipeline.batches import Delivery, Order, looking_ahead
 from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.encoder import IGNORED_LABEL
 from vlm_data_plugin.pipeline.feed import Feed
 from vlm_data_plugin.pipeline.ledger import Outcome
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.pipeline.encoder import IGNORED_LABEL
+from vlm_data_plugin.fit.labels import IGNORED_LABEL
 
 _OPEN, _CLOSE = "\ufdd1", "\ufdd2"  # noncharacters, which no text holds
 # Templates strip answers and cut their reasoning out, so each place where one may come to start is marked.

@@ -3,20 +3,22 @@
 import copy
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llamafactory.data import loader
+from llamafactory.data import loader, parser
 
+from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts import refusals
 from vlm_data_plugin.hosts.llamafactory.arguments import Request
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.rows import RowReader
-from vlm_data_plugin.hosts.seams import assigned
+from vlm_data_plugin.hosts.per_dataset import options_by_dataset
+from vlm_data_plugin.hosts.seams import assigned, replaced
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.media.item import KINDS
 from vlm_data_plugin.order.permutation import derive_key
@@ -81,6 +83,11 @@ class Datasets:
     def _cache(self) -> Cache:
         return Cache(self.request.config.cache_dir, self.request.config.cache_bytes)
 
+    @cached_property
+    def _options(self) -> dict[str, dict[str, Any]]:
+        names = [*(self.data_args.dataset or ()), *(self.data_args.eval_dataset or ())]
+        return options_by_dataset(self.request.config, {name: [name] for name in names})
+
     @property
     def _is_split(self) -> bool:
         return bool(self.data_args.val_size > 1e-6)
@@ -91,7 +98,8 @@ class Datasets:
         return apportion(total, sizes) if any(sizes) else sizes
 
     def _parts(self, names: Sequence[str] | None) -> list[Part]:
-        attributes = loader.get_dataset_list(names, self.data_args.dataset_dir) if names else []
+        with replaced(parser.DatasetAttr, "join", _refuse_our_keys):
+            attributes = loader.get_dataset_list(names, self.data_args.dataset_dir) if names else []
         # Stock keeps its datasets in a dictionary, so a name that is listed twice counts once.
         return [self._part(name, each) for name, each in dict(zip(names or [], attributes, strict=True)).items()]
 
@@ -108,6 +116,7 @@ class Datasets:
             source,
             RowReader(attributes, self.data_args, Finder(self._cache), is_multimodal),
             self._selection(source, attributes),
+            self._options[name],
         )
         if self.request.spot_checks:
             part.require_media("Set media_dir to the folder that the paths start from.")
@@ -139,3 +148,14 @@ class Datasets:
             return Table(
                 loader._load_single_dataset(attributes, self.model_args, data_args, self.training_args), origin
             )
+
+
+def _refuse_our_keys(stock: Callable[..., None], attributes: Any, entry: dict[str, Any]) -> None:
+    """The host ignores what it does not know there."""
+    for key in entry:
+        if key.startswith(YAML_PREFIX.rstrip("_")) or key in PER_DATASET:
+            raise StreamError(
+                f"dataset_info.json has {key} for {attributes.dataset_name}, where it has no effect. "
+                f"Put it under {YAML_PREFIX}per_dataset in the yaml."
+            )
+    stock(attributes, entry)

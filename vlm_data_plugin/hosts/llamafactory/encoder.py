@@ -12,6 +12,7 @@ from llamafactory.data import loader
 from llamafactory.extras.constants import IGNORE_INDEX
 
 from vlm_data_plugin.errors import BadRow
+from vlm_data_plugin.fit.labels import Tokenized
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.hosts.hf.features import FeatureCheck
 from vlm_data_plugin.hosts.hf.normalising import normalising_late
@@ -23,7 +24,7 @@ from vlm_data_plugin.hosts.seams import assigned
 from vlm_data_plugin.media.images import SizeOnly
 from vlm_data_plugin.media.item import KINDS, Media
 from vlm_data_plugin.memory.footprint import picture_bytes
-from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, blaming_the_row
+from vlm_data_plugin.pipeline.encoder import SIDES, Encoded, Encoder, Features, blaming_the_row
 
 _NO_CUTOFF = 2**40
 
@@ -35,6 +36,7 @@ class TemplateEncoder(Encoder):
         """Gives `template`, which the collator shares, a plugin that takes prepared media."""
         self.limit = data_args.cutoff_len
         self.drop_oldest = data_args.mask_history
+        self.frame_list_fps = getattr(processor, "video_fps", None)
         self._takes_pairs = stage == "rm"
         self._processor = processor
         self._decoder = Decoder(template.mm_plugin, processor)
@@ -53,7 +55,7 @@ class TemplateEncoder(Encoder):
         self._host = loader._get_dataset_processor(*self._host_arguments)
 
     def for_generation(self) -> "TemplateEncoder":
-        """Prompt and answer come apart, and a row needs no answer."""
+        """Prompt and answer come apart, and a row needs no answer. Only the prompt counts against the limit."""
         encoder = copy.copy(self)
         encoder._host = loader._get_dataset_processor(*self._host_arguments, do_generate=True)
         encoder.keeps_prompts = encoder.drop_oldest = True  # the last question is the one being asked
@@ -78,11 +80,11 @@ class TemplateEncoder(Encoder):
             }
 
         if self._takes_pairs:
-            shorter, longer = sorted([features["chosen_input_ids"], features["rejected_input_ids"]], key=len)
-            return Encoded(longer, _has_labels(features["chosen_labels"]), load, len(shorter))
+            sides = [Tokenized(features[f"{side}_input_ids"], features[f"{side}_labels"]) for side in SIDES]
+            return Encoded.of_pair(sides, _has_labels(features["chosen_labels"]), load)
         if self.keeps_prompts:
-            return Encoded(features["input_ids"] + features["labels"], True, load)
-        return Encoded(features["input_ids"], _has_labels(features["labels"]), load)
+            return Encoded(features["input_ids"], True, load)
+        return Encoded(features["input_ids"], _has_labels(features["labels"]), load, labels=features["labels"])
 
     def pack(self, rows: list[Features]) -> Features:
         """The host packs conversations, so it gets empty ones, and these rows in place of their encoding."""

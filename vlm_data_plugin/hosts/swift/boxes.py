@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
-from vlm_data_plugin.errors import BadRow, OverlongRow
+from vlm_data_plugin.errors import CANNOT_BE_FITTED, BadRow, OverlongRow
 from vlm_data_plugin.fit.row import Row
 
 _BOX, _NAME = "<bbox>", "<ref-object>"
@@ -34,7 +34,7 @@ def objects_of(row: Row) -> dict[str, Any]:
     boxes, places = [], []
     for box in row.marks[_BOX]:
         if box.image is not None and box.image not in images:
-            raise OverlongRow("cannot be fitted", f"it fits only without image {box.image}, which a box refers to.")
+            raise OverlongRow(CANNOT_BE_FITTED, f"it fits only without image {box.image}, which a box refers to.")
         place, media = images.get(box.image, (0, None))
         scales = (1.0, 1.0)
         if media and media.target and media.shape and objects.get("bbox_type") != "norm1":

@@ -5,10 +5,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlm_data_plugin.config import read_config
 from vlm_data_plugin.errors import UnusableRow
+from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import RowReader
 from vlm_data_plugin.hosts.swift.sources import open_source
@@ -25,11 +26,21 @@ from vlm_data_plugin.storage.remote import is_url, redact
 _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
 
 
+class Typed(NamedTuple):
+    """What the user's flags said, before ms-swift or the plugin changed them."""
+
+    streaming: bool
+    deletes_long_rows: bool  # which is also ms-swift's default
+
+
 class Datasets:
-    def __init__(self, args: Any, streaming: bool, spot_checks: bool = True) -> None:
+    def __init__(self, args: Any, typed: Typed, spot_checks: bool = True) -> None:
         self._args = args
-        self._streaming = streaming
-        config = read_config()  # only now has ms-swift exported --model_kwargs
+        self._streaming = typed.streaming
+        # Only now has ms-swift exported --model_kwargs.
+        config = read_config(overflow="skip" if typed.deletes_long_rows else "fit")
+        listed = {name: [name, _parse(name).dataset] for name in (*args.dataset, *args.val_dataset)}
+        self._options = options_by_dataset(config, listed)
         self._cache = Cache(config.cache_dir, config.cache_bytes)
         self._config = replace(config, max_bad_fraction=0) if args.strict else config
         self._spot_checks = spot_checks and self._config.max_bad_fraction < 1
@@ -67,7 +78,8 @@ class Datasets:
         key = derive_key(args.data_seed, "selection") if is_drawn else None
         selection = Selection.of(len(source), key, getattr(source, "blocks", None))
         reader = RowReader(preprocess, redact(syntax.dataset), args, Finder(self._cache))
-        part = Part(redact(name), source, reader, selection.sample(syntax.dataset_sample or len(source)))
+        selection = selection.sample(syntax.dataset_sample or len(source))
+        part = Part(redact(name), source, reader, selection, self._options[name])
         if self._spot_checks:
             part.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
         return part

@@ -5,22 +5,27 @@ import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from vlm_data_plugin.errors import OverlongRow
+from vlm_data_plugin.errors import CANNOT_BE_FITTED, OverlongRow
+from vlm_data_plugin.fit.labels import IGNORED_LABEL, Tokenized
 from vlm_data_plugin.fit.placeholders import reveal
 from vlm_data_plugin.fit.row import Row, text_of
 from vlm_data_plugin.hosts.hf.features import FeatureCheck
 from vlm_data_plugin.hosts.hf.normalising import normalising_late
 from vlm_data_plugin.hosts.seams import assigned, replaced, require
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
-from vlm_data_plugin.hosts.swift.rows import to_inputs
+from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
+from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE
+from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, segment_of
 from vlm_data_plugin.media.images import render_image
-from vlm_data_plugin.media.item import KINDS, Media, describe
+from vlm_data_plugin.media.item import KINDS, Media, Shape, describe
 from vlm_data_plugin.media.render import as_path, render_video
-from vlm_data_plugin.media.video import require_whole
+from vlm_data_plugin.media.video import require_whole, write_blank_clip
 from vlm_data_plugin.memory.footprint import picture_bytes
-from vlm_data_plugin.pipeline.encoder import IGNORED_LABEL, Encoded, Encoder, Features, blaming_the_row
+from vlm_data_plugin.pipeline.encoder import SIDES, Encoded, Encoder, Features, blaming_the_row
+from vlm_data_plugin.scratch import ScratchPath
 
 # These ask for the model only to compute position ids, which needs no weights and no GPU.
 _SAFE_IN_WORKERS = {"Qwen2VLTemplate", "GLM4vPackingTemplateMixin"}
@@ -32,7 +37,8 @@ class TemplateEncoder(Encoder):
 
     def __init__(self, template: Any, for_generation: bool = False, pack_length: int | None = None) -> None:
         """For generation the trainer wants rows that are not encoded, so encoding only checks and fits them."""
-        require("ms-swift", template, "encode", "_tokenize", "max_length", "use_model")
+        require("ms-swift", template, "encode", "_tokenize", "replace_tag", "max_length", "use_model")
+        follow_copies(template.__class__)
         self._template = template
         self._for_generation = for_generation
         self.limit = min(template.max_length or 2**40, pack_length or 2**40)
@@ -58,24 +64,51 @@ class TemplateEncoder(Encoder):
             thinned = [item.target.frames for item in row.of_kind("video") if item.target]
             if thinned and hasattr(template, "video_segments"):  # it takes that many frames, however few there are
                 settings.enter_context(assigned(template, "video_segments", min(template.video_segments, *thinned)))
+            if self._for_generation:  # as the trainer will encode it: the prompt alone
+                settings.enter_context(assigned(template, "mode", INFERENCE_MODE))
+                if inputs["messages"][-1]["role"] == "assistant":
+                    inputs["messages"].pop()
             features = template.encode(inputs, return_length=True)
         if self._for_generation:
             plain = to_inputs(row.with_text(lambda message: reveal(text_of(message))), media)
             return Encoded(features["input_ids"], True, lambda: plain)
         if takes_pairs:
             return self._pair(row, features)
-        return Encoded(features["input_ids"], _has_labels(features.get("labels", ())), lambda: features)
+        has_labels = _has_labels(features.get("labels", ()))
+        return Encoded(features["input_ids"], has_labels, lambda: features, sides=[self._side(features, "")])
 
     def _pair(self, row: Row, features: Features) -> Encoded:
-        shorter, longer = sorted([features["chosen_input_ids"], features["rejected_input_ids"]], key=len)
-        if len(longer) > self.limit and has_second_prompt(row):
-            detail = f"it has {len(longer):,} tokens, and its rejected side has a prompt or media of its own."
-            raise OverlongRow("cannot be fitted", detail)
         has_labels = "chosen_labels" not in features or _has_labels(features["chosen_labels"])  # rewards have none
-        return Encoded(longer, has_labels, lambda: features, len(shorter))
+        encoded = Encoded.of_pair([self._side(features, f"{name}_") for name in SIDES], has_labels, lambda: features)
+        if (length := len(encoded.tokens)) > self.limit and has_second_prompt(row):
+            detail = f"it has {length:,} tokens, and its rejected side has a prompt or media of its own."
+            raise OverlongRow(CANNOT_BE_FITTED, detail, None, length)
+        return encoded
+
+    def _side(self, features: Features, prefix: str) -> Tokenized:
+        labels = None if self._template.is_encoder_decoder else features.get(f"{prefix}labels")
+        return Tokenized(features[f"{prefix}input_ids"], labels, features.get(f"{prefix}loss_scale"))
+
+    def shown_shape(self, media: Media, row: Row) -> Shape | None:
+        settings = row.media_settings
+        if media.shape and media.is_video_file and settings.keys() & SEGMENT and self._reads_segments:
+            return segment_of(media.shape, settings)
+        if media.shape and isinstance(media.source, list):
+            rate = settings.get("raw_fps") or os.environ.get("FPS") or _USUAL_FPS
+            return media.shape._replace(seconds=(media.shape.frames - 1) / float(rate))
+        return media.shape
+
+    @cached_property
+    def _reads_segments(self) -> bool:
+        """Most templates show the whole video, whatever the row says. One that obeys has less to say about less."""
+        video = Media("video", ScratchPath(), PLACEHOLDERS["video"])
+        write_blank_clip(video.source.file, Shape(64, 64, frames=16, seconds=15))
+        messages = {"role": "user", "content": video.placeholder}, {"role": "assistant", "content": "Yes."}
+        whole, part = (Row(messages, (video,), media_settings=settings) for settings in ({}, {"video_end": 2}))
+        return len(self.encode(part).tokens) < len(self.encode(whole).tokens)
 
     def _open(self, media: Media) -> Any:
-        if media.kind == "video" and media.shape and media.shape.seconds and not media.target:
+        if media.is_video_file and media.shape and media.shape.seconds and not media.target:
             require_whole(media.source, media.shape)
         if media.kind != "image":
             return render_video(media) if media.kind == "video" else as_path(media.source)

@@ -12,7 +12,7 @@ from vlm_data_plugin.hosts.rehearsal import HARDWARE_SETTINGS, Rehearsal
 from vlm_data_plugin.hosts.swift.datasets import Datasets
 from vlm_data_plugin.hosts.swift.encoder import needs_weights
 from vlm_data_plugin.hosts.swift.versions import RLHFArguments, SftArguments
-from vlm_data_plugin.hosts.swift.workflow import install, was_streaming
+from vlm_data_plugin.hosts.swift.workflow import install, typed_flags
 
 _ON_ANY_CPU = ["--use_cpu", "true", "--torch_dtype", "float32", "--bf16", "false", "--fp16", "false"]
 
@@ -35,7 +35,7 @@ def rehearse(words: Sequence[str], scratch: str) -> Rehearsal:
     if template.use_model:  # for position ids
         with torch.device("meta"):
             template.dummy_model = args.get_model_processor(return_dummy_model=True)[0]
-    training, evaluation = Datasets(args, was_streaming(args), spot_checks=False).load(template)
+    training, evaluation = Datasets(args, typed_flags(args), spot_checks=False).load(template)
     return Rehearsal(
         training,
         [evaluation] if evaluation else [],

@@ -19,6 +19,7 @@ from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
 from vlm_data_plugin.hosts.swift.pairs import take_rejected, with_rejected_side
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.versions import maps_columns
+from vlm_data_plugin.hosts.swift.videos import settings_of
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.media.item import Kind
 from vlm_data_plugin.pipeline.encoder import blaming_the_row
@@ -29,6 +30,7 @@ PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video"
 
 _ROLES = ("system", "user", "assistant", "tool_call", "tool_response", "tool")
 _TEXT_COLUMNS = ("system", "query", "response", "instruction", "input", "output", "rejected_response")
+_MARKED = ("bbox", "image_id", "ref")
 _INLINE_IMAGE = re.compile("<img>(.+?)</img>")
 _SHORTEST_BASE64 = 64  # a shorter name that is no file is a wrong path, even if it would decode
 
@@ -58,6 +60,8 @@ class RowReader:
             item for kind in columns for item in read_media(kind, columns[kind], inline, PLACEHOLDERS[kind], locate)
         ]
         marks = marks_of(fields.get("objects"), sum(item.kind == "image" for item in media))
+        if marks:  # boxes there follow their image, and must not count as coordinates that cannot
+            fields["objects"] = {name: value for name, value in fields["objects"].items() if name not in _MARKED}
         row = replace(row, media=tuple(media), marks=marks)
         return match_placeholders(_with_default_placeholders(row), PLACEHOLDERS) if is_multimodal or media else row
 
@@ -141,7 +145,8 @@ def to_inputs(row: Row, media: dict[Kind, list[Any]]) -> Record:
     inputs = {**row.fields, "messages": [dict(message) for message in row.messages]}
     inputs |= {f"{kind}s": items for kind, items in media.items() if items}
     if row.media_settings:
-        inputs["chat_template_kwargs"] = dict(row.media_settings)
+        inputs["chat_template_kwargs"] = settings_of(row)
+    inputs.pop("objects", None)
     if row.marks:
         inputs["objects"] = objects_of(row)
     return with_rejected_side(inputs, row.rejected) if row.rejected else inputs

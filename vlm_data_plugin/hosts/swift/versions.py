@@ -6,18 +6,20 @@ from typing import Any
 import swift
 
 IS_3 = swift.__version__.startswith("3.")
+INFERENCE_MODE = "pt" if IS_3 else "transformers"  # of a template
 
 if IS_3:
     from swift.llm import RLHFArguments, dataset
     from swift.llm import TrainArguments as SftArguments
     from swift.llm.argument.base_args.data_args import DataArguments
+    from swift.llm.argument.base_args.template_args import TemplateArguments
     from swift.llm.train import SwiftSft
 else:
     from swift import dataset
-    from swift.arguments import DataArguments, RLHFArguments, SftArguments
+    from swift.arguments import DataArguments, RLHFArguments, SftArguments, TemplateArguments
     from swift.pipelines import SwiftSft
 
-__all__ = ["DataArguments", "RLHFArguments", "SftArguments", "SwiftSft", "dataset"]
+__all__ = ["DataArguments", "RLHFArguments", "SftArguments", "SwiftSft", "TemplateArguments", "dataset"]
 
 
 def stage_of(args: Any, pipeline: Any = None) -> str:

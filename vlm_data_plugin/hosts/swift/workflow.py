@@ -1,5 +1,6 @@
 """Steps into ms-swift's training pipelines. It runs while ms-swift is still setting up its arguments."""
 
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -10,20 +11,21 @@ from vlm_data_plugin.hosts.hf.attachment import attach
 from vlm_data_plugin.hosts.hf.evaluation import Evaluation
 from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
 from vlm_data_plugin.hosts.seams import require, wrap
-from vlm_data_plugin.hosts.swift.datasets import Datasets
-from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, stage_of
+from vlm_data_plugin.hosts.swift.datasets import Datasets, Typed
+from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, TemplateArguments, stage_of
 from vlm_data_plugin.log import show_messages
 
 _HOST = "ms-swift"
 _STAGES = ("sft", "dpo", "orpo", "simpo", "cpo", "rm")
 _REGISTER_FILE = "vlm_stream_register.py"
-_streaming_runs: set[int] = set()  # by the id of their arguments, where an attribute would be saved in args.json
+_typed: dict[int, Typed] = {}  # by the id of the arguments, where an attribute would be saved in args.json
 
 
 @cache
 def install() -> None:
     show_messages()
     require(_HOST, SwiftSft, "_prepare_dataset", "train")
+    wrap(TemplateArguments, "__post_init__", _note_typed_flags)
     wrap(DataArguments, "__post_init__", _review_arguments)
     wrap(SwiftSft, "_prepare_dataset", _prepare_dataset)
     wrap(SwiftSft, "train", _train)
@@ -38,13 +40,20 @@ def _review_arguments(stock: Callable[[Any], None], args: Any) -> None:
     if _is_ours(args):
         _refuse_what_cannot_be_done(args)
         refusals.mention_workarounds([f"--{name}" for name in ("streaming", "lazy_tokenize") if getattr(args, name)])
-        (_streaming_runs.add if args.streaming else _streaming_runs.discard)(id(args))
         args.streaming, args.lazy_tokenize = False, None
     stock(args)
 
 
-def was_streaming(args: Any) -> bool:
-    return id(args) in _streaming_runs
+def _note_typed_flags(stock: Callable[[Any], None], args: Any) -> None:
+    if _is_ours(args):
+        # With --load_args, the default of an earlier run has been read from its args.json by now.
+        is_inherited = args.load_args and args.ckpt_dir and not any("truncation_strategy" in word for word in sys.argv)
+        _typed[id(args)] = Typed(args.streaming, args.truncation_strategy == "delete" and not is_inherited)
+    stock(args)
+
+
+def typed_flags(args: Any) -> Typed:
+    return _typed[id(args)]
 
 
 def _refuse_what_cannot_be_done(args: Any, pipeline: Any = None) -> None:
@@ -74,7 +83,7 @@ def _prepare_dataset(stock: Callable[[Any], Any], pipeline: Any) -> Any:
     for name in "external_plugins", "custom_register_path":
         # They go into args.json, and `swift infer` fails wherever such a path does not exist.
         setattr(args, name, [path for path in getattr(args, name, None) or [] if Path(path).name != _REGISTER_FILE])
-    return Datasets(args, was_streaming(args)).load(pipeline.template)
+    return Datasets(args, typed_flags(args)).load(pipeline.template)
 
 
 def _train(stock: Callable[[Any, Any], Any], pipeline: Any, trainer: Any) -> Any:

@@ -1,0 +1,36 @@
+"""Matches the names in the option `per_dataset` to the datasets of a run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vlm_data_plugin.config import Config, suggest
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.storage.remote import is_url, redact
+
+
+def options_by_dataset(
+    config: Config, spellings: Mapping[str, Sequence[str]], lists_all: bool = True
+) -> dict[str, dict[str, Any]]:
+    """`spellings` has each dataset as the user listed it, with the names that it goes by, the most specific first.
+
+    A name that matches none is an error. A script may open more datasets later, so unless `lists_all`, it is enough
+    for such a name to be a file, a folder or a URL.
+    """
+    found: dict[str, dict[str, Any]] = {dataset: {} for dataset in spellings}
+    unused = dict.fromkeys(config.per_dataset)
+    for dataset, names in spellings.items():
+        for name in reversed(names):
+            for key, options in config.per_dataset.items():
+                if _canonical(key) == _canonical(name):
+                    found[dataset].update(options)
+                    unused.pop(key, None)
+    for key in unused:
+        if spellings and (lists_all or not (is_url(key) or os.path.exists(_canonical(key)))):
+            hint = suggest(redact(key), map(redact, spellings))
+            raise StreamError(f"per_dataset names {redact(key)}, which is no dataset of this run. {hint}")
+    return found
+
+
+def _canonical(name: str) -> str:
+    return name if is_url(name) else os.path.realpath(os.path.expanduser(name))

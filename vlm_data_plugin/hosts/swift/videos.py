@@ -1,0 +1,64 @@
+"""A row's own settings for its videos (`chat_template_kwargs`), kept true when the template gets a thinned copy."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.hosts.seams import assigned, wrap
+from vlm_data_plugin.media.item import Shape
+from vlm_data_plugin.media.render import is_copied
+
+SEGMENT = ("video_start", "video_end")
+
+_COPIES = "vlm_stream_copies"  # rides among the settings, since generation encodes a row again long after we did
+_TICKS_PER_SECOND = 1000
+
+
+def segment_of(shape: Shape, settings: Mapping[str, Any]) -> Shape:
+    """The frames between `video_start` and `video_end`. The template has its own word for bounds that are wrong."""
+    start, end = (settings.get(name) for name in SEGMENT)
+    if not shape.seconds or not all(isinstance(time, int | float | None) for time in (start, end)):
+        return shape
+    rate, slack = (shape.frames - 1) / shape.seconds, 1e-6
+    first = max(math.ceil((start or 0) * rate - slack), 0)
+    last = shape.frames - 1 if end is None else math.floor(min(end * rate + slack, shape.frames - 1))
+    if first >= last:
+        return shape
+    return shape._replace(frames=last - first + 1, seconds=(last - first) / rate, start=first / rate)
+
+
+def settings_of(row: Row) -> dict[str, Any]:
+    settings, videos = dict(row.media_settings), row.of_kind("video")
+    copies = [
+        [video.target.frames, video.target.start] if video.target and is_copied(video) else None for video in videos
+    ]
+    if any(copies) and settings.keys() & {"nframes", *SEGMENT}:
+        settings[_COPIES] = copies
+    return settings
+
+
+@cache
+def follow_copies(template_class: Any) -> None:
+    wrap(template_class, "replace_tag", _replace_tag)
+
+
+def _replace_tag(stock: Callable[..., Any], template: Any, media_type: str, index: int, inputs: Any) -> Any:
+    """A copy is already the segment, and may have fewer frames than the row asks for."""
+    settings = dict(getattr(inputs, "chat_template_kwargs", None) or {})
+    copies = settings.pop(_COPIES, None)
+    if media_type != "video" or not copies or not copies[index]:
+        return stock(template, media_type, index, inputs)
+    frames, start = copies[index]
+    settings = {name: value for name, value in settings.items() if name not in SEGMENT}
+    if "nframes" in settings:
+        settings["nframes"] = min(settings["nframes"], frames - frames % 2)
+    with assigned(inputs, "chat_template_kwargs", settings):
+        tokens = stock(template, media_type, index, inputs)
+    if start and (described := inputs.mm_processor_kwargs.get("video_metadata")):
+        # Timestamps count from the start of the file, and not of the segment.
+        metadata = described[-1]
+        times = (start + int(number) / metadata["fps"] for number in metadata["frames_indices"])
+        metadata.update(frames_indices=[round(time * _TICKS_PER_SECOND) for time in times], fps=_TICKS_PER_SECOND)
+    return tokens
