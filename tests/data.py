@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 import tarfile
 import wave
 from pathlib import Path
@@ -31,6 +32,37 @@ def clip(path, seconds=2, size=(96, 64), rate=10, codec="libx264", options=None,
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())
     return str(path)
+
+
+def flag(size, time=0.5):
+    """A red bar on top and a blue one on the left show which way is up. Green shows the time, from 0 to 1."""
+    pixels = np.zeros((size[1], size[0], 3), np.uint8)
+    pixels[..., 1] = round(250 * time)
+    pixels[: size[1] // 4, :, 0] = pixels[:, : size[0] // 4, 2] = 255
+    return Image.fromarray(pixels)
+
+
+def flag_video(path, seconds, size, quarter_turns=0, rate=5):
+    """With `quarter_turns`, its display matrix is set as a phone sets it."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate, {"preset": "ultrafast"})
+        stream.width, stream.height = size
+        for number in range(seconds * rate):
+            container.mux(stream.encode(av.VideoFrame.from_image(flag(size, number / (seconds * rate)))))
+        container.mux(stream.encode())
+    if quarter_turns:
+        data, turn = bytearray(path.read_bytes()), 1j**quarter_turns * 2**16
+        cosine, sine = round(turn.real), round(turn.imag)
+        struct.pack_into(">5i", data, data.rfind(b"tkhd") + 44, cosine, sine, 0, -sine, cosine)
+        path.write_bytes(data)
+    return str(path)
+
+
+def flag_frames(folder, count, size):
+    paths = [str(folder / f"frame{number}.jpg") for number in range(count)]
+    for number, path in enumerate(paths):
+        flag(size, number / count).save(path)
+    return paths
 
 
 def sound(path, seconds=1.0, rate=16000):

@@ -213,7 +213,7 @@ def dataset_entry(address: str) -> dict[str, Any]:
             head = file.read(2**20)
     columns = {name: name for name in ("messages", "images", "videos", "audios") if name.encode() + b'"' in head}
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
-    tags["system_tag"] = "system"
+    tags |= {"system_tag": "system", "function_tag": "function_call", "observation_tag": "observation"}
     return {
         "file_name": address,
         "formatting": "sharegpt",

@@ -12,7 +12,7 @@ import vlm_data_plugin
 from tests.data import chat, clip, dialogue, photo, sound, tags, texts, write
 from tests.installs import ROOT
 from tools.jobs import HOST, read_lines
-from vlm_data_plugin import ChatEncoder, open_dataset, scan
+from vlm_data_plugin import ChatEncoder, Config, Encoded, Encoder, StreamError, open_dataset, scan
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
@@ -64,6 +64,49 @@ def test_a_long_clip_is_fitted(encoder_for, tmp_path):
     features = open_dataset(write(tmp_path / "a.jsonl", [record]), encoder)[0]
     assert 400 < features["input_ids"].shape[1] <= 600
     assert "<18." in (text := encoder.processor.tokenizer.decode(features["input_ids"][0])) or "<19." in text
+
+
+class OwnEncoder(Encoder):
+    """It hands over what the processor made, as a batch of one, and says nothing of its labels unless asked."""
+
+    limit = 200
+
+    def __init__(self, inner, shows_labels=False):
+        self.inner, self.shows_labels = inner, shows_labels
+
+    def encode(self, row):
+        features = self.inner.encode(row).load()
+        labels = {"labels": features["labels"]} if self.shows_labels else {}
+        return Encoded(features["input_ids"], True, lambda: features, **labels)
+
+
+def test_answers_are_cut_only_where_their_labels_can_be_seen(encoder_for, tmp_path):
+    encoder, words = encoder_for("qwen3_vl", 200), "the value " * 300
+    rows = [dialogue(f"First {words}last?", "a-0: so"), dialogue("Why?", f"a-1: {words}")]
+    data = write(tmp_path / "a.jsonl", [*rows, chat("a-2", images=[photo(tmp_path / "a.jpg", (700, 700))])])
+
+    def answers(chosen):
+        found = list(scan(open_dataset(data, chosen), dict, workers=1))
+        assert all(row["input_ids"].shape == row["attention_mask"].shape == row["labels"].shape for row in found)
+        assert all(170 < row["input_ids"].shape[1] <= 200 for row in found)
+        return [learnt(encoder, row) for row in found]
+
+    first, cut, last = answers(encoder)
+    assert (first, last) == ("a-0: so<|im_end|>", "a-2: a test<|im_end|>")
+    assert f"a-1: {words}".startswith(cut)
+    assert answers(OwnEncoder(encoder)) == [first, last]
+    assert answers(OwnEncoder(encoder, shows_labels=True)) == [first, cut, last]
+
+
+def test_a_file_has_its_own_rules_however_its_path_is_spelt(encoder_for, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    encoder = encoder_for("qwen3_vl", 200)
+    data = [write(tmp_path / f"{name}.jsonl", [dialogue("So " * 400, f"{name}-0: so")]) for name in "ab"]
+    config = Config(overflow="skip", per_dataset={"./b.jsonl": {"overflow": "fit"}})
+    assert list(scan(open_dataset(data, encoder, config=config), lambda row: learnt(encoder, row)[:3])) == ["b-0"]
+    assert len(open_dataset(data[0], encoder, config=config)) == 1  # as a script opens its validation set
+    with pytest.raises(StreamError, match=r"per_dataset names c\.jsonl"):
+        open_dataset(data, encoder, config=Config(per_dataset={"c.jsonl": {"overflow": "fit"}}))
 
 
 def test_sound(encoder_for, tmp_path):

@@ -13,6 +13,7 @@ from tests.encoders import load, parts
 from tools.jobs import model_folder
 from tools.probe.trainer_probe import digest
 from vlm_data_plugin.errors import OverlongRow
+from vlm_data_plugin.pipeline.ledger import Estimate
 
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "internvl", "pixtral", "llava"]
 NO_LIMIT = 10**6
@@ -117,3 +118,56 @@ def test_a_placeholder_in_an_answer_stays_text(models, tmp_path):
     _, batch = load(host, record, NO_LIMIT)
     assert "Use <image> or <video>." in answer_of(host, batch)
     assert len(image_tokens(batch)) == 2
+
+
+def test_a_long_prompt_loses_its_middle_and_keeps_its_placeholders(models, tmp_path):
+    host, words = parts(models, "qwen2_5_vl"), "word " * 900
+    record = dialogue(f"Read this. {words}<image>{words}What is it?", "Yes.", images=[photo(tmp_path / "a.jpg")])
+    text = host.tokenizer.decode(load(host, record, 200)[1]["input_ids"][0])
+    assert re.search(r"user\nRead this\.( word)+ \.\.\. <\|vision_start\|>.*<\|vision_end\|>(word )+What is it\?", text)
+
+
+@pytest.mark.parametrize(("side", "least", "most"), [(760, 300, 340), (280, 100, 100)])
+@pytest.mark.parametrize("long", ["prompt", "answer", "conversation"])
+def test_media_keeps_half_of_the_limit_or_its_full_size_when_text_has_to_go(models, tmp_path, side, least, most, long):
+    texts = {"prompt": ["word " * 900, "Yes."], "answer": ["Why?", "word " * 900], "conversation": ["Why?", "So."] * 60}
+    record = dialogue("<image>" + texts[long][0], *texts[long][1:], images=[photo(tmp_path / "a.jpg", (side, side))])
+    sample, batch = load(parts(models, "qwen2_5_vl"), record, 600)
+    assert least <= image_tokens(batch)[0] <= most
+    assert sample.tokens > 570
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "internvl"])
+def test_min_image_scale_is_a_share_of_what_the_host_would_use(models, tmp_path, family):
+    host, images = parts(models, family), [photo(tmp_path / "a.jpg", (1600, 1200))]
+    bare = load(host, dialogue("Read.", "Yes."), NO_LIMIT)[0].tokens
+    whole = load(host, dialogue("<image>Read.", "Yes.", images=images), NO_LIMIT)[0].tokens - bare
+    record, limit = dialogue("<image>Read.", "the " * (whole - bare - 300), images=images), whole
+    sample = load(host, record, limit)[0]
+    assert sample.changes == ["media shrunk"]
+    assert sample.row.media[0].scale < 0.7
+    sample, batch = load(host, record, limit, min_image_scale=0.65 if family == "internvl" else 0.8)
+    media_tokens = sample.tokens - bare - (batch["labels"] >= 0).sum()
+    assert sample.is_answer_cut
+    assert (0.45 if family == "internvl" else 0.63) < media_tokens / whole < 0.8
+    with pytest.raises(OverlongRow, match="min_image_scale"):
+        load(host, record, whole // 3, min_image_scale=0.8)
+
+
+@pytest.mark.parametrize("long", ["prompt", "answer", "conversation"])
+def test_megabytes_of_text_are_never_tokenized_whole(models, monkeypatch, long):
+    host, words = parts(models, "qwen2_5_vl"), "the value of a class "
+    texts = {
+        "prompt": [f"First {words * 250_000}last?", "Yes."],
+        "answer": ["Why?", words * 250_000],
+        "conversation": ["Why?", words * 12] * 20_000,
+    }[long]
+    sizes, encode = [], host.encoder.encode
+    monkeypatch.setattr(host.encoder, "encode", lambda row: sizes.append(row.characters()) or encode(row))
+    sample, batch = load(host, dialogue(*texts), 1024)
+    assert max(sizes) < 300_000
+    assert 900 < sample.tokens <= 1024
+    assert texts[1].startswith(host.tokenizer.decode(batch["labels"][batch["labels"] >= 0]).partition("<|im_end|>")[0])
+    assert (long == "answer") == ("<|im_end|>" not in host.tokenizer.decode(batch["labels"][batch["labels"] >= 0]))
+    assert isinstance(sample.tokens_before, Estimate)
+    assert sample.tokens_before == pytest.approx(1_600_000 if long == "conversation" else 1_250_000, rel=0.1)

@@ -27,7 +27,8 @@ def untidy(tmp_path):
 
 def essentials(ledger):
     when = ("epoch", "step", "substitute")
-    return sorted(json.dumps({key: line[key] for key in line if key not in when}) for line in ledger)
+    own = [line for line in ledger if "substitute_for" not in line]
+    return sorted(json.dumps({key: line[key] for key in line if key not in when}) for line in own)
 
 
 def test_a_deep_check_predicts_the_ledger_of_an_epoch(job, tmp_path, untidy):

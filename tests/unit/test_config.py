@@ -20,6 +20,12 @@ def test_the_environment_overrides_the_yaml(monkeypatch):
         ("max_bad_fraction", 5, "from 0 to 1"),
         ("row_timeout", "nan", "above 0"),
         ("memory_limit", 200, "such as 200GiB"),
+        ("min_image_scale", 50, "from 0 to 1"),
+        ("per_dataset", "ocr=skip", "datasets with their options"),
+        ("per_dataset", '{"ocr": {"overflow": "skip"}', "datasets with their options"),
+        ("per_dataset", {"overflow": "skip"}, "datasets with their options"),
+        ("per_dataset", {"ocr": {"overflow": "skipp"}}, "for ocr: overflow cannot be 'skipp'. Did you mean skip"),
+        ("per_dataset", {"ocr": {"decode": "fast"}}, "decode cannot be set for one dataset"),
     ],
 )
 def test_a_bad_option_says_what_would_do(key, value, message):
@@ -30,6 +36,18 @@ def test_a_bad_option_says_what_would_do(key, value, message):
 @pytest.mark.parametrize(("text", "size"), [("auto", None), ("2GiB", 2**31), ("1.5 gb", 15 * 10**8), ("80%", 800)])
 def test_memory_limits(text, size):
     assert parse_memory_limit(text, total=1000) == size
+
+
+@pytest.mark.parametrize(
+    "text", ['{"ocr": {"overflow": "skip"}}', "{'ocr': {'overflow': 'skip'}}", "{ocr: {overflow: Skip}}"]
+)
+def test_a_datasets_own_options_beat_the_runs_wherever_each_is_set(monkeypatch, text):
+    monkeypatch.setenv("VLM_STREAM_PER_DATASET", text)
+    monkeypatch.setenv("VLM_STREAM_MIN_IMAGE_SCALE", "0.1")
+    config = read_config({"vlm_stream_per_dataset": {"ocr": {"overflow": "error", "min_image_scale": 0.5}}})
+    own = config.overridden(config.per_dataset["ocr"])
+    assert (own.overflow, own.min_image_scale, config.overflow, config.min_image_scale) == ("skip", 0.5, "fit", 0.1)
+    assert hash(config)
 
 
 def test_a_moved_seam_is_refused():

@@ -16,7 +16,7 @@ from vlm_data_plugin.hosts.hf.evaluation import Evaluation
 from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
 from vlm_data_plugin.hosts.llamafactory.arguments import request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
-from vlm_data_plugin.hosts.seams import require, wrap
+from vlm_data_plugin.hosts.seams import assigned, require, wrap
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 
 _HOST = "LLaMA-Factory"
@@ -61,9 +61,23 @@ def _init_trainer(stock: Callable[..., None], trainer: Any, *args: Any, **kwargs
     datasets = [trainer.train_dataset, *(held_out.values() if isinstance(held_out, dict) else [held_out])]
     if any(isinstance(dataset, LazyDataset) for dataset in datasets):
         evaluation = attach(trainer, peers=tensor_parallel_size(trainer.args.deepspeed))
+        if getattr(trainer.args, "predict_with_generate", False):
+            wrap(trainer, "prediction_step", partial(_leave_room_to_generate, trainer))
         if hasattr(trainer, "save_predictions"):
             save = _save_scores if isinstance(trainer, rm.PairwiseTrainer) else _save_predictions
             wrap(trainer, "save_predictions", partial(save, evaluation))
+
+
+def _leave_room_to_generate(
+    trainer: Any, stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """During training, stock generates up to `cutoff_len` in all, and crashes on a prompt that fills it."""
+    settings = dict(getattr(trainer, "_gen_kwargs", {}))
+    if settings.get("max_length") and not settings.get("max_new_tokens") and "labels" in inputs:
+        as_long_as_the_reference = inputs["input_ids"].shape[-1] + inputs["labels"].shape[-1]
+        settings["max_length"] = max(settings["max_length"], as_long_as_the_reference)
+    with assigned(trainer, "_gen_kwargs", settings):
+        return stock(model, inputs, *args, **kwargs)
 
 
 def _calculate_tps(stock: Callable[..., float], dataset: Any, metrics: dict[str, float], stage: str) -> float:

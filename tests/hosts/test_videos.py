@@ -1,0 +1,136 @@
+"""A fitted video shows the span that the host would have shown, the same way up and at its true times."""
+
+import re
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tests.data import chat, flag_frames, flag_video, photo, tags, write
+from tests.encoders import load, parts
+from tools.jobs import HOST, IS_SWIFT_3
+
+NO_LIMIT = 10**6
+PATCH = {"qwen2_5_vl": 14, "qwen3_vl": 16}
+
+row_settings = pytest.mark.skipif(HOST != "swift" or IS_SWIFT_3, reason="only ms-swift 4 has settings for one row")
+
+
+class Seen(NamedTuple):
+    sides: tuple  # of the red bar and of the blue one
+    proportions: float
+    times: list  # of each frame, by its green
+    pixels: int  # of a frame
+
+
+def seen(batch, family):
+    """Puts the patches of each of Qwen-VL's videos back together."""
+    patch, grids = PATCH[family], batch["video_grid_thw"]
+    for (pairs, rows, columns), values in zip(
+        grids.tolist(), batch["pixel_values_videos"].split(grids.prod(-1).tolist()), strict=True
+    ):
+        video = values.view(pairs, rows // 2, columns // 2, 2, 2, 3, 2, patch, patch).permute(5, 0, 6, 1, 3, 7, 2, 4, 8)
+        red, green, blue = video.reshape(3, 2 * pairs, rows * patch, columns * patch)
+        spread, mean = (0.5, 0.5) if family == "qwen3_vl" else (0.2613, 0.4578)
+        times = (green.flatten(1).median(-1).values * spread + mean) * 255 / 250
+        yield Seen((side_of(red), side_of(blue)), columns / rows, times.tolist(), rows * columns * patch**2)
+
+
+def side_of(bar):
+    edges = {"top": bar[:, 0], "bottom": bar[:, -1], "left": bar[:, :, 0], "right": bar[:, :, -1]}
+    return max(edges, key=lambda name: edges[name].mean())
+
+
+def timestamps(host, batch):
+    return [float(time) for time in re.findall(r"<([\d.]+) seconds>", host.tokenizer.decode(batch["input_ids"][0]))]
+
+
+def assert_same_view(ours, theirs):
+    assert ours.sides == theirs.sides
+    assert ours.proportions == pytest.approx(theirs.proportions, rel=0.3)
+    assert [ours.times[0], ours.times[-1]] == pytest.approx([theirs.times[0], theirs.times[-1]], abs=0.03)
+    assert ours.times == sorted(ours.times)
+
+
+def fitted_and_whole(host, record, limit):
+    sample, batch = load(host, record, limit)
+    assert sample.changes == ["media shrunk"]
+    assert limit * 0.55 < sample.tokens <= limit
+    return sample, batch, load(host, record, NO_LIMIT)[1]
+
+
+@pytest.mark.parametrize(
+    ("size", "quarter_turns"),
+    [((320, 180), 1), ((320, 180), 2), ((320, 180), 3), ((224, 224), 0), ((96, 144), 0), ((640, 48), 0)],
+)
+def test_any_size_is_fitted_the_same_way_up(models, tmp_path, size, quarter_turns):
+    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 30, size, quarter_turns, rate=2)])
+    _, *batches = fitted_and_whole(parts(models, "qwen2_5_vl"), record, 400)
+    (ours,), (theirs,) = (seen(batch, "qwen2_5_vl") for batch in batches)
+    assert_same_view(ours, theirs)
+
+
+def test_frames_are_not_made_smaller_than_the_host_would_enlarge_them_to(models, tmp_path):
+    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 20, (640, 360), rate=2)])
+    for limit in range(230, 500, 45):
+        sample, batch = load(parts(models, "qwen2_5_vl"), record, limit)
+        ((width, height, *_),), (ours,) = (media.target for media in sample.row.media), seen(batch, "qwen2_5_vl")
+        assert width * height > 0.6 * ours.pixels
+
+
+def test_a_long_list_of_frames_is_thinned_with_true_timestamps(models, tmp_path):
+    host, record = parts(models, "qwen3_vl"), chat("a-0", videos=[flag_frames(tmp_path, 40, (320, 256))])
+    _, batch, whole = fitted_and_whole(host, record, 600)
+    (ours,), (theirs,) = seen(batch, "qwen3_vl"), seen(whole, "qwen3_vl")
+    assert_same_view(ours, theirs)
+    pairs = [(first + second) / 2 * 20 for first, second in zip(ours.times[::2], ours.times[1::2], strict=True)]
+    assert timestamps(host, batch) == pytest.approx(pairs, abs=0.6)
+
+
+@row_settings
+@pytest.mark.parametrize(
+    "settings", [{"nframes": 16}, {"video_start": 4, "video_end": 15}, {"video_start": 7.3, "nframes": 12}], ids=str
+)
+def test_a_rows_own_settings_hold_for_each_of_its_videos(models, tmp_path, settings):
+    videos = [flag_video(tmp_path / "a.mp4", 20, (480, 270)), flag_video(tmp_path / "b.mp4", 20, (200, 300))]
+    host, record = parts(models, "qwen3_vl"), chat("a-0", videos=videos) | {"chat_template_kwargs": settings}
+    _, batch, whole = fitted_and_whole(host, record, 1000)
+    times = []
+    for ours, theirs in zip(seen(batch, "qwen3_vl"), seen(whole, "qwen3_vl"), strict=True):
+        assert_same_view(ours, theirs)
+        times += [(first + second) / 2 * 20 for first, second in zip(ours.times[::2], ours.times[1::2], strict=True)]
+    assert timestamps(host, batch) == pytest.approx(times, abs=0.5)
+
+
+@row_settings
+def test_a_template_that_ignores_a_segment_still_gets_the_whole_video(models, tmp_path):
+    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 20, (96, 64))])
+    host, bounded = parts(models, "internvl", "internvl2_5"), record | {"chat_template_kwargs": {"video_end": 3}}
+    assert load(host, bounded, 1300)[1]["pixel_values"].equal(load(host, record, 1300)[1]["pixel_values"])
+
+
+def test_a_video_and_an_image_keep_half_of_the_limit_beside_a_long_answer(models, tmp_path):
+    record = chat("a-0", images=[photo(tmp_path / "a.jpg", (700, 700))])
+    record |= {"videos": [flag_video(tmp_path / "a.mp4", 20, (320, 180), rate=2)]}
+    record["messages"][0]["content"] += "<video>"
+    record["messages"][1]["content"] += " and more" * 900
+    sample, batch = load(parts(models, "qwen2_5_vl"), record, 1000)
+    assert sample.tokens == 1000
+    assert 500 <= (batch["image_grid_thw"].prod() + batch["video_grid_thw"].prod()) / 4 < 650
+
+
+def test_all_kinds_train(train, models, tmp_path):
+    wide = flag_video(tmp_path / "wide.mp4", 8, (640, 360))
+    videos = [flag_video(tmp_path / "square.mp4", 60, (224, 224)), flag_video(tmp_path / "phone.mp4", 8, (640, 360), 1)]
+    videos += [flag_frames(tmp_path, 40, (224, 168)), wide, wide]
+    rows = [chat(tag, videos=[video]) for tag, video in zip(tags("a", 5), videos, strict=True)]
+    rows[3]["chat_template_kwargs"] = {"nframes": 16}
+    rows[4]["chat_template_kwargs"] = {"video_start": 2, "video_end": 7}
+    shared = {"shuffle": False, "env": {"PROBE_KEEP": "1"}}
+    run = train(write(tmp_path / "a.jsonl", rows), length=600, step_seconds=None, **shared)
+    assert run.tags() == tags("a", 5)
+    assert [(line["action"], line["reason"]) for line in run.ledger()] == [("fitted", "media shrunk")] * 5
+    for number, row in enumerate(rows):
+        whole = load(parts(models, "qwen2_5_vl"), row, NO_LIMIT)[1]
+        (ours,) = seen(torch.load(run.out / f"batch{number}.pt", weights_only=False), "qwen2_5_vl")
+        assert_same_view(ours, *seen(whole, "qwen2_5_vl"))
