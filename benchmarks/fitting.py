@@ -1,10 +1,19 @@
-"""How much of the length limit fitted rows use, with the model really running on them."""
+"""How much of the length limit fitted rows use, with the model really running on them, and what a huge row costs."""
 
 import json
+import multiprocessing
+import resource
+import time
+from collections.abc import Callable
+from functools import partial
 from statistics import mean
 from typing import Any
 
-from benchmarks.harness import LLAMAFACTORY, job, main, report
+from benchmarks.harness import LLAMAFACTORY, MIB, job, main, report
+from tests.data import dialogue
+from tests.encoders import load, parts
+from tools.cache import cached_models
+from tools.workloads import WORDS
 
 _FULL_RESOLUTION = {"image_max_pixels": 16777216} if LLAMAFACTORY else {"use_logits_to_keep": True}
 
@@ -37,5 +46,37 @@ def video() -> None:
         fill("video", 16, family, 2048, 0, **{} if LLAMAFACTORY else _FULL_RESOLUTION)
 
 
+def huge() -> None:
+    """One row with 5 MB of text, against encoding it once as stock does."""
+    host, prose = parts(cached_models(), "qwen2_5_vl"), " ".join(WORDS)
+    text = (prose * (5_000_000 // len(prose) + 1))[:5_000_000]
+    turns = [text[start : start + 250] for start in range(0, len(text), 250)]
+    load(host, dialogue("Warm " * 3000, "up."), 2048)
+    stock = _cost(partial(load, host, dialogue(text, "Yes."), 2**30))
+    for name, texts in {"a prompt": [text, "Yes."], "an answer": ["Why?", text], "20,000 messages": turns}.items():
+        for limit in 2048, 32768:
+            seconds, mib = _cost(partial(load, host, dialogue(*texts), limit))
+            figure = f"{seconds:.1f} s and {mib:.0f} MiB, {seconds / stock[0]:.2f}x and {mib / stock[1]:.2f}x stock's"
+            report(f"5 MB as {name}, at {limit}", figure, seconds < 5 and mib < 200)
+
+
+def _cost(work: Callable[[], object]) -> tuple[float, float]:
+    """CPU seconds, and MiB added at the peak. A fork starts with a peak of its own."""
+
+    def measure() -> None:
+        before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+        work()
+        added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / MIB
+        sender.send((time.process_time() - started, added))
+
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=measure)
+    process.start()
+    sender.close()
+    figures = receiver.recv()
+    process.join()
+    return figures
+
+
 if __name__ == "__main__":
-    main(ocr, multi, qa, video)
+    main(ocr, multi, qa, video, huge)

@@ -1,5 +1,7 @@
 """`check` and `preview` say what a real run then does."""
 
+import base64
+import io
 import json
 import re
 import subprocess
@@ -7,6 +9,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from PIL import Image
 
 from tests.data import chat, dialogue, photo, tags, texts, write
 from tests.hosts.test_bad_rows import bad_rows
@@ -68,6 +71,21 @@ def test_a_clean_sample_exits_with_0_and_a_wrong_call_with_2(job, tmp_path):
     assert run_tool(job(data, settings={"no_such_setting": 1}), "check") == (2, "")
     assert run_tool(job(data), "preview", "--row", 500) == (2, "")
     assert data.read_bytes() == before
+
+
+def test_the_page_shows_a_crop_at_the_resolution_that_the_model_gets(job, tmp_path):
+    page = Image.new("RGB", (756, 756), "white")
+    page.paste(Image.effect_noise((200, 200), 80), (540, 540))  # the only place with anything to read
+    page.save(tmp_path / "a.png")
+    data = write(tmp_path / "a.jsonl", [chat("a-0", images=[str(tmp_path / "a.png")])])
+    words = "check", "--html", tmp_path / "report.html", "--ledger", tmp_path / "ledger.jsonl"
+    assert "1 of 1 images and videos would lose over half of each side" in run_tool(job(data, length=200), *words)[1]
+    ((sizes,),) = (line["sizes"] for line in read_lines(tmp_path / "ledger.jsonl"))
+    *_, crop = re.findall(r"base64,([^\"]+)", (tmp_path / "report.html").read_text())
+    side = sizes["after"][0]
+    expected = page.resize((side, side)).crop((side - 280, side - 280, side, side))
+    assert Image.open(io.BytesIO(base64.b64decode(crop))).tobytes() == expected.tobytes()
+    assert sizes["scale"] == pytest.approx(side / 756, abs=0.03)
 
 
 @pytest.mark.slow

@@ -26,6 +26,6 @@ def test_markup_in_rows_is_shown_as_text(job, tmp_path):
         assert (page.title(), page.locator("script, b, i").count(), len(requests)) == ("vlm-stream check", 0, 1)
         assert page.locator("blockquote").all_inner_texts()[:2] == [f"<image>{MARKUP}", MARKUP]
         assert MARKUP in page.locator("td").all_inner_texts()
-        before, after = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
-        assert before > after > 0
+        before, after, crop = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
+        assert crop > before > after > 0
         assert page.locator("svg rect.over").count() == page.locator("svg rect.within").count() == 1
