@@ -43,14 +43,15 @@ def flag(size, time=0.5):
 
 
 def flag_video(path, seconds, size, quarter_turns=0, rate=5):
-    """With `quarter_turns`, its display matrix is set as a phone sets it."""
+    """With `quarter_turns`, its display matrix is set as a phone sets it. In Matroska, a tag is."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate, {"preset": "ultrafast"})
         stream.width, stream.height = size
+        stream.metadata["rotate"] = str(90 * quarter_turns)
         for number in range(seconds * rate):
             container.mux(stream.encode(av.VideoFrame.from_image(flag(size, number / (seconds * rate)))))
         container.mux(stream.encode())
-    if quarter_turns:
+    if quarter_turns and path.suffix == ".mp4":
         data, turn = bytearray(path.read_bytes()), 1j**quarter_turns * 2**16
         cosine, sine = round(turn.real), round(turn.imag)
         struct.pack_into(">5i", data, data.rfind(b"tkhd") + 44, cosine, sine, 0, -sine, cosine)

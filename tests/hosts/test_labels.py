@@ -95,7 +95,7 @@ def letters(host, sequence, mark, learnt=False):
     return set(re.findall(f"{mark}([a-d])", text))
 
 
-def assert_teaches_nothing_new(host, fitted, whole, is_pair):
+def assert_teaches_nothing_new(host, fitted, whole):
     taught, known = lessons(fitted), iter(lessons(whole))
     assert taught
     for lesson in taught[:-1]:
@@ -105,7 +105,7 @@ def assert_teaches_nothing_new(host, fitted, whole, is_pair):
     assert any(last == (lesson[: len(last)] if may_be_cut else lesson) for lesson in known)
 
     kept, learnt = letters(host, fitted, "Q"), letters(host, whole, "[AQ]", learnt=True)
-    if learnt - kept and not is_pair:
+    if learnt - kept:
         assert kept <= learnt
     if not letters(host, whole, "Q", learnt=True):
         assert letters(host, fitted, "E") == kept
@@ -120,7 +120,8 @@ def try_rows(models, folder, rule, is_pair):
         record = conversation(chance, images)
         if is_pair:
             record["messages"][-1].pop("loss", None)
-            record = pair(record, "Worse " + " ".join(chance.choices(WORDS, k=chance.choice([3, 100, 600]))))
+            mark = re.search("A[a-d]", record["messages"][-1]["content"])[0]
+            record = pair(record, f"{mark} worse " + " ".join(chance.choices(WORDS, k=chance.choice([3, 100, 600]))))
         whole, whole_batch = load(host, record, NO_LIMIT)
         limit = max(int(whole.tokens * chance.uniform(0.2, 1)), 400 if "tools" in record else 150)
         try:
@@ -130,7 +131,7 @@ def try_rows(models, folder, rule, is_pair):
         fitted += bool(sample.changes)
         assert batch["attention_mask"].sum(-1).max() == sample.tokens <= limit
         for ours, theirs in zip(sequences(host, batch), sequences(host, whole_batch), strict=True):
-            assert_teaches_nothing_new(host, ours, theirs, is_pair)
+            assert_teaches_nothing_new(host, ours, theirs)
     assert fitted > ROWS * 0.6  # skipping them all would pass too
 
 

@@ -45,6 +45,15 @@ def test_every_row_once_in_full_packs_with_long_and_bad_rows_accounted_for(train
     assert summary["tokens"] > (2 * len(run.batches()) - 3) * 512 * 0.97
 
 
+def test_a_cut_answer_is_packed_with_nothing_added(train, tmp_path):
+    rows, answer = varied(tmp_path, 6), "a-2: " + "and so on " * 300
+    rows[2] = dialogue("<image>Why?", answer, images=[photo(tmp_path / "long.jpg", (760, 760))])
+    run = train(write(tmp_path / "a.jsonl", rows), length=512, settings=PACKING, step_seconds=0 if SWIFT else None)
+    assert sorted(run.tags()) == tags("a", 6)
+    (learnt,) = (batch["answers"][0] for batch in run.batches() if "a-2" in batch["tags"])
+    assert answer.startswith(learnt)
+
+
 @pytest.mark.parametrize("steps", [[2], pytest.param([1, 3, 4, 5], marks=pytest.mark.slow)])
 def test_two_ranks_resume_to_the_same_packs(train, attempt, tmp_path, steps):
     data, shared = write(tmp_path / "a.jsonl", varied(tmp_path, 30)), {"length": 512, "ranks": 2}

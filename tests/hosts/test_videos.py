@@ -60,11 +60,17 @@ def fitted_and_whole(host, record, limit):
 
 
 @pytest.mark.parametrize(
-    ("size", "quarter_turns"),
-    [((320, 180), 1), ((320, 180), 2), ((320, 180), 3), ((224, 224), 0), ((96, 144), 0), ((640, 48), 0)],
+    ("name", "size", "quarter_turns"),
+    [
+        ("phone.mp4", (320, 180), 1),
+        ("upside down.mp4", (96, 144), 2),
+        ("phone.mkv", (320, 180), 3),
+        ("square.mp4", (224, 224), 0),
+        ("strip.mp4", (640, 48), 0),
+    ],
 )
-def test_any_size_is_fitted_the_same_way_up(models, tmp_path, size, quarter_turns):
-    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 30, size, quarter_turns, rate=2)])
+def test_any_size_is_fitted_the_same_way_up(models, tmp_path, name, size, quarter_turns):
+    record = chat("a-0", videos=[flag_video(tmp_path / name, 30, size, quarter_turns, rate=2)])
     _, *batches = fitted_and_whole(parts(models, "qwen2_5_vl"), record, 400)
     (ours,), (theirs,) = (seen(batch, "qwen2_5_vl") for batch in batches)
     assert_same_view(ours, theirs)

@@ -68,13 +68,15 @@ class Shortener:
     def _turns_by_worth(self, row: Row) -> list[range]:
         """Those that are learnt, then those that lead up to them, latest first. The rest bear on no label."""
         turns, flags = row.turns(), self._learnt(row)
-        if row.rejected or not self.sees_labels:
-            return turns[::-1] if row.rejected or self.drop_oldest else turns
-        learnt = [turn for turn in turns if any(flags[number] for number in turn)] or turns[-1:]
-        context = [turn for turn in reversed(turns) if turn.start < learnt[-1].start and turn not in learnt]
+        is_learnt = {turn: any(flags[number] for number in turn) for turn in turns}
+        if row.rejected or not self.sees_labels or not any(is_learnt.values()):
+            is_learnt[turns[-1]] = True  # it holds the question of a pair or of a prediction
+        learnt = [turn for turn in turns if is_learnt[turn]]
+        context = [turn for turn in reversed(turns) if not is_learnt[turn] and turn.start < learnt[-1].start]
         # With its prompts learnt, a conversation is one long answer, and can lose only its end.
         learns_prompts = any(flag and not is_answer(message) for flag, message in zip(flags, row.messages, strict=True))
-        return [*(reversed(learnt) if self.drop_oldest and not learns_prompts else learnt), *context]
+        drops_oldest = row.rejected or (self.drop_oldest and not learns_prompts)
+        return [*(reversed(learnt) if drops_oldest else learnt), *context]
 
     def _trim_prompts(self, row: Row, learnt: Sequence[bool]) -> Shortened:
         """One cap for all unlearnt messages, so that a short question stays whole beside a long document.

@@ -57,9 +57,8 @@ def write_thinned_clip(out: BinaryIO, shape: Shape, source: str | bytes) -> None
 
     def frames() -> Iterator[av.VideoFrame]:
         with decoding(source), open_clip(source) as container:
-            is_mp4 = "mp4" in container.format.name  # decord sees a matrix nowhere else
             for frame in _sample(source, container, shape):
-                rotations.append(frame.rotation if is_mp4 else 0)
+                rotations.append(_rotation(container, frame))
                 yield frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC")
 
     _write_raw(out, shape, frames())
@@ -101,6 +100,14 @@ def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[Any], Iter
             packet.pts, packet.dts, packet.duration = number, number, 1
             container.mux(packet)
     out.flush()
+
+
+def _rotation(container: Any, frame: Any) -> int:
+    """Anticlockwise, as decord finds it: from the display matrix of an MP4, and from a tag in any other file."""
+    if "mp4" in container.format.name:
+        return int(frame.rotation)
+    tags = {name.lower(): value for name, value in container.streams.video[0].metadata.items()}
+    return -int(tags["rotate"]) if tags.get("rotate") in ("90", "180", "270") else 0
 
 
 def _set_rotation(out: BinaryIO, degrees: float) -> None:

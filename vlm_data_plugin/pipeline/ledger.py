@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from vlm_data_plugin.sources.base import Location
 
 FORMAT = 1
+STRETCHED = "media stretched"
 
 Line = dict[str, Any]
 

@@ -18,7 +18,7 @@ from vlm_data_plugin.media.awkward import made_ordinary, upright
 from vlm_data_plugin.media.finding import fetched, remotes_in
 from vlm_data_plugin.media.render import probe
 from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, encode_flat
-from vlm_data_plugin.pipeline.ledger import format_tokens
+from vlm_data_plugin.pipeline.ledger import STRETCHED, format_tokens
 from vlm_data_plugin.pipeline.sizing import Size, Sizer
 from vlm_data_plugin.pipeline.truncation import truncated
 
@@ -139,7 +139,7 @@ class SampleMaker:
 
 
 def _stretching(row: Row) -> list[str]:
-    return ["media stretched"] if any(media.target for media in row.media) else []
+    return [STRETCHED] if any(media.target for media in row.media) else []
 
 
 def _require_labels(has_labels: bool) -> None:

@@ -1,14 +1,12 @@
 """Keeps the ledger and the summary of a run, and stops it on every rank when too many rows are bad."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.errors import TOO_LONG, StreamError
-from vlm_data_plugin.hosts.hf.advice import Advice
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.hf.advice import Advice, Counts
 from vlm_data_plugin.hosts.hf.ranks import Ranks
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.pipeline.dataset import LazyDataset
@@ -76,28 +74,29 @@ class Accounts:
     def review(self, split: str, dataset: LazyDataset) -> None:
         own = self._tallies.get(split, Tally())
         self._limits[split] = dataset.encoder.limit
-        rows, bad, fitted, skipped, images, blurred = self._ranks.add_up(
-            [own.rows, own.bad, own.fitted.total(), own.skipped.total(), own.images, own.blurred]
+        bad, fitted, skipped, *more = self._ranks.add_up(
+            [own.bad, own.fitted.total(), own.skipped.total(), *Counts.of(own)]
         )
+        counts = Counts(*more)
         if split == "train":
             self.fitted, self.skipped = fitted, skipped
-        if is_too_many(bad, rows, dataset.config.max_bad_fraction):
+        if is_too_many(bad, counts.rows, dataset.config.max_bad_fraction):
             total = self.total(split)
             self.summarise()
             self._stopped_together = True
             raise StreamError(
-                f"{total.example}\n{bad:,} of the first {rows:,} rows were unusable, over max_bad_fraction="
+                f"{total.example}\n{bad:,} of the first {counts.rows:,} rows were unusable, over max_bad_fraction="
                 f"{dataset.config.max_bad_fraction:g}. Reasons: {commonest(total.bad_reasons)}. "
                 f"See {self._ledger.path}, then repair the rows or raise max_bad_fraction."
             )
-        counts = Tally(rows, fitted=Counter(fitted=fitted), skipped=Counter({TOO_LONG: skipped - bad}))
-        if self._advice.is_due(replace(counts, images=images, blurred=blurred)):
+        if self._advice.due(counts):
             self._advice.give(self.total(split), dataset.encoder.limit)
 
     def summarise(self) -> None:
         totals = {split: self.total(split) for split in self._tallies}
         for split, total in totals.items():
-            self._advice.give(total, self._limits.get(split, 0), is_final=True)
+            if split in self._limits:
+                self._advice.give(total, self._limits[split], is_final=True)
         self._write_summary(totals)
 
     def summarise_alone(self) -> None:

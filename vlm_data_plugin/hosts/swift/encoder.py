@@ -104,7 +104,8 @@ class TemplateEncoder(Encoder):
         video = Media("video", ScratchPath(), PLACEHOLDERS["video"])
         write_blank_clip(video.source.file, Shape(64, 64, frames=16, seconds=15))
         messages = {"role": "user", "content": video.placeholder}, {"role": "assistant", "content": "Yes."}
-        whole, part = (Row(messages, (video,), media_settings=settings) for settings in ({}, {"video_end": 2}))
+        sampling = {"fps": 1, "max_frames": 16}  # whatever the environment says
+        whole, part = (Row(messages, (video,), media_settings=sampling | bounds) for bounds in ({}, {"video_end": 2}))
         return len(self.encode(part).tokens) < len(self.encode(whole).tokens)
 
     def _open(self, media: Media) -> Any:

@@ -56,9 +56,9 @@ def _replace_tag(stock: Callable[..., Any], template: Any, media_type: str, inde
         settings["nframes"] = min(settings["nframes"], frames - frames % 2)
     with assigned(inputs, "chat_template_kwargs", settings):
         tokens = stock(template, media_type, index, inputs)
-    if start and (described := inputs.mm_processor_kwargs.get("video_metadata")):
-        # Timestamps count from the start of the file, and not of the segment.
-        metadata = described[-1]
+    metadata = inputs.mm_processor_kwargs.get("video_metadata", [None])[-1]
+    # All readers but torchvision's count timestamps from the start of the file, and not of the segment.
+    if start and metadata and metadata.get("video_backend") != "torchvision":
         times = (start + int(number) / metadata["fps"] for number in metadata["frames_indices"])
         metadata.update(frames_indices=[round(time * _TICKS_PER_SECOND) for time in times], fps=_TICKS_PER_SECOND)
     return tokens
