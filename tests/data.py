@@ -42,14 +42,16 @@ def flag(size, time=0.5):
     return Image.fromarray(pixels)
 
 
-def flag_video(path, seconds, size, quarter_turns=0, rate=5):
+def flag_video(path, seconds, size, quarter_turns=0, rate=5, start=0, muxing=None):
     """With `quarter_turns`, its display matrix is set as a phone sets it. In Matroska, a tag is."""
-    with av.open(str(path), "w") as container:
+    with av.open(str(path), "w", options=muxing or {}) as container:
         stream = container.add_stream("libx264", rate, {"preset": "ultrafast"})
         stream.width, stream.height = size
         stream.metadata["rotate"] = str(90 * quarter_turns)
         for number in range(seconds * rate):
-            container.mux(stream.encode(av.VideoFrame.from_image(flag(size, number / (seconds * rate)))))
+            frame = av.VideoFrame.from_image(flag(size, number / (seconds * rate)))
+            frame.pts = start * rate + number
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
     if quarter_turns and path.suffix == ".mp4":
         data, turn = bytearray(path.read_bytes()), 1j**quarter_turns * 2**16

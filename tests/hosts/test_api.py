@@ -98,6 +98,25 @@ def test_answers_are_cut_only_where_their_labels_can_be_seen(encoder_for, tmp_pa
     assert answers(OwnEncoder(encoder, shows_labels=True)) == [first, cut, last]
 
 
+@pytest.mark.parametrize(
+    ("change", "lengths"),
+    [
+        (lambda row: row | {"seq_len": row["labels"].shape[1]}, [200]),
+        (lambda row: row | {"seq_len": 0, "shift_labels": row["labels"][:, 1:]}, []),
+        (lambda row: tuple(row.values()), []),
+    ],
+)
+def test_features_are_cut_all_together_or_the_row_is_skipped(encoder_for, tmp_path, change, lengths):
+    class Changed(OwnEncoder):
+        def encode(self, row):
+            encoded = super().encode(row)
+            return encoded._replace(load=lambda: change(encoded.load()))
+
+    data = write(tmp_path / "a.jsonl", [dialogue("Why?", "the value " * 300)])
+    dataset = open_dataset(data, Changed(encoder_for("qwen3_vl"), shows_labels=True))
+    assert list(scan(dataset, lambda row: row["seq_len"], workers=1)) == lengths
+
+
 def test_a_file_has_its_own_rules_however_its_path_is_spelt(encoder_for, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     encoder = encoder_for("qwen3_vl", 200)
@@ -107,6 +126,8 @@ def test_a_file_has_its_own_rules_however_its_path_is_spelt(encoder_for, tmp_pat
     assert len(open_dataset(data[0], encoder, config=config)) == 1  # as a script opens its validation set
     with pytest.raises(StreamError, match=r"per_dataset names c\.jsonl"):
         open_dataset(data, encoder, config=Config(per_dataset={"c.jsonl": {"overflow": "fit"}}))
+    with pytest.raises(StreamError, match=r"b\.jsonl, which is no dataset"):
+        open_dataset(tmp_path, encoder, config=Config(per_dataset={data[1]: {"overflow": "fit"}}))
 
 
 def test_sound(encoder_for, tmp_path):

@@ -1,5 +1,6 @@
 """The guarantees of fitting, on real templates and processors."""
 
+import json
 import re
 
 import pytest
@@ -10,7 +11,7 @@ from transformers import AutoModelForImageTextToText
 
 from tests.data import chat, clip, dialogue, photo
 from tests.encoders import load, parts
-from tools.jobs import model_folder
+from tools.jobs import HOST, model_folder
 from tools.probe.trainer_probe import digest
 from vlm_data_plugin.errors import OverlongRow
 from vlm_data_plugin.pipeline.ledger import Estimate
@@ -48,7 +49,7 @@ def test_whatever_comes_out_is_sound(models, tmp_path, family):
             # Only when the images that the last turn left is about cannot go below a size that is too large.
             shown = [shapes for shapes, _, _ in conversation[: None if drop_oldest else 1] if shapes]
             floor = {"llava": 576, "internvl": 259}.get(family, 100)
-            assert len(shown[-1]) * floor > limit - shortest - 20
+            assert len(shown[-1] if shown else ()) * floor > limit - shortest - 20
             return
         assert sample.tokens <= limit
         assert (batch["labels"] >= 0).any()
@@ -171,3 +172,14 @@ def test_megabytes_of_text_are_never_tokenized_whole(models, monkeypatch, long):
     assert (long == "answer") == ("<|im_end|>" not in host.tokenizer.decode(batch["labels"][batch["labels"] >= 0]))
     assert isinstance(sample.tokens_before, Estimate)
     assert sample.tokens_before == pytest.approx(1_600_000 if long == "conversation" else 1_250_000, rel=0.1)
+
+
+def test_a_huge_call_is_cut_like_any_answer(models, monkeypatch):
+    host, record = parts(models, "qwen2_5_vl"), dialogue("Write it.")
+    call = json.dumps({"name": "write", "arguments": {"text": 'a "line" of code\n' * 300_000}})
+    record["messages"].append({"role": "tool_call" if HOST == "swift" else "function_call", "content": call})
+    sizes, encode = [], host.encoder.encode
+    monkeypatch.setattr(host.encoder, "encode", lambda row: sizes.append(row.characters()) or encode(row))
+    _, batch = load(host, record, 1024)
+    assert max(sizes) < 300_000
+    assert f"<tool_call>\n{call}".startswith(host.tokenizer.decode(batch["labels"][batch["labels"] >= 0]))

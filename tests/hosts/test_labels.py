@@ -157,9 +157,17 @@ def test_an_excluded_answer_is_not_learnt_for_having_the_words_of_a_learnt_one(m
     assert "red?" not in text
 
 
+def test_unlearnt_turns_are_trimmed_where_that_keeps_their_images(models, tmp_path):
+    host, images = last_only(models), [photo(tmp_path / "a.jpg", (224, 224))] * 2
+    turns = "<image>Describe.", "So " * 400, "Thanks " * 50, "Fine.", "<image>Which is brighter?", "The first."
+    sample, batch = load(host, dialogue(*turns, images=images), 300)
+    assert (sample.changes, len(batch["image_grid_thw"])) == (["turns dropped", "text trimmed"], 2)
+    assert host.tokenizer.decode(batch["labels"][batch["labels"] >= 0]).strip() == "The first.<|im_end|>"
+
+
 def test_an_image_outlives_its_turn_when_the_next_question_is_about_it(models, tmp_path):
-    host, images = last_only(models), [photo(tmp_path / "a.jpg", (280, 280))]
-    sample, batch = load(host, dialogue("<image>What?", "So " * 400, "What colour?", "Red.", images=images), 256)
+    host, images = parts(models, "qwen2_5_vl"), [photo(tmp_path / "a.jpg", (280, 280))]
+    sample, batch = load(host, dialogue("<image>What?", "So " * 400, "What colour?", "Red.", images=images), 256, True)
     assert sample.changes == ["turns dropped"]
     assert "<|image_pad|><|vision_end|>What colour?" in host.tokenizer.decode(batch["input_ids"][0])
     assert batch["image_grid_thw"].tolist() == [[1, 20, 20]]

@@ -9,6 +9,7 @@ import torch
 from tests.data import chat, flag_frames, flag_video, photo, tags, write
 from tests.encoders import load, parts
 from tools.jobs import HOST, IS_SWIFT_3
+from vlm_data_plugin.errors import BadRow
 
 NO_LIMIT = 10**6
 PATCH = {"qwen2_5_vl": 14, "qwen3_vl": 16}
@@ -74,6 +75,32 @@ def test_any_size_is_fitted_the_same_way_up(models, tmp_path, name, size, quarte
     _, *batches = fitted_and_whole(parts(models, "qwen2_5_vl"), record, 400)
     (ours,), (theirs,) = (seen(batch, "qwen2_5_vl") for batch in batches)
     assert_same_view(ours, theirs)
+
+
+@pytest.mark.parametrize("size", [(640, 96), (32, 900)])
+def test_a_strip_is_fitted_though_its_smallest_sizes_are_refused(models, tmp_path, size):
+    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 20, size, rate=2)])
+    _, *batches = fitted_and_whole(parts(models, "qwen3_vl"), record, 700)
+    (ours,), (theirs,) = (seen(batch, "qwen3_vl") for batch in batches)
+    assert_same_view(ours, theirs)
+
+
+@pytest.mark.parametrize("header", [{"start": 10}, {"muxing": {"live": "1"}}], ids=["starts late", "has no length"])
+def test_a_header_that_does_not_tell_the_length_never_shortens_the_span(models, tmp_path, header):
+    record = chat("a-0", videos=[flag_video(tmp_path / "a.mkv", 20, (224, 224), rate=2, **header)])
+    try:
+        (ours,) = seen(load(parts(models, "qwen2_5_vl"), record, 600)[1], "qwen2_5_vl")
+    except BadRow:
+        assert (HOST, header.keys()) == ("swift", {"muxing"})  # which its reader cannot open
+    else:
+        assert [ours.times[0], ours.times[-1]] == pytest.approx([0, 0.975], abs=0.03)
+
+
+def test_a_video_with_coordinates_gets_fewer_frames_of_the_same_size(models, tmp_path):
+    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 20, (560, 336), rate=2)])
+    record["messages"][1]["content"] = "From [12.5, 15.0] seconds, at (400, 300)."
+    _, batch, whole = fitted_and_whole(parts(models, "qwen2_5_vl"), record, 700)
+    assert batch["video_grid_thw"][0, 1:].equal(whole["video_grid_thw"][0, 1:])
 
 
 def test_frames_are_not_made_smaller_than_the_host_would_enlarge_them_to(models, tmp_path):

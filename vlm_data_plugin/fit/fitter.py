@@ -44,8 +44,12 @@ class Fitter:
         self._drop_oldest = drop_oldest
         self._coordinates = find_pixel_coordinates(row) if row.media and config.coordinates == "auto" else None
         is_pinned = bool(self._coordinates) or config.coordinates == "pixels"
-        floor = None if is_pinned else Floor(config.min_image_tokens, config.min_image_scale)
-        self._claims = {_key(media): Claim(media, row, ruler, floor) for media in row.media}
+        floor = Floor(config.min_image_tokens, 1 if is_pinned else config.min_image_scale)
+        # Fewer frames of the same size move no coordinate. The frames of a list may each have their own.
+        self._claims = {
+            _key(media): Claim(media, row, ruler, None if is_pinned and not media.is_video_file else floor)
+            for media in row.media
+        }
 
     def plan(self, limit: int) -> Plan:
         smallest = replace(self._row, media=tuple(claim.floor for claim in self._claims.values()))
@@ -113,7 +117,7 @@ class Fitter:
             self._refuse(f"a version within {limit:,} would be given other labels than the whole row")
         end = min(end, limit) if plan.cuts_answer else end
         if not (learnt := [place for place in side.learnt_places() if place < end]):
-            self._refuse(f"no answer starts within {limit:,}")
+            self._refuse(f"no answer starts within {limit:,} once its prompt and any media have their least room")
         if end == len(side.tokens):
             return end
         features = {claim.cost(claim.floor).feature_token for claim in self._claims_of(plan.row)}

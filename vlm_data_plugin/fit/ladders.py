@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.fit.ruler import Cost
 from vlm_data_plugin.fit.search import first_where, last_where
 from vlm_data_plugin.media.item import Media, Shape
@@ -53,7 +54,11 @@ class ScaleLadder:
     def __init__(self, original: Shape, measure: Measure, floor: Floor) -> None:
         self._original = original
         self._measure = measure
-        rungs = [*(_scaled(original, side) for side in _LONG_SIDES if side < max(original[:2])), original]
+        sides = [side for side in _LONG_SIDES if side < max(original[:2]) and floor.scale < 1]
+        smaller = [_scaled(original, side) for side in sides]
+        rungs = [*(rung for rung in smaller if min(rung.width, rung.height) > 1), original]
+        if not self._is_accepted(rungs[0]):  # some processors refuse a side that is shorter than a patch
+            rungs = rungs[first_where(0, len(rungs) - 1, lambda i: self._is_accepted(rungs[i])) :]
         lowest = self._lowest_useful(rungs, floor.features)
         if floor.scale:
             lowest = first_where(lowest, len(rungs) - 1, lambda i: self.scale(rungs[i]) >= floor.scale)
@@ -68,6 +73,13 @@ class ScaleLadder:
         """Going by the tokens, since those show whatever limits the host has on pixels."""
         now = self._measure(rung._replace(frames=self._original.frames))
         return min(math.sqrt(now.features / max(self._measure(self._original).features, 1)), 1)
+
+    def _is_accepted(self, rung: Shape) -> bool:
+        try:
+            self._measure(rung)
+        except BadRow:
+            return False
+        return True
 
     def _lowest_useful(self, rungs: list[Shape], least_features: int) -> int:
         def features(number: int) -> int:

@@ -48,6 +48,10 @@ class Row:
         later = [i for i in range(first + 1, len(roles)) if roles[i] == "user" and roles[i - 1] != "user"]
         return [range(start, stop) for start, stop in itertools.pairwise([first, *later, len(roles)])]
 
+    def has_media_in(self, turn: range) -> bool:
+        placeholders = {item.placeholder for item in self.media}
+        return any(placeholder in text_of(self.messages[i]) for i in turn for placeholder in placeholders)
+
     def keeping(self, turns: Sequence[range]) -> "Row":
         """The system message and these turns, with the media and marks that they refer to.
 

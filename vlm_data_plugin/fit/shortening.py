@@ -34,14 +34,17 @@ class Shortener:
     def shorten(self, row: Row) -> Shortened:
         row = outer_turns(row, int(_OUTER_SHARE * excerpt_size(self.limit)))
         if len(row.turns()) > 1:
-            row = self._keep_most(row, self._turns_by_worth(row))
+            learnt_turns, context = self._turns_by_worth(row)
+            if with_all_media := self._keep_context_media(row, learnt_turns, context):
+                return with_all_media
+            row = self._keep_most(row, [*learnt_turns, *context])
             if self._fits(row):
                 return Shortened(row)
         learnt = self._learnt(row)
-        shortened = self._trim_prompts(row, learnt)
+        shortened = self._trim(row, learnt, self.sees_labels)
         if shortened.is_over and self.sees_labels and not row.rejected and len(rounds := _rounds(row, learnt)) > 1:
             row = self._keep_most(row, rounds)
-            return self._trim_prompts(row, learnt)
+            return self._trim(row, learnt, self.sees_labels)
         return shortened
 
     def _fits(self, row: Row) -> bool:
@@ -65,7 +68,19 @@ class Shortener:
         last_turn = row.turns()[-1]
         return [answer and number in last_turn for number, answer in enumerate(answers)]
 
-    def _turns_by_worth(self, row: Row) -> list[range]:
+    def _keep_context_media(self, row: Row, learnt: list[range], context: list[range]) -> Shortened | None:
+        """An answer may be about any image before it, so unlearnt turns with media are trimmed if that is enough."""
+        with_media = [turn for turn in context if row.has_media_in(turn)]
+        if not with_media:
+            return None
+        turns = sorted([*learnt, *with_media], key=lambda turn: turn.start)
+        if self._fits(row.keeping(turns)):
+            return Shortened(self._keep_most(row, [*turns, *(turn for turn in context if turn not in with_media)]))
+        protected = [True] * row.turns()[0].start + [turn not in with_media for turn in turns for _ in turn]
+        shortened = self._trim(row.keeping(turns), protected, shares_with_answers=False)
+        return None if shortened.is_over else shortened
+
+    def _turns_by_worth(self, row: Row) -> tuple[list[range], list[range]]:
         """Those that are learnt, then those that lead up to them, latest first. The rest bear on no label."""
         turns, flags = row.turns(), self._learnt(row)
         is_learnt = {turn: any(flags[number] for number in turn) for turn in turns}
@@ -76,14 +91,14 @@ class Shortener:
         # With its prompts learnt, a conversation is one long answer, and can lose only its end.
         learns_prompts = any(flag and not is_answer(message) for flag, message in zip(flags, row.messages, strict=True))
         drops_oldest = row.rejected or (self.drop_oldest and not learns_prompts)
-        return [*(reversed(learnt) if drops_oldest else learnt), *context]
+        return learnt[::-1] if drops_oldest else learnt, context
 
-    def _trim_prompts(self, row: Row, learnt: Sequence[bool]) -> Shortened:
-        """One cap for all unlearnt messages, so that a short question stays whole beside a long document.
+    def _trim(self, row: Row, protected: Sequence[bool], shares_with_answers: bool) -> Shortened:
+        """One cap for all other messages, so that a short question stays whole beside a long document.
 
-        Where answers can be cut, prompts give up no more than half of the room that they share with them.
+        Where answers can be cut instead, prompts keep half of the room that they share with them.
         """
-        prompts = {number for number in range(len(row.messages)) if not learnt[number]}
+        prompts = {number for number in range(len(row.messages)) if not protected[number]}
         sizes = [len(text) for number, text in enumerate(row.texts()) if number in prompts]
         budget, step = self.budget(row), self.limit // _STEPS_PER_LIMIT + 1
         most_steps = max(min(max(sizes, default=0), excerpt_size(self.limit)) - FEWEST_CHARACTERS, 0) // step + 1
@@ -98,7 +113,7 @@ class Shortener:
 
         def is_enough(steps: int) -> bool:
             length, unlearnt = lengths(steps)
-            return length <= budget or (self.sees_labels and unlearnt <= (lengths(0)[1] + budget) / 2)
+            return length <= budget or (shares_with_answers and unlearnt <= (lengths(0)[1] + budget) / 2)
 
         steps = most_steps if is_enough(most_steps) else last_where(0, most_steps - 1, is_enough)
         result = trimmed(steps)

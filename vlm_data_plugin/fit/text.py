@@ -1,6 +1,7 @@
 """Takes the middle out of long messages, and makes an excerpt of a row that is too large to tokenize."""
 
 import itertools
+import json
 import re
 from collections.abc import Container
 from dataclasses import replace
@@ -12,8 +13,8 @@ FEWEST_CHARACTERS = 64  # that are left of a message; with less, its question wo
 
 _GAP = " ... "
 _STRUCTURE = ("<think>", "</think>")
-_CUT_WORD_AT_END = re.compile(r"\s\S{0,24}\Z")
-_CUT_WORD_AT_START = re.compile(r"\A\S{0,24}\s")
+_CUT_WORD_AT_END = re.compile(r"(\s\S{0,24}|<[^<>\s]{0,24})\Z")  # or half of a special token
+_CUT_WORD_AT_START = re.compile(r"\A(\S{0,24}\s|[^<>\s]{0,24}>)")
 
 
 def trim(row: Row, characters: int, numbers: Container[int]) -> Row:
@@ -56,7 +57,21 @@ def excerpt(row: Row, characters: int) -> Row:
     row = outer_turns(row, characters // 2)
     sizes = list(map(len, row.all_texts()))
     each = last_where(FEWEST_CHARACTERS, max(sizes), lambda cap: sum(min(size, cap) for size in sizes) <= characters)
-    return trim(row, each, range(len(sizes)))
+    row = trim(row, each, range(len(sizes)))
+    messages, rejected = (tuple(_excerpt_of_call(m, each) for m in side) for side in (row.messages, row.rejected))
+    return replace(row, messages=messages, rejected=rejected)
+
+
+def _excerpt_of_call(message: Message, characters: int) -> Message:
+    """A call is huge for one long string, such as a file to write. If the gap falls within that, it is still JSON."""
+    if message["role"] not in CALL_ROLES or len(text_of(message)) <= characters:
+        return message
+    shorter = _without_middle([text_of(message)], characters)
+    try:
+        json.loads(shorter)
+    except ValueError:
+        return message
+    return {**message, "content": shorter}
 
 
 def outer_turns(row: Row, characters: int) -> Row:

@@ -1,7 +1,8 @@
 """Matches the names in the option `per_dataset` to the datasets of a run."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from vlm_data_plugin.config import Config, suggest
@@ -15,21 +16,28 @@ def options_by_dataset(
     """`spellings` has each dataset as the user listed it, with the names that it goes by, the most specific first.
 
     A name that matches none is an error. A script may open more datasets later, so unless `lists_all`, it is enough
-    for such a name to be a file, a folder or a URL.
+    for such a name to be another file, folder or URL.
     """
     found: dict[str, dict[str, Any]] = {dataset: {} for dataset in spellings}
     unused = dict.fromkeys(config.per_dataset)
     for dataset, names in spellings.items():
         for name in reversed(names):
             for key, options in config.per_dataset.items():
-                if _canonical(key) == _canonical(name):
+                if _canonical(str(key)) == _canonical(name):
                     found[dataset].update(options)
                     unused.pop(key, None)
-    for key in unused:
-        if spellings and (lists_all or not (is_url(key) or os.path.exists(_canonical(key)))):
+    for key in map(str, unused):
+        if spellings and (lists_all or not _is_another_dataset(key, spellings)):
             hint = suggest(redact(key), map(redact, spellings))
             raise StreamError(f"per_dataset names {redact(key)}, which is no dataset of this run. {hint}")
     return found
+
+
+def _is_another_dataset(name: str, datasets: Iterable[str]) -> bool:
+    """A file within a folder that is read as one dataset is none, and nor is a folder above one."""
+    path, others = PurePath(_canonical(name)), [PurePath(_canonical(dataset)) for dataset in datasets]
+    is_nested = any(path.is_relative_to(other) or other.is_relative_to(path) for other in others)
+    return not is_nested and (is_url(name) or os.path.exists(path))
 
 
 def _canonical(name: str) -> str:

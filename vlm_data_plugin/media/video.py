@@ -38,6 +38,10 @@ def probe_clip(source: str | bytes) -> Shape:
         else:
             seconds = _tagged_seconds(stream) or (container.duration or 0) / av.time_base
         frames = stream.frames or max(1, round(seconds * rate))
+        # A live recording states no length, and Matroska's may or may not count from a late first frame.
+        starts_late = not stream.duration and (stream.start_time or 0) * stream.time_base > _MISSING_TAIL_SECONDS / 2
+        if (not seconds or starts_late) and (times := FrameReader(source, container).times):
+            frames, seconds = len(times), times[-1] + 1 / rate
         return Shape(stream.codec_context.width, stream.codec_context.height, frames, max(seconds - 1 / rate, 0))
 
 

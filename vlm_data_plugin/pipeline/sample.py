@@ -37,6 +37,7 @@ class Sample:
     paired_tokens: int = 0
     text_tokens: int = 0  # before fitting; counted only by `measure`
     is_answer_cut: bool = False
+    media_dropped: int = 0
 
 
 class _Version(NamedTuple):
@@ -44,11 +45,20 @@ class _Version(NamedTuple):
     encoded: Encoded
     changes: list[str]
     is_answer_cut: bool = False
+    media_dropped: int = 0
 
     def sample(self, features: Features, tokens_before: int, text_tokens: int = 0) -> Sample:
-        row, encoded, changes, is_cut = self
-        tokens = len(encoded.tokens)
-        return Sample(row, features, tokens, tokens_before, changes, encoded.paired_tokens, text_tokens, is_cut)
+        return Sample(
+            self.row,
+            features,
+            len(self.encoded.tokens),
+            tokens_before,
+            self.changes,
+            self.encoded.paired_tokens,
+            text_tokens,
+            self.is_answer_cut,
+            self.media_dropped,
+        )
 
 
 class SampleMaker:
@@ -119,12 +129,12 @@ class SampleMaker:
         if self._config.overflow != "fit":
             raise OverlongRow(TOO_LONG, f"it has {tokens}, over the limit of {limit:,}.", None, length)
         try:
-            return self._search(Fitter(row, self._ruler, self._config, self._encoder.drop_oldest), limit, seed)
+            return self._search(row, limit, seed)
         except OverlongRow as error:
             raise OverlongRow(error.reason, f"it has {tokens}, and {error.detail}", None, length) from None
 
-    def _search(self, fitter: Fitter, limit: int, seed: int) -> _Version:
-        budget = limit
+    def _search(self, row: Row, limit: int, seed: int) -> _Version:
+        fitter, budget = Fitter(row, self._ruler, self._config, self._encoder.drop_oldest), limit
         for _ in range(_FITTING_ROUNDS):
             plan = fitter.plan(budget)
             _seed_globals(seed)  # measuring draws numbers too, and how many depends on what is cached
@@ -132,9 +142,11 @@ class SampleMaker:
             ends = fitter.confirm(plan, encoded.tokenized(), limit)
             if max(ends) <= limit:
                 is_cut = len(encoded.tokens) > limit and plan.cuts_answer
-                return _Version(plan.row, truncated(encoded, ends), plan.changes, is_cut)
+                dropped = len(row.media) - len(plan.row.media)
+                return _Version(plan.row, truncated(encoded, ends), plan.changes, is_cut, dropped)
             # Media can cost more together than apart, as when a processor pads images to a common size.
-            budget -= max(ends) - limit
+            if (budget := budget - (max(ends) - limit)) <= 0:
+                break
         raise OverlongRow(CANNOT_BE_FITTED, f"no version within {limit:,} was found.")
 
 

@@ -133,6 +133,7 @@ def _facts_of(sample: Sample) -> dict[str, Any]:
         "tokens_after": sample.tokens,
         "sizes": sizes or None,
         "answer_cut": sample.is_answer_cut or None,
+        "media_dropped": sample.media_dropped or None,
     }
 
 

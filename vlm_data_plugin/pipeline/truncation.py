@@ -1,7 +1,7 @@
 """Cuts encoded features after so many tokens, which is the only way to end an answer with nothing added."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlm_data_plugin.errors import CANNOT_BE_FITTED, OverlongRow
@@ -18,7 +18,8 @@ def truncated(encoded: Encoded, ends: Sequence[int]) -> Encoded:
         return encoded
 
     def load() -> Features:
-        features = dict(encoded.load())
+        loaded = encoded.load()
+        features = dict(loaded) if isinstance(loaded, Mapping) else {}
         prefixes = [f"{name}_" for name in SIDES] if len(sides) == 2 else [""]
         for prefix, side, end in zip(prefixes, sides, ends, strict=True):
             if end < len(side.tokens):
@@ -33,15 +34,18 @@ def truncated(encoded: Encoded, ends: Sequence[int]) -> Encoded:
 
 def _cut_side(features: Features, prefix: str, length: int, end: int) -> None:
     names = [name for name in features if name.startswith(prefix) and not _OF_MEDIA.search(name)]
-    names = [name for name in names if length in _shape_of(features[name])]
-    unknown = [name for name in names if not _PER_TOKEN.search(name)]
-    if unknown or f"{prefix}input_ids" not in names:
+    shapes = {name: _shape_of(features[name]) for name in names}
+    per_token = [name for name in names if length in shapes[name] and _PER_TOKEN.search(name)]
+    # A length that is off by one, as of labels that are shifted already, would be left behind.
+    unknown = [name for name in names if name not in per_token and {length - 1, length, length + 1} & {*shapes[name]}]
+    if unknown or f"{prefix}input_ids" not in per_token:
         fault = f"how to cut {', '.join(unknown)} is not known" if unknown else "no input_ids were found to cut"
         raise OverlongRow(CANNOT_BE_FITTED, f"its answer is too long, and {fault}.", None, length)
     for name in names:
-        features[name] = _cut(features[name], length, end)
-    if f"{prefix}length" in features:
-        features[f"{prefix}length"] = end
+        if name in per_token:
+            features[name] = _cut(features[name], length, end)
+        elif "len" in name and isinstance(features[name], int) and features[name] == length:
+            features[name] = end
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:

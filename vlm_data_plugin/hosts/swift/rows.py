@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import json
 import os
 import re
 from collections import Counter
@@ -136,8 +137,9 @@ def _with_default_placeholders(row: Row) -> Row:
 
 
 def _flattened(message: Message, inline: Columns) -> Message:
-    if message["role"].startswith("tool"):  # its content is any JSON
-        return message
+    if message["role"].startswith("tool"):  # its content is any JSON, which the template writes out like this
+        content = message["content"]
+        return message if isinstance(content, str) else {**message, "content": json.dumps(content, ensure_ascii=False)}
     return {**message, "content": flatten_content(message["content"], PLACEHOLDERS, inline)}
 
 
