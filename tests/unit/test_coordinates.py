@@ -69,6 +69,7 @@ PROSE = [
     "He was born on March 3, 1879.",
     "Sales rose in 2019, 2020, 2021, 2022 and 2023.",
     "It costs 120, 150 or 200 euros, or $120, $150, $200, $250.",
+    "The stalls sold 12, 7, 30, 4 and 9 of them.",
     "See pages 12, 13.",
     'Price: <b>1,299</b> {"price": "1,299"}',
     "2 x 3 panes y 4 peras",

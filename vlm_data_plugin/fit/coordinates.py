@@ -32,6 +32,7 @@ def _compiled(*patterns: str) -> list[re.Pattern[str]]:
     return [re.compile(pattern, re.IGNORECASE) for pattern in patterns]
 
 
+# Shapes that prose does not have.
 _CERTAIN = _compiled(
     # (400, 300), [10, 20, 30, 40], {"left": 4, "top": 3}, ["cat", 4, 3], click(4, 3, button=
     rf"{_OPEN}{_SPACE}(?:{_LABEL}{_NEXT})?{_ITEM}(?:{_NEXT}{_ITEM}){{1,999}}"
@@ -44,6 +45,7 @@ _CERTAIN = _compiled(
     rf""":{_SPACE}{_NUMBER},{_SPACE}{_QUOTE}{_NAME}{_QUOTE}:{_SPACE}{_NUMBER}""",
     rf"[:=]{_SPACE}{_VALUE}(?:{_NEXT}(?:- )?{_KEY}{_VALUE}){{3}}",
 )
+# Shapes that dates and counts can have too, which `_is_prose` tells apart.
 _LIKELY = _compiled(
     # <point>400 300</point>, point="400,300"
     rf">{_SPACE}{_VALUE}(?:{_NEXT}{_VALUE}){{1,999}}{_SPACE}<",
@@ -57,7 +59,7 @@ _LIKELY = _compiled(
     r"\A\s*\d{3,4},\d{3,4}\s*\Z",
 )
 # A pair in a sentence, unless it is part of a longer list.
-_PAIR = re.compile(rf"{_ALONE}(?<!\d, ){_NUMBER}, {_NUMBER}(?![\d%]|[.,:/-]\d|,? (?:\w{{1,4}} )?\$?\d)", re.ASCII)
+_PAIR = re.compile(rf"{_ALONE}(?<!\d, ){_NUMBER}, {_NUMBER}(?![\d%]|[.,:/-]\d|,? \$?\d)", re.ASCII)
 # 1,200 and 120,000,000, which are one number each. (5,300) may be a point.
 _THOUSANDS = re.compile(r"(?=\d)(?<![\d,.])(?<!,-)(?:\d{1,2},\d{3}(?! ?[)\]\u3011])|\d{1,3},\d{3},\d{3})(?!,?-?\d)")
 _MAGNITUDE = re.compile(r"(?<![a-z\d.])(?:\d+(?:\.\d+)?|\.\d+)", re.IGNORECASE)
@@ -84,7 +86,7 @@ def _candidates(text: str) -> Iterator[str]:
         yield from (match[0] for match in shape.finditer(text))
     for shape in *_LIKELY, _PAIR:
         for match in shape.finditer(text):
-            if not _is_prose(match[0], following=text[match.end() : match.end() + 2]):
+            if not _is_prose(match[0], following=text[match.end() : match.end() + 12]):
                 yield match[0]
 
 
@@ -94,10 +96,11 @@ def _is_prose(numbers: str, following: str) -> bool:
     if not values or not (numbers[-1].isdigit() or numbers[-1] == "."):
         return False
     is_date = values[-1] in _YEARS and all(value in _YEARS or value <= 31 for value in values)  # May 5, 2020
-    goes_on = following.strip().isalpha()
+    goes_on = following[:2].strip().isalpha()
     opens_with_a_year = len(values) == 2 and values[0] in _YEARS and goes_on  # In 2019, 300 people
-    are_counts = ", " in numbers and max(values) <= _LARGEST_COUNT and values == sorted(values)  # pages 12, 13
-    return is_date or opens_with_a_year or are_counts
+    are_counts = max(values) <= _LARGEST_COUNT and values == sorted(values)  # pages 12, 13
+    has_a_last_item = bool(re.match(r",? \w{1,4} \$?\d", following))  # 120, 150 or 200
+    return is_date or opens_with_a_year or (", " in numbers and (are_counts or has_a_last_item))
 
 
 def _magnitudes(text: str) -> list[float]:

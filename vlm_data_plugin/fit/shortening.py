@@ -50,13 +50,13 @@ class Shortener:
     def _fits(self, row: Row) -> bool:
         return len(self.ruler.measure(row, self.limit).tokens) <= self.budget(row)
 
-    def _keep_most(self, row: Row, by_worth: Sequence[range]) -> Row:
-        """The first is kept even if it does not fit."""
+    def _keep_most(self, row: Row, by_worth: Sequence[range], least: int = 1) -> Row:
+        """The first `least` are kept even if they do not fit."""
 
         def keep(count: int) -> Row:
             return row.keeping(sorted(by_worth[:count], key=lambda turn: turn.start))
 
-        return keep(last_where(1, len(by_worth), lambda count: self._fits(keep(count))))
+        return keep(last_where(least, len(by_worth), lambda count: self._fits(keep(count))))
 
     def _learnt(self, row: Row) -> list[bool]:
         """For each message. A guess can only lead to a skipped row, since the result is checked."""
@@ -75,7 +75,8 @@ class Shortener:
             return None
         turns = sorted([*learnt, *with_media], key=lambda turn: turn.start)
         if self._fits(row.keeping(turns)):
-            return Shortened(self._keep_most(row, [*turns, *(turn for turn in context if turn not in with_media)]))
+            others = [turn for turn in context if turn not in with_media]
+            return Shortened(self._keep_most(row, [*turns, *others], least=len(turns)))
         protected = [True] * row.turns()[0].start + [turn not in with_media for turn in turns for _ in turn]
         shortened = self._trim(row.keeping(turns), protected, shares_with_answers=False)
         return None if shortened.is_over else shortened
