@@ -47,15 +47,15 @@ def video() -> None:
 
 
 def huge() -> None:
-    """One row with 5 MB of text, against encoding it once as stock does."""
+    """One row with 5 MB of text, against encoding it once as stock does. Best of three."""
     host, prose = parts(cached_models(), "qwen2_5_vl"), " ".join(WORDS)
     text = (prose * (5_000_000 // len(prose) + 1))[:5_000_000]
     turns = [text[start : start + 250] for start in range(0, len(text), 250)]
     load(host, dialogue("Warm " * 3000, "up."), 2048)
-    stock = _cost(partial(load, host, dialogue(text, "Yes."), 2**30))
+    stock = min(_cost(partial(load, host, dialogue(text, "Yes."), 2**30)) for _ in range(3))
     for name, texts in {"a prompt": [text, "Yes."], "an answer": ["Why?", text], "20,000 messages": turns}.items():
         for limit in 2048, 32768:
-            seconds, mib = _cost(partial(load, host, dialogue(*texts), limit))
+            seconds, mib = min(_cost(partial(load, host, dialogue(*texts), limit)) for _ in range(3))
             figure = f"{seconds:.1f} s and {mib:.0f} MiB, {seconds / stock[0]:.2f}x and {mib / stock[1]:.2f}x stock's"
             report(f"5 MB as {name}, at {limit}", figure, seconds < 5 and mib < 200)
 
