@@ -12,6 +12,8 @@ from vlm_data_plugin.sources.base import Location
 FORMAT = 1
 STRETCHED = "media stretched"
 
+_BLURRING_SCALE = 0.5  # an image that is left with less of each side is likely to have lost its detail
+
 Line = dict[str, Any]
 
 
@@ -46,6 +48,10 @@ class Outcome(NamedTuple):
     has_clips: bool = False  # video or sound
     substitute_note: Note | None = None  # if the row that took its place was itself fitted
     image_scales: Sequence[float] = ()  # of each image and video that reaches the model; 1 is the host's own size
+
+    @property
+    def blurred(self) -> int:
+        return sum(scale < _BLURRING_SCALE for scale in self.image_scales)
 
     @property
     def notes(self) -> list[Note]:

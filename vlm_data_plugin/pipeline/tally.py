@@ -9,8 +9,6 @@ from typing import Any
 from vlm_data_plugin.errors import LENGTH_REASONS
 from vlm_data_plugin.pipeline.ledger import Outcome
 
-BLURRING_SCALE = 0.5  # an image that is left with less of each side is likely to have lost its detail
-
 _FEWEST_TO_STOP = 10
 
 
@@ -44,7 +42,7 @@ class Tally:
         self.tokens += outcome.tokens + outcome.paired_tokens
         self.longest = max(self.longest, outcome.tokens)
         self.images += len(outcome.image_scales)
-        self.blurred += sum(scale < BLURRING_SCALE for scale in outcome.image_scales)
+        self.blurred += outcome.blurred
         for note in outcome.notes:
             length = note.facts.get("tokens_before") or 0
             self.longest = max(self.longest, length)

@@ -17,7 +17,6 @@ from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.ledger import Note, Outcome
 from vlm_data_plugin.pipeline.sample import Sample
 from vlm_data_plugin.pipeline.survey import Surveyor
-from vlm_data_plugin.pipeline.tally import BLURRING_SCALE
 
 ROWS_LISTED = 10
 
@@ -49,7 +48,7 @@ class Census:
         self.checked += 1
         self.tokens += outcome.tokens
         self.images += len(outcome.image_scales)
-        self.blurred += sum(scale < BLURRING_SCALE for scale in outcome.image_scales)
+        self.blurred += outcome.blurred
         if length := note.facts.get("tokens_before") if note else outcome.tokens:
             self.lengths[length] += 1
             if outcome.tokens:
