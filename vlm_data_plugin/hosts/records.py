@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image
 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media.item import KINDS, Kind, Media
-from vlm_data_plugin.sources.base import Record
+from vlm_data_plugin.sources.base import ImageCell, Record
 
 Locate = Callable[[str], Any]  # finds what a string names
 Columns = dict[Kind, list[Any]]
@@ -59,12 +60,19 @@ def read_media(kind: Kind, column: Any, inline: Columns, placeholder: str, locat
     if _listed(column) and inline.get(kind):
         raise BadRow("malformed record", f"it has {kind}s both in its messages and in a column.")
     items = _listed(column) or inline.get(kind, [])
-    return [Media(kind, _source(kind, item, locate), placeholder, number) for number, item in enumerate(items)]
+    media = [Media(kind, _source(kind, item, locate), placeholder, number) for number, item in enumerate(items)]
+    cells = [_listed(item)[0] for item in items]  # of a list of frames, the first
+    return [
+        replace(item, follows_exif=True, mode=cell.mode) if isinstance(cell, ImageCell) else item
+        for item, cell in zip(media, cells, strict=True)
+    ]
 
 
 def _listed(column: Any) -> list[Any]:
-    items = map(_unwrapped, column if isinstance(column, list) else [column])
-    return [item for item in items if not _is_gap(item) and not (isinstance(item, str) and not item)]
+    def is_empty(item: Any) -> bool:
+        return _is_gap(item) or (isinstance(item, str) and not item)
+
+    return [item for item in (column if isinstance(column, list) else [column]) if not is_empty(_unwrapped(item))]
 
 
 def _unwrapped(item: Any) -> Any:
@@ -74,6 +82,7 @@ def _unwrapped(item: Any) -> Any:
 
 
 def _source(kind: Kind, item: Any, locate: Locate) -> Any:
+    item = _unwrapped(item)
     if isinstance(item, str | os.PathLike):
         return locate(os.fspath(item))
     if isinstance(item, _EMBEDDED[kind]):

@@ -2,17 +2,20 @@
 
 import errno
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from PIL import UnidentifiedImageError
 from PIL.Image import DecompressionBombError
 
 from vlm_data_plugin.errors import BadRow, MissingMedia, UnusableRow
-from vlm_data_plugin.media.item import describe
+from vlm_data_plugin.media.item import Media, describe
 from vlm_data_plugin.storage.retries import is_passing
 
 _EXHAUSTED = {errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC}
+_UNREAD_IMAGES = dict.fromkeys((b"heic", b"heix", b"hevc", b"mif1", b"msf1"), "a HEIC") | {b"avif": "an AVIF"}
 
 
 def is_never_the_rows_fault(error: BaseException) -> bool:
@@ -37,4 +40,29 @@ def decoding(source: Any) -> Iterator[None]:
         if "truncated" in str(error).lower() and isinstance(source, str | bytes):
             size = len(source) if isinstance(source, bytes) else os.path.getsize(source)
             raise BadRow("truncated media", f"{name} is cut off after {size:,} bytes.", name) from error
+        if isinstance(error, UnidentifiedImageError) and (kind := _UNREAD_IMAGES.get(brand_of(source))):
+            problem = f"is {kind} image, which this Pillow cannot read. Convert it to JPEG or PNG."
+            raise BadRow("undecodable media", f"{name} {problem}", name) from error
         raise BadRow("undecodable media", f"{name} cannot be decoded ({error}).", name) from error
+
+
+def brand_of(source: Any) -> bytes:
+    """What a file of the MP4 family, such as HEIC or M4A, calls itself. Empty for any other."""
+    if isinstance(source, str):
+        with open(source, "rb") as file:
+            source = file.read(12)
+    return source[8:12] if isinstance(source, bytes) and source[4:8] == b"ftyp" else b""
+
+
+@contextmanager
+def naming_unreadable_sound(media: Sequence[Media]) -> Iterator[None]:
+    """Sound libraries do not say which format they lack."""
+    try:
+        yield
+    except BadRow as error:
+        sound = next((item for item in media if item.kind == "audio" and brand_of(item.source)), None)
+        if not sound or shutil.which("ffmpeg"):
+            raise
+        name = describe(sound.source)
+        problem = "is M4A sound, which the trainer reads only through FFmpeg. Install that, or convert it to FLAC."
+        raise BadRow(error.reason, f"{name} {problem}", name) from error

@@ -21,6 +21,7 @@ from vlm_data_plugin.media.item import describe
 _PLAIN_CODECS = {"h264", "hevc", "vp9", "mjpeg", "png", "rawvideo"}
 _INTRA = 1
 _MISSING_FRAMES = 30
+_ROUNDING_FRAMES = 2
 _MOST_HELD_BYTES = 64 * 2**20
 
 
@@ -45,6 +46,22 @@ def frame_rate(stream: Any) -> Any:
     return stream.average_rate or stream.guessed_rate or 25
 
 
+def states_its_frames(stream: Any, starts_hidden: bool) -> bool:
+    """Whether the header's count can be taken for the frames that a decoder gives.
+
+    TS, WMV, MPG and Matroska have none. That of a fragmented MP4 covers one fragment, and that of a file cut by
+    stream copy takes in frames before the cut, which an edit list hides.
+    """
+    if starts_hidden or not (stream.frames and stream.duration and stream.average_rate):
+        return False
+    return bool(abs(stream.frames - stream.duration * stream.time_base * stream.average_rate) <= _ROUNDING_FRAMES)
+
+
+def starts_hidden(stream: Any) -> bool:
+    """It reads a packet of a freshly opened stream."""
+    return any(packet.is_discard for packet in itertools.islice(_packets(stream.container), 1))
+
+
 def cut_off(source: str | bytes) -> BadRow:
     name = describe(source)
     return BadRow("truncated media", f"{name} is cut off or damaged before the end that its header states.", name)
@@ -67,6 +84,7 @@ class FrameReader:
         self._stamps = [pts for pts, _, _, _ in packets]  # in the order of decoding
         self._keys = [place for place, (_, is_key, _, _) in enumerate(packets) if is_key]
         self._shown = [pts for pts, _, is_hidden, _ in packets if not is_hidden]
+        self._hidden = [is_hidden for _, _, is_hidden, _ in packets]
         is_timed = None not in self._stamps and len(set(self._stamps)) == len(packets)
         if is_timed:
             self._shown.sort()
@@ -77,6 +95,13 @@ class FrameReader:
         self._can_skip = (
             may_skip and is_timed and is_whole and codec in _PLAIN_CODECS and self._stamps[0] == self._shown[0]
         )
+
+    def agrees_with_header(self) -> bool:
+        """If not, only `times` tells its length. A file that merely lacks its tail agrees, and fails when read."""
+        stream = self._stream
+        if states_its_frames(stream, any(self._hidden[:1])):
+            return True
+        return bool(stream.duration and stream.frames >= len(self.times) and not any(self._hidden))
 
     def read_all(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
         """As `read`, but the last frame stands in for a short tail that is missing. Headers often overstate."""

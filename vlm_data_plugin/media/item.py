@@ -26,6 +26,8 @@ class Media:
     target: Shape | None = None  # None leaves it as it is
     blank: bool = False  # it is only being measured, so any pixels will do
     scale: float = 1  # the share of each side that `target` leaves, of the size that the host would have used
+    follows_exif: bool = False  # whatever the options say, since its dataset has it decoded so
+    mode: str | None = None  # that such a dataset converts it to
 
     @property
     def is_video_file(self) -> bool:

@@ -13,41 +13,55 @@ _FILTERS = {None: "bicubic", Image.Resampling.BICUBIC: "bicubic", Image.Resampli
 
 
 class Picture(Image.Image):
-    """An RGB image. Hosts copy images to be safe and never change them in place, so its copies are itself."""
+    """An RGB image. Until its pixels are asked for, its copies cost nothing, and all share one decoding.
+
+    Loading gives it pixels of its own, so a change to one copy never shows in another.
+    """
+
+    _shared: Image.Image | None = None
 
     def __init__(self, image: Image.Image, is_fast: bool, source: Any = None, jpeg: bytes | None = None) -> None:
-        """`image` need not be loaded. `jpeg` is its file, if it is one."""
+        """`image` need not be loaded, and must keep its size when it is. `jpeg` is its file, if it is one."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._size, self._mode, self.info = image.size, "RGB", image.info
-        self._image = image
+        self._size, self._mode, self.info = image.size, "RGB", dict(image.info)
+        self._shared = image
         self._is_fast = is_fast and "torch" in sys.modules
         self._source = source
         self._jpeg = jpeg
 
-    def __deepcopy__(self, memo: object) -> "Picture":
-        return self
+    def copy(self) -> Image.Image:
+        return Picture(self._shared, self._is_fast, self._source, self._jpeg) if self._shared else super().copy()
+
+    def __deepcopy__(self, memo: object) -> Image.Image:
+        return self.copy()
 
     def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
-        return self if mode == "RGB" and not args and not kwargs else super().convert(mode, *args, **kwargs)
+        is_copy = mode == self.mode and not args and not kwargs
+        return self.copy() if is_copy else super().convert(mode, *args, **kwargs)
 
     def load(self) -> Any:
-        with decoding(self._source):
-            self._image.load()
-        self.im = self._image.im
+        if self._shared:
+            self.im, self._shared, self._jpeg = self._decoded().copy().im, None, None
         return super().load()
 
     def resize(self, size: Any, resample: Any = None, *args: Any, **kwargs: Any) -> Image.Image:
         width, height = size
-        if args or kwargs:
+        if args or kwargs or not self._shared:
             return super().resize(size, resample, *args, **kwargs)
         if (width, height) == self.size:
-            return self
+            return self.copy()
         if not self._is_fast or resample not in _FILTERS or min(width, height) < 1:
-            return super().resize(size, resample)
+            return self._decoded().resize(size, resample)
         return fast.resize(self._pixels_for((width, height)), (width, height), _FILTERS[resample])
+
+    def _decoded(self) -> Image.Image:
+        assert self._shared
+        with decoding(self._source):
+            self._shared.load()
+        return self._shared
 
     def _pixels_for(self, wanted: tuple[int, int]) -> fast.Pixels:
         if self._jpeg:
             with contextlib.suppress(ValueError):  # the usual route below says what is wrong
                 return fast.jpeg_pixels(self._jpeg, self.size, wanted)
-        return fast.pixels_of(self)
+        return fast.pixels_of(self._decoded())

@@ -20,7 +20,7 @@ from PIL import Image
 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media.faults import decoding
-from vlm_data_plugin.media.frames import FrameReader, cut_off, frame_rate, open_clip
+from vlm_data_plugin.media.frames import FrameReader, cut_off, frame_rate, open_clip, states_its_frames
 from vlm_data_plugin.media.item import Shape, describe
 
 _MISSING_TAIL_SECONDS = 1.0  # headers often overstate the length by a few frames
@@ -37,7 +37,7 @@ def probe_clip(source: str | bytes) -> Shape:
             seconds = float(stream.duration * stream.time_base)
         else:
             seconds = _tagged_seconds(stream) or (container.duration or 0) / av.time_base
-        frames = stream.frames or max(1, round(seconds * rate))
+        frames = stream.frames if states_its_frames(stream, starts_hidden=False) else max(1, round(seconds * rate))
         # A live recording states no length, and Matroska's may or may not count from a late first frame.
         starts_late = not stream.duration and (stream.start_time or 0) * stream.time_base > _MISSING_TAIL_SECONDS / 2
         if (not seconds or starts_late) and (times := FrameReader(source, container).times):

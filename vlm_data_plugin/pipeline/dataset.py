@@ -9,11 +9,12 @@ from itertools import islice
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import StreamError, UnusableRow
 from vlm_data_plugin.order.permutation import derive_key
+from vlm_data_plugin.order.randomness import keeping_random_state
 from vlm_data_plugin.order.schedule import RowId, Schedule
 from vlm_data_plugin.order.shares import Strategy
 from vlm_data_plugin.pipeline.encoder import Encoder, Features
 from vlm_data_plugin.pipeline.part import Part
-from vlm_data_plugin.pipeline.sample import Reserve, Sample, SampleMaker, keeping_random_state
+from vlm_data_plugin.pipeline.sample import Reserve, Sample, SampleMaker
 from vlm_data_plugin.sources.base import Location
 from vlm_data_plugin.storage.retries import with_retries
 
@@ -84,3 +85,8 @@ class LazyDataset:
 
     def _seed(self, epoch: int, position: int) -> int:
         return derive_key(self.schedule.seed, epoch, position)
+
+
+def lazy_datasets(given: object) -> list[LazyDataset]:
+    """Among what a trainer holds: a dataset, a dictionary of them, or None."""
+    return [each for each in (given.values() if isinstance(given, dict) else [given]) if isinstance(each, LazyDataset)]

@@ -58,6 +58,10 @@ class Encoder(ABC):
     frame_list_fps: float | None = None  # the rate at which the host takes a list of frames to have been sampled
     faster_kinds: tuple[Kind, ...] = ()  # the media that `shortcuts` and `decoding` make a difference to
     decoding: Decoding | None = None  # set by the trial; until then, the host's own
+    untried_kinds: frozenset[Kind] = frozenset()  # that the trial met none of
+
+    def decoding_of(self, kind: Kind) -> Decoding | None:
+        return "host" if kind in self.untried_kinds else self.decoding
 
     def shortcuts(self) -> AbstractContextManager[None]:
         """Holds while rows are encoded and collated."""

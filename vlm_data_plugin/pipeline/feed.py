@@ -7,8 +7,8 @@ from typing import Any
 
 from vlm_data_plugin.memory.gauge import Gauge
 from vlm_data_plugin.memory.guard import Guard
+from vlm_data_plugin.order.randomness import keeping_random_state
 from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.sample import keeping_random_state
 from vlm_data_plugin.pool.pool import Pool
 from vlm_data_plugin.pool.worker import Progress, Work
 

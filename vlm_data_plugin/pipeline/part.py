@@ -9,7 +9,7 @@ from vlm_data_plugin.errors import MissingMedia, StreamError, UnusableRow
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.order.selection import Selection
-from vlm_data_plugin.sources.base import Record, Source
+from vlm_data_plugin.sources.base import Correction, Record, Source
 from vlm_data_plugin.storage.retries import with_retries
 
 _SPOT_CHECKS = 20
@@ -23,6 +23,7 @@ class Part:
     convert: Callable[[Record, str], Row]  # given the folder that the record is in
     selection: Selection
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, which beat those of the run
+    correction: Correction | None = None
 
     def row(self, number: int) -> Row:
         return self.convert(self.source.read(number), self.source.home(number))

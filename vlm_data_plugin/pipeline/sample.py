@@ -1,13 +1,8 @@
 """Takes one row from its record to features that fit."""
 
-import random
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-
-import numpy as np
 
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import CANNOT_BE_FITTED, TOO_LONG, BadRow, OverlongRow
@@ -17,6 +12,7 @@ from vlm_data_plugin.fit.ruler import Ruler
 from vlm_data_plugin.media.awkward import made_ordinary, upright
 from vlm_data_plugin.media.finding import fetched, remotes_in
 from vlm_data_plugin.media.render import probe
+from vlm_data_plugin.order.randomness import seed_globals
 from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, encode_flat
 from vlm_data_plugin.pipeline.ledger import STRETCHED, format_tokens
 from vlm_data_plugin.pipeline.sizing import Size, Sizer
@@ -102,13 +98,14 @@ class SampleMaker:
         return version.sample({}, size.tokens, size.text_tokens)
 
     def _open(self, read: Callable[[], Row], seed: int, reserve: Reserve) -> Row:
-        _seed_globals(seed)
+        seed_globals(seed)
         self.start_downloads(row := read())
         media = [replace(item, source=fetched(item.source)) for item in row.media]
         media = [replace(item, shape=probe(item)) for item in media]
         reserve(sum(map(self._encoder.footprint, media)))
         media = [replace(item, shape=self._encoder.shown_shape(item, row)) for item in media]
-        return replace(row, media=tuple(map(upright, media) if self._config.exif_rotation == "apply" else media))
+        turns_all = self._config.exif_rotation == "apply"
+        return replace(row, media=tuple(upright(item) if turns_all or item.follows_exif else item for item in media))
 
     def start_downloads(self, row: Row) -> None:
         for remote in (remote for media in row.media for remote in remotes_in(media.source)):
@@ -137,7 +134,7 @@ class SampleMaker:
         fitter, budget = Fitter(row, self._ruler, self._config, self._encoder.drop_oldest), limit
         for _ in range(_FITTING_ROUNDS):
             plan = fitter.plan(budget)
-            _seed_globals(seed)  # measuring draws numbers too, and how many depends on what is cached
+            seed_globals(seed)  # measuring draws numbers too, and how many depends on what is cached
             encoded = encode_flat(self._encoder, plan.row)
             ends = fitter.confirm(plan, encoded.tokenized(), limit)
             if max(ends) <= limit:
@@ -157,25 +154,3 @@ def _stretching(row: Row) -> list[str]:
 def _require_labels(has_labels: bool) -> None:
     if not has_labels:
         raise BadRow("no labels", "the row has no answer to learn from.")
-
-
-def _seed_globals(seed: int) -> None:
-    """Hosts draw from the global generators, and a row must not depend on the process that loads it."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
-
-
-@contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """For loading in the trainer's own process, whose generators drive dropout."""
-    torch = sys.modules.get("torch")
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if torch:
-            torch.set_rng_state(torch_state)

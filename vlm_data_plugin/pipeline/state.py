@@ -12,12 +12,19 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.order.packing import Window
 from vlm_data_plugin.pipeline.dataset import LazyDataset
+from vlm_data_plugin.pipeline.part import Part
 from vlm_data_plugin.pipeline.tally import Tally
 
 FORMAT = 1
+READERS = 2  # goes up when a dataset comes to be read otherwise; version 0.1.0 stored none
 FILE_NAME = "vlm_stream_state.json"
 
 _GO_ON = "To go on anyway, from the start of the current epoch, set ignore_data_skip to true."
+_FOLLOWS_THE_ROWS = ("data", "selection", "mixing")
+_NEW_ORDER = (
+    " The order is new, so in this epoch some rows may come twice and others not at all, "
+    "and rows that are now kept for validation may have trained."
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ def describe_order(dataset: LazyDataset, global_batch: int, ranks: int) -> dict[
 
 
 def save_state(checkpoint: Path, order: dict[str, Any], state: State) -> None:
-    content = {"format": FORMAT, "order": order, "steps_per_epoch": state.steps_per_epoch}
+    content = {"format": FORMAT, "readers": READERS, "order": order, "steps_per_epoch": state.steps_per_epoch}
     content |= {"tally": state.tally.to_json(), "packs_per_epoch": state.packs_per_epoch}
     content |= {"windows": list(map(astuple, state.windows))}
     draft = checkpoint / f"{FILE_NAME}.part"
@@ -51,8 +58,8 @@ def save_state(checkpoint: Path, order: dict[str, Any], state: State) -> None:
     draft.replace(checkpoint / FILE_NAME)
 
 
-def load_state(checkpoint: Path, order: dict[str, Any], dataset: LazyDataset) -> State:
-    """Raises if this run's order is not the checkpoint's."""
+def load_state(checkpoint: Path, order: dict[str, Any], dataset: LazyDataset, evaluated: Sequence[Part] = ()) -> State:
+    """Raises if this run's order is not the checkpoint's, unless that is because we read its data wrongly then."""
     path = checkpoint / FILE_NAME
     if not path.exists():
         announce(
@@ -65,14 +72,38 @@ def load_state(checkpoint: Path, order: dict[str, Any], dataset: LazyDataset) ->
         state = json.loads(path.read_text())
         if state["format"] > FORMAT:
             raise StreamError(f"{path} comes from a newer vlm-data-plugin. Upgrade it. {_GO_ON}")
-        changed = [key for key in order if state["order"][key] != order[key]]
+        stored, is_older = {key: state["order"][key] for key in order}, state.get("readers", 1) < READERS
         windows = [Window(first, tuple(waiting)) for first, waiting in state["windows"]]
         loaded = State(Tally.from_json(state["tally"]), state["steps_per_epoch"], state["packs_per_epoch"], windows)
     except (ValueError, KeyError, TypeError) as error:
         raise StreamError(f"{path} is damaged ({error!r}). {_GO_ON}") from None
+    corrected = _corrected_parts(stored["data"], dataset.parts) if is_older else []
+    changed = [key for key in order if stored[key] != order[key] and not (corrected and key in _FOLLOWS_THE_ROWS)]
     if changed:
-        raise cannot_resume(checkpoint, _explain(changed[0], state["order"][changed[0]], order[changed[0]], dataset))
-    return loaded
+        raise cannot_resume(checkpoint, _explain(changed[0], stored[changed[0]], order[changed[0]], dataset))
+    keeps_order = all(stored[key] == order[key] for key in order if key != "data")
+    if is_older:
+        _warn_of_corrections(checkpoint, [*corrected, *evaluated], keeps_order)
+    return loaded if keeps_order else State(loaded.tally)
+
+
+def _corrected_parts(fingerprints: Sequence[str], parts: Sequence[Part]) -> list[Part]:
+    """Those with another fingerprint than was stored. Empty unless their corrections account for every one."""
+    if len(fingerprints) != len(parts):
+        return []
+    changed = [(part, old) for part, old in zip(parts, fingerprints, strict=True) if part.source.fingerprint != old]
+    is_explained = all(part.correction and part.correction.old_fingerprint() == old for part, old in changed)
+    return [part for part, _ in changed] if is_explained else []
+
+
+def _warn_of_corrections(checkpoint: Path, parts: Sequence[Part], keeps_order: bool) -> None:
+    if changes := {f"{part.name}: {part.correction.change}.": None for part in parts if part.correction}:
+        consequence = "" if keeps_order else _NEW_ORDER
+        announce(
+            f"{checkpoint} comes from a version that read its data otherwise. {' '.join(changes)} "
+            f"Training goes on from the same step, on the corrected data.{consequence}",
+            logging.WARNING,
+        )
 
 
 def cannot_resume(checkpoint: Path, change: str) -> StreamError:

@@ -1,5 +1,6 @@
 """What the pipeline needs from any store of records."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -23,6 +24,19 @@ class Blocks(NamedTuple):
 
     rows: int
     at_once: int
+
+
+class Correction(NamedTuple):
+    """How a dataset differs from what version 0.1.0 made of it, whose checkpoints must still resume."""
+
+    change: str  # for the warning
+    old_fingerprint: Callable[[], str]
+
+
+class ImageCell(dict[str, Any]):
+    """The `bytes` or `path` of an image that `datasets` would decode, which turns it upright and sets its mode."""
+
+    mode: str | None = None
 
 
 class Source(Protocol):

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,23 +10,24 @@ from typing import Any
 import xxhash
 
 from vlm_data_plugin.errors import StreamError, UnusableRow
-from vlm_data_plugin.log import announce
-from vlm_data_plugin.sources.base import Blocks, Location, Record, Source
+from vlm_data_plugin.sources.base import Blocks, Correction, Location, Record, Source
+from vlm_data_plugin.sources.folders import data_files, is_readable, listed, name_the_rest
 from vlm_data_plugin.sources.json_file import JsonFile
 from vlm_data_plugin.sources.tar_shard import TarShard
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.place import Place
 from vlm_data_plugin.storage.remote import describe_url, is_url, list_url, redact
 
-_READABLE = re.compile(r"\.(?:(?:json|jsonl|ndjson)(?:\.(?:gz|zst|zstd))?|parquet|tar)$", re.IGNORECASE)
-_NOT_ROWS = re.compile(r"[._~].*|(dataset_infos?|dataset_dict|state|sizes|.*_stats)\.json", re.IGNORECASE)
-_MAY_BE_ROWS = (".csv", ".tsv", ".arrow", ".txt", ".gz", ".tgz", ".bz2", ".xz")
 _SHUFFLE_WINDOW_BYTES = 4 * 2**30
 
 
 class Files:
-    def __init__(self, addresses: Sequence[str], cache: Cache) -> None:
-        self._files = [_open(address, cache) for address in addresses]
+    """The records of files, one file after another."""
+
+    def __init__(self, addresses: Sequence[str], cache: Cache, parses_json: bool = True) -> None:
+        """`parses_json` is about the columns of parquet files that hold JSON as text."""
+        self._files = [_open(address, cache, parses_json) for address in addresses]
+        self.features = [file.features for file in self._files if hasattr(file, "features")]  # of each parquet file
         self._starts = [0, *itertools.accumulate(map(len, self._files))]
         self.fingerprint = xxhash.xxh3_128_hexdigest("".join(file.fingerprint for file in self._files).encode())
         self.blocks = _blocks_for([group for file in self._files for group in getattr(file, "groups", ())])
@@ -47,6 +47,11 @@ class Files:
         file, row = self._find(row)
         return file.home(row)
 
+    @property
+    def has_known_features(self) -> bool:
+        """Whether its records are sure to be those that `datasets` would give."""
+        return all(features.are_known for features in self.features)
+
     def _find(self, row: int) -> tuple[Source, int]:
         number = bisect.bisect_right(self._starts, row) - 1
         return self._files[number], row - self._starts[number]
@@ -54,42 +59,46 @@ class Files:
 
 def files_at(address: str) -> list[str]:
     """The file itself, or the data files of a folder. Empty if there are none that can be read in place."""
-    if is_url(address) and not is_readable(address):
-        with _reporting(address):
-            is_folder = not address.startswith("http") and describe_url(address)["type"] == "directory"
-            found = data_files(list_url(address)) if is_folder else []
-        if not found:
-            raise StreamError(f"{redact(address)} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
-        return found
-    if os.path.isdir(address):
-        return data_files([entry.path for entry in os.scandir(address) if entry.is_file()])
-    return [address] if is_readable(address) else []
-
-
-def is_readable(address: str) -> bool:
-    return bool(_READABLE.search(redact(address)))
-
-
-def data_files(addresses: Sequence[str]) -> list[str]:
-    """Those of a folder's files that hold rows. Next to JSON or parquet, a tar file holds their media."""
-    candidates = sorted(address for address in addresses if not _NOT_ROWS.fullmatch(os.path.basename(address)))
-    chosen = list(filter(is_readable, candidates))
-    chosen = [address for address in chosen if not address.lower().endswith(".tar")] or chosen
-    left_out = [
-        os.path.basename(a) for a in candidates if a not in chosen and a.lower().endswith((*_MAY_BE_ROWS, ".tar"))
-    ]
-    if chosen and left_out:
-        announce(f"In {redact(os.path.dirname(chosen[0]))}, no rows are taken from {', '.join(left_out[:5])}.")
+    entries = entries_at(address)
+    if entries == [address]:
+        return entries
+    if chosen := data_files(entries):
+        name_the_rest(address, entries, chosen)
+    elif is_url(address):
+        raise StreamError(f"{redact(address)} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
     return chosen
 
 
-def _open(address: str, cache: Cache) -> Any:
+def entries_at(address: str) -> list[str]:
+    """A file that can be read in place, or all that a folder holds, in the order of its listing."""
+    if is_url(address) and not is_readable(address):
+        with _reporting(address):
+            is_folder = not address.startswith("http") and describe_url(address)["type"] == "directory"
+            return list_url(address) if is_folder else []
+    if os.path.isdir(address):
+        return [entry.path + ("" if entry.is_file() else " (a folder)") for entry in os.scandir(address)]
+    return [address] if is_readable(address) else []
+
+
+def correction_of(before: Sequence[str], now: Sequence[str], cache: Cache, *more: str) -> Correction | None:
+    """For a dataset that version 0.1.0 took to be all the rows of `before`. `more` are changes other than of files."""
+    changes = [
+        f"{listed(sorted(files))} {'is' if len(files) == 1 else 'are'} {when} read"
+        for files, when in ((set(now) - set(before), "now"), (set(before) - set(now), "no longer"))
+        if files
+    ]
+    if not before or not (changes or more):
+        return None
+    return Correction(", and ".join([*changes, *more]), lambda: Files(before, cache).fingerprint)
+
+
+def _open(address: str, cache: Cache, parses_json: bool) -> Any:
     with _reporting(address):
         place = Place.at(address)
         if place.name.lower().endswith(".parquet"):
             from vlm_data_plugin.sources.parquet_file import ParquetFile  # pyarrow is slow to import
 
-            return ParquetFile(place, cache)
+            return ParquetFile(place, cache, parses_json)
         return (TarShard if place.name.lower().endswith(".tar") else JsonFile)(place, cache)
 
 

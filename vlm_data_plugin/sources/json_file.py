@@ -47,7 +47,7 @@ class JsonFile:
         return Location(self._place.name, row, span.line + text.count(b"\n", 0, indent))
 
     def home(self, row: int) -> str:
-        return os.path.dirname(self._place.name)
+        return os.path.dirname(self._place.base)
 
     def _fetch(self, row: int, most_bytes: int) -> tuple[bytes, Span]:
         if not 0 <= row < len(self):

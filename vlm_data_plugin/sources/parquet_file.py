@@ -16,6 +16,7 @@ import xxhash
 
 from vlm_data_plugin.errors import BadRow, StreamError
 from vlm_data_plugin.sources.base import Location, Record
+from vlm_data_plugin.sources.features import Features
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.place import Place
 
@@ -25,12 +26,13 @@ _FOOTER_END_BYTES = 8  # its length, and the magic word
 
 
 class ParquetFile:
-    def __init__(self, place: Place, cache: Cache) -> None:
+    def __init__(self, place: Place, cache: Cache, parses_json: bool) -> None:
         self._place = place
         self._cache = cache
         try:
             with place.open() as file:
-                metadata = pq.read_metadata(file)
+                parquet = pq.ParquetFile(file)
+                metadata, self.features = parquet.metadata, Features(parquet.schema_arrow, parses_json)
         except pa.ArrowInvalid as error:
             raise StreamError(f"{place.name} is not a whole parquet file ({error}). Copy it again.") from None
         groups = map(metadata.row_group, range(metadata.num_row_groups))
@@ -49,13 +51,13 @@ class ParquetFile:
         number, offset = divmod(row - self._starts[group], self._slice_rows(group))
         with pa.OSFile(str(path)) as file:
             rows = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(number)
-            return dict(rows.slice(offset, 1).to_pylist()[0])
+            return self.features.decode(rows.slice(offset, 1).to_pylist()[0])
 
     def locate(self, row: int) -> Location:
         return Location(self._place.name, row)
 
     def home(self, row: int) -> str:
-        return os.path.dirname(self._place.name)
+        return os.path.dirname(self._place.base)
 
     def _slice_rows(self, group: int) -> int:
         rows, size = self.groups[group]

@@ -50,7 +50,7 @@ class TarShard:
         return Location(self._archive.place.name, row)
 
     def home(self, row: int) -> str:
-        return self._archive.place.name
+        return self._archive.place.base
 
 
 def _kind_of(name: str) -> str:

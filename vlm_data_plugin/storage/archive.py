@@ -41,7 +41,9 @@ class Archive:
 
     def read(self, name: str) -> bytes:
         label = f"{self.place.name}/{name}"
-        found = self.query("SELECT start, size, packed, method, crc FROM members WHERE name = ?", _plain(name))
+        # Many zip tools write UTF-8 names without saying so, and those are listed as if they were code page 437.
+        names = _plain(name), _plain(name).encode().decode("cp437")
+        found = self.query("SELECT start, size, packed, method, crc FROM members WHERE name IN (?, ?)", *names)
         if not found:
             raise FileNotFoundError(2, "no such file", label)
         start, size, packed, method, crc = found[0]

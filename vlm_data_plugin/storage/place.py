@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -33,6 +34,11 @@ class Place:
     def name(self) -> str:
         """Safe to show."""
         return redact(self.address)
+
+    @property
+    def base(self) -> str:
+        """What the names of its neighbours and members start from. It keeps a URL's password, so is never shown."""
+        return re.split("[?#]", self.address)[0] if is_url(self.address) else self.address
 
     def open(self, buffer_bytes: int = io.DEFAULT_BUFFER_SIZE) -> BinaryIO:
         if is_url(self.address):

@@ -15,6 +15,7 @@ from vlm_data_plugin.log import format_bytes
 from vlm_data_plugin.storage.retries import with_retries
 
 _URL = re.compile(r"(https?|s3|gs|gcs)://", re.IGNORECASE)
+_PASSWORD = re.compile(r"(?<=://)[^/?#]*@")
 _EXTRAS = {"http": "http", "https": "http", "s3": "s3", "gs": "gs", "gcs": "gs"}
 _CONNECT_SECONDS, _READ_SECONDS = 10, 30
 _TRY_AGAIN = {408, 429}
@@ -93,7 +94,7 @@ class RangedFile(io.RawIOBase):
 def _talking_to(url: str) -> Iterator[Any]:
     scheme, name = url.partition(":")[0].lower(), redact(url)
     try:
-        yield _filesystem(scheme, "%" in url, os.getpid())
+        yield _filesystem(scheme, "%" in _PASSWORD.sub("", url), os.getpid())
     except (StreamError, UnusableRow):
         raise
     except ImportError:
@@ -105,8 +106,12 @@ def _talking_to(url: str) -> Iterator[Any]:
         status = getattr(cause, "status", None)
         if isinstance(cause, FileNotFoundError) or status == 404:
             raise FileNotFoundError(errno.ENOENT, "no such file", name) from None
-        if type(cause).__name__ == "NoCredentialsError":
-            raise StreamError(f"No credentials were found for {name}. Set them as its own tools expect.") from None
+        if type(cause).__name__ == "NoCredentialsError" or (
+            scheme == "s3" and isinstance(cause, PermissionError) and _lacks_aws_credentials()
+        ):
+            raise StreamError(
+                f"No credentials were found for {name}, which is not public. Set them as its own tools expect."
+            ) from None
         if isinstance(cause, PermissionError) or (
             isinstance(status, int) and status < 500 and status not in _TRY_AGAIN
         ):
@@ -123,6 +128,7 @@ def _filesystem(scheme: str, is_escaped: bool, process: int) -> Any:
     options: dict[str, Any] = {"requests_timeout": _READ_SECONDS}
     if scheme == "s3":
         options = {"config_kwargs": {"connect_timeout": _CONNECT_SECONDS, "read_timeout": _READ_SECONDS}}
+        options["anon"] = _lacks_aws_credentials()
     elif scheme.startswith("http"):
         import aiohttp
 
@@ -130,6 +136,13 @@ def _filesystem(scheme: str, is_escaped: bool, process: int) -> Any:
         # Escaping a signed URL a second time would break its signature.
         options = {"client_kwargs": {"timeout": timeout, "trust_env": True}, "encoded": is_escaped}
     return fsspec.filesystem(scheme, skip_instance_cache=True, use_listings_cache=False, **options)
+
+
+@cache
+def _lacks_aws_credentials() -> bool:
+    import botocore.session
+
+    return botocore.session.get_session().get_credentials() is None
 
 
 @cache

@@ -6,6 +6,7 @@ import transformers.trainer
 
 from vlm_data_plugin.hosts.hf.evaluation import Evaluation
 from vlm_data_plugin.hosts.hf.loading import Loading
+from vlm_data_plugin.hosts.hf.settings import review_sampling, review_trainer
 from vlm_data_plugin.hosts.hf.training import Training
 from vlm_data_plugin.hosts.seams import require
 from vlm_data_plugin.log import show_messages
@@ -18,9 +19,16 @@ def attach(trainer: Any, *, workers: int | None = None, peers: int = 1) -> Evalu
     `workers` defaults to `dataloader_num_workers`. `peers` is the size of a tensor- or sequence-parallel group.
     What it returns is for the host adapters, and no part of the public API.
     """
+    if isinstance(trainer.train_dataset, LazyDataset):
+        review_sampling(trainer, trainer.train_dataset.schedule.shuffle)
+    return replace_loaders(trainer, workers, peers)
+
+
+def replace_loaders(trainer: Any, workers: int | None, peers: int) -> Evaluation:
     require("transformers", transformers.trainer, "skip_first_batches")
     require("transformers", trainer, "gather_function", "evaluation_loop", "_train_batch_size")
     show_messages()
+    review_trainer(trainer, peers)
     loading = Loading(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
     if isinstance(trainer.train_dataset, LazyDataset):
         trainer.add_callback(Training(loading))

@@ -12,9 +12,9 @@ from vlm_data_plugin.fit.labels import IGNORED_LABEL
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.hosts.hf.features import FeatureCheck
 from vlm_data_plugin.hosts.hf.labels import labels_for, unmarked, with_answers_marked
-from vlm_data_plugin.hosts.hf.rows import chat_messages
+from vlm_data_plugin.hosts.hf.rows import chat_messages, with_system_prompt
 from vlm_data_plugin.media.faults import decoding
-from vlm_data_plugin.media.frames import FrameReader, open_clip
+from vlm_data_plugin.media.frames import FrameReader, frame_rate, open_clip
 from vlm_data_plugin.media.item import KINDS, Media
 from vlm_data_plugin.pipeline.encoder import Encoded, Encoder, Features, blaming_the_row
 
@@ -36,6 +36,7 @@ class ChatEncoder(Encoder):
         self._media_tokens = set(self._tokenizer.convert_tokens_to_ids(names))
 
     def encode(self, row: Row) -> Encoded:
+        row = with_system_prompt(row)
         self._check.check_text(row)
         messages = chat_messages(row)
         parts = [part for message in messages for part in message["content"]]
@@ -85,7 +86,7 @@ def _sampled(video: Any) -> tuple[Any, Any]:
         numbers = list(range(total))
     else:
         with decoding(video), open_clip(video) as container:
-            reader, rate = FrameReader(video, container), float(container.streams.video[0].average_rate or 25)
+            reader, rate = FrameReader(video, container), float(frame_rate(container.streams.video[0]))
             total = len(reader.times)
             count = min(max(round(total / rate * _FPS), 2), total, _MOST_FRAMES)
             numbers = np.linspace(0, total - 1, count).round().astype(int).tolist()

@@ -47,7 +47,7 @@ def open_dataset(
     for address in addresses:
         if not (files := files_at(address)):
             raise StreamError(f"{address} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
-        source = Files(files, cache)
+        source = Files(files, cache, parses_json=False)  # `convert` may do that itself
         selection = Selection.of(len(source), blocks=source.blocks)
         parts.append(Part(redact(address), source, reader, selection, options[address]))
         if config.max_bad_fraction < 1:

@@ -31,6 +31,8 @@ class Evaluation:
         loading, chosen = self._loading, next(iter([*args, *kwargs.values()]), None)
         datasets = loading.trainer.eval_dataset
         dataset = datasets if chosen is None else datasets[chosen] if isinstance(chosen, str) else chosen
+        if isinstance(dataset, dict) and len(dataset) == 1:  # prediction takes no dictionary
+            (dataset,) = dataset.values()
         if not isinstance(dataset, LazyDataset):
             return stock(*args, **kwargs)
         if not loading.accounts.started:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,16 @@ def _message(turn: Mapping[str, Any], inline: Columns) -> dict[str, Any]:
     if not isinstance(content, str):
         raise BadRow("malformed record", "the content of a message is not text.")
     return {"role": _ROLES[role], "content": content}
+
+
+def with_system_prompt(row: Row) -> Row:
+    """From the record's `system` column, unless it has a system message, as in the hosts."""
+    if not (system := row.fields.get("system")) or row.messages[0]["role"] == "system":
+        return row
+    if not isinstance(text := flatten_content(system, _PLACEHOLDERS, {}), str):
+        raise BadRow("malformed record", "its `system` is not text.")
+    prompt = match_placeholders(Row(({"role": "system", "content": text},)), _PLACEHOLDERS, never_in="system")
+    return replace(row, messages=(*prompt.messages, *row.messages))
 
 
 def chat_messages(row: Row, *, image_paths: bool = False) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from vlm_data_plugin.hosts.hf.watch import Watch
 from vlm_data_plugin.hosts.seams import replaced, wrap
 from vlm_data_plugin.order.sharding import Shard
 from vlm_data_plugin.pipeline.batches import Delivery
-from vlm_data_plugin.pipeline.dataset import LazyDataset
+from vlm_data_plugin.pipeline.dataset import LazyDataset, lazy_datasets
 from vlm_data_plugin.pipeline.loader import TrainLoader
 from vlm_data_plugin.pipeline.pack_plan import PackPlan, packs_per_epoch
 from vlm_data_plugin.pipeline.packed_loader import PackedLoader
@@ -80,7 +80,10 @@ class Training(TrainerCallback):  # type: ignore[misc]
     def _resumed_state(self, dataset: LazyDataset) -> tuple[int, State]:
         if not self._checkpoint or not (progress := self._checkpoint / "trainer_state.json").exists():
             return 0, State()
-        state = State() if self._trainer.args.ignore_data_skip else load_state(self._checkpoint, self._order, dataset)
+        state = State()
+        if not self._trainer.args.ignore_data_skip:
+            evaluated = [part for each in lazy_datasets(self._trainer.eval_dataset) for part in each.parts]
+            state = load_state(self._checkpoint, self._order, dataset, evaluated)
         return json.loads(progress.read_text())["global_step"], state
 
     def _open_loader(self, dataset: LazyDataset, shard: Shard, state: State) -> TrainLoader:

@@ -9,12 +9,14 @@ from vlm_data_plugin.config import YAML_PREFIX, Config, read_config, suggest
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts import refusals
 from vlm_data_plugin.hosts.flags import is_on, take
+from vlm_data_plugin.hosts.llamafactory.settings import DATA, SWITCH, refuse_what_cannot_be_done
 from vlm_data_plugin.hosts.seams import wrap
+from vlm_data_plugin.hosts.settings import warn_of_unknown
 from vlm_data_plugin.log import show_messages
 
 Arguments = dict[str, Any] | list[str]
 
-SWITCH, _ON = "dataset_loader", "vlm_stream"
+_ON = "vlm_stream"
 _DROPPED = ("streaming", "buffer_size", "dataset_shards", "dispatch_batches", "lazy_tokenize")
 _HARMLESS = ("preprocessing_num_workers", "preprocessing_batch_size")
 
@@ -61,9 +63,10 @@ def parse(arguments: Arguments, stock: Callable[[Any], Any], spot_checks: bool =
     options, rest = take(arguments, _is_option)
     config = read_config(options)
     dropped, rest = take(rest, _DROPPED.__contains__)
-    _refuse_what_cannot_be_done(take(rest, lambda key: True)[0])
+    refuse_what_cannot_be_done(take(rest, lambda key: True)[0])
     parsed = stock(rest)
     _, data_args, _, finetuning_args, _ = parsed
+    warn_of_unknown(DATA.unknown_in(data_args))
     refusals.mention_workarounds([*dropped, *take(rest, _HARMLESS.__contains__)[0]])
     shuffle, streaming = not finetuning_args.disable_shuffling, is_on(dropped.get("streaming"))
     setattr(data_args, _ON, Request(config, shuffle, streaming, spot_checks and config.max_bad_fraction < 1))
@@ -72,19 +75,3 @@ def parse(arguments: Arguments, stock: Callable[[Any], Any], spot_checks: bool =
 
 def _is_option(key: str) -> bool:
     return key.startswith(YAML_PREFIX)
-
-
-def _refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
-    from llamafactory.extras.misc import is_env_enabled
-
-    stage = settings.get("stage", "sft")
-    grouped = is_on(settings.get("group_by_length")) or settings.get("train_sampling_strategy") == "group_by_length"
-    reasons = {
-        f"stage: {stage}": stage not in ("sft", "dpo", "rm")
-        and refusals.NOT_ROW_BY_ROW.get(stage, refusals.OTHER_STAGE),
-        "USE_MCA": is_env_enabled("USE_MCA") and refusals.MEGATRON,
-        "use_hyper_parallel": is_on(settings.get("use_hyper_parallel")) and "HyperParallel has its own trainer",
-        "group_by_length": grouped and refusals.NEEDS_ALL_LENGTHS,
-        "tokenized_path": bool(settings.get("tokenized_path")) and refusals.ALREADY_TOKENIZED,
-    }
-    refusals.refuse(reasons, f"remove {SWITCH}")

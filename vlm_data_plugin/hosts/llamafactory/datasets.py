@@ -1,24 +1,21 @@
 """LLaMA-Factory's dataset options, read with their stock meaning into lazy datasets."""
 
-import copy
 import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from llamafactory.data import loader, parser
 
-from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts import refusals
 from vlm_data_plugin.hosts.llamafactory.arguments import Request
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.rows import RowReader
+from vlm_data_plugin.hosts.llamafactory.settings import review_entry
+from vlm_data_plugin.hosts.llamafactory.sources import open_in_place, open_table
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
-from vlm_data_plugin.hosts.seams import assigned, replaced
+from vlm_data_plugin.hosts.seams import replaced
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.media.item import KINDS
 from vlm_data_plugin.order.permutation import derive_key
@@ -27,10 +24,7 @@ from vlm_data_plugin.order.shares import Strategy, apportion
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.part import Part, hold_out
 from vlm_data_plugin.sources.base import Source
-from vlm_data_plugin.sources.files import Files, files_at
-from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.remote import is_url
 
 _STRATEGIES: dict[str, Strategy] = {
     "concat": "concat",
@@ -73,7 +67,7 @@ class Datasets:
             )
         if validation:
             encoder = encoder.for_generation() if self.training_args.predict_with_generate else encoder
-            if data_args.eval_on_each_dataset and data_args.eval_dataset and len(validation) > 1:
+            if data_args.eval_on_each_dataset and data_args.eval_dataset:
                 datasets["eval_dataset"] = {p.name: LazyDataset([p], encoder, config, seed=seed) for p in validation}
             else:
                 datasets["eval_dataset"] = LazyDataset(validation, encoder, config, seed=seed)
@@ -98,7 +92,7 @@ class Datasets:
         return apportion(total, sizes) if any(sizes) else sizes
 
     def _parts(self, names: Sequence[str] | None) -> list[Part]:
-        with replaced(parser.DatasetAttr, "join", _refuse_our_keys):
+        with replaced(parser.DatasetAttr, "join", review_entry):
             attributes = loader.get_dataset_list(names, self.data_args.dataset_dir) if names else []
         # Stock keeps its datasets in a dictionary, so a name that is listed twice counts once.
         return [self._part(name, each) for name, each in dict(zip(names or [], attributes, strict=True)).items()]
@@ -109,7 +103,11 @@ class Datasets:
                 f"{name} has `ranking: {str(attributes.ranking).lower()}` in dataset_info.json, which does not suit "
                 "the stage. dpo and rm train on preference pairs, and sft does not."
             )
-        source = self._source(name, attributes)
+        source, correction = open_in_place(name, attributes, self.data_args.dataset_dir, self._cache)
+        if source is None:
+            source = open_table(
+                name, attributes, self.model_args, self.data_args, self.training_args, self.request.streaming
+            )
         is_multimodal = any(getattr(self.template.mm_plugin, f"{kind}_token") for kind in KINDS)
         part = Part(
             name,
@@ -117,6 +115,7 @@ class Datasets:
             RowReader(attributes, self.data_args, Finder(self._cache), is_multimodal),
             self._selection(source, attributes),
             self._options[name],
+            correction,
         )
         if self.request.spot_checks:
             part.require_media("Set media_dir to the folder that the paths start from.")
@@ -129,33 +128,3 @@ class Datasets:
         if attributes.num_samples is not None:
             return Selection.of(rows, key, blocks).sample(int(min(attributes.num_samples, most)))
         return Selection.of(int(min(rows, most)), key if self._is_split and self.request.shuffle else None, blocks)
-
-    def _source(self, name: str, attributes: Any) -> Source:
-        origin = attributes.dataset_name
-        if attributes.load_from == "file" or (attributes.load_from == "cloud_file" and is_url(origin)):
-            folder = self.data_args.dataset_dir
-            origin = origin if is_url(origin) else os.path.abspath(os.path.join(folder, origin))
-            if files := files_at(origin):
-                return Files(files, self._cache)
-        elif self.request.streaming and attributes.load_from.endswith("_hub") and not Path(origin).exists():
-            refusals.refuse_download(name)
-        attributes, data_args = copy.copy(attributes), copy.copy(self.data_args)
-        attributes.num_samples = data_args.max_samples = None
-        in_turn = self.training_args.main_process_first(
-            desc="load dataset", local=not data_args.data_shared_file_system
-        )
-        with in_turn, assigned(loader, "align_dataset", lambda table, *args, **kwargs: table):
-            return Table(
-                loader._load_single_dataset(attributes, self.model_args, data_args, self.training_args), origin
-            )
-
-
-def _refuse_our_keys(stock: Callable[..., None], attributes: Any, entry: dict[str, Any]) -> None:
-    """The host ignores what it does not know there."""
-    for key in entry:
-        if key.startswith(YAML_PREFIX.rstrip("_")) or key in PER_DATASET:
-            raise StreamError(
-                f"dataset_info.json has {key} for {attributes.dataset_name}, where it has no effect. "
-                f"Put it under {YAML_PREFIX}per_dataset in the yaml."
-            )
-    stock(attributes, entry)

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vlm_data_plugin.hosts.llamafactory.skimming import skimming
-from vlm_data_plugin.media.faults import decoding
+from vlm_data_plugin.hosts.llamafactory.skimming import choose_by_true_header, skimming
+from vlm_data_plugin.hosts.seams import replaced
+from vlm_data_plugin.media.faults import decoding, naming_unreadable_sound
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.item import KINDS, Decoding, Kind, Media, Shape
 from vlm_data_plugin.media.render import as_path, render_video
@@ -51,6 +52,12 @@ class _DecodesOnce:
                     clip.frames = stock([clip], **settings)
         return {key: [copy.copy(value) for clip in videos for value in clip.frames[key]] for key in videos[0].frames}
 
+    def _get_qwen_video_stream_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        """Qwen-VL counts tokens from the header. Given None, it counts the frames that were decoded."""
+        with replaced(self, "_get_video_sample_indices", choose_by_true_header):
+            metadata = super()._get_qwen_video_stream_metadata(*args, **kwargs)  # type: ignore[misc]
+        return metadata if metadata and metadata["sample_indices"] is not None else None
+
 
 def extended(plugin: Any, mixin: type) -> Any:
     """A copy of `plugin` whose class has `mixin` in front."""
@@ -74,7 +81,7 @@ class Decoder:
         item = render_image(media, how) if media.kind == "image" else as_path(media.source)
         if (settings := self._settings(media.kind)) is None:
             return item
-        with decoding(media.source):
+        with naming_unreadable_sound([media]), decoding(media.source):
             item = getattr(self.plugin, f"_regularize_{media.kind}s")([item], **settings)[f"{media.kind}s"][0]
         if media.kind == "image":
             item = item.copy() if item is media.source else item

@@ -102,11 +102,11 @@ class TemplateEncoder(Encoder):
         return self._open(media)
 
     def _open(self, media: Media) -> Any:
-        return self._decoder.open(media, self.decoding)
+        return self._decoder.open(media, self.decoding_of(media.kind))
 
     @contextmanager
     def shortcuts(self) -> Iterator[None]:
-        parts = ("image_processor", "video_processor") if self.decoding in ("exact", "fast") else ()
+        parts = [f"{kind}_processor" for kind in self.faster_kinds if self.decoding_of(kind) in ("exact", "fast")]
         with normalising_late(*(getattr(self._processor, part, None) for part in parts)), mending_packs():
             yield
 

@@ -10,8 +10,9 @@ from llamafactory.model import load_tokenizer
 
 from vlm_data_plugin.hosts.flags import take
 from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
-from vlm_data_plugin.hosts.llamafactory.arguments import SWITCH, parse, request_of
+from vlm_data_plugin.hosts.llamafactory.arguments import parse, request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
+from vlm_data_plugin.hosts.llamafactory.settings import SWITCH
 from vlm_data_plugin.hosts.rehearsal import HARDWARE_SETTINGS, Rehearsal
 from vlm_data_plugin.hosts.seams import assigned
 

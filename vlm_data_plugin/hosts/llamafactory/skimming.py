@@ -1,6 +1,6 @@
 """Feeds the plugin's video loop.
 
-That loop decodes every frame, and takes only the first ones of a clip whose header has no frame count.
+That loop decodes every frame, and trusts the header's count of them, which many containers lack or get wrong.
 Here it gets a true count, and only the frames that it chose.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 from llamafactory.data import mm_plugin
 
 from vlm_data_plugin.hosts.seams import assigned, replaced
-from vlm_data_plugin.media.frames import FrameReader, frame_rate, open_clip
+from vlm_data_plugin.media.frames import FrameReader, frame_rate, open_clip, starts_hidden, states_its_frames
 from vlm_data_plugin.media.item import Decoding
 from vlm_data_plugin.media.picture import Picture
 
@@ -43,8 +43,13 @@ def skimming(plugin: Any, path: str, how: Decoding | None) -> Iterator[None]:
             yield
 
 
+def choose_by_true_header(stock: Callable[..., Any], stream: Any, **settings: Any) -> Any:
+    """The frames that the plugin would choose, or None if the header is not to be trusted."""
+    return stock(stream, **settings) if states_its_frames(stream, starts_hidden(stream)) else None
+
+
 def _measured(stream: Any, reader: FrameReader) -> Any:
-    if stream.frames and stream.duration:
+    if reader.agrees_with_header():
         return stream
     frames, rate = len(reader.times), frame_rate(stream)
     seconds = Fraction(round((reader.times[-1] * rate + 1) if frames else 0)) / rate

@@ -16,7 +16,7 @@ _POSITIONS_OF_PACKS = "_compute_rope_position_ids_with_packing"
 
 
 def mending_packs() -> AbstractContextManager[None]:
-    """0.9.5 lengthens the mask of a pack with no images twice for its dummy image, and the model crashes on that."""
+    """0.9.5 lengthens the mask of a pack with no images twice, and gives no positions to the collator's padding."""
     return replaced(Collator, _POSITIONS_OF_PACKS, _mend) if hasattr(Collator, _POSITIONS_OF_PACKS) else nullcontext()
 
 
@@ -28,7 +28,10 @@ def true_timestamps(processor: Any, thinned: Shape | None) -> AbstractContextMan
     return replaced(processor, "_calculate_timestamps", lambda stock, at, fps, *more: stock(at, min(fps, rate), *more))
 
 
-def _mend(stock: Callable[..., None], collator: Any, features: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-    mask = features["attention_mask"]
-    stock(collator, features, *args, **kwargs)
+def _mend(stock: Callable[..., None], collator: Any, features: Any, media: Any, packs: Any, *rest: Any) -> None:
+    mask, has_dummy_image = features["attention_mask"], rest[-1]
+    if not has_dummy_image:  # the last stretch of a pack is its padding
+        ends = [[*pack["sequence_boundaries"][:-1], mask.shape[-1]] for pack in packs]
+        packs = [{**pack, "sequence_boundaries": each} for pack, each in zip(packs, ends, strict=True)]
+    stock(collator, features, media, packs, *rest)
     features["attention_mask"] = mask

@@ -17,7 +17,7 @@ from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
 from vlm_data_plugin.hosts.llamafactory.arguments import request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
 from vlm_data_plugin.hosts.seams import assigned, require, wrap
-from vlm_data_plugin.pipeline.dataset import LazyDataset
+from vlm_data_plugin.pipeline.dataset import LazyDataset, lazy_datasets
 
 _HOST = "LLaMA-Factory"
 
@@ -57,9 +57,7 @@ def _get_dataset(
 
 def _init_trainer(stock: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     stock(trainer, *args, **kwargs)
-    held_out = trainer.eval_dataset
-    datasets = [trainer.train_dataset, *(held_out.values() if isinstance(held_out, dict) else [held_out])]
-    if any(isinstance(dataset, LazyDataset) for dataset in datasets):
+    if lazy_datasets(trainer.train_dataset) or lazy_datasets(trainer.eval_dataset):
         evaluation = attach(trainer, peers=tensor_parallel_size(trainer.args.deepspeed))
         if getattr(trainer.args, "predict_with_generate", False):
             wrap(trainer, "prediction_step", partial(_leave_room_to_generate, trainer))

@@ -1,19 +1,14 @@
 """ms-swift's dataset options, read with their stock meaning into lazy datasets."""
 
-import contextlib
-import json
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlm_data_plugin.config import read_config
-from vlm_data_plugin.errors import UnusableRow
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import RowReader
 from vlm_data_plugin.hosts.swift.sources import open_source
-from vlm_data_plugin.hosts.swift.versions import dataset as host
+from vlm_data_plugin.hosts.swift.tables import parse_name
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.order.permutation import derive_key
 from vlm_data_plugin.order.selection import Selection
@@ -21,7 +16,7 @@ from vlm_data_plugin.order.shares import Strategy
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.part import Part, hold_out
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.remote import is_url, redact
+from vlm_data_plugin.storage.remote import redact
 
 _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
 
@@ -39,7 +34,7 @@ class Datasets:
         self._streaming = typed.streaming
         # Only now has ms-swift exported --model_kwargs.
         config = read_config(overflow="skip" if typed.deletes_long_rows else "fit")
-        listed = {name: [name, _parse(name).dataset] for name in (*args.dataset, *args.val_dataset)}
+        listed = {name: [name, parse_name(name).dataset] for name in (*args.dataset, *args.val_dataset)}
         self._options = options_by_dataset(config, listed)
         self._cache = Cache(config.cache_dir, config.cache_bytes)
         self._config = replace(config, max_bad_fraction=0) if args.strict else config
@@ -52,8 +47,6 @@ class Datasets:
         validation = [self._part(name, args.val_dataset_shuffle) for name in args.val_dataset]
         if ratio := args.split_dataset_ratio:
             training, validation = hold_out(training, [max(int(p.selection.distinct * ratio), 1) for p in training])
-            if args.rank <= 0:
-                _save_validation_rows(validation, Path(args.output_dir, "val_dataset.jsonl"))
 
         datasets: list[LazyDataset | None] = [None, None]
         if training:
@@ -72,33 +65,14 @@ class Datasets:
         return datasets
 
     def _part(self, name: str, shuffle: bool) -> Part:
-        args, syntax = self._args, _parse(name)
-        source, preprocess = open_source(syntax, args, self._cache, self._streaming)
+        args, syntax = self._args, parse_name(name)
+        source, preprocess, correction = open_source(syntax, args, self._cache, self._streaming)
         is_drawn = shuffle and (syntax.dataset_sample or args.split_dataset_ratio or name in args.val_dataset)
         key = derive_key(args.data_seed, "selection") if is_drawn else None
         selection = Selection.of(len(source), key, getattr(source, "blocks", None))
         reader = RowReader(preprocess, redact(syntax.dataset), args, Finder(self._cache))
         selection = selection.sample(syntax.dataset_sample or len(source))
-        part = Part(redact(name), source, reader, selection, self._options[name])
+        part = Part(redact(name), source, reader, selection, self._options[name], correction)
         if self._spot_checks:
             part.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
         return part
-
-
-def _parse(name: str) -> Any:
-    if not is_url(name):
-        return host.DatasetSyntax.parse(name)
-    url, _, sample = name.partition("#")  # ms-swift would take the URL's colon for the start of a subset
-    return host.DatasetSyntax(url, dataset_sample=int(sample) if sample else None)
-
-
-def _save_validation_rows(parts: Sequence[Part], path: Path) -> None:
-    """As stock does, for `swift infer --val_dataset`. Embedded media has no JSON form, so its rows are left out."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        for part in parts:
-            assert isinstance(part.convert, RowReader)
-            for index in range(len(part.selection)):
-                with contextlib.suppress(UnusableRow, TypeError):
-                    record = part.convert.standardise(part.source.read(part.selection[index]))
-                    file.write(json.dumps(record, ensure_ascii=False) + "\n")

@@ -18,7 +18,8 @@ from vlm_data_plugin.hosts.seams import assigned, replaced, require
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE
-from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, segment_of
+from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, naming_missing_frames, segment_of
+from vlm_data_plugin.media.faults import naming_unreadable_sound
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.item import KINDS, Media, Shape, describe
 from vlm_data_plugin.media.render import as_path, render_video
@@ -58,7 +59,10 @@ class TemplateEncoder(Encoder):
             row = replace(row, rejected=row.messages[-1:])
         inputs = to_inputs(row, media)
         unread = next((describe(item.source) for item in row.media if item.kind != "image"), None)
-        with ExitStack() as settings, blaming_the_row("rejected by the template", unread):
+        with ExitStack() as settings:
+            settings.enter_context(naming_unreadable_sound(row.media))
+            settings.enter_context(naming_missing_frames(row))
+            settings.enter_context(blaming_the_row("rejected by the template", unread))
             settings.enter_context(assigned(template, "max_length", None))
             settings.enter_context(replaced(template, "_tokenize", _tokenize))
             thinned = [item.target.frames for item in row.of_kind("video") if item.target]
@@ -114,12 +118,12 @@ class TemplateEncoder(Encoder):
         if media.kind != "image":
             return render_video(media) if media.kind == "video" else as_path(media.source)
         if not self._for_generation and self._template.load_images:
-            return render_image(media, self.decoding)
+            return render_image(media, self.decoding_of("image"))
         image = render_image(media)  # in full, to be sure of the file before its path is passed on
         return media.source if isinstance(media.source, str) and not media.target and not media.blank else image
 
     def shortcuts(self) -> AbstractContextManager[None]:
-        is_on = self.decoding in ("exact", "fast")
+        is_on = self.decoding_of("image") in ("exact", "fast")
         return normalising_late(getattr(self._template.processor, "image_processor", None) if is_on else None)
 
     def footprint(self, media: Media) -> int:

@@ -12,25 +12,29 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from vlm_data_plugin.errors import BadRow, MissingMedia
 from vlm_data_plugin.fit.placeholders import match_placeholders
 from vlm_data_plugin.fit.row import Message, Row, text_of
-from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
+from vlm_data_plugin.hosts.records import Columns, Locate, as_text, flatten_content, read_media, without_gaps
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
 from vlm_data_plugin.hosts.swift.pairs import take_rejected, with_rejected_side
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.versions import maps_columns
 from vlm_data_plugin.hosts.swift.videos import settings_of
-from vlm_data_plugin.media.finding import Finder
+from vlm_data_plugin.media.awkward import upright_image
+from vlm_data_plugin.media.finding import Finder, fetched
 from vlm_data_plugin.media.item import Kind
 from vlm_data_plugin.pipeline.encoder import blaming_the_row
-from vlm_data_plugin.sources.base import Record
+from vlm_data_plugin.sources.base import ImageCell, Record
 
 # In the order in which ms-swift puts missing ones in front.
 PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video": "<video>"}
 
 _ROLES = ("system", "user", "assistant", "tool_call", "tool_response", "tool")
 _TEXT_COLUMNS = ("system", "query", "response", "instruction", "input", "output", "rejected_response")
+_ANSWERS, _LAST_RESORTS = ("response", "answer", "output"), ("text", "content")
 _MARKED = ("bbox", "image_id", "ref")
 _INLINE_IMAGE = re.compile("<img>(.+?)</img>")
 _SHORTEST_BASE64 = 64  # a shorter name that is no file is a wrong path, even if it would decode
@@ -60,16 +64,20 @@ class RowReader:
         media = [
             item for kind in columns for item in read_media(kind, columns[kind], inline, PLACEHOLDERS[kind], locate)
         ]
+        if others := fields.get("rejected_images"):  # of a second prompt, which the template loads by itself
+            fields["rejected_images"] = [_decoded(image, locate) for image in others]
         marks = marks_of(fields.get("objects"), sum(item.kind == "image" for item in media))
         if marks:  # boxes there follow their image, and must not count as coordinates that cannot
             fields["objects"] = {name: value for name, value in fields["objects"].items() if name not in _MARKED}
         row = replace(row, media=tuple(media), marks=marks)
-        return match_placeholders(_with_default_placeholders(row), PLACEHOLDERS) if is_multimodal or media else row
+        # <video> and <audio> are also tags of HTML, whereas a stray <image> means that an image was lost.
+        meant = {kind: tag for kind, tag in PLACEHOLDERS.items() if kind == "image" or row.of_kind(kind)}
+        return match_placeholders(_with_default_placeholders(row), meant) if is_multimodal or media else row
 
     def standardise(self, record: Record) -> Record:
         """The record as ms-swift's own table would hold it."""
         if self._preprocessor:
-            record = self._preprocess(without_gaps(record))
+            record = self._preprocess(record)
         if self._args.remove_unused_columns:
             record = {key: value for key, value in record.items() if key in host.RowPreprocessor.standard_keys}
         if not record.get("messages"):
@@ -78,13 +86,20 @@ class RowReader:
 
     def _preprocess(self, record: Record) -> Record:
         record = _renamed(record, self._args.columns or {})
+        is_unanswered = any(key.lower() in _ANSWERS for key in record.keys() - without_gaps(record).keys())
+        record = without_gaps(record)
         if isinstance(self._preprocessor, host.AutoPreprocessor):
             record = _renamed(record, self._preprocessor.columns)
         preprocessor = self._choose(tuple(record))
         kept = {"solution": record["solution"]} if "solution" in record else {}
         record = _renamed(record, preprocessor.origin_columns)
         if maps_columns(self._args):
-            record = _renamed(record, preprocessor.columns)
+            # Where the answer is null, a column such as `text` must not become the answer in its place.
+            barred = _LAST_RESORTS if is_unanswered else ()
+            record = _renamed(record, {old: new for old, new in preprocessor.columns.items() if old not in barred})
+        for name in "images", "rejected_images":  # ms-swift decodes lists of images, but not single ones
+            if isinstance(record.get(name), ImageCell):
+                record[name] = dict(record[name])
         if not record:
             raise BadRow("malformed record", "it is empty.")
         columns = {key: [as_text(value) if key in _TEXT_COLUMNS else value] for key, value in record.items()}
@@ -106,7 +121,14 @@ class RowReader:
         if isinstance(preprocessor, host.AutoPreprocessor):
             preprocessor = preprocessor._get_preprocessor(SimpleNamespace(features=columns))
         preprocessor._check_messages = _check_messages
+        preprocessor.random_state = np.random  # which is seeded for each row, whatever worker loads it
         return preprocessor
+
+
+def _decoded(image: Any, locate: Locate) -> Any:
+    if not isinstance(image, ImageCell):
+        return image
+    return upright_image(image["bytes"] or fetched(locate(image["path"])), image.mode)
 
 
 def _check_messages(record: Record) -> None:

@@ -1,76 +1,105 @@
-"""Finds the records behind an ms-swift dataset name, and the preprocessor that is still to be run on them."""
+"""Finds the records behind an ms-swift dataset name: in place where that gives the host's rows, else its table."""
 
-from dataclasses import replace
+import contextlib
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from datasets.data_files import get_data_patterns, resolve_pattern
+from datasets.load import infer_module_for_data_files_list
 
+from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.hosts import refusals
+from vlm_data_plugin.hosts.swift.tables import HostDataset
 from vlm_data_plugin.hosts.swift.versions import dataset as host
-from vlm_data_plugin.hosts.swift.versions import load_table
-from vlm_data_plugin.sources.base import Source
-from vlm_data_plugin.sources.files import Files, data_files, files_at
+from vlm_data_plugin.hosts.swift.versions import has_own_loader
+from vlm_data_plugin.sources.base import Correction, Source
+from vlm_data_plugin.sources.files import Files, correction_of, files_at
+from vlm_data_plugin.sources.folders import data_files, is_media, is_readable, name_the_rest, plainly_named
 from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import is_url
 
-# These give one row for each record. Any other may drop or split records, or need the whole table.
-_ONE_TO_ONE = (host.AutoPreprocessor, host.AlpacaPreprocessor, host.MessagesPreprocessor, host.ResponsePreprocessor)
+_EXTENSIONS = {"json": re.compile(r"\.(json|jsonl|ndjson)(\.(gz|zst|zstd|bz2|xz|lz4))?$", re.IGNORECASE)}
+_EXTENSIONS["parquet"] = re.compile(r"\.(parquet|geoparquet|gpq)$", re.IGNORECASE)
+# Where media, notes or shards outnumber the annotation files, `datasets` finds no conversations at all.
+_NO_CONVERSATIONS = (None, "audiofolder", "imagefolder", "pdffolder", "text", "videofolder", "webdataset")
+_FILE_COLUMN = re.compile(r"(.*_)?file_names?")
 
 
-def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> tuple[Source, Any]:
-    """The preprocessor is None if ms-swift has run it already."""
+class Opened(NamedTuple):
+    source: Source
+    preprocessor: Any  # that is still to be run on each record; None if ms-swift has run it
+    correction: Correction | None = None
+
+
+def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> Opened:
     if is_url(syntax.dataset):
-        return Files(files_at(syntax.dataset), cache), host.AutoPreprocessor()
-    use_hf = args.use_hf if syntax.use_hf is None else syntax.use_hf
-    meta, place = _resolve(syntax, use_hf)
-    if streaming and not Path(place.dataset).exists():
+        files = files_at(syntax.dataset)
+        plain = files if files == [syntax.dataset] else plainly_named(files)
+        return Opened(Files(files, cache), host.AutoPreprocessor(), correction_of(plain, files, cache))
+    dataset = HostDataset(syntax, args)
+    meta, path = dataset.meta, Path(dataset.place.dataset)
+    if streaming and not path.exists():
         refusals.refuse_download(syntax.dataset)
-    options = args.get_dataset_kwargs() | {"interleave_prob": None, "use_hf": use_hf}
-    is_plain = all(subset.preprocess_func is None for subset in meta.subsets) and len(syntax.subsets) <= 1
-    if not (
-        is_plain
-        and type(meta.preprocess_func) in _ONE_TO_ONE
-        and getattr(meta.preprocess_func, "dataset_sample", None) is None
-    ):
-        hub = {True: "hf::", False: "ms::", None: ""}[syntax.use_hf]
-        name = hub + syntax.dataset + (f":{'/'.join(syntax.subsets)}" if syntax.subsets else "")
-        return Table(host.load_dataset([name], **options)[0], syntax.dataset), None
-    if not syntax.subsets and meta.split == ["train"] and (files := _training_files(Path(place.dataset))):
-        return Files(files, cache), meta.preprocess_func
-    return Table(load_table(place, meta, options, _with_images_undecoded), place.dataset), meta.preprocess_func
+    if not dataset.is_row_by_row:
+        return Opened(Table(dataset.preprocessed(), syntax.dataset), None)
+
+    candidates = _training_files(path) if not syntax.subsets and meta.split == ["train"] else []
+    plain = plainly_named(candidates) if path.is_dir() else candidates
+    is_ordinary = not has_own_loader(meta) and all(_is_whole(subset) for subset in meta.subsets)
+    files = [] if not plain or not is_ordinary else _choose(candidates, cache) if path.is_dir() else candidates
+    if files and (source := Files(files, cache)).has_known_features and not _card_adds_features(path, source):
+        name_the_rest(str(path), candidates, files)
+        return Opened(source, meta.preprocess_func, correction_of(plain, files, cache))
+    change = "ms-swift now loads it, so its rows get the media and columns that it gives them"
+    table = Table(dataset.records(), dataset.place.dataset)
+    return Opened(table, meta.preprocess_func, correction_of(plain, plain, cache, change))
 
 
-def _resolve(syntax: Any, use_hf: bool) -> tuple[Any, Any]:
-    """The dataset's registration, and its syntax with a registered name replaced by the path or id."""
-    if not (meta := host.DATASET_MAPPING.get(syntax.dataset)):
-        return syntax.get_dataset_meta(use_hf), syntax
-    hub_id = meta.hf_dataset_id if use_hf else meta.ms_dataset_id
-    return meta, replace(syntax, dataset=(syntax.use_hf is None and meta.dataset_path) or hub_id)
+def _is_whole(subset: Any) -> bool:
+    return subset.subset == "default" and subset.split in (None, ["train"])
 
 
 def _training_files(path: Path) -> list[str]:
-    """Empty unless they can be read in place. In a folder, `datasets` decides which files are for training."""
+    """In a folder, `datasets` decides which files are for training, unless a dataset card does."""
     if not path.is_dir():
         return files_at(str(path)) if path.exists() else []
-    card = path / "README.md"
-    if card.exists() and "configs:" in card.read_text(errors="replace"):
+    if "configs:" in _card(path):
         return []
-    patterns = get_data_patterns(str(path.absolute())).get("train", [])
-    return data_files(list({file for pattern in patterns for file in _matches(pattern, path)}))
+    files: set[str] = set()
+    for pattern in get_data_patterns(str(path.absolute())).get("train", []):
+        with contextlib.suppress(FileNotFoundError):
+            files.update(resolve_pattern(pattern, str(path.absolute())))
+    return sorted(files)
 
 
-def _matches(pattern: str, folder: Path) -> list[str]:
-    try:
-        return list(resolve_pattern(pattern, str(folder.absolute())))
-    except FileNotFoundError:
+def _choose(candidates: list[str], cache: Cache) -> list[str]:
+    """Those of the format that `datasets` picks. Empty if it would make other rows of the folder than we can."""
+    files, module = data_files(candidates), infer_module_for_data_files_list(candidates)[0]
+    has_media = any(is_media(file) or file.endswith(".zip") for file in candidates)
+    if has_media and any(_lists_media(file, cache) for file in files):
         return []
+    if module in _NO_CONVERSATIONS or files[0].lower().endswith(".tar"):
+        return files
+    theirs = list(filter(_EXTENSIONS[module].search, candidates)) if module in _EXTENSIONS else []
+    return sorted(set(files) & set(theirs)) if all(map(is_readable, theirs)) else []
 
 
-def _with_images_undecoded(table: Any, **_: Any) -> Any:
-    """As stock leaves them. Decoding here would apply EXIF rotation."""
-    for name, feature in table.features.items():
-        if type(feature).__name__ == "Image":
-            table = table.cast_column(name, type(feature)(decode=False))
-    return table
+def _lists_media(file: str, cache: Cache) -> bool:
+    """Whether it is the metadata of an image, audio or video folder, which `datasets` joins to the files."""
+    if Path(file).stem == "metadata" and len(records := Files([file], cache)):
+        with contextlib.suppress(BadRow):
+            return any(map(_FILE_COLUMN.fullmatch, records.read(0)))
+    return False
+
+
+def _card(path: Path) -> str:
+    cards = [path / name for name in ("README.md", ".huggingface.yaml")]
+    return "".join(card.read_text(errors="replace") for card in cards if card.is_file())
+
+
+def _card_adds_features(path: Path, source: Files) -> bool:
+    """`datasets` casts the columns to them. A parquet file that it wrote has them already."""
+    has_them = bool(source.features) and all(features.are_declared for features in source.features)
+    return "dataset_info:" in _card(path) and not has_them

@@ -32,6 +32,19 @@ def maps_columns(args: Any) -> bool:
     return not getattr(args, "disable_auto_column_mapping", False)
 
 
+def has_own_loader(meta: Any) -> bool:
+    name = "load_function" if IS_3 else "loader"
+    return bool(getattr(meta, name) != getattr(dataset.DatasetMeta(), name))
+
+
+def preprocess_table(table: Any, meta: Any, args: Any) -> Any:
+    """What the host's loader does to a table that it has read."""
+    table = dataset.RowPreprocessor.safe_rename_columns(table, args.columns or {})
+    mapping = {} if IS_3 else {"enable_auto_mapping": maps_columns(args)}
+    table = meta.preprocess_func(table, num_proc=None, load_from_cache_file=False, strict=True, **mapping)
+    return dataset.RowPreprocessor.remove_useless_columns(table) if args.remove_unused_columns else table
+
+
 def load_table(place: Any, meta: Any, options: dict[str, Any], preprocess: Any) -> Any:
     """The dataset's table with all its columns, after `preprocess` in place of its own preprocessor."""
     meta, use_hf = replace(meta, preprocess_func=preprocess), options["use_hf"]

@@ -1,13 +1,15 @@
 """A row's own settings for its videos (`chat_template_kwargs`), kept true when the template gets a thinned copy."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.hosts.seams import assigned, wrap
-from vlm_data_plugin.media.item import Shape
+from vlm_data_plugin.media.item import Shape, describe
 from vlm_data_plugin.media.render import is_copied
 
 SEGMENT = ("video_start", "video_end")
@@ -37,6 +39,21 @@ def settings_of(row: Row) -> dict[str, Any]:
     if any(copies) and settings.keys() & {"nframes", *SEGMENT}:
         settings[_COPIES] = copies
     return settings
+
+
+@contextmanager
+def naming_missing_frames(row: Row) -> Iterator[None]:
+    """The template's reader meets that error by trying another library, and reports whatever that one raises."""
+    try:
+        yield
+    except Exception as error:
+        wanted = row.media_settings.get("nframes", 0)
+        for video in row.of_kind("video") if isinstance(wanted, int) else ():
+            if video.is_video_file and video.shape and round(wanted / 2) * 2 > video.shape.frames:
+                name = describe(video.source)
+                detail = f"nframes is {wanted}, but {name} has only {video.shape.frames} frames to show. Lower it."
+                raise BadRow("rejected by the template", detail, name) from error
+        raise
 
 
 @cache

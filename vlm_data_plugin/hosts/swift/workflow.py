@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from vlm_data_plugin.hosts import refusals
-from vlm_data_plugin.hosts.hf.attachment import attach
+from vlm_data_plugin.hosts.hf.attachment import replace_loaders
 from vlm_data_plugin.hosts.hf.evaluation import Evaluation
 from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
 from vlm_data_plugin.hosts.seams import require, wrap
+from vlm_data_plugin.hosts.settings import warn_of_unknown
 from vlm_data_plugin.hosts.swift.datasets import Datasets, Typed
-from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, TemplateArguments, stage_of
+from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, forget_held_out, held_out_path, save_args
+from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done
+from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, TemplateArguments
 from vlm_data_plugin.log import show_messages
 
 _HOST = "ms-swift"
-_STAGES = ("sft", "dpo", "orpo", "simpo", "cpo", "rm")
 _REGISTER_FILE = "vlm_stream_register.py"
 _typed: dict[int, Typed] = {}  # by the id of the arguments, where an attribute would be saved in args.json
 
@@ -25,9 +27,11 @@ _typed: dict[int, Typed] = {}  # by the id of the arguments, where an attribute 
 def install() -> None:
     show_messages()
     require(_HOST, SwiftSft, "_prepare_dataset", "train")
+    require(_HOST, SftArguments, "save_args")
     wrap(TemplateArguments, "__post_init__", _note_typed_flags)
     wrap(DataArguments, "__post_init__", _review_arguments)
     wrap(SwiftSft, "_prepare_dataset", _prepare_dataset)
+    wrap(SftArguments, "save_args", save_args)
     wrap(SwiftSft, "train", _train)
 
 
@@ -38,7 +42,9 @@ def _is_ours(args: Any) -> bool:
 
 def _review_arguments(stock: Callable[[Any], None], args: Any) -> None:
     if _is_ours(args):
-        _refuse_what_cannot_be_done(args)
+        refuse_what_cannot_be_done(args)
+        warn_of_unknown(DATA.unknown_in(args, DataArguments))
+        forget_held_out(args)
         refusals.mention_workarounds([f"--{name}" for name in ("streaming", "lazy_tokenize") if getattr(args, name)])
         args.streaming, args.lazy_tokenize = False, None
     stock(args)
@@ -56,30 +62,11 @@ def typed_flags(args: Any) -> Typed:
     return _typed[id(args)]
 
 
-def _refuse_what_cannot_be_done(args: Any, pipeline: Any = None) -> None:
-    stage = stage_of(args, pipeline)
-    grouped = (
-        getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "") == "group_by_length"
-    )
-    reasons = {
-        "Megatron": not isinstance(args, SftArguments) and refusals.MEGATRON,
-        f"{stage} training": stage not in _STAGES and refusals.NOT_ROW_BY_ROW.get(stage, refusals.OTHER_STAGE),
-        f"--task_type {args.task_type}": args.task_type != "causal_lm"
-        and stage != "rm"
-        and "only causal_lm is supported",
-        "--truncation_strategy split": args.truncation_strategy == "split" and "it turns one row into several",
-        "--group_by_length": grouped and refusals.NEEDS_ALL_LENGTHS,
-        f"--packing in {stage} training": args.packing and stage != "sft" and "preference pairs are not packed",
-        "--cached_dataset": bool(args.cached_dataset or args.cached_val_dataset) and refusals.ALREADY_TOKENIZED,
-    }
-    refusals.refuse(reasons, "remove its register path")
-
-
 def _prepare_dataset(stock: Callable[[Any], Any], pipeline: Any) -> Any:
     args = pipeline.args
     if not _is_ours(args):
         return stock(pipeline)
-    _refuse_what_cannot_be_done(args, pipeline)
+    refuse_what_cannot_be_done(args, pipeline)
     for name in "external_plugins", "custom_register_path":
         # They go into args.json, and `swift infer` fails wherever such a path does not exist.
         setattr(args, name, [path for path in getattr(args, name, None) or [] if Path(path).name != _REGISTER_FILE])
@@ -89,7 +76,9 @@ def _prepare_dataset(stock: Callable[[Any], Any], pipeline: Any) -> Any:
 def _train(stock: Callable[[Any, Any], Any], pipeline: Any, trainer: Any) -> Any:
     args = pipeline.args
     peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args.deepspeed))
-    evaluation = attach(trainer, workers=args.dataloader_num_workers or 0, peers=peers)
+    evaluation = replace_loaders(trainer, args.dataloader_num_workers or 0, peers)
+    if args.split_dataset_ratio and trainer.eval_dataset:
+        trainer.add_callback(HeldOutWriter(trainer.eval_dataset, held_out_path(args)))
     if args.predict_with_generate:
         wrap(trainer.jsonl_writer, "append", partial(_write_predictions, evaluation))
     return stock(pipeline, trainer)

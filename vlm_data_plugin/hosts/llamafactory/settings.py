@@ -1,0 +1,64 @@
+"""What becomes of each of LLaMA-Factory's data settings."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts import refusals
+from vlm_data_plugin.hosts.flags import is_on
+from vlm_data_plugin.hosts.settings import Settings, warn_of_unknown
+
+SWITCH = "dataset_loader"
+
+DATA = Settings(
+    honoured="""
+        cutoff_len data_shared_file_system dataset dataset_dir default_system enable_thinking eval_dataset
+        eval_on_each_dataset ignore_pad_token_for_loss interleave_probs mask_history max_samples media_dir
+        mix_strategy neat_packing packing preserve_thinking template tool_format train_on_prompt val_size
+    """,
+    refused="tokenized_path",
+    no_effect_on_data="""
+        buffer_size eval_num_beams overwrite_cache preprocessing_batch_size preprocessing_num_workers streaming
+    """,
+)
+# An entry of dataset_info.json with its columns and tags, and the two attributes that the host derives from it.
+ENTRY = Settings(
+    honoured="""
+        cloud_file_name file_name hf_hub_url ms_hub_url om_hub_url script_url dataset_name load_from
+        folder formatting num_samples ranking split subset
+        columns audios chosen history images messages prompt query rejected response system tools videos
+        tags assistant_tag content_tag function_tag observation_tag role_tag system_tag user_tag
+    """,
+    refused="kto_tag",
+)
+
+
+def refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
+    from llamafactory.extras.misc import is_env_enabled
+
+    stage = settings.get("stage", "sft")
+    grouped = is_on(settings.get("group_by_length")) or settings.get("train_sampling_strategy") == "group_by_length"
+    reasons = {
+        f"stage: {stage}": stage not in ("sft", "dpo", "rm")
+        and refusals.NOT_ROW_BY_ROW.get(stage, refusals.OTHER_STAGE),
+        "USE_MCA": is_env_enabled("USE_MCA") and refusals.MEGATRON,
+        "use_hyper_parallel": is_on(settings.get("use_hyper_parallel")) and "HyperParallel has its own trainer",
+        "group_by_length": grouped and refusals.NEEDS_ALL_LENGTHS,
+        "tokenized_path": bool(settings.get("tokenized_path")) and refusals.ALREADY_TOKENIZED,
+    }
+    refusals.refuse(reasons, f"remove {SWITCH}")
+
+
+def review_entry(join: Callable[..., None], attributes: Any, entry: dict[str, Any]) -> None:
+    """Stands in for the host's `join`, which reads an entry and ignores what it does not know."""
+    for key in entry:
+        if key.startswith(YAML_PREFIX.rstrip("_")) or key in PER_DATASET:
+            raise StreamError(
+                f"dataset_info.json has {key} for {attributes.dataset_name}, where it has no effect. "
+                f"Put it under {YAML_PREFIX}per_dataset in the yaml."
+            )
+    join(attributes, entry)
+    reason = bool(attributes.kto_tag) and "it marks answers as good or bad, which only KTO learns from"
+    refusals.refuse({f"kto_tag for {attributes.dataset_name}": reason}, f"remove {SWITCH}")
+    warn_of_unknown(ENTRY.unknown_in(attributes))

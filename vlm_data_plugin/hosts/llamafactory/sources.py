@@ -1,0 +1,84 @@
+"""Finds the records behind an entry of dataset_info.json: in place where that gives the host's rows, else its table."""
+
+import copy
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from datasets import ReadInstruction
+from llamafactory.data import loader
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts import refusals
+from vlm_data_plugin.hosts.llamafactory.settings import ENTRY
+from vlm_data_plugin.hosts.seams import assigned
+from vlm_data_plugin.sources.base import Correction, Source
+from vlm_data_plugin.sources.files import Files, correction_of, entries_at, files_at
+from vlm_data_plugin.sources.folders import plainly_named
+from vlm_data_plugin.sources.slices import Slices
+from vlm_data_plugin.sources.table import Table
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.remote import is_url
+
+
+def open_in_place(
+    name: str, attributes: Any, dataset_dir: str, cache: Cache
+) -> tuple[Source | None, Correction | None]:
+    """No source, if the host has to load it."""
+    origin = origin_of(attributes, dataset_dir)
+    if not (attributes.load_from == "file" or (attributes.load_from == "cloud_file" and is_url(origin))):
+        return None, None
+    entries = entries_at(origin)
+    plain = entries if entries == [origin] else plainly_named(entries)
+    if not plain and not is_url(origin):
+        return None, None
+    files = files_at(origin)
+    is_sliced = not re.fullmatch(r"\w*", attributes.split or "")
+    if is_sliced:  # which rows a slice holds depends on the order in which the host meets the files
+        files.sort(key={entry: place for place, entry in enumerate(entries)}.__getitem__)
+    whole = Files(files, cache)
+    is_known = whole.has_known_features and not ENTRY.unknown_in(attributes)
+    if not is_known and not is_url(origin) and not files[0].lower().endswith(".tar"):
+        return None, correction_of(plain, files, cache, "LLaMA-Factory now loads it")
+    slices = _slices(name, attributes, len(whole))
+    source = whole if slices == [range(len(whole))] else Slices(whole, slices)
+    obeyed = f"its split {attributes.split} is now obeyed, which leaves {len(source):,} of {len(whole):,} rows"
+    return source, correction_of(plain, files, cache, *[obeyed] * is_sliced)
+
+
+def open_table(name: str, attributes: Any, model_args: Any, data_args: Any, args: Any, streaming: bool) -> Table:
+    origin = origin_of(attributes, data_args.dataset_dir)
+    if streaming and attributes.load_from.endswith("_hub") and not Path(origin).exists():
+        refusals.refuse_download(name)
+    attributes, data_args = copy.copy(attributes), copy.copy(data_args)
+    attributes.num_samples = data_args.max_samples = None
+    in_turn = args.main_process_first(desc="load dataset", local=not data_args.data_shared_file_system)
+    with in_turn, assigned(loader, "align_dataset", lambda table, *args, **kwargs: table):
+        return Table(loader._load_single_dataset(attributes, model_args, data_args, args), origin)
+
+
+def origin_of(attributes: Any, dataset_dir: str) -> str:
+    origin: str = attributes.dataset_name
+    is_path = attributes.load_from == "file" and not is_url(origin)
+    return os.path.abspath(os.path.join(dataset_dir, origin)) if is_path else origin
+
+
+def _slices(name: str, attributes: Any, rows: int) -> Sequence[range]:
+    """By the arithmetic of `datasets`, which knows the rows of files only as `train`."""
+    split = attributes.split or "train"
+    if split in ("train", "all") or (attributes.load_from == "cloud_file" and split.isidentifier()):  # a mere label
+        return [range(rows)]
+    try:
+        slices = [range(part.from_, part.to) for part in ReadInstruction.from_spec(split).to_absolute({"train": rows})]
+    except ValueError as error:
+        raise StreamError(
+            f"{name} has the split {split!r} in dataset_info.json. {error} "
+            "For files, write train or a slice of it, such as train[:90%]."
+        ) from None
+    if not any(slices):
+        raise StreamError(
+            f"The split {split!r} of {name} holds none of its {rows:,} rows. Widen it in dataset_info.json."
+        )
+    return slices

@@ -1,0 +1,147 @@
+"""Saves the validation split, so that `swift infer --load_data_args true` scores our rows without the plugin.
+
+Left to itself it would draw a split of its own, most of which has trained. So args.json names a file of the held-out
+rows as `val_dataset`, which takes precedence.
+"""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from PIL import Image
+from transformers import TrainerCallback
+
+from vlm_data_plugin.errors import BadRow, UnusableRow
+from vlm_data_plugin.fit.placeholders import reveal
+from vlm_data_plugin.fit.row import text_of
+from vlm_data_plugin.hosts.seams import assigned
+from vlm_data_plugin.hosts.swift.rows import RowReader
+from vlm_data_plugin.log import announce
+from vlm_data_plugin.media.awkward import upright
+from vlm_data_plugin.media.finding import fetched, remotes_in
+from vlm_data_plugin.media.item import KINDS, describe
+from vlm_data_plugin.pipeline.dataset import LazyDataset
+from vlm_data_plugin.pipeline.part import Part
+from vlm_data_plugin.sources.base import Record
+from vlm_data_plugin.storage.retries import with_retries
+
+_FILE_NAME, _MEDIA_FOLDER = "val_dataset.jsonl", "val_media"
+_SCHEMA_BYTES = 2**20  # `datasets` takes a file's columns from its start, and fails on any that come much later
+
+
+def held_out_path(args: Any) -> Path:
+    return Path(args.output_dir, _FILE_NAME).absolute()
+
+
+def save_args(stock: Callable[..., None], args: Any, *rest: Any, **kwargs: Any) -> None:
+    with assigned(args, "val_dataset", [str(held_out_path(args))] if args.split_dataset_ratio else args.val_dataset):
+        stock(args, *rest, **kwargs)
+
+
+def forget_held_out(args: Any) -> None:
+    """A training run that loads those arguments must split again, or the held-out rows would train."""
+    names = [Path(name).name for name in args.val_dataset]
+    if args.load_data_args and args.split_dataset_ratio and names == [_FILE_NAME]:
+        args.val_dataset = []
+
+
+class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
+    """Writes the rows once there is a checkpoint to score. Before step 1 it would be a pass over their media."""
+
+    def __init__(self, dataset: LazyDataset, path: Path) -> None:
+        self._dataset = dataset
+        self._path = path
+        self._is_written = False
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero and not self._is_written:
+            self._is_written = True
+            if missing := len(self._dataset) - _write_lines(self._path, self._records()):
+                announce(f"{missing:,} held-out rows are unusable, and are not in {self._path}.", logging.WARNING)
+
+    on_train_end = on_save
+
+    def _records(self) -> Iterator[Record]:
+        for part, config in zip(self._dataset.parts, self._dataset.configs, strict=True):
+            for index in range(len(part.selection)):
+                with contextlib.suppress(UnusableRow):
+                    number, turns_all = part.selection[index], config.exif_rotation == "apply"
+                    yield with_retries(partial(self._record, part, number, turns_all))
+
+    def _record(self, part: Part, number: int, turns_all: bool) -> Record:
+        """In the standard form, with every image, video and sound as the path of a plain file."""
+        assert isinstance(part.convert, RowReader)
+        standard = part.convert.standardise(part.source.read(number))
+        row = part.row(number).with_text(lambda message: reveal(text_of(message)))
+        record = {name: value for name, value in standard.items() if _has_json_form(value)}
+        record["messages"] = row.messages
+        for kind in KINDS:
+            record.pop(f"{kind}s", None)
+        for media in row.media:
+            is_passing_copy = bool(remotes_in(media.source))
+            media = replace(media, source=fetched(media.source))
+            source = (upright(media) if turns_all or media.follows_exif else media).source
+            paths = [
+                self._file_of(each, is_passing_copy) for each in (source if isinstance(source, list) else [source])
+            ]
+            item = {"bytes": None, "path": paths[0]} if media.kind == "image" else paths[0]
+            record.setdefault(f"{media.kind}s", []).append(paths if isinstance(source, list) else item)
+        return record
+
+    def _file_of(self, source: Any, is_passing_copy: bool) -> str:
+        """What is embedded, packed in an archive or downloaded to the cache is copied next to the rows."""
+        if isinstance(source, str) and not is_passing_copy:
+            return os.path.abspath(source)
+        suffix = os.path.splitext(describe(source))[1][:8]
+        if isinstance(source, Image.Image):
+            source.convert("RGB").save(encoded := io.BytesIO(), "PNG")
+            source, suffix = encoded.getvalue(), ".png"
+        if not isinstance(source, str | bytes):
+            raise BadRow("malformed record", "its sound is an array, and no file.")
+        content = Path(source).read_bytes() if isinstance(source, str) else source
+        path = self._path.with_name(_MEDIA_FOLDER) / (xxhash.xxh3_128_hexdigest(content) + suffix)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+        return str(path)
+
+
+def _write_lines(path: Path, records: Iterator[Record]) -> int:
+    """A late record with a field that none before it has goes first. Returns how many were written."""
+    draft, seen, count = path.with_suffix(".part"), set[str](), 0
+    with draft.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as rest:
+        for record in records:
+            is_first_of_its_kind = not seen.issuperset(fields := set(_fields_of(record)))
+            line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+            (file if is_first_of_its_kind and rest.tell() > _SCHEMA_BYTES else rest).write(line)
+            seen |= fields
+            count += 1
+        rest.seek(0)
+        shutil.copyfileobj(rest, file)
+    draft.replace(path)
+    return count
+
+
+def _fields_of(value: Any, path: str = "") -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for key, inner in value.items() if isinstance(value, dict) else (("", item) for item in value):
+            yield from _fields_of(inner, f"{path}/{key}")
+    else:
+        yield f"{path} {type(value).__name__}"
+
+
+def _has_json_form(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True

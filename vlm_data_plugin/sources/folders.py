@@ -1,0 +1,59 @@
+"""Which of a folder's files hold rows."""
+
+import mimetypes
+import os
+import re
+from collections.abc import Sequence
+
+from vlm_data_plugin.log import announce
+from vlm_data_plugin.storage.remote import redact
+
+_READABLE = re.compile(r"\.(?:(?:json|jsonl|ndjson)(?:\.(?:gz|zst|zstd))?|parquet|tar)$", re.IGNORECASE)
+_NOT_ROWS = re.compile(r"(\.|~\$).*|(dataset_infos?|dataset_dict)\.json", re.IGNORECASE)
+_SIDECARS = re.compile(r"(_.*|state|sizes|.*_stats)\.json", re.IGNORECASE)
+_DOUBTFUL = re.compile(rf"[_~].*|{_SIDECARS.pattern}", re.IGNORECASE)
+_NAMES_LISTED = 5
+
+
+def is_readable(address: str) -> bool:
+    return bool(_READABLE.search(redact(address)))
+
+
+def is_media(address: str) -> bool:
+    kind = mimetypes.guess_type(address)[0] or ""
+    return kind.startswith(("image/", "video/", "audio/")) or address.lower().endswith((".webp", ".mkv", ".flac"))
+
+
+def data_files(addresses: Sequence[str]) -> list[str]:
+    """Sorted. Next to JSON or parquet, a tar file holds their media."""
+    plain = plainly_named(addresses)
+    if plain and _is_tar(plain[0]):
+        return plain
+    has_tar = any(map(_is_tar, addresses))
+    rows = _without(_NOT_ROWS, [address for address in addresses if is_readable(address) and not _is_tar(address)])
+    return _without(_SIDECARS, rows) if has_tar else rows
+
+
+def plainly_named(addresses: Sequence[str]) -> list[str]:
+    """The data files whose names cannot be those of sidecars. Version 0.1.0 read no others."""
+    files = _without(_DOUBTFUL, _without(_NOT_ROWS, list(filter(is_readable, addresses))))
+    return [address for address in files if not _is_tar(address)] or files
+
+
+def name_the_rest(folder: str, addresses: Sequence[str], chosen: Sequence[str]) -> None:
+    rest = sorted((a for a in set(addresses) - set(chosen) if not is_media(a)), key=lambda a: (not is_readable(a), a))
+    if rest:
+        announce(f"In {redact(folder)}, no rows are taken from {listed(rest)}.")
+
+
+def listed(addresses: Sequence[str]) -> str:
+    names, more = ", ".join(map(os.path.basename, addresses[:_NAMES_LISTED])), len(addresses) - _NAMES_LISTED
+    return f"{names} and {more:,} more" if more > 0 else names
+
+
+def _without(names: re.Pattern[str], addresses: Sequence[str]) -> list[str]:
+    return sorted(address for address in addresses if not names.fullmatch(os.path.basename(address)))
+
+
+def _is_tar(address: str) -> bool:
+    return address.lower().endswith(".tar")
