@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,10 @@ def run_warm(job: Job, seconds: float = 240) -> Result:
     return Result(job.out, _finish(ranks, seconds))
 
 
-def run_tool(job: Job, *words: object) -> tuple[int, str]:
-    """The status and the standard output of a `vlm-stream` command about the job."""
-    process = _context.Process(target=_tool, args=(job.tool_arguments(*words), job.environment(), job.out))
-    status = _finish([process], 240)
+def run_tool(job: Job, *words: object, before: Callable[[], None] | None = None) -> tuple[int, str]:
+    """The status and the standard output of a `vlm-stream` command about the job. `before` runs in its process."""
+    process = _context.Process(target=_tool, args=(job.tool_arguments(*words), job.environment(), job.out, before))
+    status = _finish([process], 900)
     print((job.out / "log.txt").read_text()[-3000:], file=sys.stderr)  # for when a test fails
     return status, (job.out / "printed.txt").read_text()
 
@@ -77,9 +78,11 @@ def _train(arguments: list[str], environment: dict[str, str], out: Path) -> None
         getattr(import_module(_SWIFT), "rlhf_main" if "--rlhf_type" in arguments else "sft_main")()
 
 
-def _tool(arguments: list[str], environment: dict[str, str], out: Path) -> None:
+def _tool(arguments: list[str], environment: dict[str, str], out: Path, before: Callable[[], None] | None) -> None:
     from vlm_data_plugin.cli.main import main
 
     _enter(environment, out)
     os.dup2(os.open("printed.txt", os.O_WRONLY | os.O_TRUNC | os.O_CREAT), 1)
+    if before:
+        before()
     sys.exit(main(arguments))

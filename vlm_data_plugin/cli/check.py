@@ -34,13 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
         from vlm_data_plugin.report import census, exhibits, page, steps, summary, words
 
         workers, training = arguments.workers or default_workers(), rehearsal.training
-        datasets = [("train", training)] * bool(training) + [("eval", each) for each in rehearsal.evaluation]
-        if not datasets:
-            raise StreamError("The config names no dataset.")
+        datasets = rehearsal.datasets()
         epoch = training and steps.Steps(rehearsal, training, max(arguments.ranks, rehearsal.peers), workers)
         collate = rehearsal.collate if arguments.deep else None
         inspection = census.Inspection(collate, arguments.sample, workers, bool(arguments.ledger), process, processes)
-        found = _gathered([inspection.of(dataset, split) for split, dataset in datasets if dataset], processes)
+        found = _gathered([inspection.of(dataset, split) for split, dataset in datasets], processes)
         if process:
             return 0
         sources, first = [source for each in found for source in each], training or rehearsal.evaluation[0]

@@ -1,4 +1,4 @@
-"""The arguments by which `check` and `preview` are given a training run."""
+"""The arguments by which `check`, `compare` and `preview` are given a training run."""
 
 import argparse
 import importlib.util
@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import logger, show_messages
@@ -37,37 +37,59 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def rehearsal_of(arguments: argparse.Namespace) -> Iterator["Rehearsal"]:
-    """While it is open, standard output goes to standard error, since the hosts log to it."""
+    launcher = {name: os.environ[name] for name in _LAUNCHER_VARIABLES if name in os.environ}
+    with offline() as scratch:
+        rehearsal = rehearse(arguments, scratch)
+        os.environ.update(launcher)
+        yield rehearsal
+
+
+@contextmanager
+def offline() -> Iterator[str]:
+    """Hides the GPUs and the launcher from the host, and yields a scratch folder for it.
+
+    While it is open, standard output goes to standard error, since the hosts log to it.
+    """
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    for name in _LAUNCHER_VARIABLES:
+        os.environ.pop(name, None)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     show_messages()
     logger.setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch, _output_diverted():
-        launcher = {name: os.environ.pop(name) for name in _LAUNCHER_VARIABLES if name in os.environ}
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        try:
-            run = _rehearse(arguments.config, arguments.flags, scratch)
-        except StreamError:
-            raise
-        except Exception as error:  # the hosts raise any type on a bad config
-            raise StreamError(f"The trainer cannot use this config. {type(error).__name__}: {error}") from error
-        os.environ.update(launcher)
-        yield run
+        yield scratch
 
 
-def _rehearse(config: list[str], flags: list[str], scratch: str) -> "Rehearsal":
-    if bool(config) == bool(flags):
+def rehearse(arguments: argparse.Namespace, scratch: str) -> "Rehearsal":
+    module = host_module(arguments, "rehearsal")
+    with _blaming_the_config():
+        rehearsal: Rehearsal = module.rehearse(arguments.config or arguments.flags, scratch)
+    return rehearsal
+
+
+def host_module(arguments: argparse.Namespace, name: str) -> Any:
+    """That module of the adapter for the host that the arguments are for."""
+    config = arguments.config
+    if bool(config) == bool(arguments.flags):
         raise StreamError("Give either LLaMA-Factory's yaml, or -- and then ms-swift's flags.")
     if config and not (Path(config[0]).is_file() and config[0].endswith((".yaml", ".yml", ".json"))):
         raise StreamError(f"{config[0]} is not a yaml or JSON file. Give the one that `llamafactory-cli train` takes.")
     package, host = ("llamafactory", "LLaMA-Factory") if config else ("swift", "ms-swift")
     if not importlib.util.find_spec(package):
         raise StreamError(f"{host} is not installed for {sys.executable}. Run this where you train.")
-    if config:
-        from vlm_data_plugin.hosts.llamafactory.rehearsal import rehearse
-    else:
-        from vlm_data_plugin.hosts.swift.rehearsal import rehearse
-    return rehearse(config or flags, scratch)
+    with _blaming_the_config():
+        return importlib.import_module(f"vlm_data_plugin.hosts.{package}.{name}")
+
+
+@contextmanager
+def _blaming_the_config() -> Iterator[None]:
+    try:
+        yield
+    except StreamError:
+        raise
+    except Exception as error:  # the hosts raise any type on a bad config
+        raise StreamError(f"The trainer cannot use this config. {type(error).__name__}: {error}") from error
 
 
 @contextmanager

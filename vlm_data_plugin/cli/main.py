@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 
 from vlm_data_plugin import __version__
-from vlm_data_plugin.cli import check, doctor, preview, register_path
+from vlm_data_plugin.cli import check, compare, doctor, preview, register_path
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import printable
 
-_COMMANDS = {"check": check, "preview": preview, "doctor": doctor, "register-path": register_path}
+_COMMANDS = {"check": check, "compare": compare, "preview": preview, "doctor": doctor, "register-path": register_path}
 _WRONG_CALL, _INTERRUPTED = 2, 130
 
 

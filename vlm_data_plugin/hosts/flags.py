@@ -3,6 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+# They need GPUs, a launcher or a service, and have no bearing on the data.
+HARDWARE_SETTINGS = {
+    "bf16", "bf16_full_eval", "ddp_backend", "deepspeed", "device_map", "fp16", "fp16_full_eval", "fp8", "fsdp",
+    "fsdp_config", "pure_bf16", "push_to_hub", "resume_from_checkpoint", "tf32", "use_ray", "use_swanlab",
+}  # fmt: skip
+
 
 def take(arguments: Any, wanted: Callable[[str], bool]) -> tuple[dict[str, Any], Any]:
     """The wanted settings, and the other arguments in their own form: a yaml's keys or command-line flags."""

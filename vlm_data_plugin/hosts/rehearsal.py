@@ -4,14 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.pipeline.batches import Collate
 from vlm_data_plugin.pipeline.dataset import LazyDataset
-
-# They need GPUs, a launcher or a service, and have no bearing on the data.
-HARDWARE_SETTINGS = {
-    "bf16", "bf16_full_eval", "ddp_backend", "deepspeed", "device_map", "fp16", "fp16_full_eval", "fp8", "fsdp",
-    "fsdp_config", "pure_bf16", "push_to_hub", "resume_from_checkpoint", "tf32", "use_ray", "use_swanlab",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -24,3 +19,10 @@ class Rehearsal:
     accumulation: int
     drop_last: bool
     peers: int  # ranks that split one batch
+
+    def datasets(self) -> list[tuple[str, LazyDataset]]:
+        """Each with the name of its split."""
+        training = [("train", self.training)] if self.training else []
+        if not training and not self.evaluation:
+            raise StreamError("The config names no dataset.")
+        return training + [("eval", each) for each in self.evaluation]

@@ -62,11 +62,11 @@ class LazyDataset:
         self, row: RowId, epoch: int, position: int, reserve: Reserve = lambda size: None, room: int | None = None
     ) -> Sample:
         read, maker = partial(self.parts[row.source].row, row.row), self._makers[row.source]
-        return with_retries(lambda: maker.make(read, self._seed(epoch, position), reserve, room))
+        return with_retries(lambda: maker.make(read, self.seed_at(epoch, position), reserve, room))
 
     def measure(self, row: RowId, epoch: int, position: int, reserve: Reserve) -> Sample:
         read, maker = partial(self.parts[row.source].row, row.row), self._makers[row.source]
-        return with_retries(lambda: maker.measure(read, self._seed(epoch, position), reserve))
+        return with_retries(lambda: maker.measure(read, self.seed_at(epoch, position), reserve))
 
     def each_row_once(self) -> "LazyDataset":
         """With no shuffling, mixing or repeats."""
@@ -83,7 +83,7 @@ class LazyDataset:
     def locate(self, row: RowId) -> Location:
         return with_retries(partial(self.parts[row.source].source.locate, row.row))
 
-    def _seed(self, epoch: int, position: int) -> int:
+    def seed_at(self, epoch: int, position: int) -> int:
         return derive_key(self.schedule.seed, epoch, position)
 
 

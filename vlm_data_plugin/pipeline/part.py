@@ -24,6 +24,12 @@ class Part:
     selection: Selection
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, which beat those of the run
     correction: Correction | None = None
+    listed_as: str | None = None  # in the config, where that is not safe to show
+
+    @property
+    def key(self) -> str:
+        """What the host knows it by."""
+        return self.listed_as or self.name
 
     def row(self, number: int) -> Row:
         return self.convert(self.source.read(number), self.source.home(number))

@@ -2,12 +2,9 @@
 
 import contextlib
 import logging
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.media.item import Decoding, Kind
@@ -15,11 +12,11 @@ from vlm_data_plugin.order.schedule import RowId
 from vlm_data_plugin.pipeline.batches import BatchMaker
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.feed import Feed
+from vlm_data_plugin.pipeline.matching import mismatches
 from vlm_data_plugin.pool.worker import Progress
 
 _POSITIONS_SEARCHED = 64
 _ROWS_OF_EACH_DATASET = 8
-_LEAST_DECIBELS = 38
 
 
 def choose_decoding(maker: BatchMaker) -> None:
@@ -71,22 +68,6 @@ def _rows_to_search(dataset: LazyDataset) -> list[RowId]:
 
 def _agrees(make: Callable[[], Any], expected: Any, roughly: bool) -> bool:
     try:
-        return _matches(make(), expected, roughly)
+        return all(roughly and mismatch.is_slight for mismatch in mismatches(make(), expected))
     except Exception:
         return False
-
-
-def _matches(value: Any, expected: Any, roughly: bool) -> bool:
-    if isinstance(expected, Mapping):
-        return value.keys() == expected.keys() and all(_matches(value[key], expected[key], roughly) for key in expected)
-    if isinstance(expected, list | tuple):
-        return len(value) == len(expected) and all(map(partial(_matches, roughly=roughly), value, expected))
-    if not hasattr(expected, "is_floating_point"):
-        return bool(np.array_equal(value, expected))
-    if value.shape != expected.shape or value.dtype != expected.dtype:
-        return False
-    if not (roughly and expected.is_floating_point() and expected.numel()):
-        return bool(value.equal(expected))
-    span = max(float(expected.max() - expected.min()), 1)
-    error = math.sqrt(float((value.float() - expected.float()).square().mean()))
-    return bool(error <= span / 10 ** (_LEAST_DECIBELS / 20))

@@ -94,18 +94,11 @@ class Inspection:
             for i, part in enumerate(rows.parts)
         ]
         ends = list(itertools.accumulate(sizes))
-        positions = self._positions(sizes, rows.schedule.seed)[self.process :: self.processes]
+        positions = sampled_positions(rows, self.sample)[self.process :: self.processes]
         findings = self._surveyor(rows).findings(positions, self.workers)
         for outcome, _ in tqdm(findings, f"Checking {split} rows", len(positions), disable=self.process > 0, delay=1):
             found[bisect.bisect_right(ends, outcome.position)].count(outcome, self.keeps_notes)
         return found
-
-    def _positions(self, sizes: Sequence[int], seed: int) -> Sequence[int]:
-        if not self.sample:
-            return range(sum(sizes))
-        starts, key = itertools.accumulate(sizes, initial=0), derive_key(seed, "check")
-        spans = zip(starts, sizes, strict=False)
-        return sorted(start + permute(i, size, key) for start, size in spans for i in range(min(self.sample, size)))
 
     def _surveyor(self, rows: LazyDataset) -> Surveyor:
         if not self.collate:
@@ -115,6 +108,16 @@ class Inspection:
             return replace(rows.load(*place), text_tokens=rows.measure(*place).text_tokens)
 
         return Surveyor(rows, load, partial(collate_alone, rows, self.collate))
+
+
+def sampled_positions(rows: LazyDataset, sample: int | None) -> Sequence[int]:
+    """`sample` of each source at random, or all."""
+    sizes = rows.schedule.rows_per_epoch
+    if not sample:
+        return range(sum(sizes))
+    starts, key = itertools.accumulate(sizes, initial=0), derive_key(rows.schedule.seed, "check")
+    spans = zip(starts, sizes, strict=False)
+    return sorted(start + permute(i, size, key) for start, size in spans for i in range(min(sample, size)))
 
 
 def collate_alone(dataset: LazyDataset, collate: Collate, sample: Sample) -> None:

@@ -9,7 +9,7 @@ from vlm_data_plugin.config import YAML_PREFIX, Config, read_config, suggest
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts import refusals
 from vlm_data_plugin.hosts.flags import is_on, take
-from vlm_data_plugin.hosts.llamafactory.settings import DATA, SWITCH, refuse_what_cannot_be_done
+from vlm_data_plugin.hosts.llamafactory.settings import DATA, DROPPED, SWITCH, refuse_what_cannot_be_done
 from vlm_data_plugin.hosts.seams import wrap
 from vlm_data_plugin.hosts.settings import warn_of_unknown
 from vlm_data_plugin.log import show_messages
@@ -17,7 +17,6 @@ from vlm_data_plugin.log import show_messages
 Arguments = dict[str, Any] | list[str]
 
 _ON = "vlm_stream"
-_DROPPED = ("streaming", "buffer_size", "dataset_shards", "dispatch_batches", "lazy_tokenize")
 _HARMLESS = ("preprocessing_num_workers", "preprocessing_batch_size")
 
 
@@ -62,7 +61,7 @@ def parse(arguments: Arguments, stock: Callable[[Any], Any], spot_checks: bool =
     show_messages()
     options, rest = take(arguments, _is_option)
     config = read_config(options)
-    dropped, rest = take(rest, _DROPPED.__contains__)
+    dropped, rest = take(rest, DROPPED.__contains__)
     refuse_what_cannot_be_done(take(rest, lambda key: True)[0])
     parsed = stock(rest)
     _, data_args, _, finetuning_args, _ = parsed

@@ -10,6 +10,7 @@ from vlm_data_plugin.hosts.flags import is_on
 from vlm_data_plugin.hosts.settings import Settings, warn_of_unknown
 
 SWITCH = "dataset_loader"
+DROPPED = ("streaming", "buffer_size", "dataset_shards", "dispatch_batches", "lazy_tokenize")  # before parsing
 
 DATA = Settings(
     honoured="""

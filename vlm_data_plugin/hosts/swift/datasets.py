@@ -72,7 +72,7 @@ class Datasets:
         selection = Selection.of(len(source), key, getattr(source, "blocks", None))
         reader = RowReader(preprocess, redact(syntax.dataset), args, Finder(self._cache))
         selection = selection.sample(syntax.dataset_sample or len(source))
-        part = Part(redact(name), source, reader, selection, self._options[name], correction)
+        part = Part(redact(name), source, reader, selection, self._options[name], correction, name)
         if self._spot_checks:
             part.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
         return part

@@ -17,7 +17,7 @@ from vlm_data_plugin.hosts.hf.normalising import normalising_late
 from vlm_data_plugin.hosts.seams import assigned, replaced, require
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
-from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE
+from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, needs_weights
 from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, naming_missing_frames, segment_of
 from vlm_data_plugin.media.faults import naming_unreadable_sound
 from vlm_data_plugin.media.images import render_image
@@ -28,8 +28,6 @@ from vlm_data_plugin.memory.footprint import picture_bytes
 from vlm_data_plugin.pipeline.encoder import SIDES, Encoded, Encoder, Features, blaming_the_row
 from vlm_data_plugin.scratch import ScratchPath
 
-# These ask for the model only to compute position ids, which needs no weights and no GPU.
-_SAFE_IN_WORKERS = {"Qwen2VLTemplate", "GLM4vPackingTemplateMixin"}
 _USUAL_FPS, _USUAL_MOST_FRAMES, _USUAL_FRAME_PIXELS = 2, 768, 448 * 448
 
 
@@ -137,10 +135,6 @@ class TemplateEncoder(Encoder):
 
     def verify(self, batch: Any) -> None:
         self._check.check_batch(batch)
-
-
-def needs_weights(template: Any) -> bool:
-    return template.use_model and not any(kind.__name__ in _SAFE_IN_WORKERS for kind in type(template).__mro__)
 
 
 def _has_labels(labels: Sequence[int]) -> bool:

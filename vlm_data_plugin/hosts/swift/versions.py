@@ -21,6 +21,14 @@ else:
 
 __all__ = ["DataArguments", "RLHFArguments", "SftArguments", "SwiftSft", "TemplateArguments", "dataset"]
 
+REGISTER_FILE = "vlm_stream_register.py"
+# These ask for the model only to compute position ids, which needs no weights and no GPU.
+_SAFE_IN_WORKERS = {"Qwen2VLTemplate", "GLM4vPackingTemplateMixin"}
+
+
+def needs_weights(template: Any) -> bool:
+    return template.use_model and not any(kind.__name__ in _SAFE_IN_WORKERS for kind in type(template).__mro__)
+
 
 def stage_of(args: Any, pipeline: Any = None) -> str:
     """In 3.12 only the pipeline tells pre-training from fine-tuning."""

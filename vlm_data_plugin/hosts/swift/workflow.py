@@ -15,11 +15,10 @@ from vlm_data_plugin.hosts.settings import warn_of_unknown
 from vlm_data_plugin.hosts.swift.datasets import Datasets, Typed
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, forget_held_out, held_out_path, save_args
 from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done
-from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, TemplateArguments
+from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, DataArguments, SftArguments, SwiftSft, TemplateArguments
 from vlm_data_plugin.log import show_messages
 
 _HOST = "ms-swift"
-_REGISTER_FILE = "vlm_stream_register.py"
 _typed: dict[int, Typed] = {}  # by the id of the arguments, where an attribute would be saved in args.json
 
 
@@ -69,7 +68,7 @@ def _prepare_dataset(stock: Callable[[Any], Any], pipeline: Any) -> Any:
     refuse_what_cannot_be_done(args, pipeline)
     for name in "external_plugins", "custom_register_path":
         # They go into args.json, and `swift infer` fails wherever such a path does not exist.
-        setattr(args, name, [path for path in getattr(args, name, None) or [] if Path(path).name != _REGISTER_FILE])
+        setattr(args, name, [path for path in getattr(args, name, None) or [] if Path(path).name != REGISTER_FILE])
     return Datasets(args, typed_flags(args)).load(pipeline.template)
 
 

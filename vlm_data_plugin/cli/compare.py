@@ -1,0 +1,29 @@
+"""Take rows through the trainer's own data path and through the plugin's, and compare their tensors."""
+
+import argparse
+import json
+from contextlib import closing
+from functools import partial
+
+from vlm_data_plugin.cli.config_arguments import add_config_arguments, host_module, offline, positive, rehearse
+from vlm_data_plugin.log import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--sample", type=positive, default=100, metavar="N", help="rows of each source (default 100)")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with offline() as scratch:
+        make_stock = partial(host_module(arguments, "stock").HostStock, arguments.config or arguments.flags, scratch)
+        from vlm_data_plugin.hosts.stock import StockProcess
+
+        with closing(StockProcess(make_stock)) as stock:  # first, while the host is as it came
+            rehearsal = rehearse(arguments, scratch)
+            from vlm_data_plugin.report.comparison.run import compare
+
+            findings = compare(rehearsal, stock, arguments.sample)
+    print(json.dumps(findings.to_json(), indent=2) if arguments.json else printable("\n".join(findings.lines())))
+    return int(not findings.agrees)

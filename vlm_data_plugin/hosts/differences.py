@@ -1,0 +1,86 @@
+"""The one list of what the plugin does otherwise than stock, on purpose. `compare` and the docs both use it."""
+
+from enum import Enum
+
+_BOTH, _LLAMAFACTORY, _SWIFT = "Both", "LLaMA-Factory", "ms-swift"
+
+
+class Difference(Enum):
+    """Each has the host that it concerns, what the plugin does, and what stock does."""
+
+    LONG_ROW = _BOTH, "It is fitted, or skipped with a ledger line.", "It is cut or dropped."
+    BAD_ROW = (
+        _BOTH,
+        "A row with no answer or question, a media token in its text, a surplus placeholder or a cut-off video is "
+        "skipped with a ledger line. It keeps its place when rows are split and sampled.",
+        "It trains on what is there, drops the row or crashes.",
+    )
+    UNTIDY_ROW = (
+        _BOTH,
+        "Absent columns, typed parts, numbers as text, media beside the annotations or in archives, and slivers train.",
+        "It drops the row, loses its media or crashes.",
+    )
+    UNTIDY_DATASET = (
+        _BOTH,
+        "Tar shards, URLs, broken lines, columns that change type and folders with stray files are read.",
+        "It cannot load the dataset.",
+    )
+    RECORD_AS_WRITTEN = (
+        _BOTH,
+        "A JSON record reaches the template as it is written.",
+        "Its table adds other rows' keys as nulls, reorders keys, and turns 1 into 1.0, such as in a tool's schema.",
+    )
+    PLACEHOLDER_IN_TEXT = (
+        _BOTH,
+        "A placeholder in an answer stays text when the prompts account for all the media.",
+        "It takes a file that belongs to a later prompt, or crashes.",
+    )
+    DEEP_IMAGE = _BOTH, "A 16-bit image is scaled to 8 bits, by the depth that it uses.", "It is clipped to white."
+    TURNED_TIFF = _BOTH, "A TIFF with an orientation is upright and keeps its shape.", "It can be squashed or striped."
+    EMBEDDED_JPEG = _BOTH, "An image in a table is decoded once.", "It is compressed again, which alters a JPEG."
+    EXIF_ROTATION = _BOTH, "With `exif_rotation: apply`, photos are turned upright.", "It turns only those in tables."
+    FAST_DECODING = _BOTH, "With `decode: fast`, pixels are within 38 dB.", "It has no such option."
+    ORDER = _BOTH, "Shuffles, samples and random splits draw other rows, as many.", "It draws with its own generators."
+    MIXING = _BOTH, "Shares are exact, and apply to training alone.", "Shares are drawn, and apply to evaluation too."
+    REPEATS = (
+        _BOTH,
+        "Validation rows are held out before any row is repeated, and once for a dataset that is listed twice.",
+        "Copies of one row can be in both splits.",
+    )
+    EVALUATION = _BOTH, "Every row counts once, and none is packed.", "A short last batch weighs more, or is dropped."
+    FOLDER_FILES = (
+        _LLAMAFACTORY,
+        "A folder's files are read by name, unless `split` takes a slice. Hidden ones are left out.",
+        "It reads them all, in the order of the disk, which decides what `max_samples` keeps.",
+    )
+    CLOUD_SPLIT = _LLAMAFACTORY, "A slice in `split` applies to `cloud_file_name` too.", "It is ignored there."
+    VIDEO_HEADER = (
+        _LLAMAFACTORY,
+        "Frames are counted where the header lacks or misstates their number, as in MKV, TS or a cut MP4.",
+        "It takes the wrong frames, tells the wrong times or crashes.",
+    )
+    SEVERAL_VIDEOS = (
+        _LLAMAFACTORY,
+        "Each video of a Qwen3-VL row has its own frame count and timestamps.",
+        "All get those of the first.",
+    )
+    NEAT_PACKS = _LLAMAFACTORY, "They train with no images, and at any `cutoff_len`.", "0.9.5 crashes on both."
+    ROOM_TO_GENERATE = (
+        _LLAMAFACTORY,
+        "Generation during training has room for an answer as long as the reference.",
+        "It stops at `cutoff_len` in all, and crashes on a prompt of that length.",
+    )
+    SAVED_VALIDATION = (
+        _SWIFT,
+        "`args.json` names the file of held-out rows as `val_dataset`.",
+        "`swift infer` draws the split again.",
+    )
+
+    def __init__(self, host: str, ours: str, stock: str) -> None:
+        self.host = host
+        self.ours = ours
+        self.stock = stock
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", " ")

@@ -1,0 +1,92 @@
+"""LLaMA-Factory's own way from a config to tensors, a row at a time."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import datasets
+from llamafactory.data import loader
+from llamafactory.hparams import parser
+
+from vlm_data_plugin.config import YAML_PREFIX
+from vlm_data_plugin.hosts.differences import Difference
+from vlm_data_plugin.hosts.flags import take
+from vlm_data_plugin.hosts.llamafactory.offline import load_tools, read_settings
+from vlm_data_plugin.hosts.llamafactory.settings import DROPPED
+from vlm_data_plugin.hosts.seams import assigned, replaced
+from vlm_data_plugin.hosts.stock import Stock, StockRow
+
+_NO_CUTOFF = 2**40
+
+
+class HostStock(Stock):
+    host = "LLaMA-Factory"
+
+    def __init__(self, words: Sequence[str], scratch: str) -> None:
+        super().__init__()
+        settings = take(read_settings(words, scratch)[0], lambda key: key.startswith(YAML_PREFIX) or key in DROPPED)[1]
+        self._model_args, data_args, self._args, finetuning_args, _ = parser._parse_train_args(settings)
+        self._tools = load_tools(self._model_args, data_args, finetuning_args)
+        self._collate = self._tools.collator()
+        data_args.cutoff_len, data_args.packing, data_args.preprocessing_num_workers = _NO_CUTOFF, False, None
+        self._data_args = data_args
+        names = [*(data_args.dataset or ()), *(data_args.eval_dataset or ())]
+        self._attributes = dict(zip(names, loader.get_dataset_list(names, data_args.dataset_dir), strict=True))
+
+    def load(self, name: str) -> Any:
+        attributes = replace(self._attributes[name], num_samples=None)
+        is_sliced = "[" in (attributes.split or "")
+
+        def load_dataset(stock: Callable[..., Any], data_files: list[str] | None, **settings: Any) -> Any:
+            """The order of a listing is chance, so stock is given the one in which our rows are numbered."""
+            files = data_files and [file for file in data_files if not os.path.basename(file).startswith(".")]
+            files = files if is_sliced or not files else sorted(files)
+            if files != data_files:
+                self.found.differences.add(Difference.FOLDER_FILES)
+            return stock(data_files=files, **settings)
+
+        with assigned(self._data_args, "max_samples", None), replaced(loader, "load_dataset", load_dataset):
+            table = self._unconverted(attributes)
+        if is_sliced and attributes.load_from == "cloud_file":
+            self.found.differences.add(Difference.CLOUD_SPLIT)
+            slices = datasets.ReadInstruction.from_spec(attributes.split).to_absolute({"train": len(table)})
+            return table.select([row for each in slices for row in range(each.from_, each.to)])
+        return table
+
+    def split(self, numbers: Mapping[str, Any]) -> None:
+        data_args, found = self._data_args, self.found
+
+        def sampled(name: str) -> Any:
+            with assigned(loader, "load_dataset", lambda **_: numbers[name]):
+                table = self._unconverted(replace(self._attributes[name], load_from="hf_hub"))
+            return table.add_column("name", [name] * len(table))
+
+        training, evaluation = (
+            datasets.concatenate_datasets(list(map(sampled, dict.fromkeys(names)))) if names else None
+            for names in (data_args.dataset, data_args.eval_dataset)
+        )
+        splits = loader.split_dataset(training, evaluation, data_args, self._args.seed)
+        for split, tables in zip(("train", "eval"), splits, strict=True):
+            for columns in (table.to_dict() for table in tables.values()):
+                for name, row in zip(columns["name"], columns["row"], strict=True):
+                    found.rows.setdefault((split, name), []).append(row)
+        found.holds_out = data_args.val_size > 1e-6
+        found.sampled = {name for name, each in self._attributes.items() if each.num_samples or found.holds_out}
+        if data_args.mix_strategy != "concat":
+            found.differences.add(Difference.MIXING)
+
+    def encode(self, name: str, table: Any, is_evaluation: bool, found: StockRow) -> None:
+        columns = loader.align_dataset(table, self._attributes[name], self._data_args, self._args)[:]
+        found.messages = [*columns["_prompt"][0], *columns["_response"][0]]
+        found.media = {kind: len(columns[f"_{kind}s"][0] or ()) for kind in ("image", "video", "audio")}
+        template, tokenizer, processor, stage = self._tools
+        generates = is_evaluation and self._args.predict_with_generate
+        host = loader._get_dataset_processor(self._data_args, stage, template, tokenizer, processor, generates)
+        if not (encoded := host.preprocess_dataset(columns)):
+            raise ValueError("LLaMA-Factory drops it as an invalid example.")
+        found.batch = dict(self._collate([{key: values[0] for key, values in encoded.items()}]))
+
+    def _unconverted(self, attributes: Any) -> Any:
+        with assigned(loader, "align_dataset", lambda table, *args, **kwargs: table):
+            return loader._load_single_dataset(attributes, self._model_args, self._data_args, self._args)

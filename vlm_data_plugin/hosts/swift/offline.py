@@ -1,0 +1,54 @@
+"""Sets ms-swift up from its flags as training does, on any CPU and with no weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from swift.utils import parse_args
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.flags import HARDWARE_SETTINGS, take
+from vlm_data_plugin.hosts.seams import assigned
+from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, RLHFArguments, SftArguments, needs_weights
+
+_ON_ANY_CPU = ["--use_cpu", "true", "--torch_dtype", "float32", "--bf16", "false", "--fp16", "false"]
+
+
+def parse_flags(words: Sequence[str], scratch: str) -> tuple[Any, dict[str, Any]]:
+    """The arguments, and the flags about hardware. `words` may start with `swift sft` or `swift rlhf`."""
+    first = next((place for place, word in enumerate(words) if word.startswith("--")), 0)
+    hardware, flags = take(list(words[first:]), {*HARDWARE_SETTINGS, "sequence_parallel_size"}.__contains__)
+    takes_pairs = "rlhf" in words[:first] or any(flag.startswith("--rlhf_type") for flag in flags)
+    flags += [*_ON_ANY_CPU, "--report_to", "none", "--output_dir", scratch]
+    args, unknown = parse_args(RLHFArguments if takes_pairs else SftArguments, flags)
+    if unknown and not args.ignore_args_error:
+        raise StreamError(f"ms-swift does not know {' '.join(unknown)}. Give the flags that you train with.")
+    return args, hardware
+
+
+def load_template(args: Any) -> Any:
+    template = args.get_template(args.get_model_processor(load_model=False)[1])
+    template.set_mode("rlhf" if isinstance(args, RLHFArguments) else "train")
+    if needs_weights(template):
+        raise StreamError(f"The template {args.template} runs the model on every row, so only training can check it.")
+    if template.use_model:  # for position ids
+        with torch.device("meta"):
+            template.dummy_model = args.get_model_processor(return_dummy_model=True)[0]
+    return template
+
+
+def collator_of(template: Any) -> Callable[[list[Any]], Any]:
+    """Rows for generation come unencoded, and the trainer makes prompts of them."""
+
+    def collate(rows: list[Any]) -> Any:
+        if "messages" not in rows[0]:
+            return template.data_collator(rows)
+        with assigned(template, "mode", INFERENCE_MODE), assigned(template, "max_length", None):
+            prompts = [row | {"messages": _without_answer(row["messages"])} for row in rows]
+            return template.data_collator(list(map(template.encode, prompts)))
+
+    return collate
+
+
+def _without_answer(messages: list[Any]) -> list[Any]:
+    return messages[:-1] if messages[-1]["role"] == "assistant" else messages

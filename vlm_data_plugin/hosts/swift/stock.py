@@ -1,0 +1,87 @@
+"""ms-swift's own way from its flags to tensors, a row at a time."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlm_data_plugin.hosts.differences import Difference
+from vlm_data_plugin.hosts.flags import take
+from vlm_data_plugin.hosts.stock import Stock, StockRow
+from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
+from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
+from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, preprocess_table
+from vlm_data_plugin.hosts.swift.versions import dataset as host
+
+_REGISTER_FLAGS = ("--custom_register_path", "--external_plugins")
+
+
+class HostStock(Stock):
+    host = "ms-swift"
+
+    def __init__(self, words: Sequence[str], scratch: str) -> None:
+        super().__init__()
+        flags = take(_without_the_plugin(words), ("streaming", "lazy_tokenize").__contains__)[1]
+        self._args, _ = parse_flags(flags, scratch)
+        self._template = template = load_template(self._args)
+        template.max_length = None
+        if self._args.packing:
+            template.packing = template.padding_free = True
+        self._datasets: dict[str, HostDataset] = {}
+
+    def load(self, name: str) -> Any:
+        if "://" in name:
+            raise ValueError("ms-swift reads no dataset from a URL.")
+        self._datasets[name] = dataset = HostDataset(parse_name(name), self._args)
+        return dataset.records() if dataset.is_row_by_row else dataset.preprocessed()
+
+    def split(self, numbers: Mapping[str, Any]) -> None:
+        args, found = self._args, self.found
+        lists = (
+            (args.dataset, args.split_dataset_ratio, args.dataset_shuffle),
+            (args.val_dataset, 1, args.val_dataset_shuffle),
+        )
+        for names, ratio, shuffle in lists:
+            for name in filter(numbers.__contains__, names):
+                sample = parse_name(name).dataset_sample
+                tables = host.loader.DatasetLoader.post_process(
+                    numbers[name],
+                    dataset_sample=sample,
+                    split_dataset_ratio=ratio,
+                    shuffle=shuffle,
+                    random_state=np.random.RandomState(args.data_seed),
+                )
+                for split, table in zip(("train", "eval"), tables, strict=True):
+                    if table is not None:
+                        found.rows.setdefault((split, name), []).extend(table.to_dict()["row"])
+                if shuffle and (sample or args.split_dataset_ratio):
+                    found.sampled.add(name)
+        found.holds_out = args.split_dataset_ratio > 0
+        if args.interleave_prob:
+            found.differences.add(Difference.MIXING)
+
+    def encode(self, name: str, table: Any, is_evaluation: bool, found: StockRow) -> None:
+        dataset = self._datasets[name]
+        if dataset.is_row_by_row:
+            table = preprocess_table(table, dataset.meta, self._args)
+        if not len(table):
+            raise ValueError("ms-swift drops it.")
+        row = table[0]
+        found.messages = row["messages"]
+        found.media = {kind: len(row.get(f"{kind}s") or ()) for kind in ("image", "video", "audio")}
+        if not (is_evaluation and self._args.predict_with_generate):
+            row = self._template.encode(row, return_length=True)
+        found.batch = collator_of(self._template)([row])
+
+
+def _without_the_plugin(words: Sequence[str]) -> list[str]:
+    """Other files under the same flags stay, since they may register models and datasets."""
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith(_REGISTER_FLAGS) else [word])]
+    words = [word for word in words if Path(word).name != REGISTER_FILE]
+    followers = [*words[1:], "--"]
+    return [
+        word
+        for word, after in zip(words, followers, strict=True)
+        if not (word in _REGISTER_FLAGS and after.startswith("--"))
+    ]

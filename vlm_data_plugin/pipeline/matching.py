@@ -1,0 +1,52 @@
+"""Compares two batches."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_LEAST_DECIBELS = 38
+_FIRST_KEYS = ("input_ids", "labels")  # a difference in these explains those in the others
+
+
+class Mismatch(NamedTuple):
+    key: str
+    value: Any  # None for a key that is absent
+    expected: Any
+
+    @property
+    def is_in_pixels(self) -> bool:
+        """Whether only the values of a tensor of floats differ."""
+        return _have_one_form(self.value, self.expected) and "pixel" in self.key and self.value.is_floating_point()
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether it is within what `decode: fast` promises."""
+        if not (_have_one_form(self.value, self.expected) and self.expected.is_floating_point()):
+            return False
+        span = max(float(self.expected.max() - self.expected.min()), 1)
+        error = math.sqrt(float((self.value.float() - self.expected.float()).square().mean()))
+        return bool(error <= span / 10 ** (_LEAST_DECIBELS / 20))
+
+
+def mismatches(value: Any, expected: Any, key: str = "") -> Iterator[Mismatch]:
+    if isinstance(value, Mapping) and isinstance(expected, Mapping):
+        for name in dict.fromkeys([*_FIRST_KEYS, *expected, *value]):
+            yield from mismatches(value.get(name), expected.get(name), f"{key}.{name}" if key else name)
+    elif isinstance(value, list | tuple) and isinstance(expected, list | tuple) and len(value) == len(expected):
+        for number, pair in enumerate(zip(value, expected, strict=True)):
+            yield from mismatches(pair[0], pair[1], f"{key}[{number}]")
+    elif is_tensor(value) or is_tensor(expected):
+        if not (_have_one_form(value, expected) and value.equal(expected)):
+            yield Mismatch(key, value, expected)
+    elif isinstance(value, list | tuple) or isinstance(expected, list | tuple) or not np.array_equal(value, expected):
+        yield Mismatch(key, value, expected)
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "is_floating_point")
+
+
+def _have_one_form(value: Any, expected: Any) -> bool:
+    return is_tensor(value) and is_tensor(expected) and (value.shape, value.dtype) == (expected.shape, expected.dtype)

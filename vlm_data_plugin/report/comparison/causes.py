@@ -1,0 +1,98 @@
+"""Finds the deliberate difference behind a row that differs.
+
+Each needs evidence in the row itself, and excuses only what it can cause. Otherwise it could hide a fault.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from PIL import Image
+
+from vlm_data_plugin.config import Config
+from vlm_data_plugin.errors import UnusableRow
+from vlm_data_plugin.fit.labels import IGNORED_LABEL
+from vlm_data_plugin.fit.placeholders import reveal
+from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.hosts.differences import Difference
+from vlm_data_plugin.hosts.stock import StockRow
+from vlm_data_plugin.media.awkward import orientation_of
+from vlm_data_plugin.media.finding import fetched
+from vlm_data_plugin.media.frames import FrameReader, open_clip
+from vlm_data_plugin.media.images import is_deep, open_header
+from vlm_data_plugin.pipeline.matching import Mismatch
+
+
+def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
+    """For a row that we skip, and that stock makes a batch of."""
+    text = json.dumps([message["content"] for message in stock.messages], ensure_ascii=False, default=str)
+    if fault.reason in ("placeholder mismatch", "missing media"):
+        text = text.replace("<img>", "<image>")
+        return any(text.count(f"<{kind}>") > count for kind, count in stock.media.items() if count or kind == "image")
+    if fault.reason == "no labels":
+        return "labels" in stock.batch and not _learnt(stock.batch, ())
+    if fault.reason == "malformed record":
+        return any(message["content"] in ("", None) for message in stock.messages)
+    return fault.reason in ("truncated media", "too large") or fault.detail.startswith("the text holds")
+
+
+def cause_of(
+    found: Sequence[Mismatch], row: Row, batch: Any, stock: StockRow, config: Config, tokenizer: Any
+) -> Difference | None:
+    """`row` is as it was read, before its media was turned or fitted."""
+    if _hides_a_placeholder_before_a_real_one(row):
+        return Difference.PLACEHOLDER_IN_TEXT
+    if _has_media_that_stock_misses(stock):
+        return Difference.UNTIDY_ROW
+    special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+    if _learnt(batch, special) != _learnt(stock.batch, special):
+        return None
+    headers = list(_image_headers(row))
+    is_in_pixels = all(mismatch.is_in_pixels for mismatch in found)
+    videos = [fetched(video.source) for video in row.of_kind("video") if video.is_video_file]
+    causes = {
+        Difference.FAST_DECODING: config.decode == "fast" and all(mismatch.is_slight for mismatch in found),
+        Difference.DEEP_IMAGE: is_in_pixels and any(map(is_deep, headers)),
+        Difference.TURNED_TIFF: any(each.format == "TIFF" and orientation_of(each) > 1 for each in headers),
+        Difference.EXIF_ROTATION: config.exif_rotation == "apply" and any(orientation_of(h) > 1 for h in headers),
+        Difference.VIDEO_HEADER: any(map(_misstates_its_frames, videos)),
+        Difference.SEVERAL_VIDEOS: len(row.of_kind("video")) > 1
+        and " seconds>" in tokenizer.decode(batch["input_ids"][0])
+        and not any("pixel" in mismatch.key or "grid" in mismatch.key for mismatch in found),
+    }
+    return next((cause for cause, applies in causes.items() if applies and cause.host in ("Both", stock.host)), None)
+
+
+def _hides_a_placeholder_before_a_real_one(row: Row) -> bool:
+    text = "".join(row.texts())
+    return any(
+        reveal(before).count(tag) > before.count(tag)
+        for tag in {media.placeholder for media in row.media}
+        for before in [text[: text.rfind(tag)]]
+    )
+
+
+def _has_media_that_stock_misses(stock: StockRow) -> bool:
+    """ms-swift looks for the file of a typed part only under the name of its type."""
+    parts = [part for each in stock.messages if isinstance(each["content"], list) for part in each["content"]]
+    return any(
+        isinstance(part, Mapping) and not part.get(part.get("type")) and (part.get("url") or part.get("path"))
+        for part in parts
+    )
+
+
+def _learnt(batch: Mapping[str, Any], special: Sequence[int] | set[int]) -> list[int]:
+    labels = batch["labels"].flatten().tolist() if "labels" in batch else []
+    return [label for label in labels if label != IGNORED_LABEL and label not in special]
+
+
+def _image_headers(row: Row) -> Iterator[Image.Image]:
+    for media in row.media:
+        if media.kind == "image" or isinstance(media.source, list):
+            for source in fetched(media.source if media.kind == "video" else [media.source]):
+                yield source if isinstance(source, Image.Image) else open_header(source)
+
+
+def _misstates_its_frames(source: str | bytes) -> bool:
+    with open_clip(source) as container:
+        return bool(container.streams.video[0].frames != len(FrameReader(source, container).times))

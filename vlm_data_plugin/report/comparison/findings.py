@@ -1,0 +1,117 @@
+"""What a comparison found, and how it is printed."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from vlm_data_plugin.hosts.differences import Difference
+from vlm_data_plugin.sources.base import Location
+
+FORMAT = 1
+
+Result = Literal["identical", "fitted", "too long", "unusable in both", "different on purpose", "unexplained"]
+
+_RESULTS: tuple[Result, ...] = (
+    "identical",
+    "fitted",
+    "different on purpose",
+    "too long",
+    "unusable in both",
+    "unexplained",
+)
+_ROWS_LISTED = 20
+
+
+class Verdict(NamedTuple):
+    """On one row. One that is fitted or too long is identical to stock's while it is whole."""
+
+    result: Result
+    difference: Difference | None = None
+    key: str = ""  # of the batch
+    detail: str = ""
+    has_both_batches: bool = True
+
+
+@dataclass
+class SourceFindings:
+    name: str
+    split: str
+    rows: int
+    results: Counter[Result] = field(default_factory=Counter)
+
+
+@dataclass
+class Findings:
+    sources: list[SourceFindings] = field(default_factory=list)
+    compared: int = 0  # rows of which both sides made a batch
+    unexplained: list[tuple[Location, Verdict]] = field(default_factory=list)
+    split_problems: list[str] = field(default_factory=list)
+    rows_on_purpose: Counter[Difference] = field(default_factory=Counter)
+    examples: dict[Difference, str] = field(default_factory=dict)  # every difference that was met is here
+
+    def count(self, source: SourceFindings, where: Location, verdict: Verdict) -> None:
+        source.results[verdict.result] += 1
+        self.compared += verdict.has_both_batches
+        if verdict.result == "unexplained":
+            self.unexplained.append((where, verdict))
+        elif verdict.difference:
+            self.rows_on_purpose[verdict.difference] += 1
+            self.examples.setdefault(verdict.difference, f"{where}: {verdict.detail}" if verdict.detail else str(where))
+
+    @property
+    def agrees(self) -> bool:
+        return not self.unexplained and not self.split_problems
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "rows": _counts(sum((source.results for source in self.sources), Counter())),
+            "sources": [
+                {"name": source.name, "split": source.split, "size": source.rows, "rows": _counts(source.results)}
+                for source in self.sources
+            ],
+            "on_purpose": {
+                difference.label: {"rows": self.rows_on_purpose[difference], "example": example}
+                for difference, example in self.examples.items()
+            },
+            "unexplained": [
+                {"source": where.source, "row": where.row, "key": verdict.key, "detail": verdict.detail}
+                for where, verdict in self.unexplained
+            ],
+            "splits": self.split_problems,
+        }
+
+    def lines(self) -> Iterator[str]:
+        for source in self.sources:
+            yield f"{source.name} ({source.split}): {source.results.total():,} of {source.rows:,} rows"
+            yield from (f"  {source.results[each]:>7,}  {each}" for each in _RESULTS if source.results[each])
+        if self.examples:
+            yield "\nDifferent on purpose (docs/differences.md):"
+        for difference, example in self.examples.items():
+            rows = self.rows_on_purpose[difference]
+            count = f" ({_rows(rows)})" if rows else ""
+            yield f"  {difference.label}{count}: {difference.ours} Stock: {difference.stock}"
+            if example:
+                yield f"    {example}"
+        if not self.agrees:
+            yield "\nUnexplained:"
+        yield from (f"  {problem}" for problem in self.split_problems)
+        yield from (f"  {where}: {verdict.key}: {verdict.detail}" for where, verdict in self.unexplained[:_ROWS_LISTED])
+        if len(self.unexplained) > _ROWS_LISTED:
+            yield f"  and {_rows(len(self.unexplained) - _ROWS_LISTED)} more, which --json lists"
+        totals = sum((source.results for source in self.sources), Counter())
+        counts = ", ".join(
+            f"{totals[result]:,} {result}" for result in _RESULTS if totals[result] or result in _RESULTS[:3]
+        )
+        yield f"\n{_rows(totals.total())}: {counts}. The splits {'differ' if self.split_problems else 'agree'}."
+        if not self.agrees:
+            yield "Please report this. Until it is mended, train these datasets without vlm-stream."
+
+
+def _counts(results: Counter[Result]) -> dict[str, int]:
+    return {result.replace(" ", "_"): results[result] for result in _RESULTS}
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"

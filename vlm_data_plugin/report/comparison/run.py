@@ -1,0 +1,40 @@
+"""Compares the splits of a run, and then a sample of each source's rows."""
+
+from tqdm import tqdm
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.differences import Difference
+from vlm_data_plugin.hosts.rehearsal import Rehearsal
+from vlm_data_plugin.hosts.stock import StockProcess
+from vlm_data_plugin.pipeline.batches import BatchMaker
+from vlm_data_plugin.pipeline.trial import choose_decoding
+from vlm_data_plugin.report.census import all_rows, sampled_positions
+from vlm_data_plugin.report.comparison.findings import Findings, SourceFindings, Verdict
+from vlm_data_plugin.report.comparison.rows import RowComparison
+from vlm_data_plugin.report.comparison.splits import split_differences, split_problems
+
+
+def compare(rehearsal: Rehearsal, stock: StockProcess, sample: int) -> Findings:
+    """Raises if stock can use none of the rows, since that would prove nothing."""
+    datasets = rehearsal.datasets()
+    parts = [(split, part) for split, dataset in datasets for part in dataset.parts]
+    splits = stock.splits({part.key: len(part.source) for _, part in parts})
+    findings = Findings(split_problems=list(split_problems(parts, splits)))
+    findings.examples = dict.fromkeys(split_differences(parts, splits), "")
+    for split, dataset in datasets:
+        choose_decoding(BatchMaker(dataset, rehearsal.collate, training=split == "train"))
+        rows = all_rows(dataset)
+        comparison = RowComparison(rows, split == "eval", rehearsal.collate, rehearsal.tokenizer, stock)
+        sources = [SourceFindings(part.name, split, len(part.selection)) for part in rows.parts]
+        findings.sources += sources
+        for position in tqdm(sampled_positions(rows, sample), f"Comparing {split} rows", delay=1):
+            row = rows.schedule.row_at(0, position)
+            if error := splits.unreadable.get(rows.parts[row.source].key):
+                verdict = Verdict("different on purpose", Difference.UNTIDY_DATASET, "", f"stock fails: {error}", False)
+            else:
+                verdict = comparison.verdict(position)
+            findings.count(sources[row.source], rows.locate(row), verdict)
+    if findings.agrees and not findings.compared:
+        why = next(filter(None, findings.examples.values()), "`vlm-stream check` tells why.")
+        raise StreamError(f"No row is usable both by stock and here, so there is nothing to compare. {why}")
+    return findings
