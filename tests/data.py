@@ -34,6 +34,26 @@ def clip(path, seconds=2, size=(96, 64), rate=10, codec="libx264", options=None,
     return str(path)
 
 
+def cut_by_stream_copy(source, path, start, end):
+    """As `ffmpeg -ss START -to END -c copy` does: an edit list hides the frames since the last key frame."""
+    with av.open(source) as whole, av.open(str(path), "w") as part:
+        stream = whole.streams.video[0]
+        copy, shift = part.add_stream_from_template(stream), int(start / stream.time_base)
+        for packet in whole.demux(stream):
+            if packet.dts is not None and packet.dts * stream.time_base < end:
+                packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, copy
+                part.mux(packet)
+    return str(path)
+
+
+def turned(path, orientation=6, size=(224, 168)):
+    """A flag, with an orientation that says to turn it."""
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    flag(size).save(path, exif=exif)
+    return str(path)
+
+
 def flag(size, time=0.5):
     """A red bar on top and a blue one on the left show which way is up. Green shows the time, from 0 to 1."""
     pixels = np.zeros((size[1], size[0], 3), np.uint8)
@@ -99,6 +119,20 @@ def write_parquet(path, rows, **options):
     """With the images embedded."""
     rows = [{**row, "images": [{"bytes": Path(x).read_bytes(), "path": None} for x in row["images"]]} for row in rows]
     pq.write_table(pa.Table.from_pylist(rows), path, **options)
+    return path
+
+
+def write_featured_parquet(path, rows, **features):
+    """As `datasets` writes it, with `images` embedded as a list of its Image feature unless told otherwise."""
+    import datasets
+
+    def embedded(images):
+        return list(map(embedded, images)) if isinstance(images, list) else {"bytes": Path(images).read_bytes()}
+
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    features = datasets.Dataset.from_dict(columns).features | {"images": datasets.Sequence(datasets.Image())} | features
+    columns["images"] = embedded(columns["images"])
+    datasets.Dataset.from_dict(columns, datasets.Features(features)).to_parquet(path)
     return path
 
 

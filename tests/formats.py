@@ -106,6 +106,7 @@ class Rows:
     def typed(self):
         """With the files in the parts, or in a column."""
         record, is_inline = self.messages(), self.chance(0.5)
+        record["messages"] = [message for message in record["messages"] if message["role"] != "system"]
         images = iter(record.pop("images") if is_inline else ())
         for message in record["messages"]:
             first, *rest = message["content"].split("<image>")

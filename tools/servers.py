@@ -25,6 +25,7 @@ class FolderServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests: Counter[str] = Counter()
         self.bytes_sent = 0
+        self.authorization: str | None = None  # that every request must have
 
     def handle_error(self, *details: Any) -> None:
         """Clients hang up when they have read enough."""
@@ -38,6 +39,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         server, name = self.server, unquote(urlsplit(self.path).path).lstrip("/")
         time.sleep(server.delay)
+        if server.authorization and self.headers.get("Authorization") != server.authorization:
+            return self.send_error(401)
         if not (path := server.folder / name).is_file():
             return self.send_error(404)
         fault = None
@@ -78,7 +81,7 @@ def serving(folder: Path, delay: float = 0, faults: Sequence[Fault] = ()) -> Ite
 
 
 @contextmanager
-def s3_bucket(folder: Path, name: str = "data") -> Iterator[dict[str, str]]:
+def s3_bucket(folder: Path, name: str = "data", acl: str = "private") -> Iterator[dict[str, str]]:
     """Serves a copy of `folder`. Yields the environment that leads a client to it, and nowhere else."""
     import boto3
     from moto.server import ThreadedMotoServer
@@ -91,9 +94,9 @@ def s3_bucket(folder: Path, name: str = "data") -> Iterator[dict[str, str]]:
         client = boto3.client(
             "s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id=key, aws_secret_access_key=secret
         )
-        client.create_bucket(Bucket=name)
+        client.create_bucket(Bucket=name, ACL=acl)
         for path in filter(Path.is_file, folder.rglob("*")):
-            client.put_object(Bucket=name, Key=str(path.relative_to(folder)), Body=path.read_bytes())
+            client.put_object(Bucket=name, Key=str(path.relative_to(folder)), Body=path.read_bytes(), ACL=acl)
         yield {
             "AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret,
             "AWS_DEFAULT_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "127.0.0.1",

@@ -6,13 +6,14 @@ import sys
 from functools import cache
 
 import pytest
-from transformers import AutoProcessor, Trainer
+from accelerate import ParallelismConfig
+from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
 
 import vlm_data_plugin
 from tests.data import chat, clip, dialogue, photo, sound, tags, texts, write
 from tests.installs import ROOT
 from tools.jobs import HOST, read_lines
-from vlm_data_plugin import ChatEncoder, Config, Encoded, Encoder, StreamError, open_dataset, scan
+from vlm_data_plugin import ChatEncoder, Config, Encoded, Encoder, StreamError, attach, open_dataset, scan
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
@@ -170,3 +171,45 @@ def test_the_plain_trainer_example_fits_trains_and_resumes(encoder_for, tmp_path
     run("--resume_from_checkpoint", out / "checkpoint-3")
     assert (sorted(seen[:5]), seen[5:]) == (tags("a", 5), seen[3:5])
     assert sorted(line["row"] for line in read_lines(out / "vlm_stream" / "rows-rank0.jsonl")) == [1, 3]
+
+
+def test_a_system_column_is_the_system_prompt_of_the_chat_encoder_alone(encoder_for, tmp_path):
+    class Own(Encoder):
+        limit = 100
+
+        def encode(self, row):
+            return Encoded([1], True, lambda: {"roles": [each["role"] for each in row.messages], **row.fields})
+
+    spoken = {"messages": [{"role": "system", "content": "Be kind."}, *chat("a-0")["messages"]]}
+    rows = [chat("a-0") | {"system": "Be <image> brief."}, chat("a-0") | {"system": ""}]
+    data, encoder = write(tmp_path / "a.jsonl", [*rows, spoken | {"system": "Not this."}]), encoder_for("qwen3_vl")
+    dataset = open_dataset(data, encoder, shuffle=False)
+    starts = [encoder.processor.decode(dataset[i]["input_ids"][0]).partition("<|im_end|>")[0] for i in range(3)]
+    assert [start.removeprefix("<|im_start|>") for start in starts] == [
+        "system\nBe <image> brief.",
+        "user\nWhat is this?",
+        "system\nBe kind.",
+    ]
+    assert open_dataset(data, Own(), shuffle=False)[0] == {"roles": ["user", "assistant"], "system": rows[0]["system"]}
+
+
+def plain_trainer(encoder, tmp_path, **settings):
+    args = TrainingArguments(tmp_path, use_cpu=True, report_to="none", **settings)
+    dataset = open_dataset(texts(tmp_path, "a", 2), encoder)
+    return Trainer(AutoModelForImageTextToText.from_pretrained(encoder.folder), args, train_dataset=dataset)
+
+
+@pytest.mark.parametrize("size", ["tp_size", "cp_size"])
+def test_parallelism_through_accelerate_is_refused_unless_the_peers_are_given(encoder_for, tmp_path, monkeypatch, size):
+    trainer = plain_trainer(encoder_for("qwen3_vl"), tmp_path)
+    monkeypatch.setattr(trainer.accelerator.state, "parallelism_config", ParallelismConfig(**{size: 2}))
+    with pytest.raises(StreamError, match=rf"cannot run with accelerate's parallelism_config \({size}=2\)"):
+        attach(trainer)
+    attach(trainer, peers=2)
+
+
+@pytest.mark.skipif(not hasattr(TrainingArguments, "train_sampling_strategy"), reason="it came with transformers 5")
+@pytest.mark.parametrize("strategy", ["sequential", "group_by_length"])
+def test_a_sampler_that_the_dataset_would_not_follow_is_refused(encoder_for, tmp_path, strategy):
+    with pytest.raises(StreamError, match=f"cannot run with train_sampling_strategy {strategy}"):
+        attach(plain_trainer(encoder_for("qwen3_vl"), tmp_path, train_sampling_strategy=strategy))

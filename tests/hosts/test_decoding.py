@@ -8,17 +8,18 @@ import pytest
 import torch
 
 from tests.data import chat, clip, photo, write
-from tests.encoders import parts
+from tests.encoders import load, parts
 from tools.jobs import HOST, IS_SWIFT_3
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.hosts.hf import normalising
 from vlm_data_plugin.hosts.hf.transfer import Transfer
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.order.selection import Selection
-from vlm_data_plugin.pipeline.batches import BatchMaker, Delivery
+from vlm_data_plugin.pipeline.batches import BatchMaker, Delivery, Order
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.part import Part
 from vlm_data_plugin.pipeline.trial import choose_decoding
+from vlm_data_plugin.pool.worker import Progress
 from vlm_data_plugin.sources.files import Files
 from vlm_data_plugin.storage.cache import Cache
 
@@ -45,6 +46,7 @@ def test_a_path_that_does_not_match_steps_aside_and_says_so(models, tmp_path, mo
         write(tmp_path / "a.jsonl", [chat("a-0", images=[photo(tmp_path / "a.jpg")])]),
     )
     monkeypatch.setattr(host.encoder, "decoding", None)
+    monkeypatch.setattr(host.encoder, "untried_kinds", frozenset())
     monkeypatch.setattr(host.encoder, "limit", 10**6)
     monkeypatch.setattr(logger, "propagate", True)
     if is_broken:
@@ -56,6 +58,20 @@ def test_a_path_that_does_not_match_steps_aside_and_says_so(models, tmp_path, mo
         )
     assert host.encoder.decoding == ("host" if is_broken else "fast")
     assert (f"does not match the host on {data} row 0" in caplog.text) == is_broken
+
+
+@pytest.mark.skipif(IS_SWIFT_3, reason="its image processors have no faster path to break")
+def test_a_kind_that_the_trial_does_not_meet_gets_no_shortcut(models, tmp_path, monkeypatch):
+    host, picture = parts(models, "internvl"), chat("a-0", images=[photo(tmp_path / "a.jpg")])
+    expected = load(host, picture, 10**6)[1]["pixel_values"]
+    monkeypatch.setattr(host.encoder, "decoding", None)
+    monkeypatch.setattr(host.encoder, "untried_kinds", frozenset())
+    monkeypatch.setattr(normalising, "_apply", lambda normalise, pixels: pixels.float())
+    data = write(tmp_path / "a.jsonl", [chat("a-1")] * 70 + [picture])
+    part = Part("a", Files([str(data)], Cache(str(tmp_path))), host.read, Selection.of(71))
+    maker = BatchMaker(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)
+    choose_decoding(maker)
+    assert maker(Order(0, [70]), Progress()).batch["pixel_values"].equal(expected)
 
 
 def test_a_fork_converts_frames_after_its_parent_has():

@@ -14,7 +14,6 @@ def test_no_row_differs_from_stock_without_a_reason(job, tmp_path, formats, rows
     fields = write_datasets(tmp_path / "data", formats, rows_each, seed=rows_each)
     status, printed = run_tool(job(**fields), "compare", "--json")
     report = json.loads(printed)
-    print(json.dumps([report["rows"], report["on_purpose"]], indent=1))
     assert (status, report["unexplained"], report["splits"]) == (0, [], [])
     assert sum(report["rows"].values()) == len(formats) * len(STORAGES) * rows_each
     assert report["rows"]["unusable_in_both"] == 0

@@ -4,11 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
-from tests.data import chat, dialogue, tags, write
-from tests.hosts.test_resume import SAVING, resuming
-from tools.jobs import read_lines
+import pytest
 
-RELEASED = Path(__file__).parents[1] / "released" / "0.1.0" / "fitted"
+from tests.data import chat, dialogue, photo, tags, texts, write
+from tests.hosts.test_resume import SAVING, resuming
+from tools.jobs import HOST, read_lines
+
+STORED = Path(__file__).parents[1] / "released" / "0.1.0"
+RELEASED = STORED / "fitted"
 SETTINGS = {"length": 128, "batch": 2, "options": {"max_bad_fraction": 1}}
 
 
@@ -35,3 +38,64 @@ def test_a_checkpoint_and_its_ledger_resume_with_the_same_rows(train, tmp_path):
     for name in "row", "line", "action", "reason", "epoch", "step", "format":
         assert [line[name] for line in again] == [line[name] for line in stored]
     assert (resumed.summary()["train"]["rows"], resumed.summary()["train"]["skipped"]) == (16, 2)
+
+
+def plain(folder):
+    return texts(folder, "a", 20), {}
+
+
+def pictures(folder):
+    rows = [{"file_name": f"{tag}.png", "question": "What?", "answer": f"{tag}: so"} for tag in tags("a", 20)]
+    path = write(folder / "pictures" / "metadata.jsonl", rows)
+    for row in rows:
+        photo(path.with_name(row["file_name"]))
+    return path.parent, {}
+
+
+def parts(folder):
+    texts(folder / "parts", "a", 20)
+    return write(folder / "parts" / "_b.jsonl", [chat(tag) for tag in tags("b", 10)]).parent, {}
+
+
+def sliced(folder):
+    return texts(folder, "a", 20), {"split": "train[:75%]"}
+
+
+def resumed_from_the_release(train, tmp_path, make):
+    """What the release trained on after step 3, and the run that goes on from there now."""
+    data, entries = make(tmp_path)
+    fields = {"batch": 2, "validation": 0.2, "entries": entries}
+    run = train(data, settings=SAVING, **fields)  # for the weights
+    shutil.copy(STORED / make.__name__ / "vlm_stream_state.json", run.out / "checkpoint-3")
+    resumed = train(data, settings=resuming(run, 3), **fields)
+    return json.loads((STORED / make.__name__ / "rows.json").read_text()), run, resumed
+
+
+@pytest.mark.parametrize("make", [plain, pictures] if HOST == "swift" else [plain])
+def test_the_order_and_the_validation_rows_are_kept_whatever_the_reader(train, tmp_path, make):
+    then, _, resumed = resumed_from_the_release(train, tmp_path, make)
+    assert resumed.tags() == then["train"][6:]
+    assert resumed.tags("eval")[:4] == then["eval"]
+    assert ("ms-swift now loads it" in resumed.log) == (make is pictures)
+    assert "The order is new" not in resumed.log
+
+
+CORRECTIONS = [(parts, "_b.jsonl is now read")]
+CORRECTIONS += [(sliced, "train[:75%] is now obeyed, which leaves 15 of 20 rows")] * (HOST == "llamafactory")
+
+
+@pytest.mark.parametrize(("make", "change"), CORRECTIONS)
+def test_corrected_data_resumes_at_the_same_step_and_says_what_changed(train, tmp_path, make, change):
+    _, run, resumed = resumed_from_the_release(train, tmp_path, make)
+    assert resumed.batches()[0]["step"] == 4
+    assert resumed.tags() == run.tags()[6:]
+    (warning,) = [line for line in resumed.log.splitlines() if "read its data otherwise" in line]
+    assert change in warning
+    assert "may have trained" in warning
+
+
+def test_the_same_change_under_a_checkpoint_of_this_version_is_refused(train, attempt, tmp_path):
+    run = train(texts(tmp_path / "parts", "a", 20).parent, batch=2, settings=SAVING)
+    refused = attempt(parts(tmp_path)[0], batch=2, settings=resuming(run, 3))
+    assert refused.status
+    assert "has changed" in refused.log.splitlines()[-1]

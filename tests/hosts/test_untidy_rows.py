@@ -2,16 +2,19 @@
 
 import base64
 import os
+import shutil
 import struct
 import zlib
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from tests.data import chat, clip, dialogue, photo, write
+from tests.data import chat, clip, dialogue, flag, photo, sound, turned, write
 from tests.encoders import load, parts
+from tools.jobs import HOST
 from vlm_data_plugin.errors import BadRow
 
 
@@ -99,9 +102,10 @@ def test_an_odd_image_is_its_pixels(batch_of, tmp_path, name):
         assert batch_of(chat("a-0", images=["odd.jpg"]), exif_rotation=rotation) == expected
 
 
-def test_sixteen_bits_are_scaled_and_not_clipped(batch_of, tmp_path):
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+def test_sixteen_bits_are_scaled_and_not_clipped(batch_of, tmp_path, bits):
     grey = np.asarray(Image.open(photo(tmp_path / "a.png", mode="L")))
-    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    Image.fromarray(grey.astype(np.uint16) << (bits - 8)).save(tmp_path / "deep.png")
     assert batch_of(chat("a-0", images=["deep.png"])) == batch_of(chat("a-0", images=["a.png"]))
 
 
@@ -113,6 +117,47 @@ def test_exif_rotation_is_applied_only_when_asked(batch_of, tmp_path):
     marked = chat("a-0", images=["marked.png"])
     assert batch_of(marked) == batch_of(chat("a-0", images=["lying.png"]))
     assert batch_of(marked, exif_rotation="apply") == batch_of(chat("a-0", images=["upright.png"]))
+
+
+@pytest.mark.parametrize("size", [(224, 168), (1400, 1120)])
+@pytest.mark.parametrize("decoding", ["host", "exact"])
+def test_a_tiff_is_turned_once(batch_of, models, monkeypatch, tmp_path, size, decoding):
+    monkeypatch.setattr(parts(models, "qwen3_vl").encoder, "decoding", decoding)
+    flag(size).transpose(Image.Transpose.ROTATE_270).save(tmp_path / "upright.png")
+    expected, record = batch_of(chat("a-0", images=["upright.png"])), chat("a-0", images=["a.tif"])
+    turned(tmp_path / "a.tif", 6, size)
+    assert batch_of(record) == batch_of(record, exif_rotation="apply") == expected
+
+
+def test_a_heic_photo_is_named(batch_of, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(200))
+    with pytest.raises(BadRow, match=r"a\.jpg is a HEIC image.*Convert it to JPEG"):
+        batch_of(chat("a-0", images=["a.jpg"]))
+
+
+@pytest.mark.skipif(HOST != "swift" or bool(shutil.which("ffmpeg")), reason="it needs a reader that fails on M4A")
+def test_m4a_sound_is_named(models, tmp_path):
+    with av.open(sound(tmp_path / "a.wav")) as wave, av.open(str(tmp_path / "a.m4a"), "w") as out:
+        stream = out.add_stream("aac", 16000)
+        for frame in [*wave.decode(audio=0), None]:
+            out.mux(stream.encode(frame))
+    with pytest.raises(BadRow, match=r"a\.m4a is M4A sound.*FFmpeg"):
+        load(parts(models, "qwen2_audio"), chat("a-0", audios=[str(tmp_path / "a.m4a")]), 10**5)
+
+
+@pytest.mark.skipif(HOST != "swift", reason="it is about ms-swift")
+def test_a_surplus_placeholder_is_a_bad_row_unless_it_may_be_html(batch_of, tmp_path):
+    assert "<video>" in batch_of.tokenizer.decode(batch_of(dialogue("What is <video>?", "A tag."))["input_ids"][0])
+    for record in dialogue("<image>What?", "So."), dialogue("<video><video>", "So.", videos=[clip(tmp_path / "a.mp4")]):
+        with pytest.raises(BadRow) as caught:
+            batch_of(record)
+        assert caught.value.reason == "placeholder mismatch"
+
+
+@pytest.mark.skipif(HOST != "swift", reason="it is about ms-swift")
+def test_another_column_does_not_stand_in_for_a_null_answer(batch_of):
+    with pytest.raises(BadRow):
+        batch_of({"query": "Sum it up.", "response": None, "text": "The document."})
 
 
 @pytest.mark.parametrize("batch_of", ["qwen2_5_vl", "qwen3_vl", "internvl", "pixtral"], indirect=True)

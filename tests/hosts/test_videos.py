@@ -3,10 +3,11 @@
 import re
 from typing import NamedTuple
 
+import av
 import pytest
 import torch
 
-from tests.data import chat, flag_frames, flag_video, photo, tags, write
+from tests.data import chat, cut_by_stream_copy, flag, flag_frames, flag_video, photo, tags, write
 from tests.encoders import load, parts
 from tools.jobs import HOST, IS_SWIFT_3
 from vlm_data_plugin.errors import BadRow
@@ -167,3 +168,37 @@ def test_all_kinds_train(train, models, tmp_path):
         whole = load(parts(models, "qwen2_5_vl"), row, NO_LIMIT)[1]
         (ours,) = seen(torch.load(run.out / f"batch{number}.pt", weights_only=False), "qwen2_5_vl")
         assert_same_view(ours, *seen(whole, "qwen2_5_vl"))
+
+
+def odd_container(folder, name):
+    """Seconds 3 to 9 of a flag video of 12 seconds."""
+    if name == "cut.mp4":
+        return cut_by_stream_copy(flag_video(folder / "whole.mp4", 12, (96, 64), rate=25), folder / name, 3, 9)
+    codec = {"a.wmv": "wmv2", "a.mpg": "mpeg2video"}.get(name, "libx264")
+    muxing = {"fragments.mp4": "frag_keyframe", "live.mp4": "frag_keyframe+empty_moov"}
+    with av.open(str(folder / name), "w", options={"movflags": muxing[name]} if name in muxing else {}) as container:
+        stream = container.add_stream(codec, 25, {"g": "25"})
+        stream.width, stream.height = 96, 64
+        for number in range(75, 225):
+            container.mux(stream.encode(av.VideoFrame.from_image(flag((96, 64), number / 300))))
+        container.mux(stream.encode())
+    return str(folder / name)
+
+
+@pytest.mark.parametrize("name", ["cut.mp4", "fragments.mp4", "live.mp4", "a.ts", "a.wmv", "a.mpg"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl"])
+def test_a_container_with_no_true_frame_count_is_shown_like_a_plain_one(models, tmp_path, family, name):
+    host = parts(models, family)
+    odd, plain = (
+        load(host, chat("a-0", videos=[odd_container(tmp_path, each)]), NO_LIMIT)[1] for each in (name, "plain.mp4")
+    )
+    assert odd["input_ids"].equal(plain["input_ids"])
+    if family in PATCH:
+        assert next(seen(odd, family)).times == pytest.approx(next(seen(plain, family)).times, abs=0.02)
+
+
+@row_settings
+def test_asking_for_more_frames_than_there_are_is_named(models, tmp_path):
+    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 2, (96, 64))])
+    with pytest.raises(BadRow, match=r"nframes is 32, but .*a\.mp4 has only 10 frames"):
+        load(parts(models, "qwen2_5_vl"), record | {"chat_template_kwargs": {"nframes": 32}}, NO_LIMIT)

@@ -5,6 +5,7 @@ import pytest
 
 from tests.installs import ROOT
 from vlm_data_plugin import Config
+from vlm_data_plugin.hosts.differences import Difference
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
@@ -21,6 +22,11 @@ def test_links_lead_somewhere(page):
 
 def test_every_option_is_described():
     assert all(f"| `{field.name}` |" in (ROOT / "docs" / "options.md").read_text() for field in fields(Config))
+
+
+def test_the_page_of_differences_has_the_list_that_compare_uses():
+    rows = [f"| {each.label} | {each.host} | {each.ours} | {each.stock} |" for each in Difference]
+    assert (ROOT / "docs" / "differences.md").read_text().splitlines()[-len(rows) - 1 :] == ["|---|---|---|---|", *rows]
 
 
 def test_troubleshooting_quotes_the_plugins_real_messages():

@@ -1,5 +1,7 @@
 """The faster ways of decoding, against the plain ones."""
 
+import copy
+import errno
 import io
 from pydoc_data.topics import topics
 
@@ -9,12 +11,16 @@ import pytest
 import torch  # noqa: F401  (the fast path uses it only where a host has loaded it)
 from PIL import Image, ImageDraw, ImageFont
 
-from tests.data import clip
+from tests.data import clip, turned
 from tools.workloads import photo
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media import fast, frames
+from vlm_data_plugin.media.awkward import upright
+from vlm_data_plugin.media.containers import seekable
 from vlm_data_plugin.media.frames import FrameReader, open_clip
 from vlm_data_plugin.media.images import open_image
+from vlm_data_plugin.media.item import Media
+from vlm_data_plugin.media.video import probe_clip
 
 TEXT = " ".join(" ".join(topics.values()).split())
 
@@ -102,3 +108,53 @@ def test_skimming_gives_the_frames_of_a_full_decode(tmp_path, monkeypatch, name,
                 number: frame.to_ndarray().tobytes() for number, frame in FrameReader(path, container).read(numbers)
             }
         assert read == {number: every[number] for number in numbers if number < 90}
+
+
+COPIES = [copy.deepcopy, copy.copy, lambda image: image.convert("RGB"), lambda image: image.resize(image.size)]
+CHANGES = [
+    lambda image: ImageDraw.Draw(image).line((0, 0, 9, 9), "white"),
+    lambda image: image.load().__setitem__((0, 0), (1, 2, 3)),
+    lambda image: image.thumbnail((8, 8)),
+]
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("how", ["exact", "fast"])
+def test_changing_a_copy_leaves_the_original(duplicate, change, how):
+    data = jpeg(Image.new("RGB", (32, 32), "navy"))
+    original, plain = open_image(data, how), open_image(data)
+    change(changed := duplicate(original))
+    assert original.tobytes() == plain.tobytes()
+    change(plain)
+    assert duplicate(changed).tobytes() == plain.tobytes()
+    assert changed.resize((5, 5)).tobytes() == plain.resize((5, 5)).tobytes()
+
+
+@pytest.mark.parametrize("failing", [(Image, "open"), (Image.Image, "getexif")])
+def test_an_io_error_is_not_taken_for_a_photo_that_needs_no_turning(tmp_path, monkeypatch, failing):
+    def fail(*args):
+        raise OSError(errno.EIO, "Input/output error")
+
+    media = Media("image", turned(tmp_path / "a.jpg"), "<image>")
+    monkeypatch.setattr(*failing, fail)
+    with pytest.raises(OSError, match=r"Input/output error.*a\.jpg"):
+        upright(media)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.mp4", -2), ("a.ts", 1)])
+def test_a_seekable_copy_keeps_the_sound_and_only_the_frames_that_are_shown(tmp_path, name, start):
+    with av.open(str(tmp_path / name), "w") as container:
+        video, sound = container.add_stream("libx264", 10), container.add_stream("aac", 8000, layout="mono")
+        video.width = video.height = 64
+        for number in range(start * 10, start * 10 + 50):
+            picture = av.VideoFrame.from_image(Image.new("RGB", (64, 64)))
+            hum = av.AudioFrame.from_ndarray(np.zeros((1, 800), np.float32), "fltp", "mono")
+            picture.pts, hum.pts, hum.sample_rate = number, number * 800, 8000
+            container.mux([*video.encode(picture), *sound.encode(hum)])
+        container.mux([*video.encode(), *sound.encode()])
+    seconds = 5 + min(start, 0)
+    with av.open(path := seekable(str(tmp_path / name), probe_clip(str(tmp_path / name)))) as container:
+        assert path != str(tmp_path / name)
+        assert container.streams.video[0].frames == 10 * seconds
+        assert sum(frame.samples for frame in container.decode(audio=0)) / 8000 == pytest.approx(seconds, abs=0.3)

@@ -1,5 +1,6 @@
 """Parquet, archives and URLs."""
 
+import base64
 import os
 import zipfile
 from pathlib import Path
@@ -30,6 +31,7 @@ def hurried(monkeypatch):
     monkeypatch.setattr(remote, "_READ_SECONDS", 1)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     remote._filesystem.cache_clear()
+    remote._lacks_aws_credentials.cache_clear()
 
 
 @pytest.fixture
@@ -133,3 +135,39 @@ def test_a_folder_on_s3(tmp_path, served):
         assert fetch("s3://data/猫 1.jpg", tmp_path) == b"pixels" * 1000
         with pytest.raises(MissingMedia, match=r"s3://data/gone\.jpg"):
             fetch("s3://data/gone.jpg", tmp_path)
+
+
+@pytest.mark.parametrize("acl", ["public-read", "private"])
+def test_without_credentials_a_public_bucket_is_read(tmp_path, served, acl):
+    write(served / "a.jsonl", [{"n": 0}])
+    with s3_bucket(served, acl=acl) as environment:
+        anonymous = {name: value for name, value in environment.items() if "ACCESS_KEY" not in name}
+        with patch.dict(os.environ, anonymous | {"HOME": str(tmp_path)}, clear=True):
+            if acl == "private":
+                with pytest.raises(StreamError, match=r"No credentials were found for s3://data/a\.jsonl"):
+                    Files(["s3://data/a.jsonl"], Cache(str(tmp_path)))
+            else:
+                assert read_all(Files(["s3://data/a.jsonl"], Cache(str(tmp_path)))) == [{"n": 0}]
+                assert fetch("s3://data/猫 1.jpg", tmp_path) == b"pixels" * 1000
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.tar"])
+def test_media_beside_a_file_gets_its_password_and_no_message_does(tmp_path, served, name):
+    write(served / "a.jsonl", [{"n": 0}])
+    write_tar(served / "a.tar", {"0.json": b"{}", "猫 1.jpg": b"pixels" * 1000})
+    finder = Finder(Cache(str(tmp_path)))
+    with serving(served) as server:
+        server.authorization = f"Basic {base64.b64encode(b'me:s@cret').decode()}"
+        source = Files([f"{server.url.replace('//', '//me:s%40cret@')}/{name}"], Cache(str(tmp_path)))
+        assert Path(fetched(finder.find("猫 1.jpg", [source.home(0)]))).read_bytes() == b"pixels" * 1000
+        with pytest.raises(MissingMedia) as caught:
+            fetched(finder.find("gone.jpg", [source.home(0)]))
+    assert "cret" not in f"{caught.value!r} {source.locate(0)}"
+
+
+def test_a_zip_with_unflagged_utf8_names(tmp_path):
+    name = "图片/猫.jpg".encode()
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("x" * len(name), b"pixels")
+    (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(b"x" * len(name), name))
+    assert Finder(Cache(str(tmp_path))).find("a.zip/图片/猫.jpg", [str(tmp_path)]) == b"pixels"

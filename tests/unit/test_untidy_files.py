@@ -94,3 +94,17 @@ def test_an_array_over_4_gib(tmp_path):
 
 def test_a_short_spell_of_fuzzing():
     assert fuzz(seconds=2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "others"),
+    [
+        (["0.tar", "1.tar"], ["0_stats.json", "_info.json", "_index.parquet", "sizes.json"]),
+        (["_part1.jsonl", "a.jsonl"], ["images.tar", "images_stats.json"]),
+        (["_part1.jsonl", "state.json", "x_stats.json"], ["~$a.json", "dataset_dict.json"]),
+    ],
+)
+def test_sidecars_stay_out_only_next_to_tar_files(tmp_path, rows, others):
+    for name in rows + others:
+        (tmp_path / name).touch()
+    assert files_at(str(tmp_path)) == [str(tmp_path / name) for name in rows]

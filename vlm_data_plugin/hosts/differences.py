@@ -38,6 +38,11 @@ class Difference(Enum):
     DEEP_IMAGE = _BOTH, "A 16-bit image is scaled to 8 bits, by the depth that it uses.", "It is clipped to white."
     TURNED_TIFF = _BOTH, "A TIFF with an orientation is upright and keeps its shape.", "It can be squashed or striped."
     EMBEDDED_JPEG = _BOTH, "An image in a table is decoded once.", "It is compressed again, which alters a JPEG."
+    VIDEO_HEADER = (
+        _BOTH,
+        "A video whose header lacks or misstates its frames, such as TS or a cut MP4, is shown at its true times.",
+        "It takes the wrong frames, tells the wrong times or crashes.",
+    )
     EXIF_ROTATION = _BOTH, "With `exif_rotation: apply`, photos are turned upright.", "It turns only those in tables."
     FAST_DECODING = _BOTH, "With `decode: fast`, pixels are within 38 dB.", "It has no such option."
     ORDER = _BOTH, "Shuffles, samples and random splits draw other rows, as many.", "It draws with its own generators."
@@ -54,11 +59,6 @@ class Difference(Enum):
         "It reads them all, in the order of the disk, which decides what `max_samples` keeps.",
     )
     CLOUD_SPLIT = _LLAMAFACTORY, "A slice in `split` applies to `cloud_file_name` too.", "It is ignored there."
-    VIDEO_HEADER = (
-        _LLAMAFACTORY,
-        "Frames are counted where the header lacks or misstates their number, as in MKV, TS or a cut MP4.",
-        "It takes the wrong frames, tells the wrong times or crashes.",
-    )
     SEVERAL_VIDEOS = (
         _LLAMAFACTORY,
         "Each video of a Qwen3-VL row has its own frame count and timestamps.",

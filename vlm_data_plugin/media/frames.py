@@ -84,7 +84,8 @@ class FrameReader:
         self._stamps = [pts for pts, _, _, _ in packets]  # in the order of decoding
         self._keys = [place for place, (_, is_key, _, _) in enumerate(packets) if is_key]
         self._shown = [pts for pts, _, is_hidden, _ in packets if not is_hidden]
-        self._hidden = [is_hidden for _, _, is_hidden, _ in packets]
+        self._starts_hidden = any(is_hidden for _, _, is_hidden, _ in packets[:1])
+        self.hidden = len(packets) - len(self._shown)
         is_timed = None not in self._stamps and len(set(self._stamps)) == len(packets)
         if is_timed:
             self._shown.sort()
@@ -99,9 +100,9 @@ class FrameReader:
     def agrees_with_header(self) -> bool:
         """If not, only `times` tells its length. A file that merely lacks its tail agrees, and fails when read."""
         stream = self._stream
-        if states_its_frames(stream, any(self._hidden[:1])):
+        if states_its_frames(stream, self._starts_hidden):
             return True
-        return bool(stream.duration and stream.frames >= len(self.times) and not any(self._hidden))
+        return bool(stream.duration and stream.frames >= len(self.times) and not self.hidden)
 
     def read_all(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
         """As `read`, but the last frame stands in for a short tail that is missing. Headers often overstate."""

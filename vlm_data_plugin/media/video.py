@@ -62,12 +62,12 @@ def write_thinned_clip(out: BinaryIO, shape: Shape, source: str | bytes) -> None
     def frames() -> Iterator[av.VideoFrame]:
         with decoding(source), open_clip(source) as container:
             for frame in _sample(source, container, shape):
-                rotations.append(_rotation(container, frame))
+                rotations.append(rotation_of(container, frame))
                 yield frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC")
 
     _write_raw(out, shape, frames())
     if rotations[0]:
-        _set_rotation(out, rotations[0])
+        set_rotation(out, rotations[0])
 
 
 def write_clip_of_images(out: BinaryIO, shape: Shape, images: Iterable[Image.Image]) -> None:
@@ -106,7 +106,7 @@ def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[Any], Iter
     out.flush()
 
 
-def _rotation(container: Any, frame: Any) -> int:
+def rotation_of(container: Any, frame: Any) -> int:
     """Anticlockwise, as decord finds it: from the display matrix of an MP4, and from a tag in any other file."""
     if "mp4" in container.format.name:
         return int(frame.rotation)
@@ -114,11 +114,11 @@ def _rotation(container: Any, frame: Any) -> int:
     return -int(tags["rotate"]) if tags.get("rotate") in ("90", "180", "270") else 0
 
 
-def _set_rotation(out: BinaryIO, degrees: float) -> None:
+def set_rotation(out: BinaryIO, degrees: float) -> None:
     """Writes the display matrix into the track's header, which follows the frames. PyAV 16 has no call for this."""
     cosine, sine = (round(part(math.radians(degrees)) * 2**16) for part in (math.cos, math.sin))
     with mmap.mmap(out.fileno(), 0) as file:
-        header = file.rfind(b"tkhd")
+        header = file.find(b"tkhd", file.rfind(b"moov"))
         matrix = header + (56 if file[header + 4] else 44)  # version 1 has longer times before it
         file[matrix : matrix + 20] = struct.pack(">5i", cosine, -sine, 0, sine, cosine)
 
@@ -126,7 +126,7 @@ def _set_rotation(out: BinaryIO, degrees: float) -> None:
 def _sample(source: str | bytes, container: Any, shape: Shape) -> Iterator[av.VideoFrame]:
     rate = frame_rate(container.streams.video[0])
     reader = FrameReader(source, container)
-    _require_whole(source, reader, shape)
+    require_whole(source, reader, shape)
     times = np.array(reader.times)
     # Hosts find the ends of a span by counting frames at the average rate, even where the rate varies.
     first, last = (min(round(time * rate), len(times) - 1) for time in (shape.start, shape.start + shape.seconds))
@@ -135,12 +135,6 @@ def _sample(source: str | bytes, container: Any, shape: Shape) -> Iterator[av.Vi
         yield from [frame] * repeats[number]
 
 
-def require_whole(source: str | bytes, shape: Shape) -> None:
-    """For readers that would make do with the part of a clip that is there."""
-    with decoding(source), open_clip(source) as container:
-        _require_whole(source, FrameReader(source, container), shape)
-
-
-def _require_whole(source: str | bytes, reader: FrameReader, shape: Shape) -> None:
+def require_whole(source: str | bytes, reader: FrameReader, shape: Shape) -> None:
     if not reader.times or shape.start + shape.seconds - reader.times[-1] > _MISSING_TAIL_SECONDS:
         raise cut_off(source)

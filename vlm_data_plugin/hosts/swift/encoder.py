@@ -19,11 +19,12 @@ from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, needs_weights
 from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, naming_missing_frames, segment_of
+from vlm_data_plugin.media.containers import seekable
 from vlm_data_plugin.media.faults import naming_unreadable_sound
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.item import KINDS, Media, Shape, describe
 from vlm_data_plugin.media.render import as_path, render_video
-from vlm_data_plugin.media.video import require_whole, write_blank_clip
+from vlm_data_plugin.media.video import write_blank_clip
 from vlm_data_plugin.memory.footprint import picture_bytes
 from vlm_data_plugin.pipeline.encoder import SIDES, Encoded, Encoder, Features, blaming_the_row
 from vlm_data_plugin.scratch import ScratchPath
@@ -112,7 +113,7 @@ class TemplateEncoder(Encoder):
 
     def _open(self, media: Media) -> Any:
         if media.is_video_file and media.shape and media.shape.seconds and not media.target:
-            require_whole(media.source, media.shape)
+            return as_path(seekable(media.source, media.shape))
         if media.kind != "image":
             return render_video(media) if media.kind == "video" else as_path(media.source)
         if not self._for_generation and self._template.load_images:

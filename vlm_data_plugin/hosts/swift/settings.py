@@ -21,8 +21,16 @@ DATA = Settings(
     refused="cached_dataset cached_val_dataset group_by_length packing_strategy truncation_strategy",
     no_effect_on_data="""
         dataset_num_proc lazy_tokenize load_from_cache_file packing_num_proc shuffle_buffer_size streaming
-        adapter_length eval_dataset eval_dataset_args max_new_tokens
+        adapter_length eval_dataset eval_dataset_args lora_ga_batch_size lora_ga_max_length max_new_tokens
     """,
+)
+# Of a dataset or a subset, as an entry of --custom_dataset_info or `register_dataset` makes it.
+REGISTRATION = Settings(
+    honoured="""
+        dataset_name dataset_path hf_dataset_id hf_revision load_function loader ms_dataset_id ms_revision
+        preprocess_func split subsets is_weak_subset name subset
+    """,
+    no_effect_on_data="help huge_dataset tags",
 )
 
 _STAGES = ("sft", "dpo", "orpo", "simpo", "cpo", "rm")

@@ -10,6 +10,8 @@ from datasets.load import infer_module_for_data_files_list
 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.hosts import refusals
+from vlm_data_plugin.hosts.settings import warn_of_unknown
+from vlm_data_plugin.hosts.swift.settings import REGISTRATION
 from vlm_data_plugin.hosts.swift.tables import HostDataset
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.versions import has_own_loader
@@ -47,7 +49,8 @@ def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> Opened
 
     candidates = _training_files(path) if not syntax.subsets and meta.split == ["train"] else []
     plain = plainly_named(candidates) if path.is_dir() else candidates
-    is_ordinary = not has_own_loader(meta) and all(_is_whole(subset) for subset in meta.subsets)
+    warn_of_unknown(unknown := REGISTRATION.unknown_in(meta))
+    is_ordinary = not unknown and not has_own_loader(meta) and all(map(_is_whole, meta.subsets))
     files = [] if not plain or not is_ordinary else _choose(candidates, cache) if path.is_dir() else candidates
     if files and (source := Files(files, cache)).has_known_features and not _card_adds_features(path, source):
         name_the_rest(str(path), candidates, files)

@@ -57,7 +57,7 @@ class Findings:
             self.unexplained.append((where, verdict))
         elif verdict.difference:
             self.rows_on_purpose[verdict.difference] += 1
-            self.examples.setdefault(verdict.difference, f"{where}: {verdict.detail}" if verdict.detail else str(where))
+            self.examples.setdefault(verdict.difference, _located(where, verdict))
 
     @property
     def agrees(self) -> bool:
@@ -97,7 +97,7 @@ class Findings:
         if not self.agrees:
             yield "\nUnexplained:"
         yield from (f"  {problem}" for problem in self.split_problems)
-        yield from (f"  {where}: {verdict.key}: {verdict.detail}" for where, verdict in self.unexplained[:_ROWS_LISTED])
+        yield from (f"  {_located(*row)}" for row in self.unexplained[:_ROWS_LISTED])
         if len(self.unexplained) > _ROWS_LISTED:
             yield f"  and {_rows(len(self.unexplained) - _ROWS_LISTED)} more, which --json lists"
         totals = sum((source.results for source in self.sources), Counter())
@@ -107,6 +107,10 @@ class Findings:
         yield f"\n{_rows(totals.total())}: {counts}. The splits {'differ' if self.split_problems else 'agree'}."
         if not self.agrees:
             yield "Please report this. Until it is mended, train these datasets without vlm-stream."
+
+
+def _located(where: Location, verdict: Verdict) -> str:
+    return ": ".join(filter(None, (str(where), verdict.key, verdict.detail)))
 
 
 def _counts(results: Counter[Result]) -> dict[str, int]:

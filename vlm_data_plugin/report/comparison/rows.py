@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from vlm_data_plugin.errors import OverlongRow, UnusableRow
+from vlm_data_plugin.errors import OverlongRow, StreamError, UnusableRow
 from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.hosts.seams import assigned
 from vlm_data_plugin.hosts.stock import StockProcess, StockRow
@@ -51,7 +51,7 @@ class RowComparison:
         verdict = self._explained(row, position, ours, stock, found) if found else _one_sided(ours, stock)
         # Nothing excuses a reader that found another record.
         if change := self._change_in_record(row, stock):
-            key, detail = (verdict.key, f"{verdict.detail} ") if verdict.result == "unexplained" else ("record", "")
+            key, detail = (verdict.key, f"{verdict.detail} ") if verdict.key else ("record", "")
             return Verdict("unexplained", None, key, f"{detail}The record's {change}")
         return verdict
 
@@ -71,6 +71,8 @@ class RowComparison:
                 return _Ours(checked_batch(dataset, self.collate, [dict(sample.features)]), None, result)
         except UnusableRow as error:
             return _Ours(fault=error)
+        except ImportError as error:  # such as for a decoder
+            raise StreamError(f"{dataset.locate(row)} needs a package that is not installed. {error}") from error
 
     def _mismatches(self, ours: _Ours, stock: StockRow) -> list[Mismatch] | None:
         """None unless both made a batch."""
@@ -85,7 +87,7 @@ class RowComparison:
             cause = Difference.RECORD_AS_WRITTEN
         key, detail = found[0].key, _described(found[0], self.tokenizer)
         if cause:
-            return Verdict("different on purpose", cause, key, f"{key}: {detail}")
+            return Verdict("different on purpose", cause, key, detail)
         return Verdict("unexplained", None, key, detail)
 
     def _agrees_on_its_record(self, row: RowId, position: int, stock: StockRow) -> bool:

@@ -1,0 +1,112 @@
+"""`vlm-stream compare` passes what equals stock, names what differs on purpose, and catches the rest."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tests.data import (
+    chat,
+    clip,
+    dialogue,
+    photo,
+    tags,
+    texts,
+    turned,
+    write,
+    write_featured_parquet,
+    write_shard,
+)
+from tools.warm import run_tool
+
+
+def break_the_readers():
+    from vlm_data_plugin.hosts.seams import wrap
+    from vlm_data_plugin.order.selection import Selection
+    from vlm_data_plugin.sources import features, json_file
+
+    def read(stock, file, row):
+        record, name = stock(file, row), Path(file.locate(row).source).stem
+        if name in ("altered", "long") and row == 1:
+            record["messages"][1]["content"] += " indeed"
+        return record | {"images": []} if name == "blind" else record
+
+    wrap(json_file.JsonFile, "read", read)
+    wrap(json_file.JsonFile, "__len__", lambda stock, file: stock(file) - file._place.name.endswith("short.jsonl"))
+    features._image_cell = lambda mode, stored: stored
+    wrap(Selection, "of", lambda stock, rows, *rest: replace(stock(rows, *rest), start=int(rows == 7)))
+
+
+def leak_the_held_out_rows():
+    from vlm_data_plugin.hosts.seams import wrap
+    from vlm_data_plugin.order.selection import Selection
+
+    wrap(Selection, "split", lambda stock, whole, count: (stock(whole, count)[0], whole.sample(count)))
+
+
+def test_a_fault_in_a_reader_is_caught_and_located(job, tmp_path):
+    picture = photo(tmp_path / "a.png")
+    data = [
+        texts(tmp_path, "altered", 3),
+        write(tmp_path / "long.jsonl", [dialogue("Why? " * 400, f"{tag}: so") for tag in tags("a", 2)]),
+        write(tmp_path / "blind.jsonl", [chat("a-0", images=[picture])]),
+        write_featured_parquet(tmp_path / "lying.parquet", [chat("a-0", images=[turned(tmp_path / "a.jpg", 3)])]),
+        texts(tmp_path, "short", 4),
+    ]
+    status, printed = run_tool(job(*data, length=300), "compare", before=break_the_readers)
+    assert status == 1
+    lines = printed.partition("Unexplained:\n")[2].splitlines()
+    assert "short has 3 rows here and 4 in stock" in lines[0].replace(".jsonl", "")
+    assert f"{data[0]} row 1 (line 2): input_ids: from token " in lines[1]
+    assert "it reads ' indeed<|im_end|>" in lines[1]
+    assert f"{data[1]} row 1 (line 2): input_ids" in lines[2]
+    assert f"{data[2]} row 0 (line 1): row: stock trains on it, and it is skipped here" in lines[3]
+    assert f"{data[3]} row 0: pixel_values: at [" in lines[4]
+    assert "10 rows: 5 identical, 1 fitted, 0 different on purpose, 4 unexplained. The splits differ." in printed
+
+
+def test_a_split_with_other_rows_is_caught(job, tmp_path):
+    data = texts(tmp_path, "a", 7)
+    status, printed = run_tool(job(data), "compare", before=break_the_readers)
+    assert status == 1
+    assert f"{data} row 0 (line 1) is in training 0 time(s) here and 1 in stock." in printed
+    status, printed = run_tool(job(data, validation=0.3), "compare", "--sample", 1, before=leak_the_held_out_rows)
+    assert status == 1
+    assert "held-out rows also train" in printed
+
+
+def test_deliberate_differences_are_named_and_pass(job, tmp_path):
+    Image.fromarray(np.full((64, 96), 40_000, np.uint16)).save(tmp_path / "deep.png")
+    picture, video = photo(tmp_path / "a.png"), clip(tmp_path / "a.mpg", 6, rate=25, codec="mpeg2video")
+    rows = [
+        chat("a-0", images=[picture]),
+        chat("a-1", images=[str(tmp_path / "deep.png")]),
+        chat("a-2", images=[turned(tmp_path / "a.jpg")]),
+        chat("a-3", images=["a.png"]),
+        dialogue("What is <|image_pad|>?", "a-4: a token"),
+        chat("a-5", images=["gone.png"]),
+        chat("a-6", videos=[video]),
+    ]
+    shard = write_shard(tmp_path / "b.tar", rows[:1])
+    made = job(write(tmp_path / "a.jsonl", rows), shard, options={"exif_rotation": "apply"})
+    status, printed = run_tool(made, "compare", "--json")
+    report = json.loads(printed)
+    assert (status, report["unexplained"]) == (0, [])
+    expected = {"deep image", "exif rotation", "untidy row", "bad row", "untidy dataset", "video header"}
+    assert {name: found["rows"] for name, found in report["on_purpose"].items()} == dict.fromkeys(expected, 1)
+    assert (report["rows"]["identical"], report["rows"]["unusable_in_both"]) == (1, 1)
+
+
+def test_random_splits_are_compared_by_size_and_the_sample_is_for_each_source(job, tmp_path):
+    made = job(texts(tmp_path, "a", 30), texts(tmp_path, "b", 11), validation=0.2)
+    status, printed = run_tool(made, "compare", "--sample", 2)
+    assert status == 0
+    assert "8 rows: 8 identical, 0 fitted, 0 different on purpose. The splits agree." in printed
+
+
+def test_nothing_to_compare_is_no_proof(job, tmp_path):
+    made = job(write_shard(tmp_path / "a.tar", [chat("a-0", images=[photo(tmp_path / "a.png")])]))
+    assert run_tool(made, "compare") == (2, "")
+    assert "there is nothing to compare" in (made.out / "log.txt").read_text()
