@@ -70,12 +70,11 @@ class Rows:
     def sharegpt(self):
         record = self.messages()
         turns = [{"from": SHAREGPT[each["role"]], "value": each["content"]} for each in record.pop("messages")]
-        videos = [self.video] * self.chance(0.1)
-        if videos:
-            for turn in turns:
-                turn["value"] = turn["value"].replace("<video>", "")
-            turns[-2]["value"] += "<video>"
-        return record | {"conversations": turns, "videos": videos} | self.optional(system=self.text())
+        record |= {"conversations": turns, "videos": []} | self.optional(system=self.text())
+        if self.chance(0.1):
+            record = json.loads(json.dumps(record).replace("<video>", "")) | {"videos": [self.video]}
+            record["conversations"][-2]["value"] += "<video>"
+        return record
 
     def call(self):
         name = self.random.choice(["zoom", "count"])

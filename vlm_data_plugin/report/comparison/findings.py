@@ -3,23 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.sources.base import Location
 
 FORMAT = 1
 
-Result = Literal["identical", "fitted", "too long", "unusable in both", "different on purpose", "unexplained"]
+Result = Literal["identical", "fitted", "different on purpose", "too long", "unexplained", "unusable in both"]
 
-_RESULTS: tuple[Result, ...] = (
-    "identical",
-    "fitted",
-    "different on purpose",
-    "too long",
-    "unusable in both",
-    "unexplained",
-)
+_RESULTS: tuple[Result, ...] = get_args(Result)
 _ROWS_LISTED = 20
 
 
@@ -39,6 +32,7 @@ class SourceFindings:
     split: str
     rows: int
     results: Counter[Result] = field(default_factory=Counter)
+    first_unusable: str = ""
 
 
 @dataclass
@@ -55,6 +49,8 @@ class Findings:
         self.compared += verdict.has_both_batches
         if verdict.result == "unexplained":
             self.unexplained.append((where, verdict))
+        elif verdict.result == "unusable in both":
+            source.first_unusable = source.first_unusable or _located(where, verdict)
         elif verdict.difference:
             self.rows_on_purpose[verdict.difference] += 1
             self.examples.setdefault(verdict.difference, _located(where, verdict))
@@ -86,6 +82,8 @@ class Findings:
         for source in self.sources:
             yield f"{source.name} ({source.split}): {source.results.total():,} of {source.rows:,} rows"
             yield from (f"  {source.results[each]:>7,}  {each}" for each in _RESULTS if source.results[each])
+            if source.first_unusable:
+                yield f"           such as {source.first_unusable}"
         if self.examples:
             yield "\nDifferent on purpose (docs/differences.md):"
         for difference, example in self.examples.items():

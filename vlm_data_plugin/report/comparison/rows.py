@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from vlm_data_plugin.errors import OverlongRow, StreamError, UnusableRow
+from vlm_data_plugin.errors import OverlongRow, UnusableRow
 from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.hosts.seams import assigned
 from vlm_data_plugin.hosts.stock import StockProcess, StockRow
@@ -72,7 +72,7 @@ class RowComparison:
         except UnusableRow as error:
             return _Ours(fault=error)
         except ImportError as error:  # such as for a decoder
-            raise StreamError(f"{dataset.locate(row)} needs a package that is not installed. {error}") from error
+            return _Ours(fault=UnusableRow("missing package", f"a package is missing, which stops training. {error}"))
 
     def _mismatches(self, ours: _Ours, stock: StockRow) -> list[Mismatch] | None:
         """None unless both made a batch."""
@@ -125,7 +125,7 @@ def _one_sided(ours: _Ours, stock: StockRow) -> Verdict:
     if not ours.fault:
         return Verdict("different on purpose", Difference.UNTIDY_ROW, "", f"stock fails: {stock.error}", False)
     if stock.error:
-        return Verdict("unusable in both", has_both_batches=False)
+        return Verdict("unusable in both", None, "", ours.fault.detail, False)
     if is_bad_in_stock_too(ours.fault, stock):
         return Verdict("different on purpose", Difference.BAD_ROW, "", ours.fault.detail, False)
     return Verdict("unexplained", None, "row", f"stock trains on it, and it is skipped here: {ours.fault}", False)

@@ -35,6 +35,6 @@ def compare(rehearsal: Rehearsal, stock: StockProcess, sample: int) -> Findings:
                 verdict = comparison.verdict(position)
             findings.count(sources[row.source], rows.locate(row), verdict)
     if findings.agrees and not findings.compared:
-        why = next(filter(None, findings.examples.values()), "`vlm-stream check` tells why.")
+        why = next(filter(None, [*findings.examples.values(), *(each.first_unusable for each in findings.sources)]), "")
         raise StreamError(f"No row is usable both by stock and here, so there is nothing to compare. {why}")
     return findings
