@@ -2,7 +2,7 @@
 PYTHON ?= python3
 HOSTS := llamafactory swift
 BENCHMARKS ?= throughput start indexing fitting memory latency
-ON_PREVIOUS := parity resume fitting labels videos overflow packing preferences
+ON_PREVIOUS := parity resume fitting labels videos overflow packing preferences reading accounting compare differential releases
 UV := .envs/uv/bin/uv
 TOOLS := .envs/llamafactory/bin
 IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from tests.data import (
@@ -19,7 +20,10 @@ from tests.data import (
     write_featured_parquet,
     write_shard,
 )
+from tools.jobs import HOST
 from tools.warm import run_tool
+
+SWIFT = HOST == "swift"
 
 
 def break_the_readers():
@@ -97,6 +101,53 @@ def test_deliberate_differences_are_named_and_pass(job, tmp_path):
     expected = {"deep image", "exif rotation", "untidy row", "bad row", "untidy dataset", "video header"}
     assert {name: found["rows"] for name, found in report["on_purpose"].items()} == dict.fromkeys(expected, 1)
     assert (report["rows"]["identical"], report["rows"]["unusable_in_both"]) == (1, 1)
+
+
+def change_a_prompt():
+    from vlm_data_plugin.hosts import records
+    from vlm_data_plugin.hosts.seams import wrap
+
+    wrap(
+        records,
+        "as_text",
+        lambda stock, value: stock(value.replace("What", "Who") if isinstance(value, str) else value),
+    )
+
+
+def test_videos_in_qwen3_vl_are_excused_only_for_what_their_container_can_cause(job, tmp_path):
+    plain, odd = clip(tmp_path / "a.mp4"), clip(tmp_path / "a.mpg", 6, rate=25, codec="mpeg2video")
+    rows = [chat("a-0", videos=videos) for videos in ([plain], [odd], [plain, clip(tmp_path / "b.mp4", 2, rate=3)])]
+    made = job(write(tmp_path / "a.jsonl", rows), family="qwen3_vl", length=8192)
+    status, printed = run_tool(made, "compare")
+    assert status == 0
+    assert ("(video header: 1)" if SWIFT else "(video header: 1, several videos: 1)") in printed
+    assert "does not match the host" not in (made.out / "log.txt").read_text()
+    status, printed = run_tool(made, "compare", before=change_a_prompt)
+    assert status == 1
+    assert "3 rows: 0 identical, 0 fitted, 0 different on purpose, 3 unexplained." in printed
+
+
+@pytest.mark.skipif(not SWIFT, reason="it is about ms-swift")
+def test_settings_that_change_the_batch_raise_no_false_alarm(job, tmp_path):
+    rows = [chat("a-0", images=[photo(tmp_path / "a.png")]) | {"id": 1}, chat("a-1")]
+    settings = {"remove_unused_columns": False, "packing": True, "attn_impl": "flash_attn"}
+    status, printed = run_tool(job(write(tmp_path / "a.jsonl", rows), settings=settings), "compare")
+    assert (status, "2 rows: 2 identical" in printed) == (0, True)
+
+
+@pytest.mark.skipif(not SWIFT, reason="it is about ms-swift")
+def test_pairs_that_differ_only_in_their_images(job, tmp_path):
+    pair = chat("a-0", images=[photo(tmp_path / "a.png")])
+    rows = [pair | {"rejected_images": [name]} for name in (photo(tmp_path / "b.png"), "b.png")]
+    status, printed = run_tool(job(write(tmp_path / "a.jsonl", rows), stage="dpo"), "compare")
+    assert (status, "1  identical\n        1  different on purpose (untidy row: 1)" in printed) == (0, True)
+
+
+@pytest.mark.skipif(SWIFT, reason="it is about LLaMA-Factory")
+def test_a_file_that_stock_takes_for_a_pattern_is_no_fault_of_ours(job, tmp_path):
+    texts(tmp_path / "parts", "a", 2)
+    status, printed = run_tool(job(write(tmp_path / "parts" / "x[1].jsonl", [chat("x-0")]).parent), "compare")
+    assert (status, "3 rows: 3 identical" in printed, "folder files" in printed) == (0, True, True)
 
 
 def test_random_splits_are_compared_by_size_and_the_sample_is_for_each_source(job, tmp_path):

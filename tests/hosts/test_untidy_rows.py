@@ -109,6 +109,13 @@ def test_sixteen_bits_are_scaled_and_not_clipped(batch_of, tmp_path, bits):
     assert batch_of(chat("a-0", images=["deep.png"])) == batch_of(chat("a-0", images=["a.png"]))
 
 
+def test_a_signed_scan_is_scaled_from_its_darkest_value(batch_of, tmp_path):
+    grey = np.tile(np.arange(256, dtype=np.uint8), (64, 1))
+    Image.fromarray(grey).save(tmp_path / "a.png")
+    Image.fromarray((grey.astype(np.int16) * 16 - 1024).view(np.uint16)).save(tmp_path / "ct.tif", tiffinfo={339: 2})
+    assert batch_of(chat("a-0", images=["ct.tif"])) == batch_of(chat("a-0", images=["a.png"]))
+
+
 def test_exif_rotation_is_applied_only_when_asked(batch_of, tmp_path):
     image, exif = Image.open(photo(tmp_path / "lying.png")), Image.Exif()
     exif[0x0112] = 6

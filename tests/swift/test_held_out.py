@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
@@ -22,7 +23,9 @@ def run(train, tmp_path):
     lying = turned(tmp_path / "lying.jpg")
     embedded = write_featured_parquet(tmp_path / "a.parquet", [chat(tag, images=[lying]) for tag in tags("a", 8)])
     with zipfile.ZipFile(tmp_path / "images.zip", "w") as archive:
-        archive.write(photo(tmp_path / "b.png"), "b.png")
+        grey = np.asarray(Image.open(photo(tmp_path / "b.png", mode="L")))
+        Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+        archive.write(tmp_path / "deep.png", "b.png")
     packed = write(tmp_path / "b.jsonl", [chat(tag, images=["images.zip/b.png"]) for tag in tags("b", 8)])
     return train(
         embedded, packed, texts(tmp_path, "c", 8), validation=0.25, batch=6, settings={"save_strategy": "epoch"}
@@ -35,7 +38,7 @@ def test_the_checkpoint_names_the_held_out_rows_and_training_from_it_holds_them_
     assert [row["messages"][1]["content"].partition(":")[0] for row in rows] == run.tags("eval")[:6]
     saved = [Image.open(rows[number]["images"][0]["path"]) for number in (0, 2)]
     assert saved[0].tobytes() == ImageOps.exif_transpose(Image.open(tmp_path / "lying.jpg")).tobytes()
-    assert saved[1].tobytes() == Image.open(tmp_path / "b.png").tobytes()
+    assert saved[1].tobytes() == Image.open(tmp_path / "b.png").convert("RGB").tobytes()
 
     loading = {"adapters": run.out / "checkpoint-3", "load_args": True, "load_data_args": True, "dataset": None}
     again = train(validation=0.25, batch=6, settings=loading)

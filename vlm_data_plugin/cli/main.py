@@ -22,7 +22,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     name = parser.parse_args(own[:1]).command
-    arguments = commands.choices[name].parse_intermixed_args(own[1:], argparse.Namespace(flags=words[len(own) + 1 :]))
+    command = commands.choices[name]
+    arguments, unknown = command.parse_known_intermixed_args(own[1:], argparse.Namespace(flags=words[len(own) + 1 :]))
+    if unknown:
+        command.error(f"unrecognized arguments: {' '.join(unknown)}. {command.epilog or ''}")
     try:
         status: int = _COMMANDS[name].run(arguments)
     except StreamError as error:

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-_BOTH, _LLAMAFACTORY, _SWIFT = "Both", "LLaMA-Factory", "ms-swift"
+_BOTH, LLAMAFACTORY, SWIFT = "Both", "LLaMA-Factory", "ms-swift"
 
 
 class Difference(Enum):
@@ -54,24 +54,24 @@ class Difference(Enum):
     )
     EVALUATION = _BOTH, "Every row counts once, and none is packed.", "A short last batch weighs more, or is dropped."
     FOLDER_FILES = (
-        _LLAMAFACTORY,
+        LLAMAFACTORY,
         "A folder's files are read by name, unless `split` takes a slice. Hidden ones are left out.",
-        "It reads them all, in the order of the disk, which decides what `max_samples` keeps.",
+        "It reads them in the order of the disk, which decides what `max_samples` keeps, and loses `a[1].jsonl`.",
     )
-    CLOUD_SPLIT = _LLAMAFACTORY, "A slice in `split` applies to `cloud_file_name` too.", "It is ignored there."
+    CLOUD_SPLIT = LLAMAFACTORY, "A slice in `split` applies to `cloud_file_name` too.", "It is ignored there."
     SEVERAL_VIDEOS = (
-        _LLAMAFACTORY,
+        LLAMAFACTORY,
         "Each video of a Qwen3-VL row has its own frame count and timestamps.",
         "All get those of the first.",
     )
-    NEAT_PACKS = _LLAMAFACTORY, "They train with no images, and at any `cutoff_len`.", "0.9.5 crashes on both."
+    NEAT_PACKS = LLAMAFACTORY, "They train with no images, and at any `cutoff_len`.", "0.9.5 crashes on both."
     ROOM_TO_GENERATE = (
-        _LLAMAFACTORY,
+        LLAMAFACTORY,
         "Generation during training has room for an answer as long as the reference.",
         "It stops at `cutoff_len` in all, and crashes on a prompt of that length.",
     )
     SAVED_VALIDATION = (
-        _SWIFT,
+        SWIFT,
         "`args.json` names the file of held-out rows as `val_dataset`.",
         "`swift infer` draws the split again.",
     )
@@ -80,6 +80,9 @@ class Difference(Enum):
         self.host = host
         self.ours = ours
         self.stock = stock
+
+    def concerns(self, host: str) -> bool:
+        return self.host in (_BOTH, host)
 
     @property
     def label(self) -> str:

@@ -17,7 +17,7 @@ def upright(media: Media) -> Media:
     if media.kind == "audio" or media.is_video_file:
         return media
     sources = media.source if media.kind == "video" else [media.source]
-    images = [upright_image(source, media.mode) for source in sources]
+    images = [_upright_image(source, media.mode) for source in sources]
     if all(image is source for image, source in zip(images, sources, strict=True)):
         return media
     width, height, *_ = probe_image(images[0])
@@ -25,7 +25,7 @@ def upright(media: Media) -> Media:
     return replace(media, source=images if media.kind == "video" else images[0], shape=shape)
 
 
-def upright_image(source: Any, mode: str | None = None) -> Any:
+def _upright_image(source: Any, mode: str | None = None) -> Any:
     """`source` itself, if there is nothing to change."""
     with decoding(source):
         header = source if isinstance(source, Image.Image) else open_header(source)

@@ -21,20 +21,28 @@ _NEARLY_LOSSLESS = {"preset": "ultrafast", "crf": "10"}
 
 
 def seekable(source: str | bytes, shape: Shape) -> str | bytes:
-    """`source` itself unless it is TS, MPG, WMV, fragmented or cut by stream copy. Raises if its tail is missing."""
+    """`source` itself where that will do. Raises if its tail is missing."""
     with decoding(source), open_clip(source) as container:
-        reader, stream = FrameReader(source, container), container.streams.video[0]
+        reader = FrameReader(source, container)
         require_whole(source, reader, shape)
-        is_cut = reader.hidden > _MOST_HIDDEN_SECONDS * frame_rate(stream)
-        is_fragmented = "mp4" in container.format.name and stream.frames < len(reader.times)
-        if not (is_cut or is_fragmented or container.format.name in _UNINDEXED):
+        if not misleads_seeking(container, reader):
             return source
-        if not is_cut:
+        if not _is_cut(container, reader):
             with contextlib.suppress(ValueError, av.FFmpegError):  # such as for a codec that MP4 does not take
                 _remux((path := ScratchPath()).file, source)
                 return path
         _transcode((path := ScratchPath()).file, source)
         return path
+
+
+def misleads_seeking(container: Any, reader: FrameReader) -> bool:
+    """Whether it is TS, MPG, WMV, fragmented or cut by stream copy."""
+    is_fragmented = "mp4" in container.format.name and container.streams.video[0].frames < len(reader.times)
+    return is_fragmented or container.format.name in _UNINDEXED or _is_cut(container, reader)
+
+
+def _is_cut(container: Any, reader: FrameReader) -> bool:
+    return bool(reader.hidden > _MOST_HIDDEN_SECONDS * frame_rate(container.streams.video[0]))
 
 
 def _remux(out: BinaryIO, source: str | bytes) -> None:

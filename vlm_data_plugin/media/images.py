@@ -60,7 +60,8 @@ def open_image(source: Any, how: Decoding | None = None) -> Image.Image:
 
 def is_deep(image: Image.Image) -> bool:
     """Whether it is grey, with 16 bits to a pixel."""
-    return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+    is_signed = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (16,)  # as in CT scans
+    return image.mode.startswith("I;16") or (image.mode == "I" and (is_signed or image.format in ("PNG", "PPM")))
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
@@ -68,6 +69,7 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     if not is_deep(image):
         return image
     pixels = np.asarray(image)
+    pixels = pixels - min(int(pixels.min()), 0)
     depth = next(bits for bits in _BIT_DEPTHS if int(pixels.max()) < 2**bits)
     return Image.fromarray((pixels >> (depth - 8)).astype(np.uint8))
 

@@ -32,6 +32,7 @@ class Mismatch(NamedTuple):
 
 def mismatches(value: Any, expected: Any, key: str = "") -> Iterator[Mismatch]:
     if isinstance(value, Mapping) and isinstance(expected, Mapping):
+        value, expected = dict(value), dict(expected)  # VideoMetadata has no working `get`
         for name in dict.fromkeys([*_FIRST_KEYS, *expected, *value]):
             yield from mismatches(value.get(name), expected.get(name), f"{key}.{name}" if key else name)
     elif isinstance(value, list | tuple) and isinstance(expected, list | tuple) and len(value) == len(expected):

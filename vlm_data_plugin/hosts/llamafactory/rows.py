@@ -69,6 +69,8 @@ class RowReader:
         if attributes.ranking and not (attributes.chosen in record and attributes.rejected in record):
             raise self._no_pair()
         if attributes.formatting == "alpaca":
+            if not attributes.prompt and not attributes.query:
+                raise BadRow("malformed record", "its `columns` in dataset_info.json name no `prompt`. Add that.")
             if attributes.prompt not in record and attributes.query not in record:
                 raise BadRow("malformed record", f"it has no {attributes.prompt!r}, only {list(record)!r:.200}.")
             return record
@@ -99,9 +101,10 @@ class RowReader:
         if not example["_prompt"]:
             roles = [message.get(attributes.role_tag) for message in record[attributes.messages]]
             turns = f"{attributes.user_tag!r} and {attributes.assistant_tag!r}"
-            raise BadRow(
-                "wrong roles", f"its roles are {roles!r:.200}, but {turns} must take turns and end in an answer."
-            )
+            detail = f"its roles are {roles!r:.200}, but {turns} must take turns and end in an answer."
+            if not (attributes.function_tag and attributes.observation_tag and attributes.system_tag):
+                detail += " Other roles need `system_tag`, `function_tag` or `observation_tag` in dataset_info.json."
+            raise BadRow("wrong roles", detail)
         return example
 
 

@@ -1,5 +1,6 @@
 """LLaMA-Factory's own way from a config to tensors, a row at a time."""
 
+import glob
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from llamafactory.data import loader
 from llamafactory.hparams import parser
 
 from vlm_data_plugin.config import YAML_PREFIX
-from vlm_data_plugin.hosts.differences import Difference
+from vlm_data_plugin.hosts.differences import LLAMAFACTORY, Difference
 from vlm_data_plugin.hosts.flags import take
 from vlm_data_plugin.hosts.llamafactory.offline import load_tools, read_settings
 from vlm_data_plugin.hosts.llamafactory.settings import DROPPED
@@ -21,7 +22,7 @@ _NO_CUTOFF = 2**40
 
 
 class HostStock(Stock):
-    host = "LLaMA-Factory"
+    host = LLAMAFACTORY
 
     def __init__(self, words: Sequence[str], scratch: str) -> None:
         super().__init__()
@@ -42,6 +43,7 @@ class HostStock(Stock):
             """The order of a listing is chance, so stock is given the one in which our rows are numbered."""
             files = data_files and [file for file in data_files if not os.path.basename(file).startswith(".")]
             files = files if is_sliced or not files else sorted(files)
+            files = files and list(map(glob.escape, files))
             if files != data_files:
                 self.found.differences.add(Difference.FOLDER_FILES)
             return stock(data_files=files, **settings)

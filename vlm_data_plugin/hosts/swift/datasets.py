@@ -8,7 +8,7 @@ from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import RowReader
 from vlm_data_plugin.hosts.swift.sources import open_source
-from vlm_data_plugin.hosts.swift.tables import parse_name
+from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.order.permutation import derive_key
 from vlm_data_plugin.order.selection import Selection
@@ -16,7 +16,7 @@ from vlm_data_plugin.order.shares import Strategy
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.part import Part, hold_out
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.remote import redact
+from vlm_data_plugin.storage.remote import is_url, redact
 
 _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
 
@@ -70,7 +70,8 @@ class Datasets:
         is_drawn = shuffle and (syntax.dataset_sample or args.split_dataset_ratio or name in args.val_dataset)
         key = derive_key(args.data_seed, "selection") if is_drawn else None
         selection = Selection.of(len(source), key, getattr(source, "blocks", None))
-        reader = RowReader(preprocess, redact(syntax.dataset), args, Finder(self._cache))
+        place = redact(syntax.dataset) if is_url(name) else HostDataset(syntax, args).place.dataset
+        reader = RowReader(preprocess, place, args, Finder(self._cache))
         selection = selection.sample(syntax.dataset_sample or len(source))
         part = Part(redact(name), source, reader, selection, self._options[name], correction, name)
         if self._spot_checks:

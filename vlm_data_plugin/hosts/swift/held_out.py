@@ -28,10 +28,14 @@ from vlm_data_plugin.hosts.seams import assigned
 from vlm_data_plugin.hosts.swift.rows import RowReader
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.media.awkward import upright
+from vlm_data_plugin.media.containers import seekable
 from vlm_data_plugin.media.finding import fetched, remotes_in
-from vlm_data_plugin.media.item import KINDS, describe
+from vlm_data_plugin.media.images import is_deep, open_header, open_image
+from vlm_data_plugin.media.item import KINDS, Media, describe
+from vlm_data_plugin.media.render import probe
 from vlm_data_plugin.pipeline.dataset import LazyDataset
 from vlm_data_plugin.pipeline.part import Part
+from vlm_data_plugin.scratch import ScratchPath
 from vlm_data_plugin.sources.base import Record
 from vlm_data_plugin.storage.retries import with_retries
 
@@ -88,9 +92,8 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         for kind in KINDS:
             record.pop(f"{kind}s", None)
         for media in row.media:
-            is_passing_copy = bool(remotes_in(media.source))
-            media = replace(media, source=fetched(media.source))
-            source = (upright(media) if turns_all or media.follows_exif else media).source
+            source = _as_trained(replace(media, source=fetched(media.source)), turns_all)
+            is_passing_copy = bool(remotes_in(media.source)) or isinstance(source, ScratchPath)
             paths = [
                 self._file_of(each, is_passing_copy) for each in (source if isinstance(source, list) else [source])
             ]
@@ -113,6 +116,17 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
         return str(path)
+
+
+def _as_trained(media: Media, turns_all: bool) -> Any:
+    """Its source, or a copy where stock would make something else of that than we do."""
+    shape, source = probe(media), (upright(media) if turns_all or media.follows_exif else media).source
+    if media.is_video_file and shape and shape.seconds:
+        return seekable(source, shape)
+    if media.kind == "image" and not isinstance(source, Image.Image):
+        with open_header(source) as header:
+            return open_image(source) if is_deep(header) else source
+    return source
 
 
 def _write_lines(path: Path, records: Iterator[Record]) -> int:

@@ -32,7 +32,7 @@ def load_template(args: Any) -> Any:
     if needs_weights(template):
         raise StreamError(f"The template {args.template} runs the model on every row, so only training can check it.")
     if template.use_model:  # for position ids
-        with torch.device("meta"):
+        with torch.device("meta"), assigned(args, "attn_impl", "eager"):
             template.dummy_model = args.get_model_processor(return_dummy_model=True)[0]
     return template
 

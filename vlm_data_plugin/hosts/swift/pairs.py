@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.fit.row import Message, Row
+from vlm_data_plugin.media.item import KINDS
 from vlm_data_plugin.sources.base import Record
 
 _PREFIX = "rejected_"
@@ -16,6 +17,8 @@ def take_rejected(fields: Record) -> Sequence[Message]:
         reply = reply if isinstance(reply, list) else [reply]
         return [item if isinstance(item, dict) else {"role": "assistant", "content": item} for item in reply]
     if not (other := fields.get("rejected_messages")):
+        if any(fields.get(f"{_PREFIX}{kind}s") for kind in KINDS):  # the same messages, about other media
+            return ()
         raise BadRow("malformed record", "it is no preference pair: it has no rejected_response or rejected_messages.")
     end = _prompt_length(messages)
     shared = ("images", "videos", "audios", "tools", "objects")

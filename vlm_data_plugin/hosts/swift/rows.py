@@ -17,15 +17,17 @@ import numpy as np
 from vlm_data_plugin.errors import BadRow, MissingMedia
 from vlm_data_plugin.fit.placeholders import match_placeholders
 from vlm_data_plugin.fit.row import Message, Row, text_of
-from vlm_data_plugin.hosts.records import Columns, Locate, as_text, flatten_content, read_media, without_gaps
+from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
 from vlm_data_plugin.hosts.swift.pairs import take_rejected, with_rejected_side
+from vlm_data_plugin.hosts.swift.versions import IS_3, maps_columns
 from vlm_data_plugin.hosts.swift.versions import dataset as host
-from vlm_data_plugin.hosts.swift.versions import maps_columns
 from vlm_data_plugin.hosts.swift.videos import settings_of
-from vlm_data_plugin.media.awkward import upright_image
+from vlm_data_plugin.media.awkward import upright
 from vlm_data_plugin.media.finding import Finder, fetched
-from vlm_data_plugin.media.item import Kind
+from vlm_data_plugin.media.images import render_image
+from vlm_data_plugin.media.item import Kind, Media
+from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.pipeline.encoder import blaming_the_row
 from vlm_data_plugin.sources.base import ImageCell, Record
 
@@ -64,8 +66,9 @@ class RowReader:
         media = [
             item for kind in columns for item in read_media(kind, columns[kind], inline, PLACEHOLDERS[kind], locate)
         ]
-        if others := fields.get("rejected_images"):  # of a second prompt, which the template loads by itself
-            fields["rejected_images"] = [_decoded(image, locate) for image in others]
+        for kind, placeholder in PLACEHOLDERS.items():
+            if others := fields.get(f"rejected_{kind}s"):
+                fields[f"rejected_{kind}s"] = list(map(_opened, read_media(kind, others, {}, placeholder, locate)))
         marks = marks_of(fields.get("objects"), sum(item.kind == "image" for item in media))
         if marks:  # boxes there follow their image, and must not count as coordinates that cannot
             fields["objects"] = {name: value for name, value in fields["objects"].items() if name not in _MARKED}
@@ -82,7 +85,7 @@ class RowReader:
             record = {key: value for key, value in record.items() if key in host.RowPreprocessor.standard_keys}
         if not record.get("messages"):
             raise BadRow("malformed record", "it has no messages.")
-        return {**record, "dataset": self._name}
+        return record if IS_3 else {**record, "dataset": self._name}
 
     def _preprocess(self, record: Record) -> Record:
         record = _renamed(record, self._args.columns or {})
@@ -102,6 +105,8 @@ class RowReader:
                 record[name] = dict(record[name])
         if not record:
             raise BadRow("malformed record", "it is empty.")
+        if not any(key in record for key in ("messages", "history", *_TEXT_COLUMNS)):
+            raise BadRow("malformed record", f"it has only {list(record)!r:.200}. Name its messages with --columns.")
         columns = {key: [as_text(value) if key in _TEXT_COLUMNS else value] for key, value in record.items()}
         with blaming_the_row("malformed record"):
             columns = preprocessor.batched_preprocess(columns, strict=True, ignore_max_length_error=False)
@@ -125,10 +130,13 @@ class RowReader:
         return preprocessor
 
 
-def _decoded(image: Any, locate: Locate) -> Any:
-    if not isinstance(image, ImageCell):
-        return image
-    return upright_image(image["bytes"] or fetched(locate(image["path"])), image.mode)
+def _opened(media: Media) -> Any:
+    """For the media of a second prompt, which is never fitted and so goes straight to the template."""
+    media = replace(media, source=fetched(media.source))
+    media = upright(media) if media.follows_exif else media
+    if media.kind == "image":
+        return render_image(media)
+    return render_video(media) if media.kind == "video" else as_path(media.source)
 
 
 def _check_messages(record: Record) -> None:

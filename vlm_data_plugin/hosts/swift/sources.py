@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from datasets.data_files import get_data_patterns, resolve_pattern
 from datasets.load import infer_module_for_data_files_list
 
-from vlm_data_plugin.errors import BadRow
+from vlm_data_plugin.errors import BadRow, StreamError
 from vlm_data_plugin.hosts import refusals
 from vlm_data_plugin.hosts.settings import warn_of_unknown
 from vlm_data_plugin.hosts.swift.settings import REGISTRATION
@@ -42,6 +42,8 @@ def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> Opened
         return Opened(Files(files, cache), host.AutoPreprocessor(), correction_of(plain, files, cache))
     dataset = HostDataset(syntax, args)
     meta, path = dataset.meta, Path(dataset.place.dataset)
+    if is_readable(str(path)) and not path.exists():  # ms-swift would look for it on a hub
+        raise StreamError(f"{path.absolute()} does not exist. Check that path among the datasets.")
     if streaming and not path.exists():
         refusals.refuse_download(syntax.dataset)
     if not dataset.is_row_by_row:

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from vlm_data_plugin.hosts.differences import Difference
+from vlm_data_plugin.hosts.differences import SWIFT, Difference
 from vlm_data_plugin.hosts.flags import take
 from vlm_data_plugin.hosts.stock import Stock, StockRow
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
-from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, preprocess_table
+from vlm_data_plugin.hosts.swift.versions import IS_3, REGISTER_FILE, preprocess_table
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 
 _REGISTER_FLAGS = ("--custom_register_path", "--external_plugins")
 
 
 class HostStock(Stock):
-    host = "ms-swift"
+    host = SWIFT
 
     def __init__(self, words: Sequence[str], scratch: str) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class HostStock(Stock):
             table = preprocess_table(table, dataset.meta, self._args)
         if not len(table):
             raise ValueError("ms-swift drops it.")
-        row = table[0]
+        row = table[0] if IS_3 else table[0] | {"dataset": dataset.place.dataset}  # as `load_dataset` tags it
         found.messages = row["messages"]
         found.media = {kind: len(row.get(f"{kind}s") or ()) for kind in ("image", "video", "audio")}
         if not (is_evaluation and self._args.predict_with_generate):

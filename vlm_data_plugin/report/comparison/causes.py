@@ -3,7 +3,9 @@
 Each needs evidence in the row itself, and excuses only what it can cause. Otherwise it could hide a fault.
 """
 
+import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,13 +16,17 @@ from vlm_data_plugin.errors import UnusableRow
 from vlm_data_plugin.fit.labels import IGNORED_LABEL
 from vlm_data_plugin.fit.placeholders import reveal
 from vlm_data_plugin.fit.row import Row
-from vlm_data_plugin.hosts.differences import Difference
+from vlm_data_plugin.hosts.differences import SWIFT, Difference
 from vlm_data_plugin.hosts.stock import StockRow
 from vlm_data_plugin.media.awkward import orientation_of
+from vlm_data_plugin.media.containers import misleads_seeking
 from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.media.frames import FrameReader, open_clip
 from vlm_data_plugin.media.images import is_deep, open_header
 from vlm_data_plugin.pipeline.matching import Mismatch
+
+_TEXTS = ("input_ids", "labels")
+_FRAME_LABEL = re.compile(r"(<[\d.]+ seconds>|Frame ?\d+:|[\d:.]+)?\s*$")  # just before a frame's tokens
 
 
 def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
@@ -30,7 +36,7 @@ def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
         text = text.replace("<img>", "<image>")
         return any(text.count(f"<{kind}>") > count for kind, count in stock.media.items() if count or kind == "image")
     if fault.reason == "no labels":
-        return "labels" in stock.batch and not _learnt(stock.batch, ())
+        return "labels" in stock.batch and bool((stock.batch["labels"] == IGNORED_LABEL).all())
     if fault.reason == "malformed record":
         return any(message["content"] in ("", None) for message in stock.messages)
     return fault.reason in ("truncated media", "too large") or fault.detail.startswith("the text holds")
@@ -45,7 +51,7 @@ def cause_of(
     if _has_media_that_stock_misses(stock):
         return Difference.UNTIDY_ROW
     special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
-    if _learnt(batch, special) != _learnt(stock.batch, special):
+    if any(_words(batch, key, tokenizer, special) != _words(stock.batch, key, tokenizer, special) for key in _TEXTS):
         return None
     headers = list(_image_headers(row))
     is_in_pixels = all(mismatch.is_in_pixels for mismatch in found)
@@ -55,12 +61,12 @@ def cause_of(
         Difference.DEEP_IMAGE: is_in_pixels and any(map(is_deep, headers)),
         Difference.TURNED_TIFF: any(each.format == "TIFF" and orientation_of(each) > 1 for each in headers),
         Difference.EXIF_ROTATION: config.exif_rotation == "apply" and any(orientation_of(h) > 1 for h in headers),
-        Difference.VIDEO_HEADER: any(map(_misstates_its_frames, videos)),
+        Difference.VIDEO_HEADER: any(_is_misread(video, stock.host) for video in videos),
         Difference.SEVERAL_VIDEOS: len(row.of_kind("video")) > 1
         and " seconds>" in tokenizer.decode(batch["input_ids"][0])
         and not any("pixel" in mismatch.key or "grid" in mismatch.key for mismatch in found),
     }
-    return next((cause for cause, applies in causes.items() if applies and cause.host in ("Both", stock.host)), None)
+    return next((cause for cause, applies in causes.items() if applies and cause.concerns(stock.host)), None)
 
 
 def _hides_a_placeholder_before_a_real_one(row: Row) -> bool:
@@ -81,9 +87,12 @@ def _has_media_that_stock_misses(stock: StockRow) -> bool:
     )
 
 
-def _learnt(batch: Mapping[str, Any], special: Sequence[int] | set[int]) -> list[int]:
-    labels = batch["labels"].flatten().tolist() if "labels" in batch else []
-    return [label for label in labels if label != IGNORED_LABEL and label not in special]
+def _words(batch: Mapping[str, Any], key: str, tokenizer: Any, special: set[int]) -> list[str]:
+    """The text between special tokens, without what stands for media."""
+    tokens = batch[key].flatten().tolist() if key in batch else []
+    runs = itertools.groupby(tokens, lambda token: token != IGNORED_LABEL and token not in special)
+    texts = (_FRAME_LABEL.sub("", tokenizer.decode(list(run))) for is_text, run in runs if is_text)
+    return list(filter(None, texts))
 
 
 def _image_headers(row: Row) -> Iterator[Image.Image]:
@@ -93,6 +102,9 @@ def _image_headers(row: Row) -> Iterator[Image.Image]:
                 yield source if isinstance(source, Image.Image) else open_header(source)
 
 
-def _misstates_its_frames(source: str | bytes) -> bool:
+def _is_misread(source: str | bytes, host: str) -> bool:
     with open_clip(source) as container:
-        return bool(container.streams.video[0].frames != len(FrameReader(source, container).times))
+        reader = FrameReader(source, container)
+        if host == SWIFT:
+            return misleads_seeking(container, reader)
+        return bool(container.streams.video[0].frames != len(reader.times))

@@ -32,7 +32,17 @@ class SourceFindings:
     split: str
     rows: int
     results: Counter[Result] = field(default_factory=Counter)
+    on_purpose: Counter[str] = field(default_factory=Counter)  # by the label of the difference
     first_unusable: str = ""
+
+    def lines(self) -> Iterator[str]:
+        yield f"{self.name} ({self.split}): {self.results.total():,} of {self.rows:,} rows"
+        labels = ", ".join(f"{label}: {count:,}" for label, count in self.on_purpose.items())
+        remarks = {"different on purpose": f" ({labels})", "unusable in both": f", such as {self.first_unusable}"}
+        for result in filter(self.results.__getitem__, _RESULTS):
+            yield f"  {self.results[result]:>7,}  {result}{remarks.get(result, '')}"
+        if self.first_unusable and len(self.results) == 1:
+            yield "  None of these rows can train. `vlm-stream check` lists the reasons."
 
 
 @dataclass
@@ -53,6 +63,7 @@ class Findings:
             source.first_unusable = source.first_unusable or _located(where, verdict)
         elif verdict.difference:
             self.rows_on_purpose[verdict.difference] += 1
+            source.on_purpose.update([verdict.difference.label] * (verdict.result == "different on purpose"))
             self.examples.setdefault(verdict.difference, _located(where, verdict))
 
     @property
@@ -80,10 +91,7 @@ class Findings:
 
     def lines(self) -> Iterator[str]:
         for source in self.sources:
-            yield f"{source.name} ({source.split}): {source.results.total():,} of {source.rows:,} rows"
-            yield from (f"  {source.results[each]:>7,}  {each}" for each in _RESULTS if source.results[each])
-            if source.first_unusable:
-                yield f"           such as {source.first_unusable}"
+            yield from source.lines()
         if self.examples:
             yield "\nDifferent on purpose (docs/differences.md):"
         for difference, example in self.examples.items():

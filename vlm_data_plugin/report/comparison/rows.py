@@ -78,7 +78,9 @@ class RowComparison:
         """None unless both made a batch."""
         if ours.fault or stock.error:
             return None
-        return [each for each in mismatches(ours.batch, stock.batch) if not each.key.startswith("_")]
+        # A column that this record lacks is a null in the table, which ms-swift can be told to pass on.
+        expected = {key: value for key, value in stock.batch.items() if not _is_nulls(value) or key in ours.batch}
+        return list(mismatches(ours.batch, expected))
 
     def _explained(self, row: RowId, position: int, ours: _Ours, stock: StockRow, found: list[Mismatch]) -> Verdict:
         part, config = self.dataset.parts[row.source], self.dataset.configs[row.source]
@@ -110,6 +112,10 @@ class RowComparison:
         except UnusableRow as error:
             return None if error.reason == "too large" else f"reading fails here: {error}"
         return first_change(record, stock.record)
+
+
+def _is_nulls(value: Any) -> bool:
+    return isinstance(value, list) and all(item is None for item in value)
 
 
 def _with_our_images(theirs: Any, ours: Any) -> Any:
