@@ -20,7 +20,7 @@ from tests.data import (
     write_featured_parquet,
     write_shard,
 )
-from tools.jobs import HOST
+from tools.jobs import HOST, IS_LLAMAFACTORY_094
 from tools.warm import run_tool
 
 SWIFT = HOST == "swift"
@@ -120,7 +120,8 @@ def test_videos_in_qwen3_vl_are_excused_only_for_what_their_container_can_cause(
     made = job(write(tmp_path / "a.jsonl", rows), family="qwen3_vl", length=8192)
     status, printed = run_tool(made, "compare")
     assert status == 0
-    assert ("(video header: 1)" if SWIFT else "(video header: 1, several videos: 1)") in printed
+    # 0.9.4 spaces all frames alike, so the second video's timestamps are the first one's in any case.
+    assert f"(video header: 1{'' if SWIFT or IS_LLAMAFACTORY_094 else ', several videos: 1'})" in printed
     assert "does not match the host" not in (made.out / "log.txt").read_text()
     status, printed = run_tool(made, "compare", before=change_a_prompt)
     assert status == 1

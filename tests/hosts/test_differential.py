@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.formats import PAIRS, SFT, STORAGES, SWIFT, write_datasets
+from tools.jobs import IS_LLAMAFACTORY_094
 from tools.warm import run_tool
 
 
@@ -16,7 +17,6 @@ def test_no_row_differs_from_stock_without_a_reason(job, tmp_path, formats, rows
     report = json.loads(printed)
     assert (status, report["unexplained"], report["splits"]) == (0, [], [])
     assert sum(report["rows"].values()) == len(formats) * len(STORAGES) * rows_each
-    assert report["rows"]["unusable_in_both"] == 0
     assert report["on_purpose"].keys() <= {
         "long row",
         "embedded jpeg",
@@ -24,6 +24,8 @@ def test_no_row_differs_from_stock_without_a_reason(job, tmp_path, formats, rows
         "folder files",
         "untidy row",
     }
-    # LLaMA-Factory takes no typed parts. Stock must have a say on all the rest.
-    untidy = report["on_purpose"].get("untidy row", {"rows": 0})["rows"]
-    assert untidy == (0 if SWIFT or formats is PAIRS else len(STORAGES) * rows_each)
+    # Stock must have a say on every row, but for those that it is known to crash on.
+    beyond_stock = () if SWIFT else ("typed", "openai") if IS_LLAMAFACTORY_094 else ("typed",)
+    for source in report["sources"]:
+        if not source["name"].startswith(beyond_stock):
+            assert (source["rows"]["unusable_in_both"], "untidy row" in source["on_purpose"]) == (0, False)

@@ -53,10 +53,11 @@ def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> Opened
     plain = plainly_named(candidates) if path.is_dir() else candidates
     warn_of_unknown(unknown := REGISTRATION.unknown_in(meta))
     is_ordinary = not unknown and not has_own_loader(meta) and all(map(_is_whole, meta.subsets))
-    files = [] if not plain or not is_ordinary else _choose(candidates, cache) if path.is_dir() else candidates
-    if files and (source := Files(files, cache)).has_known_features and not _card_adds_features(path, source):
-        name_the_rest(str(path), candidates, files)
-        return Opened(source, meta.preprocess_func, correction_of(plain, files, cache))
+    if plain and is_ordinary and (files := _choose(candidates, cache) if path.is_dir() else candidates):
+        source = Files(files, cache)
+        if source.has_known_features and not _card_adds_features(path, source):
+            name_the_rest(str(path), candidates, files)
+            return Opened(source, meta.preprocess_func, correction_of(plain, files, cache))
     change = "ms-swift now loads it, so its rows get the media and columns that it gives them"
     table = Table(dataset.records(), dataset.place.dataset)
     return Opened(table, meta.preprocess_func, correction_of(plain, plain, cache, change))
@@ -100,11 +101,11 @@ def _lists_media(file: str, cache: Cache) -> bool:
 
 
 def _card(path: Path) -> str:
-    cards = [path / name for name in ("README.md", ".huggingface.yaml")]
-    return "".join(card.read_text(errors="replace") for card in cards if card.is_file())
+    card = path / "README.md"
+    return card.read_text(errors="replace") if card.is_file() else ""
 
 
 def _card_adds_features(path: Path, source: Files) -> bool:
     """`datasets` casts the columns to them. A parquet file that it wrote has them already."""
     has_them = bool(source.features) and all(features.are_declared for features in source.features)
-    return "dataset_info:" in _card(path) and not has_them
+    return ("dataset_info:" in _card(path) and not has_them) or (path / ".huggingface.yaml").is_file()

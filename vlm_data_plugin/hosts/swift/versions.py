@@ -48,8 +48,8 @@ def has_own_loader(meta: Any) -> bool:
 def preprocess_table(table: Any, meta: Any, args: Any) -> Any:
     """What the host's loader does to a table that it has read."""
     table = dataset.RowPreprocessor.safe_rename_columns(table, args.columns or {})
-    mapping = {} if IS_3 else {"enable_auto_mapping": maps_columns(args)}
-    table = meta.preprocess_func(table, num_proc=None, load_from_cache_file=False, strict=True, **mapping)
+    options = {"num_proc": 1} if IS_3 else {"num_proc": None, "enable_auto_mapping": maps_columns(args)}
+    table = meta.preprocess_func(table, load_from_cache_file=False, strict=True, **options)
     return dataset.RowPreprocessor.remove_useless_columns(table) if args.remove_unused_columns else table
 
 

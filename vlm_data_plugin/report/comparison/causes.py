@@ -25,8 +25,9 @@ from vlm_data_plugin.media.frames import FrameReader, open_clip
 from vlm_data_plugin.media.images import is_deep, open_header
 from vlm_data_plugin.pipeline.matching import Mismatch
 
-_TEXTS = ("input_ids", "labels")
-_FRAME_LABEL = re.compile(r"(<[\d.]+ seconds>|Frame ?\d+:|[\d:.]+)?\s*$")  # just before a frame's tokens
+# What templates write just before a frame's tokens. A bare number among the labels is an answer.
+_FRAME_LABEL = r"<[\d.]+ seconds>|Frame ?\d+:"
+_FRAME_LABELS = {"input_ids": rf"({_FRAME_LABEL}|\d\d:\d\d|^[\d.]+)?\s*$", "labels": rf"({_FRAME_LABEL})?\s*$"}
 
 
 def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
@@ -51,7 +52,9 @@ def cause_of(
     if _has_media_that_stock_misses(stock):
         return Difference.UNTIDY_ROW
     special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
-    if any(_words(batch, key, tokenizer, special) != _words(stock.batch, key, tokenizer, special) for key in _TEXTS):
+    if any(
+        _words(batch, key, tokenizer, special) != _words(stock.batch, key, tokenizer, special) for key in _FRAME_LABELS
+    ):
         return None
     headers = list(_image_headers(row))
     is_in_pixels = all(mismatch.is_in_pixels for mismatch in found)
@@ -91,7 +94,7 @@ def _words(batch: Mapping[str, Any], key: str, tokenizer: Any, special: set[int]
     """The text between special tokens, without what stands for media."""
     tokens = batch[key].flatten().tolist() if key in batch else []
     runs = itertools.groupby(tokens, lambda token: token != IGNORED_LABEL and token not in special)
-    texts = (_FRAME_LABEL.sub("", tokenizer.decode(list(run))) for is_text, run in runs if is_text)
+    texts = (re.sub(_FRAME_LABELS[key], "", tokenizer.decode(list(run))) for is_text, run in runs if is_text)
     return list(filter(None, texts))
 
 

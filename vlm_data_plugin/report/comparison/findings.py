@@ -35,6 +35,10 @@ class SourceFindings:
     on_purpose: Counter[str] = field(default_factory=Counter)  # by the label of the difference
     first_unusable: str = ""
 
+    def to_json(self) -> dict[str, Any]:
+        counts = {"rows": _counts(self.results), "on_purpose": dict(self.on_purpose)}
+        return {"name": self.name, "split": self.split, "size": self.rows, **counts}
+
     def lines(self) -> Iterator[str]:
         yield f"{self.name} ({self.split}): {self.results.total():,} of {self.rows:,} rows"
         labels = ", ".join(f"{label}: {count:,}" for label, count in self.on_purpose.items())
@@ -74,10 +78,7 @@ class Findings:
         return {
             "format": FORMAT,
             "rows": _counts(sum((source.results for source in self.sources), Counter())),
-            "sources": [
-                {"name": source.name, "split": source.split, "size": source.rows, "rows": _counts(source.results)}
-                for source in self.sources
-            ],
+            "sources": [source.to_json() for source in self.sources],
             "on_purpose": {
                 difference.label: {"rows": self.rows_on_purpose[difference], "example": example}
                 for difference, example in self.examples.items()
