@@ -13,6 +13,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if HOST == "swift" and item.get_closest_marker("slow_in_swift"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def offline(tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("cache"))

@@ -71,6 +71,7 @@ def test_a_fault_in_a_reader_is_caught_and_located(job, tmp_path):
     assert "10 rows: 5 identical, 1 fitted, 0 different on purpose, 4 unexplained. The splits differ." in printed
 
 
+@pytest.mark.slow_in_swift
 def test_a_split_with_other_rows_is_caught(job, tmp_path):
     data = texts(tmp_path, "a", 7)
     status, printed = run_tool(job(data), "compare", before=break_the_readers)
@@ -81,6 +82,7 @@ def test_a_split_with_other_rows_is_caught(job, tmp_path):
     assert "held-out rows also train" in printed
 
 
+@pytest.mark.slow_in_swift
 def test_deliberate_differences_are_named_and_pass(job, tmp_path):
     Image.fromarray(np.full((64, 96), 40_000, np.uint16)).save(tmp_path / "deep.png")
     picture, video = photo(tmp_path / "a.png"), clip(tmp_path / "a.mpg", 6, rate=25, codec="mpeg2video")
@@ -114,6 +116,7 @@ def change_a_prompt():
     )
 
 
+@pytest.mark.slow_in_swift
 def test_videos_in_qwen3_vl_are_excused_only_for_what_their_container_can_cause(job, tmp_path):
     plain, odd = clip(tmp_path / "a.mp4"), clip(tmp_path / "a.mpg", 6, rate=25, codec="mpeg2video")
     rows = [chat("a-0", videos=videos) for videos in ([plain], [odd], [plain, clip(tmp_path / "b.mp4", 2, rate=3)])]
@@ -151,6 +154,7 @@ def test_a_file_that_stock_takes_for_a_pattern_is_no_fault_of_ours(job, tmp_path
     assert (status, "3 rows: 3 identical" in printed, "folder files" in printed) == (0, True, True)
 
 
+@pytest.mark.slow_in_swift
 def test_random_splits_are_compared_by_size_and_the_sample_is_for_each_source(job, tmp_path):
     made = job(texts(tmp_path, "a", 30), texts(tmp_path, "b", 11), validation=0.2)
     status, printed = run_tool(made, "compare", "--sample", 2)
@@ -158,6 +162,7 @@ def test_random_splits_are_compared_by_size_and_the_sample_is_for_each_source(jo
     assert "8 rows: 8 identical, 0 fitted, 0 different on purpose. The splits agree." in printed
 
 
+@pytest.mark.slow_in_swift
 def test_nothing_to_compare_is_no_proof(job, tmp_path):
     made = job(write_shard(tmp_path / "a.tar", [chat("a-0", images=[photo(tmp_path / "a.png")])]))
     assert run_tool(made, "compare") == (2, "")

@@ -10,7 +10,7 @@ from tools.warm import run_tool
 
 
 @pytest.mark.parametrize("rows_each", [4, pytest.param(64, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("formats", [SFT, PAIRS], ids=["sft", "pairs"])
+@pytest.mark.parametrize("formats", [SFT, pytest.param(PAIRS, marks=pytest.mark.slow_in_swift)], ids=["sft", "pairs"])
 def test_no_row_differs_from_stock_without_a_reason(job, tmp_path, formats, rows_each):
     fields = write_datasets(tmp_path / "data", formats, rows_each, seed=rows_each)
     status, printed = run_tool(job(**fields), "compare", "--json")

@@ -72,6 +72,7 @@ def resumed_from_the_release(train, tmp_path, make):
 
 
 @pytest.mark.parametrize("make", [plain, pictures] if HOST == "swift" else [plain])
+@pytest.mark.slow_in_swift
 def test_the_order_and_the_validation_rows_are_kept_whatever_the_reader(train, tmp_path, make):
     then, _, resumed = resumed_from_the_release(train, tmp_path, make)
     assert resumed.tags() == then["train"][6:]
@@ -85,6 +86,7 @@ CORRECTIONS += [(sliced, "train[:75%] is now obeyed, which leaves 15 of 20 rows"
 
 
 @pytest.mark.parametrize(("make", "change"), CORRECTIONS)
+@pytest.mark.slow_in_swift
 def test_corrected_data_resumes_at_the_same_step_and_says_what_changed(train, tmp_path, make, change):
     _, run, resumed = resumed_from_the_release(train, tmp_path, make)
     assert resumed.batches()[0]["step"] == 4
@@ -94,6 +96,7 @@ def test_corrected_data_resumes_at_the_same_step_and_says_what_changed(train, tm
     assert "may have trained" in warning
 
 
+@pytest.mark.slow_in_swift
 def test_the_same_change_under_a_checkpoint_of_this_version_is_refused(train, attempt, tmp_path):
     run = train(texts(tmp_path / "parts", "a", 20).parent, batch=2, settings=SAVING)
     refused = attempt(parts(tmp_path)[0], batch=2, settings=resuming(run, 3))

@@ -186,7 +186,10 @@ def odd_container(folder, name):
 
 
 @pytest.mark.parametrize("name", ["cut.mp4", "fragments.mp4", "live.mp4", "a.ts", "a.wmv", "a.mpg"])
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl"])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_vl", *(pytest.param(name, marks=pytest.mark.slow_in_swift) for name in ("qwen2_5_vl", "internvl"))],
+)
 def test_a_container_with_no_true_frame_count_is_shown_like_a_plain_one(models, tmp_path, family, name):
     host = parts(models, family)
     odd, plain = (
