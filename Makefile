@@ -51,7 +51,7 @@ lint: .envs/llamafactory/ready
 	$(TOOLS)/lint-imports
 
 demo: .envs/llamafactory/ready
-	$(TOOLS)/python -m tools.tiny_models output/models qwen2_5_vl
+	$(TOOLS)/python -m tests.support.tiny_models output/models qwen2_5_vl
 	$(TOOLS)/python examples/shapes.py output/shapes
 	HF_HUB_OFFLINE=1 $(TOOLS)/llamafactory-cli train examples/demo.yaml
 

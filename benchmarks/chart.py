@@ -2,7 +2,7 @@
 
 import json
 
-from tools.cache import CACHE, ROOT
+from tests.support.cache import CACHE, ROOT
 
 _PANELS = {
     "llamafactory-big": "LLaMA-Factory, 2048 x 2048 photos",

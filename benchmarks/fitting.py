@@ -10,10 +10,10 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.harness import LLAMAFACTORY, MIB, job, main, report
-from tests.data import dialogue
-from tests.encoders import load, parts
-from tools.cache import cached_models
-from tools.workloads import WORDS
+from tests.support.cache import cached_models
+from tests.support.data import dialogue
+from tests.support.encoders import load, parts
+from tests.support.workloads import WORDS
 
 _FULL_RESOLUTION = {"image_max_pixels": 16777216} if LLAMAFACTORY else {"use_logits_to_keep": True}
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tools.cache import CACHE, ROOT, cached_models, cached_workload
-from tools.jobs import HOST, Job, Result
+from tests.support.cache import CACHE, ROOT, cached_models, cached_workload
+from tests.support.jobs import HOST, Job, Result
 
 MIB = 2**20
 LLAMAFACTORY = HOST == "llamafactory"
@@ -23,8 +23,16 @@ def job(name: str, rows: int, label: str = "run", **fields: Any) -> Job:
 
 
 def run_capped(capped: Job, gib: float, shm_mib: int = 64) -> tuple[Result, dict[str, Any]]:
-    """The run, and what `tools.capped` saw of it."""
-    tool = [sys.executable, str(ROOT / "tools" / "capped.py"), "--memory", str(gib), "--shm", str(shm_mib), "--"]
+    """The run, and what `tests.support.capped` saw of it."""
+    tool = [
+        sys.executable,
+        str(ROOT / "tests" / "support" / "capped.py"),
+        "--memory",
+        str(gib),
+        "--shm",
+        str(shm_mib),
+        "--",
+    ]
     result = capped.run(*tool, seconds=3600).ok()
     return result, json.loads(result.log.splitlines()[-1])
 

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import MIB, main, report
-from tools.cache import cached_workload
+from tests.support.cache import cached_workload
 
 _OURS = "from vlm_data_plugin.sources.files import Cache, Files", "Files([path], Cache(cache))"
 _STOCK = "from datasets import load_dataset", "load_dataset('json', data_files=path, cache_dir=cache)"

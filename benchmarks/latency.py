@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from benchmarks.harness import job, main, report
 from benchmarks.meter import measure
-from tools.servers import serving
+from tests.support.servers import serving
 
 
 def qa() -> None:

@@ -1,4 +1,4 @@
-"""Runs under memory caps, and over a long stretch. `tools.capped` needs root for its private /dev/shm."""
+"""Runs under memory caps, and over a long stretch. `tests.support.capped` needs root for its private /dev/shm."""
 
 from typing import Any
 

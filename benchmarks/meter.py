@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tools.jobs import HOST, Job, Result
+from tests.support.jobs import HOST, Job, Result
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.harness import LLAMAFACTORY, MIB, job, main, report
 from benchmarks.meter import children_cpu
-from tools.jobs import PROBE
+from tests.support.jobs import PROBE
 
 _ANY_ATTENTION = PROBE / "without_flash_attention.py"
 _FIRST_STEP = {"settings": {"max_steps": 1}, "env": {"PROBE_EVERY": "1", "PROBE_DIGESTS": "0", "MAX_PIXELS": "1003520"}}

@@ -10,8 +10,8 @@ from PIL import Image
 
 from benchmarks.harness import LLAMAFACTORY, job, main, report
 from benchmarks.meter import Measured, measure
-from tools.cache import CACHE, cached_workload
-from tools.jobs import HOST
+from tests.support.cache import CACHE, cached_workload
+from tests.support.jobs import HOST
 from vlm_data_plugin.media.frames import open_clip
 
 # Streaming gets the settings that start soonest, which all but turn its shuffling off.

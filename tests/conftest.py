@@ -4,9 +4,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tools.cache import cached_models
-from tools.jobs import HOST, Job
-from tools.warm import run_warm
+from tests.support.cache import cached_models
+from tests.support.jobs import HOST, Job
+from tests.support.warm import run_warm
 
 collect_ignore = [host for host in ("llamafactory", "swift") if host != HOST] + ["integrations"]
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

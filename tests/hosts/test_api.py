@@ -10,9 +10,9 @@ from accelerate import ParallelismConfig
 from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
 
 import vlm_data_plugin
-from tests.data import chat, clip, dialogue, photo, sound, tags, texts, write
-from tests.installs import ROOT
-from tools.jobs import HOST, read_lines
+from tests.support.data import chat, clip, dialogue, photo, sound, tags, texts, write
+from tests.support.installs import ROOT
+from tests.support.jobs import HOST, read_lines
 from vlm_data_plugin import ChatEncoder, Config, Encoded, Encoder, StreamError, attach, open_dataset, scan
 
 CHAT_TEMPLATE = (

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.data import chat, clip, dialogue, photo, tags, write
-from tools.jobs import HOST, read_lines
+from tests.support.data import chat, clip, dialogue, photo, tags, write
+from tests.support.jobs import HOST, read_lines
 
 SWIFT = HOST == "swift"
 

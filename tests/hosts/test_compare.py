@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.data import (
+from tests.support.data import (
     chat,
     clip,
     dialogue,
@@ -20,8 +20,8 @@ from tests.data import (
     write_featured_parquet,
     write_shard,
 )
-from tools.jobs import HOST, IS_LLAMAFACTORY_094
-from tools.warm import run_tool
+from tests.support.jobs import HOST, IS_LLAMAFACTORY_094
+from tests.support.warm import run_tool
 
 SWIFT = HOST == "swift"
 

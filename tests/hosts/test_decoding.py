@@ -7,9 +7,9 @@ import av
 import pytest
 import torch
 
-from tests.data import chat, clip, photo, write
-from tests.encoders import load, parts
-from tools.jobs import HOST, IS_SWIFT_3
+from tests.support.data import chat, clip, photo, write
+from tests.support.encoders import load, parts
+from tests.support.jobs import HOST, IS_SWIFT_3
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.hosts.hf import normalising
 from vlm_data_plugin.hosts.hf.transfer import Transfer

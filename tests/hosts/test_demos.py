@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tools.cache import CACHE
-from tools.jobs import HOST
-from tools.warm import run_tool
+from tests.support.cache import CACHE
+from tests.support.jobs import HOST
+from tests.support.warm import run_tool
 
 pytestmark = pytest.mark.slow
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.formats import PAIRS, SFT, STORAGES, SWIFT, write_datasets
-from tools.jobs import IS_LLAMAFACTORY_094
-from tools.warm import run_tool
+from tests.support.formats import PAIRS, SFT, STORAGES, SWIFT, write_datasets
+from tests.support.jobs import IS_LLAMAFACTORY_094
+from tests.support.warm import run_tool
 
 
 @pytest.mark.parametrize("rows_each", [4, pytest.param(64, marks=pytest.mark.slow)])

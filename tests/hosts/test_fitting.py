@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForImageTextToText
 
-from tests.data import chat, clip, dialogue, photo
-from tests.encoders import load, parts
-from tools.jobs import HOST, model_folder
-from tools.probe.trainer_probe import digest
+from tests.support.data import chat, clip, dialogue, photo
+from tests.support.encoders import load, parts
+from tests.support.jobs import HOST, model_folder
+from tests.support.probe.trainer_probe import digest
 from vlm_data_plugin.errors import OverlongRow
 from vlm_data_plugin.pipeline.ledger import Estimate
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.data import chat, photo, tags, write
-from tools.jobs import HOST, read_lines
+from tests.support.data import chat, photo, tags, write
+from tests.support.jobs import HOST, read_lines
 
 pytestmark = pytest.mark.slow
 

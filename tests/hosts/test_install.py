@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from tests.data import write
 from tests.hosts.test_parity import FAMILIES, settings_for, varied_rows
-from tests.installs import ROOT, environment_without_the_plugin, uv
+from tests.support.data import write
+from tests.support.installs import ROOT, environment_without_the_plugin, uv
 
 pytestmark = pytest.mark.slow
 

@@ -10,10 +10,10 @@ import re
 
 import pytest
 
-from tests.data import dialogue, photo
-from tests.encoders import load, parts
 from tests.hosts.test_preferences import pair
-from tools.jobs import HOST
+from tests.support.data import dialogue, photo
+from tests.support.encoders import load, parts
+from tests.support.jobs import HOST
 from vlm_data_plugin.errors import OverlongRow
 
 SWIFT = HOST == "swift"

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from tests.data import chat, clip, dialogue, photo, tags, texts, write
 from tests.hosts.test_bad_rows import evaluating
-from tools.jobs import HOST, IS_SWIFT_3, read_lines
-from tools.warm import run_tool
+from tests.support.data import chat, clip, dialogue, photo, tags, texts, write
+from tests.support.jobs import HOST, IS_SWIFT_3, read_lines
+from tests.support.warm import run_tool
 
 SWIFT = HOST == "swift"
 RAMBLING = "Let me look at what is there. " * 80

@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from tests.data import chat, dialogue, photo, tags, write
-from tests.encoders import load, parts
 from tests.hosts.test_resume import SAVING, resuming
-from tools.jobs import HOST, IS_LLAMAFACTORY_094, PROBE
+from tests.support.data import chat, dialogue, photo, tags, write
+from tests.support.encoders import load, parts
+from tests.support.jobs import HOST, IS_LLAMAFACTORY_094, PROBE
 
 SWIFT = HOST == "swift"
 IS_NEAT = not SWIFT and not IS_LLAMAFACTORY_094  # which refuses neat packing on transformers 4.57

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.data import chat, clip, dialogue, photo, sound, tags, write
-from tools.jobs import HOST
+from tests.support.data import chat, clip, dialogue, photo, sound, tags, write
+from tests.support.jobs import HOST
 
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "internvl", "pixtral", "llava"]
 TAKE_VIDEO = FAMILIES[:3]

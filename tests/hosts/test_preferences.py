@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from tests.data import chat, dialogue, photo, tags, write
-from tools.jobs import HOST, read_lines
+from tests.support.data import chat, dialogue, photo, tags, write
+from tests.support.jobs import HOST, read_lines
 
 SWIFT = HOST == "swift"
 

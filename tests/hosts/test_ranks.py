@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.data import chat, photo, tags, texts, write
-from tools.jobs import Result, free_port
+from tests.support.data import chat, photo, tags, texts, write
+from tests.support.jobs import Result, free_port
 
 
 @pytest.fixture

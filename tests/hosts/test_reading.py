@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.data import chat, dialogue, flag, photo, sound, tags, texts, turned, write, write_featured_parquet
-from tools.jobs import HOST, IS_LLAMAFACTORY_094, IS_SWIFT_3
-from tools.warm import run_tool
+from tests.support.data import chat, dialogue, flag, photo, sound, tags, texts, turned, write, write_featured_parquet
+from tests.support.jobs import HOST, IS_LLAMAFACTORY_094, IS_SWIFT_3
+from tests.support.warm import run_tool
 
 SWIFT = HOST == "swift"
 only_swift = pytest.mark.skipif(not SWIFT, reason="it is about ms-swift")
@@ -18,7 +18,7 @@ only_llamafactory = pytest.mark.skipif(SWIFT, reason="it is about LLaMA-Factory"
 
 def with_entries(tmp_path, **entries):
     """The settings for these entries of dataset_info.json, over a.jsonl unless they say otherwise."""
-    from tools.jobs import dataset_entry
+    from tests.support.jobs import dataset_entry
 
     plain = dataset_entry(str(texts(tmp_path, "a", 20)))
     (tmp_path / "dataset_info.json").write_text(json.dumps({name: plain | each for name, each in entries.items()}))

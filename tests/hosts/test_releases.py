@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.data import chat, dialogue, photo, tags, texts, write
 from tests.hosts.test_resume import SAVING, resuming
-from tools.jobs import HOST, read_lines
+from tests.support.data import chat, dialogue, photo, tags, texts, write
+from tests.support.jobs import HOST, read_lines
 
 STORED = Path(__file__).parents[1] / "released" / "0.1.0"
 RELEASED = STORED / "fitted"

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.data import chat, photo, tags, texts, write
-from tools.jobs import HOST, IS_SWIFT_3
+from tests.support.data import chat, photo, tags, texts, write
+from tests.support.jobs import HOST, IS_SWIFT_3
 
 SAVING = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1, "save_only_model": False}
 

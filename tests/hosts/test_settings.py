@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.data import tags, texts
-from tools.jobs import HOST
+from tests.support.data import tags, texts
+from tests.support.jobs import HOST
 
 SWIFT = HOST == "swift"
 

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from tests.data import chat, photo, tags, texts, write
-from tools.jobs import HOST
+from tests.support.data import chat, photo, tags, texts, write
+from tests.support.jobs import HOST
 
 ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
 

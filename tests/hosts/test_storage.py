@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.data import chat, photo, tags, write, write_parquet, write_shard
 from tests.hosts.test_resume import SAVING, resuming
-from tools.servers import s3_bucket, serving
+from tests.support.data import chat, photo, tags, write, write_parquet, write_shard
+from tests.support.servers import s3_bucket, serving
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from tests.data import chat, dialogue, photo, tags, texts, write
 from tests.hosts.test_bad_rows import bad_rows
 from tests.hosts.test_packing import PACKING, varied
-from tools.jobs import HOST, free_port, read_lines
-from tools.warm import run_tool, run_warm
+from tests.support.data import chat, dialogue, photo, tags, texts, write
+from tests.support.jobs import HOST, free_port, read_lines
+from tests.support.warm import run_tool, run_warm
 
 FOR_GPUS = {"bf16": True, "deepspeed": "zero3" if HOST == "swift" else "zero3.json", "use_cpu": False}
 

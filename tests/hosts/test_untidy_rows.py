@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from tests.data import chat, clip, dialogue, flag, photo, sound, turned, write
-from tests.encoders import load, parts
-from tools.jobs import HOST
+from tests.support.data import chat, clip, dialogue, flag, photo, sound, turned, write
+from tests.support.encoders import load, parts
+from tests.support.jobs import HOST
 from vlm_data_plugin.errors import BadRow
 
 

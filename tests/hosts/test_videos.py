@@ -7,9 +7,9 @@ import av
 import pytest
 import torch
 
-from tests.data import chat, cut_by_stream_copy, flag, flag_frames, flag_video, photo, tags, write
-from tests.encoders import load, parts
-from tools.jobs import HOST, IS_SWIFT_3
+from tests.support.data import chat, cut_by_stream_copy, flag, flag_frames, flag_video, photo, tags, write
+from tests.support.encoders import load, parts
+from tests.support.jobs import HOST, IS_SWIFT_3
 from vlm_data_plugin.errors import BadRow
 
 NO_LIMIT = 10**6

@@ -6,9 +6,9 @@ import sys
 from transformers import AutoConfig, AutoProcessor
 
 from tests.hosts.test_api import CHAT_TEMPLATE, QWEN
-from tests.installs import ROOT
-from tools.cache import cached_workload
-from tools.jobs import read_lines
+from tests.support.cache import cached_workload
+from tests.support.installs import ROOT
+from tests.support.jobs import read_lines
 
 
 def tiny_target_and_draft(models, folder):
@@ -30,7 +30,7 @@ def train_example(job, models, folder, rows, length, **fields):
     flags = [*tiny_target_and_draft(models, folder), "--data", cached_workload("ocr", rows), "--output_dir", folder]
     flags += ["--per_device_train_batch_size", 1, "--num_train_epochs", 1, "--dataloader_num_workers", 16]
     flags += ["--use_cpu", "--report_to", "none", "--max_length", length]
-    capped = [sys.executable, ROOT / "tools" / "capped.py", "--memory", 4, "--"]
+    capped = [sys.executable, ROOT / "tests" / "support" / "capped.py", "--memory", 4, "--"]
     command = [*capped, sys.executable, ROOT / "examples" / "angelslim_eagle3.py", *flags]
     env = job(out=folder, **fields).environment() | {"VLM_STREAM_MEMORY_LIMIT": "4GiB"}
     seen = json.loads(subprocess.check_output(list(map(str, command)), env=env, cwd=folder).splitlines()[-1])

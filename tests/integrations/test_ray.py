@@ -1,4 +1,4 @@
-from tests.data import tags, texts
+from tests.support.data import tags, texts
 
 
 def test_llamafactorys_ray_mode_on_a_local_cluster(train, tmp_path):

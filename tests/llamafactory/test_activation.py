@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from tests.data import tags, texts
-from tests.installs import ROOT, environment_without_the_plugin
-from tools.jobs import PROBE, Result
+from tests.support.data import tags, texts
+from tests.support.installs import ROOT, environment_without_the_plugin
+from tests.support.jobs import PROBE, Result
 from vlm_data_plugin.hosts.flags import take
 
 

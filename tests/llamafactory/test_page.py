@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.data import chat, dialogue, photo, write
-from tools.warm import run_tool
+from tests.support.data import chat, dialogue, photo, write
+from tests.support.warm import run_tool
 
 MARKUP = "</td></blockquote><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><b>&amp;"
 

@@ -1,10 +1,10 @@
 import pytest
 
-from tests.installs import ROOT
+from tests.support.installs import ROOT
 
 
 @pytest.mark.slow
 def test_the_docs_table_is_what_the_survey_finds():
-    from tools.survey_plugins import table
+    from scripts.survey_plugins import table
 
     assert table() in (ROOT / "docs" / "fitting.md").read_text()

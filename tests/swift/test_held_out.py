@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from tests.data import chat, photo, tags, texts, turned, write, write_featured_parquet
-from tools.jobs import read_lines
+from tests.support.data import chat, photo, tags, texts, turned, write, write_featured_parquet
+from tests.support.jobs import read_lines
 from vlm_data_plugin.hosts.swift.held_out import _write_lines
 
 ABSENT = "import sys; sys.modules['vlm_data_plugin'] = None; from swift.cli.infer import infer_main; infer_main()"

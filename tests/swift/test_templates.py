@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.data import chat, clip, dialogue, photo, sound
-from tests.encoders import load, parts
+from tests.support.data import chat, clip, dialogue, photo, sound
+from tests.support.encoders import load, parts
 from vlm_data_plugin.errors import OverlongRow
 
 

@@ -3,7 +3,7 @@ from dataclasses import fields
 
 import pytest
 
-from tests.installs import ROOT
+from tests.support.installs import ROOT
 from vlm_data_plugin import Config
 from vlm_data_plugin.hosts.differences import Difference
 

@@ -11,8 +11,8 @@ import pytest
 import torch  # noqa: F401  (the fast path uses it only where a host has loaded it)
 from PIL import Image, ImageDraw, ImageFont
 
-from tests.data import clip, turned
-from tools.workloads import photo
+from tests.support.data import clip, turned
+from tests.support.workloads import photo
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media import fast, frames
 from vlm_data_plugin.media.awkward import upright

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data import write
+from tests.support.data import write
 from vlm_data_plugin.errors import BadRow, StreamError
 from vlm_data_plugin.sources import index, json_file
 from vlm_data_plugin.sources.files import Files

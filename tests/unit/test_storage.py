@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data import write, write_tar
+from tests.support.data import write, write_tar
+from tests.support.servers import s3_bucket, serving
 from tests.unit.test_sources import opened, read_all
-from tools.servers import s3_bucket, serving
 from vlm_data_plugin.errors import BadRow, MissingMedia, StreamError
 from vlm_data_plugin.media import finding
 from vlm_data_plugin.media.finding import Finder, fetched

@@ -7,9 +7,9 @@ from unittest.mock import patch
 import pyarrow as pa
 import pytest
 
-from tests.data import write
+from tests.support.data import write
+from tests.support.fuzzing import fuzz
 from tests.unit.test_sources import opened, read_all
-from tools.fuzz_indexers import fuzz
 from vlm_data_plugin.errors import BadRow, StreamError
 from vlm_data_plugin.sources import json_file
 from vlm_data_plugin.sources.files import files_at

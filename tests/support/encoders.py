@@ -4,7 +4,7 @@ import copy
 from functools import cache
 from types import SimpleNamespace
 
-from tools.jobs import FAMILIES, HOST, IS_SWIFT_3, model_folder
+from tests.support.jobs import FAMILIES, HOST, IS_SWIFT_3, model_folder
 from vlm_data_plugin.media.finding import Finder
 from vlm_data_plugin.storage.cache import Cache
 

@@ -1,14 +1,10 @@
-"""Feeds the JSON indexers damaged files, until one crashes, hangs or disagrees with stdlib `json`.
-
-python -m tools.fuzz_indexers SECONDS [SEED]
-"""
+"""Feeds the JSON indexers damaged files, until one crashes, hangs or disagrees with stdlib `json`."""
 
 import faulthandler
 import gzip
 import json
 import random
 import shutil
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -84,7 +80,3 @@ def fuzz(seconds: float, seed: int = 0) -> int:
             cases += 1
     faulthandler.cancel_dump_traceback_later()
     return cases
-
-
-if __name__ == "__main__":
-    print(f"{fuzz(float(sys.argv[1]), *map(int, sys.argv[2:])):,} files, with no crash, hang or disagreement.")

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tools.jobs import HOST, IS_SWIFT_3, PROBE, Job, Result
+from tests.support.jobs import HOST, IS_SWIFT_3, PROBE, Job, Result
 
 _SWIFT = "swift.llm" if IS_SWIFT_3 else "swift.pipelines"
 _TRAINERS = ["swift.trainers.trainers" if IS_SWIFT_3 else "swift.trainers.trainer", f"{_SWIFT}.train.sft"]

@@ -8,18 +8,18 @@ from pathlib import Path
 import xxhash
 from filelock import FileLock
 
-from tools.jobs import FAMILIES, HOST, model_folder
+from tests.support.jobs import FAMILIES, HOST, model_folder
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CACHE = ROOT / ".cache"
 
 
 def cached_models() -> Path:
-    recipe = xxhash.xxh32_hexdigest((ROOT / "tools" / "tiny_models.py").read_bytes())
+    recipe = xxhash.xxh32_hexdigest((ROOT / "tests" / "support" / "tiny_models.py").read_bytes())
     folder = CACHE / f"models-{HOST}-{version('transformers')}-{recipe}"
     if not folder.exists():
         draft = folder.with_name(f"{folder.name}.part")
-        _run("tools.tiny_models", draft, *map(model_folder, FAMILIES))
+        _run("tests.support.tiny_models", draft, *map(model_folder, FAMILIES))
         draft.rename(folder)
     return folder
 
@@ -29,7 +29,7 @@ def cached_workload(name: str, rows: int) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if not any(folder.glob(f"{name}_{rows}.*")):
-            _run("tools.workloads", folder, f"{name}:{rows}")
+            _run("tests.support.workloads", folder, f"{name}:{rows}")
             (made,) = folder.glob(f"{name}.*")
             made.rename(made.with_stem(f"{name}_{rows}"))
     return next(folder.glob(f"{name}_{rows}.*"))

@@ -7,8 +7,8 @@ from pathlib import Path
 import datasets
 from PIL import Image
 
-from tests.data import clip, photo, write
-from tools.jobs import HOST
+from tests.support.data import clip, photo, write
+from tests.support.jobs import HOST
 
 SWIFT = HOST == "swift"
 STORAGES = "jsonl", "array", "folder", "parquet"

@@ -1,6 +1,6 @@
 """Write the reference workloads: datasets shaped like the ones users report trouble with.
 
-    python -m tools.workloads OUT_DIR NAME[:ROWS] ...        (needs scikit-image for its bundled photos)
+    python -m tests.support.workloads OUT_DIR NAME[:ROWS] ...        (needs scikit-image for its bundled photos)
 
 | name  | rows      | shape                                                          |
 | ocr   | 947       | one page scan, 8,000 to 12,500 Qwen3-VL tokens when uncapped   |

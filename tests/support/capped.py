@@ -1,6 +1,6 @@
 """Run a command as a small container would, and print what it used as one JSON line.
 
-    python -m tools.capped [--memory GIB] [--shm MIB] [--seconds N] -- COMMAND ...
+    python -m tests.support.capped [--memory GIB] [--shm MIB] [--seconds N] -- COMMAND ...
 
 --memory  Stands in for the kernel's OOM killer: when the summed PSS of the command's process
           tree passes the cap, the process with the largest RSS gets SIGKILL. No cgroup is made,

@@ -1,6 +1,6 @@
 """Puts rows through every multimodal plugin of LLaMA-Factory whose processor can be built offline.
 
-    python -m tools.survey_plugins
+    python -m scripts.survey_plugins
 
 It prints the table in docs/fitting.md. The processors are the real classes with their default settings, on a toy
 tokenizer, so the released models may count differently. The plugin reads nothing from this file.
@@ -20,9 +20,9 @@ from llamafactory.data.mm_plugin import PLUGINS
 from llamafactory.hparams import DataArguments, ModelArguments
 from llamafactory.model.patcher import patch_processor
 
-from tests.data import clip, photo
-from tools.probe.trainer_probe import digest
-from tools.tiny_models import QWEN_TOKENS, internvl, llava, make_tokenizer, pixtral, qwen, qwen2_audio
+from tests.support.data import clip, photo
+from tests.support.probe.trainer_probe import digest
+from tests.support.tiny_models import QWEN_TOKENS, internvl, llava, make_tokenizer, pixtral, qwen, qwen2_audio
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import OverlongRow
 from vlm_data_plugin.fit.row import Row

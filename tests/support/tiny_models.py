@@ -3,7 +3,7 @@
 The architectures and processors are the real ones from transformers, so media token
 counts are those of the full-size models. Only widths, depths and the text vocabulary shrink.
 
-    python -m tools.tiny_models OUT_DIR [NAME ...]
+    python -m tests.support.tiny_models OUT_DIR [NAME ...]
 
 | name            | LLaMA-Factory template | ms-swift --model_type / --template |
 | qwen2_5_vl      | qwen2_vl               | (ms-swift needs the _ids variant)  |

@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks share: datasets, tiny models, and a way to run the real hosts."""
