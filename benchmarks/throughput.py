@@ -12,7 +12,7 @@ from benchmarks.harness import LLAMAFACTORY, job, main, report
 from benchmarks.meter import Measured, measure
 from tests.support.cache import CACHE, cached_workload
 from tests.support.jobs import HOST
-from vlm_data_plugin.media.frames import open_clip
+from vlm_data_plugin.media.video_reader import open_video
 
 # Streaming gets the settings that start soonest, which all but turn its shuffling off.
 if LLAMAFACTORY:
@@ -73,7 +73,7 @@ class Work:
             for path in record.get("images", ()):
                 Image.open(path).load()
             for path in record.get("videos", ()):
-                with open_clip(path) as container:
+                with open_video(path) as container:
                     for _ in container.decode(video=0):
                         pass
         return 1000 * (time.process_time() - started) / len(records)

@@ -25,11 +25,10 @@ from tests.support.probe.trainer_probe import digest
 from tests.support.tiny_models import QWEN_TOKENS, internvl, llava, make_tokenizer, pixtral, qwen, qwen2_audio
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import OverlongRow
-from vlm_data_plugin.fit.row import Row
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
-from vlm_data_plugin.media.item import KINDS, Media
-from vlm_data_plugin.pipeline.sample import SampleMaker
+from vlm_data_plugin.rows.row_loader import RowLoader
+from vlm_data_plugin.types import KINDS, Media, Row
 
 COUNTED = {"shapes": "from the size", "blanks": "on a blank image", "pixels": "on the real image"}
 CLIP_336 = {"size": {"shortest_edge": 336}, "crop_size": {"height": 336, "width": 336}}
@@ -147,7 +146,7 @@ def try_row(encoder: TemplateEncoder, ours: Any, stock: Callable[[Row], Any], me
 
     def load(limit: int) -> Any:
         encoder.limit = limit
-        sample = SampleMaker(encoder, Config()).make(lambda: row, 0, lambda size: None)
+        sample = RowLoader(encoder, Config()).make(lambda: row, 0, lambda size: None)
         encoder.verify(batch := ours([dict(sample.features)]))
         return sample, batch
 

@@ -8,29 +8,29 @@ if TYPE_CHECKING:
     from vlm_data_plugin.config import Config as Config
     from vlm_data_plugin.errors import BadRow as BadRow
     from vlm_data_plugin.errors import StreamError as StreamError
-    from vlm_data_plugin.fit.row import Row as Row
-    from vlm_data_plugin.hosts.hf.attachment import attach as attach
-    from vlm_data_plugin.hosts.hf.chat import ChatEncoder as ChatEncoder
-    from vlm_data_plugin.hosts.hf.datasets import open_dataset as open_dataset
-    from vlm_data_plugin.hosts.hf.datasets import scan as scan
-    from vlm_data_plugin.hosts.hf.rows import chat_messages as chat_messages
-    from vlm_data_plugin.pipeline.dataset import LazyDataset as LazyDataset
-    from vlm_data_plugin.pipeline.encoder import Encoded as Encoded
-    from vlm_data_plugin.pipeline.encoder import Encoder as Encoder
+    from vlm_data_plugin.hosts.chat.datasets import open_dataset as open_dataset
+    from vlm_data_plugin.hosts.chat.datasets import scan as scan
+    from vlm_data_plugin.hosts.chat.encoder import ChatEncoder as ChatEncoder
+    from vlm_data_plugin.hosts.chat.rows import chat_messages as chat_messages
+    from vlm_data_plugin.hosts.trainer.attach import attach as attach
+    from vlm_data_plugin.protocols import Encoder as Encoder
+    from vlm_data_plugin.rows.dataset import LazyDataset as LazyDataset
+    from vlm_data_plugin.types import Encoded as Encoded
+    from vlm_data_plugin.types import Row as Row
 
 _MODULES = {
     "BadRow": "errors",
-    "ChatEncoder": "hosts.hf.chat",
+    "ChatEncoder": "hosts.chat.encoder",
     "Config": "config",
-    "Encoded": "pipeline.encoder",
-    "Encoder": "pipeline.encoder",
-    "LazyDataset": "pipeline.dataset",
-    "Row": "fit.row",
+    "Encoded": "types",
+    "Encoder": "protocols",
+    "LazyDataset": "rows.dataset",
+    "Row": "types",
     "StreamError": "errors",
-    "attach": "hosts.hf.attachment",
-    "chat_messages": "hosts.hf.rows",
-    "open_dataset": "hosts.hf.datasets",
-    "scan": "hosts.hf.datasets",
+    "attach": "hosts.trainer.attach",
+    "chat_messages": "hosts.chat.rows",
+    "open_dataset": "hosts.chat.datasets",
+    "scan": "hosts.chat.datasets",
 }
 
 __all__ = list(_MODULES)

@@ -1,9 +1,41 @@
 """The two ways in which loading fails: the run cannot go on, or one row cannot be used."""
 
-# The reasons for which a sound row is skipped. Such rows do not count as bad.
-TOO_LONG = "too long"
-CANNOT_BE_FITTED = "cannot be fitted"
-LENGTH_REASONS = (TOO_LONG, CANNOT_BE_FITTED)
+from typing import Final
+
+
+class Reason:
+    """Why a row was skipped or fitted, as the ledger spells it. Users' scripts match these strings.
+
+    An encoder of the user's own may give any other.
+    """
+
+    # Bad rows, which count towards `max_bad_fraction`.
+    MALFORMED_RECORD: Final = "malformed record"
+    WRONG_ROLES: Final = "wrong roles"
+    NO_LABELS: Final = "no labels"
+    PLACEHOLDER_MISMATCH: Final = "placeholder mismatch"
+    TOKEN_MISMATCH: Final = "token mismatch"
+    MISSING_MEDIA: Final = "missing media"
+    TRUNCATED_MEDIA: Final = "truncated media"
+    UNDECODABLE_MEDIA: Final = "undecodable media"
+    TOO_LARGE: Final = "too large"
+    IO_ERROR: Final = "I/O error"
+    REJECTED_BY_TEMPLATE: Final = "rejected by the template"
+    REJECTED_BY_COLLATOR: Final = "rejected by the collator"
+    KILLS_WORKERS: Final = "kills workers"
+
+    # Sound rows that are skipped for their length.
+    TOO_LONG: Final = "too long"
+    CANNOT_BE_FITTED: Final = "cannot be fitted"
+
+    # Fitted rows. One row can have several of these, parted by commas.
+    MEDIA_SHRUNK: Final = "media shrunk"
+    MEDIA_STRETCHED: Final = "media stretched"
+    TURNS_DROPPED: Final = "turns dropped"
+    TEXT_TRIMMED: Final = "text trimmed"
+
+
+LENGTH_REASONS = (Reason.TOO_LONG, Reason.CANNOT_BE_FITTED)
 
 
 class StreamError(RuntimeError):
@@ -11,7 +43,11 @@ class StreamError(RuntimeError):
 
 
 class UnusableRow(Exception):
-    """One row cannot be used. `reason` is the kind of fault, and the same for all rows that have it."""
+    """One row cannot be used.
+
+    `reason` is the kind of fault, and the same for all rows that have it. `detail` is about this row, `media` names
+    the file at fault, and `tokens` is the length of a row that is too long.
+    """
 
     def __init__(self, reason: str, detail: str, media: str | None = None, tokens: int | None = None) -> None:
         super().__init__(reason, detail, media, tokens)

@@ -11,8 +11,8 @@ from transformers.trainer_pt_utils import AcceleratorConfig
 
 from tests.support.data import tags, texts
 from tests.support.jobs import HOST, IS_LLAMAFACTORY_094, IS_SWIFT_3
-from vlm_data_plugin.hosts.hf.settings import ACCELERATOR, TRAINING
 from vlm_data_plugin.hosts.settings import warn_of_unknown
+from vlm_data_plugin.hosts.trainer.settings import ACCELERATOR, TRAINING
 from vlm_data_plugin.log import logger
 
 SWIFT = HOST == "swift"

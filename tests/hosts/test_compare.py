@@ -27,9 +27,10 @@ SWIFT = HOST == "swift"
 
 
 def break_the_readers():
-    from vlm_data_plugin.hosts.seams import wrap
-    from vlm_data_plugin.order.selection import Selection
-    from vlm_data_plugin.sources import features, json_file
+    from vlm_data_plugin.patching import wrap
+    from vlm_data_plugin.sampling.subset import Subset
+    from vlm_data_plugin.sources import json_file
+    from vlm_data_plugin.sources import parquet_file as features
 
     def read(stock, file, row):
         record, name = stock(file, row), Path(file.locate(row).source).stem
@@ -40,14 +41,14 @@ def break_the_readers():
     wrap(json_file.JsonFile, "read", read)
     wrap(json_file.JsonFile, "__len__", lambda stock, file: stock(file) - file._place.name.endswith("short.jsonl"))
     features._image_cell = lambda mode, stored: stored
-    wrap(Selection, "of", lambda stock, rows, *rest: replace(stock(rows, *rest), start=int(rows == 7)))
+    wrap(Subset, "of", lambda stock, rows, *rest: replace(stock(rows, *rest), start=int(rows == 7)))
 
 
 def leak_the_held_out_rows():
-    from vlm_data_plugin.hosts.seams import wrap
-    from vlm_data_plugin.order.selection import Selection
+    from vlm_data_plugin.patching import wrap
+    from vlm_data_plugin.sampling.subset import Subset
 
-    wrap(Selection, "split", lambda stock, whole, count: (stock(whole, count)[0], whole.sample(count)))
+    wrap(Subset, "split", lambda stock, whole, count: (stock(whole, count)[0], whole.sample(count)))
 
 
 def test_a_fault_in_a_reader_is_caught_and_located(job, tmp_path):
@@ -107,7 +108,7 @@ def test_deliberate_differences_are_named_and_pass(job, tmp_path):
 
 def change_a_prompt():
     from vlm_data_plugin.hosts import records
-    from vlm_data_plugin.hosts.seams import wrap
+    from vlm_data_plugin.patching import wrap
 
     wrap(
         records,

@@ -11,17 +11,17 @@ from tests.support.data import chat, clip, photo, write
 from tests.support.encoders import load, parts
 from tests.support.jobs import HOST, IS_SWIFT_3
 from vlm_data_plugin.config import Config
-from vlm_data_plugin.hosts.hf import normalising
-from vlm_data_plugin.hosts.hf.transfer import Transfer
+from vlm_data_plugin.hosts import normalising
+from vlm_data_plugin.hosts.trainer.context import Transfer
+from vlm_data_plugin.loader.selfcheck import choose_decoding
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.order.selection import Selection
-from vlm_data_plugin.pipeline.batches import BatchMaker, Delivery, Order
-from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.part import Part
-from vlm_data_plugin.pipeline.trial import choose_decoding
-from vlm_data_plugin.pool.worker import Progress
+from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchResult, BatchTask
+from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files
 from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.workers.worker import Progress
 
 
 def test_fast_changes_pixels_and_nothing_else(train, tmp_path):
@@ -51,10 +51,10 @@ def test_a_path_that_does_not_match_steps_aside_and_says_so(models, tmp_path, mo
     monkeypatch.setattr(logger, "propagate", True)
     if is_broken:
         monkeypatch.setattr(normalising, "_apply", lambda normalise, pixels: pixels.float())
-    part = Part("a", Files([str(data)], Cache(str(tmp_path))), host.read, Selection.of(1))
+    part = MixtureComponent("a", Files([str(data)], Cache(str(tmp_path))), host.read, Subset.of(1))
     with caplog.at_level(logging.INFO, logger.name):
         choose_decoding(
-            BatchMaker(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)
+            BatchBuilder(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)
         )
     assert host.encoder.decoding == ("host" if is_broken else "fast")
     assert (f"does not match the host on {data} row 0" in caplog.text) == is_broken
@@ -68,10 +68,10 @@ def test_a_kind_that_the_trial_does_not_meet_gets_no_shortcut(models, tmp_path, 
     monkeypatch.setattr(host.encoder, "untried_kinds", frozenset())
     monkeypatch.setattr(normalising, "_apply", lambda normalise, pixels: pixels.float())
     data = write(tmp_path / "a.jsonl", [chat("a-1")] * 70 + [picture])
-    part = Part("a", Files([str(data)], Cache(str(tmp_path))), host.read, Selection.of(71))
-    maker = BatchMaker(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)
+    part = MixtureComponent("a", Files([str(data)], Cache(str(tmp_path))), host.read, Subset.of(71))
+    maker = BatchBuilder(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)
     choose_decoding(maker)
-    assert maker(Order(0, [70]), Progress()).batch["pixel_values"].equal(expected)
+    assert maker(BatchTask(0, [70]), Progress()).batch["pixel_values"].equal(expected)
 
 
 def test_a_fork_converts_frames_after_its_parent_has():
@@ -88,6 +88,6 @@ def test_a_fork_converts_frames_after_its_parent_has():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_batches_are_pinned_and_reach_the_gpu():
     transfer = Transfer(torch.device("cuda", 0), pin_memory=True)
-    staged = transfer.stage(Delivery({"pixels": torch.arange(10**6), "rates": [2.0]}, [])).batch
+    staged = transfer.stage(BatchResult({"pixels": torch.arange(10**6), "rates": [2.0]}, [])).batch
     assert staged["pixels"].is_pinned()
     assert transfer.send(staged)["pixels"].cpu().equal(torch.arange(10**6))

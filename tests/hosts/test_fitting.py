@@ -14,7 +14,7 @@ from tests.support.encoders import load, parts
 from tests.support.jobs import HOST, model_folder
 from tests.support.probe.trainer_probe import digest
 from vlm_data_plugin.errors import OverlongRow
-from vlm_data_plugin.pipeline.ledger import Estimate
+from vlm_data_plugin.types import EstimatedTokens
 
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "internvl", "pixtral", "llava"]
 NO_LIMIT = 10**6
@@ -170,7 +170,7 @@ def test_megabytes_of_text_are_never_tokenized_whole(models, monkeypatch, long):
     assert 900 < sample.tokens <= 1024
     assert texts[1].startswith(host.tokenizer.decode(batch["labels"][batch["labels"] >= 0]).partition("<|im_end|>")[0])
     assert (long == "answer") == ("<|im_end|>" not in host.tokenizer.decode(batch["labels"][batch["labels"] >= 0]))
-    assert isinstance(sample.tokens_before, Estimate)
+    assert isinstance(sample.tokens_before, EstimatedTokens)
     assert sample.tokens_before == pytest.approx(1_600_000 if long == "conversation" else 1_250_000, rel=0.1)
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from types import SimpleNamespace
 
 from tests.support.jobs import FAMILIES, HOST, IS_SWIFT_3, model_folder
-from vlm_data_plugin.media.finding import Finder
+from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.storage.cache import Cache
 
 
@@ -33,7 +33,7 @@ def _llamafactory(folder, family, template_name, pairs, settings):
     columns = {name: name for name in ("messages", "images", "videos", "audios", "tools")}
     columns |= {"ranking": True, "chosen": "chosen", "rejected": "rejected"} if pairs else {}
     reader = RowReader(
-        DatasetAttr("file", "test", "sharegpt", **tags, **columns), data_args, Finder(Cache()), is_multimodal=True
+        DatasetAttr("file", "test", "sharegpt", **tags, **columns), data_args, MediaFinder(Cache()), is_multimodal=True
     )
     encoder = TemplateEncoder(template, loaded["tokenizer"], loaded["processor"], data_args, "rm" if pairs else "sft")
     if pairs:
@@ -73,7 +73,7 @@ def _swift(folder, family, template_name, pairs, settings):
     )
     if pairs:
         args.rlhf_type = "dpo"
-    reader = RowReader(dataset.AutoPreprocessor(), "test", args, Finder(Cache()))
+    reader = RowReader(dataset.AutoPreprocessor(), "test", args, MediaFinder(Cache()))
     return SimpleNamespace(
         read=reader, encoder=TemplateEncoder(template), collate=template.data_collator, tokenizer=template.tokenizer
     )
@@ -82,12 +82,12 @@ def _swift(folder, family, template_name, pairs, settings):
 def load(host, record, limit, drop_oldest=False, home="", **options):
     """The sample, and the batch of one that it makes."""
     from vlm_data_plugin.config import Config
-    from vlm_data_plugin.pipeline.sample import SampleMaker
+    from vlm_data_plugin.rows.row_loader import RowLoader
 
     host.encoder.limit, host.encoder.drop_oldest = limit, drop_oldest
     makers = vars(host).setdefault("makers", {})  # each remembers what it has measured
     key = drop_oldest, *options.items()
-    maker = makers[key] = makers.get(key) or SampleMaker(host.encoder, Config(**options))
+    maker = makers[key] = makers.get(key) or RowLoader(host.encoder, Config(**options))
     sample = maker.make(lambda: host.read(copy.deepcopy(record), home), 0, lambda size: None)
     batch = host.collate([dict(sample.features)])
     host.encoder.verify(batch)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_data_plugin.errors import BadRow, StreamError
-from vlm_data_plugin.sources import index
+from vlm_data_plugin.sources import json_index as index
 from vlm_data_plugin.sources.files import Files
 from vlm_data_plugin.storage.cache import Cache
 

@@ -2,7 +2,7 @@ import pytest
 
 from vlm_data_plugin.config import Config, parse_memory_limit, read_config
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.seams import require
+from vlm_data_plugin.patching import require
 
 
 def test_the_environment_overrides_the_yaml(monkeypatch):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vlm_data_plugin.fit.coordinates import find_pixel_coordinates
-from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.fitting.coordinates import find_pixel_coordinates
+from vlm_data_plugin.types import Row
 
 COORDINATES = [
     '[{"point_2d": [1204, 636], "label": "save"}]',

@@ -14,13 +14,12 @@ from PIL import Image, ImageDraw, ImageFont
 from tests.support.data import clip, turned
 from tests.support.workloads import photo
 from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.media import fast, frames
-from vlm_data_plugin.media.awkward import upright
-from vlm_data_plugin.media.containers import seekable
-from vlm_data_plugin.media.frames import FrameReader, open_clip
-from vlm_data_plugin.media.images import open_image
-from vlm_data_plugin.media.item import Media
-from vlm_data_plugin.media.video import probe_clip
+from vlm_data_plugin.media import lazy_image as fast
+from vlm_data_plugin.media import video_reader as frames
+from vlm_data_plugin.media.images import open_image, upright
+from vlm_data_plugin.media.video_reader import FrameReader, open_video, probe_video
+from vlm_data_plugin.media.video_writer import seekable
+from vlm_data_plugin.types import Media
 
 TEXT = " ".join(" ".join(topics.values()).split())
 
@@ -71,7 +70,7 @@ def test_a_cut_file_is_named_on_every_path(tmp_path, how):
 
 
 def uneven_clip(path):
-    with av.open(str(path), "w") as container, open_clip(clip(path.with_name("even.mp4"), 9)) as even:
+    with av.open(str(path), "w") as container, open_video(clip(path.with_name("even.mp4"), 9)) as even:
         stream = container.add_stream("libx264", 30, {"g": "20"})
         stream.width, stream.height = 96, 64
         for number, frame in enumerate(even.decode(video=0)):
@@ -99,11 +98,11 @@ CLIPS = {
 def test_skimming_gives_the_frames_of_a_full_decode(tmp_path, monkeypatch, name, held_bytes):
     monkeypatch.setattr(frames, "_MOST_HELD_BYTES", held_bytes)
     path = CLIPS[name](tmp_path / "a.mp4")
-    with open_clip(path) as container:
+    with open_video(path) as container:
         every = [frame.to_ndarray().tobytes() for frame in container.decode(video=0)]
     chance = np.random.default_rng(0)
     for numbers in [0], [89, 500], range(90), *(chance.choice(90, 5).tolist() for _ in range(12)):
-        with open_clip(path) as container:
+        with open_video(path) as container:
             read = {
                 number: frame.to_ndarray().tobytes() for number, frame in FrameReader(path, container).read(numbers)
             }
@@ -154,7 +153,7 @@ def test_a_seekable_copy_keeps_the_sound_and_only_the_frames_that_are_shown(tmp_
             container.mux([*video.encode(picture), *sound.encode(hum)])
         container.mux([*video.encode(), *sound.encode()])
     seconds = 5 + min(start, 0)
-    with av.open(path := seekable(str(tmp_path / name), probe_clip(str(tmp_path / name)))) as container:
+    with av.open(path := seekable(str(tmp_path / name), probe_video(str(tmp_path / name)))) as container:
         assert path != str(tmp_path / name)
         assert container.streams.video[0].frames == 10 * seconds
         assert sum(frame.samples for frame in container.decode(audio=0)) / 8000 == pytest.approx(seconds, abs=0.3)

@@ -1,9 +1,8 @@
 import pytest
 
-from vlm_data_plugin.memory.cgroup import limited_cgroups
-from vlm_data_plugin.memory.cpus import container_quota
-from vlm_data_plugin.memory.node import NodeBoard
-from vlm_data_plugin.memory.throttle import Situation, Throttle
+from vlm_data_plugin.workers.cpus import container_quota
+from vlm_data_plugin.workers.memory_guard import Situation, Throttle
+from vlm_data_plugin.workers.memory_monitor import NodeBoard, limited_cgroups
 
 V2 = "30 25 0:26 {root} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = "35 30 0:30 {root} /sys/fs/cgroup/memory rw,nosuid - cgroup cgroup rw,memory\n"

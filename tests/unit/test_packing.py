@@ -3,7 +3,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vlm_data_plugin.order.packing import Packer, Window, count_packs
+from vlm_data_plugin.packing.packer import Packer, Window, count_packs
 
 
 def packs_of(lengths, capacity, epochs, window=None):

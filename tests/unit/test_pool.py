@@ -17,24 +17,24 @@ import torch
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.memory.gauge import Gauge, Reading
-from vlm_data_plugin.memory.guard import Guard
-from vlm_data_plugin.pool.pool import Pool
-from vlm_data_plugin.pool.worker import DeadlyStep
+from vlm_data_plugin.workers.memory_guard import MemoryGuard
+from vlm_data_plugin.workers.memory_monitor import MemoryMonitor, MemoryReading
+from vlm_data_plugin.workers.pool import Pool
+from vlm_data_plugin.workers.worker import FatalAttempt
 
 MIB = 2**20
 
 
-class FixedGauge:
+class FixedMonitor:
     def __init__(self, limit=2**40, used=0):
-        self.reading = Reading("a test", limit, used)
+        self.reading = MemoryReading("a test", limit, used)
 
     def read(self):
         return self.reading
 
 
-def pool_of(work, tasks, workers=4, timeout=30, gauge=None):
-    guard = Guard(gauge or FixedGauge(), workers, "Test")
+def pool_of(work, tasks, workers=4, timeout=30, monitor=None):
+    guard = MemoryGuard(monitor or FixedMonitor(), workers, "Test")
     guard.throttle.workers = workers
     return contextlib.closing(Pool(work, tasks, guard, timeout=timeout))
 
@@ -73,7 +73,7 @@ def test_a_step_that_ends_two_workers_is_not_tried_again(fault, cause):
     def work(task, progress):
         try:
             progress.begin(0)
-        except DeadlyStep as error:
+        except FatalAttempt as error:
             return str(error)
         signal.signal(signal.SIGBUS, signal.SIG_DFL)
         return fault() if task == 1 else "fine"
@@ -125,7 +125,7 @@ def test_tasks_wait_until_their_memory_is_there():
         time.sleep(0.05)
         return started, time.monotonic()
 
-    with pool_of(work, range(12), gauge=FixedGauge(limit=1000 * MIB)) as pool:
+    with pool_of(work, range(12), monitor=FixedMonitor(limit=1000 * MIB)) as pool:
         spans = sorted(pool)
     assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
 
@@ -135,7 +135,7 @@ def test_with_no_room_at_all_it_goes_on_one_at_a_time_and_says_so(messages):
         progress.reserve(500 * MIB)
         return task
 
-    with pool_of(work, range(10), gauge=FixedGauge(limit=1000 * MIB, used=950 * MIB)) as pool:
+    with pool_of(work, range(10), monitor=FixedMonitor(limit=1000 * MIB, used=950 * MIB)) as pool:
         assert list(pool) == list(range(10))
     assert messages.text.count("even one batch at a time may not fit") == 1
 
@@ -166,9 +166,9 @@ def test_workers_give_way_to_a_child_that_takes_memory_and_come_back(messages):
             assert time.monotonic() < deadline
             taken.append(next(pool))
 
-    used = Gauge("99%")._tree.used() // MIB
+    used = MemoryMonitor("99%")._tree.used() // MIB
     taken, hog = [], f"import sys; held = b'x' * {int(0.95 * (used + 1500) - used) * MIB}; sys.stdin.read()"
-    with pool_of(work, range(10**9), gauge=Gauge(f"{used + 1500}MiB")) as pool:
+    with pool_of(work, range(10**9), monitor=MemoryMonitor(f"{used + 1500}MiB")) as pool:
         run_until(lambda workers: workers == 4)
         with subprocess.Popen([sys.executable, "-c", hog], stdin=subprocess.PIPE) as child:
             run_until(lambda workers: workers < 4)
@@ -182,10 +182,11 @@ def test_workers_give_way_to_a_child_that_takes_memory_and_come_back(messages):
 RANK = """
 import signal, time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
-from vlm_data_plugin.memory.gauge import Gauge
-from vlm_data_plugin.memory.guard import Guard
-from vlm_data_plugin.pool.pool import Pool
-pool = Pool(lambda task, progress: time.sleep(task), [0, 600, 600], Guard(Gauge("auto"), 2, "Test"), timeout=600)
+from vlm_data_plugin.workers.memory_monitor import MemoryMonitor
+from vlm_data_plugin.workers.memory_guard import MemoryGuard
+from vlm_data_plugin.workers.pool import Pool
+guard = MemoryGuard(MemoryMonitor("auto"), 2, "Test")
+pool = Pool(lambda task, progress: time.sleep(task), [0, 600, 600], guard, timeout=600)
 next(pool)
 print(flush=True)
 next(pool)

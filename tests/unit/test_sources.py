@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from tests.support.data import write
 from vlm_data_plugin.errors import BadRow, StreamError
-from vlm_data_plugin.sources import index, json_file
+from vlm_data_plugin.sources import json_file
+from vlm_data_plugin.sources import json_index as index
 from vlm_data_plugin.sources.files import Files
 from vlm_data_plugin.storage.cache import Cache
 

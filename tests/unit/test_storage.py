@@ -15,8 +15,8 @@ from tests.support.servers import s3_bucket, serving
 from tests.unit.test_sources import opened, read_all
 from vlm_data_plugin.errors import BadRow, MissingMedia, StreamError
 from vlm_data_plugin.media import finding
-from vlm_data_plugin.media.finding import Finder, fetched
-from vlm_data_plugin.order.selection import Selection
+from vlm_data_plugin.media.finding import MediaFinder, fetched
+from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files, files_at
 from vlm_data_plugin.sources.parquet_file import ParquetFile
 from vlm_data_plugin.storage import cache, remote, retries
@@ -43,7 +43,7 @@ def served(tmp_path):
 
 
 def fetch(url, folder):
-    return Path(retries.with_retries(lambda: fetched(Finder(Cache(str(folder))).find(url, [""])))).read_bytes()
+    return Path(retries.with_retries(lambda: fetched(MediaFinder(Cache(str(folder))).find(url, [""])))).read_bytes()
 
 
 def test_a_row_group_is_decoded_once(served):
@@ -54,7 +54,7 @@ def test_a_row_group_is_decoded_once(served):
 
 
 def test_a_shuffle_by_blocks_has_every_row_and_few_blocks_at_a_time():
-    order = [Selection.of(1005, blocks=(10, 4)).shuffled(index, key=5) for index in range(1005)]
+    order = [Subset.of(1005, blocks=(10, 4)).shuffled(index, key=5) for index in range(1005)]
     assert sorted(order) == list(range(1005)) != order
     assert all(len({row // 10 for row in order[start : start + 40]}) == 4 for start in range(0, 1000, 40))
 
@@ -79,7 +79,7 @@ def test_media_is_read_inside_an_archive(tmp_path, served, name):
     write_tar(served / "media.tar", {"./other": bytes(3 * 10**6), "./b/猫.jpg": b"cat"})
     with zipfile.ZipFile(served / "media.ZIP", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("b/猫.jpg", b"cat")
-    finder, before = Finder(Cache(str(tmp_path))), list(served.iterdir())
+    finder, before = MediaFinder(Cache(str(tmp_path))), list(served.iterdir())
     assert finder.find(f"{name}/b/猫.jpg", [str(served)]) == b"cat"
     with pytest.raises(MissingMedia, match=f"{name}/dog.jpg"):
         finder.find(f"{name}/dog.jpg", [str(served)])
@@ -155,7 +155,7 @@ def test_without_credentials_a_public_bucket_is_read(tmp_path, served, acl):
 def test_media_beside_a_file_gets_its_password_and_no_message_does(tmp_path, served, name):
     write(served / "a.jsonl", [{"n": 0}])
     write_tar(served / "a.tar", {"0.json": b"{}", "猫 1.jpg": b"pixels" * 1000})
-    finder = Finder(Cache(str(tmp_path)))
+    finder = MediaFinder(Cache(str(tmp_path)))
     with serving(served) as server:
         server.authorization = f"Basic {base64.b64encode(b'me:s@cret').decode()}"
         source = Files([f"{server.url.replace('//', '//me:s%40cret@')}/{name}"], Cache(str(tmp_path)))
@@ -170,4 +170,4 @@ def test_a_zip_with_unflagged_utf8_names(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("x" * len(name), b"pixels")
     (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(b"x" * len(name), name))
-    assert Finder(Cache(str(tmp_path))).find("a.zip/图片/猫.jpg", [str(tmp_path)]) == b"pixels"
+    assert MediaFinder(Cache(str(tmp_path))).find("a.zip/图片/猫.jpg", [str(tmp_path)]) == b"pixels"

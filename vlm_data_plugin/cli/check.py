@@ -7,12 +7,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlm_data_plugin.cli.config_arguments import add_config_arguments, positive, rehearsal_of
+from vlm_data_plugin.cli.config_arguments import add_config_arguments, dry_run_of, positive
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import printable
 
 if TYPE_CHECKING:
-    from vlm_data_plugin.report.census import Census
+    from vlm_data_plugin.report.source_stats import SourceStats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,20 +28,22 @@ def run(arguments: argparse.Namespace) -> int:
     for path, suffixes in (arguments.html, (".html", ".htm")), (arguments.ledger, ()):
         _require_harmless(path, suffixes)
     process, processes = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    with rehearsal_of(arguments) as rehearsal:
-        from vlm_data_plugin.memory.cpus import default_workers
-        from vlm_data_plugin.pipeline.ledger import write_notes
-        from vlm_data_plugin.report import census, exhibits, page, steps, summary, words
+    with dry_run_of(arguments) as dry_run:
+        from vlm_data_plugin.loader.ledger import write_notes
+        from vlm_data_plugin.report import examples as exhibits
+        from vlm_data_plugin.report import page, steps, summary, words
+        from vlm_data_plugin.report import source_stats as census
+        from vlm_data_plugin.workers.cpus import default_workers
 
-        workers, training = arguments.workers or default_workers(), rehearsal.training
-        datasets = rehearsal.datasets()
-        epoch = training and steps.Steps(rehearsal, training, max(arguments.ranks, rehearsal.peers), workers)
-        collate = rehearsal.collate if arguments.deep else None
+        workers, training = arguments.workers or default_workers(), dry_run.training
+        datasets = dry_run.datasets()
+        epoch = training and steps.Steps(dry_run, training, max(arguments.ranks, dry_run.peers), workers)
+        collate = dry_run.collate if arguments.deep else None
         inspection = census.Inspection(collate, arguments.sample, workers, bool(arguments.ledger), process, processes)
         found = _gathered([inspection.of(dataset, split) for split, dataset in datasets], processes)
         if process:
             return 0
-        sources, first = [source for each in found for source in each], training or rehearsal.evaluation[0]
+        sources, first = [source for each in found for source in each], training or dry_run.evaluation[0]
         per_epoch = epoch.per_epoch if epoch else 0
         report = summary.summarise(sources, first, is_deep=arguments.deep, steps=per_epoch, ranks=arguments.ranks)
         if arguments.html:
@@ -68,7 +70,7 @@ def _require_harmless(path: Path | None, suffixes: tuple[str, ...]) -> None:
             raise StreamError(f"{path} exists, and is no earlier report. Give another name, or remove it.")
 
 
-def _gathered(found: list[list["Census"]], processes: int) -> list[list["Census"]]:
+def _gathered(found: list[list["SourceStats"]], processes: int) -> list[list["SourceStats"]]:
     """Under torchrun, each process has checked a share of the rows."""
     if processes == 1:
         return found

@@ -5,7 +5,7 @@ import json
 from contextlib import closing
 from functools import partial
 
-from vlm_data_plugin.cli.config_arguments import add_config_arguments, host_module, offline, positive, rehearse
+from vlm_data_plugin.cli.config_arguments import add_config_arguments, host_module, offline, positive, set_up_dry_run
 from vlm_data_plugin.log import printable
 
 
@@ -21,9 +21,9 @@ def run(arguments: argparse.Namespace) -> int:
         from vlm_data_plugin.hosts.stock import StockProcess
 
         with closing(StockProcess(make_stock)) as stock:  # first, while the host is as it came
-            rehearsal = rehearse(arguments, scratch)
+            dry_run = set_up_dry_run(arguments, scratch)
             from vlm_data_plugin.report.comparison.run import compare
 
-            findings = compare(rehearsal, stock, arguments.sample)
+            findings = compare(dry_run, stock, arguments.sample)
     print(json.dumps(findings.to_json(), indent=2) if arguments.json else printable("\n".join(findings.lines())))
     return int(not findings.agrees)

@@ -15,7 +15,7 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import logger, show_messages
 
 if TYPE_CHECKING:
-    from vlm_data_plugin.hosts.rehearsal import Rehearsal
+    from vlm_data_plugin.hosts.dry_run import DryRun
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _QUIET = {"LLAMAFACTORY_VERBOSITY": "ERROR", "LOG_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error"}
@@ -36,12 +36,12 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def rehearsal_of(arguments: argparse.Namespace) -> Iterator["Rehearsal"]:
+def dry_run_of(arguments: argparse.Namespace) -> Iterator["DryRun"]:
     launcher = {name: os.environ[name] for name in _LAUNCHER_VARIABLES if name in os.environ}
     with offline() as scratch:
-        rehearsal = rehearse(arguments, scratch)
+        dry_run = set_up_dry_run(arguments, scratch)
         os.environ.update(launcher)
-        yield rehearsal
+        yield dry_run
 
 
 @contextmanager
@@ -61,11 +61,11 @@ def offline() -> Iterator[str]:
         yield scratch
 
 
-def rehearse(arguments: argparse.Namespace, scratch: str) -> "Rehearsal":
-    module = host_module(arguments, "rehearsal")
+def set_up_dry_run(arguments: argparse.Namespace, scratch: str) -> "DryRun":
+    module = host_module(arguments, "dry_run")
     with _blaming_the_config():
-        rehearsal: Rehearsal = module.rehearse(arguments.config or arguments.flags, scratch)
-    return rehearsal
+        dry_run: DryRun = module.set_up_dry_run(arguments.config or arguments.flags, scratch)
+    return dry_run
 
 
 def host_module(arguments: argparse.Namespace, name: str) -> Any:

@@ -72,10 +72,10 @@ def _version_of(distribution: str) -> str | None:
 
 
 def _machine(config: Config) -> Iterator[Finding]:
-    from vlm_data_plugin.memory.cpus import default_workers, usable_cpus
-    from vlm_data_plugin.memory.gauge import Gauge
+    from vlm_data_plugin.workers.cpus import default_workers, usable_cpus
+    from vlm_data_plugin.workers.memory_monitor import MemoryMonitor
 
-    reading = Gauge(config.memory_limit).read()
+    reading = MemoryMonitor(config.memory_limit).read()
     remedy = f"Under {format_bytes(_LEAST_FREE_BYTES)} is free. Give the job more memory, or raise memory_limit."
     yield Finding("memory", str(reading), remedy if reading.limit - reading.used < _LEAST_FREE_BYTES else None)
     remedy = "Loading will take turns with training. Give the job at least 2 CPUs for each GPU."

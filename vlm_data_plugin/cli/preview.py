@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from vlm_data_plugin.cli.config_arguments import add_config_arguments, positive, rehearsal_of
+from vlm_data_plugin.cli.config_arguments import add_config_arguments, dry_run_of, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,14 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    with rehearsal_of(arguments) as rehearsal:
-        from vlm_data_plugin.memory.cpus import default_workers
+    with dry_run_of(arguments) as dry_run:
         from vlm_data_plugin.report.previews import describe_row, describe_step
+        from vlm_data_plugin.workers.cpus import default_workers
 
         if arguments.step:
-            text = describe_step(rehearsal, arguments.step, arguments.ranks, arguments.workers or default_workers())
+            text = describe_step(dry_run, arguments.step, arguments.ranks, arguments.workers or default_workers())
             is_usable = True
         else:
-            text, is_usable = describe_row(rehearsal, arguments.source, arguments.row, in_colour)
+            text, is_usable = describe_row(dry_run, arguments.source, arguments.row, in_colour)
     print(text)
     return int(not is_usable)

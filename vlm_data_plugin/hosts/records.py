@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.media.item import KINDS, Kind, Media
-from vlm_data_plugin.sources.base import ImageCell, Record
+from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.types import KINDS, ImageCell, Kind, Media, Record
 
 Locate = Callable[[str], Any]  # finds what a string names
 Columns = dict[Kind, list[Any]]
@@ -45,7 +44,9 @@ def flatten_content(content: Any, placeholders: Mapping[Kind, str], inline: Colu
             text += placeholders[kind]
             inline.setdefault(kind, []).extend(_listed(_media_of(part, label, kind)))
         else:
-            raise BadRow("malformed record", f"a message has a part of type {label!r} that is neither text nor media.")
+            raise BadRow(
+                Reason.MALFORMED_RECORD, f"a message has a part of type {label!r} that is neither text nor media."
+            )
     return text
 
 
@@ -58,7 +59,7 @@ def _media_of(part: Mapping[str, Any], label: str, kind: Kind) -> Any:
 
 def read_media(kind: Kind, column: Any, inline: Columns, placeholder: str, locate: Locate) -> list[Media]:
     if _listed(column) and inline.get(kind):
-        raise BadRow("malformed record", f"it has {kind}s both in its messages and in a column.")
+        raise BadRow(Reason.MALFORMED_RECORD, f"it has {kind}s both in its messages and in a column.")
     items = _listed(column) or inline.get(kind, [])
     media = [Media(kind, _source(kind, item, locate), placeholder, number) for number, item in enumerate(items)]
     cells = [_listed(item)[0] for item in items]  # of a list of frames, the first
@@ -89,7 +90,7 @@ def _source(kind: Kind, item: Any, locate: Locate) -> Any:
         return item
     if kind == "video" and isinstance(item, list) and _listed(item):
         return [_source("image", frame, locate) for frame in _listed(item)]
-    raise BadRow("malformed record", f"its {kind}s hold a {type(item).__name__} where a path is expected.")
+    raise BadRow(Reason.MALFORMED_RECORD, f"its {kind}s hold a {type(item).__name__} where a path is expected.")
 
 
 def _is_gap(value: Any) -> bool:

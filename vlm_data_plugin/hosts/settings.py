@@ -1,10 +1,44 @@
-"""Accounts for a host's settings, so that none is ignored without a word."""
+"""Accounts for a host's settings, so that none is ignored without a word.
 
+What both hosts say about settings that are no longer needed, and those that cannot be served.
+
+Takes settings out of a host's arguments before the host parses them.
+"""
+
+import json
 import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
 from typing import Any
 
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import announce
+
+NOT_ROW_BY_ROW = {
+    "pt": "pre-training joins rows end to end, which needs a pass over all of them",
+    "kto": "KTO pairs each row with its neighbour's answer, which goes wrong when rows are loaded one by one",
+    "ppo": "PPO builds its own loader around generation",
+    "grpo": "GRPO builds its own loader around generation",
+}
+OTHER_STAGE = "only supervised fine-tuning, preference pairs and reward modelling are supported"
+NEEDS_ALL_LENGTHS = "it needs the length of every row before step 1"
+MEGATRON = "Megatron has its own data loader"
+ALREADY_TOKENIZED = "it reads or writes a fully tokenized dataset, which is the pass that this loader does away with"
+
+# They need GPUs, a launcher or a service, and have no bearing on the data.
+HARDWARE_SETTINGS = {
+    "bf16", "bf16_full_eval", "ddp_backend", "deepspeed", "device_map", "fp16", "fp16_full_eval", "fp8", "fsdp",
+    "fsdp_config", "pure_bf16", "push_to_hub", "resume_from_checkpoint", "tf32", "use_ray", "use_swanlab",
+}  # fmt: skip
+
+
+def tensor_parallel_size(deepspeed: Any) -> int:
+    """From DeepSpeed's config, or the path of it."""
+    if isinstance(deepspeed, str):
+        deepspeed = json.loads(Path(deepspeed).read_text()) if os.path.isfile(deepspeed) else None
+    return max(int((deepspeed or {}).get("tensor_parallel", {}).get("autotp_size", 1)), 1)
 
 
 @dataclass(frozen=True)
@@ -36,3 +70,45 @@ def warn_of_unknown(names: list[str]) -> None:
             "`vlm-stream compare` shows whether that changes your rows.",
             logging.WARNING,
         )
+
+
+def refuse(reasons: Mapping[str, str | bool | None], how_to_leave: str) -> None:
+    """Raises for the first setting that has a reason against it."""
+    for setting, reason in reasons.items():
+        if reason:
+            raise StreamError(f"vlm-stream cannot run with {setting}: {reason}. Change that, or {how_to_leave}.")
+
+
+def refuse_download(name: str) -> None:
+    raise StreamError(
+        f"{name} is on a hub and streaming is on, but vlm-stream needs random access and would download all of it. "
+        "Turn streaming off to allow the download, or run without vlm-stream to keep streaming."
+    )
+
+
+def mention_workarounds(names: Sequence[str]) -> None:
+    if names:
+        announce(f"No longer needed, and safe to remove: {', '.join(names)}.")
+
+
+def take(arguments: Any, wanted: Callable[[str], bool]) -> tuple[dict[str, Any], Any]:
+    """The wanted settings, and the other arguments in their own form: a yaml's keys or command-line flags."""
+    if isinstance(arguments, dict):
+        taken = {key: value for key, value in arguments.items() if wanted(key)}
+        return taken, {key: value for key, value in arguments.items() if key not in taken}
+    taken, rest, awaiting = {}, [], None
+    for word in arguments:
+        flag, equals, value = word.partition("=")
+        key = flag.removeprefix("--").replace("-", "_")
+        if word.startswith("--") and wanted(key):
+            taken[key], awaiting = (value, None) if equals else (True, key)
+        elif awaiting and not word.startswith("--"):
+            taken[awaiting], awaiting = word, None
+        else:
+            rest.append(word)
+            awaiting = None
+    return taken, rest
+
+
+def is_on(value: Any) -> bool:
+    return str(value).lower() in ("true", "yes", "t", "y", "1")

@@ -13,8 +13,8 @@ import numpy as np
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.differences import Difference
-from vlm_data_plugin.hosts.seams import replaced
-from vlm_data_plugin.order.randomness import seed_globals
+from vlm_data_plugin.patching import replaced
+from vlm_data_plugin.rows.seeding import seed_globals
 
 _LONGEST_ERROR = 300
 

@@ -3,19 +3,24 @@
 import errno
 import os
 import shutil
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from PIL import UnidentifiedImageError
 from PIL.Image import DecompressionBombError
 
-from vlm_data_plugin.errors import BadRow, MissingMedia, UnusableRow
-from vlm_data_plugin.media.item import Media, describe
-from vlm_data_plugin.storage.retries import is_passing
+from vlm_data_plugin.errors import BadRow, MissingMedia, Reason, StreamError, UnusableRow
+from vlm_data_plugin.storage.retries import is_transient
+from vlm_data_plugin.types import Media, describe
 
 _EXHAUSTED = {errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC}
 _UNREAD_IMAGES = dict.fromkeys((b"heic", b"heix", b"hevc", b"mif1", b"msf1"), "a HEIC") | {b"avif": "an AVIF"}
+
+_PACKAGE = Path(__file__).parents[1]
+_LONGEST_DETAIL = 400
 
 
 def is_never_the_rows_fault(error: BaseException) -> bool:
@@ -28,22 +33,22 @@ def decoding(source: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, OSError) and isinstance(source, str) and is_passing(error):
+        if isinstance(error, OSError) and isinstance(source, str) and is_transient(error):
             error.filename = describe(source)
-        if isinstance(error, UnusableRow) or is_passing(error) or is_never_the_rows_fault(error):
+        if isinstance(error, UnusableRow) or is_transient(error) or is_never_the_rows_fault(error):
             raise
         name = describe(source)
         if isinstance(error, FileNotFoundError):
-            raise MissingMedia("missing media", f"{name} does not exist.", name) from error
+            raise MissingMedia(Reason.MISSING_MEDIA, f"{name} does not exist.", name) from error
         if isinstance(error, DecompressionBombError):
-            raise BadRow("too large", f"{name}: {error}", name) from error
+            raise BadRow(Reason.TOO_LARGE, f"{name}: {error}", name) from error
         if "truncated" in str(error).lower() and isinstance(source, str | bytes):
             size = len(source) if isinstance(source, bytes) else os.path.getsize(source)
-            raise BadRow("truncated media", f"{name} is cut off after {size:,} bytes.", name) from error
+            raise BadRow(Reason.TRUNCATED_MEDIA, f"{name} is cut off after {size:,} bytes.", name) from error
         if isinstance(error, UnidentifiedImageError) and (kind := _UNREAD_IMAGES.get(brand_of(source))):
             problem = f"is {kind} image, which this Pillow cannot read. Convert it to JPEG or PNG."
-            raise BadRow("undecodable media", f"{name} {problem}", name) from error
-        raise BadRow("undecodable media", f"{name} cannot be decoded ({error}).", name) from error
+            raise BadRow(Reason.UNDECODABLE_MEDIA, f"{name} {problem}", name) from error
+        raise BadRow(Reason.UNDECODABLE_MEDIA, f"{name} cannot be decoded ({error}).", name) from error
 
 
 def brand_of(source: Any) -> bytes:
@@ -66,3 +71,18 @@ def naming_unreadable_sound(media: Sequence[Media]) -> Iterator[None]:
         name = describe(sound.source)
         problem = "is M4A sound, which the trainer reads only through FFmpeg. Install that, or convert it to FLAC."
         raise BadRow(error.reason, f"{name} {problem}", name) from error
+
+
+@contextmanager
+def blaming_the_row(reason: str, media: str | None = None) -> Iterator[None]:
+    """For calls into a host, which raises any type on bad input. What our own code raises stays a bug."""
+    try:
+        yield
+    except (UnusableRow, StreamError):
+        raise
+    except Exception as error:
+        origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if origin.is_relative_to(_PACKAGE) or is_transient(error) or is_never_the_rows_fault(error):
+            raise
+        detail = f"{type(error).__name__} in {origin.name}: {error}"
+        raise BadRow(reason, detail[:_LONGEST_DETAIL], media) from error

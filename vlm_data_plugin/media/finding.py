@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
-from vlm_data_plugin.errors import BadRow, MissingMedia
-from vlm_data_plugin.media.item import describe
+from vlm_data_plugin.errors import BadRow, MissingMedia, Reason
 from vlm_data_plugin.storage.archive import MOST_MEDIA_BYTES, Archive
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.place import Place
 from vlm_data_plugin.storage.remote import download, is_url, redact
-from vlm_data_plugin.storage.retries import is_passing
+from vlm_data_plugin.storage.retries import is_transient
+from vlm_data_plugin.storage.stored_file import StoredFile
+from vlm_data_plugin.types import describe
 
 _IN_ARCHIVE = re.compile(r"([^?]+?\.(?:tar|zip))/(.+)", re.IGNORECASE | re.DOTALL)
 _DOWNLOADS_AT_ONCE = 16  # for each worker
@@ -35,7 +35,7 @@ class _Downloaded(str):
 class Remote:
     """A file that is not fetched until its row is loaded, or is about to be."""
 
-    def __init__(self, url: str, finder: "Finder") -> None:
+    def __init__(self, url: str, finder: "MediaFinder") -> None:
         self.label = redact(url)
         self.fetch = partial(finder.fetch, url)
 
@@ -44,10 +44,10 @@ class Remote:
         _threads(os.getpid()).submit(self.fetch)
 
 
-class Finder:
+class MediaFinder:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._remote_place = lru_cache(maxsize=4096)(Place.at)
+        self._remote_place = lru_cache(maxsize=4096)(StoredFile.at)
 
     def find(self, name: str, roots: Sequence[str]) -> str | bytes | Remote:
         """`roots` are the folders that a relative name may start from, in order."""
@@ -64,7 +64,7 @@ class Finder:
         if (root := next(filter(is_url, roots), None)) and not os.path.isabs(portable):
             return Remote(f"{root.rstrip('/')}/{portable.removeprefix('./')}", self)
         tried = dict.fromkeys(describe(os.path.abspath(os.path.join(r, name))) for r in roots if not is_url(r))
-        raise MissingMedia("missing media", f"no such file. Tried {' and '.join(tried)}.", describe(name))
+        raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {' and '.join(tried)}.", describe(name))
 
     def _look_at(self, path: str) -> str | bytes | None:
         try:
@@ -73,11 +73,11 @@ class Finder:
         except NotADirectoryError:
             if (inside := _IN_ARCHIVE.fullmatch(path)) and os.path.isfile(inside[1]):
                 with contextlib.suppress(FileNotFoundError):
-                    member = _Unpacked(Archive(Place.at(inside[1]), self._cache).read(inside[2]))
+                    member = _Unpacked(Archive(StoredFile.at(inside[1]), self._cache).read(inside[2]))
                     member.label = path
                     return member
         except (OSError, ValueError) as error:
-            if is_passing(error):
+            if is_transient(error):
                 raise
         return None
 
@@ -92,9 +92,9 @@ class Finder:
         try:
             path = _Downloaded(self._cache.passing(url, os.path.splitext(label)[1][:8], build))
         except FileNotFoundError:
-            raise MissingMedia("missing media", f"no such file. Tried {label}.", label) from None
+            raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {label}.", label) from None
         except PermissionError as error:
-            raise MissingMedia("missing media", f"{label}: {error.strerror}.", label) from None
+            raise MissingMedia(Reason.MISSING_MEDIA, f"{label}: {error.strerror}.", label) from None
         path.label = label
         return path
 
@@ -115,7 +115,7 @@ def _embedded(uri: str) -> bytes:
         content = unquote_to_bytes(data)
         return base64.b64decode(content + b"==", b"-_") if header.lower().endswith("base64") else content
     except ValueError as error:
-        raise BadRow("undecodable media", f"a data: URI is damaged ({error}).") from None
+        raise BadRow(Reason.UNDECODABLE_MEDIA, f"a data: URI is damaged ({error}).") from None
 
 
 @cache

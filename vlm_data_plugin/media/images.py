@@ -1,15 +1,19 @@
-"""Images: their size from the header, their pixels, and a stand-in that has a size and nothing else."""
+"""Images: their size from the header, their pixels, and a stand-in that has a size and nothing else.
+
+Media that is sound, but that some hosts would read wrongly or refuse.
+"""
 
 import io
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from vlm_data_plugin.media.faults import decoding
-from vlm_data_plugin.media.item import Decoding, Media, Shape
-from vlm_data_plugin.media.picture import Picture
+from vlm_data_plugin.media.lazy_image import LazyImage
+from vlm_data_plugin.types import Decoding, Media, Shape
 
 # Image generators and editors store whole projects in a PNG, and Pillow refuses more than 1 MiB of that.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
@@ -53,7 +57,7 @@ def open_image(source: Any, how: Decoding | None = None) -> Image.Image:
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
         image = open_header(data)
         if how in ("exact", "fast") and image.mode == "RGB" and image.format in _TRUE_TO_HEADER:
-            return Picture(image, how == "fast", source, data if image.format == "JPEG" else None)
+            return LazyImage(image, how == "fast", source, data if image.format == "JPEG" else None)
         image.load()
         return _in_eight_bits(image)
 
@@ -85,3 +89,42 @@ def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
 
 def open_header(source: Any) -> Image.Image:
     return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
+
+
+def upright(media: Media) -> Media:
+    """An image or a list of frames, turned as its EXIF says, and in the mode that its dataset asks for."""
+    if media.kind == "audio" or media.is_video_file:
+        return media
+    sources = media.source if media.kind == "video" else [media.source]
+    images = [_upright_image(source, media.mode) for source in sources]
+    if all(image is source for image, source in zip(images, sources, strict=True)):
+        return media
+    width, height, *_ = probe_image(images[0])
+    shape = media.shape and media.shape._replace(width=width, height=height)
+    return replace(media, source=images if media.kind == "video" else images[0], shape=shape)
+
+
+def _upright_image(source: Any, mode: str | None = None) -> Any:
+    """`source` itself, if there is nothing to change."""
+    with decoding(source):
+        header = source if isinstance(source, Image.Image) else open_header(source)
+        orientation = orientation_of(header) if header.format != "TIFF" else 1  # which Pillow turns by itself
+        if orientation == 1 and mode in (None, header.mode):
+            return source
+        image = open_image(source).copy()
+        image.info = {name: value for name, value in image.info.items() if name == "transparency"}
+        image.getexif().clear()
+        image.getexif()[ExifTags.Base.Orientation] = orientation  # alone, since the other tags may be broken
+        turned = ImageOps.exif_transpose(image) or image
+        return turned.convert(mode) if mode else turned
+
+
+def orientation_of(image: Image.Image) -> int:
+    """EXIF that makes no sense says nothing. A file that cannot be read is another matter."""
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except Exception as error:
+        if isinstance(error, OSError | MemoryError):
+            raise
+        return 1
+    return orientation if isinstance(orientation, int) and 2 <= orientation <= 8 else 1

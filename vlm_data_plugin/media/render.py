@@ -7,10 +7,27 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vlm_data_plugin.media.images import probe_image, render_image
-from vlm_data_plugin.media.item import Media, Shape
-from vlm_data_plugin.media.video import probe_clip, write_blank_clip, write_clip_of_images, write_thinned_clip
-from vlm_data_plugin.scratch import ScratchPath
+from vlm_data_plugin.media.images import (
+    probe_image,
+    render_image,
+)
+from vlm_data_plugin.media.video_reader import probe_video
+from vlm_data_plugin.media.video_writer import write_blank_video, write_thinned_video, write_video_of_images
+from vlm_data_plugin.storage.scratch import ScratchPath
+from vlm_data_plugin.types import Media, Shape
+
+_MOST_ELONGATION = 100  # Qwen-VL refuses more than 200, after rounding
+
+
+def made_ordinary(media: Media) -> Media:
+    """A sliver is widened, and a clip of one frame gets a second."""
+    if not (shape := media.shape):
+        return media
+    least = -(-max(shape.width, shape.height) // _MOST_ELONGATION)
+    frames = max(shape.frames, 2) if media.is_video_file else shape.frames
+    seconds = shape.seconds or (frames - shape.frames) / 2
+    target = Shape(max(shape.width, least), max(shape.height, least), frames, seconds, shape.start)
+    return media if target == shape else media.resized(target)
 
 
 def probe(media: Media) -> Shape | None:
@@ -18,7 +35,7 @@ def probe(media: Media) -> Shape | None:
     if media.kind == "image":
         return probe_image(media.source)
     if media.kind == "video" and isinstance(media.source, str | bytes):
-        return probe_clip(media.source)
+        return probe_video(media.source)
     if media.kind == "video" and isinstance(media.source, list) and media.source:
         return probe_image(media.source[0])._replace(frames=len(media.source))
     return None
@@ -37,11 +54,11 @@ def render_video(media: Media) -> Any:
         return as_path(media.source)
     path = ScratchPath()
     if media.blank:
-        write_blank_clip(path.file, target)
+        write_blank_video(path.file, target)
     elif media.is_video_file:
-        write_thinned_clip(path.file, target, media.source)
+        write_thinned_video(path.file, target, media.source)
     else:
-        write_clip_of_images(path.file, target, _listed_frames(media))
+        write_video_of_images(path.file, target, _listed_frames(media))
     return path
 
 

@@ -10,17 +10,17 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from vlm_data_plugin.log import printable
-from vlm_data_plugin.pipeline.ledger import format_tokens
-from vlm_data_plugin.report.exhibits import Exhibit, Figure
+from vlm_data_plugin.report.examples import ExampleRow, Figure
 from vlm_data_plugin.report.summary import Summary
 from vlm_data_plugin.report.words import HEADINGS, place_of, reasons, verdict
+from vlm_data_plugin.types import format_tokens
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _WIDTH, _HEIGHT, _MARGIN = 900, 200, 30
 _BARS_PER_DOUBLING = 8
 
 
-def render_page(summary: Summary, lengths: Mapping[int, float], longest: Sequence[Exhibit]) -> str:
+def render_page(summary: Summary, lengths: Mapping[int, float], longest: Sequence[ExampleRow]) -> str:
     head = _tag(
         "head",
         _tag("meta", charset="utf-8"),
@@ -103,7 +103,7 @@ def _histogram(lengths: Mapping[int, float], limit: int) -> Element:
     return _tag("svg", *shapes(), viewBox=f"0 0 {_WIDTH} {_HEIGHT + _MARGIN}", role="img", aria_label=label)
 
 
-def _exhibit(row: Exhibit) -> Element:
+def _exhibit(row: ExampleRow) -> Element:
     fate = f"{format_tokens(row.tokens_before)} tokens"
     fate += f", fitted to {row.tokens_after:,}: {', '.join(row.changes)}" if row.changes else ", kept whole"
     figures = _tag("div", *map(_figure, row.figures), class_="figures")

@@ -1,37 +1,40 @@
-"""One row in full, or the rows of one step in brief."""
+"""One row in full, or the rows of one step in brief.
+
+A row's tokens as text, with what is learnt marked and each stretch of media folded.
+"""
 
 import bisect
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from vlm_data_plugin.config import suggest
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.fit.placeholders import reveal
-from vlm_data_plugin.hosts.rehearsal import Rehearsal
+from vlm_data_plugin.fitting.placeholders import reveal
+from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.loader.scanner import Surveyor
 from vlm_data_plugin.log import printable
-from vlm_data_plugin.media.item import Media, Shape, describe
-from vlm_data_plugin.order.selection import Selection
-from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.ledger import Outcome, format_tokens
-from vlm_data_plugin.pipeline.part import Part
-from vlm_data_plugin.pipeline.sample import Sample
-from vlm_data_plugin.pipeline.survey import Surveyor
-from vlm_data_plugin.report.census import collate_alone
+from vlm_data_plugin.report.source_stats import collate_alone
 from vlm_data_plugin.report.steps import Steps
-from vlm_data_plugin.report.tokens import render_tokens
-from vlm_data_plugin.sources.base import Location
+from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.row_loader import Sample
+from vlm_data_plugin.sampling.subset import Subset
+from vlm_data_plugin.types import IGNORED_LABEL, Location, Media, Outcome, Shape, describe, format_tokens
 
 _CHARACTERS_SHOWN = 60
 
+_SHORTEST_FOLD = 4
 
-def describe_row(run: Rehearsal, source: str | None, row: int, in_colour: bool) -> tuple[str, bool]:
+
+def describe_row(run: DryRun, source: str | None, row: int, in_colour: bool) -> tuple[str, bool]:
     """The text, and whether the row is usable."""
     datasets = [dataset for dataset in (run.training, *run.evaluation) if dataset]
     dataset, part, number = _find(datasets, source, row)
-    part = replace(part, selection=Selection(len(part.source), number, number + 1, 1))
-    alone = LazyDataset([part], dataset.encoder, dataset.config, seed=dataset.schedule.seed)
+    part = replace(part, subset=Subset(len(part.source), number, number + 1, 1))
+    alone = LazyDataset([part], dataset.encoder, dataset.config, seed=dataset.sampler.seed)
 
     def show(sample: Sample) -> str:
         collate_alone(alone, run.collate, sample)
@@ -48,7 +51,7 @@ def describe_row(run: Rehearsal, source: str | None, row: int, in_colour: bool) 
     return (f"{heading}\n{shown}\n\n{legend}", True) if shown else (heading, False)
 
 
-def describe_step(run: Rehearsal, step: int, ranks: int, workers: int) -> str:
+def describe_step(run: DryRun, step: int, ranks: int, workers: int) -> str:
     if not (dataset := run.training):
         raise StreamError("The config has no training dataset, and so no steps.")
 
@@ -64,19 +67,19 @@ def describe_step(run: Rehearsal, step: int, ranks: int, workers: int) -> str:
     for group, rows in enumerate(steps.rows_at(step)):
         for epoch, places in itertools.groupby(rows, lambda row: row[0]):
             for outcome, text in surveyor.findings([position for _, position in places], workers, epoch):
-                fate = _fate(dataset.locate(dataset.schedule.row_at(epoch, outcome.position)), outcome)
+                fate = _fate(dataset.locate(dataset.sampler.row_at(epoch, outcome.position)), outcome)
                 lines += [f"rank {group * run.peers}: {fate}", *[f"    {text}"] * bool(text)]
     return printable("\n".join(lines))
 
 
 def _fate(where: Location, outcome: Outcome) -> str:
-    if not (note := outcome.note):
+    if not (note := outcome.entry):
         return f"{where}, {outcome.tokens:,} tokens"
     if note.action == "fitted":
         before = format_tokens(note.facts["tokens_before"])
         return f"{where}, {outcome.tokens:,} tokens, fitted from {before} ({note.reason})"
     if substitute := note.facts.get("substitute"):
-        own = _fate(Location(**substitute), outcome._replace(note=outcome.substitute_note))
+        own = _fate(Location(**substitute), outcome._replace(entry=outcome.substitute_entry))
         return f"{own}, in place of {where} ({note.reason})"
     return f"{where} is skipped ({note.reason}): {note.facts['detail']}"
 
@@ -89,8 +92,8 @@ def _medium(media: Media) -> str:
     return f"{media.kind}: {name} " + " -> ".join(size(shape) for shape in (media.shape, media.target) if shape)
 
 
-def _find(datasets: Sequence[LazyDataset], name: str | None, row: int) -> tuple[LazyDataset, Part, int]:
-    parts = [(dataset, part) for dataset in datasets for part in dataset.parts]
+def _find(datasets: Sequence[LazyDataset], name: str | None, row: int) -> tuple[LazyDataset, MixtureComponent, int]:
+    parts = [(dataset, part) for dataset in datasets for part in dataset.components]
     if not parts:
         raise StreamError("The config names no dataset.")
     for dataset, part in parts:
@@ -101,7 +104,7 @@ def _find(datasets: Sequence[LazyDataset], name: str | None, row: int) -> tuple[
     raise StreamError(f"The config has no source {name}. {suggest(str(name), {part.name for _, part in parts})}")
 
 
-def _rows_of_file(part: Part, name: str) -> range:
+def _rows_of_file(part: MixtureComponent, name: str) -> range:
     """A dataset's files are in the order of their names."""
     rows, name = range(len(part.source)), os.path.abspath(name) if os.path.exists(name) else name
 
@@ -109,3 +112,34 @@ def _rows_of_file(part: Part, name: str) -> range:
         return part.source.locate(row).source
 
     return rows[bisect.bisect_left(rows, name, key=file_of) : bisect.bisect_right(rows, name, key=file_of)]
+
+
+def render_tokens(tokens: Sequence[int], labels: Sequence[int], tokenizer: Any, in_colour: bool) -> str:
+    learnt_as, folded_as = ("\033[32;1m{}\033[0m", "\033[2m{}\033[0m") if in_colour else ("⟦{}⟧", "{}")
+    special, text = set(tokenizer.get_added_vocab().values()), ""
+    is_learnt = [label != IGNORED_LABEL for label in labels] or [False] * len(tokens)
+    for learnt, places in itertools.groupby(range(len(tokens)), is_learnt.__getitem__):
+        pieces = []
+        for stretch, is_media in _stretches([tokens[place] for place in places], special):
+            if is_media:
+                pieces.append(folded_as.format(f"[{_decode(stretch[:1], tokenizer)} x {len(stretch):,}]"))
+            else:
+                pieces.append(_decode(stretch, tokenizer))
+        text += learnt_as.format("".join(pieces)) if learnt else "".join(pieces)
+    return text
+
+
+def _stretches(tokens: Sequence[int], special: set[int]) -> Iterator[tuple[list[int], bool]]:
+    """Media is a run of one special token, which may go on after a single other, such as a line break."""
+    runs = [list(run) for _, run in itertools.groupby(tokens)]
+    is_media = [len(run) >= _SHORTEST_FOLD and (run[0] in special or run[0] < 0) for run in runs]
+    for i in range(1, len(runs) - 1):
+        is_media[i] |= len(runs[i]) == 1 and is_media[i - 1] and runs[i - 1] == runs[i + 1]
+    for folded, places in itertools.groupby(range(len(runs)), is_media.__getitem__):
+        yield [token for place in places for token in runs[place]], folded
+
+
+def _decode(tokens: Sequence[int], tokenizer: Any) -> str:
+    """ms-swift has negative ids for some media."""
+    groups = itertools.groupby(tokens, lambda token: token < 0)
+    return printable("".join(str(list(group)) if odd else tokenizer.decode(list(group)) for odd, group in groups))

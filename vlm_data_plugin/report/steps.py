@@ -8,29 +8,29 @@ from functools import cached_property
 from typing import Any
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.rehearsal import Rehearsal
-from vlm_data_plugin.order.sharding import Shard
-from vlm_data_plugin.pipeline.batches import BatchMaker, Delivery, Order
-from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.feed import Feed
-from vlm_data_plugin.pipeline.pack_plan import PackPlan, packs_per_epoch
-from vlm_data_plugin.pipeline.packed_loader import PackedLoader
-from vlm_data_plugin.pipeline.packs import PackMaker
-from vlm_data_plugin.pool.worker import Progress
+from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.loader.prefetcher import Prefetcher
+from vlm_data_plugin.loader.streams import PackedLoader
+from vlm_data_plugin.packing.builder import PackBuilder
+from vlm_data_plugin.packing.planner import PackPlanner, packs_per_epoch
+from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchResult, BatchTask
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.rank_slice import RankSlice
+from vlm_data_plugin.workers.worker import Progress
 
 _USUAL_GLOBAL_BATCH = 16  # what ms-swift aims for when no accumulation is given
 
 
 class Steps:
-    def __init__(self, run: Rehearsal, dataset: LazyDataset, ranks: int, workers: int) -> None:
+    def __init__(self, run: DryRun, dataset: LazyDataset, ranks: int, workers: int) -> None:
         if ranks % run.peers:
             raise StreamError(f"Groups of {run.peers} ranks share a batch, so --ranks must be a multiple of that.")
         groups = ranks // run.peers
         self._dataset = dataset
         self._workers = workers
-        self._shards = [Shard(run.batch_size, rank, groups, run.drop_last) for rank in range(groups)]
+        self._shards = [RankSlice(run.batch_size, rank, groups, run.drop_last) for rank in range(groups)]
         self._accumulation = run.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / run.batch_size / ranks)
-        self._maker = PackMaker(BatchMaker(dataset, run.collate, training=True))
+        self._maker = PackBuilder(BatchBuilder(dataset, run.collate, training=True))
 
     @property
     def per_epoch(self) -> int:
@@ -56,16 +56,16 @@ class Steps:
 
     @cached_property
     def _packs(self) -> int:
-        return packs_per_epoch([PackPlan(self._maker.surveyor, s).estimate(self._workers) for s in self._shards])
+        return packs_per_epoch([PackPlanner(self._maker.surveyor, s).estimate(self._workers) for s in self._shards])
 
-    def _packed_rows(self, shard: Shard, epoch: int, batches: range) -> list[tuple[int, int]]:
+    def _packed_rows(self, shard: RankSlice, epoch: int, batches: range) -> list[tuple[int, int]]:
         """A pack depends on those before it, so they are all planned, and none is built."""
 
         def plan_only(task: Any, progress: Progress) -> Any:
-            return self._maker(task, progress) if isinstance(task, Order) else Delivery(task, [])
+            return self._maker(task, progress) if isinstance(task, BatchTask) else BatchResult(task, [])
 
-        feed, plan = Feed(self._dataset, plan_only, workers=self._workers, name="Planning"), self._maker.surveyor
-        loader = PackedLoader(self._dataset, shard, feed, plan=PackPlan(plan, shard), packs=self._packs, window=None)
+        feed, plan = Prefetcher(self._dataset, plan_only, workers=self._workers, name="Planning"), self._maker.surveyor
+        loader = PackedLoader(self._dataset, shard, feed, plan=PackPlanner(plan, shard), packs=self._packs, window=None)
         with contextlib.closing(loader):
             for earlier in range(epoch):
                 loader.set_epoch(earlier)

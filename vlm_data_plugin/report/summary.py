@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlm_data_plugin.errors import LENGTH_REASONS
-from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.ledger import line_of
-from vlm_data_plugin.pipeline.tally import is_too_many
-from vlm_data_plugin.report.census import ROWS_LISTED, Census
+from vlm_data_plugin.loader.ledger import line_of
+from vlm_data_plugin.report.source_stats import ROWS_LISTED, SourceStats
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.stats import is_too_many
 
 FORMAT = 1
 PERCENTILES = (50, 95, 99, 100)
@@ -16,7 +16,9 @@ PERCENTILES = (50, 95, 99, 100)
 Summary = dict[str, Any]
 
 
-def summarise(sources: Sequence[Census], dataset: LazyDataset, *, is_deep: bool, steps: int, ranks: int) -> Summary:
+def summarise(
+    sources: Sequence[SourceStats], dataset: LazyDataset, *, is_deep: bool, steps: int, ranks: int
+) -> Summary:
     """`dataset` gives the limit and the options."""
     training = [source for source in sources if source.split == "train"]
     rows, tokens = sum(source.rows_per_epoch for source in training), sum(map(_tokens_per_epoch, training))
@@ -48,7 +50,7 @@ def summarise(sources: Sequence[Census], dataset: LazyDataset, *, is_deep: bool,
     }
 
 
-def all_lengths(sources: Sequence[Census]) -> dict[int, float]:
+def all_lengths(sources: Sequence[SourceStats]) -> dict[int, float]:
     """Rows by their length. A sampled source weighs as much as all its rows."""
     lengths: dict[int, float] = {}
     for source in sources:
@@ -66,7 +68,7 @@ def percentile(lengths: Counter[int] | dict[int, float], share: int) -> int:
     return 0
 
 
-def _describe(source: Census, rows: int, tokens: float) -> Summary:
+def _describe(source: SourceStats, rows: int, tokens: float) -> Summary:
     lengths = {"all": source.lengths, "text": source.text_lengths, "media": source.media_lengths}
     trains = source.split == "train"
     return {
@@ -82,6 +84,6 @@ def _describe(source: Census, rows: int, tokens: float) -> Summary:
     }
 
 
-def _tokens_per_epoch(source: Census) -> float:
+def _tokens_per_epoch(source: SourceStats) -> float:
     """A skipped row counts as an average one, since a row of the same source takes its place."""
     return source.rows_per_epoch * source.tokens / max(source.checked - source.skipped.total(), 1)

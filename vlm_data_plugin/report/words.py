@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from vlm_data_plugin.pipeline.ledger import Line
+from vlm_data_plugin.loader.ledger import Line
 from vlm_data_plugin.report.summary import PERCENTILES, Summary
-from vlm_data_plugin.sources.base import Location
+from vlm_data_plugin.types import Location
 
 HEADINGS = [{50: "median", 100: "longest"}.get(share, f"{share}%") for share in PERCENTILES]
 

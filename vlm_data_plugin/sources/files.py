@@ -1,4 +1,7 @@
-"""The files that can be read in place, one or a folder of them, as one source."""
+"""The files that can be read in place, one or a folder of them, as one source.
+
+Some runs of a source's rows, as a source.
+"""
 
 import bisect
 import itertools
@@ -10,13 +13,14 @@ from typing import Any
 import xxhash
 
 from vlm_data_plugin.errors import StreamError, UnusableRow
-from vlm_data_plugin.sources.base import Blocks, Correction, Location, Record, Source
+from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.sources.folders import data_files, is_readable, listed, name_the_rest
 from vlm_data_plugin.sources.json_file import JsonFile
 from vlm_data_plugin.sources.tar_shard import TarShard
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.place import Place
 from vlm_data_plugin.storage.remote import describe_url, is_url, list_url, redact
+from vlm_data_plugin.storage.stored_file import StoredFile
+from vlm_data_plugin.types import Blocks, Correction, Location, Record
 
 _SHUFFLE_WINDOW_BYTES = 4 * 2**30
 
@@ -94,9 +98,9 @@ def correction_of(before: Sequence[str], now: Sequence[str], cache: Cache, *more
 
 def _open(address: str, cache: Cache, parses_json: bool) -> Any:
     with _reporting(address):
-        place = Place.at(address)
+        place = StoredFile.at(address)
         if place.name.lower().endswith(".parquet"):
-            from vlm_data_plugin.sources.parquet_file import ParquetFile  # pyarrow is slow to import
+            from vlm_data_plugin.sources.parquet_file import ParquetFile
 
             return ParquetFile(place, cache, parses_json)
         return (TarShard if place.name.lower().endswith(".tar") else JsonFile)(place, cache)
@@ -116,3 +120,31 @@ def _blocks_for(groups: Sequence[tuple[int, int]]) -> Blocks | None:
         return None
     rows = max(sum(rows for rows, _ in groups) // len(groups), 1)
     return Blocks(rows, max(_SHUFFLE_WINDOW_BYTES * len(groups) // total, 2))
+
+
+class Slices:
+    """Rows are numbered from 0 across the slices, and located by their number in their own file."""
+
+    def __init__(self, source: Source, slices: Sequence[range]) -> None:
+        self._source = source
+        self._slices = slices
+        self._starts = [0, *itertools.accumulate(map(len, slices))]
+        bounds = [(each.start, each.stop) for each in slices]
+        self.fingerprint = xxhash.xxh3_128_hexdigest(f"{source.fingerprint} {bounds}".encode())
+        self.blocks = getattr(source, "blocks", None)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, row: int) -> Record:
+        return self._source.read(self._find(row))
+
+    def locate(self, row: int) -> Location:
+        return self._source.locate(self._find(row))
+
+    def home(self, row: int) -> str:
+        return self._source.home(self._find(row))
+
+    def _find(self, row: int) -> int:
+        number = bisect.bisect_right(self._starts, row) - 1
+        return self._slices[number][row - self._starts[number]]

@@ -9,16 +9,16 @@ import os
 from functools import partial
 from pathlib import Path
 
-from vlm_data_plugin.errors import BadRow, StreamError
+from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.log import format_bytes
-from vlm_data_plugin.sources.base import Location, Record
-from vlm_data_plugin.sources.index import SUFFIX, Index, Span, write_index
-from vlm_data_plugin.sources.scan import WHITESPACE
+from vlm_data_plugin.sources.json_index import SUFFIX, Index, Span, write_index
+from vlm_data_plugin.sources.json_scanners import WHITESPACE
 from vlm_data_plugin.sources.text import advice_on, is_plain, write_plain
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.place import Place
 from vlm_data_plugin.storage.remote import download, is_url
 from vlm_data_plugin.storage.retries import with_retries
+from vlm_data_plugin.storage.stored_file import StoredFile
+from vlm_data_plugin.types import Location, Record
 
 MOST_RECORD_BYTES = 256 * 2**20
 
@@ -26,7 +26,7 @@ _LEADING_BYTES = 2**12  # searched for the line that a record starts on
 
 
 class JsonFile:
-    def __init__(self, place: Place, cache: Cache) -> None:
+    def __init__(self, place: StoredFile, cache: Cache) -> None:
         self._place = place
         self._cache = cache
         self._data, self._index = self._open(place)
@@ -38,7 +38,7 @@ class JsonFile:
     def read(self, row: int) -> Record:
         text, span = self._fetch(row, MOST_RECORD_BYTES)
         if span.stop - span.start > MOST_RECORD_BYTES:
-            raise BadRow("too large", f"the record is over the limit of {format_bytes(MOST_RECORD_BYTES)}.")
+            raise BadRow(Reason.TOO_LARGE, f"the record is over the limit of {format_bytes(MOST_RECORD_BYTES)}.")
         return parse_record(text)
 
     def locate(self, row: int) -> Location:
@@ -69,7 +69,7 @@ class JsonFile:
             self._place, self._data, self._index = place, data, index
         raise self._place.changed("keeps changing")
 
-    def _open(self, place: Place) -> tuple[Path, Index]:
+    def _open(self, place: StoredFile) -> tuple[Path, Index]:
         derived, data = partial(self._cache.derived, place.name, place.version), Path(place.address)
         if is_url(place.address):
             data = derived(".download", lambda out: with_retries(partial(download, place.address, out, math.inf)))
@@ -80,7 +80,7 @@ class JsonFile:
         def build(path: Path) -> None:
             with data.open("rb") as source, path.open("w+b") as out:
                 write_index(source, out, place.name)
-            if not is_url(place.address) and Place.at(place.address) != place:
+            if not is_url(place.address) and StoredFile.at(place.address) != place:
                 raise StreamError(f"{place.name} changed while it was being indexed. Start again once it is written.")
 
         for _ in range(2):
@@ -95,12 +95,14 @@ def parse_record(text: bytes) -> Record:
         # Files that were joined end to end have byte order marks in the middle.
         record = json.loads(text.decode().strip("\ufeff\x1a \t\r\n,"))
     except UnicodeDecodeError as error:
-        raise BadRow("malformed record", f"byte {error.start} of the record is not UTF-8. {advice_on(text)}") from None
+        raise BadRow(
+            Reason.MALFORMED_RECORD, f"byte {error.start} of the record is not UTF-8. {advice_on(text)}"
+        ) from None
     except RecursionError:
-        raise BadRow("too large", "the record is nested too deeply.") from None
+        raise BadRow(Reason.TOO_LARGE, "the record is nested too deeply.") from None
     except ValueError as error:
         hint = " JSON has no comments or Markdown fences." * text.lstrip().startswith((b"#", b"/", b"`"))
-        raise BadRow("malformed record", f"the record is not valid JSON ({error}).{hint}") from None
+        raise BadRow(Reason.MALFORMED_RECORD, f"the record is not valid JSON ({error}).{hint}") from None
     if not isinstance(record, dict):
-        raise BadRow("malformed record", f"the record is a {type(record).__name__}, not a JSON object.")
+        raise BadRow(Reason.MALFORMED_RECORD, f"the record is a {type(record).__name__}, not a JSON object.")
     return record

@@ -2,37 +2,51 @@
 
 Parquet decodes only by row groups. So the first reader of a group unpacks it into the cache, a few rows at a time,
 where every worker and rank of the node can then read any one row.
+
+The features of `datasets` that a parquet file declares, and what they make of its stored values.
 """
 
 import bisect
 import itertools
+import json
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from vlm_data_plugin.errors import BadRow, StreamError
-from vlm_data_plugin.sources.base import Location, Record
-from vlm_data_plugin.sources.features import Features
+from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.place import Place
+from vlm_data_plugin.storage.stored_file import StoredFile
+from vlm_data_plugin.types import ImageCell, Location, Record
 
 _SLICE_BYTES = 2**17
 _READ_BYTES = 8 * 2**20
 _FOOTER_END_BYTES = 8  # its length, and the magic word
 
+_Decode = Callable[[Any], Any]
+
+_LISTS = {"LargeList", "List", "Sequence"}
+# These are read as they are stored. The hosts take sound and video as files, and have no use for documents.
+_PLAIN = {
+    "Array2D", "Array3D", "Array4D", "Array5D", "Audio", "ClassLabel", "Nifti", "Pdf", "Translation",
+    "TranslationVariableLanguages", "Value", "Video",
+}  # fmt: skip
+_IMAGE_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
 
 class ParquetFile:
-    def __init__(self, place: Place, cache: Cache, parses_json: bool) -> None:
+    def __init__(self, place: StoredFile, cache: Cache, parses_json: bool) -> None:
         self._place = place
         self._cache = cache
         try:
             with place.open() as file:
                 parquet = pq.ParquetFile(file)
-                metadata, self.features = parquet.metadata, Features(parquet.schema_arrow, parses_json)
+                metadata, self.features = parquet.metadata, ParquetFeatures(parquet.schema_arrow, parses_json)
         except pa.ArrowInvalid as error:
             raise StreamError(f"{place.name} is not a whole parquet file ({error}). Copy it again.") from None
         groups = map(metadata.row_group, range(metadata.num_row_groups))
@@ -76,7 +90,7 @@ class ParquetFile:
         except (pa.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise
-            raise BadRow("malformed record", f"row group {group} is damaged ({error}).") from None
+            raise BadRow(Reason.MALFORMED_RECORD, f"row group {group} is damaged ({error}).") from None
         finally:
             pa.default_memory_pool().release_unused()
 
@@ -85,3 +99,65 @@ class ParquetFile:
         with self._place.open() as file:
             file.seek(-self._footer_bytes, os.SEEK_END)
             return xxhash.xxh3_128_hexdigest(file.read(self._footer_bytes))
+
+
+class ParquetFeatures:
+    """Decodes records as `datasets` does, but for images, which are only marked so that they can be decoded late."""
+
+    def __init__(self, schema: Any, parses_json: bool) -> None:
+        declared = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
+        self.are_declared = bool(declared)
+        self.are_known = True
+        self._parses_json = parses_json
+        self._decode = self._decoder(pa.struct(schema), declared or {})
+
+    def decode(self, record: Record) -> Record:
+        return self._decode(record) if self._decode else record
+
+    def _decoder(self, stored: Any, feature: Any) -> _Decode | None:
+        """None where there is nothing to do."""
+        feature = {"_type": "List", "feature": feature[0]} if isinstance(feature, list) else feature
+        name = feature.get("_type") if isinstance(feature.get("_type"), str) else None
+        if name == "Json" or getattr(stored, "extension_name", None) == "arrow.json":
+            return _parsed if self._parses_json and feature.get("decode", True) else None
+        if name == "Image":
+            is_decoded = stored == _IMAGE_TYPE and feature.get("decode", True)
+            return partial(_image_cell, feature.get("mode")) if is_decoded else None
+        if name and name not in _LISTS:
+            self.are_known &= name in _PLAIN
+            return None
+        if pa.types.is_struct(stored):
+            # A `Sequence` of dictionaries is stored as a dictionary of lists.
+            inner = {key: [each] for key, each in feature["feature"].items()} if name else feature
+            decoders = {field.name: self._decoder(field.type, inner.get(field.name, {})) for field in stored}
+            return partial(_each_field, decoders) if any(decoders.values()) else None
+        is_list = pa.types.is_list(stored) or pa.types.is_large_list(stored) or pa.types.is_fixed_size_list(stored)
+        decode = self._decoder(stored.value_type, feature.get("feature", {})) if is_list else None
+        return decode and partial(_each_item, decode)
+
+
+def _each_field(decoders: dict[str, _Decode | None], values: Record) -> Record:
+    return {name: _unless_null(decoders[name], value) for name, value in values.items()}
+
+
+def _each_item(decode: _Decode, values: list[Any]) -> list[Any]:
+    return [_unless_null(decode, value) for value in values]
+
+
+def _unless_null(decode: _Decode | None, value: Any) -> Any:
+    return value if decode is None or value is None else decode(value)
+
+
+def _image_cell(mode: str | None, stored: Record) -> ImageCell:
+    cell = ImageCell(stored)
+    cell.mode = mode
+    return cell
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadRow(
+            Reason.MALFORMED_RECORD, f"a Json column holds {text!r:.50}, which is not JSON ({error})."
+        ) from None

@@ -6,8 +6,8 @@ from typing import Any
 
 import xxhash
 
-from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.sources.base import Location, Record
+from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.types import Location, Record
 
 _FINGERPRINT_ROWS = 256
 
@@ -36,7 +36,7 @@ class Table:
         except (OSError, ValueError, SyntaxError) as error:  # image columns are decoded here
             if getattr(error, "errno", None):
                 raise
-            raise BadRow("undecodable media", f"the row's media cannot be decoded ({error}).") from error
+            raise BadRow(Reason.UNDECODABLE_MEDIA, f"the row's media cannot be decoded ({error}).") from error
 
     def locate(self, row: int) -> Location:
         return Location(self._name, row)

@@ -5,18 +5,18 @@ import posixpath
 
 import xxhash
 
-from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.sources.base import Location, Record
+from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.sources.json_file import parse_record
 from vlm_data_plugin.storage.archive import Archive
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.place import Place
+from vlm_data_plugin.storage.stored_file import StoredFile
+from vlm_data_plugin.types import Location, Record
 
 _KINDS = {".webp": "image", ".mkv": "video", ".flac": "audio"}  # not every system's table has these
 
 
 class TarShard:
-    def __init__(self, place: Place, cache: Cache) -> None:
+    def __init__(self, place: StoredFile, cache: Cache) -> None:
         self._archive = Archive(place, cache)
         self._cache = cache
         self._rows = int(self._archive.query("SELECT COALESCE(MAX(sample), -1) + 1 FROM members")[0][0])
@@ -34,7 +34,7 @@ class TarShard:
             name for (name,) in self._archive.query("SELECT name FROM members WHERE sample = ? ORDER BY start", row)
         ]
         if not (annotation := next((name for name in names if name.lower().endswith(".json")), None)):
-            raise BadRow("malformed record", f"the sample has no .json member, only {', '.join(names)}.")
+            raise BadRow(Reason.MALFORMED_RECORD, f"the sample has no .json member, only {', '.join(names)}.")
         record = parse_record(self._archive.read(annotation))
         # A record may name its media in full, or by what follows the key: `0.jpg` for `00017.0.jpg`.
         members = {posixpath.basename(name).partition(".")[2]: name for name in names}

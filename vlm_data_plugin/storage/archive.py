@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from vlm_data_plugin.errors import BadRow, StreamError
+from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.log import format_bytes
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.place import Place
+from vlm_data_plugin.storage.stored_file import StoredFile
 
 MOST_MEDIA_BYTES = 4 * 2**30
 
@@ -29,7 +29,7 @@ _Member = tuple[str, int, int, int, int | None, int]
 
 
 class Archive:
-    def __init__(self, place: Place, cache: Cache) -> None:
+    def __init__(self, place: StoredFile, cache: Cache) -> None:
         self.place = place
         self._cache = cache
 
@@ -48,7 +48,7 @@ class Archive:
             raise FileNotFoundError(2, "no such file", label)
         start, size, packed, method, crc = found[0]
         if size > MOST_MEDIA_BYTES:
-            raise BadRow("too large", f"{label} is over the limit of {format_bytes(MOST_MEDIA_BYTES)}.", label)
+            raise BadRow(Reason.TOO_LARGE, f"{label} is over the limit of {format_bytes(MOST_MEDIA_BYTES)}.", label)
         with self.place.open() as file:
             file.seek(start)
             if method is None:
@@ -59,7 +59,7 @@ class Archive:
                 file.seek(sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))), 1)
                 return zipfile.ZipExtFile(file, "r", member).read(size)
             except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError) as error:
-                raise BadRow("undecodable media", f"{label} cannot be unpacked ({error}).", label) from None
+                raise BadRow(Reason.UNDECODABLE_MEDIA, f"{label} cannot be unpacked ({error}).", label) from None
 
     def _build(self, path: Path) -> None:
         list_members = _zip_members if self.place.name.lower().endswith(".zip") else _tar_members

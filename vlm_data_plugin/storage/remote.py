@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
+from vlm_data_plugin.errors import BadRow, Reason, StreamError, UnusableRow
 from vlm_data_plugin.log import format_bytes
 from vlm_data_plugin.storage.retries import with_retries
 
@@ -48,7 +48,9 @@ def download(url: str, path: Path, most_bytes: float) -> None:
 
     def check(size: int | None, value: int, **_: Any) -> None:
         if max(size or 0, value) > most_bytes:
-            raise BadRow("too large", f"{redact(url)} is over the limit of {format_bytes(most_bytes)}.", redact(url))
+            raise BadRow(
+                Reason.TOO_LARGE, f"{redact(url)} is over the limit of {format_bytes(most_bytes)}.", redact(url)
+            )
 
     with _talking_to(url) as remote:
         remote.get_file(url, str(path), callback=Callback(hooks={"limit": check}))

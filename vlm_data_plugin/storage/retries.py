@@ -5,18 +5,17 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from vlm_data_plugin.errors import BadRow
+from vlm_data_plugin.errors import BadRow, Reason
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.2, 1.0, 4.0)
-UNREADABLE = "I/O error"
-_PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN}
+_TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN}
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the same read may well work in a moment."""
-    return isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _PASSING
+    return isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _TRANSIENT
 
 
 def with_retries(action: Callable[[], T]) -> T:
@@ -25,9 +24,11 @@ def with_retries(action: Callable[[], T]) -> T:
         try:
             return action()
         except Exception as error:
-            if not is_passing(error):
+            if not is_transient(error):
                 raise
             if not delays:
                 path = getattr(error, "filename", None)
-                raise BadRow(UNREADABLE, f"reading failed {len(RETRY_DELAYS) + 1} times ({error}).", path) from error
+                raise BadRow(
+                    Reason.IO_ERROR, f"reading failed {len(RETRY_DELAYS) + 1} times ({error}).", path
+                ) from error
         time.sleep(delays.pop(0))

@@ -7,12 +7,11 @@ from typing import Any
 
 from vlm_data_plugin.config import YAML_PREFIX, Config, read_config, suggest
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts import refusals
-from vlm_data_plugin.hosts.flags import is_on, take
+from vlm_data_plugin.hosts import settings as refusals
 from vlm_data_plugin.hosts.llamafactory.settings import DATA, DROPPED, SWITCH, refuse_what_cannot_be_done
-from vlm_data_plugin.hosts.seams import wrap
-from vlm_data_plugin.hosts.settings import warn_of_unknown
+from vlm_data_plugin.hosts.settings import is_on, take, warn_of_unknown
 from vlm_data_plugin.log import show_messages
+from vlm_data_plugin.patching import wrap
 
 Arguments = dict[str, Any] | list[str]
 

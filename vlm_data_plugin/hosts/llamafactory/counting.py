@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vlm_data_plugin.fit.placeholders import reveal
+from vlm_data_plugin.fitting.placeholders import reveal
 from vlm_data_plugin.hosts.llamafactory.decoding import extended
 from vlm_data_plugin.hosts.llamafactory.rows import PLACEHOLDERS
 from vlm_data_plugin.hosts.llamafactory.versions import true_timestamps
-from vlm_data_plugin.hosts.seams import assigned
 from vlm_data_plugin.media.images import SizeOnly
+from vlm_data_plugin.patching import assigned
 
 Method = Literal["shapes", "blanks", "pixels"]
 Size = tuple[int, int]

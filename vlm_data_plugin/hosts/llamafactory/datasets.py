@@ -15,16 +15,16 @@ from vlm_data_plugin.hosts.llamafactory.rows import RowReader
 from vlm_data_plugin.hosts.llamafactory.settings import review_entry
 from vlm_data_plugin.hosts.llamafactory.sources import open_in_place, open_table
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
-from vlm_data_plugin.hosts.seams import replaced
-from vlm_data_plugin.media.finding import Finder
-from vlm_data_plugin.media.item import KINDS
-from vlm_data_plugin.order.permutation import derive_key
-from vlm_data_plugin.order.selection import Selection
-from vlm_data_plugin.order.shares import Strategy, apportion
-from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.part import Part, hold_out
-from vlm_data_plugin.sources.base import Source
+from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.patching import replaced
+from vlm_data_plugin.protocols import Source
+from vlm_data_plugin.rows.component import MixtureComponent, hold_out
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.mixture import Strategy, apportion
+from vlm_data_plugin.sampling.permutation import derive_key
+from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.types import KINDS
 
 _STRATEGIES: dict[str, Strategy] = {
     "concat": "concat",
@@ -86,18 +86,18 @@ class Datasets:
     def _is_split(self) -> bool:
         return bool(self.data_args.val_size > 1e-6)
 
-    def _validation_counts(self, parts: Sequence[Part]) -> Sequence[int]:
-        sizes, share = [part.selection.distinct for part in parts], self.data_args.val_size
+    def _validation_counts(self, parts: Sequence[MixtureComponent]) -> Sequence[int]:
+        sizes, share = [part.subset.distinct for part in parts], self.data_args.val_size
         total = int(share) if share > 1 else math.ceil(share * sum(sizes))
         return apportion(total, sizes) if any(sizes) else sizes
 
-    def _parts(self, names: Sequence[str] | None) -> list[Part]:
+    def _parts(self, names: Sequence[str] | None) -> list[MixtureComponent]:
         with replaced(parser.DatasetAttr, "join", review_entry):
             attributes = loader.get_dataset_list(names, self.data_args.dataset_dir) if names else []
         # Stock keeps its datasets in a dictionary, so a name that is listed twice counts once.
         return [self._part(name, each) for name, each in dict(zip(names or [], attributes, strict=True)).items()]
 
-    def _part(self, name: str, attributes: Any) -> Part:
+    def _part(self, name: str, attributes: Any) -> MixtureComponent:
         if attributes.ranking != (self.stage == "rm"):
             raise StreamError(
                 f"{name} has `ranking: {str(attributes.ranking).lower()}` in dataset_info.json, which does not suit "
@@ -109,10 +109,10 @@ class Datasets:
                 name, attributes, self.model_args, self.data_args, self.training_args, self.request.streaming
             )
         is_multimodal = any(getattr(self.template.mm_plugin, f"{kind}_token") for kind in KINDS)
-        part = Part(
+        part = MixtureComponent(
             name,
             source,
-            RowReader(attributes, self.data_args, Finder(self._cache), is_multimodal),
+            RowReader(attributes, self.data_args, MediaFinder(self._cache), is_multimodal),
             self._selection(source, attributes),
             self._options[name],
             correction,
@@ -121,10 +121,10 @@ class Datasets:
             part.require_media("Set media_dir to the folder that the paths start from.")
         return part
 
-    def _selection(self, source: Source, attributes: Any) -> Selection:
+    def _selection(self, source: Source, attributes: Any) -> Subset:
         rows, blocks = len(source), getattr(source, "blocks", None)
         key = derive_key(self.training_args.seed, "selection")
         most = math.inf if self.data_args.max_samples is None else self.data_args.max_samples
         if attributes.num_samples is not None:
-            return Selection.of(rows, key, blocks).sample(int(min(attributes.num_samples, most)))
-        return Selection.of(int(min(rows, most)), key if self._is_split and self.request.shuffle else None, blocks)
+            return Subset.of(rows, key, blocks).sample(int(min(attributes.num_samples, most)))
+        return Subset.of(int(min(rows, most)), key if self._is_split and self.request.shuffle else None, blocks)

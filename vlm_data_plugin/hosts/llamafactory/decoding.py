@@ -2,27 +2,37 @@
 
 LLaMA-Factory's multimodal plugin opens every file twice, to count its tokens and again to collate it. Here the
 plugin's own code opens it ahead of time, and a subclass lets what is already prepared pass through.
+
+Feeds the plugin's video loop.
+
+That loop decodes every frame, and trusts the header's count of them, which many containers lack or get wrong.
+Here it gets a true count, and only the frames that it chose.
 """
 
 import copy
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from llamafactory.data import mm_plugin
 from PIL import Image
 
-from vlm_data_plugin.hosts.llamafactory.skimming import choose_by_true_header, skimming
-from vlm_data_plugin.hosts.seams import replaced
 from vlm_data_plugin.media.faults import decoding, naming_unreadable_sound
 from vlm_data_plugin.media.images import render_image
-from vlm_data_plugin.media.item import KINDS, Decoding, Kind, Media, Shape
+from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.media.render import as_path, render_video
+from vlm_data_plugin.media.video_reader import FrameReader, frame_rate, open_video, starts_hidden, states_its_frames
+from vlm_data_plugin.patching import assigned, replaced
+from vlm_data_plugin.types import KINDS, Decoding, Kind, Media, Shape
 
 _PREPARED = "_vlm_stream_prepared"
 
 
-class Clip(str):
+class VideoPath(str):
     """A path that keeps its frames once they are decoded. Some plugins count from the header of a path alone."""
 
     path: str  # keeps a scratch file alive
@@ -31,7 +41,7 @@ class Clip(str):
     frames: Mapping[str, list[Any]] | None = None
 
     @classmethod
-    def at(cls, path: str, how: Decoding | None, thinned: Shape | None) -> "Clip":
+    def at(cls, path: str, how: Decoding | None, thinned: Shape | None) -> "VideoPath":
         clip = cls(path)
         clip.path, clip.how, clip.thinned = path, how, thinned
         return clip
@@ -44,7 +54,7 @@ class _DecodesOnce:
 
     def _regularize_videos(self, videos: list[Any], **settings: Any) -> Any:
         stock = super()._regularize_videos  # type: ignore[misc]
-        if not videos or not all(isinstance(video, Clip) for video in videos):
+        if not videos or not all(isinstance(video, VideoPath) for video in videos):
             return stock(videos, **settings)
         for clip in videos:
             if not clip.frames:
@@ -77,7 +87,7 @@ class Decoder:
         """What the plugin is given. A clip is not decoded until it is asked for."""
         if media.kind == "video":
             video = render_video(media)
-            return Clip.at(video, how, media.target) if isinstance(video, str) else video
+            return VideoPath.at(video, how, media.target) if isinstance(video, str) else video
         item = render_image(media, how) if media.kind == "image" else as_path(media.source)
         if (settings := self._settings(media.kind)) is None:
             return item
@@ -90,7 +100,7 @@ class Decoder:
         return item
 
     def finish(self, video: Any) -> Any:
-        if isinstance(video, Clip) and (settings := self._settings("video")) is not None:
+        if isinstance(video, VideoPath) and (settings := self._settings("video")) is not None:
             self.plugin._regularize_videos([video], **settings)
         return video
 
@@ -111,3 +121,45 @@ class Decoder:
         except Exception:  # whatever is wrong will show again on the real row
             return heard[0] if heard else None
         return None
+
+
+@contextmanager
+def skimming(plugin: Any, path: str, how: Decoding | None) -> Iterator[None]:
+    chosen: list[int] = []
+
+    def choose(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        numbers = stock(*args, **kwargs)
+        chosen[:] = map(int, numbers)
+        return numbers
+
+    def decode(stream: Any) -> Iterator[Any]:
+        """The loop counts frames, and looks only at those that it chose."""
+        given = 0
+        for number, frame in reader.read_all(chosen or range(len(reader.times))):
+            yield from [*[None] * (number - given), SimpleNamespace(to_image=partial(_to_image, frame, how == "fast"))]
+            given = number + 1
+
+    with open_video(path) as container:
+        reader = FrameReader(path, container, may_skip=how in ("exact", "fast"))
+        opened = SimpleNamespace(streams=[_measured(container.streams.video[0], reader)], seek=int, decode=decode)
+        stand_in = SimpleNamespace(open=lambda *args, **kwargs: opened)
+        with assigned(mm_plugin, "av", stand_in), replaced(plugin, "_get_video_sample_indices", choose):
+            yield
+
+
+def choose_by_true_header(stock: Callable[..., Any], stream: Any, **settings: Any) -> Any:
+    """The frames that the plugin would choose, or None if the header is not to be trusted."""
+    return stock(stream, **settings) if states_its_frames(stream, starts_hidden(stream)) else None
+
+
+def _measured(stream: Any, reader: FrameReader) -> Any:
+    if reader.agrees_with_header():
+        return stream
+    frames, rate = len(reader.times), frame_rate(stream)
+    seconds = Fraction(round((reader.times[-1] * rate + 1) if frames else 0)) / rate
+    return SimpleNamespace(type="video", frames=frames, average_rate=rate, duration=seconds, time_base=1)
+
+
+def _to_image(frame: Any, fast: bool) -> Any:
+    image = frame.to_image()
+    return LazyImage(image, is_fast=True) if fast else image

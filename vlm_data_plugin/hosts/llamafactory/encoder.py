@@ -11,20 +11,18 @@ from typing import Any
 from llamafactory.data import loader
 from llamafactory.extras.constants import IGNORE_INDEX
 
-from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.fit.labels import Tokenized
-from vlm_data_plugin.fit.row import Row
-from vlm_data_plugin.hosts.hf.features import FeatureCheck
-from vlm_data_plugin.hosts.hf.normalising import normalising_late
+from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.hosts.feature_check import FeatureCheck
 from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin
 from vlm_data_plugin.hosts.llamafactory.decoding import Decoder
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
 from vlm_data_plugin.hosts.llamafactory.versions import mending_packs
-from vlm_data_plugin.hosts.seams import assigned
+from vlm_data_plugin.hosts.normalising import normalising_late
+from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.media.images import SizeOnly
-from vlm_data_plugin.media.item import KINDS, Media
-from vlm_data_plugin.memory.footprint import picture_bytes
-from vlm_data_plugin.pipeline.encoder import SIDES, Encoded, Encoder, Features, blaming_the_row
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.protocols import Encoder, image_bytes
+from vlm_data_plugin.types import KINDS, SIDES, Encoded, Features, Media, Row, Tokenized
 
 _NO_CUTOFF = 2**40
 
@@ -64,11 +62,11 @@ class TemplateEncoder(Encoder):
     def encode(self, row: Row) -> Encoded:
         self._check.check_text(row)
         if len([message for message in row.messages if message["role"] != "system"]) % 2 and not self.keeps_prompts:
-            raise BadRow("no labels", "the row has no answer to learn from.")
+            raise BadRow(Reason.NO_LABELS, "the row has no answer to learn from.")
         media = {kind: [self._for_counting(item) for item in row.of_kind(kind)] for kind in KINDS}
         if self._takes_pairs and not row.rejected:  # one that was made up to measure media
             row = replace(row, rejected=row.messages[-1:])
-        with blaming_the_row("rejected by the template"):
+        with blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
             columns = self._host.preprocess_dataset(to_columns(row, media))
         features = {name: values[0] for name, values in columns.items()}
 
@@ -117,7 +115,7 @@ class TemplateEncoder(Encoder):
         if shape.seconds:
             frames = min(frames, getattr(processor, "video_maxlen", 128))
             frames = min(frames, math.ceil(shape.seconds * getattr(processor, "video_fps", 2)))
-        return frames * picture_bytes(shape.width * shape.height, getattr(processor, f"{media.kind}_max_pixels", 0))
+        return frames * image_bytes(shape.width * shape.height, getattr(processor, f"{media.kind}_max_pixels", 0))
 
     def verify(self, batch: Any) -> None:
         self._check.check_batch(batch)

@@ -9,9 +9,9 @@ from llamafactory import data
 from llamafactory.hparams import parser
 from llamafactory.model import load_tokenizer
 
-from vlm_data_plugin.hosts.flags import HARDWARE_SETTINGS, take
 from vlm_data_plugin.hosts.llamafactory.settings import SWITCH
-from vlm_data_plugin.hosts.seams import assigned
+from vlm_data_plugin.hosts.settings import HARDWARE_SETTINGS, take
+from vlm_data_plugin.patching import assigned
 
 
 class Tools(NamedTuple):

@@ -9,20 +9,18 @@ from typing import Any
 from llamafactory.data.converter import get_dataset_converter
 from llamafactory.extras.constants import AUDIO_PLACEHOLDER, IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER
 
-from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.fit.placeholders import match_placeholders, reveal
-from vlm_data_plugin.fit.row import Message, Row
+from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal
 from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
-from vlm_data_plugin.media.finding import Finder
-from vlm_data_plugin.media.item import KINDS, Kind
-from vlm_data_plugin.pipeline.encoder import blaming_the_row
-from vlm_data_plugin.sources.base import Record
+from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.types import KINDS, Kind, Message, Record, Row
 
 PLACEHOLDERS: dict[Kind, str] = {"image": IMAGE_PLACEHOLDER, "video": VIDEO_PLACEHOLDER, "audio": AUDIO_PLACEHOLDER}
 
 
 class RowReader:
-    def __init__(self, attributes: Any, data_args: Any, finder: Finder, is_multimodal: bool) -> None:
+    def __init__(self, attributes: Any, data_args: Any, finder: MediaFinder, is_multimodal: bool) -> None:
         self._attributes = attributes
         self._finder = finder
         self._is_multimodal = is_multimodal
@@ -38,7 +36,7 @@ class RowReader:
         if self._attributes.ranking and not rejected:
             raise self._no_pair()
         if not all(isinstance(message["content"], str) for message in (*messages, *rejected)):
-            raise BadRow("malformed record", "the content of a message is not text.")
+            raise BadRow(Reason.MALFORMED_RECORD, "the content of a message is not text.")
         locate = partial(self._finder.find, roots=[*self._roots, home])
         media = [
             item
@@ -70,14 +68,14 @@ class RowReader:
             raise self._no_pair()
         if attributes.formatting == "alpaca":
             if not attributes.prompt and not attributes.query:
-                raise BadRow("malformed record", "its `columns` in dataset_info.json name no `prompt`. Add that.")
+                raise BadRow(Reason.MALFORMED_RECORD, "its `columns` in dataset_info.json name no `prompt`. Add that.")
             if attributes.prompt not in record and attributes.query not in record:
-                raise BadRow("malformed record", f"it has no {attributes.prompt!r}, only {list(record)!r:.200}.")
+                raise BadRow(Reason.MALFORMED_RECORD, f"it has no {attributes.prompt!r}, only {list(record)!r:.200}.")
             return record
         messages, content = record.get(attributes.messages), attributes.content_tag
         if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
             raise BadRow(
-                "malformed record",
+                Reason.MALFORMED_RECORD,
                 f"it has no list of messages in {attributes.messages!r}. Its fields are {list(record)!r:.200}.",
             )
 
@@ -92,11 +90,11 @@ class RowReader:
 
     def _no_pair(self) -> BadRow:
         columns = f"{self._attributes.chosen!r} and {self._attributes.rejected!r}"
-        return BadRow("malformed record", f"it is no preference pair: it needs an answer in both {columns}.")
+        return BadRow(Reason.MALFORMED_RECORD, f"it is no preference pair: it needs an answer in both {columns}.")
 
     def _convert(self, record: Record) -> dict[str, Any]:
         attributes = self._attributes
-        with blaming_the_row("malformed record"):
+        with blaming_the_row(Reason.MALFORMED_RECORD):
             example: dict[str, Any] = self._converter(defaultdict(lambda: None, record))  # None, as in a table
         if not example["_prompt"]:
             roles = [message.get(attributes.role_tag) for message in record[attributes.messages]]
@@ -104,7 +102,7 @@ class RowReader:
             detail = f"its roles are {roles!r:.200}, but {turns} must take turns and end in an answer."
             if not (attributes.function_tag and attributes.observation_tag and attributes.system_tag):
                 detail += " Other roles need `system_tag`, `function_tag` or `observation_tag` in dataset_info.json."
-            raise BadRow("wrong roles", detail)
+            raise BadRow(Reason.WRONG_ROLES, detail)
         return example
 
 

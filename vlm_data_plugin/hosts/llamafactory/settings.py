@@ -5,9 +5,8 @@ from typing import Any
 
 from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts import refusals
-from vlm_data_plugin.hosts.flags import is_on
-from vlm_data_plugin.hosts.settings import Settings, warn_of_unknown
+from vlm_data_plugin.hosts import settings as refusals
+from vlm_data_plugin.hosts.settings import Settings, is_on, warn_of_unknown
 
 SWITCH = "dataset_loader"
 DROPPED = ("streaming", "buffer_size", "dataset_shards", "dispatch_batches", "lazy_tokenize")  # before parsing

@@ -11,16 +11,16 @@ from datasets import ReadInstruction
 from llamafactory.data import loader
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts import refusals
+from vlm_data_plugin.hosts import settings as refusals
 from vlm_data_plugin.hosts.llamafactory.settings import ENTRY
-from vlm_data_plugin.hosts.seams import assigned
-from vlm_data_plugin.sources.base import Correction, Source
-from vlm_data_plugin.sources.files import Files, correction_of, entries_at, files_at
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.protocols import Source
+from vlm_data_plugin.sources.files import Files, Slices, correction_of, entries_at, files_at
 from vlm_data_plugin.sources.folders import plainly_named
-from vlm_data_plugin.sources.slices import Slices
 from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import is_url
+from vlm_data_plugin.types import Correction
 
 
 def open_in_place(

@@ -12,11 +12,11 @@ from llamafactory.hparams import parser
 
 from vlm_data_plugin.config import YAML_PREFIX
 from vlm_data_plugin.hosts.differences import LLAMAFACTORY, Difference
-from vlm_data_plugin.hosts.flags import take
 from vlm_data_plugin.hosts.llamafactory.offline import load_tools, read_settings
 from vlm_data_plugin.hosts.llamafactory.settings import DROPPED
-from vlm_data_plugin.hosts.seams import assigned, replaced
+from vlm_data_plugin.hosts.settings import take
 from vlm_data_plugin.hosts.stock import Stock, StockRow
+from vlm_data_plugin.patching import assigned, replaced
 
 _NO_CUTOFF = 2**40
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from llamafactory.data import MultiModalDataCollatorForSeq2Seq as Collator
 
-from vlm_data_plugin.hosts.seams import replaced
-from vlm_data_plugin.media.item import Shape
+from vlm_data_plugin.patching import replaced
+from vlm_data_plugin.types import Shape
 
 IS_0_9_4 = version("llamafactory").startswith("0.9.4")
 

@@ -11,13 +11,13 @@ from llamafactory.train.dpo import workflow as dpo
 from llamafactory.train.rm import workflow as rm
 from llamafactory.train.sft import workflow as sft
 
-from vlm_data_plugin.hosts.hf.attachment import attach
-from vlm_data_plugin.hosts.hf.evaluation import Evaluation
-from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
 from vlm_data_plugin.hosts.llamafactory.arguments import request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
-from vlm_data_plugin.hosts.seams import assigned, require, wrap
-from vlm_data_plugin.pipeline.dataset import LazyDataset, lazy_datasets
+from vlm_data_plugin.hosts.settings import tensor_parallel_size
+from vlm_data_plugin.hosts.trainer.attach import attach
+from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
+from vlm_data_plugin.patching import assigned, require, wrap
+from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
 
 _HOST = "LLaMA-Factory"
 

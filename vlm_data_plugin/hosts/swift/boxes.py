@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
-from vlm_data_plugin.errors import CANNOT_BE_FITTED, BadRow, OverlongRow
-from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.errors import BadRow, OverlongRow, Reason
+from vlm_data_plugin.types import Row
 
 _BOX, _NAME = "<bbox>", "<ref-object>"
 
@@ -20,10 +20,10 @@ def marks_of(objects: Mapping[str, Any] | None, image_count: int) -> dict[str, S
         return {}
     boxes = objects.get("bbox") or []
     if not all(isinstance(value, int | float) for corners in boxes for value in corners):
-        raise BadRow("malformed record", "a box has a coordinate that is not a number.")
+        raise BadRow(Reason.MALFORMED_RECORD, "a box has a coordinate that is not a number.")
     numbers = objects.get("image_id") or []
     if image_count and not all(number in range(image_count) for number in numbers):
-        raise BadRow("malformed record", f"image_id is {numbers}, but the row has {image_count} image(s).")
+        raise BadRow(Reason.MALFORMED_RECORD, f"image_id is {numbers}, but the row has {image_count} image(s).")
     images = chain(numbers, repeat(0)) if image_count else repeat(None)
     return {_BOX: list(map(_Box, boxes, images)), _NAME: objects.get("ref") or []}
 
@@ -34,7 +34,9 @@ def objects_of(row: Row) -> dict[str, Any]:
     boxes, places = [], []
     for box in row.marks[_BOX]:
         if box.image is not None and box.image not in images:
-            raise OverlongRow(CANNOT_BE_FITTED, f"it fits only without image {box.image}, which a box refers to.")
+            raise OverlongRow(
+                Reason.CANNOT_BE_FITTED, f"it fits only without image {box.image}, which a box refers to."
+            )
         place, media = images.get(box.image, (0, None))
         scales = (1.0, 1.0)
         if media and media.target and media.shape and objects.get("bbox_type") != "norm1":

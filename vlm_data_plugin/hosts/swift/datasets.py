@@ -9,12 +9,12 @@ from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import RowReader
 from vlm_data_plugin.hosts.swift.sources import open_source
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
-from vlm_data_plugin.media.finding import Finder
-from vlm_data_plugin.order.permutation import derive_key
-from vlm_data_plugin.order.selection import Selection
-from vlm_data_plugin.order.shares import Strategy
-from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.part import Part, hold_out
+from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.rows.component import MixtureComponent, hold_out
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.mixture import Strategy
+from vlm_data_plugin.sampling.permutation import derive_key
+from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import is_url, redact
 
@@ -46,7 +46,7 @@ class Datasets:
         training = [self._part(name, args.dataset_shuffle) for name in args.dataset]
         validation = [self._part(name, args.val_dataset_shuffle) for name in args.val_dataset]
         if ratio := args.split_dataset_ratio:
-            training, validation = hold_out(training, [max(int(p.selection.distinct * ratio), 1) for p in training])
+            training, validation = hold_out(training, [max(int(p.subset.distinct * ratio), 1) for p in training])
 
         datasets: list[LazyDataset | None] = [None, None]
         if training:
@@ -64,16 +64,16 @@ class Datasets:
             datasets[1] = LazyDataset(validation, encoder, config, seed=args.data_seed)
         return datasets
 
-    def _part(self, name: str, shuffle: bool) -> Part:
+    def _part(self, name: str, shuffle: bool) -> MixtureComponent:
         args, syntax = self._args, parse_name(name)
         source, preprocess, correction = open_source(syntax, args, self._cache, self._streaming)
         is_drawn = shuffle and (syntax.dataset_sample or args.split_dataset_ratio or name in args.val_dataset)
         key = derive_key(args.data_seed, "selection") if is_drawn else None
-        selection = Selection.of(len(source), key, getattr(source, "blocks", None))
+        subset = Subset.of(len(source), key, getattr(source, "blocks", None))
         place = redact(syntax.dataset) if is_url(name) else HostDataset(syntax, args).place.dataset
-        reader = RowReader(preprocess, place, args, Finder(self._cache))
-        selection = selection.sample(syntax.dataset_sample or len(source))
-        part = Part(redact(name), source, reader, selection, self._options[name], correction, name)
+        reader = RowReader(preprocess, place, args, MediaFinder(self._cache))
+        subset = subset.sample(syntax.dataset_sample or len(source))
+        part = MixtureComponent(redact(name), source, reader, subset, self._options[name], correction, name)
         if self._spot_checks:
             part.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
         return part

@@ -8,26 +8,34 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from vlm_data_plugin.errors import CANNOT_BE_FITTED, OverlongRow
-from vlm_data_plugin.fit.labels import IGNORED_LABEL, Tokenized
-from vlm_data_plugin.fit.placeholders import reveal
-from vlm_data_plugin.fit.row import Row, text_of
-from vlm_data_plugin.hosts.hf.features import FeatureCheck
-from vlm_data_plugin.hosts.hf.normalising import normalising_late
-from vlm_data_plugin.hosts.seams import assigned, replaced, require
+from vlm_data_plugin.errors import OverlongRow, Reason
+from vlm_data_plugin.fitting.placeholders import reveal
+from vlm_data_plugin.hosts.feature_check import FeatureCheck
+from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, needs_weights
 from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, naming_missing_frames, segment_of
-from vlm_data_plugin.media.containers import seekable
-from vlm_data_plugin.media.faults import naming_unreadable_sound
+from vlm_data_plugin.media.faults import blaming_the_row, naming_unreadable_sound
 from vlm_data_plugin.media.images import render_image
-from vlm_data_plugin.media.item import KINDS, Media, Shape, describe
 from vlm_data_plugin.media.render import as_path, render_video
-from vlm_data_plugin.media.video import write_blank_clip
-from vlm_data_plugin.memory.footprint import picture_bytes
-from vlm_data_plugin.pipeline.encoder import SIDES, Encoded, Encoder, Features, blaming_the_row
-from vlm_data_plugin.scratch import ScratchPath
+from vlm_data_plugin.media.video_writer import seekable, write_blank_video
+from vlm_data_plugin.patching import assigned, replaced, require
+from vlm_data_plugin.protocols import Encoder, image_bytes
+from vlm_data_plugin.storage.scratch import ScratchPath
+from vlm_data_plugin.types import (
+    IGNORED_LABEL,
+    KINDS,
+    SIDES,
+    Encoded,
+    Features,
+    Media,
+    Row,
+    Shape,
+    Tokenized,
+    describe,
+    text_of,
+)
 
 _USUAL_FPS, _USUAL_MOST_FRAMES, _USUAL_FRAME_PIXELS = 2, 768, 448 * 448
 
@@ -61,7 +69,7 @@ class TemplateEncoder(Encoder):
         with ExitStack() as settings:
             settings.enter_context(naming_unreadable_sound(row.media))
             settings.enter_context(naming_missing_frames(row))
-            settings.enter_context(blaming_the_row("rejected by the template", unread))
+            settings.enter_context(blaming_the_row(Reason.REJECTED_BY_TEMPLATE, unread))
             settings.enter_context(assigned(template, "max_length", None))
             settings.enter_context(replaced(template, "_tokenize", _tokenize))
             thinned = [item.target.frames for item in row.of_kind("video") if item.target]
@@ -85,7 +93,7 @@ class TemplateEncoder(Encoder):
         encoded = Encoded.of_pair([self._side(features, f"{name}_") for name in SIDES], has_labels, lambda: features)
         if (length := len(encoded.tokens)) > self.limit and has_second_prompt(row):
             detail = f"it has {length:,} tokens, and its rejected side has a prompt or media of its own."
-            raise OverlongRow(CANNOT_BE_FITTED, detail, None, length)
+            raise OverlongRow(Reason.CANNOT_BE_FITTED, detail, None, length)
         return encoded
 
     def _side(self, features: Features, prefix: str) -> Tokenized:
@@ -105,7 +113,7 @@ class TemplateEncoder(Encoder):
     def _reads_segments(self) -> bool:
         """Most templates show the whole video, whatever the row says. One that obeys has less to say about less."""
         video = Media("video", ScratchPath(), PLACEHOLDERS["video"])
-        write_blank_clip(video.source.file, Shape(64, 64, frames=16, seconds=15))
+        write_blank_video(video.source.file, Shape(64, 64, frames=16, seconds=15))
         messages = {"role": "user", "content": video.placeholder}, {"role": "assistant", "content": "Yes."}
         sampling = {"fps": 1, "max_frames": 16}  # whatever the environment says
         whole, part = (Row(messages, (video,), media_settings=sampling | bounds) for bounds in ({}, {"video_end": 2}))
@@ -130,9 +138,9 @@ class TemplateEncoder(Encoder):
             return 0
         pixels = shape.width * shape.height
         if media.kind == "image":
-            return picture_bytes(pixels, self._template.max_pixels or float(os.environ.get("MAX_PIXELS", "inf")))
+            return image_bytes(pixels, self._template.max_pixels or float(os.environ.get("MAX_PIXELS", "inf")))
         frames = min(shape.frames, math.ceil(shape.seconds * _USUAL_FPS) or shape.frames, _USUAL_MOST_FRAMES)
-        return frames * picture_bytes(pixels, _USUAL_FRAME_PIXELS)
+        return frames * image_bytes(pixels, _USUAL_FRAME_PIXELS)
 
     def verify(self, batch: Any) -> None:
         self._check.check_batch(batch)

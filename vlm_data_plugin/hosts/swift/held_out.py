@@ -21,23 +21,20 @@ import xxhash
 from PIL import Image
 from transformers import TrainerCallback
 
-from vlm_data_plugin.errors import BadRow, UnusableRow
-from vlm_data_plugin.fit.placeholders import reveal
-from vlm_data_plugin.fit.row import text_of
-from vlm_data_plugin.hosts.seams import assigned
+from vlm_data_plugin.errors import BadRow, Reason, UnusableRow
+from vlm_data_plugin.fitting.placeholders import reveal
 from vlm_data_plugin.hosts.swift.rows import RowReader
 from vlm_data_plugin.log import announce
-from vlm_data_plugin.media.awkward import upright
-from vlm_data_plugin.media.containers import seekable
 from vlm_data_plugin.media.finding import fetched, remotes_in
-from vlm_data_plugin.media.images import is_deep, open_header, open_image
-from vlm_data_plugin.media.item import KINDS, Media, describe
+from vlm_data_plugin.media.images import is_deep, open_header, open_image, upright
 from vlm_data_plugin.media.render import probe
-from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.part import Part
-from vlm_data_plugin.scratch import ScratchPath
-from vlm_data_plugin.sources.base import Record
+from vlm_data_plugin.media.video_writer import seekable
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.storage.retries import with_retries
+from vlm_data_plugin.storage.scratch import ScratchPath
+from vlm_data_plugin.types import KINDS, Media, Record, describe, text_of
 
 _FILE_NAME, _MEDIA_FOLDER = "val_dataset.jsonl", "val_media"
 _SCHEMA_BYTES = 2**20  # `datasets` takes a file's columns from its start, and fails on any that come much later
@@ -76,13 +73,13 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
     on_train_end = on_save
 
     def _records(self) -> Iterator[Record]:
-        for part, config in zip(self._dataset.parts, self._dataset.configs, strict=True):
-            for index in range(len(part.selection)):
+        for part, config in zip(self._dataset.components, self._dataset.configs, strict=True):
+            for index in range(len(part.subset)):
                 with contextlib.suppress(UnusableRow):
-                    number, turns_all = part.selection[index], config.exif_rotation == "apply"
+                    number, turns_all = part.subset[index], config.exif_rotation == "apply"
                     yield with_retries(partial(self._record, part, number, turns_all))
 
-    def _record(self, part: Part, number: int, turns_all: bool) -> Record:
+    def _record(self, part: MixtureComponent, number: int, turns_all: bool) -> Record:
         """In the standard form, with every image, video and sound as the path of a plain file."""
         assert isinstance(part.convert, RowReader)
         standard = part.convert.standardise(part.source.read(number))
@@ -110,7 +107,7 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
             source.convert("RGB").save(encoded := io.BytesIO(), "PNG")
             source, suffix = encoded.getvalue(), ".png"
         if not isinstance(source, str | bytes):
-            raise BadRow("malformed record", "its sound is an array, and no file.")
+            raise BadRow(Reason.MALFORMED_RECORD, "its sound is an array, and no file.")
         content = Path(source).read_bytes() if isinstance(source, str) else source
         path = self._path.with_name(_MEDIA_FOLDER) / (xxhash.xxh3_128_hexdigest(content) + suffix)
         path.parent.mkdir(exist_ok=True)

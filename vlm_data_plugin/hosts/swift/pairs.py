@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.fit.row import Message, Row
-from vlm_data_plugin.media.item import KINDS
-from vlm_data_plugin.sources.base import Record
+from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.types import KINDS, Message, Record, Row
 
 _PREFIX = "rejected_"
 
@@ -19,7 +17,9 @@ def take_rejected(fields: Record) -> Sequence[Message]:
     if not (other := fields.get("rejected_messages")):
         if any(fields.get(f"{_PREFIX}{kind}s") for kind in KINDS):  # the same messages, about other media
             return ()
-        raise BadRow("malformed record", "it is no preference pair: it has no rejected_response or rejected_messages.")
+        raise BadRow(
+            Reason.MALFORMED_RECORD, "it is no preference pair: it has no rejected_response or rejected_messages."
+        )
     end = _prompt_length(messages)
     shared = ("images", "videos", "audios", "tools", "objects")
     if other[:end] != messages[:end] or _prompt_length(other) != end:

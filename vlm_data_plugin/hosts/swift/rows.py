@@ -14,22 +14,19 @@ from typing import Any
 
 import numpy as np
 
-from vlm_data_plugin.errors import BadRow, MissingMedia
-from vlm_data_plugin.fit.placeholders import match_placeholders
-from vlm_data_plugin.fit.row import Message, Row, text_of
+from vlm_data_plugin.errors import BadRow, MissingMedia, Reason
+from vlm_data_plugin.fitting.placeholders import match_placeholders
 from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
 from vlm_data_plugin.hosts.swift.pairs import take_rejected, with_rejected_side
 from vlm_data_plugin.hosts.swift.versions import IS_3, maps_columns
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.videos import settings_of
-from vlm_data_plugin.media.awkward import upright
-from vlm_data_plugin.media.finding import Finder, fetched
-from vlm_data_plugin.media.images import render_image
-from vlm_data_plugin.media.item import Kind, Media
+from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.media.finding import MediaFinder, fetched
+from vlm_data_plugin.media.images import render_image, upright
 from vlm_data_plugin.media.render import as_path, render_video
-from vlm_data_plugin.pipeline.encoder import blaming_the_row
-from vlm_data_plugin.sources.base import ImageCell, Record
+from vlm_data_plugin.types import ImageCell, Kind, Media, Message, Record, Row, text_of
 
 # In the order in which ms-swift puts missing ones in front.
 PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video": "<video>"}
@@ -43,7 +40,7 @@ _SHORTEST_BASE64 = 64  # a shorter name that is no file is a wrong path, even if
 
 
 class RowReader:
-    def __init__(self, preprocessor: Any, name: str, args: Any, finder: Finder) -> None:
+    def __init__(self, preprocessor: Any, name: str, args: Any, finder: MediaFinder) -> None:
         """`preprocessor` is None for records that are in the standard form already."""
         self._preprocessor = preprocessor
         self._name = name
@@ -84,7 +81,7 @@ class RowReader:
         if self._args.remove_unused_columns:
             record = {key: value for key, value in record.items() if key in host.RowPreprocessor.standard_keys}
         if not record.get("messages"):
-            raise BadRow("malformed record", "it has no messages.")
+            raise BadRow(Reason.MALFORMED_RECORD, "it has no messages.")
         return record if IS_3 else {**record, "dataset": self._name}
 
     def _preprocess(self, record: Record) -> Record:
@@ -104,11 +101,13 @@ class RowReader:
             if isinstance(record.get(name), ImageCell):
                 record[name] = dict(record[name])
         if not record:
-            raise BadRow("malformed record", "it is empty.")
+            raise BadRow(Reason.MALFORMED_RECORD, "it is empty.")
         if not any(key in record for key in ("messages", "history", *_TEXT_COLUMNS)):
-            raise BadRow("malformed record", f"it has only {list(record)!r:.200}. Name its messages with --columns.")
+            raise BadRow(
+                Reason.MALFORMED_RECORD, f"it has only {list(record)!r:.200}. Name its messages with --columns."
+            )
         columns = {key: [as_text(value) if key in _TEXT_COLUMNS else value] for key, value in record.items()}
-        with blaming_the_row("malformed record"):
+        with blaming_the_row(Reason.MALFORMED_RECORD):
             columns = preprocessor.batched_preprocess(columns, strict=True, ignore_max_length_error=False)
         return kept | {key: values[0] for key, values in columns.items() if values}
 
@@ -143,7 +142,7 @@ def _check_messages(record: Record) -> None:
     for message in record.get("messages", ()):
         if message.get("role") not in _ROLES:
             raise BadRow(
-                "wrong roles", f"a message has the role {message.get('role')!r}, not one of {', '.join(_ROLES)}."
+                Reason.WRONG_ROLES, f"a message has the role {message.get('role')!r}, not one of {', '.join(_ROLES)}."
             )
     host.RowPreprocessor._check_messages(record)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vlm_data_plugin.hosts import refusals
+from vlm_data_plugin.hosts import settings as refusals
 from vlm_data_plugin.hosts.settings import Settings
 from vlm_data_plugin.hosts.swift.versions import SftArguments, stage_of
 

@@ -9,18 +9,19 @@ from datasets.data_files import get_data_patterns, resolve_pattern
 from datasets.load import infer_module_for_data_files_list
 
 from vlm_data_plugin.errors import BadRow, StreamError
-from vlm_data_plugin.hosts import refusals
+from vlm_data_plugin.hosts import settings as refusals
 from vlm_data_plugin.hosts.settings import warn_of_unknown
 from vlm_data_plugin.hosts.swift.settings import REGISTRATION
 from vlm_data_plugin.hosts.swift.tables import HostDataset
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.versions import has_own_loader
-from vlm_data_plugin.sources.base import Correction, Source
+from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.sources.files import Files, correction_of, files_at
 from vlm_data_plugin.sources.folders import data_files, is_media, is_readable, name_the_rest, plainly_named
 from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import is_url
+from vlm_data_plugin.types import Correction
 
 _EXTENSIONS = {"json": re.compile(r"\.(json|jsonl|ndjson)(\.(gz|zst|zstd|bz2|xz|lz4))?$", re.IGNORECASE)}
 _EXTENSIONS["parquet"] = re.compile(r"\.(parquet|geoparquet|gpq)$", re.IGNORECASE)

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.fit.row import Row
-from vlm_data_plugin.hosts.seams import assigned, wrap
-from vlm_data_plugin.media.item import Shape, describe
+from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.media.render import is_copied
+from vlm_data_plugin.patching import assigned, wrap
+from vlm_data_plugin.types import Row, Shape, describe
 
 SEGMENT = ("video_start", "video_end")
 
@@ -52,7 +51,7 @@ def naming_missing_frames(row: Row) -> Iterator[None]:
             if video.is_video_file and video.shape and round(wanted / 2) * 2 > video.shape.frames:
                 name = describe(video.source)
                 detail = f"nframes is {wanted}, but {name} has only {video.shape.frames} frames to show. Lower it."
-                raise BadRow("rejected by the template", detail, name) from error
+                raise BadRow(Reason.REJECTED_BY_TEMPLATE, detail, name) from error
         raise
 
 

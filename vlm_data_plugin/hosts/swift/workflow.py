@@ -6,17 +6,16 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.hosts import refusals
-from vlm_data_plugin.hosts.hf.attachment import replace_loaders
-from vlm_data_plugin.hosts.hf.evaluation import Evaluation
-from vlm_data_plugin.hosts.hf.ranks import tensor_parallel_size
-from vlm_data_plugin.hosts.seams import require, wrap
-from vlm_data_plugin.hosts.settings import warn_of_unknown
+from vlm_data_plugin.hosts import settings as refusals
+from vlm_data_plugin.hosts.settings import tensor_parallel_size, warn_of_unknown
 from vlm_data_plugin.hosts.swift.datasets import Datasets, Typed
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, forget_held_out, held_out_path, save_args
 from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done
 from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, DataArguments, SftArguments, SwiftSft, TemplateArguments
+from vlm_data_plugin.hosts.trainer.attach import replace_loaders
+from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.log import show_messages
+from vlm_data_plugin.patching import require, wrap
 
 _HOST = "ms-swift"
 _typed: dict[int, Typed] = {}  # by the id of the arguments, where an attribute would be saved in args.json

@@ -12,18 +12,16 @@ from typing import Any
 from PIL import Image
 
 from vlm_data_plugin.config import Config
-from vlm_data_plugin.errors import UnusableRow
-from vlm_data_plugin.fit.labels import IGNORED_LABEL
-from vlm_data_plugin.fit.placeholders import reveal
-from vlm_data_plugin.fit.row import Row
+from vlm_data_plugin.errors import Reason, UnusableRow
+from vlm_data_plugin.fitting.placeholders import reveal
 from vlm_data_plugin.hosts.differences import SWIFT, Difference
 from vlm_data_plugin.hosts.stock import StockRow
-from vlm_data_plugin.media.awkward import orientation_of
-from vlm_data_plugin.media.containers import misleads_seeking
 from vlm_data_plugin.media.finding import fetched
-from vlm_data_plugin.media.frames import FrameReader, open_clip
-from vlm_data_plugin.media.images import is_deep, open_header
-from vlm_data_plugin.pipeline.matching import Mismatch
+from vlm_data_plugin.media.images import is_deep, open_header, orientation_of
+from vlm_data_plugin.media.video_reader import FrameReader, open_video
+from vlm_data_plugin.media.video_writer import misleads_seeking
+from vlm_data_plugin.rows.matching import Mismatch
+from vlm_data_plugin.types import IGNORED_LABEL, Row
 
 # What templates write just before a frame's tokens. A bare number among the labels is an answer.
 _FRAME_LABEL = r"<[\d.]+ seconds>|Frame ?\d+:"
@@ -33,14 +31,14 @@ _FRAME_LABELS = {"input_ids": rf"({_FRAME_LABEL}|\d\d:\d\d|^[\d.]+)?\s*$", "labe
 def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
     """For a row that we skip, and that stock makes a batch of."""
     text = json.dumps([message["content"] for message in stock.messages], ensure_ascii=False, default=str)
-    if fault.reason in ("placeholder mismatch", "missing media"):
+    if fault.reason in (Reason.PLACEHOLDER_MISMATCH, Reason.MISSING_MEDIA):
         text = text.replace("<img>", "<image>")
         return any(text.count(f"<{kind}>") > count for kind, count in stock.media.items() if count or kind == "image")
-    if fault.reason == "no labels":
+    if fault.reason == Reason.NO_LABELS:
         return "labels" in stock.batch and bool((stock.batch["labels"] == IGNORED_LABEL).all())
-    if fault.reason == "malformed record":
+    if fault.reason == Reason.MALFORMED_RECORD:
         return any(message["content"] in ("", None) for message in stock.messages)
-    return fault.reason in ("truncated media", "too large") or fault.detail.startswith("the text holds")
+    return fault.reason in (Reason.TRUNCATED_MEDIA, Reason.TOO_LARGE) or fault.detail.startswith("the text holds")
 
 
 def cause_of(
@@ -106,7 +104,7 @@ def _image_headers(row: Row) -> Iterator[Image.Image]:
 
 
 def _is_misread(source: str | bytes, host: str) -> bool:
-    with open_clip(source) as container:
+    with open_video(source) as container:
         reader = FrameReader(source, container)
         if host == SWIFT:
             return misleads_seeking(container, reader)

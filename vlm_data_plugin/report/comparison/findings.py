@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
 from vlm_data_plugin.hosts.differences import Difference
-from vlm_data_plugin.sources.base import Location
+from vlm_data_plugin.types import Location
 
 FORMAT = 1
 

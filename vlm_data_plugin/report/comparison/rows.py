@@ -10,15 +10,16 @@ from PIL import Image
 
 from vlm_data_plugin.errors import OverlongRow, UnusableRow
 from vlm_data_plugin.hosts.differences import Difference
-from vlm_data_plugin.hosts.seams import assigned
 from vlm_data_plugin.hosts.stock import StockProcess, StockRow
-from vlm_data_plugin.order.schedule import RowId
-from vlm_data_plugin.pipeline.batches import Collate, checked_batch
-from vlm_data_plugin.pipeline.dataset import LazyDataset
-from vlm_data_plugin.pipeline.matching import Mismatch, is_tensor, mismatches
+from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.report.comparison.causes import cause_of, is_bad_in_stock_too
 from vlm_data_plugin.report.comparison.findings import Result, Verdict
 from vlm_data_plugin.report.comparison.records import first_change
+from vlm_data_plugin.rows.batch_builder import checked_batch
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.matching import Mismatch, is_tensor, mismatches
+from vlm_data_plugin.sampling.mixture import RowId
+from vlm_data_plugin.types import Collate
 
 _NO_LIMIT = 2**40
 _TOKENS_SHOWN = 8
@@ -39,8 +40,8 @@ class RowComparison:
     stock: StockProcess
 
     def verdict(self, position: int) -> Verdict:
-        row = self.dataset.schedule.row_at(0, position)
-        part = self.dataset.parts[row.source]
+        row = self.dataset.sampler.row_at(0, position)
+        part = self.dataset.components[row.source]
         stock = self.stock.row(part.key, row.row, self.is_evaluation, self.dataset.seed_at(0, position))
         ours = self._load(self.dataset, row, position)
         found = self._mismatches(ours, stock)
@@ -83,7 +84,7 @@ class RowComparison:
         return list(mismatches(ours.batch, expected))
 
     def _explained(self, row: RowId, position: int, ours: _Ours, stock: StockRow, found: list[Mismatch]) -> Verdict:
-        part, config = self.dataset.parts[row.source], self.dataset.configs[row.source]
+        part, config = self.dataset.components[row.source], self.dataset.configs[row.source]
         cause = cause_of(found, part.row(row.row), ours.batch, stock, config, self.tokenizer)
         if not cause and stock.record and self._agrees_on_its_record(row, position, stock):
             cause = Difference.RECORD_AS_WRITTEN
@@ -94,12 +95,12 @@ class RowComparison:
 
     def _agrees_on_its_record(self, row: RowId, position: int, stock: StockRow) -> bool:
         """Given the record as the host's table has it, do we come to the host's batch?"""
-        dataset, part = self.dataset, self.dataset.parts[row.source]
+        dataset, part = self.dataset, self.dataset.components[row.source]
         assert stock.record
         record = _with_our_images(stock.record, part.source.read(row.row))
-        parts = list(dataset.parts)
+        parts = list(dataset.components)
         parts[row.source] = replace(part, convert=lambda _, home: part.convert(copy.deepcopy(record), home))
-        twin = LazyDataset(parts, dataset.encoder, dataset.config, seed=dataset.schedule.seed)
+        twin = LazyDataset(parts, dataset.encoder, dataset.config, seed=dataset.sampler.seed)
         found = self._mismatches(self._load(twin, row, position), stock)
         is_fast = dataset.config.decode == "fast"
         return found is not None and all(is_fast and mismatch.is_slight for mismatch in found)
@@ -108,7 +109,7 @@ class RowComparison:
         if stock.record is None:
             return None
         try:
-            record = self.dataset.parts[row.source].source.read(row.row)
+            record = self.dataset.components[row.source].source.read(row.row)
         except UnusableRow as error:
             return None if error.reason == "too large" else f"reading fails here: {error}"
         return first_change(record, stock.record)

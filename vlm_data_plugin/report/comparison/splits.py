@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.hosts.stock import StockSplits
-from vlm_data_plugin.pipeline.part import Part
+from vlm_data_plugin.rows.component import MixtureComponent
 
-Parts = Sequence[tuple[str, Part]]  # each with its split
+Parts = Sequence[tuple[str, MixtureComponent]]  # each with its split
 
 _SPLITS = {"train": "training", "eval": "evaluation"}
 
@@ -62,10 +62,10 @@ def _leaks(parts: Parts) -> Iterator[str]:
                 yield f"{len(both):,} held-out rows also train, the first being {held.source.locate(min(both))}."
 
 
-def _first_stray(part: Part, split: str, ours: Counter[int], theirs: Counter[int]) -> str:
+def _first_stray(part: MixtureComponent, split: str, ours: Counter[int], theirs: Counter[int]) -> str:
     row = min((ours - theirs) + (theirs - ours))
     return f"{part.source.locate(row)} is in {split} {ours[row]} time(s) here and {theirs[row]} in stock."
 
 
-def _rows_of(part: Part) -> Iterator[int]:
-    return (part.selection[index] for index in range(len(part.selection)))
+def _rows_of(part: MixtureComponent) -> Iterator[int]:
+    return (part.subset[index] for index in range(len(part.subset)))

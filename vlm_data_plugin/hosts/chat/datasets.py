@@ -1,0 +1,70 @@
+"""Lazy datasets for a script of one's own."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from vlm_data_plugin.config import Config, read_config
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.chat.rows import read_row
+from vlm_data_plugin.hosts.per_dataset import options_by_dataset
+from vlm_data_plugin.loader.scanner import Surveyor
+from vlm_data_plugin.log import logger, show_messages
+from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.protocols import Encoder
+from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.subset import Subset
+from vlm_data_plugin.sources.files import Files, files_at
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.remote import redact
+from vlm_data_plugin.types import Features, Record
+from vlm_data_plugin.workers.cpus import default_workers
+
+T = TypeVar("T")
+Address = str | os.PathLike[str]
+
+
+def open_dataset(
+    data: Address | Sequence[Address],
+    encoder: Encoder,
+    *,
+    shares: Sequence[float] | None = None,
+    shuffle: bool = True,
+    seed: int = 42,
+    media_dir: Address = "",
+    convert: Callable[[Record], Record] = dict,
+    config: Config | None = None,
+) -> LazyDataset:
+    """Files, folders or URLs of conversations, mixed. docs/api.md describes each argument."""
+    show_messages()
+    config = config or read_config()
+    cache, parts = Cache(config.cache_dir, config.cache_bytes), []
+    reader = partial(read_row, MediaFinder(cache), os.fspath(media_dir), convert)
+    addresses = list(map(str, [data] if isinstance(data, str | os.PathLike) else data))
+    options = options_by_dataset(config, {address: [address] for address in addresses}, lists_all=False)
+    for address in addresses:
+        if not (files := files_at(address)):
+            raise StreamError(f"{address} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
+        source = Files(files, cache, parses_json=False)  # `convert` may do that itself
+        subset = Subset.of(len(source), blocks=source.blocks)
+        parts.append(MixtureComponent(redact(address), source, reader, subset, options[address]))
+        if config.max_bad_fraction < 1:
+            parts[-1].require_media("Set media_dir to the folder that the paths start from.")
+    strategy: Any = "under" if shares else "concat"
+    return LazyDataset(parts, encoder, config, seed=seed, shuffle=shuffle, strategy=strategy, weights=shares)
+
+
+def scan(dataset: LazyDataset, function: Callable[[Features], T], *, workers: int | None = None) -> Iterator[T]:
+    """What `function` makes of each row, once and in the order of the files. It runs in the workers.
+
+    Rows are fitted as in training. An unusable one is logged and left out.
+    """
+    rows = dataset.each_row_once()
+    surveyor = Surveyor(rows, rows.load, lambda sample: function(sample.features))
+    for outcome, result in surveyor.findings(range(len(rows)), workers or default_workers()):
+        if outcome.tokens:
+            yield result
+        else:
+            logger.warning(f"Skipped {outcome.entry}")

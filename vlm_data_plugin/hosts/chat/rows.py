@@ -1,0 +1,88 @@
+"""Conversations outside a host: from a record to a row, and from a row to the messages of a chat template."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal
+from vlm_data_plugin.hosts.records import Columns, flatten_content, read_media, without_gaps
+from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.media.images import render_image
+from vlm_data_plugin.media.render import as_path, render_video
+from vlm_data_plugin.storage.scratch import ScratchPath
+from vlm_data_plugin.types import KINDS, Kind, Media, Record, Row, text_of
+
+_PLACEHOLDERS: dict[Kind, str] = {kind: f"<{kind}>" for kind in KINDS}
+_ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+
+
+def read_row(
+    finder: MediaFinder, media_dir: str, convert: Callable[[Record], Record], record: Record, home: str
+) -> Row:
+    record = without_gaps(convert(record))
+    turns = record.pop("messages", None) or record.pop("conversations", None)
+    if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
+        raise BadRow(Reason.MALFORMED_RECORD, "it has no list of messages in 'messages' or 'conversations'.")
+    inline: Columns = {}
+    messages = tuple(_message(turn, inline) for turn in turns)
+    locate, media = partial(finder.find, roots=[media_dir, home]), []
+    for kind, placeholder in _PLACEHOLDERS.items():
+        media += read_media(kind, record.pop(f"{kind}s", None) or record.pop(kind, None), inline, placeholder, locate)
+    return match_placeholders(Row(messages, tuple(media), fields=record), _PLACEHOLDERS)
+
+
+def _message(turn: Mapping[str, Any], inline: Columns) -> dict[str, Any]:
+    role = turn.get("role", turn.get("from"))
+    if not isinstance(role, str) or role not in _ROLES:
+        raise BadRow(Reason.WRONG_ROLES, f"a message has the role {role!r:.50}, not one of {', '.join(_ROLES)}.")
+    content = flatten_content(turn.get("content", turn.get("value")), _PLACEHOLDERS, inline)
+    if not isinstance(content, str):
+        raise BadRow(Reason.MALFORMED_RECORD, "the content of a message is not text.")
+    return {"role": _ROLES[role], "content": content}
+
+
+def with_system_prompt(row: Row) -> Row:
+    """From the record's `system` column, unless it has a system message, as in the hosts."""
+    if not (system := row.fields.get("system")) or row.messages[0]["role"] == "system":
+        return row
+    if not isinstance(text := flatten_content(system, _PLACEHOLDERS, {}), str):
+        raise BadRow(Reason.MALFORMED_RECORD, "its `system` is not text.")
+    prompt = match_placeholders(Row(({"role": "system", "content": text},)), _PLACEHOLDERS, never_in="system")
+    return replace(row, messages=(*prompt.messages, *row.messages))
+
+
+def chat_messages(row: Row, *, image_paths: bool = False) -> list[dict[str, Any]]:
+    """The row as Hugging Face messages, whose typed parts hold its media at the size that fitting chose.
+
+    Images are PIL images, or paths with `image_paths`. A path may name a temporary file, which lasts only as long
+    as that string is kept.
+    """
+    media = {placeholder: iter(row.of_kind(kind)) for kind, placeholder in _PLACEHOLDERS.items()}
+
+    def part(piece: str) -> dict[str, Any]:
+        if piece not in media:
+            return {"type": "text", "text": reveal(piece)}
+        item = next(media[piece])
+        return {"type": item.kind, item.kind: _open(item, image_paths)}
+
+    splitter = re.compile(f"({'|'.join(media)})")
+    return [
+        {"role": message["role"], "content": [part(piece) for piece in splitter.split(text_of(message)) if piece]}
+        for message in row.messages
+    ]
+
+
+def _open(media: Media, image_paths: bool) -> Any:
+    if media.kind != "image":
+        return render_video(media) if media.kind == "video" else as_path(media.source)
+    if not image_paths:
+        return render_image(media).convert("RGB")
+    if isinstance(media.source, str) and not media.target and not media.blank:
+        return media.source
+    path = ScratchPath(on_disk=True)
+    render_image(media).convert("RGB").save(path.file, "BMP")
+    path.file.flush()
+    return path

@@ -1,0 +1,32 @@
+"""Reads a LLaMA-Factory config as training does, and loads no weights."""
+
+from collections.abc import Sequence
+
+from llamafactory.hparams import parser
+
+from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.hosts.llamafactory.arguments import parse, request_of
+from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
+from vlm_data_plugin.hosts.llamafactory.offline import load_tools, read_settings
+from vlm_data_plugin.hosts.settings import tensor_parallel_size
+from vlm_data_plugin.rows.dataset import lazy_datasets
+
+
+def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
+    """`words` are the config file and any `key=value` overrides."""
+    settings, hardware = read_settings(words, scratch)
+    model_args, data_args, args, finetuning_args, _ = parse(settings, parser._parse_train_args, spot_checks=False)
+    tools, request = load_tools(model_args, data_args, finetuning_args), request_of(data_args)
+    assert request
+    datasets = Datasets(request, model_args, data_args, args, tools.template, tools.stage)
+    loaded = datasets.load(tools.tokenizer, tools.processor)
+    return DryRun(
+        loaded.get("train_dataset"),
+        lazy_datasets(loaded.get("eval_dataset")),
+        tools.collator(),
+        tools.tokenizer,
+        args.per_device_train_batch_size,
+        args.gradient_accumulation_steps,
+        args.dataloader_drop_last,
+        tensor_parallel_size(hardware.get("deepspeed")),
+    )

@@ -1,0 +1,31 @@
+"""Reads ms-swift's flags as training does, and loads no weights."""
+
+from collections.abc import Sequence
+
+from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.hosts.settings import tensor_parallel_size
+from vlm_data_plugin.hosts.swift.datasets import Datasets
+from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
+from vlm_data_plugin.hosts.swift.workflow import install, typed_flags
+
+
+def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
+    """`words` are the flags of `swift sft` or `swift rlhf`, with or without those two words."""
+    install()
+    args, hardware = parse_flags(words, scratch)
+    template = load_template(args)
+    training, evaluation = Datasets(args, typed_flags(args), spot_checks=False).load(template)
+    return DryRun(
+        training,
+        [evaluation] if evaluation else [],
+        collator_of(template),
+        template.tokenizer,
+        args.per_device_train_batch_size,
+        args.gradient_accumulation_steps or 0,
+        args.dataloader_drop_last,
+        max(
+            int(hardware.get("sequence_parallel_size", 1)),
+            args.deepspeed_autotp_size or 1,
+            tensor_parallel_size(hardware.get("deepspeed")),
+        ),
+    )

@@ -1,0 +1,35 @@
+"""Puts our loaders in a Trainer's place."""
+
+from typing import Any
+
+import transformers.trainer
+
+from vlm_data_plugin.hosts.trainer.context import TrainerContext
+from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
+from vlm_data_plugin.hosts.trainer.settings import review_sampling, review_trainer
+from vlm_data_plugin.hosts.trainer.training import Training
+from vlm_data_plugin.log import show_messages
+from vlm_data_plugin.patching import require
+from vlm_data_plugin.rows.dataset import LazyDataset
+
+
+def attach(trainer: Any, *, workers: int | None = None, peers: int = 1) -> Evaluation:
+    """Makes `trainer` load its lazy datasets through the worker pool. Call it before `train` or `evaluate`.
+
+    `workers` defaults to `dataloader_num_workers`. `peers` is the size of a tensor- or sequence-parallel group.
+    What it returns is for the host adapters, and no part of the public API.
+    """
+    if isinstance(trainer.train_dataset, LazyDataset):
+        review_sampling(trainer, trainer.train_dataset.sampler.shuffle)
+    return replace_loaders(trainer, workers, peers)
+
+
+def replace_loaders(trainer: Any, workers: int | None, peers: int) -> Evaluation:
+    require("transformers", transformers.trainer, "skip_first_batches")
+    require("transformers", trainer, "gather_function", "evaluation_loop", "_train_batch_size")
+    show_messages()
+    review_trainer(trainer, peers)
+    loading = TrainerContext(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
+    if isinstance(trainer.train_dataset, LazyDataset):
+        trainer.add_callback(Training(loading))
+    return Evaluation(loading)

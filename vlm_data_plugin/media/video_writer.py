@@ -1,0 +1,181 @@
+"""Clips: their shape from the header, and thinned copies of them.
+
+A clip is shrunk by writing a lossless copy, in memory, that has fewer or smaller frames and spans the same
+time. The host reads that like any other file, so its frame rates and timestamps come out true for every
+model family without us knowing how they are derived.
+
+Plain copies of videos, for readers that seek by frame number, and so take the wrong frames from some containers.
+
+A copy keeps the sound, which some models hear.
+"""
+
+import contextlib
+import itertools
+import math
+import mmap
+import struct
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
+from typing import Any, BinaryIO
+
+import av
+import numpy as np
+from PIL import Image
+
+from vlm_data_plugin.media.faults import decoding
+from vlm_data_plugin.media.video_reader import (
+    FrameReader,
+    frame_rate,
+    open_video,
+    require_whole,
+    rotation_of,
+)
+from vlm_data_plugin.storage.scratch import ScratchPath
+from vlm_data_plugin.types import Shape
+
+_NARROWEST_PNG = 384  # below this, decord can take the padding of a decoded line for another channel, and fails
+
+_UNINDEXED = ("asf", "mpeg", "mpegts")
+_MOST_HIDDEN_SECONDS = 0.2  # less shifts no frame by enough to be worth encoding it again
+_NEARLY_LOSSLESS = {"preset": "ultrafast", "crf": "10"}
+
+
+def write_thinned_video(out: BinaryIO, shape: Shape, source: str | bytes) -> None:
+    """Frames of `source` at even times over the span of `shape`.
+
+    Some readers turn a phone's video upright and others do not. The copy keeps the display matrix and leaves its
+    pixels as they lie, so each reader treats it as it does the original.
+    """
+    rotations = []
+
+    def frames() -> Iterator[av.VideoFrame]:
+        with decoding(source), open_video(source) as container:
+            for frame in _sample(source, container, shape):
+                rotations.append(rotation_of(container, frame))
+                yield frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC")
+
+    _write_raw(out, shape, frames())
+    if rotations[0]:
+        set_rotation(out, rotations[0])
+
+
+def write_video_of_images(out: BinaryIO, shape: Shape, images: Iterable[Image.Image]) -> None:
+    _write_raw(out, shape, (av.VideoFrame.from_ndarray(np.asarray(image), "rgb24") for image in images))
+
+
+def write_blank_video(out: BinaryIO, shape: Shape) -> None:
+    """One black frame, compressed once and repeated, so that a clip of any size costs next to nothing."""
+
+    def packets(stream: Any) -> list[bytes]:
+        black = av.VideoFrame.from_ndarray(np.zeros((shape.height, shape.width, 3), np.uint8), "rgb24")
+        return [bytes([*stream.encode(black), *stream.encode()][0])] * shape.frames
+
+    _write(out, shape, "png" if shape.width >= _NARROWEST_PNG else "rawvideo", packets)
+
+
+def _write_raw(out: BinaryIO, shape: Shape, frames: Iterable[av.VideoFrame]) -> None:
+    def packets(stream: Any) -> Iterator[bytes]:
+        for frame in frames:
+            frame.pts = None
+            yield bytes(stream.encode(frame)[0])
+
+    _write(out, shape, "rawvideo", packets)
+
+
+def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[Any], Iterable[bytes]]) -> None:
+    rate = Fraction(max(shape.frames - 1, 1) / max(shape.seconds, 0.01)).limit_denominator(10_000)
+    with av.open(out, "w", format="mov") as container:
+        stream: Any = container.add_stream(codec, rate)
+        stream.width, stream.height, stream.pix_fmt, stream.thread_count = shape.width, shape.height, "rgb24", 1
+        for number, data in enumerate(encode(stream)):
+            packet = av.Packet(data)
+            packet.stream, packet.time_base, packet.is_keyframe = stream, 1 / rate, True
+            packet.pts, packet.dts, packet.duration = number, number, 1
+            container.mux(packet)
+    out.flush()
+
+
+def set_rotation(out: BinaryIO, degrees: float) -> None:
+    """Writes the display matrix into the track's header, which follows the frames. PyAV 16 has no call for this."""
+    cosine, sine = (round(part(math.radians(degrees)) * 2**16) for part in (math.cos, math.sin))
+    with mmap.mmap(out.fileno(), 0) as file:
+        header = file.find(b"tkhd", file.rfind(b"moov"))
+        matrix = header + (56 if file[header + 4] else 44)  # version 1 has longer times before it
+        file[matrix : matrix + 20] = struct.pack(">5i", cosine, -sine, 0, sine, cosine)
+
+
+def _sample(source: str | bytes, container: Any, shape: Shape) -> Iterator[av.VideoFrame]:
+    rate = frame_rate(container.streams.video[0])
+    reader = FrameReader(source, container)
+    require_whole(source, reader, shape)
+    times = np.array(reader.times)
+    # Hosts find the ends of a span by counting frames at the average rate, even where the rate varies.
+    first, last = (min(round(time * rate), len(times) - 1) for time in (shape.start, shape.start + shape.seconds))
+    repeats = Counter(int(abs(times - time).argmin()) for time in np.linspace(times[first], times[last], shape.frames))
+    for number, frame in reader.read_all(repeats):
+        yield from [frame] * repeats[number]
+
+
+def seekable(source: str | bytes, shape: Shape) -> str | bytes:
+    """`source` itself where that will do. Raises if its tail is missing."""
+    with decoding(source), open_video(source) as container:
+        reader = FrameReader(source, container)
+        require_whole(source, reader, shape)
+        if not misleads_seeking(container, reader):
+            return source
+        if not _is_cut(container, reader):
+            with contextlib.suppress(ValueError, av.FFmpegError):  # such as for a codec that MP4 does not take
+                _remux((path := ScratchPath()).file, source)
+                return path
+        _transcode((path := ScratchPath()).file, source)
+        return path
+
+
+def misleads_seeking(container: Any, reader: FrameReader) -> bool:
+    """Whether it is TS, MPG, WMV, fragmented or cut by stream copy."""
+    is_fragmented = "mp4" in container.format.name and container.streams.video[0].frames < len(reader.times)
+    return is_fragmented or container.format.name in _UNINDEXED or _is_cut(container, reader)
+
+
+def _is_cut(container: Any, reader: FrameReader) -> bool:
+    return bool(reader.hidden > _MOST_HIDDEN_SECONDS * frame_rate(container.streams.video[0]))
+
+
+def _remux(out: BinaryIO, source: str | bytes) -> None:
+    with open_video(source) as container, av.open(out, "w", format="mp4") as copy:
+        streams = [container.streams.video[0], *container.streams.audio[:1]]
+        copies = {stream.index: copy.add_stream_from_template(stream) for stream in streams}
+        start = (streams[0].start_time or 0) * streams[0].time_base
+        for packet in container.demux(streams):
+            if packet.size:
+                shift = round(start / packet.time_base)
+                packet.pts, packet.dts = (time if time is None else time - shift for time in (packet.pts, packet.dts))
+                packet.stream = copies[packet.stream.index]
+                copy.mux(packet)
+    out.flush()
+
+
+def _transcode(out: BinaryIO, source: str | bytes) -> None:
+    """Hidden frames can be left out only this way, since those that are shown depend on them."""
+    rotation = 0
+    with open_video(source) as container, av.open(out, "w", format="mov") as copy:
+        video = container.streams.video[0]
+        stream: Any = copy.add_stream("libx264", frame_rate(video), _NEARLY_LOSSLESS)
+        stream.width, stream.height, stream.thread_count = video.width, video.height, 1
+        stream.pix_fmt = "yuv444p" if video.width % 2 or video.height % 2 else "yuv420p"
+        sounds = container.streams.audio[:1]
+        sound, numbers = copy.add_stream("pcm_s16le", sounds[0].rate) if sounds else None, itertools.count()
+        for packet in container.demux([video, *sounds]):
+            for frame in packet.decode():
+                if sound and packet.stream.type == "audio":
+                    frame.pts = None
+                    copy.mux(sound.encode(frame))
+                else:
+                    rotation = rotation or rotation_of(container, frame)
+                    frame.pts, frame.time_base = next(numbers), 1 / frame_rate(video)
+                    copy.mux(stream.encode(frame))
+        copy.mux(stream.encode())
+    out.flush()
+    if rotation:
+        set_rotation(out, rotation)

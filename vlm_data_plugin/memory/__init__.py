@@ -1,1 +1,0 @@
-"""Readings of memory, and a pure policy that turns them into a worker count."""

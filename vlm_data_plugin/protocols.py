@@ -1,0 +1,100 @@
+"""The three things that a host gives the loader: a source of records, a reader and an encoder.
+
+    Source.read(number) -> Record    RowReader(record, home) -> Row    Encoder.encode(row) -> Encoded
+
+All three are made in the rank and called in its workers, which get them by forking. They need not be picklable, and
+what they change in a worker is never seen by the rank.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+from vlm_data_plugin.types import Batch, Decoding, Encoded, Features, Kind, Location, Media, Record, Row, Shape
+
+_DECODED_BYTES = 8  # per pixel: Pillow's four, and one copy while resizing
+_PROCESSED_BYTES = 72  # per pixel: three float32 channels, in about six copies from normalising to hand-over
+
+
+class Source(Protocol):
+    """Records by their number, from 0 up to `len`.
+
+    A number gives the same record every time and in every process. Any row is cheap to reach, and no open file is
+    kept across a fork. A source that is cheap only in runs of rows says so with a `blocks` attribute, a `Blocks`.
+    """
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the content, and not with where it is stored. Checkpoints keep it."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, row: int) -> Record:
+        """Raises BadRow for a broken record, and StreamError if the content has changed."""
+
+    def locate(self, row: int) -> Location:
+        """Where a person finds the record. It works for a broken one too."""
+
+    def home(self, row: int) -> str:
+        """The folder or archive that holds the record, where its media may be too."""
+
+
+class RowReader(Protocol):
+    """Turns a record into a row, or raises BadRow. It finds the media, starting from `home`, and opens none of it."""
+
+    def __call__(self, record: Record, home: str, /) -> Row: ...
+
+
+class Encoder(ABC):
+    """Turns a row into model input. A subclass sets `limit` and writes `encode`, and the rest has defaults.
+
+    `encode` may be called many times for one row, with smaller versions of it or with blanks for its media. So it
+    has no side effects, and draws only from the global random generators, which are seeded for each row.
+    """
+
+    limit: int  # the most tokens that a row may have
+    pack_length: int | None = None  # set if training rows are packed
+    drop_oldest = False  # which end of a conversation goes first
+    in_process = False  # whether encoding needs something that a worker cannot use, such as the model
+    keeps_prompts = False  # whether the host writes the prompts next to its predictions
+    frame_list_fps: float | None = None  # the rate at which the host takes a list of frames to have been sampled
+    faster_kinds: tuple[Kind, ...] = ()  # the media that `shortcuts` and `decoding` make a difference to
+    decoding: Decoding | None = None  # set by the self-check; until then, the host's own
+    untried_kinds: frozenset[Kind] = frozenset()  # that the self-check met none of
+
+    @abstractmethod
+    def encode(self, row: Row) -> Encoded:
+        """The row's true tokens, however many. It never truncates, and raises BadRow for a row that it cannot use."""
+
+    def verify(self, batch: Batch) -> None:  # noqa: B027
+        """Raises BadRow if the media tokens of a collated batch do not match its features."""
+
+    def pack(self, rows: list[Features]) -> Features | list[Features]:
+        """What the collator takes for one pack."""
+        return rows
+
+    def shown_shape(self, media: Media, row: Row) -> Shape | None:
+        """The shape from its header, with the span of time that the host would show of it."""
+        if media.shape and media.is_frame_list and self.frame_list_fps:
+            return media.shape.sampled_at(self.frame_list_fps)
+        return media.shape
+
+    def footprint(self, media: Media) -> int:
+        """The bytes that loading this takes at its peak, going by its header."""
+        if not media.shape:
+            return 0
+        return image_bytes(media.shape.width * media.shape.height, math.inf)
+
+    def shortcuts(self) -> AbstractContextManager[None]:
+        """Turns on the faster paths that the self-check allowed. It holds while rows are encoded and collated."""
+        return nullcontext()
+
+    def decoding_of(self, kind: Kind) -> Decoding | None:
+        """How media of this kind may be decoded."""
+        return "host" if kind in self.untried_kinds else self.decoding
+
+
+def image_bytes(pixels: int, processed_pixels: float) -> int:
+    """The memory that one image takes at its peak. `processed_pixels` is the most that the host gives the model."""
+    return int(pixels * _DECODED_BYTES + min(pixels, processed_pixels) * _PROCESSED_BYTES)

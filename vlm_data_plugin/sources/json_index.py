@@ -1,0 +1,120 @@
+"""The byte-offset index of one JSON file.
+
+It is read with `pread`, never mapped: a mapped file that shrinks, or whose mount falters, raises SIGBUS.
+"""
+
+import codecs
+import json
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.sources.json_scanners import (
+    WHITESPACE,
+    ArrayScanner,
+    BrokenStructure,
+    LineScanner,
+    ObjectScanner,
+    Scanner,
+)
+from vlm_data_plugin.sources.text import EncodingCheck
+
+SUFFIX = ".v1.index"
+
+_HEADER = struct.Struct("<QB?16s")  # boundaries, bytes in a number, whether the file is an array, its digest
+_CHUNK_BYTES = 2**20
+_HEAD_BYTES = 2**20
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+    line: int
+
+
+@dataclass(frozen=True)
+class Index:
+    path: Path
+    rows: int
+    width: int
+    is_array: bool
+    digest: str
+
+    @classmethod
+    def load(cls, path: Path) -> "Index | None":
+        """None if it is damaged or gone."""
+        try:
+            with path.open("rb") as file:
+                boundaries, width, is_array, digest = _HEADER.unpack(file.read(_HEADER.size))
+                is_whole = boundaries and os.fstat(file.fileno()).st_size == _HEADER.size + 2 * boundaries * width
+        except (FileNotFoundError, struct.error):
+            return None
+        return cls(path, boundaries - 1, width, is_array, digest.hex()) if is_whole else None
+
+    def span(self, row: int) -> Span:
+        with self.path.open("rb", buffering=0) as file:
+            entries = os.pread(file.fileno(), 4 * self.width, _HEADER.size + 2 * row * self.width)
+        start, line, stop, _ = np.frombuffer(entries, f"<u{self.width}").tolist()
+        return Span(start, stop - self.is_array, line)
+
+
+def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
+    size, scanner = os.fstat(source.fileno()).st_size, _scanner_for(source, name)
+    is_array, width = type(scanner) is ArrayScanner, 4 if size < 2**32 - 1 else 8
+    digest, encoding, offset = xxhash.xxh3_128(), EncodingCheck(), source.tell()
+    out.seek(_HEADER.size)
+    # Once glibc has freed a block this large, it keeps the scanner's arrays in place of faulting them in each time.
+    np.empty(8 * _CHUNK_BYTES, np.uint8)
+    try:
+        with tqdm(desc=f"Indexing {os.path.basename(name)}", total=size, unit="B", unit_scale=True, delay=0.5) as bar:
+            while chunk := source.read(_CHUNK_BYTES):
+                digest.update(chunk)
+                encoding.feed(chunk)
+                out.write(scanner.feed(chunk, offset).astype(f"<u{width}").tobytes())
+                offset += len(chunk)
+                bar.update(len(chunk))
+        out.write(scanner.finish(offset).astype(f"<u{width}").tobytes())
+    except BrokenStructure as error:
+        encoding.finish(name, 0, is_array)  # in GBK, half of a character can be a bracket or a backslash
+        what = "a whole JSON array" if is_array else "a series of JSON objects"
+        raise StreamError(f"{name} is not {what}: {error}. Repair it there, or export it again.") from None
+    boundaries = (out.tell() - _HEADER.size) // (2 * width)
+    encoding.finish(name, boundaries - 1, is_array=False)
+    if is_array:
+        # `[]` and a trailing comma both leave a last record with nothing in it.
+        out.seek(-4 * width, os.SEEK_END)
+        start, _, stop, _ = np.frombuffer(out.read(), f"<u{width}").tolist()
+        if not os.pread(source.fileno(), min(stop - 1 - start, _HEAD_BYTES), start).strip(WHITESPACE):
+            boundaries -= 1
+            out.truncate(_HEADER.size + 2 * boundaries * width)
+    out.seek(0)
+    out.write(_HEADER.pack(boundaries, width, is_array, digest.digest()))
+
+
+def _scanner_for(source: BinaryIO, name: str) -> Scanner:
+    """By content, since files are often misnamed. Leaves the file just past any byte order mark."""
+    head = source.read(_HEAD_BYTES)
+    text = head.removeprefix(codecs.BOM_UTF8)
+    source.seek(len(head) - len(text))
+    text = text.lstrip(WHITESPACE)
+    if text.startswith(b"["):
+        return ArrayScanner()
+    first, _, rest = text.partition(b"\n")
+    if not first.startswith(b"{") and rest.lstrip(WHITESPACE).startswith(b"["):
+        raise StreamError(
+            f"{name} starts with {first[:20]!r} before its JSON array. Remove any comment or Markdown fence."
+        )
+    try:
+        decoded = text.decode(errors="replace")
+        _, end = json.JSONDecoder().raw_decode(decoded)
+        is_one_line = "\n" not in decoded[:end] and not decoded[end:].lstrip(" \t").startswith("{")
+    except (ValueError, RecursionError):
+        is_one_line = first.rstrip(WHITESPACE) != b"{"
+    return LineScanner() if is_one_line else ObjectScanner()

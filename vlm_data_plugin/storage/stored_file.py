@@ -1,0 +1,62 @@
+"""A file that is read by ranges, on a disk or at a URL."""
+
+import io
+import os
+import re
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.storage.remote import RangedFile, describe_url, is_url, redact
+
+_VERSION_FIELDS = ("ETag", "etag", "generation", "Content-MD5", "Digest", "LastModified")
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    address: str
+    size: int
+    version: str  # changes whenever the content may have
+
+    @classmethod
+    def at(cls, address: str) -> "StoredFile":
+        if is_url(address):
+            facts = describe_url(address)
+            marks = [str(facts[field]) for field in _VERSION_FIELDS if facts.get(field)]
+            # With nothing to tell a change by, what was made from it is good for this job only.
+            return cls(address, facts["size"] or 0, " ".join([str(facts["size"]), *(marks or [str(os.getppid())])]))
+        status = os.stat(address)
+        return cls(
+            os.path.abspath(address), status.st_size, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        )
+
+    @property
+    def name(self) -> str:
+        """Safe to show."""
+        return redact(self.address)
+
+    @property
+    def base(self) -> str:
+        """What the names of its neighbours and members start from. It keeps a URL's password, so is never shown."""
+        return re.split("[?#]", self.address)[0] if is_url(self.address) else self.address
+
+    def open(self, buffer_bytes: int = io.DEFAULT_BUFFER_SIZE) -> BinaryIO:
+        if is_url(self.address):
+            return io.BufferedReader(RangedFile(self.address, self.size), buffer_bytes)
+        return open(self.address, "rb")
+
+    def now(self) -> "StoredFile":
+        """Raises if it is gone or has another size. A URL is not asked again."""
+        try:
+            current = self if is_url(self.address) else StoredFile.at(self.address)
+        except FileNotFoundError:
+            raise self.changed("was removed") from None
+        if current.size != self.size:
+            raise self.changed(f"went from {self.size:,} to {current.size:,} bytes")
+        return current
+
+    def changed(self, how: str) -> StreamError:
+        return StreamError(
+            f"{self.name} {how} during the run, so its rows can no longer be trusted. "
+            "Put the original back and resume, or start a new run on the new file."
+        )

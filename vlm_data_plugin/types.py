@@ -1,0 +1,298 @@
+"""What the packages pass to each other, in the order in which a row meets it.
+
+A `Record` is read and becomes a `Row` with its `Media`. That is `Encoded`, and its `Features` join a `Batch`. An
+`Outcome` tells the rank what became of it, with a `LedgerEntry` if it was changed or skipped.
+"""
+
+import bisect
+import itertools
+import re
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Record = dict[str, Any]  # as it is stored
+Message = Mapping[str, Any]  # `role`, `content`, and whatever else the host keeps
+Features = dict[str, Any]  # one row as the host's collator takes it
+Batch: TypeAlias = Any  # whatever the collator returns, as a rule a dictionary of tensors
+Collate = Callable[[list[Any]], Batch]
+MediaSource: TypeAlias = Any  # a path, bytes, a PIL image, a list of frames, or anything else that the host takes
+LabelSpan = list[tuple[int, float]]  # a run of learnt labels, each with its weight
+Kind = Literal["image", "video", "audio"]
+Decoding = Literal["host", "exact", "fast"]  # `host` takes no shortcut at all
+
+KINDS: tuple[Kind, ...] = ("image", "video", "audio")
+CALL_ROLES = ("function", "tool_call")  # their content is JSON, which a cut would break
+SIDES = ("chosen", "rejected")  # of a preference pair, as the names of its features start
+IGNORED_LABEL = -100
+
+_BLURRING_SCALE = 0.5  # an image that is left with less of each side is likely to have lost its detail
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a person finds a record. `row` counts from 0 within the file, and `line` from 1."""
+
+    source: str
+    row: int
+    line: int | None = None
+
+    def __str__(self) -> str:
+        line = f" (line {self.line})" if self.line else ""
+        return f"{self.source} row {self.row}{line}"
+
+
+class Blocks(NamedTuple):
+    """For a source that is cheap to read only by runs of `rows`, and only `at_once` of those at a time."""
+
+    rows: int
+    at_once: int
+
+
+class Correction(NamedTuple):
+    """How a dataset differs from what version 0.1.0 made of it, whose checkpoints must still resume."""
+
+    change: str  # for the warning
+    old_fingerprint: Callable[[], str]
+
+
+class ImageCell(dict[str, Any]):
+    """The `bytes` or `path` of an image that `datasets` would decode, which turns it upright and sets its mode."""
+
+    mode: str | None = None
+
+
+class Shape(NamedTuple):
+    """The size of an image or a video, in pixels and in time."""
+
+    width: int
+    height: int
+    frames: int = 1
+    seconds: float = 0  # from the first frame to the last
+    start: float = 0  # the time of the first frame, where a row asks for a segment of the file
+
+    def sampled_at(self, fps: float) -> "Shape":
+        """With the span of time that its frames cover at this rate."""
+        return self._replace(seconds=(self.frames - 1) / fps)
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """One image, video or sound of a row, and the size at which the model is to see it. It holds no decoded pixels."""
+
+    kind: Kind
+    source: MediaSource
+    placeholder: str  # what stands for it in the text
+    number: int = 0  # among the record's media of this kind
+    shape: Shape | None = None  # from its header; None for what cannot be resized, such as audio
+    target: Shape | None = None  # None leaves it as it is
+    blank: bool = False  # it is only being measured, so any pixels will do
+    scale: float = 1  # the share of each side that `target` leaves, of the size that the host would have used
+    follows_exif: bool = False  # whatever the options say, since its dataset has it decoded so
+    mode: str | None = None  # that such a dataset converts it to
+
+    @property
+    def is_frame_list(self) -> bool:
+        return isinstance(self.source, list)
+
+    @property
+    def is_video_file(self) -> bool:
+        return self.kind == "video" and not self.is_frame_list
+
+    def resized(self, target: Shape) -> "Media":
+        return replace(self, target=target)
+
+
+def describe(source: MediaSource) -> str:
+    """A name for it that is short, and safe to show."""
+    name = getattr(source, "label", source)
+    if not isinstance(name, str):
+        return "an embedded file"
+    return name if len(name) <= 300 else f"{name[:60]}..."
+
+
+@dataclass(frozen=True)
+class Row:
+    """One conversation with its media, in a form that every host converts to and from.
+
+    The text has one placeholder for each of `media`, in order. Fitting makes smaller rows and never changes one.
+    """
+
+    messages: tuple[Message, ...]
+    media: tuple[Media, ...] = ()
+    # Other values that fill placeholders in order, such as ms-swift's boxes.
+    marks: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # Fields of the host that change how media is processed, and those that do not.
+    media_settings: Mapping[str, Any] = field(default_factory=dict)
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    # In a preference pair, the worse reply to the last question. `messages` ends with the better one.
+    rejected: tuple[Message, ...] = ()
+
+    def of_kind(self, kind: Kind) -> list[Media]:
+        return [media for media in self.media if media.kind == kind]
+
+    def texts(self) -> list[str]:
+        return [text_of(message) for message in self.messages]
+
+    def all_texts(self) -> list[str]:
+        return [text_of(message) for message in (*self.messages, *self.rejected)]
+
+    def characters(self) -> int:
+        return sum(map(len, self.all_texts()))
+
+    def count(self, placeholder: str) -> int:
+        return sum(text.count(placeholder) for text in self.texts())
+
+    def turns(self) -> list[range]:
+        """Message numbers from each question to the next, so that tool calls stay with their results."""
+        roles = [message["role"] for message in self.messages]
+        first = int(roles[0] == "system")
+        later = [i for i in range(first + 1, len(roles)) if roles[i] == "user" and roles[i - 1] != "user"]
+        return [range(start, stop) for start, stop in itertools.pairwise([first, *later, len(roles)])]
+
+    def has_media_in(self, turn: range) -> bool:
+        placeholders = {item.placeholder for item in self.media}
+        return any(placeholder in text_of(self.messages[i]) for i in turn for placeholder in placeholders)
+
+    def keeping(self, turns: Sequence[range]) -> "Row":
+        """The system message and these turns, with the media and marks that they refer to.
+
+        A turn with no media of its own is likely to be about the latest that was shown. If that was in a turn which
+        is dropped, it moves to the front of this one.
+        """
+        texts, start = self.texts(), self.turns()[0].start
+        placeholders = dict.fromkeys(item.placeholder for item in self.media)
+        with_media = [i for i, text in enumerate(texts) if any(placeholder in text for placeholder in placeholders)]
+        messages = {i: self.messages[i] for i in itertools.chain(range(start), *turns)}
+        lenders = set()
+        for turn in turns:
+            earlier = with_media[: bisect.bisect_left(with_media, turn.stop)]
+            if earlier and earlier[-1] not in messages and earlier[-1] not in lenders:
+                lenders.add(earlier[-1])
+                moved = "".join(re.findall("|".join(map(re.escape, placeholders)), texts[earlier[-1]]))
+                messages[turn.start] = {**messages[turn.start], "content": moved + texts[turn.start]}
+
+        def surviving(placeholder: str, values: Sequence[Any], kept: Container[int]) -> list[Any]:
+            owners = [i for i, text in enumerate(texts) for _ in range(text.count(placeholder))]
+            return [value for value, owner in zip(values, owners, strict=False) if owner in kept]
+
+        media: list[Media] = []
+        for placeholder in placeholders:
+            items = [item for item in self.media if item.placeholder == placeholder]
+            media += surviving(placeholder, items, lenders.union(messages))
+        marks = {placeholder: surviving(placeholder, values, messages) for placeholder, values in self.marks.items()}
+        return replace(self, messages=tuple(messages.values()), media=tuple(media), marks=marks)
+
+    def without_media(self) -> "Row":
+        """The text alone."""
+        if not self.media:
+            return self
+        placeholders = re.compile("|".join({re.escape(item.placeholder) for item in self.media}))
+        return replace(self.with_text(lambda message: placeholders.sub("", text_of(message))), media=(), marks={})
+
+    def with_text(self, change: Callable[[Message], str]) -> "Row":
+        changed = (
+            {**message, "content": change(message)} if text_of(message) else message for message in self.messages
+        )
+        return replace(self, messages=tuple(changed))
+
+
+def is_answer(message: Message) -> bool:
+    return message["role"] in ("assistant", *CALL_ROLES)
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content")
+    return content if isinstance(content, str) else ""
+
+
+class Tokenized(NamedTuple):
+    """One sequence as the host encoded it. A preference pair has two."""
+
+    tokens: Sequence[int]
+    labels: Sequence[int] | None = None  # one for each token; None where they cannot be seen
+    weights: Sequence[float] | None = None  # None weighs every label as 1
+
+    def weight(self, place: int) -> float:
+        """0 for a token that is not learnt. Nothing predicts the first."""
+        if self.labels is None or place == 0 or self.labels[place] == IGNORED_LABEL:
+            return 0
+        return 1 if self.weights is None else self.weights[place]
+
+    def learnt_places(self) -> list[int]:
+        return [place for place in range(len(self.tokens)) if self.weight(place)]
+
+    def spans(self) -> Iterator[tuple[int, LabelSpan]]:
+        """Each with the place where it starts."""
+        labels = self.labels or ()
+        for is_learnt, group in itertools.groupby(range(len(labels)), lambda place: bool(self.weight(place))):
+            if is_learnt:
+                places = list(group)
+                yield places[0], [(labels[place], self.weight(place)) for place in places]
+
+
+class Encoded(NamedTuple):
+    """What an encoder made of a row. Only with `labels` or `sides` can its answers be cut, or its fitting checked."""
+
+    tokens: Sequence[int]  # all that count against the length limit
+    has_labels: bool
+    load: Callable[[], Features]  # decodes whatever media counting did not need
+    paired_tokens: int = 0  # in the shorter side of a preference pair; `tokens` is the longer
+    labels: Sequence[int] | None = None  # one for each token, -100 where nothing is learnt
+    sides: Sequence[Tokenized] = ()  # in place of `labels`, where there are weights or a chosen and a rejected side
+
+    @classmethod
+    def of_pair(cls, sides: Sequence[Tokenized], has_labels: bool, load: Callable[[], Features]) -> "Encoded":
+        shorter, longer = sorted((side.tokens for side in sides), key=len)
+        return cls(longer, has_labels, load, len(shorter), sides=sides)
+
+    def tokenized(self) -> Sequence[Tokenized]:
+        """Labels that do not line up with their tokens, as in an encoder-decoder model, cannot be seen."""
+        sides = self.sides or [Tokenized(self.tokens, self.labels)]
+        if all(side.labels is not None and len(side.labels) == len(side.tokens) for side in sides):
+            return sides
+        return [Tokenized(side.tokens) for side in sides]
+
+
+class EstimatedTokens(int):
+    """A number of tokens that was worked out from an excerpt of the text."""
+
+
+def format_tokens(tokens: int) -> str:
+    return f"about {tokens:,}" if isinstance(tokens, EstimatedTokens) else f"{tokens:,}"
+
+
+@dataclass(frozen=True)
+class LedgerEntry:
+    """A row that was changed or skipped. `facts` are the further keys of its line in the ledger."""
+
+    where: Location
+    action: Literal["fitted", "skipped"]
+    reason: str
+    facts: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.facts.get('detail', self.reason)}"
+
+
+class Outcome(NamedTuple):
+    """What became of one position of an epoch."""
+
+    position: int
+    tokens: int  # 0 if it was left out
+    entry: LedgerEntry | None = None
+    prompt: Sequence[int] | None = None
+    paired_tokens: int = 0
+    text_tokens: int = 0
+    has_video_or_audio: bool = False  # video or sound
+    substitute_entry: LedgerEntry | None = None  # if the row that took its place was itself fitted
+    image_scales: Sequence[float] = ()  # of each image and video that reaches the model; 1 is the host's own size
+
+    @property
+    def blurred(self) -> int:
+        """The images and videos that lost over half of each side."""
+        return sum(scale < _BLURRING_SCALE for scale in self.image_scales)
+
+    @property
+    def entries(self) -> list[LedgerEntry]:
+        return [entry for entry in (self.entry, self.substitute_entry) if entry]
