@@ -26,14 +26,16 @@ class Job:
     deaths: Counter[int] = field(default_factory=Counter)
     deadly: dict[int, str] = field(default_factory=dict)
 
-    def record_death(self, step: int, cause: str) -> None:
-        self.deaths[step] += 1
-        if step != NO_ATTEMPT and self.deaths[step] >= (_STRIKES_FOR_KILLS if cause == KILLED else _STRIKES):
-            self.deadly[step] = cause
-        if self.deaths[step] >= _MOST_UNEXPLAINED_DEATHS:
+    def record_death(self, attempt_id: int, cause: str) -> None:
+        self.deaths[attempt_id] += 1
+        if attempt_id != NO_ATTEMPT and self.deaths[attempt_id] >= (
+            _STRIKES_FOR_KILLS if cause == KILLED else _STRIKES
+        ):
+            self.deadly[attempt_id] = cause
+        if self.deaths[attempt_id] >= _MOST_UNEXPLAINED_DEATHS:
             self.done = True
             self.error = StreamError(
-                f"{self.deaths[step]} loader workers in a row ended on one batch, and no single row is to blame. "
+                f"{self.deaths[attempt_id]} loader workers in a row ended on one batch, and no single row is to blame. "
                 f"The last {cause}. If memory is short, lower the batch size or the pixel limits."
             )
 

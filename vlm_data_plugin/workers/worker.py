@@ -8,45 +8,28 @@ import ctypes
 import os
 import pickle
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.workers.buffers import pack, unpack
 from vlm_data_plugin.workers.ipc import Channel
+from vlm_data_plugin.workers.task import NO_ATTEMPT, FatalAttempt, Progress, Work
+
+__all__ = ["NO_ATTEMPT", "FatalAttempt", "Progress", "Say", "Work", "serve"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Say(IntEnum):
     TASK = 0  # to the worker: bytes granted, bytes it may keep afterwards, and the size of the task in its buffer
-    BEGIN = 1  # the step that starts now
+    BEGIN = 1  # the attempt that starts now
     NEED = 2  # the bytes that the task needs in all; the worker waits for GO
     GO = 3
     DONE = 4  # peak bytes, bytes kept, and the size of the result in the buffer
     FAILED = 5  # as DONE, with an exception
-
-
-NO_ATTEMPT = -1
-
-
-class FatalAttempt(Exception):
-    """This step keeps ending workers. The message says how."""
-
-
-class Progress:
-    """How a task reports. This base does nothing, for tasks that run in the trainer's own process."""
-
-    def begin(self, step: int) -> None:
-        """Restarts the timeout, and blames `step` if the worker dies. Raises DeadlyStep once that is clear."""
-
-    def reserve(self, size: int) -> None:
-        """Waits until the task may use `size` bytes in all."""
-
-
-Work = Callable[[Any, Progress], Any]
 
 
 class _Reporter(Progress):
@@ -55,10 +38,10 @@ class _Reporter(Progress):
         self._granted = granted
         self._deadly = deadly
 
-    def begin(self, step: int) -> None:
-        if step in self._deadly:
-            raise FatalAttempt(self._deadly[step])
-        self._channel.send(Say.BEGIN, step)
+    def begin(self, attempt_id: int) -> None:
+        if attempt_id in self._deadly:
+            raise FatalAttempt(self._deadly[attempt_id])
+        self._channel.send(Say.BEGIN, attempt_id)
 
     def reserve(self, size: int) -> None:
         if size > self._granted:

@@ -26,7 +26,7 @@ class Worker:
     channel: Channel
     job: Job | None = None
     buffer: Buffer | None = None  # never reused if the worker ends, since it may still be writing
-    step: int = NO_ATTEMPT
+    attempt_id: int = NO_ATTEMPT
     granted: int = 0
     wanted: int = 0  # while it waits for memory
     deadline: float = math.inf
@@ -51,7 +51,7 @@ class WorkerGroup:
         if worker is None:
             worker = Worker(*self._fork_server.start_worker())
             self.workers.append(worker)
-        worker.job, worker.step, job.running = job, NO_ATTEMPT, True
+        worker.job, worker.attempt_id, job.running = job, NO_ATTEMPT, True
         worker.buffer = self.buffers.take()
         descriptor = worker.buffer.file.fileno()
         may_keep = min(self._guard.reading.spare // (2 * self._guard.throttle.workers), _LEAK_BYTES)
@@ -69,7 +69,7 @@ class WorkerGroup:
             self._replace(worker)
             return
         if message.kind == Say.BEGIN:
-            worker.step, worker.deadline = message.numbers[0], time.monotonic() + self._timeout
+            worker.attempt_id, worker.deadline = message.numbers[0], time.monotonic() + self._timeout
         elif message.kind == Say.NEED:
             worker.wanted, worker.deadline = message.numbers[0], math.inf
         else:
@@ -93,7 +93,7 @@ class WorkerGroup:
         for worker in [worker for worker in self.workers if worker.deadline < time.monotonic()]:
             with contextlib.suppress(psutil.Error):
                 if psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED:
-                    worker.step = NO_ATTEMPT  # frozen from outside, which is not its row's doing
+                    worker.attempt_id = NO_ATTEMPT  # frozen from outside, which is not its row's doing
             self._replace(worker, f"hung for longer than row_timeout={self._timeout:g} seconds")
 
     def shrink_to(self, count: int) -> None:
@@ -117,7 +117,7 @@ class WorkerGroup:
         job, ending = worker.job, self._end(worker)
         logger.warning(f"Worker {worker.pid} {cause or ending}. Another takes over{' its batch' * bool(job)}.")
         if job:
-            job.record_death(NO_ATTEMPT if worker.wanted else worker.step, cause or ending)
+            job.record_death(NO_ATTEMPT if worker.wanted else worker.attempt_id, cause or ending)
 
     def _end(self, worker: Worker) -> str:
         self._release(worker)
