@@ -3,18 +3,21 @@
 import copy
 import errno
 import io
+import subprocess
+import sys
 from pydoc_data.topics import topics
 
 import av
 import numpy as np
 import pytest
 import torch  # noqa: F401  (the fast path uses it only where a host has loaded it)
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from tests.support.data import clip, turned
 from tests.support.workloads import photo
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media import lazy_image as fast
+from vlm_data_plugin.media import patches
 from vlm_data_plugin.media import video_reader as frames
 from vlm_data_plugin.media.images import open_image, upright
 from vlm_data_plugin.media.video_reader import FrameReader, open_video, probe_video
@@ -67,6 +70,35 @@ def test_a_cut_file_is_named_on_every_path(tmp_path, how):
     (tmp_path / "a.jpg").write_bytes(PICTURES["portrait"]()[:9000])
     with pytest.raises(BadRow, match=r"a\.jpg is cut off after 9,000 bytes"):
         open_image(str(tmp_path / "a.jpg"), how).resize((100, 100))
+
+
+def test_a_png_with_much_text_loads():
+    patches.install()
+    text, file = PngImagePlugin.PngInfo(), io.BytesIO()
+    text.add_text("workflow", "x" * 2**21, zip=True)
+    Image.new("RGB", (8, 8)).save(file, "PNG", pnginfo=text)
+    assert open_image(file.getvalue()).size == (8, 8)
+
+
+def test_only_install_patches_and_only_once():
+    script = """
+import os, sys
+from vlm_data_plugin.media import patches
+assert not {"PIL", "av", "numpy"} & set(sys.modules)
+
+from PIL import PngImagePlugin
+limit, handlers = PngImagePlugin.MAX_TEXT_CHUNK, []
+os.register_at_fork = lambda **when: handlers.extend(getattr(each, "__module__", "") for each in when.values())
+import vlm_data_plugin.media.render
+assert PngImagePlugin.MAX_TEXT_CHUNK == limit
+assert not any("vlm_data_plugin" in str(module) for module in handlers)
+
+patches.install()
+patches.install()
+assert PngImagePlugin.MAX_TEXT_CHUNK > limit
+assert handlers.count(patches.__name__) == 1
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def uneven_clip(path):

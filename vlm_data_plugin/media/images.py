@@ -9,14 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, ImageOps
 
 from vlm_data_plugin.media.faults import decoding
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.types import Decoding, Media, Shape
-
-# Image generators and editors store whole projects in a PNG, and Pillow refuses more than 1 MiB of that.
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 _TRUE_TO_HEADER = {"BMP", "JPEG", "MPO", "PNG", "WEBP"}  # others, such as TIFF, can change size as they load
 _QUARTER_TURNS = (5, 6, 7, 8)  # of the EXIF orientations

@@ -8,7 +8,6 @@ import bisect
 import contextlib
 import io
 import itertools
-import os
 import re
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
@@ -25,20 +24,7 @@ _INTRA = 1
 _MISSING_FRAMES = 30
 _ROUNDING_FRAMES = 2
 _MOST_HELD_BYTES = 64 * 2**20
-
-
-_abandoned: list[Any] = []
-
 _MISSING_TAIL_SECONDS = 1.0  # headers often overstate the length by a few frames
-
-
-def _abandon_converter() -> None:
-    """Newer PyAV keeps a colour converter whose threads a fork lacks. To use it, or to free it, would hang."""
-    state = getattr(av.video.frame, "_thread_local", None)
-    _abandoned.append(vars(state).pop("reformatter", None) if state else None)
-
-
-os.register_at_fork(after_in_child=_abandon_converter)
 
 
 def open_video(source: str | bytes) -> Any:
