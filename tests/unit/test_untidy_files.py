@@ -11,7 +11,7 @@ from tests.support.data import write
 from tests.support.fuzzing import fuzz
 from tests.unit.test_sources import opened, read_all
 from vlm_data_plugin.errors import BadRow, StreamError
-from vlm_data_plugin.sources import json_file
+from vlm_data_plugin.sources import json_file, json_index
 from vlm_data_plugin.sources.files import files_at
 
 ROWS = [
@@ -44,19 +44,22 @@ def test_the_content_decides_and_not_the_name(tmp_path, text, form, name):
     assert read_all(opened(tmp_path / name)) == ROWS
 
 
-@pytest.mark.parametrize("text", [LINES, ARRAY])
+@pytest.mark.parametrize(("text", "line"), [(LINES, 1), ("{}\n" * 20 + LINES, 21), (ARRAY, 3)])
 @pytest.mark.parametrize("encoding", ["gbk", "big5hkscs", "shift_jis"])
-def test_a_legacy_encoding_is_named(tmp_path, text, encoding):
+@pytest.mark.parametrize("chunk_bytes", [2**20, 50])
+def test_a_legacy_encoding_is_refused_with_its_line(tmp_path, monkeypatch, text, line, encoding, chunk_bytes):
+    monkeypatch.setattr(json_index, "_CHUNK_BYTES", chunk_bytes)
     (tmp_path / "a.json").write_bytes(text.encode(encoding, "ignore"))
-    with pytest.raises(StreamError, match=r"a\.json is not UTF-8. It looks like a legacy encoding such as GBK.*iconv"):
+    with pytest.raises(StreamError, match=rf"a\.json is not UTF-8, first on line {line}\. ") as caught:
         opened(tmp_path / "a.json")
+    assert "`iconv -f GB18030 -t UTF-8 old.jsonl > new.jsonl`" in str(caught.value)
 
 
 def test_a_stray_byte_spoils_only_its_row(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(LINES.encode() * 9 + b'{"text": "\xff"}\n')
     source = opened(tmp_path / "a.jsonl")
     assert source.read(26) == ROWS[2]
-    with pytest.raises(BadRow, match="byte 10 of the record is not UTF-8"):
+    with pytest.raises(BadRow, match="byte 10 of the record is not UTF-8.*iconv"):
         source.read(27)
 
 

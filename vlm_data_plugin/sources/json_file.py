@@ -13,7 +13,7 @@ from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.log import format_bytes
 from vlm_data_plugin.sources.json_index import SUFFIX, Index, Span, write_index
 from vlm_data_plugin.sources.json_scanners import WHITESPACE
-from vlm_data_plugin.sources.text import advice_on, is_plain, write_plain
+from vlm_data_plugin.sources.text import HOW_TO_CONVERT, is_plain, write_plain
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import download, is_url
 from vlm_data_plugin.storage.retries import with_retries
@@ -96,7 +96,7 @@ def parse_record(text: bytes) -> Record:
         record = json.loads(text.decode().strip("\ufeff\x1a \t\r\n,"))
     except UnicodeDecodeError as error:
         raise BadRow(
-            Reason.MALFORMED_RECORD, f"byte {error.start} of the record is not UTF-8. {advice_on(text)}"
+            Reason.MALFORMED_RECORD, f"byte {error.start} of the record is not UTF-8. {HOW_TO_CONVERT}"
         ) from None
     except RecursionError:
         raise BadRow(Reason.TOO_LARGE, "the record is nested too deeply.") from None

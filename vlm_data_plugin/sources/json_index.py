@@ -76,7 +76,7 @@ def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
         with tqdm(desc=f"Indexing {os.path.basename(name)}", total=size, unit="B", unit_scale=True, delay=0.5) as bar:
             while chunk := source.read(_CHUNK_BYTES):
                 digest.update(chunk)
-                encoding.feed(chunk)
+                encoding.feed(chunk, scanner.line)
                 out.write(scanner.feed(chunk, offset).astype(f"<u{width}").tobytes())
                 offset += len(chunk)
                 bar.update(len(chunk))

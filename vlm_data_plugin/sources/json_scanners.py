@@ -21,6 +21,8 @@ class BrokenStructure(Exception):
 
 
 class Scanner(Protocol):
+    line: int  # that the next chunk starts on
+
     def feed(self, chunk: bytes, offset: int) -> Integers: ...
 
     def finish(self, size: int) -> Integers: ...
@@ -30,7 +32,7 @@ class LineScanner:
     """One record on each line that is not blank."""
 
     def __init__(self) -> None:
-        self._line = 1
+        self.line = 1
         self._line_has_record = False
 
     def feed(self, chunk: bytes, offset: int) -> Integers:
@@ -43,12 +45,12 @@ class LineScanner:
         begins = filled.copy()
         begins[0] &= not self._line_has_record
         self._line_has_record = bool(filled[-1]) or (self._line_has_record and not len(newlines))
-        found = np.column_stack([starts[begins] + offset, np.flatnonzero(begins) + self._line])
-        self._line += len(newlines)
+        found = np.column_stack([starts[begins] + offset, np.flatnonzero(begins) + self.line])
+        self.line += len(newlines)
         return found
 
     def finish(self, size: int) -> Integers:
-        return np.array([[size, self._line]])
+        return np.array([[size, self.line]])
 
 
 class ArrayScanner:
@@ -57,7 +59,7 @@ class ArrayScanner:
     _END_DEPTH = 0
 
     def __init__(self) -> None:
-        self._line = 1
+        self.line = 1
         self._depth = 0
         self._in_string = False
         self._escaping = False
@@ -65,7 +67,7 @@ class ArrayScanner:
 
     def feed(self, chunk: bytes, offset: int) -> Integers:
         if self._closed:
-            self._refuse_more(chunk, self._line)
+            self._refuse_more(chunk, self.line)
             return np.empty((0, 2), np.int64)
         data = np.frombuffer(chunk, np.uint8)
         in_string = self._strings(chunk, data)
@@ -78,18 +80,18 @@ class ArrayScanner:
 
         newlines = np.flatnonzero(data == _NEWLINE)
         if (broken := in_string[newlines]).any():
-            raise BrokenStructure(f"a string is not closed on line {self._line + broken.argmax()}")
+            raise BrokenStructure(f"a string is not closed on line {self.line + broken.argmax()}")
         if len(ends := marks[depths == self._END_DEPTH]):
             self._closed = True
-            self._refuse_more(chunk[ends[0] + 1 :], self._line + int(np.searchsorted(newlines, ends[0])))
-        found = np.column_stack([boundaries + offset, np.searchsorted(newlines, boundaries) + self._line])
-        self._line += len(newlines)
+            self._refuse_more(chunk[ends[0] + 1 :], self.line + int(np.searchsorted(newlines, ends[0])))
+        found = np.column_stack([boundaries + offset, np.searchsorted(newlines, boundaries) + self.line])
+        self.line += len(newlines)
         self._depth += int(steps.sum())
         return found
 
     def finish(self, size: int) -> Integers:
         if not self._closed:
-            raise BrokenStructure(f"the file ends on line {self._line} before the array is closed")
+            raise BrokenStructure(f"the file ends on line {self.line} before the array is closed")
         return np.empty((0, 2), np.int64)
 
     def _boundaries(self, marks: Integers, steps: Integers, depths: Integers) -> Integers:
@@ -133,8 +135,8 @@ class ObjectScanner(ArrayScanner):
 
     def finish(self, size: int) -> Integers:
         if self._depth:
-            raise BrokenStructure(f"its brackets do not match by line {self._line}")
-        return np.array([[size, self._line]])
+            raise BrokenStructure(f"its brackets do not match by line {self.line}")
+        return np.array([[size, self.line]])
 
     def _boundaries(self, marks: Integers, steps: Integers, depths: Integers) -> Integers:
         return np.asarray(marks[(depths == 1) & (steps > 0)])

@@ -1,4 +1,4 @@
-"""Turns an annotation file that cannot be read by offsets into plain UTF-8, and spots legacy encodings."""
+"""Turns an annotation file that cannot be read by offsets into plain UTF-8, and refuses one in another encoding."""
 
 import codecs
 import io
@@ -9,9 +9,10 @@ from typing import BinaryIO
 
 from vlm_data_plugin.errors import StreamError
 
+HOW_TO_CONVERT = "Convert the file from its encoding, as in `iconv -f GB18030 -t UTF-8 old.jsonl > new.jsonl`."
+
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _HEAD_BYTES = 2**16
-_LEGACY_ENCODINGS = ["gb18030", "big5", "cp932", "cp949", "cp1252", "cp1251"]
 _CONVINCING_LINES = 3
 
 
@@ -49,9 +50,10 @@ class EncodingCheck:
     def __init__(self) -> None:
         self._pending = b""
         self._good = self._bad = self._bad_lines = 0
-        self._sample = b""
+        self._first_bad_line: int | None = None
 
-    def feed(self, chunk: bytes) -> None:
+    def feed(self, chunk: bytes, first_line: int) -> None:
+        """`first_line` is the line that the chunk starts on."""
         if not self._pending and chunk.isascii():
             return
         data = self._pending + chunk
@@ -63,20 +65,11 @@ class EncodingCheck:
             bad = text.count("\ufffd")
             self._bad, self._good = self._bad + bad, self._good + len(text) - len(text.encode("ascii", "ignore")) - bad
             self._bad_lines += sum("\ufffd" in line for line in text.split("\n"))
-            self._sample = self._sample or data[error.start :][:_HEAD_BYTES].rpartition(b'"')[0]
+            if self._first_bad_line is None:
+                self._first_bad_line = first_line + data.count(b"\n", 0, error.start)
         self._pending = data[used:]
 
     def finish(self, name: str, rows: int, is_array: bool) -> None:
         is_widespread = is_array or self._bad_lines >= min(_CONVINCING_LINES, rows / 4)
         if self._bad > self._good and is_widespread:
-            raise StreamError(f"{name} is not UTF-8. {advice_on(self._sample)}")
-
-
-def advice_on(sample: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    match = from_bytes(sample, cp_isolation=_LEGACY_ENCODINGS).best()
-    guess = match.encoding if match else "gb18030"
-    return (
-        f"It looks like a legacy encoding such as GBK or Latin-1. Convert it, perhaps with `iconv -f {guess} -t utf-8`."
-    )
+            raise StreamError(f"{name} is not UTF-8, first on line {self._first_bad_line}. {HOW_TO_CONVERT}")
