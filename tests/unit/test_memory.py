@@ -2,7 +2,7 @@ import pytest
 
 from vlm_data_plugin.workers.cpus import container_quota
 from vlm_data_plugin.workers.memory_guard import Situation, Throttle
-from vlm_data_plugin.workers.memory_monitor import NodeBoard, limited_cgroups
+from vlm_data_plugin.workers.memory_monitor import NodeUsage, limited_cgroups
 
 V2 = "30 25 0:26 {root} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = "35 30 0:30 {root} /sys/fs/cgroup/memory rw,nosuid - cgroup cgroup rw,memory\n"
@@ -52,8 +52,8 @@ def test_cpu_quota(tmp_path):
 
 
 def test_ranks_of_a_node_see_each_other(tmp_path):
-    NodeBoard(tmp_path / "board", rank=8).exchange(5)
-    assert NodeBoard(tmp_path / "board", rank=11).exchange(7) == [5, 7]
+    NodeUsage(tmp_path / "usage", rank=8).exchange(5)
+    assert NodeUsage(tmp_path / "usage", rank=11).exchange(7) == [5, 7]
 
 
 def simulate(throttle, seconds, free, start=0, waited=True):

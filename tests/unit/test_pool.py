@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import logging
+import multiprocessing
 import os
 import random
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +22,14 @@ from vlm_data_plugin.log import logger
 from vlm_data_plugin.workers.memory_guard import MemoryGuard
 from vlm_data_plugin.workers.memory_monitor import MemoryMonitor, MemoryReading
 from vlm_data_plugin.workers.pool import Pool
-from vlm_data_plugin.workers.worker import FatalAttempt
+from vlm_data_plugin.workers.task import FatalAttempt
 
 MIB = 2**20
 
 
 class FixedMonitor:
+    """Gives the same reading every time."""
+
     def __init__(self, limit=2**40, used=0):
         self.reading = MemoryReading("a test", limit, used)
 
@@ -33,10 +37,10 @@ class FixedMonitor:
         return self.reading
 
 
-def pool_of(work, tasks, workers=4, timeout=30, monitor=None):
+def pool_of(work, tasks, workers=4, timeout=30, monitor=None, **options):
     guard = MemoryGuard(monitor or FixedMonitor(), workers, "Test")
     guard.throttle.workers = workers
-    return contextlib.closing(Pool(work, tasks, guard, timeout=timeout))
+    return contextlib.closing(Pool(work, tasks, guard, timeout=timeout, **options))
 
 
 @pytest.fixture
@@ -69,7 +73,7 @@ def test_an_error_arrives_in_its_turn_with_its_traceback():
 @pytest.mark.parametrize(
     ("fault", "cause"), [(lambda: os.kill(os.getpid(), signal.SIGBUS), "signal 7"), (lambda: time.sleep(60), "hung")]
 )
-def test_a_step_that_ends_two_workers_is_not_tried_again(fault, cause):
+def test_an_attempt_that_ends_two_workers_is_not_tried_again(fault, cause):
     def work(task, progress):
         try:
             progress.begin(0)
@@ -84,7 +88,7 @@ def test_a_step_that_ends_two_workers_is_not_tried_again(fault, cause):
     assert cause in second
 
 
-def test_deaths_that_no_step_explains_end_the_run():
+def test_deaths_that_no_attempt_explains_end_the_run():
     with pool_of(lambda task, progress: os._exit(3), [0]) as pool, pytest.raises(StreamError, match="status 3"):
         next(pool)
 
@@ -105,11 +109,15 @@ def test_a_hundred_kills_and_freezes_leave_the_stream_unchanged(messages):
                 victim = victim.parent() if chance.random() < 0.03 else victim
                 is_worker = victim.pid in pool.worker_ids
                 if victim.pid != os.getpid() and victim in psutil.Process().children(recursive=True):
-                    victim.send_signal(chance.choice([signal.SIGKILL] * 4 + [signal.SIGSTOP] * is_worker))
+                    signals = [signal.SIGKILL] * 4
+                    if is_worker:
+                        signals.append(signal.SIGSTOP)
+                    victim.send_signal(chance.choice(signals))
 
     advanced = threading.Event()
     with pool_of(work, range(10**9), timeout=0.3) as pool:
-        (chaos := threading.Thread(target=harass, daemon=True)).start()
+        chaos = threading.Thread(target=harass, daemon=True)
+        chaos.start()
         for task, result in enumerate(pool):
             assert (len(result), result.min(), result.max()) == (4 * MIB, task % 251, task % 251)
             advanced.set()
@@ -167,8 +175,10 @@ def test_workers_give_way_to_a_child_that_takes_memory_and_come_back(messages):
             taken.append(next(pool))
 
     used = MemoryMonitor("99%")._tree.used() // MIB
-    taken, hog = [], f"import sys; held = b'x' * {int(0.95 * (used + 1500) - used) * MIB}; sys.stdin.read()"
-    with pool_of(work, range(10**9), monitor=MemoryMonitor(f"{used + 1500}MiB")) as pool:
+    limit = used + 1500
+    hog = f"import sys; held = b'x' * {int(0.95 * limit - used) * MIB}; sys.stdin.read()"
+    taken = []
+    with pool_of(work, range(10**9), monitor=MemoryMonitor(f"{limit}MiB")) as pool:
         run_until(lambda workers: workers == 4)
         with subprocess.Popen([sys.executable, "-c", hog], stdin=subprocess.PIPE) as child:
             run_until(lambda workers: workers < 4)
@@ -203,6 +213,83 @@ def test_no_process_outlives_its_rank(end):
         assert rank.wait(5)
     assert len(helpers) >= 2
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(helpers, 5)[1])
+
+
+def helpers_of(pool):
+    """Its workers and their fork server."""
+    workers = [psutil.Process(pid) for pid in pool.worker_ids]
+    return [*workers, workers[0].parent()]
+
+
+def test_closing_in_a_forked_child_does_nothing():
+    def close_in_child(pool):
+        pool.close()
+        sys.exit(0 if pool.worker_ids else 1)
+
+    with pool_of(lambda task, progress: task, range(20), workers=2) as pool:
+        assert next(pool) == 0
+        helpers = helpers_of(pool)
+        with pool._lock:  # or the child might inherit it held by the scheduler
+            child = multiprocessing.get_context("fork").Process(target=close_in_child, args=[pool], daemon=True)
+            child.start()
+        child.join(10)
+        assert child.exitcode == 0
+        assert list(pool) == list(range(1, 20))
+        assert all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in helpers)
+
+
+@pytest.mark.parametrize("consumer_waits", [False, True])
+def test_a_finalizer_may_close_the_pool_in_its_scheduler_thread(consumer_waits, tmp_path):
+    class Owner:
+        """Closes the pool when it is collected."""
+
+    def work(task, progress):
+        while task and not (tmp_path / "go").exists():
+            time.sleep(0.005)
+        time.sleep(600 if task == 1 else 0)
+        return task
+
+    def stage(result):
+        if result == 2:
+            owners.clear()
+        return result
+
+    owners, taken = [Owner()], []
+    with pool_of(work, range(3), workers=3, timeout=600, stage=stage) as pool:
+        weakref.finalize(owners[0], pool.close)
+        assert next(pool) == 0
+        helpers = helpers_of(pool)
+        consumer = threading.Thread(target=taken.extend, args=[pool], daemon=True)
+        if consumer_waits:
+            consumer.start()
+            while pool._waiting_since is None:
+                time.sleep(0.005)
+        (tmp_path / "go").touch()
+        pool._scheduler.join(10)
+        assert not pool._scheduler.is_alive()
+        assert not any(process.is_running() for process in helpers)
+        if not consumer_waits:
+            consumer.start()
+        consumer.join(10)
+        assert not consumer.is_alive()
+    assert (taken, pool.worker_ids, pool._failure) == ([], [], None)
+
+
+def test_the_debug_log_has_decisions_and_no_ordinary_tasks(messages):
+    messages.set_level(logging.DEBUG, logger.name)
+    with pool_of(lambda task, progress: task, range(100), workers=1) as pool:
+        list(pool)
+    assert "Started worker" in messages.text
+    assert "Ending worker" in messages.text
+    assert len(messages.messages) < 10
+
+    def work(task, progress):
+        progress.reserve(600 * MIB)
+        time.sleep(0.05)
+
+    with pool_of(work, range(4), monitor=FixedMonitor(limit=1000 * MIB)) as pool:
+        list(pool)
+    assert 1 <= messages.text.count("waits for a grant") <= 4
 
 
 def test_one_slow_task_does_not_idle_the_other_workers():

@@ -1,1 +1,22 @@
-"""Runs any callable in worker processes, in order, within a memory budget, and outlives their deaths."""
+"""Runs any callable in worker processes, in order, within a memory budget, and outlives their deaths.
+
+The rank (the trainer's process) forks one fork server for each pool, and the fork server forks the workers.
+
+In reading order:
+
+    file                 runs in              what it holds
+    task.py              rank, worker         the contract between the pool and the callable
+    pool.py              rank                 the entry point, and what may start when
+    reorder_buffer.py    rank                 tasks and results in order, and the deaths on each
+    worker_group.py      rank                 the live workers
+    messages.py          all three            what they send each other, and a worker's states
+    worker.py            worker               its main loop
+    fork_server.py       rank                 the handle on the fork server
+    fork_server_loop.py  fork server          its main loop
+    forking.py           rank, fork server    forking and killing a child
+    ipc.py               all three            how messages, tasks and results travel
+    buffers.py           rank                 the reused memory files for tasks and results
+    memory_guard.py      rank                 how many workers the memory allows
+    memory_monitor.py    rank                 how much memory is in use, and of what limit
+    cpus.py              rank                 the default worker count
+"""

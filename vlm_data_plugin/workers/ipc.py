@@ -1,24 +1,38 @@
-"""A private line between two processes.
+"""How data travels between the rank, the fork server and the workers. Both ends of a channel use this module.
 
-Only a header of a few bytes and a descriptor go through it, so neither side can be caught halfway through a message.
+A message goes through a socket, as a header of a few bytes and at most one file descriptor, so neither side can be
+caught halfway through one. A payload (a task, a result or an error) can be of any size, and goes through a file:
+
+    arrays and tensors, each aligned | a pickle of the rest, and of where those are | the length of that pickle
 """
 
+import copyreg
+import io
+import os
+import pickle
 import socket
 import struct
+import sys
 import weakref
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-_HEADER = struct.Struct("<Bqqq")
+from vlm_data_plugin.workers.messages import MESSAGE_TYPES, Message
 
+if TYPE_CHECKING:
+    from torch import Tensor, dtype
 
-class Message(NamedTuple):
-    kind: int
-    numbers: tuple[int, int, int]
-    descriptor: int | None
+SMALLEST_VIEWED = 2**18  # smaller tensors are copied, so that keeping the labels does not keep the pixels
+
+_NUMBERS = 3
+_HEADER = struct.Struct(f"<B{_NUMBERS}q")  # the message's place in MESSAGE_TYPES, and its integers padded with zeros
+_LENGTH = struct.Struct("<Q")
+_ALIGNMENT = 64
+
+MessageT = TypeVar("MessageT", bound=Message)
 
 
 class Channel:
-    """Raises EOFError or OSError once the other side is gone."""
+    """One end of a private socket between two processes. Raises EOFError or OSError once the other end is gone."""
 
     _open: ClassVar["weakref.WeakSet[Channel]"] = weakref.WeakSet()
 
@@ -28,26 +42,18 @@ class Channel:
 
     @classmethod
     def pair(cls) -> tuple["Channel", "Channel"]:
-        near, far = socket.socketpair()
-        near.setblocking(True)  # whatever default timeout a library has set
-        far.setblocking(True)
-        return cls(near), cls(far)
+        first, second = socket.socketpair()
+        first.setblocking(True)  # whatever default timeout a library has set
+        second.setblocking(True)
+        return cls(first), cls(second)
 
-    def close_all_others(self) -> None:
-        """After a fork: an inherited end that stays open would hide the death of its owner."""
-        for channel in list(Channel._open):
-            if channel is not self:
-                channel.close()
-
-    def fileno(self) -> int:
-        return self.socket.fileno()
-
-    def close(self) -> None:
-        self.socket.close()
-
-    def send(self, kind: int, *numbers: int, descriptor: int | None = None) -> None:
-        header = _HEADER.pack(kind, *(*numbers, 0, 0, 0)[:3])
-        socket.send_fds(self.socket, [header], [] if descriptor is None else [descriptor])
+    def send(self, message: Message) -> None:
+        """The receiver gets its own copy of a `descriptor`, and must close it."""
+        numbers = list(message)
+        descriptors = [numbers.pop()] if message._fields[-1] == "descriptor" else []
+        padding = [0] * (_NUMBERS - len(numbers))
+        header = _HEADER.pack(MESSAGE_TYPES.index(type(message)), *numbers, *padding)
+        socket.send_fds(self.socket, [header], descriptors)
 
     def receive(self) -> Message:
         header, descriptors, flags, _ = socket.recv_fds(self.socket, _HEADER.size, 1)
@@ -55,5 +61,75 @@ class Channel:
             raise EOFError
         if flags & socket.MSG_CTRUNC:
             raise RuntimeError("A loader worker has too many open files. Raise `ulimit -n`.")
-        kind, first, second, third = _HEADER.unpack(header)
-        return Message(kind, (first, second, third), descriptors[0] if descriptors else None)
+        place, *numbers = _HEADER.unpack(header)
+        message_type: type[Message] = MESSAGE_TYPES[place]
+        count = len(message_type._fields) - len(descriptors)
+        return message_type(*numbers[:count], *descriptors)
+
+    def expect(self, message_type: type[MessageT]) -> MessageT:
+        """Receives a message where only one type can come next."""
+        message = self.receive()
+        assert isinstance(message, message_type), message
+        return message
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def close_all_others(self) -> None:
+        """For use after a fork: an inherited end that stays open would hide the death of its owner."""
+        for channel in list(Channel._open):
+            if channel is not self:
+                channel.close()
+
+
+def write_payload(payload: object, descriptor: int) -> int:
+    """Writes from the start of the file, and returns the size of what it wrote."""
+    arrays: list[pickle.PickleBuffer] = []
+    body = io.BytesIO()
+    pickler = pickle.Pickler(body, protocol=5, buffer_callback=arrays.append)
+    torch = sys.modules.get("torch")  # slow to import, and without it there are no tensors
+    if torch:
+        pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
+    pickler.dump(payload)
+
+    spans, end = [], 0
+    for array in arrays:
+        padding = -end % _ALIGNMENT
+        start = end + padding
+        end = _write_at(descriptor, array.raw(), start)
+        spans.append((start, end))
+    tail = pickle.dumps((spans, body.getvalue()))
+    return _write_at(descriptor, memoryview(tail + _LENGTH.pack(len(tail))), end)
+
+
+def read_payload(data: memoryview) -> Any:
+    """The large arrays and tensors of what it returns are views of `data`."""
+    (length,) = _LENGTH.unpack(data[-_LENGTH.size :])
+    spans, body = pickle.loads(data[-_LENGTH.size - length : -_LENGTH.size])
+    views = (data[start:stop] for start, stop in spans)
+    return pickle.loads(body, buffers=[view if len(view) >= SMALLEST_VIEWED else bytearray(view) for view in views])
+
+
+def _write_at(descriptor: int, data: memoryview, offset: int) -> int:
+    """Returns the offset at which the data ends."""
+    while data:  # one call writes 2 GiB at most
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
+    return offset
+
+
+def _reduce_tensor(tensor: "Tensor") -> tuple[Any, ...]:
+    """Keeps a tensor's bytes out of the pickle, as numpy does for an array and torch does not."""
+    if tensor.device.type != "cpu" or tensor.is_sparse or not tensor.numel():
+        default: tuple[Any, ...] = tensor.__reduce_ex__(5)
+        return default
+    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+    as_bytes = flat.view(sys.modules["torch"].uint8).numpy()  # numpy has no bfloat16
+    return _rebuild_tensor, (pickle.PickleBuffer(as_bytes), tensor.dtype, tuple(tensor.shape))
+
+
+def _rebuild_tensor(data: memoryview, element_type: "dtype", shape: tuple[int, ...]) -> "Tensor":
+    return sys.modules["torch"].frombuffer(data, dtype=element_type).view(shape)

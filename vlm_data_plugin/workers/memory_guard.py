@@ -1,7 +1,4 @@
-"""Joins the gauge to the throttle, learns what a batch costs, and says what it changes.
-
-Decides how many workers to run and whether they may work ahead. Pure: time and readings are passed in.
-"""
+"""Decides from memory readings how many workers may run, and whether they may prefetch. It runs in the rank."""
 
 import math
 import time
@@ -13,109 +10,161 @@ from vlm_data_plugin.workers.memory_monitor import MemoryMonitor
 
 _IDLE_WORKER_BYTES = 96 * 2**20  # the pages that a fork comes to copy
 _MOST_PREFETCH_BYTES = 4 * 2**30
-_SHORTEST_PAUSE = 0.1
-_LONGEST_PAUSE = 1.0
-_PAUSE_FACTOR = 150  # keeps readings under 1% of a core
+_REMEMBERED_PEAKS = 32
+
+_SHORTEST_CHECK_INTERVAL = 0.1
+_LONGEST_CHECK_INTERVAL = 1.0
+_CHECK_INTERVAL_FACTOR = 150  # times the CPU time of a check, which keeps checks under 1% of a core
 
 _SETTLE_SECONDS = 0.3  # for a change to show in the readings
-_FIRST_CALM_SECONDS = 3.0
-_LONGEST_CALM_SECONDS = 300.0
-_RELAPSE_SECONDS = 30.0
+_FIRST_BACKOFF_SECONDS = 3.0  # without pressure, before growing again
+_LONGEST_BACKOFF_SECONDS = 300.0
+_STABLE_SECONDS = 30.0  # pressure sooner than this after growing back means that it was too early
 
 
 class MemoryGuard:
+    """Feeds the monitor's readings to a throttle, learns what a task costs, and logs every change under `name`.
+
+    It only decides. The pool calls `check` once `next_check` has come, and then obeys `throttle` and `reading`, which
+    any thread may read. One guard can serve several pools in turn, and keeps what it has learnt.
+    """
+
     def __init__(self, monitor: MemoryMonitor, ceiling: int, name: str) -> None:
         self._monitor = monitor
         self._name = name
-        self._peaks: deque[int] = deque(maxlen=32)
+        self._peaks: deque[int] = deque(maxlen=_REMEMBERED_PEAKS)
         self._warned = False
         self.throttle = Throttle(ceiling)
         self.reading = monitor.read()
-        self.next_check = 0.0
-        self.cpu_seconds = 0.0
+        self.next_check = 0.0  # by time.monotonic
+        self.cpu_seconds = 0.0  # spent on checks
+        logger.debug("%s: up to %d workers; %s, with %d ranks.", name, ceiling, self.reading, self.reading.ranks)
 
     @property
     def task_bytes(self) -> int:
-        """What a worker lately needed for one batch, at the worst."""
+        """What a worker lately needed for one task, at the worst."""
         return max(self._peaks, default=0)
 
     def record_peak(self, size: int) -> None:
         self._peaks.append(size)
 
     def prefetch_bytes(self, buffered: int) -> int:
-        return min((self.reading.spare + buffered) // 2, _MOST_PREFETCH_BYTES) if self.throttle.prefetch else 0
+        """The most that finished results may take up, given that they take up `buffered` now."""
+        if not self.throttle.prefetch:
+            return 0
+        return min((self.reading.spare + buffered) // 2, _MOST_PREFETCH_BYTES)
 
     def check(self, buffered: int, trainer_waited: bool) -> None:
+        """Takes a reading, updates the throttle, and sets the time of the next check."""
         started = time.thread_time()
-        throttle, self.reading = self.throttle, self._monitor.read()
-        cost = _IDLE_WORKER_BYTES + self.task_bytes
-        workers, prefetch = throttle.workers, throttle.prefetch
+        self.reading = self._monitor.read()
         now = time.monotonic()
-        if throttle.update(Situation(now, self.reading.spare, cost if self._peaks else None, buffered, trainer_waited)):
-            changes = [f"prefetch {'restored' if throttle.prefetch else 'cut'}"] * (prefetch != throttle.prefetch)
-            changes += [f"workers {workers} -> {throttle.workers}"] * (workers != throttle.workers)
-            logger.info(f"{self._name}: {', '.join(changes)}; {self.reading}, about {format_bytes(cost)} a worker.")
-        elif throttle.workers == 1 and self.reading.used > self.reading.limit:
+        worker_cost = _IDLE_WORKER_BYTES + self.task_bytes
+        situation = Situation(now, self.reading.spare, worker_cost if self._peaks else None, buffered, trainer_waited)
+        old_workers, old_prefetch = self.throttle.workers, self.throttle.prefetch
+        if self.throttle.update(situation):
+            self._log_change(old_workers, old_prefetch, worker_cost, situation)
+        elif self.throttle.workers == 1 and self.reading.used > self.reading.limit:
             self.warn_of_minimum(0)
         spent = time.thread_time() - started
         self.cpu_seconds += spent
-        self.next_check = now + min(max(_PAUSE_FACTOR * spent, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        interval = max(_CHECK_INTERVAL_FACTOR * spent, _SHORTEST_CHECK_INTERVAL)
+        self.next_check = now + min(interval, _LONGEST_CHECK_INTERVAL)
 
     def warn_of_minimum(self, needed: int) -> None:
-        """Called when one batch has to go ahead whatever it needs."""
-        if not self._warned and self.reading.used + needed > self.reading.limit:
-            self._warned = True
-            logger.warning(
-                f"{self._name}: even one batch at a time may not fit: {self.reading}, and a batch needs about "
-                f"{format_bytes(needed or self.task_bytes)}. Give the job more memory, run fewer ranks on this node, "
-                "or lower the batch size or the pixel limits."
-            )
+        """For a task that has to go ahead whatever it needs. Warns, once, if `needed` more bytes pass the limit."""
+        if self._warned or self.reading.used + needed <= self.reading.limit:
+            return
+        self._warned = True
+        batch_bytes = needed if needed else self.task_bytes
+        logger.warning(
+            f"{self._name}: even one batch at a time may not fit: {self.reading}, and a batch needs about "
+            f"{format_bytes(batch_bytes)}. Give the job more memory, run fewer ranks on this node, "
+            "or lower the batch size or the pixel limits."
+        )
+
+    def _log_change(self, old_workers: int, old_prefetch: bool, worker_cost: int, situation: "Situation") -> None:
+        throttle, changes = self.throttle, []
+        if throttle.prefetch != old_prefetch:
+            changes.append("prefetch restored" if throttle.prefetch else "prefetch cut")
+        if throttle.workers != old_workers:
+            changes.append(f"workers {old_workers} -> {throttle.workers}")
+        summary = ", ".join(changes)
+        logger.info(f"{self._name}: {summary}; {self.reading}, about {format_bytes(worker_cost)} a worker.")
+        logger.debug(
+            "%s: %s, with %s spare for each of %d ranks, %s buffered, trainer_waited=%s and a backoff of %g seconds.",
+            self._name,
+            summary,
+            format_bytes(situation.spare),
+            self.reading.ranks,
+            format_bytes(situation.buffered),
+            situation.trainer_waited,
+            throttle.backoff_seconds,
+        )
 
 
 @dataclass(frozen=True)
 class Situation:
+    """All that the throttle decides by. Sizes are in bytes."""
+
     now: float
     spare: int  # negative under pressure
-    worker_cost: int | None  # of one more at its peak; None until a batch has been measured
-    buffered: int  # in finished batches that could be dropped
+    worker_cost: int | None  # of one more at its peak; None until a task has been measured
+    buffered: int  # in finished results that could be dropped
     trainer_waited: bool
 
 
 class Throttle:
+    """The policy: sets `workers`, from 1 to `ceiling`, and `prefetch`. It reads no clock and no memory itself.
+
+    Under pressure it cuts prefetching first, and then as many workers as cover the shortfall. After a time without
+    pressure it restores prefetching, and then adds workers, at most doubling them, for as long as the trainer waits.
+    """
+
     def __init__(self, ceiling: int) -> None:
         self.ceiling = ceiling
         self.workers = 1
         self.prefetch = True
-        self._changed_at = self._pressed_at = self._grown_at = -math.inf
-        self._calm_needed = _FIRST_CALM_SECONDS
+        self.backoff_seconds = _FIRST_BACKOFF_SECONDS
+        self._last_change = self._last_pressure = self._last_growth = -math.inf
 
     def update(self, situation: Situation) -> bool:
         """Returns whether anything changed."""
+        if situation.now - self._last_change < _SETTLE_SECONDS:
+            return False
         before = self.workers, self.prefetch
-        if situation.now - self._changed_at >= _SETTLE_SECONDS:
-            if situation.spare < 0:
-                self._cut(situation)
-            elif situation.now - self._pressed_at >= self._calm_needed:
-                self._grow(situation)
-        if changed := before != (self.workers, self.prefetch):
-            self._changed_at = situation.now
+        if situation.spare < 0:
+            self._cut(situation)
+        elif situation.now - self._last_pressure >= self.backoff_seconds:
+            self._grow(situation)
+        changed = before != (self.workers, self.prefetch)
+        if changed:
+            self._last_change = situation.now
         return changed
 
     def _cut(self, situation: Situation) -> None:
-        if self._grown_at > self._pressed_at > -math.inf:
-            # Pressure soon after growing back means that it was too soon.
-            relapsed = situation.now - self._grown_at < _RELAPSE_SECONDS
-            self._calm_needed = min(2 * self._calm_needed, _LONGEST_CALM_SECONDS) if relapsed else _FIRST_CALM_SECONDS
-        self._pressed_at = situation.now
-        shortfall = -situation.spare - (situation.buffered if self.prefetch else 0)
-        self.prefetch = False
+        had_pressure = self._last_pressure > -math.inf
+        if had_pressure and self._last_growth > self._last_pressure:
+            if situation.now - self._last_growth < _STABLE_SECONDS:
+                self.backoff_seconds = min(2 * self.backoff_seconds, _LONGEST_BACKOFF_SECONDS)
+            else:
+                self.backoff_seconds = _FIRST_BACKOFF_SECONDS
+        self._last_pressure = situation.now
+
+        shortfall = -situation.spare
+        if self.prefetch:
+            self.prefetch = False
+            shortfall -= situation.buffered
         if shortfall > 0:
-            self.workers = max(self.workers - math.ceil(shortfall / (situation.worker_cost or 1)), 1)
+            worker_cost = situation.worker_cost or 1  # while it is unknown, count on a worker to free next to nothing
+            self.workers = max(self.workers - math.ceil(shortfall / worker_cost), 1)
 
     def _grow(self, situation: Situation) -> None:
+        if not situation.worker_cost:
+            return
         # Growth takes half of what is spare at most, which leaves a band in which nothing changes.
-        affordable = situation.spare // (2 * situation.worker_cost) if situation.worker_cost else 0
-        if not affordable:
+        affordable = situation.spare // (2 * situation.worker_cost)
+        if affordable == 0:
             return
         if not self.prefetch:
             self.prefetch = True
@@ -123,4 +172,4 @@ class Throttle:
             self.workers = min(self.workers + affordable, 2 * self.workers, self.ceiling)
         else:
             return
-        self._grown_at = situation.now
+        self._last_growth = situation.now

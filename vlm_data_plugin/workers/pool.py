@@ -1,88 +1,102 @@
-"""An ordered map over worker processes.
+"""An ordered map over worker processes, and the rules for which task may start when. It runs in the rank.
 
-A thread in the rank schedules, so that memory is watched and hung workers are replaced while the trainer is
-busy. One lock covers all state. Only the consumer's thread ever forks the rank.
+A thread does the scheduling, so that memory is watched and hung workers are replaced while the trainer is busy.
 """
 
 import atexit
 import contextlib
+import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 from multiprocessing.connection import wait
-from typing import Any
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.log import logger
+from vlm_data_plugin.log import format_bytes, logger
 from vlm_data_plugin.workers.fork_server import ForkServerLost
 from vlm_data_plugin.workers.memory_guard import MemoryGuard
-from vlm_data_plugin.workers.reorder_buffer import ReorderBuffer
-from vlm_data_plugin.workers.worker import Work
+from vlm_data_plugin.workers.reorder_buffer import Job, ReorderBuffer
+from vlm_data_plugin.workers.task import Result, Task, Work
 from vlm_data_plugin.workers.worker_group import WorkerGroup
 
 _SMALLEST_GRANT = 16 * 2**20  # rows below this need not ask
-_NOTICEABLE_WAIT = 0.005
-_MOST_RESTARTS = 5
-_SLACK_PER_WORKER = 16
+_NOTICEABLE_WAIT_SECONDS = 0.005
+_MOST_RESTARTS = 5  # of the fork server, for one result
+_SLACK_PER_WORKER = 16  # further tasks that may start while the consumer waits
 
 
 class Pool:
+    """An iterator over `work(task, progress)` for each of `tasks`, with as many workers as `guard` allows.
+
+    Order. Results come in the order of the tasks, whatever happens to the workers. An exception from `work` is
+    raised in its task's turn.
+
+    Deaths and timeouts. A worker that dies, or spends over `timeout` seconds on one attempt, is replaced, and its
+    task starts again. An attempt that keeps ending workers gets FatalAttempt from `progress.begin`. If workers keep
+    ending with no attempt to blame, or cannot be started, the consumer gets a StreamError.
+
+    Threads. One thread consumes, and only it ever forks the rank. The pool's scheduler thread calls `stage` on each
+    result as it arrives, which may be out of order, and twice if the result was dropped to save memory. Either
+    thread may advance `tasks`. One lock covers both of those calls, and all state.
+
+    `burst` is how many results the consumer takes at once. The pool lives until it is closed or the rank exits.
+    """
+
     def __init__(
         self,
         work: Work,
-        tasks: Iterable[Any],
+        tasks: Iterable[Task],
         guard: MemoryGuard,
         *,
         timeout: float,
         burst: int = 1,
-        stage: Callable[[Any], Any] = lambda result: result,
+        stage: Callable[[Result], Result] = lambda result: result,
     ) -> None:
-        """`burst` is how many results the consumer takes at once. `stage` is applied to each as it arrives."""
+        self._rank_pid = os.getpid()
         self._new_group = partial(WorkerGroup, work, guard, timeout, stage)
-        self._group: WorkerGroup | None = self._new_group()
+        self._group: WorkerGroup | None = self._new_group()  # None while there is no fork server
         self._reorder_buffer = ReorderBuffer(tasks)
         self._guard = guard
         self._burst = burst
         self._lock = threading.Condition()
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
-        self._waiting_since: float | None = None
-        self._waited = self._paused = self._closed = False
-        self._failure: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, name="vlm-stream scheduler", daemon=True)
-        self._thread.start()
+        self._wakeup_sender, self._wakeup_receiver = socket.socketpair()
+        self._wakeup_sender.setblocking(False)
+        self._waiting_since: float | None = None  # set while the consumer waits for a result
+        self._waited = False  # whether it has had to since the last memory check
+        self._paused = False
+        self._closed = False
+        self._closed_by_scheduler = False
+        self._failure: BaseException | None = None  # what ended the scheduler
+        self._scheduler = threading.Thread(target=self._run_scheduler, name="vlm-stream scheduler", daemon=True)
+        self._scheduler.start()
         atexit.register(self.close)
 
     @property
     def worker_ids(self) -> list[int]:
+        """The process ids of the live workers."""
         with self._lock:
             return [worker.pid for worker in self._group.workers] if self._group else []
 
     def __iter__(self) -> "Pool":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Result:
         with self._lock:
-            if self._closed or (job := self._reorder_buffer.head()) is None:
+            job = None if self._closed else self._reorder_buffer.head()
+            if job is None:
                 raise StopIteration
-            self._paused, self._waiting_since, restarts = False, time.monotonic(), 0
-            while not job.done:
-                if self._failure:
-                    raise self._failure
-                if self._group is None:
-                    if (restarts := restarts + 1) > _MOST_RESTARTS:
-                        raise StreamError("Loader workers cannot be started. Check the limits on memory and processes.")
-                    self._group = self._new_group()
-                self._ring()
-                self._lock.wait()
-            self._waited, self._waiting_since = self._trainer_waited(), None
+            self._paused = False
+            self._waiting_since = time.monotonic()
+            self._wait_until_done(job)
+            self._waited = self._consumer_waited()
+            self._waiting_since = None
             self._reorder_buffer.pop()
-            self._ring()
+            self._wake_scheduler()
         if job.error:
             raise job.error from getattr(job.error, "worker_trace", None)
-        result, job.result = job.result, None
+        result, job.result = job.result, None  # so that its buffer is free as soon as the consumer is done with it
         return result
 
     def pause(self) -> None:
@@ -91,110 +105,207 @@ class Pool:
             self._paused = True
 
     def close(self) -> None:
-        if self._closed:
+        """Ends the workers and the iteration.
+
+        A finalizer may call it. In a forked child, which inherits the pool but does not own its workers, it does
+        nothing. In the scheduler thread it returns at once, and the workers end when that thread's round is over.
+        """
+        if os.getpid() != self._rank_pid or self._closed:
             return
         self._closed = True
         atexit.unregister(self.close)
-        self._ring()
-        self._thread.join()
-        if self._group:
-            self._group.close()
-        self._group, self._reorder_buffer = None, ReorderBuffer(())
-        self._bell.close()
-        self._ear.close()
+        self._wake_scheduler()
+        if threading.current_thread() is self._scheduler:
+            self._closed_by_scheduler = True  # it may be halfway through a change, or a request to the fork server
+        else:
+            self._scheduler.join()
+            self._shut_down()
 
-    def _ring(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._bell.send(b"!")
+    def _shut_down(self) -> None:
+        with self._lock:
+            self._lock.notify_all()  # a consumer that waits will find the pool closed
+            if self._group:
+                self._group.close()
+            self._group, self._reorder_buffer = None, ReorderBuffer(())
+            self._wakeup_sender.close()
+            self._wakeup_receiver.close()
 
-    def _trainer_waited(self) -> bool:
-        since = self._waiting_since
-        return self._waited or (since is not None and time.monotonic() - since > _NOTICEABLE_WAIT)
+    def _wait_until_done(self, job: Job) -> None:
+        """Also replaces a lost fork server, since that means forking the rank."""
+        restarts = 0
+        while not job.done:
+            if self._failure:
+                raise self._failure
+            if self._group is None:
+                restarts += 1
+                if restarts > _MOST_RESTARTS:
+                    raise StreamError("Loader workers cannot be started. Check the limits on memory and processes.")
+                self._group = self._new_group()
+            self._wake_scheduler()
+            self._lock.wait()
+            if self._closed:
+                raise StopIteration
 
-    def _run(self) -> None:
+    def _wake_scheduler(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # a full socket wakes it just as well
+            self._wakeup_sender.send(b"!")
+
+    def _consumer_waited(self) -> bool:
+        """Whether it has waited noticeably since the last memory check."""
+        if self._waited:
+            return True
+        return self._waiting_since is not None and time.monotonic() - self._waiting_since > _NOTICEABLE_WAIT_SECONDS
+
+    # The rest runs in the scheduler thread.
+
+    def _run_scheduler(self) -> None:
         try:
             while not self._closed:
                 group = self._group
-                lines = [self._ear, *(worker.channel.socket for worker in (group.workers if group else ()))]
-                ready = wait(lines, max(self._guard.next_check - time.monotonic(), 0) if group else None)
-                if self._ear in ready:
-                    self._ear.recv(4096)
+                readable = self._wait_for_event(group)
                 if group:
-                    self._schedule(group, ready)
+                    self._schedule(group, readable)
         except BaseException as error:
             with self._lock:
                 self._failure = error
                 self._lock.notify_all()
+        if self._closed_by_scheduler:
+            self._shut_down()
 
-    def _schedule(self, group: WorkerGroup, ready: list[Any]) -> None:
+    def _wait_for_event(self, group: WorkerGroup | None) -> Container[object]:
+        """Sleeps until a wake-up, a worker's message or the next memory check. Returns the readable sockets."""
+        sockets, timeout = [self._wakeup_receiver], None
+        if group:
+            sockets += [worker.channel.socket for worker in group.workers]
+            timeout = max(self._guard.next_check - time.monotonic(), 0)
+        readable = wait(sockets, timeout)
+        if self._wakeup_receiver in readable:
+            self._wakeup_receiver.recv(4096)
+        return readable
+
+    def _schedule(self, group: WorkerGroup, readable: Container[object]) -> None:
+        """One round: take in what has happened, then start whatever may start."""
         with self._lock:
             try:
-                for worker in [worker for worker in group.workers if worker.channel.socket in ready]:
-                    group.hear(worker)
+                senders = [worker for worker in group.workers if worker.channel.socket in readable]
+                for worker in senders:
+                    group.receive(worker)
                 group.replace_hung()
-                self._admit(group)
-                self._dispatch(group)
+                self._grant_memory(group)
+                self._start_jobs(group)
                 if time.monotonic() >= self._guard.next_check:
                     self._check_memory(group)
-                    self._ring()
+                    self._wake_scheduler()  # for another round, with the new reading
             except ForkServerLost:
                 logger.warning("The parent of the loader workers has ended. Starting another.")
                 group.close()
                 self._group = None
-            if self._group is None or ((head := self._reorder_buffer.head()) and head.done):
+            if self._group is None or self._head_is_done():
                 self._lock.notify_all()
 
+    def _grant_memory(self, group: WorkerGroup) -> None:
+        """In the order in which results are needed. The awaited job goes ahead even without room, but then alone."""
+        for worker in group.busy():
+            if not worker.waits_for_memory:
+                continue
+            assert worker.job
+            more = worker.wanted - worker.granted
+            if not self._has_room(group, more):
+                others_are_running = any(other.is_running for other in group.workers)
+                if not self._is_awaited(worker.job) or others_are_running:
+                    self._log_withheld(group, worker.job, more)
+                    return
+                self._guard.warn_of_minimum(more)
+            group.grant(worker)
+
+    def _start_jobs(self, group: WorkerGroup) -> None:
+        depth = self._depth()
+        grant = max(self._guard.task_bytes, _SMALLEST_GRANT)
+        while not self._paused:
+            job = self._reorder_buffer.next_to_start(depth)
+            if job is None:
+                return
+            if self._is_awaited(job):
+                if not self._make_way(group, grant):
+                    return
+                self._guard.warn_of_minimum(grant)
+            elif not self._may_start_early(group, job, grant):
+                return
+            group.assign(job, grant)
+
+    def _depth(self) -> int:
+        """How many jobs may be running or done at once."""
+        throttle = self._guard.throttle
+        if not throttle.prefetch:
+            return throttle.workers
+        depth = throttle.workers + max(throttle.workers, self._burst)
+        if self._waiting_since is not None:
+            depth += _SLACK_PER_WORKER * throttle.workers  # so that one slow row does not idle the others
+        return depth
+
+    def _make_way(self, group: WorkerGroup, grant: int) -> bool:
+        """Returns whether the awaited job can start now. Later jobs may hold every worker, or the memory it needs."""
+        busy = group.busy()
+        has_worker = len(busy) < self._guard.throttle.workers
+        has_memory = not busy or self._has_room(group, grant)
+        if has_worker and has_memory:
+            return True
+        if any(worker.is_running for worker in busy):
+            return False  # it will finish, and make way by itself
+        group.shrink_to(0, "the task that is needed next is held up by later ones that wait for memory")
+        return True
+
+    def _may_start_early(self, group: WorkerGroup, job: Job, grant: int) -> bool:
+        """Whether there is a worker and the memory for a job that the consumer does not wait for yet."""
+        throttle, busy = self._guard.throttle, group.busy()
+        if len(busy) >= throttle.workers or any(worker.waits_for_memory for worker in busy):
+            return False
+        if not self._has_room(group, grant):
+            self._log_withheld(group, job, grant)
+            return False
+        if not throttle.prefetch:
+            return True  # the depth is limit enough
+        buffered = self._reorder_buffer.buffered_bytes()
+        under_way = len(busy) * group.result_bytes
+        return buffered + under_way <= self._guard.prefetch_bytes(buffered)
+
     def _check_memory(self, group: WorkerGroup) -> None:
-        guard = self._guard
+        """Has the guard take a reading, and gives up whatever it no longer allows."""
+        guard, throttle = self._guard, self._guard.throttle
+        buffered = self._reorder_buffer.buffered_bytes() + group.buffers.free_bytes()
         # More workers are no help while memory keeps those that there are from starting.
-        all_at_work = sum(not worker.wanted for worker in group.busy()) >= guard.throttle.workers
-        guard.check(
-            self._reorder_buffer.buffered_bytes() + group.buffers.free_bytes(), self._trainer_waited() and all_at_work
-        )
+        all_are_running = sum(worker.is_running for worker in group.workers) >= throttle.workers
+        guard.check(buffered, trainer_waited=self._consumer_waited() and all_are_running)
         self._waited = False
-        group.shrink_to(guard.throttle.workers)
-        if not guard.throttle.prefetch:
-            self._reorder_buffer.drop_results_beyond(guard.throttle.workers)
+        group.shrink_to(throttle.workers, "the memory guard allows fewer")
+        if not throttle.prefetch:
+            self._reorder_buffer.drop_results_beyond(throttle.workers)
         if group.buffers.free_bytes() > guard.reading.spare // 4:
             group.buffers.release_free()
 
     def _has_room(self, group: WorkerGroup, more: int) -> bool:
         # What running tasks have already taken is counted twice, in the reading and in their grants: the safe side.
-        return sum(worker.granted for worker in group.workers) + more <= self._guard.reading.spare
+        return group.granted_bytes() + more <= self._guard.reading.spare
 
-    def _admit(self, group: WorkerGroup) -> None:
-        """In order of need. The batch that the trainer waits for goes ahead regardless, alone."""
-        for worker in group.busy():
-            if not worker.wanted:
-                continue
-            if not self._has_room(group, worker.wanted - worker.granted):
-                if worker.job is not self._reorder_buffer.head() or self._waiting_since is None:
-                    return
-                if any(other.job and not other.wanted for other in group.workers):
-                    return
-                self._guard.warn_of_minimum(worker.wanted - worker.granted)
-            group.admit(worker)
+    def _is_awaited(self, job: Job) -> bool:
+        """Whether the consumer is waiting for this very job."""
+        return job is self._reorder_buffer.head() and self._waiting_since is not None
 
-    def _dispatch(self, group: WorkerGroup) -> None:
-        guard, throttle = self._guard, self._guard.throttle
-        depth = throttle.workers + (max(throttle.workers, self._burst) if throttle.prefetch else 0)
-        if throttle.prefetch and self._waiting_since is not None:
-            depth += _SLACK_PER_WORKER * throttle.workers  # so that one slow row does not idle the others
-        grant = max(guard.task_bytes, _SMALLEST_GRANT)
-        while not self._paused and (job := self._reorder_buffer.next_to_start(depth)):
-            busy, buffered = group.busy(), self._reorder_buffer.buffered_bytes()
-            if job is self._reorder_buffer.head() and self._waiting_since is not None:
-                # Later tasks may hold every worker, or the memory, that this one needs.
-                if len(busy) >= throttle.workers or (busy and not self._has_room(group, grant)):
-                    if any(not worker.wanted for worker in busy):
-                        return
-                    group.shrink_to(0)
-                guard.warn_of_minimum(grant)
-            elif (
-                len(busy) >= throttle.workers
-                or any(worker.wanted for worker in busy)
-                or not self._has_room(group, grant)
-                or (throttle.prefetch and buffered + len(busy) * group.result_bytes > guard.prefetch_bytes(buffered))
-            ):
-                return
-            group.assign(job, grant)
+    def _head_is_done(self) -> bool:
+        head = self._reorder_buffer.head()
+        return head is not None and head.done
+
+    def _log_withheld(self, group: WorkerGroup, job: Job, more: int) -> None:
+        """Once for a job, though it is refused in every round until there is room."""
+        if job.was_withheld:
+            return
+        job.was_withheld = True
+        reading = self._guard.reading
+        logger.debug(
+            "Task %d waits for a grant of %s. This rank has %s spare, and has granted %s; %s.",
+            job.number,
+            format_bytes(more),
+            format_bytes(reading.spare),
+            format_bytes(group.granted_bytes()),
+            reading,
+        )

@@ -1,61 +1,74 @@
-"""The reorder buffer: tasks from the one that the trainer needs next to the furthest one started."""
+"""The rank's record of the tasks, from the one that the consumer needs next to the furthest one started."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.log import logger
 from vlm_data_plugin.workers.fork_server import KILLED
-from vlm_data_plugin.workers.worker import NO_ATTEMPT
+from vlm_data_plugin.workers.task import NO_ATTEMPT, Result, Task
 
-_STRIKES = 2
-_STRIKES_FOR_KILLS = 4  # SIGKILL comes from outside, and often finds a bystander
+_DEATHS_TO_BLAME = 2
+_KILLS_TO_BLAME = 4  # SIGKILL comes from outside, and often finds a bystander
 _MOST_UNEXPLAINED_DEATHS = 20
 
 
 @dataclass(eq=False)
 class Job:
-    number: int
-    task: Any
+    """A task and what has become of it. One that is neither running nor done waits to be started, perhaps again."""
+
+    number: int  # the task's place in the order
+    task: Task
     running: bool = False
-    done: bool = False
-    result: Any = None
+    done: bool = False  # with a result or an error
+    result: Result = None
     error: BaseException | None = None
-    size: int = 0
-    deaths: Counter[int] = field(default_factory=Counter)
-    deadly: dict[int, str] = field(default_factory=dict)
+    size: int = 0  # of the buffer that its result holds on to
+    deaths: Counter[int] = field(default_factory=Counter)  # of its workers, by attempt id
+    fatal_attempts: dict[int, str] = field(default_factory=dict)  # by id, each with how its last worker ended
+    was_withheld: bool = False  # whether it has had to wait for memory
 
     def record_death(self, attempt_id: int, cause: str) -> None:
+        """A few deaths make an attempt fatal. Many that this does not stop make the whole job fail."""
         self.deaths[attempt_id] += 1
-        if attempt_id != NO_ATTEMPT and self.deaths[attempt_id] >= (
-            _STRIKES_FOR_KILLS if cause == KILLED else _STRIKES
-        ):
-            self.deadly[attempt_id] = cause
-        if self.deaths[attempt_id] >= _MOST_UNEXPLAINED_DEATHS:
+        deaths = self.deaths[attempt_id]
+        enough_to_blame = _KILLS_TO_BLAME if cause == KILLED else _DEATHS_TO_BLAME
+        if attempt_id != NO_ATTEMPT and deaths >= enough_to_blame:
+            self.fatal_attempts[attempt_id] = cause
+            logger.debug("Attempt %d of task %d ended %d workers, and is given up.", attempt_id, self.number, deaths)
+        if deaths >= _MOST_UNEXPLAINED_DEATHS:
             self.done = True
             self.error = StreamError(
-                f"{self.deaths[attempt_id]} loader workers in a row ended on one batch, and no single row is to blame. "
+                f"{deaths} loader workers in a row ended on one batch, and no single row is to blame. "
                 f"The last {cause}. If memory is short, lower the batch size or the pixel limits."
             )
 
 
 class ReorderBuffer:
-    def __init__(self, tasks: Iterable[Any]) -> None:
+    """Jobs in the order of their tasks, whatever the order in which they finish.
+
+    `tasks` may be endless, and is advanced only when a job is asked for. A `depth` counts jobs from the head.
+    """
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
         self._upcoming: Iterator[Job] = (Job(number, task) for number, task in enumerate(tasks))
         self._jobs: deque[Job] = deque()
 
     def head(self) -> Job | None:
-        """None when all tasks have been taken."""
+        """The job that the consumer needs next. None when it has taken them all."""
         return self._at(0)
 
     def pop(self) -> None:
         self._jobs.popleft()
 
     def next_to_start(self, depth: int) -> Job | None:
+        """The first job within `depth` that waits to be started."""
         for place in range(depth):
             job = self._at(place)
-            if job is None or not (job.running or job.done):
+            if job is None:
+                break
+            if not job.running and not job.done:
                 return job
         return None
 
@@ -63,12 +76,14 @@ class ReorderBuffer:
         return sum(job.size for job in self._jobs)
 
     def drop_results_beyond(self, depth: int) -> None:
-        """They will be made again, to the same result."""
+        """Frees their memory. They will be made again, to the same result."""
         for job in list(self._jobs)[depth:]:
             if job.done and not job.error:
                 job.done, job.result, job.size = False, None, 0
 
     def _at(self, place: int) -> Job | None:
-        if place == len(self._jobs) and (job := next(self._upcoming, None)):
-            self._jobs.append(job)
+        if place == len(self._jobs):
+            job = next(self._upcoming, None)
+            if job is not None:
+                self._jobs.append(job)
         return self._jobs[place] if place < len(self._jobs) else None

@@ -1,81 +1,94 @@
-"""The worker's side of the pool: take a task, say what it is doing, send the result.
-
-A worker's own memory: how much it holds, and whether glibc keeps freed pages for the next batch.
-"""
+"""A worker's main loop: take a task, run it, send back the result and the memory it took. It runs in workers only."""
 
 import contextlib
 import ctypes
 import os
 import pickle
+import signal
 import traceback
 from collections.abc import Mapping
-from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.workers.buffers import pack, unpack
-from vlm_data_plugin.workers.ipc import Channel
+from vlm_data_plugin.workers.ipc import Channel, read_payload, write_payload
+from vlm_data_plugin.workers.messages import (
+    BeginAttempt,
+    GrantMemory,
+    NeedMemory,
+    RunTask,
+    TaskDone,
+    TaskFailed,
+    TaskPayload,
+)
 from vlm_data_plugin.workers.task import NO_ATTEMPT, FatalAttempt, Progress, Work
 
-__all__ = ["NO_ATTEMPT", "FatalAttempt", "Progress", "Say", "Work", "serve"]
+__all__ = ["NO_ATTEMPT", "FatalAttempt", "Progress", "Work", "run_worker"]
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-class Say(IntEnum):
-    TASK = 0  # to the worker: bytes granted, bytes it may keep afterwards, and the size of the task in its buffer
-    BEGIN = 1  # the attempt that starts now
-    NEED = 2  # the bytes that the task needs in all; the worker waits for GO
-    GO = 3
-    DONE = 4  # peak bytes, bytes kept, and the size of the result in the buffer
-    FAILED = 5  # as DONE, with an exception
+_PR_SET_PDEATHSIG = 1  # from <sys/prctl.h>
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from <malloc.h>
 
 
-class _Reporter(Progress):
-    def __init__(self, channel: Channel, granted: int, deadly: Mapping[int, str]) -> None:
+def run_worker(channel: Channel, work: Work, fork_server_pid: int) -> None:
+    """Runs tasks until the rank closes the channel or has this process killed."""
+    channel.close_all_others()
+    channel.socket.setblocking(True)
+    _die_with_parent()
+    _volunteer_for_oom_kill()
+    if os.getppid() != fork_server_pid:  # it died too early for the signal
+        return
+    _keep_freed_pages()
+    baseline = _MemoryUsage.read().private
+    while True:
+        request = channel.expect(RunTask)
+        payload: TaskPayload = read_payload(memoryview(os.pread(request.descriptor, request.size, 0)))
+        _reset_peak()
+        reply_type, size = _run_task(channel, work, request, payload)
+        os.close(request.descriptor)
+
+        usage = _MemoryUsage.read()
+        peak = max(usage.peak - usage.file_backed - baseline, 0) + size
+        growth = usage.private - baseline
+        if growth > request.may_keep:
+            _return_freed_pages()
+            growth = _MemoryUsage.read().private - baseline
+        channel.send(reply_type(peak, growth, size))
+
+
+def _run_task(
+    channel: Channel, work: Work, request: RunTask, payload: TaskPayload
+) -> tuple[type[TaskDone | TaskFailed], int]:
+    """Writes the result or the error to the buffer. Returns which of them it was, and its size."""
+    try:
+        result = work(payload.task, _WorkerProgress(channel, request.granted, payload.fatal_attempts))
+        channel.send(BeginAttempt(NO_ATTEMPT))  # a death while writing is not the last attempt's fault
+        return TaskDone, write_payload(result, request.descriptor)
+    except Exception as error:
+        return TaskFailed, write_payload(_picklable(error), request.descriptor)
+
+
+class _WorkerProgress(Progress):
+    """Passes one task's progress on to the rank."""
+
+    def __init__(self, channel: Channel, granted: int, fatal_attempts: Mapping[int, str]) -> None:
         self._channel = channel
         self._granted = granted
-        self._deadly = deadly
+        self._fatal_attempts = fatal_attempts
 
     def begin(self, attempt_id: int) -> None:
-        if attempt_id in self._deadly:
-            raise FatalAttempt(self._deadly[attempt_id])
-        self._channel.send(Say.BEGIN, attempt_id)
+        if attempt_id in self._fatal_attempts:
+            raise FatalAttempt(self._fatal_attempts[attempt_id])
+        self._channel.send(BeginAttempt(attempt_id))
 
     def reserve(self, size: int) -> None:
         if size > self._granted:
-            self._channel.send(Say.NEED, size)
-            self._granted = self._channel.receive().numbers[0]
+            self._channel.send(NeedMemory(size))
+            self._granted = self._channel.expect(GrantMemory).size
 
 
-def serve(channel: Channel, work: Work) -> None:
-    keep_freed_pages()
-    at_birth = Usage.read().private
-    while True:
-        _, (granted, may_keep, size), buffer = channel.receive()
-        assert buffer is not None
-        task, deadly = unpack(memoryview(os.pread(buffer, size, 0)))
-        reset_high_water()
-        try:
-            result = work(task, _Reporter(channel, granted, deadly))
-            channel.send(Say.BEGIN, NO_ATTEMPT)
-            kind, size = Say.DONE, pack(result, buffer)
-            del result
-        except Exception as error:
-            kind, size = Say.FAILED, pack(_portable(error), buffer)
-        os.close(buffer)
-        if (usage := Usage.read()).private - at_birth > may_keep:
-            return_freed_pages()
-            usage = usage._replace(private=Usage.read().private)
-        channel.send(
-            kind, max(usage.high_water - usage.file_backed - at_birth, 0) + size, usage.private - at_birth, size
-        )
-
-
-def _portable(error: Exception) -> Exception:
-    """The error with its traceback, which pickling would lose."""
-    if isinstance(error, StreamError):
+def _picklable(error: Exception) -> Exception:
+    """The error with its traceback, which pickling would lose. The pool raises it from its `worker_trace`."""
+    if isinstance(error, StreamError):  # its message says it all
         return error
     trace = RuntimeError(f"A loader worker failed:\n{''.join(traceback.format_exception(error))}")
     try:
@@ -86,13 +99,15 @@ def _portable(error: Exception) -> Exception:
     return copy
 
 
-class Usage(NamedTuple):
+class _MemoryUsage(NamedTuple):
+    """This process's resident memory in bytes. All are 0 where the kernel does not tell."""
+
     private: int
     file_backed: int
-    high_water: int
+    peak: int  # of both together, since `_reset_peak`
 
     @classmethod
-    def read(cls) -> "Usage":
+    def read(cls) -> "_MemoryUsage":
         try:
             status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
             return cls(*(int(status[key].split()[0]) * 1024 for key in ("RssAnon", "RssFile", "VmHWM")))
@@ -100,18 +115,29 @@ class Usage(NamedTuple):
             return cls(0, 0, 0)
 
 
-def reset_high_water() -> None:
+def _reset_peak() -> None:
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def keep_freed_pages() -> None:
+def _keep_freed_pages() -> None:
     """By default each large array gets fresh pages, and faulting them in costs more than the work done on them."""
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(AttributeError):  # not glibc
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def return_freed_pages() -> None:
+def _return_freed_pages() -> None:
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _die_with_parent() -> None:
+    with contextlib.suppress(AttributeError):  # not Linux
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _volunteer_for_oom_kill() -> None:
+    """If the kernel must kill, a worker can be replaced and the rank cannot."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
