@@ -8,4 +8,6 @@ import sys
 from tests.support.fuzzing import fuzz
 
 if __name__ == "__main__":
-    print(f"{fuzz(float(sys.argv[1]), *map(int, sys.argv[2:])):,} files, with no crash, hang or disagreement.")
+    seconds = float(sys.argv[1])
+    seed = int(sys.argv[2]) if len(sys.argv) > 2 else 0
+    print(f"{fuzz(seconds, seed):,} files, with no crash, hang or disagreement.")

@@ -8,42 +8,47 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from vlm_data_plugin.errors import BadRow, StreamError
-from vlm_data_plugin.sources import json_index as index
+from vlm_data_plugin.sources import json_index
 from vlm_data_plugin.sources.files import Files
 from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.types import Record
 
 CHARACTERS = '"\\{}[],: \n\r\t\u2028\u0085\ufeffé图😀a0'
 SPLINTERS = [b'"', b"\\", b"{", b"}", b"[", b"]", b",", b"\n", b"\r", b"\x00", b"\xff", b"\xef\xbb\xbf", b"[" * 3000]
 
 
-def value(chance: random.Random, depth: int) -> Any:
+def value(chance: random.Random, depth: int) -> object:
     kind = chance.randrange(5 if depth else 3)
     if kind < 3:
-        return ["".join(chance.choices(CHARACTERS, k=chance.randrange(9))), chance.random(), None][kind]
-    return [value(chance, depth - 1) for _ in range(chance.randrange(3))] if kind == 3 else record(chance, depth - 1)
+        text = "".join(chance.choices(CHARACTERS, k=chance.randrange(9)))
+        return [text, chance.random(), None][kind]
+    if kind == 3:
+        return [value(chance, depth - 1) for _ in range(chance.randrange(3))]
+    return record(chance, depth - 1)
 
 
-def record(chance: random.Random, depth: int = 2) -> dict[str, Any]:
+def record(chance: random.Random, depth: int = 2) -> Record:
     return {str(value(chance, 0)): value(chance, depth) for _ in range(chance.randrange(1, 4))}
 
 
 def check(chance: random.Random, folder: Path) -> None:
+    """One file. If it is sound it must give its rows. If not, it may only raise our own errors."""
     rows = [record(chance) for _ in range(chance.randrange(1, 6))]
     style = {"indent": chance.choice([None, None, 0, 2, "\t"]), "ensure_ascii": chance.random() < 0.3}
     text = json.dumps(rows, **style) if chance.random() < 0.5 else "\n".join(json.dumps(row, **style) for row in rows)
     text = text.replace("\n", chance.choice(["\n", "\r\n", "\n\n", "\r"]))
     data = text.encode(chance.choice(["utf-8"] * 6 + ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"]))
     data = bytearray(gzip.compress(data) if chance.random() < 0.1 else data)
-    for _ in range(damage := chance.choice([0, 0, 1, 1, 2, 5])):
+    damage = chance.choice([0, 0, 1, 1, 2, 5])
+    for _ in range(damage):
         start = chance.randrange(len(data) + 1)
         data[start : start + chance.choice([0, 1, 1, 9, 999])] = chance.choice([b"", *SPLINTERS])
     if damage:
         rows = still_an_array_of_objects(bytes(data))
     (folder / "a.json").write_bytes(data)
-    index._CHUNK_BYTES = chance.choice([7, 33, 200, 2**18])
+    json_index._CHUNK_BYTES = chance.choice([7, 33, 200, 2**18])
     try:
         source = Files([str(folder / "a.json")], Cache(str(folder / "cache")))
     except StreamError:
@@ -55,7 +60,7 @@ def check(chance: random.Random, folder: Path) -> None:
     shutil.rmtree(folder / "cache", ignore_errors=True)
 
 
-def still_an_array_of_objects(data: bytes) -> list[Any] | None:
+def still_an_array_of_objects(data: bytes) -> list[Record] | None:
     try:
         rows = json.loads(data.decode(json.detect_encoding(data)))
     except (ValueError, RecursionError):
@@ -63,7 +68,7 @@ def still_an_array_of_objects(data: bytes) -> list[Any] | None:
     return rows if isinstance(rows, list) and all(isinstance(row, dict) for row in rows) else None
 
 
-def read_or_none(source: Files, row: int) -> Any:
+def read_or_none(source: Files, row: int) -> Record | None:
     source.locate(row)
     try:
         return source.read(row)
@@ -72,6 +77,7 @@ def read_or_none(source: Files, row: int) -> Any:
 
 
 def fuzz(seconds: float, seed: int = 0) -> int:
+    """Returns the number of files that were tried."""
     deadline, cases = time.monotonic() + seconds, 0
     with tempfile.TemporaryDirectory() as folder:
         while time.monotonic() < deadline:

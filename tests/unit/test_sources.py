@@ -1,3 +1,5 @@
+"""JSON files and their index."""
+
 import json
 import multiprocessing
 import os
@@ -12,8 +14,7 @@ from hypothesis import strategies as st
 
 from tests.support.data import write
 from vlm_data_plugin.errors import BadRow, StreamError
-from vlm_data_plugin.sources import json_file
-from vlm_data_plugin.sources import json_index as index
+from vlm_data_plugin.sources import json_file, json_index
 from vlm_data_plugin.sources.files import Files
 from vlm_data_plugin.storage.cache import Cache
 
@@ -36,7 +37,7 @@ def read_all(source):
 
 @given(records, st.sampled_from([None, 0, 2, "\t"]), st.integers(4, 40), st.booleans())
 def test_an_array_is_read_across_any_chunk_boundary(rows, indent, chunk, escape):
-    with tempfile.TemporaryDirectory() as folder, patch.object(index, "_CHUNK_BYTES", chunk):
+    with tempfile.TemporaryDirectory() as folder, patch.object(json_index, "_CHUNK_BYTES", chunk):
         path = Path(folder, "a.json")
         path.write_text(json.dumps(rows, indent=indent, ensure_ascii=escape), encoding="utf-8")
         assert read_all(opened(path)) == rows
@@ -44,7 +45,7 @@ def test_an_array_is_read_across_any_chunk_boundary(rows, indent, chunk, escape)
 
 @given(records, st.sampled_from(["\n", "\r\n", "\n\n", "\n  \n"]), st.integers(4, 40), st.booleans())
 def test_lines_are_read_across_any_chunk_boundary(rows, newline, chunk, ends_with_newline):
-    with tempfile.TemporaryDirectory() as folder, patch.object(index, "_CHUNK_BYTES", chunk):
+    with tempfile.TemporaryDirectory() as folder, patch.object(json_index, "_CHUNK_BYTES", chunk):
         path = Path(folder, "a.jsonl")
         text = newline.join(json.dumps(row, ensure_ascii=False) for row in rows) + newline * ends_with_newline
         path.write_bytes(text.encode())
@@ -89,7 +90,7 @@ def test_the_index_is_reused_until_the_file_changes(tmp_path):
 
 
 def count_builds(path):
-    with patch.object(json_file, "write_index", wraps=index.write_index) as build:
+    with patch.object(json_file, "write_index", wraps=json_index.write_index) as build:
         return len(opened(path)), build.call_count
 
 

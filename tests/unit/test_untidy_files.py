@@ -59,7 +59,7 @@ def test_a_stray_byte_spoils_only_its_row(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(LINES.encode() * 9 + b'{"text": "\xff"}\n')
     source = opened(tmp_path / "a.jsonl")
     assert source.read(26) == ROWS[2]
-    with pytest.raises(BadRow, match="byte 10 of the record is not UTF-8.*iconv"):
+    with pytest.raises(BadRow, match=r"byte 10 of the record is not UTF-8.*iconv"):
         source.read(27)
 
 

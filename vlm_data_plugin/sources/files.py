@@ -1,14 +1,10 @@
-"""The files that can be read in place, one or a folder of them, as one source.
-
-Some runs of a source's rows, as a source.
-"""
+"""Makes one source of a dataset: opens its files, each by its format, and joins or slices their rows."""
 
 import bisect
 import itertools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import xxhash
 
@@ -26,7 +22,10 @@ _SHUFFLE_WINDOW_BYTES = 4 * 2**30
 
 
 class Files:
-    """The records of files, one file after another."""
+    """A source of the records of JSON, parquet and tar files, one file after another.
+
+    Making it indexes every file, and raises StreamError for one that cannot be read.
+    """
 
     def __init__(self, addresses: Sequence[str], cache: Cache, parses_json: bool = True) -> None:
         """`parses_json` is about the columns of parquet files that hold JSON as text."""
@@ -34,7 +33,8 @@ class Files:
         self.features = [file.features for file in self._files if hasattr(file, "features")]  # of each parquet file
         self._starts = [0, *itertools.accumulate(map(len, self._files))]
         self.fingerprint = xxhash.xxh3_128_hexdigest("".join(file.fingerprint for file in self._files).encode())
-        self.blocks = _blocks_for([group for file in self._files for group in getattr(file, "groups", ())])
+        row_groups = [group for file in self._files for group in getattr(file, "groups", ())]
+        self.blocks = _blocks_for(row_groups)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -57,6 +57,7 @@ class Files:
         return all(features.are_known for features in self.features)
 
     def _find(self, row: int) -> tuple[Source, int]:
+        """The file that has the row, and the row's number in it."""
         number = bisect.bisect_right(self._starts, row) - 1
         return self._files[number], row - self._starts[number]
 
@@ -66,7 +67,8 @@ def files_at(address: str) -> list[str]:
     entries = entries_at(address)
     if entries == [address]:
         return entries
-    if chosen := data_files(entries):
+    chosen = data_files(entries)
+    if chosen:
         name_the_rest(address, entries, chosen)
     elif is_url(address):
         raise StreamError(f"{redact(address)} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
@@ -80,34 +82,41 @@ def entries_at(address: str) -> list[str]:
             is_folder = not address.startswith("http") and describe_url(address)["type"] == "directory"
             return list_url(address) if is_folder else []
     if os.path.isdir(address):
-        return [entry.path + ("" if entry.is_file() else " (a folder)") for entry in os.scandir(address)]
+        # The note shows in messages, and keeps a folder such as `a.parquet` from being taken for a file.
+        return [entry.path if entry.is_file() else f"{entry.path} (a folder)" for entry in os.scandir(address)]
     return [address] if is_readable(address) else []
 
 
 def correction_of(before: Sequence[str], now: Sequence[str], cache: Cache, *more: str) -> Correction | None:
     """For a dataset that version 0.1.0 took to be all the rows of `before`. `more` are changes other than of files."""
-    changes = [
-        f"{listed(sorted(files))} {'is' if len(files) == 1 else 'are'} {when} read"
-        for files, when in ((set(now) - set(before), "now"), (set(before) - set(now), "no longer"))
-        if files
-    ]
-    if not before or not (changes or more):
+    added, removed = set(now) - set(before), set(before) - set(now)
+    changes = []
+    for files, when in (added, "now"), (removed, "no longer"):
+        if files:
+            verb = "is" if len(files) == 1 else "are"
+            changes.append(f"{listed(sorted(files))} {verb} {when} read")
+    changes.extend(more)
+    if not before or not changes:
         return None
-    return Correction(", and ".join([*changes, *more]), lambda: Files(before, cache).fingerprint)
+    return Correction(", and ".join(changes), lambda: Files(before, cache).fingerprint)
 
 
-def _open(address: str, cache: Cache, parses_json: bool) -> Any:
+def _open(address: str, cache: Cache, parses_json: bool) -> Source:
     with _reporting(address):
         place = StoredFile.at(address)
-        if place.name.lower().endswith(".parquet"):
-            from vlm_data_plugin.sources.parquet_file import ParquetFile
+        name = place.name.lower()
+        if name.endswith(".parquet"):
+            from vlm_data_plugin.sources.parquet_file import ParquetFile  # pyarrow is slow to import
 
             return ParquetFile(place, cache, parses_json)
-        return (TarShard if place.name.lower().endswith(".tar") else JsonFile)(place, cache)
+        if name.endswith(".tar"):
+            return TarShard(place, cache)
+        return JsonFile(place, cache)
 
 
 @contextmanager
 def _reporting(address: str) -> Iterator[None]:
+    """A fault in opening a dataset is no one row's, so it stops the run."""
     try:
         yield
     except (OSError, UnusableRow) as error:
@@ -116,14 +125,19 @@ def _reporting(address: str) -> Iterator[None]:
 
 def _blocks_for(groups: Sequence[tuple[int, int]]) -> Blocks | None:
     """From the rows and bytes of parquet row groups. None while they all fit in one window."""
-    if (total := sum(size for _, size in groups)) <= _SHUFFLE_WINDOW_BYTES:
+    total_bytes = sum(size for _, size in groups)
+    if total_bytes <= _SHUFFLE_WINDOW_BYTES:
         return None
-    rows = max(sum(rows for rows, _ in groups) // len(groups), 1)
-    return Blocks(rows, max(_SHUFFLE_WINDOW_BYTES * len(groups) // total, 2))
+    mean_rows = sum(rows for rows, _ in groups) // len(groups)
+    groups_in_window = _SHUFFLE_WINDOW_BYTES * len(groups) // total_bytes
+    return Blocks(rows=max(mean_rows, 1), at_once=max(groups_in_window, 2))
 
 
 class Slices:
-    """Rows are numbered from 0 across the slices, and located by their number in their own file."""
+    """A source of some runs of another's rows.
+
+    Rows are numbered from 0 across the slices, and located by their number in their own file.
+    """
 
     def __init__(self, source: Source, slices: Sequence[range]) -> None:
         self._source = source
@@ -146,5 +160,6 @@ class Slices:
         return self._source.home(self._find(row))
 
     def _find(self, row: int) -> int:
+        """The row's number in the whole source."""
         number = bisect.bisect_right(self._starts, row) - 1
         return self._slices[number][row - self._starts[number]]

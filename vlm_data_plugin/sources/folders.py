@@ -10,12 +10,14 @@ from vlm_data_plugin.storage.remote import redact
 
 _READABLE = re.compile(r"\.(?:(?:json|jsonl|ndjson)(?:\.(?:gz|zst|zstd))?|parquet|tar)$", re.IGNORECASE)
 _NOT_ROWS = re.compile(r"(\.|~\$).*|(dataset_infos?|dataset_dict)\.json", re.IGNORECASE)
+# What WebDataset tools write next to their shards.
 _SIDECARS = re.compile(r"(_.*|state|sizes|.*_stats)\.json", re.IGNORECASE)
 _DOUBTFUL = re.compile(rf"[_~].*|{_SIDECARS.pattern}", re.IGNORECASE)
 _NAMES_LISTED = 5
 
 
 def is_readable(address: str) -> bool:
+    """Whether its extension is that of a format which can be read in place."""
     return bool(_READABLE.search(redact(address)))
 
 
@@ -25,7 +27,7 @@ def is_media(address: str) -> bool:
 
 
 def data_files(addresses: Sequence[str]) -> list[str]:
-    """Sorted. Next to JSON or parquet, a tar file holds their media."""
+    """Those that hold rows, sorted. Next to JSON or parquet, a tar file holds their media."""
     plain = plainly_named(addresses)
     if plain and _is_tar(plain[0]):
         return plain
@@ -36,18 +38,24 @@ def data_files(addresses: Sequence[str]) -> list[str]:
 
 def plainly_named(addresses: Sequence[str]) -> list[str]:
     """The data files whose names cannot be those of sidecars. Version 0.1.0 read no others."""
-    files = _without(_DOUBTFUL, _without(_NOT_ROWS, list(filter(is_readable, addresses))))
-    return [address for address in files if not _is_tar(address)] or files
+    readable = [address for address in addresses if is_readable(address)]
+    files = _without(_DOUBTFUL, _without(_NOT_ROWS, readable))
+    annotations = [address for address in files if not _is_tar(address)]
+    return annotations if annotations else files
 
 
 def name_the_rest(folder: str, addresses: Sequence[str], chosen: Sequence[str]) -> None:
-    rest = sorted((a for a in set(addresses) - set(chosen) if not is_media(a)), key=lambda a: (not is_readable(a), a))
+    """Tells the user which files were left out, media aside. Those that might have held rows come first."""
+    rest = [address for address in set(addresses) - set(chosen) if not is_media(address)]
+    rest.sort(key=lambda address: (not is_readable(address), address))
     if rest:
         announce(f"In {redact(folder)}, no rows are taken from {listed(rest)}.")
 
 
 def listed(addresses: Sequence[str]) -> str:
-    names, more = ", ".join(map(os.path.basename, addresses[:_NAMES_LISTED])), len(addresses) - _NAMES_LISTED
+    """The first few file names, for a message."""
+    names = ", ".join(os.path.basename(address) for address in addresses[:_NAMES_LISTED])
+    more = len(addresses) - _NAMES_LISTED
     return f"{names} and {more:,} more" if more > 0 else names
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
-from vlm_data_plugin.log import format_bytes
+from vlm_data_plugin.log import format_bytes, logger
 from vlm_data_plugin.sources.json_index import SUFFIX, Index, Span, write_index
 from vlm_data_plugin.sources.json_scanners import WHITESPACE
 from vlm_data_plugin.sources.text import HOW_TO_CONVERT, is_plain, write_plain
@@ -26,6 +26,8 @@ _LEADING_BYTES = 2**12  # searched for the line that a record starts on
 
 
 class JsonFile:
+    """A source of one file's records. Every read checks that the file is still the one that was indexed."""
+
     def __init__(self, place: StoredFile, cache: Cache) -> None:
         self._place = place
         self._cache = cache
@@ -50,6 +52,7 @@ class JsonFile:
         return os.path.dirname(self._place.base)
 
     def _fetch(self, row: int, most_bytes: int) -> tuple[bytes, Span]:
+        """The record's bytes, or only the first few if it has more than `most_bytes`."""
         if not 0 <= row < len(self):
             raise IndexError(f"{self._place.name} has no row {row}")
         for _ in range(3):
@@ -62,15 +65,22 @@ class JsonFile:
                     return text, span
             except FileNotFoundError:
                 pass
-            # A deleted cache or a mere `touch` does no harm.
-            data, index = self._open(place := self._place.now())
-            if index.digest != self.fingerprint:
-                raise place.changed("was rewritten")
-            self._place, self._data, self._index = place, data, index
+            self._reopen()
         raise self._place.changed("keeps changing")
 
+    def _reopen(self) -> None:
+        """A deleted cache or a mere `touch` does no harm. Other content does."""
+        logger.debug("Opening %s again, since it was touched or its index has vanished.", self._place.name)
+        place = self._place.now()
+        data, index = self._open(place)
+        if index.digest != self.fingerprint:
+            raise place.changed("was rewritten")
+        self._place, self._data, self._index = place, data, index
+
     def _open(self, place: StoredFile) -> tuple[Path, Index]:
-        derived, data = partial(self._cache.derived, place.name, place.version), Path(place.address)
+        """A local file of plain UTF-8, which is the file itself where that will do, and its index."""
+        derived = partial(self._cache.derived, place.name, place.version)
+        data = Path(place.address)
         if is_url(place.address):
             data = derived(".download", lambda out: with_retries(partial(download, place.address, out, math.inf)))
         with data.open("rb") as file:
@@ -78,19 +88,25 @@ class JsonFile:
                 data = derived(".utf8", partial(write_plain, data, name=place.name))
 
         def build(path: Path) -> None:
+            logger.debug("Indexing %s.", place.name)
             with data.open("rb") as source, path.open("w+b") as out:
                 write_index(source, out, place.name)
             if not is_url(place.address) and StoredFile.at(place.address) != place:
                 raise StreamError(f"{place.name} changed while it was being indexed. Start again once it is written.")
 
         for _ in range(2):
-            if index := Index.load(path := derived(SUFFIX, build)):
+            path = derived(SUFFIX, build)
+            index = Index.load(path)
+            if index:
+                logger.debug("Reading the %d rows of %s through the index %s.", index.rows, place.name, path)
                 return data, index
+            logger.debug("The index %s is damaged or gone.", path)
             path.unlink(missing_ok=True)
         raise StreamError(f"The index of {place.name} keeps vanishing. Set cache_dir to a folder that keeps files.")
 
 
 def parse_record(text: bytes) -> Record:
+    """Raises BadRow for anything but a JSON object in UTF-8."""
     try:
         # Files that were joined end to end have byte order marks in the middle.
         record = json.loads(text.decode().strip("\ufeff\x1a \t\r\n,"))
@@ -101,7 +117,8 @@ def parse_record(text: bytes) -> Record:
     except RecursionError:
         raise BadRow(Reason.TOO_LARGE, "the record is nested too deeply.") from None
     except ValueError as error:
-        hint = " JSON has no comments or Markdown fences." * text.lstrip().startswith((b"#", b"/", b"`"))
+        is_comment = text.lstrip().startswith((b"#", b"/", b"`"))
+        hint = " JSON has no comments or Markdown fences." if is_comment else ""
         raise BadRow(Reason.MALFORMED_RECORD, f"the record is not valid JSON ({error}).{hint}") from None
     if not isinstance(record, dict):
         raise BadRow(Reason.MALFORMED_RECORD, f"the record is a {type(record).__name__}, not a JSON object.")

@@ -1,5 +1,7 @@
 """The byte-offset index of one JSON file.
 
+It has a header, and then two numbers for each boundary between records: its byte offset and its line.
+
 It is read with `pread`, never mapped: a mapped file that shrinks, or whose mount falters, raises SIGBUS.
 """
 
@@ -34,6 +36,8 @@ _HEAD_BYTES = 2**20
 
 
 class Span(NamedTuple):
+    """The bytes of one record, with any whitespace around it, and the line on which they start."""
+
     start: int
     stop: int
     line: int
@@ -41,11 +45,13 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
+    """The header of an index file. The rest stays on disk."""
+
     path: Path
     rows: int
-    width: int
+    width: int  # the bytes in each number
     is_array: bool
-    digest: str
+    digest: str  # of the text that was indexed
 
     @classmethod
     def load(cls, path: Path) -> "Index | None":
@@ -53,22 +59,31 @@ class Index:
         try:
             with path.open("rb") as file:
                 boundaries, width, is_array, digest = _HEADER.unpack(file.read(_HEADER.size))
-                is_whole = boundaries and os.fstat(file.fileno()).st_size == _HEADER.size + 2 * boundaries * width
+                size = os.fstat(file.fileno()).st_size
         except (FileNotFoundError, struct.error):
             return None
-        return cls(path, boundaries - 1, width, is_array, digest.hex()) if is_whole else None
+        if boundaries == 0 or size != _offset_of(boundaries, width):
+            return None
+        return cls(path, boundaries - 1, width, is_array, digest.hex())
 
     def span(self, row: int) -> Span:
         with self.path.open("rb", buffering=0) as file:
-            entries = os.pread(file.fileno(), 4 * self.width, _HEADER.size + 2 * row * self.width)
+            entries = os.pread(file.fileno(), 4 * self.width, _offset_of(row, self.width))
         start, line, stop, _ = np.frombuffer(entries, f"<u{self.width}").tolist()
-        return Span(start, stop - self.is_array, line)
+        if self.is_array:
+            stop -= 1  # the comma or the closing bracket
+        return Span(start, stop, line)
 
 
 def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
-    size, scanner = os.fstat(source.fileno()).st_size, _scanner_for(source, name)
-    is_array, width = type(scanner) is ArrayScanner, 4 if size < 2**32 - 1 else 8
-    digest, encoding, offset = xxhash.xxh3_128(), EncodingCheck(), source.tell()
+    """Scans `source` once. Raises StreamError if it is not UTF-8, or if its records cannot be told apart."""
+    size = os.fstat(source.fileno()).st_size
+    width = 4 if size < 2**32 - 1 else 8
+    scanner = _scanner_for(source, name)
+    is_array = type(scanner) is ArrayScanner
+    digest = xxhash.xxh3_128()
+    encoding = EncodingCheck()
+    offset = source.tell()
     out.seek(_HEADER.size)
     # Once glibc has freed a block this large, it keeps the scanner's arrays in place of faulting them in each time.
     np.empty(8 * _CHUNK_BYTES, np.uint8)
@@ -82,20 +97,30 @@ def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
                 bar.update(len(chunk))
         out.write(scanner.finish(offset).astype(f"<u{width}").tobytes())
     except BrokenStructure as error:
-        encoding.finish(name, 0, is_array)  # in GBK, half of a character can be a bracket or a backslash
+        # In GBK, half of a character can be a bracket or a backslash.
+        encoding.finish(name, rows=0, broke_array=is_array)
         what = "a whole JSON array" if is_array else "a series of JSON objects"
         raise StreamError(f"{name} is not {what}: {error}. Repair it there, or export it again.") from None
     boundaries = (out.tell() - _HEADER.size) // (2 * width)
-    encoding.finish(name, boundaries - 1, is_array=False)
-    if is_array:
-        # `[]` and a trailing comma both leave a last record with nothing in it.
-        out.seek(-4 * width, os.SEEK_END)
-        start, _, stop, _ = np.frombuffer(out.read(), f"<u{width}").tolist()
-        if not os.pread(source.fileno(), min(stop - 1 - start, _HEAD_BYTES), start).strip(WHITESPACE):
-            boundaries -= 1
-            out.truncate(_HEADER.size + 2 * boundaries * width)
+    encoding.finish(name, rows=boundaries - 1)
+    if is_array and _ends_with_blank_record(source, out, width):
+        boundaries -= 1
+        out.truncate(_offset_of(boundaries, width))
     out.seek(0)
     out.write(_HEADER.pack(boundaries, width, is_array, digest.digest()))
+
+
+def _offset_of(boundary: int, width: int) -> int:
+    """Where its two numbers are in the index file."""
+    return _HEADER.size + 2 * boundary * width
+
+
+def _ends_with_blank_record(source: BinaryIO, index: BinaryIO, width: int) -> bool:
+    """`[]` and a trailing comma both leave a last record with nothing in it."""
+    index.seek(-4 * width, os.SEEK_END)
+    start, _, stop, _ = np.frombuffer(index.read(), f"<u{width}").tolist()
+    text = os.pread(source.fileno(), min(stop - 1 - start, _HEAD_BYTES), start)
+    return not text.strip(WHITESPACE)
 
 
 def _scanner_for(source: BinaryIO, name: str) -> Scanner:
@@ -115,6 +140,6 @@ def _scanner_for(source: BinaryIO, name: str) -> Scanner:
         decoded = text.decode(errors="replace")
         _, end = json.JSONDecoder().raw_decode(decoded)
         is_one_line = "\n" not in decoded[:end] and not decoded[end:].lstrip(" \t").startswith("{")
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError):  # the first record is broken, or longer than the head
         is_one_line = first.rstrip(WHITESPACE) != b"{"
     return LineScanner() if is_one_line else ObjectScanner()

@@ -13,7 +13,7 @@ Integers = NDArray[np.int64]
 
 WHITESPACE = b" \t\r\n"
 _NEWLINE, _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE = b'\n"\\,{}'
-_SQUARE_TO_CURLY = 0x20
+_SQUARE_TO_CURLY = 0x20  # the one bit in which `[]` differ from `{}`
 
 
 class BrokenStructure(Exception):
@@ -21,11 +21,15 @@ class BrokenStructure(Exception):
 
 
 class Scanner(Protocol):
+    """Is fed the chunks of one file in order. They may be cut anywhere. Either method may raise BrokenStructure."""
+
     line: int  # that the next chunk starts on
 
-    def feed(self, chunk: bytes, offset: int) -> Integers: ...
+    def feed(self, chunk: bytes, offset: int) -> Integers:
+        """The boundaries in a chunk that starts at `offset` in the file."""
 
-    def finish(self, size: int) -> Integers: ...
+    def finish(self, size: int) -> Integers:
+        """The boundary that ends the last record, unless `feed` gave it."""
 
 
 class LineScanner:
@@ -33,18 +37,23 @@ class LineScanner:
 
     def __init__(self) -> None:
         self.line = 1
-        self._line_has_record = False
+        self._line_has_record = False  # whether the line that the last chunk ended in has had its boundary
 
     def feed(self, chunk: bytes, offset: int) -> Integers:
         data = np.frombuffer(chunk, np.uint8)
         newlines = np.flatnonzero(data == _NEWLINE)
         starts, stops = np.append(0, newlines + 1), np.append(newlines, len(data))
         filled = starts < stops
-        for i in np.flatnonzero(filled)[data[starts[filled]] <= ord(" ")]:
+        # Only a line that starts with whitespace can be blank, so the others need no look.
+        starts_blank = data[starts[filled]] <= ord(" ")
+        for i in np.flatnonzero(filled)[starts_blank]:
             filled[i] = bool(chunk[starts[i] : stops[i]].strip(WHITESPACE))
         begins = filled.copy()
-        begins[0] &= not self._line_has_record
-        self._line_has_record = bool(filled[-1]) or (self._line_has_record and not len(newlines))
+        if self._line_has_record:
+            begins[0] = False
+        if len(newlines):
+            self._line_has_record = False
+        self._line_has_record |= bool(filled[-1])
         found = np.column_stack([starts[begins] + offset, np.flatnonzero(begins) + self.line])
         self.line += len(newlines)
         return found
@@ -56,13 +65,13 @@ class LineScanner:
 class ArrayScanner:
     """One record after the opening bracket and after each top-level comma. It ends with its separator."""
 
-    _END_DEPTH = 0
+    _END_DEPTH = 0  # of brackets, after which only whitespace may follow
 
     def __init__(self) -> None:
         self.line = 1
         self._depth = 0
         self._in_string = False
-        self._escaping = False
+        self._escaping = False  # whether the last chunk ended with a backslash that escapes the next byte
         self._closed = False
 
     def feed(self, chunk: bytes, offset: int) -> Integers:
@@ -72,16 +81,19 @@ class ArrayScanner:
         data = np.frombuffer(chunk, np.uint8)
         in_string = self._strings(chunk, data)
         folded = data | _SQUARE_TO_CURLY
+        # The brackets and commas outside strings. On booleans, `a > b` is `a & ~b` in one pass.
         marks = np.flatnonzero(((folded == _OPEN) | (folded == _CLOSE) | (data == _COMMA)) > in_string)
         kinds = folded[marks]
-        steps = (kinds == _OPEN).astype(np.int64) - (kinds == _CLOSE)
-        depths = self._depth + np.cumsum(steps)
+        steps = (kinds == _OPEN).astype(np.int64) - (kinds == _CLOSE)  # 1 opens, -1 closes, 0 is a comma
+        depths = self._depth + np.cumsum(steps)  # just after each mark
         boundaries = self._boundaries(marks, steps, depths)
 
         newlines = np.flatnonzero(data == _NEWLINE)
-        if (broken := in_string[newlines]).any():
+        broken = in_string[newlines]
+        if broken.any():
             raise BrokenStructure(f"a string is not closed on line {self.line + broken.argmax()}")
-        if len(ends := marks[depths == self._END_DEPTH]):
+        ends = marks[depths == self._END_DEPTH]
+        if len(ends):
             self._closed = True
             self._refuse_more(chunk[ends[0] + 1 :], self.line + int(np.searchsorted(newlines, ends[0])))
         found = np.column_stack([boundaries + offset, np.searchsorted(newlines, boundaries) + self.line])
@@ -95,28 +107,34 @@ class ArrayScanner:
         return np.empty((0, 2), np.int64)
 
     def _boundaries(self, marks: Integers, steps: Integers, depths: Integers) -> Integers:
-        return np.asarray(marks[((depths == 1) & (steps >= 0)) | (depths == 0)] + 1)
+        opens_or_separates = (depths == 1) & (steps >= 0)
+        closes = depths == 0
+        return np.asarray(marks[opens_or_separates | closes] + 1)
 
     def _strings(self, chunk: bytes, data: NDArray[np.uint8]) -> NDArray[np.bool_]:
         """Which bytes are inside a string: those after an odd number of quotes, counted 64 bytes at a time."""
-        is_quote = np.zeros(len(data) + -len(data) % 64, np.bool_)
+        padding = -len(data) % 64
+        is_quote = np.zeros(len(data) + padding, np.bool_)
         np.equal(data, _QUOTE, out=is_quote[: len(data)])
         if self._escaping or _BACKSLASH in chunk:
             is_quote[self._escaped(data)] = False
+        # With one bit for each byte, six shifts give each bit the parity of those up to it in its word.
         odd = np.packbits(is_quote, bitorder="little").view("<i8")
         for shift in 1, 2, 4, 8, 16, 32:
             odd ^= odd << shift
+        # A word's top bit is now the parity of all of it, which carries into the words that follow.
         carried = np.bitwise_xor.accumulate(np.append(-int(self._in_string), odd >> 63))  # all ones, or none
         self._in_string = bool(carried[-1])
         odd ^= carried[:-1]
         return np.unpackbits(odd.view(np.uint8), count=len(data), bitorder="little").view(np.bool_)
 
     def _escaped(self, data: NDArray[np.uint8]) -> Integers:
+        """The places of the bytes that a backslash escapes."""
         backslashes = np.flatnonzero(data == _BACKSLASH)
         if self._escaping:
             backslashes = np.append(-1, backslashes)
         # In a run of backslashes the first, third and so on escape the byte that follows them.
-        begins_run = np.diff(backslashes, prepend=-3) > 1
+        begins_run = np.diff(backslashes, prepend=-3) > 1  # -3 is next to no place, not even -1
         run_starts = backslashes[begins_run][np.cumsum(begins_run) - 1]
         escaped = backslashes[(backslashes - run_starts) % 2 == 0] + 1
         self._escaping = bool(len(escaped) and escaped[-1] == len(data))

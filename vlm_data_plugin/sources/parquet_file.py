@@ -1,9 +1,7 @@
-"""A parquet file, read in place.
+"""A parquet file, read in place, with the records that `datasets` would make of it.
 
 Parquet decodes only by row groups. So the first reader of a group unpacks it into the cache, a few rows at a time,
 where every worker and rank of the node can then read any one row.
-
-The features of `datasets` that a parquet file declares, and what they make of its stored values.
 """
 
 import bisect
@@ -13,22 +11,25 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
+from vlm_data_plugin.log import logger
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
 from vlm_data_plugin.types import ImageCell, Location, Record
 
-_SLICE_BYTES = 2**17
+_SLICE_BYTES = 2**17  # about what is read from the cache for one row
+_MOST_SLICE_ROWS = 256
 _READ_BYTES = 8 * 2**20
 _FOOTER_END_BYTES = 8  # its length, and the magic word
 
-_Decode = Callable[[Any], Any]
+_Decode = Callable[[Any], object]  # from a stored value that is not null
+_Feature = dict[str, Any]  # as `datasets` writes it: with a `_type`, or else the features of a struct by name
 
 _LISTS = {"LargeList", "List", "Sequence"}
 # These are read as they are stored. The hosts take sound and video as files, and have no use for documents.
@@ -39,19 +40,27 @@ _PLAIN = {
 _IMAGE_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
+class RowGroup(NamedTuple):
+    rows: int
+    size: int  # in bytes, uncompressed
+
+
 class ParquetFile:
+    """A source of one file's rows. Opening it reads only the footer."""
+
     def __init__(self, place: StoredFile, cache: Cache, parses_json: bool) -> None:
         self._place = place
         self._cache = cache
         try:
             with place.open() as file:
                 parquet = pq.ParquetFile(file)
-                metadata, self.features = parquet.metadata, ParquetFeatures(parquet.schema_arrow, parses_json)
+                metadata = parquet.metadata
+                self.features = ParquetFeatures(parquet.schema_arrow, parses_json)
         except pa.ArrowInvalid as error:
             raise StreamError(f"{place.name} is not a whole parquet file ({error}). Copy it again.") from None
         groups = map(metadata.row_group, range(metadata.num_row_groups))
-        self.groups = [(group.num_rows, group.total_byte_size) for group in groups]
-        self._starts = [0, *itertools.accumulate(rows for rows, _ in self.groups)]
+        self.groups = [RowGroup(group.num_rows, group.total_byte_size) for group in groups]
+        self._starts = [0, *itertools.accumulate(group.rows for group in self.groups)]
         self._footer_bytes = metadata.serialized_size + _FOOTER_END_BYTES
         self.fingerprint = self._footer_digest()
 
@@ -74,10 +83,13 @@ class ParquetFile:
         return os.path.dirname(self._place.base)
 
     def _slice_rows(self, group: int) -> int:
+        """How many rows each record batch has in the group's cache file."""
         rows, size = self.groups[group]
-        return int(min(max(_SLICE_BYTES * rows // max(size, 1), 1), 256))
+        fitting = _SLICE_BYTES * rows // max(size, 1)
+        return min(max(fitting, 1), _MOST_SLICE_ROWS)
 
     def _unpack(self, group: int, path: Path) -> None:
+        logger.debug("Cache miss for row group %d of %s: unpacking it.", group, self._place.name)
         if self._place.now() != self._place and self._footer_digest() != self.fingerprint:
             raise self._place.changed("was rewritten")
         rows = self._slice_rows(group)
@@ -88,7 +100,7 @@ class ParquetFile:
                     for batch in parquet.iter_batches(rows, [group], use_threads=False):
                         out.write_batch(batch)
         except (pa.ArrowException, OSError) as error:
-            if getattr(error, "errno", None):
+            if getattr(error, "errno", None):  # the storage failed, and not the format
                 raise
             raise BadRow(Reason.MALFORMED_RECORD, f"row group {group} is damaged ({error}).") from None
         finally:
@@ -102,22 +114,30 @@ class ParquetFile:
 
 
 class ParquetFeatures:
-    """Decodes records as `datasets` does, but for images, which are only marked so that they can be decoded late."""
+    """The features of `datasets` that a file declares, and what they make of its stored values.
 
-    def __init__(self, schema: Any, parses_json: bool) -> None:
-        declared = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
+    It decodes records as `datasets` does, but for images, which are only marked so that they can be decoded late.
+    `are_declared` is whether the file has any, and `are_known` whether all are of types that we read as it would.
+    """
+
+    def __init__(self, schema: pa.Schema, parses_json: bool) -> None:
+        metadata = schema.metadata or {}
+        declared = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features")
         self.are_declared = bool(declared)
         self.are_known = True
         self._parses_json = parses_json
         self._decode = self._decoder(pa.struct(schema), declared or {})
 
     def decode(self, record: Record) -> Record:
-        return self._decode(record) if self._decode else record
+        return cast(Record, self._decode(record)) if self._decode else record
 
-    def _decoder(self, stored: Any, feature: Any) -> _Decode | None:
+    def _decoder(self, stored: pa.DataType, feature: _Feature | list[_Feature]) -> _Decode | None:
         """None where there is nothing to do."""
-        feature = {"_type": "List", "feature": feature[0]} if isinstance(feature, list) else feature
-        name = feature.get("_type") if isinstance(feature.get("_type"), str) else None
+        if isinstance(feature, list):
+            feature = {"_type": "List", "feature": feature[0]}
+        name = feature.get("_type")
+        if not isinstance(name, str):  # a struct may have a field of that name
+            name = None
         if name == "Json" or getattr(stored, "extension_name", None) == "arrow.json":
             return _parsed if self._parses_json and feature.get("decode", True) else None
         if name == "Image":
@@ -132,19 +152,21 @@ class ParquetFeatures:
             decoders = {field.name: self._decoder(field.type, inner.get(field.name, {})) for field in stored}
             return partial(_each_field, decoders) if any(decoders.values()) else None
         is_list = pa.types.is_list(stored) or pa.types.is_large_list(stored) or pa.types.is_fixed_size_list(stored)
-        decode = self._decoder(stored.value_type, feature.get("feature", {})) if is_list else None
-        return decode and partial(_each_item, decode)
+        if not is_list:
+            return None
+        decode = self._decoder(stored.value_type, feature.get("feature", {}))
+        return partial(_each_item, decode) if decode else None
 
 
 def _each_field(decoders: dict[str, _Decode | None], values: Record) -> Record:
     return {name: _unless_null(decoders[name], value) for name, value in values.items()}
 
 
-def _each_item(decode: _Decode, values: list[Any]) -> list[Any]:
+def _each_item(decode: _Decode, values: list[object]) -> list[object]:
     return [_unless_null(decode, value) for value in values]
 
 
-def _unless_null(decode: _Decode | None, value: Any) -> Any:
+def _unless_null(decode: _Decode | None, value: object) -> object:
     return value if decode is None or value is None else decode(value)
 
 
@@ -154,7 +176,7 @@ def _image_cell(mode: str | None, stored: Record) -> ImageCell:
     return cell
 
 
-def _parsed(text: str) -> Any:
+def _parsed(text: str) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -2,18 +2,26 @@
 
 import os
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.types import Location, Record
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 _FINGERPRINT_ROWS = 256
 
 
 class Table:
-    def __init__(self, dataset: Any, name: str) -> None:
+    """A source of the rows of a `datasets.Dataset`, which it leaves unchanged.
+
+    Images come decoded, and sound and video as they are stored. `name` is the path or hub name that the user gave.
+    """
+
+    def __init__(self, dataset: "Dataset", name: str) -> None:
         self._dataset = dataset.with_format(None)  # a copy
         _leave_undecoded(self._dataset.info.features)
         self._name = name
@@ -42,7 +50,9 @@ class Table:
         return Location(self._name, row)
 
     def home(self, row: int) -> str:
-        return os.path.dirname(self._name) if os.path.isfile(self._name) else self._name * os.path.isdir(self._name)
+        if os.path.isfile(self._name):
+            return os.path.dirname(self._name)
+        return self._name if os.path.isdir(self._name) else ""
 
 
 def _leave_undecoded(feature: Any) -> None:

@@ -6,44 +6,38 @@ import posixpath
 import xxhash
 
 from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.log import logger
 from vlm_data_plugin.sources.json_file import parse_record
 from vlm_data_plugin.storage.archive import Archive
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
-from vlm_data_plugin.types import Location, Record
+from vlm_data_plugin.types import KINDS, Location, Record
 
-_KINDS = {".webp": "image", ".mkv": "video", ".flac": "audio"}  # not every system's table has these
+_KIND_BY_EXTENSION = {".webp": "image", ".mkv": "video", ".flac": "audio"}  # not every system's table has these
 
 
 class TarShard:
+    """A source of one tar file's samples. Their media columns name members, and their `home` is the file."""
+
     def __init__(self, place: StoredFile, cache: Cache) -> None:
         self._archive = Archive(place, cache)
         self._cache = cache
         self._rows = int(self._archive.query("SELECT COALESCE(MAX(sample), -1) + 1 FROM members")[0][0])
         self.fingerprint = _digest(self._archive)
+        logger.debug("Reading the %d samples of %s through its index.", self._rows, place.name)
 
     def __len__(self) -> int:
         return self._rows
 
     def read(self, row: int) -> Record:
-        if (place := self._archive.place.now()) != self._archive.place:
-            if _digest(archive := Archive(place, self._cache)) != self.fingerprint:
-                raise place.changed("was rewritten")
-            self._archive = archive
-        names = [
-            name for (name,) in self._archive.query("SELECT name FROM members WHERE sample = ? ORDER BY start", row)
-        ]
-        if not (annotation := next((name for name in names if name.lower().endswith(".json")), None)):
+        self._require_unchanged()
+        found = self._archive.query("SELECT name FROM members WHERE sample = ? ORDER BY start", row)
+        names = [name for (name,) in found]
+        annotations = [name for name in names if name.lower().endswith(".json")]
+        if not annotations:
             raise BadRow(Reason.MALFORMED_RECORD, f"the sample has no .json member, only {', '.join(names)}.")
-        record = parse_record(self._archive.read(annotation))
-        # A record may name its media in full, or by what follows the key: `0.jpg` for `00017.0.jpg`.
-        members = {posixpath.basename(name).partition(".")[2]: name for name in names}
-        members |= {posixpath.basename(name): name for name in names}
-        for kind in "image", "video", "audio":
-            column = kind if kind in record else f"{kind}s"
-            listed = record.get(column) or [name for name in names if _kind_of(name) == kind]
-            if listed := listed if isinstance(listed, list) else [listed]:
-                record[column] = [members.get(item, item) if isinstance(item, str) else item for item in listed]
+        record = parse_record(self._archive.read(annotations[0]))
+        _link_media(record, names)
         return record
 
     def locate(self, row: int) -> Location:
@@ -52,9 +46,39 @@ class TarShard:
     def home(self, row: int) -> str:
         return self._archive.place.base
 
+    def _require_unchanged(self) -> None:
+        place = self._archive.place.now()
+        if place == self._archive.place:
+            return
+        logger.debug("Opening %s again, since it was touched.", place.name)
+        archive = Archive(place, self._cache)
+        if _digest(archive) != self.fingerprint:
+            raise place.changed("was rewritten")
+        self._archive = archive
+
+
+def _link_media(record: Record, names: list[str]) -> None:
+    """Makes its media columns name members in full. Where it lists no media of a kind, it gets all of that kind."""
+    # A record may name its media in full, or by what follows the key: `0.jpg` for `00017.0.jpg`.
+    members = {posixpath.basename(name).partition(".")[2]: name for name in names}
+    members |= {posixpath.basename(name): name for name in names}
+    for kind in KINDS:
+        column = kind if kind in record else f"{kind}s"
+        listed = record.get(column)
+        if not listed:
+            listed = [name for name in names if _kind_of(name) == kind]
+        elif not isinstance(listed, list):
+            listed = [listed]
+        if listed:
+            record[column] = [members.get(item, item) if isinstance(item, str) else item for item in listed]
+
 
 def _kind_of(name: str) -> str:
-    return _KINDS.get(posixpath.splitext(name)[1].lower()) or (mimetypes.guess_type(name)[0] or "").partition("/")[0]
+    extension = posixpath.splitext(name)[1].lower()
+    if extension in _KIND_BY_EXTENSION:
+        return _KIND_BY_EXTENSION[extension]
+    mime_type, _ = mimetypes.guess_type(name)
+    return mime_type.partition("/")[0] if mime_type else ""
 
 
 def _digest(archive: Archive) -> str:

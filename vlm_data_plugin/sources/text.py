@@ -17,12 +17,14 @@ _CONVINCING_LINES = 3
 
 
 def is_plain(file: BinaryIO) -> bool:
+    """Whether it can be indexed as it is: not compressed, not UTF-16 or UTF-32, and with line feeds."""
     head = file.read(_HEAD_BYTES)
     has_old_mac_lines = b"\r" in head.rstrip() and b"\n" not in head
     return not _compression(head) and json.detect_encoding(head).startswith("utf-8") and not has_old_mac_lines
 
 
 def write_plain(source: Path, out: Path, name: str) -> None:
+    """Writes a copy of `source` that is plain. `name` is for messages."""
     import pyarrow as pa
 
     with source.open("rb") as file:
@@ -48,8 +50,10 @@ class EncodingCheck:
     """A stray bad byte spoils its row. A file in which most non-ASCII text is bad is in another encoding."""
 
     def __init__(self) -> None:
-        self._pending = b""
-        self._good = self._bad = self._bad_lines = 0
+        self._pending = b""  # the start of a character that the last chunk cut
+        self._good = 0  # characters outside ASCII that are sound
+        self._bad = 0
+        self._bad_lines = 0
         self._first_bad_line: int | None = None
 
     def feed(self, chunk: bytes, first_line: int) -> None:
@@ -59,17 +63,20 @@ class EncodingCheck:
         data = self._pending + chunk
         try:
             text, used = codecs.utf_8_decode(data, "strict", False)
-            self._good += (used - len(text)) // 2
+            self._good += (used - len(text)) // 2  # an estimate that takes each for three bytes
         except UnicodeDecodeError as error:
             text, used = codecs.utf_8_decode(data, "replace", False)
             bad = text.count("\ufffd")
-            self._bad, self._good = self._bad + bad, self._good + len(text) - len(text.encode("ascii", "ignore")) - bad
+            not_ascii = len(text) - len(text.encode("ascii", "ignore"))
+            self._bad += bad
+            self._good += not_ascii - bad
             self._bad_lines += sum("\ufffd" in line for line in text.split("\n"))
             if self._first_bad_line is None:
                 self._first_bad_line = first_line + data.count(b"\n", 0, error.start)
         self._pending = data[used:]
 
-    def finish(self, name: str, rows: int, is_array: bool) -> None:
-        is_widespread = is_array or self._bad_lines >= min(_CONVINCING_LINES, rows / 4)
+    def finish(self, name: str, rows: int, broke_array: bool = False) -> None:
+        """Raises StreamError if the file is in another encoding. With `broke_array`, one bad line is enough."""
+        is_widespread = broke_array or self._bad_lines >= min(_CONVINCING_LINES, rows / 4)
         if self._bad > self._good and is_widespread:
             raise StreamError(f"{name} is not UTF-8, first on line {self._first_bad_line}. {HOW_TO_CONVERT}")
