@@ -14,6 +14,7 @@ from tests.support.data import write, write_tar
 from tests.support.servers import s3_bucket, serving
 from tests.unit.test_sources import opened, read_all
 from vlm_data_plugin.errors import BadRow, MissingMedia, StreamError
+from vlm_data_plugin.log import logger
 from vlm_data_plugin.media import finding
 from vlm_data_plugin.media.finding import MediaFinder, fetched
 from vlm_data_plugin.sampling.subset import Subset
@@ -96,7 +97,7 @@ def test_remote_parquet_is_read_by_ranges(tmp_path, served):
 
 
 @pytest.mark.parametrize("fault", ["error", "short", "hang up", "stall"])
-def test_a_passing_fault_is_retried(tmp_path, served, fault):
+def test_a_transient_fault_is_retried(tmp_path, served, fault):
     with serving(served, faults=[fault]) as server:
         assert fetch(f"{server.url}/猫 1.jpg", tmp_path) == b"pixels" * 1000
 
@@ -109,6 +110,23 @@ def test_a_lasting_fault_is_a_bad_row_that_shows_no_credentials(tmp_path, served
         fetch(f"{server.url.replace('//', '//me:secret@')}/{name}?signature=secret", tmp_path)
     assert (caught.value.reason, caught.value.media) == (reason, f"{server.url}/{name}")
     assert "secret" not in repr(caught.value)
+
+
+def test_the_debug_log_traces_retries_and_builds_and_shows_no_credentials(tmp_path, served, monkeypatch, caplog):
+    monkeypatch.setattr(logger, "propagate", True)
+    caplog.set_level("DEBUG", logger.name)
+    write(served / "a.jsonl", [{"n": 0}])
+    write_tar(served / "a.tar", {"0.json": b"{}"})
+    with serving(served, faults=["error"] * 2) as server:
+        base = server.url.replace("//", "//me:secret@")
+        urls = [f"{base}/a.{kind}?signature=secret" for kind in ("parquet", "jsonl", "tar")]
+        source = Files(urls, Cache(str(tmp_path)))
+        read_all(source)
+        messages = list(caplog.messages)
+        read_all(source)
+    assert caplog.messages == messages  # ordinary rows add nothing
+    assert all(word in caplog.text for word in ("Retrying", "Cache miss", "row group 2"))
+    assert "secret" not in " ".join(messages)
 
 
 def test_a_download_over_the_limit_is_refused(tmp_path, served, monkeypatch):

@@ -1,6 +1,8 @@
 """Random access to the members of a tar or zip file, through an index in the cache. Nothing is extracted."""
 
 import contextlib
+import errno
+import os
 import posixpath
 import sqlite3
 import struct
@@ -9,7 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.log import format_bytes
@@ -25,39 +27,57 @@ CREATE TABLE members (name TEXT PRIMARY KEY, sample INT, start INT, size INT, pa
 CREATE INDEX by_sample ON members (sample);
 """
 
-_Member = tuple[str, int, int, int, int | None, int]
+
+class _Member(NamedTuple):
+    """A row of the index, but for its `sample`."""
+
+    name: str
+    start: int  # of its bytes in a tar file, and of its header in a zip file
+    size: int
+    packed: int  # its size as it is stored
+    method: int | None  # of compression; None in a tar file
+    crc: int  # in a tar file, the checksum of its header
 
 
 class Archive:
+    """A zip or uncompressed tar file, on a disk or at a URL. It is indexed on first use, and holds nothing open."""
+
     def __init__(self, place: StoredFile, cache: Cache) -> None:
         self.place = place
         self._cache = cache
 
-    def query(self, sql: str, *values: Any) -> list[Any]:
-        """`sample` numbers the runs of members whose names agree up to the first dot, as in WebDataset."""
+    def query(self, sql: str, *values: str | int) -> list[tuple[Any, ...]]:
+        """Asks the index, whose one table is `members`.
+
+        `sample` numbers the runs of members whose names agree up to the first dot, as in WebDataset.
+        """
         index = self._cache.derived(self.place.name, self.place.version, ".v1.members", self._build)
         with contextlib.closing(sqlite3.connect(f"{index.as_uri()}?immutable=1", uri=True)) as members:
             return members.execute(sql, values).fetchall()
 
     def read(self, name: str) -> bytes:
+        """Raises FileNotFoundError if there is no such member, and BadRow if it is too large or damaged."""
         label = f"{self.place.name}/{name}"
+        listed = _normalised(name)
         # Many zip tools write UTF-8 names without saying so, and those are listed as if they were code page 437.
-        names = _plain(name), _plain(name).encode().decode("cp437")
-        found = self.query("SELECT start, size, packed, method, crc FROM members WHERE name IN (?, ?)", *names)
+        garbled = listed.encode().decode("cp437")
+        found = self.query("SELECT start, size, packed, method, crc FROM members WHERE name IN (?, ?)", listed, garbled)
         if not found:
-            raise FileNotFoundError(2, "no such file", label)
-        start, size, packed, method, crc = found[0]
-        if size > MOST_MEDIA_BYTES:
+            raise FileNotFoundError(errno.ENOENT, "no such file", label)
+        member = _Member(name, *found[0])
+        if member.size > MOST_MEDIA_BYTES:
             raise BadRow(Reason.TOO_LARGE, f"{label} is over the limit of {format_bytes(MOST_MEDIA_BYTES)}.", label)
         with self.place.open() as file:
-            file.seek(start)
-            if method is None:
-                return file.read(size)
-            member = zipfile.ZipInfo(name)
-            member.file_size, member.compress_size, member.compress_type, member.CRC = size, packed, method, crc
+            file.seek(member.start)
+            if member.method is None:
+                return file.read(member.size)
+            entry = zipfile.ZipInfo(name)
+            entry.file_size, entry.compress_size = member.size, member.packed
+            entry.compress_type, entry.CRC = member.method, member.crc
             try:
-                file.seek(sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))), 1)
-                return zipfile.ZipExtFile(file, "r", member).read(size)
+                name_bytes, extra_bytes = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
+                file.seek(name_bytes + extra_bytes, os.SEEK_CUR)
+                return zipfile.ZipExtFile(file, "r", entry).read(member.size)
             except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError) as error:
                 raise BadRow(Reason.UNDECODABLE_MEDIA, f"{label} cannot be unpacked ({error}).", label) from None
 
@@ -75,38 +95,46 @@ class Archive:
 
 def _tar_members(file: BinaryIO) -> Iterator[_Member]:
     with tarfile.open(fileobj=file, mode="r:") as archive:
-        places = {}
-        while member := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]
+        extents = {}
+        for member in iter(archive.next, None):
+            archive.members.clear()  # type: ignore[attr-defined]  # or tarfile keeps every header in memory
             if member.isfile():
-                places[member.name] = member.offset_data, member.size
+                extents[member.name] = member.offset_data, member.size
             # tar stores a second name for the same file as a link.
-            if place := places.get(member.linkname if member.islnk() else member.name):
-                yield member.name, *place, place[1], None, member.chksum
+            target = member.linkname if member.islnk() else member.name
+            if target in extents:
+                start, size = extents[target]
+                yield _Member(member.name, start, size, size, None, member.chksum)
 
 
 def _zip_members(file: BinaryIO) -> Iterator[_Member]:
-    for member in zipfile.ZipFile(file).infolist():
-        if not member.is_dir():
-            yield (
-                member.filename,
-                member.header_offset,
-                member.file_size,
-                member.compress_size,
-                member.compress_type,
-                member.CRC,
+    for entry in zipfile.ZipFile(file).infolist():
+        if not entry.is_dir():
+            yield _Member(
+                entry.filename,
+                entry.header_offset,
+                entry.file_size,
+                entry.compress_size,
+                entry.compress_type,
+                entry.CRC,
             )
 
 
-def _numbered(members: Iterator[_Member]) -> Iterator[tuple[Any, ...]]:
-    sample, previous = -1, None
-    for name, *facts in members:
-        folder, base = posixpath.split(name := _plain(name))
-        if not base.startswith("."):  # such as the ._ files that macOS adds
-            key = folder, base.partition(".")[0]
-            sample, previous = sample + (key != previous), key
-            yield name, sample, *facts
+def _numbered(members: Iterator[_Member]) -> Iterator[tuple[str | int | None, ...]]:
+    """The rows of the index: each member that is not hidden, with the number of its sample."""
+    sample, previous_key = -1, None
+    for member in members:
+        name = _normalised(member.name)
+        folder, base = posixpath.split(name)
+        if base.startswith("."):  # such as the ._ files that macOS adds
+            continue
+        key = folder, base.partition(".")[0]
+        if key != previous_key:
+            sample += 1
+            previous_key = key
+        yield name, sample, *member[1:]
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
+    """Without a leading `./`, and with bytes that are not UTF-8 spelt out, since SQLite refuses those."""
     return posixpath.normpath(name).encode(errors="backslashreplace").decode()

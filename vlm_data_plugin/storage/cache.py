@@ -15,57 +15,74 @@ import xxhash
 from filelock import FileLock
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.log import announce
+from vlm_data_plugin.log import announce, logger
 
-_IN_USE_SECONDS = 120
+Build = Callable[[Path], None]  # writes a file at the path that it is given
+
+_IN_USE_SECONDS = 120  # a file that was used this lately may be about to be opened
 _KEEP_STALE_SECONDS = 24 * 3600  # another node may be using the same path for its own copy
-_SWEEPS_PER_FILLING = 20
+_SWEEPS_PER_FILLING = 20  # on average, while as many bytes as the limit are written
+_FULL_AFTER_SWEEP = 0.8  # as a share of the limit
 
 
 class Cache:
+    """Files that are built on first use, and shared by all the processes that see the folder.
+
+    One process builds a file while the others wait, and none sees it half written. A file may vanish at any time, so
+    ask for it again rather than keep its path. `limit` is in bytes, and covers only the files from `passing`.
+    """
+
     def __init__(self, folder: str | None = None, limit: int = 2**62) -> None:
         self._chosen = folder
         self._limit = limit
 
-    def derived(self, origin: str, version: str, suffix: str, build: Callable[[Path], None]) -> Path:
-        """A file that is made from `origin`, such as its index, and kept until that changes."""
+    def derived(self, origin: str, version: str, suffix: str, build: Build) -> Path:
+        """A file that is made from `origin`, such as its index, and kept until that changes.
+
+        `origin` is logged, so it must hold no credentials.
+        """
         folder, family = self.root / "indexes", _digest(origin)
         path = folder / f"{family}-{_digest(version)}{suffix}"
         if _make_once(path, build):
+            logger.debug("Cache miss for %s: built %s.", origin, path)
             for other in folder.glob(f"{family}-*{suffix}"):
                 with contextlib.suppress(OSError):
                     if other != path and time.time() - other.stat().st_mtime > _KEEP_STALE_SECONDS:
                         other.unlink()
+                        logger.debug("Removed %s, which was made from another version of %s.", other, origin)
         return path
 
-    def passing(self, key: str, suffix: str, build: Callable[[Path], None]) -> Path:
-        """A file that counts against the limit, and goes once it is among the least lately used."""
+    def passing(self, key: str, suffix: str, build: Build) -> Path:
+        """A file that counts against the limit, and is evicted once it is among the least recently used."""
         path = self.root / "pieces" / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}{suffix}"
         with contextlib.suppress(FileNotFoundError):
-            os.utime(path)
+            os.utime(path)  # marks it as used, if it is there
             return path
-        # Sweeping by chance needs no count that all the workers of a node would have to share.
-        if (
-            _make_once(path, build)
-            and random.SystemRandom().random() * self._limit < _SWEEPS_PER_FILLING * path.stat().st_size
-        ):
-            self._sweep(path.parent)
+        if _make_once(path, build):
+            # Sweeping by chance needs no count that all the workers of a node would have to share.
+            draw = random.SystemRandom().random()  # the global generator is seeded for the row
+            if draw * self._limit < _SWEEPS_PER_FILLING * path.stat().st_size:
+                self._sweep(path.parent)
         return path
 
     def _sweep(self, folder: Path) -> None:
+        """Evicts the least recently used files."""
         files = []
         for entry in os.scandir(folder):
             with contextlib.suppress(OSError):
                 files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-        excess = sum(size for _, size, _ in files) - 0.8 * self._limit
-        for used, size, path in sorted(files):
-            if excess <= 0 or time.time() - used < _IN_USE_SECONDS:
-                return
+        total = sum(size for _, size, _ in files)
+        freed = 0
+        for last_used, size, path in sorted(files):
+            if total - freed <= _FULL_AFTER_SWEEP * self._limit or time.time() - last_used < _IN_USE_SECONDS:
+                break
             Path(path).unlink(missing_ok=True)
-            excess -= size
+            freed += size
+        logger.debug("Evicted %d of the %d bytes in %s, whose limit is %d.", freed, total, folder, self._limit)
 
     @cached_property
     def root(self) -> Path:
+        """The folder. If none was chosen and the usual one is not writable, a temporary one takes its place."""
         folder = Path(self._chosen or platformdirs.user_cache_dir("vlm-stream")).expanduser().absolute()
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -79,15 +96,17 @@ class Cache:
         return folder
 
 
-def _make_once(path: Path, build: Callable[[Path], None]) -> bool:
+def _make_once(path: Path, build: Build) -> bool:
     """Those that share the cache wait on a lock while one of them builds. Returns whether that was this one."""
     if path.exists():
         return False
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock, draft = Path(f"{path}.lock"), Path(f"{path}.{os.urandom(4).hex()}.part")
+    lock = Path(f"{path}.lock")
+    draft = Path(f"{path}.{os.urandom(4).hex()}.part")
     with FileLock(lock).acquire(poll_interval=0.005):
         try:
             if path.exists():
+                logger.debug("Cache hit after waiting: another process built %s.", path)
                 return False
             build(draft)
             draft.replace(path)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.log import logger
 
 T = TypeVar("T")
 
-RETRY_DELAYS = (0.2, 1.0, 4.0)
+RETRY_DELAYS = (0.2, 1.0, 4.0)  # in seconds
 _TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN}
 
 
@@ -19,6 +20,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def with_retries(action: Callable[[], T]) -> T:
+    """Calls `action` again after a transient error. One that outlasts the delays becomes a BadRow."""
     delays = list(RETRY_DELAYS)
     while True:
         try:
@@ -27,8 +29,9 @@ def with_retries(action: Callable[[], T]) -> T:
             if not is_transient(error):
                 raise
             if not delays:
-                path = getattr(error, "filename", None)
-                raise BadRow(
-                    Reason.IO_ERROR, f"reading failed {len(RETRY_DELAYS) + 1} times ({error}).", path
-                ) from error
+                detail = f"reading failed {len(RETRY_DELAYS) + 1} times ({error})."
+                raise BadRow(Reason.IO_ERROR, detail, getattr(error, "filename", None)) from error
+            # The error's own text is left out, since it may quote a signed URL.
+            code = getattr(error, "errno", None)
+            logger.debug("Retrying a read in %s s, after %s (errno %s).", delays[0], type(error).__name__, code)
         time.sleep(delays.pop(0))

@@ -3,10 +3,11 @@
 import os
 import tempfile
 import weakref
-from typing import Any, BinaryIO
+from typing import BinaryIO, cast
 
 
 def scratch_file() -> BinaryIO:
+    """Empty, and open for reading and writing."""
     try:
         return open(os.memfd_create("vlm-stream"), "w+b")
     except (AttributeError, OSError):  # not Linux, or a sandbox that forbids it
@@ -20,12 +21,17 @@ class ScratchPath(str):
 
     def __new__(cls, on_disk: bool = False) -> "ScratchPath":
         """`on_disk` is for readers that resolve links, as Pillow 10 does. Such a file can outlive a killed process."""
-        file: Any = tempfile.NamedTemporaryFile(prefix="vlm-stream-") if on_disk else scratch_file()  # noqa: SIM115
-        descriptors = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
-        path = super().__new__(cls, file.name if on_disk else f"{descriptors}/{file.fileno()}")
+        if on_disk:
+            file = cast(BinaryIO, tempfile.NamedTemporaryFile(prefix="vlm-stream-"))  # noqa: SIM115
+            name = file.name
+        else:
+            file = scratch_file()
+            descriptors = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
+            name = f"{descriptors}/{file.fileno()}"
+        path = super().__new__(cls, name)
         path.file = file
         weakref.finalize(path, file.close)
         return path
 
     def __deepcopy__(self, memo: object) -> "ScratchPath":
-        return self
+        return self  # copying the string alone would not keep the file open

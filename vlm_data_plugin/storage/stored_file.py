@@ -14,21 +14,28 @@ _VERSION_FIELDS = ("ETag", "etag", "generation", "Content-MD5", "Digest", "LastM
 
 @dataclass(frozen=True)
 class StoredFile:
-    address: str
+    """A file as it was at one moment. It holds nothing open, so it is safe across forks.
+
+    Two are equal only if nothing shows that the file changed between them.
+    """
+
+    address: str  # an absolute path, or a URL with whatever credentials it has
     size: int
     version: str  # changes whenever the content may have
 
     @classmethod
     def at(cls, address: str) -> "StoredFile":
-        if is_url(address):
-            facts = describe_url(address)
-            marks = [str(facts[field]) for field in _VERSION_FIELDS if facts.get(field)]
+        """Asks the disk or the server how the file is now."""
+        if not is_url(address):
+            status = os.stat(address)
+            version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            return cls(os.path.abspath(address), status.st_size, version)
+        facts = describe_url(address)
+        marks = [str(facts[field]) for field in _VERSION_FIELDS if facts.get(field)]
+        if not marks:
             # With nothing to tell a change by, what was made from it is good for this job only.
-            return cls(address, facts["size"] or 0, " ".join([str(facts["size"]), *(marks or [str(os.getppid())])]))
-        status = os.stat(address)
-        return cls(
-            os.path.abspath(address), status.st_size, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        )
+            marks = [str(os.getppid())]
+        return cls(address, facts["size"] or 0, " ".join([str(facts["size"]), *marks]))
 
     @property
     def name(self) -> str:
@@ -41,6 +48,7 @@ class StoredFile:
         return re.split("[?#]", self.address)[0] if is_url(self.address) else self.address
 
     def open(self, buffer_bytes: int = io.DEFAULT_BUFFER_SIZE) -> BinaryIO:
+        """`buffer_bytes` is the least that one request to a server asks for."""
         if is_url(self.address):
             return io.BufferedReader(RangedFile(self.address, self.size), buffer_bytes)
         return open(self.address, "rb")
@@ -56,6 +64,7 @@ class StoredFile:
         return current
 
     def changed(self, how: str) -> StreamError:
+        """The error to raise. `how` follows the file's name, as in "was removed"."""
         return StreamError(
             f"{self.name} {how} during the run, so its rows can no longer be trusted. "
             "Put the original back and resume, or start a new run on the new file."
