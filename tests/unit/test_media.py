@@ -16,9 +16,7 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from tests.support.data import clip, turned
 from tests.support.workloads import photo
 from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.media import lazy_image as fast
-from vlm_data_plugin.media import patches
-from vlm_data_plugin.media import video_reader as frames
+from vlm_data_plugin.media import lazy_image, patches, video_reader
 from vlm_data_plugin.media.images import open_image, upright
 from vlm_data_plugin.media.video_reader import FrameReader, open_video, probe_video
 from vlm_data_plugin.media.video_writer import seekable
@@ -39,7 +37,7 @@ def page(font_size, filled=1.0):
     return image
 
 
-PICTURES = {
+IMAGES = {
     "portrait": lambda: jpeg(photo("astronaut.png")),
     "odd size, progressive": lambda: jpeg(photo("chelsea.png"), progressive=True),
     "tissue": lambda: jpeg(photo("ihc.png")),
@@ -49,9 +47,9 @@ PICTURES = {
 }
 
 
-@pytest.mark.parametrize("name", PICTURES)
+@pytest.mark.parametrize("name", IMAGES)
 def test_exact_is_exact_and_fast_stays_above_38_decibels(name):
-    data = PICTURES[name]()
+    data = IMAGES[name]()
     plain = open_image(data)
     for shrinking in 0.7, 1, 1.5, 2.1, 2.5, 2.7, 3.2, 4, 5, 8:
         size = int(plain.width / shrinking), int(plain.height / shrinking)
@@ -61,13 +59,13 @@ def test_exact_is_exact_and_fast_stays_above_38_decibels(name):
 
 
 def test_a_photo_is_decoded_at_half_size_and_print_is_not():
-    assert fast.jpeg_pixels(PICTURES["portrait"](), (512, 512), (160, 160)).shape == (256, 256, 4)
-    assert fast.jpeg_pixels(PICTURES["small print"](), (800, 800), (250, 250)).shape == (800, 800, 4)
+    assert lazy_image.jpeg_pixels(IMAGES["portrait"](), (512, 512), (160, 160)).shape == (256, 256, 4)
+    assert lazy_image.jpeg_pixels(IMAGES["small print"](), (800, 800), (250, 250)).shape == (800, 800, 4)
 
 
 @pytest.mark.parametrize("how", ["host", "exact", "fast"])
 def test_a_cut_file_is_named_on_every_path(tmp_path, how):
-    (tmp_path / "a.jpg").write_bytes(PICTURES["portrait"]()[:9000])
+    (tmp_path / "a.jpg").write_bytes(IMAGES["portrait"]()[:9000])
     with pytest.raises(BadRow, match=r"a\.jpg is cut off after 9,000 bytes"):
         open_image(str(tmp_path / "a.jpg"), how).resize((100, 100))
 
@@ -101,7 +99,7 @@ assert handlers.count(patches.__name__) == 1
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def uneven_clip(path):
+def uneven_video(path):
     with av.open(str(path), "w") as container, open_video(clip(path.with_name("even.mp4"), 9)) as even:
         stream = container.add_stream("libx264", 30, {"g": "20"})
         stream.width, stream.height = 96, 64
@@ -112,11 +110,11 @@ def uneven_clip(path):
     return str(path)
 
 
-CLIPS = {
+VIDEOS = {
     "closed GOP": lambda path: clip(path, 9, options={"g": "20"}),
     "open GOP": lambda path: clip(path, 9, options={"x264-params": "keyint=18:open-gop=1:b-adapt=0:scenecut=0"}),
     "gradual refresh": lambda path: clip(path, 9, options={"x264-params": "keyint=20:intra-refresh=1"}),
-    "variable rate": uneven_clip,
+    "variable rate": uneven_video,
     "HEVC": lambda path: clip(path, 9, codec="libx265", options={"x265-params": "keyint=20:log-level=none"}),
     "VP9 in WebM": lambda path: clip(path.with_suffix(".webm"), 9, codec="libvpx-vp9", options={"g": "20"}),
     "no index": lambda path: clip(path.with_suffix(".ts"), 9, options={"g": "20"}),
@@ -125,11 +123,11 @@ CLIPS = {
 }
 
 
-@pytest.mark.parametrize("name", CLIPS)
+@pytest.mark.parametrize("name", VIDEOS)
 @pytest.mark.parametrize("held_bytes", [2**26, 1500])
 def test_skimming_gives_the_frames_of_a_full_decode(tmp_path, monkeypatch, name, held_bytes):
-    monkeypatch.setattr(frames, "_MOST_HELD_BYTES", held_bytes)
-    path = CLIPS[name](tmp_path / "a.mp4")
+    monkeypatch.setattr(video_reader, "_MOST_HELD_BYTES", held_bytes)
+    path = VIDEOS[name](tmp_path / "a.mp4")
     with open_video(path) as container:
         every = [frame.to_ndarray().tobytes() for frame in container.decode(video=0)]
     chance = np.random.default_rng(0)

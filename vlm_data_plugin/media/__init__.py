@@ -1,1 +1,14 @@
-"""Probing, decoding and resizing media, with faults turned into errors that name the file."""
+"""Finding, probing, decoding and resizing media, with faults turned into errors that name the file.
+
+    finding.py       from the name in a record to a file, bytes or a download
+    render.py        the shape of any media, and what to hand the host for a video
+    images.py        an image's header, pixels and orientation
+    lazy_image.py    decoding an image late, and resizing it fast
+    video_reader.py  a video's header, and chosen frames of it
+    video_writer.py  thinned, blank and seekable copies of a video
+    faults.py        which errors are a row's fault, and their wording
+    patches.py       what we change in Pillow and PyAV
+
+All of it runs in the workers, and in the rank (the trainer's process) when that loads a row itself, as in the
+self-check.
+"""

@@ -1,4 +1,4 @@
-"""Turns what a decoder raises into an error that names the file."""
+"""Turns what a decoder or a host raises into a BadRow that names the file, where the row is at fault."""
 
 import errno
 import os
@@ -7,28 +7,35 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from PIL import UnidentifiedImageError
 from PIL.Image import DecompressionBombError
 
 from vlm_data_plugin.errors import BadRow, MissingMedia, Reason, StreamError, UnusableRow
 from vlm_data_plugin.storage.retries import is_transient
-from vlm_data_plugin.types import Media, describe
+from vlm_data_plugin.types import Media, MediaSource, describe
 
 _EXHAUSTED = {errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC}
-_UNREAD_IMAGES = dict.fromkeys((b"heic", b"heix", b"hevc", b"mif1", b"msf1"), "a HEIC") | {b"avif": "an AVIF"}
+_UNREAD_IMAGES = {  # by `brand_of`
+    b"heic": "a HEIC",
+    b"heix": "a HEIC",
+    b"hevc": "a HEIC",
+    b"mif1": "a HEIC",
+    b"msf1": "a HEIC",
+    b"avif": "an AVIF",
+}
 
 _PACKAGE = Path(__file__).parents[1]
 _LONGEST_DETAIL = 400
 
 
 def is_never_the_rows_fault(error: BaseException) -> bool:
+    """Whether the machine lacks something, such as memory or a package. Skipping the row would hide that."""
     return isinstance(error, MemoryError | ImportError) or getattr(error, "errno", None) in _EXHAUSTED
 
 
 @contextmanager
-def decoding(source: Any) -> Iterator[None]:
+def decoding(source: MediaSource) -> Iterator[None]:
     """Blames `source` for what a decoder raises. Decoders raise nearly every type on damaged input."""
     try:
         yield
@@ -37,21 +44,27 @@ def decoding(source: Any) -> Iterator[None]:
             error.filename = describe(source)
         if isinstance(error, UnusableRow) or is_transient(error) or is_never_the_rows_fault(error):
             raise
-        name = describe(source)
-        if isinstance(error, FileNotFoundError):
-            raise MissingMedia(Reason.MISSING_MEDIA, f"{name} does not exist.", name) from error
-        if isinstance(error, DecompressionBombError):
-            raise BadRow(Reason.TOO_LARGE, f"{name}: {error}", name) from error
-        if "truncated" in str(error).lower() and isinstance(source, str | bytes):
-            size = len(source) if isinstance(source, bytes) else os.path.getsize(source)
-            raise BadRow(Reason.TRUNCATED_MEDIA, f"{name} is cut off after {size:,} bytes.", name) from error
-        if isinstance(error, UnidentifiedImageError) and (kind := _UNREAD_IMAGES.get(brand_of(source))):
+        raise _bad_row_for(error, source) from error
+
+
+def _bad_row_for(error: Exception, source: MediaSource) -> BadRow:
+    name = describe(source)
+    if isinstance(error, FileNotFoundError):
+        return MissingMedia(Reason.MISSING_MEDIA, f"{name} does not exist.", name)
+    if isinstance(error, DecompressionBombError):
+        return BadRow(Reason.TOO_LARGE, f"{name}: {error}", name)
+    if "truncated" in str(error).lower() and isinstance(source, str | bytes):
+        size = len(source) if isinstance(source, bytes) else os.path.getsize(source)
+        return BadRow(Reason.TRUNCATED_MEDIA, f"{name} is cut off after {size:,} bytes.", name)
+    if isinstance(error, UnidentifiedImageError):
+        kind = _UNREAD_IMAGES.get(brand_of(source))
+        if kind:
             problem = f"is {kind} image, which this Pillow cannot read. Convert it to JPEG or PNG."
-            raise BadRow(Reason.UNDECODABLE_MEDIA, f"{name} {problem}", name) from error
-        raise BadRow(Reason.UNDECODABLE_MEDIA, f"{name} cannot be decoded ({error}).", name) from error
+            return BadRow(Reason.UNDECODABLE_MEDIA, f"{name} {problem}", name)
+    return BadRow(Reason.UNDECODABLE_MEDIA, f"{name} cannot be decoded ({error}).", name)
 
 
-def brand_of(source: Any) -> bytes:
+def brand_of(source: MediaSource) -> bytes:
     """What a file of the MP4 family, such as HEIC or M4A, calls itself. Empty for any other."""
     if isinstance(source, str):
         with open(source, "rb") as file:

@@ -1,12 +1,8 @@
-"""Images: their size from the header, their pixels, and a stand-in that has a size and nothing else.
-
-Media that is sound, but that some hosts would read wrongly or refuse.
-"""
+"""Reads an image: its size from the header, and its pixels, turned upright or resized where that is asked for."""
 
 import io
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -15,27 +11,33 @@ from vlm_data_plugin.media.faults import decoding
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.types import Decoding, Media, Shape
 
+ImageSource = str | bytes | Image.Image
+
 _TRUE_TO_HEADER = {"BMP", "JPEG", "MPO", "PNG", "WEBP"}  # others, such as TIFF, can change size as they load
 _QUARTER_TURNS = (5, 6, 7, 8)  # of the EXIF orientations
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
 
 
 class SizeOnly(Image.Image):
-    """Goes through a host's resizing rules at no cost, and comes out with the size that real pixels would have."""
+    """An RGB image with a size and no pixels, for counting tokens. It can only be resized and converted.
+
+    It goes through a host's resizing rules at no cost, and comes out with the size that real pixels would have.
+    """
 
     def __init__(self, size: tuple[int, int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._size = size
         self._mode = "RGB"
 
-    def resize(self, size: Any, *args: Any, **kwargs: Any) -> "SizeOnly":
+    def resize(self, size: tuple[int, int], *args: object, **kwargs: object) -> "SizeOnly":
         return SizeOnly((size[0], size[1]))
 
-    def convert(self, *args: Any, **kwargs: Any) -> "SizeOnly":
+    def convert(self, *args: object, **kwargs: object) -> "SizeOnly":
         return self
 
 
-def probe_image(source: Any) -> Shape:
+def probe_image(source: ImageSource) -> Shape:
+    """The size that `open_image` would give, from the header alone."""
     if isinstance(source, Image.Image):
         return Shape(*source.size)
     with decoding(source), open_header(source) as image:
@@ -45,7 +47,7 @@ def probe_image(source: Any) -> Shape:
         return Shape(*image.size)
 
 
-def open_image(source: Any, how: Decoding | None = None) -> Image.Image:
+def open_image(source: ImageSource, how: Decoding | None = None) -> Image.Image:
     """In the file's own mode: hosts differ in whether they resize or convert first, and it shows in the pixels."""
     with decoding(source):
         if isinstance(source, Image.Image):
@@ -54,15 +56,19 @@ def open_image(source: Any, how: Decoding | None = None) -> Image.Image:
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
         image = open_header(data)
         if how in ("exact", "fast") and image.mode == "RGB" and image.format in _TRUE_TO_HEADER:
-            return LazyImage(image, how == "fast", source, data if image.format == "JPEG" else None)
+            jpeg = data if image.format == "JPEG" else None
+            return LazyImage(image, is_fast=how == "fast", source=source, jpeg=jpeg)
         image.load()
         return _in_eight_bits(image)
 
 
 def is_deep(image: Image.Image) -> bool:
     """Whether it is grey, with 16 bits to a pixel."""
-    is_signed = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (16,)  # as in CT scans
-    return image.mode.startswith("I;16") or (image.mode == "I" and (is_signed or image.format in ("PNG", "PPM")))
+    if image.mode.startswith("I;16"):
+        return True
+    # Pillow widens some to 32 bits, such as the signed TIFF of a CT scan.
+    is_16_bit_tiff = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (16,)
+    return image.mode == "I" and (is_16_bit_tiff or image.format in ("PNG", "PPM"))
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
@@ -76,7 +82,9 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
 
 
 def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
-    if media.blank and (shape := media.target or media.shape):
+    """The image to hand the host: blank, as it is, or at its target size."""
+    shape = media.target or media.shape
+    if media.blank and shape:
         return Image.new("RGB", (shape.width, shape.height))
     if media.target is None:
         return open_image(media.source, how)
@@ -84,7 +92,8 @@ def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
     return open_image(media.source, how).convert("RGB").resize(size, Image.Resampling.BICUBIC)
 
 
-def open_header(source: Any) -> Image.Image:
+def open_header(source: str | bytes) -> Image.Image:
+    """Decodes no pixels, and leaves Pillow's errors as they are."""
     return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
 
 
@@ -97,11 +106,11 @@ def upright(media: Media) -> Media:
     if all(image is source for image, source in zip(images, sources, strict=True)):
         return media
     width, height, *_ = probe_image(images[0])
-    shape = media.shape and media.shape._replace(width=width, height=height)
+    shape = media.shape._replace(width=width, height=height) if media.shape else None
     return replace(media, source=images if media.kind == "video" else images[0], shape=shape)
 
 
-def _upright_image(source: Any, mode: str | None = None) -> Any:
+def _upright_image(source: ImageSource, mode: str | None = None) -> ImageSource:
     """`source` itself, if there is nothing to change."""
     with decoding(source):
         header = source if isinstance(source, Image.Image) else open_header(source)
@@ -112,12 +121,12 @@ def _upright_image(source: Any, mode: str | None = None) -> Any:
         image.info = {name: value for name, value in image.info.items() if name == "transparency"}
         image.getexif().clear()
         image.getexif()[ExifTags.Base.Orientation] = orientation  # alone, since the other tags may be broken
-        turned = ImageOps.exif_transpose(image) or image
+        turned = ImageOps.exif_transpose(image) or image  # None is only for `in_place`
         return turned.convert(mode) if mode else turned
 
 
 def orientation_of(image: Image.Image) -> int:
-    """EXIF that makes no sense says nothing. A file that cannot be read is another matter."""
+    """From 1, upright, to 8. EXIF that makes no sense says nothing. A file that cannot be read is another matter."""
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
     except Exception as error:

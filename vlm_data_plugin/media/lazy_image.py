@@ -1,8 +1,7 @@
 """An image that is decoded only when a host needs its pixels, by which time the size it wants is known.
 
-`decode: fast`: Pillow's resizing filters, vectorised, on pixels that are decoded at half size where that is safe.
-
-Pixels are arrays of four bytes each, the layout that libjpeg writes and torch resizes without repacking.
+With `decode: fast` it is then resized by torch, which has Pillow's filters vectorised, and a JPEG is decoded at half
+size where that is safe. There a pixel has four bytes, as libjpeg writes it and torch resizes it without repacking.
 """
 
 import contextlib
@@ -15,11 +14,10 @@ from PIL import Image
 
 from vlm_data_plugin.media.faults import decoding
 
+Pixels = NDArray[np.uint8]  # height, width, RGBX
+Size = tuple[int, int]  # width, height
+
 _FILTERS = {None: "bicubic", Image.Resampling.BICUBIC: "bicubic", Image.Resampling.BILINEAR: "bilinear"}
-
-Pixels = NDArray[np.uint8]
-Size = tuple[int, int]
-
 _LEAST_SHRINKING = 2.5  # below this, even photos lose too much at half size
 _LARGEST_ERROR = 255**2 / 10**3.8  # mean squared, at 38 dB
 _ERROR_PER_DETAIL = 0.16  # the worst of photos, textures, noise and print down to 10 pixels
@@ -31,19 +29,28 @@ class LazyImage(Image.Image):
     Loading gives it pixels of its own, so a change to one copy never shows in another.
     """
 
-    _shared: Image.Image | None = None
+    _shared: Image.Image | None = None  # None once it has pixels of its own
 
-    def __init__(self, image: Image.Image, is_fast: bool, source: Any = None, jpeg: bytes | None = None) -> None:
-        """`image` need not be loaded, and must keep its size when it is. `jpeg` is its file, if it is one."""
+    def __init__(
+        self, image: Image.Image, is_fast: bool, source: str | bytes | None = None, jpeg: bytes | None = None
+    ) -> None:
+        """`image` need not be loaded, and must keep its size when it is.
+
+        `source` is blamed if decoding fails. `jpeg` is the image's file, if it is one.
+        """
         super().__init__()  # type: ignore[no-untyped-call]
-        self._size, self._mode, self.info = image.size, "RGB", dict(image.info)
+        self._size = image.size
+        self._mode = "RGB"
+        self.info = dict(image.info)
         self._shared = image
         self._is_fast = is_fast and "torch" in sys.modules
         self._source = source
         self._jpeg = jpeg
 
     def copy(self) -> Image.Image:
-        return LazyImage(self._shared, self._is_fast, self._source, self._jpeg) if self._shared else super().copy()
+        if not self._shared:
+            return super().copy()
+        return LazyImage(self._shared, self._is_fast, self._source, self._jpeg)
 
     def __deepcopy__(self, memo: object) -> Image.Image:
         return self.copy()
@@ -54,10 +61,12 @@ class LazyImage(Image.Image):
 
     def load(self) -> Any:
         if self._shared:
-            self.im, self._shared, self._jpeg = self._decoded().copy().im, None, None
+            self.im = self._decoded().copy().im
+            self._shared = None
+            self._jpeg = None
         return super().load()
 
-    def resize(self, size: Any, resample: Any = None, *args: Any, **kwargs: Any) -> Image.Image:
+    def resize(self, size: Size, resample: Any = None, *args: Any, **kwargs: Any) -> Image.Image:
         width, height = size
         if args or kwargs or not self._shared:
             return super().resize(size, resample, *args, **kwargs)
@@ -73,7 +82,7 @@ class LazyImage(Image.Image):
             self._shared.load()
         return self._shared
 
-    def _pixels_for(self, wanted: tuple[int, int]) -> Pixels:
+    def _pixels_for(self, wanted: Size) -> Pixels:
         if self._jpeg:
             with contextlib.suppress(ValueError):  # the usual route below says what is wrong
                 return jpeg_pixels(self._jpeg, self.size, wanted)
@@ -83,7 +92,7 @@ class LazyImage(Image.Image):
 def resize(pixels: Pixels, size: Size, method: str) -> Image.Image:
     """Within 2/255 of Pillow."""
     torch = sys.modules["torch"]
-    planes = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    planes = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)  # a batch of one, channels first
     planes = torch.nn.functional.interpolate(planes, size[::-1], mode=method, antialias=True)
     return Image.frombytes("RGB", size, planes.permute(0, 2, 3, 1).contiguous().numpy(), "raw", "RGBX")
 
@@ -106,7 +115,9 @@ def jpeg_pixels(data: bytes, size: Size, wanted: Size) -> Pixels:
 def _decode(data: bytes, size: Size, scale: int) -> Pixels:
     width, height = size[0] // scale, size[1] // scale
     pixels: Any = np.empty((height, width, 4), np.uint8)
-    Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1).frombytes(data, "jpeg", "RGBX", "", scale, 0)
+    # Pillow decodes straight into the array. The last arguments are its JPEG decoder's: modes, scale and draft.
+    view = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
+    view.frombytes(data, "jpeg", "RGBX", "", scale, 0)
     return np.asarray(pixels)
 
 
@@ -120,5 +131,7 @@ def _detail(pixels: Pixels) -> float:
         return picked.flatten().view(np.uint8).astype(np.float32)
 
     centre = 2 * shifted(0, 0)
-    across, down = shifted(0, -1) + shifted(0, 1) - centre, shifted(-1, 0) + shifted(1, 0) - centre
-    return float(across @ across + down @ down) / max(centre.size * 3 / 4, 1)
+    across = shifted(0, -1) + shifted(0, 1) - centre
+    down = shifted(-1, 0) + shifted(1, 0) - centre
+    colour_values = centre.size * 3 / 4  # the fourth byte is padding
+    return float(across @ across + down @ down) / max(colour_values, 1)

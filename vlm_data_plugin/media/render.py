@@ -1,33 +1,19 @@
 """Media of any kind: what its header says, and what to hand the host for it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from vlm_data_plugin.media.images import (
-    probe_image,
-    render_image,
-)
+from vlm_data_plugin.media.images import probe_image, render_image
 from vlm_data_plugin.media.video_reader import probe_video
 from vlm_data_plugin.media.video_writer import write_blank_video, write_thinned_video, write_video_of_images
 from vlm_data_plugin.storage.scratch import ScratchPath
-from vlm_data_plugin.types import Media, Shape
+from vlm_data_plugin.types import Media, MediaSource, Shape
 
 _MOST_ELONGATION = 100  # Qwen-VL refuses more than 200, after rounding
-
-
-def made_ordinary(media: Media) -> Media:
-    """A sliver is widened, and a clip of one frame gets a second."""
-    if not (shape := media.shape):
-        return media
-    least = -(-max(shape.width, shape.height) // _MOST_ELONGATION)
-    frames = max(shape.frames, 2) if media.is_video_file else shape.frames
-    seconds = shape.seconds or (frames - shape.frames) / 2
-    target = Shape(max(shape.width, least), max(shape.height, least), frames, seconds, shape.start)
-    return media if target == shape else media.resized(target)
 
 
 def probe(media: Media) -> Shape | None:
@@ -41,7 +27,20 @@ def probe(media: Media) -> Shape | None:
     return None
 
 
-def render_video(media: Media) -> Any:
+def made_ordinary(media: Media) -> Media:
+    """Stretches media that is sound but that hosts refuse. A sliver is widened, and a lone frame gets a second."""
+    shape = media.shape
+    if not shape:
+        return media
+    least_side = math.ceil(max(shape.width, shape.height) / _MOST_ELONGATION)
+    frames = max(shape.frames, 2) if media.is_video_file else shape.frames
+    added_frames = frames - shape.frames
+    seconds = shape.seconds if shape.seconds else added_frames / 2
+    target = Shape(max(shape.width, least_side), max(shape.height, least_side), frames, seconds, shape.start)
+    return media if target == shape else media.resized(target)
+
+
+def render_video(media: Media) -> MediaSource:
     """A path or a list of frames.
 
     Hosts take the frames of a list to be a fixed time apart. So one that is thinned becomes a file, which tells the
@@ -70,12 +69,13 @@ def is_copied(video: Media) -> bool:
 
 
 def _listed_frames(media: Media) -> Iterator[Image.Image]:
+    """Of a list of frames, as many as its target has, evenly spread."""
     count = media.target.frames if media.target else len(media.source)
     for number in np.linspace(0, len(media.source) - 1, count).round().astype(int):
         yield render_image(replace(media, kind="image", source=media.source[number]))
 
 
-def as_path(source: Any) -> Any:
+def as_path(source: MediaSource) -> MediaSource:
     """Gives embedded bytes a name, since the hosts' video and audio readers want one."""
     if not isinstance(source, bytes):
         return source

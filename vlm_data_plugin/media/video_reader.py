@@ -1,4 +1,4 @@
-"""Decodes chosen frames of a clip, and as few of the others as the codec allows.
+"""Reads a video: its shape from the header, and chosen frames, decoding as few others as the codec allows.
 
 Reading packets is cheap and decoding them is not. So all packets are listed, which needs no seek index and no
 steady frame rate, and only those that lead to a wanted frame are decoded. Any doubt ends in a plain full decode.
@@ -10,33 +10,85 @@ import io
 import itertools
 import re
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from fractions import Fraction
+from typing import NamedTuple
 
 import av
+from av.container import InputContainer
+from av.video.stream import VideoStream
 
 from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.log import logger
 from vlm_data_plugin.media.faults import decoding
 from vlm_data_plugin.types import Shape, describe
 
-# One packet is one frame in these.
-_PLAIN_CODECS = {"h264", "hevc", "vp9", "mjpeg", "png", "rawvideo"}
-_INTRA = 1
+NumberedFrame = tuple[int, av.VideoFrame]
+
+_PLAIN_CODECS = {"h264", "hevc", "vp9", "mjpeg", "png", "rawvideo"}  # one packet is one frame in these
+_INTRA = 1  # the `pict_type` of a frame that depends on no other
+_DEFAULT_RATE = 25  # as in FFmpeg
+_ROUNDING_FRAMES = 2  # by which a header's count and its duration may disagree
+_MOST_HELD_BYTES = 64 * 2**20  # of packets; the rest are read a second time
+
+# Headers often overstate the length by a few frames, so this much may be missing.
 _MISSING_FRAMES = 30
-_ROUNDING_FRAMES = 2
-_MOST_HELD_BYTES = 64 * 2**20
-_MISSING_TAIL_SECONDS = 1.0  # headers often overstate the length by a few frames
+_MISSING_TAIL_SECONDS = 1.0
 
 
-def open_video(source: str | bytes) -> Any:
+def open_video(source: str | bytes) -> InputContainer:
     return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r")
 
 
-def frame_rate(stream: Any) -> Any:
-    """A fraction, as PyAV gives it."""
-    return stream.average_rate or stream.guessed_rate or 25
+def probe_video(source: str | bytes) -> Shape:
+    """From the header, or from the times of the packets where that has no usable length."""
+    with decoding(source), open_video(source) as container:
+        if not container.streams.video:
+            raise BadRow(Reason.UNDECODABLE_MEDIA, f"{describe(source)} has no video stream.", describe(source))
+        stream = container.streams.video[0]
+        rate = float(frame_rate(stream))
+        seconds = _stated_seconds(container, stream)
+        frames = stream.frames if states_its_frames(stream, starts_hidden=False) else max(1, round(seconds * rate))
+        # A live recording states no length, and Matroska's may or may not count from a late first frame.
+        starts_late = not stream.duration and start_seconds(stream) > _MISSING_TAIL_SECONDS / 2
+        if not seconds or starts_late:
+            times = FrameReader(source, container).times
+            if times:
+                frames, seconds = len(times), times[-1] + 1 / rate
+        return Shape(stream.codec_context.width, stream.codec_context.height, frames, max(seconds - 1 / rate, 0))
 
 
-def states_its_frames(stream: Any, starts_hidden: bool) -> bool:
+def _stated_seconds(container: InputContainer, stream: VideoStream) -> float:
+    """0 if no length is stated. The container's comes last, since it covers the sound too, which may be longer."""
+    if stream.duration and stream.time_base:
+        return float(stream.duration * stream.time_base)
+    tagged = _tagged_seconds(stream)
+    if tagged:
+        return tagged
+    return float((container.duration or 0) / av.time_base)
+
+
+def _tagged_seconds(stream: VideoStream) -> float:
+    """Matroska keeps a stream's length in a tag."""
+    tag = re.fullmatch(r"(\d+):(\d+):([\d.]+)", stream.metadata.get("DURATION", ""))
+    if not tag:
+        return 0
+    hours, minutes, seconds = tag.groups()
+    return 3600 * int(hours) + 60 * int(minutes) + float(seconds)
+
+
+def start_seconds(stream: VideoStream) -> Fraction:
+    """The time of its first frame."""
+    start: Fraction = (stream.start_time or 0) * stream.time_base
+    return start
+
+
+def frame_rate(stream: VideoStream) -> Fraction | int:
+    """The average, or else FFmpeg's guess."""
+    rate: Fraction | None = stream.average_rate or stream.guessed_rate
+    return rate if rate else _DEFAULT_RATE
+
+
+def states_its_frames(stream: VideoStream, starts_hidden: bool) -> bool:
     """Whether the header's count can be taken for the frames that a decoder gives.
 
     TS, WMV, MPG and Matroska have none. That of a fragmented MP4 covers one fragment, and that of a file cut by
@@ -44,11 +96,12 @@ def states_its_frames(stream: Any, starts_hidden: bool) -> bool:
     """
     if starts_hidden or not (stream.frames and stream.duration and stream.average_rate):
         return False
-    return bool(abs(stream.frames - stream.duration * stream.time_base * stream.average_rate) <= _ROUNDING_FRAMES)
+    expected = stream.duration * stream.time_base * stream.average_rate
+    return bool(abs(stream.frames - expected) <= _ROUNDING_FRAMES)
 
 
-def starts_hidden(stream: Any) -> bool:
-    """It reads a packet of a freshly opened stream."""
+def starts_hidden(stream: VideoStream) -> bool:
+    """Whether an edit list hides its first frame. The stream must be freshly opened, and a packet is used up."""
     return any(packet.is_discard for packet in itertools.islice(_packets(stream.container), 1))
 
 
@@ -57,32 +110,44 @@ def cut_off(source: str | bytes) -> BadRow:
     return BadRow(Reason.TRUNCATED_MEDIA, f"{name} is cut off or damaged before the end that its header states.", name)
 
 
+class _PacketFacts(NamedTuple):
+    pts: int  # None in a stream without timestamps
+    is_key: bool
+    is_hidden: bool  # by an edit list
+    is_corrupt: bool
+
+
 class FrameReader:
-    def __init__(self, source: str | bytes, container: Any, may_skip: bool = True) -> None:
+    """Gives the very frames that a full decode of the first video stream would, by their numbers in it.
+
+    Making one reads every packet and decodes none. `times` then has the time of each frame that is shown, in seconds
+    from the first, and `hidden` is the number of frames that an edit list hides.
+    """
+
+    def __init__(self, source: str | bytes, container: InputContainer, may_skip: bool = True) -> None:
         """`container` is `source`, freshly opened. Opening costs as much as ten frames, so callers share theirs."""
         self._source = source
-        self._stream = stream = container.streams.video[0]
-        self._held: list[Any] = []
-        packets, size = [], 0
-        with contextlib.suppress(av.InvalidDataError):
-            for packet in _packets(container):
-                packets.append((packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt))
-                if (size := size + packet.size) <= _MOST_HELD_BYTES:
-                    self._held.append(packet)
-        codec, time_base = stream.codec_context.name, float(stream.time_base)
-        interval = 1 / float(frame_rate(stream))
-        self._stamps = [pts for pts, _, _, _ in packets]  # in the order of decoding
-        self._keys = [place for place, (_, is_key, _, _) in enumerate(packets) if is_key]
-        self._shown = [pts for pts, _, is_hidden, _ in packets if not is_hidden]
-        self._starts_hidden = any(is_hidden for _, _, is_hidden, _ in packets[:1])
+        self._stream = container.streams.video[0]
+        packets, self._held = _list_packets(container)
+        # A packet's "place" is its number in the order of decoding, which is the order of these two.
+        self._stamps = [packet.pts for packet in packets]
+        self._key_places = [place for place, packet in enumerate(packets) if packet.is_key]
+        self._shown = [packet.pts for packet in packets if not packet.is_hidden]  # by frame number, once sorted
+        self._starts_hidden = bool(packets) and packets[0].is_hidden
         self.hidden = len(packets) - len(self._shown)
+
+        codec = self._stream.codec_context.name
+        time_base = float(self._stream.time_base)
         is_timed = None not in self._stamps and len(set(self._stamps)) == len(packets)
         if is_timed:
             self._shown.sort()
             self.times = [(pts - self._shown[0]) * time_base for pts in self._shown]
         else:
+            interval = 1 / float(frame_rate(self._stream))
             self.times = [number * interval for number in range(len(self._shown))]
-        is_whole = self._keys[:1] == [0] and not any(is_hidden or is_corrupt for _, _, is_hidden, is_corrupt in packets)
+
+        starts_with_key = bool(packets) and packets[0].is_key
+        is_whole = starts_with_key and not any(packet.is_hidden or packet.is_corrupt for packet in packets)
         self._can_skip = (
             may_skip and is_timed and is_whole and codec in _PLAIN_CODECS and self._stamps[0] == self._shown[0]
         )
@@ -94,21 +159,26 @@ class FrameReader:
             return True
         return bool(stream.duration and stream.frames >= len(self.times) and not self.hidden)
 
-    def read_all(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
-        """As `read`, but the last frame stands in for a short tail that is missing. Headers often overstate."""
-        wanted, frame, end = set(numbers), None, len(self.times) - 1
+    def read_all(self, numbers: Iterable[int]) -> Iterator[NumberedFrame]:
+        """As `read`, but the last frame stands in for a short tail that is missing. A long one raises BadRow."""
+        wanted = set(numbers)
+        last = len(self.times) - 1
+        frame = None
         with contextlib.suppress(av.InvalidDataError):
-            for number, frame in self.read({min(number, end) for number in wanted}):
+            for number, frame in self.read({min(number, last) for number in wanted}):
                 if number in wanted:
                     wanted.remove(number)
                     yield number, frame
-        if wanted and (frame is None or min(wanted) < end - _MISSING_FRAMES or max(wanted) > end + _MISSING_FRAMES):
+        if not wanted:
+            return
+        if frame is None or min(wanted) < last - _MISSING_FRAMES or max(wanted) > last + _MISSING_FRAMES:
             raise cut_off(self._source)
-        yield from ((number, frame) for number in sorted(wanted))
+        for number in sorted(wanted):
+            yield number, frame
 
-    def read(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
+    def read(self, numbers: Iterable[int]) -> Iterator[NumberedFrame]:
         """Frames by their number in a full decode, in order. Numbers past the end are left out."""
-        wanted = sorted(set(numbers), reverse=True)
+        wanted = sorted(set(numbers), reverse=True)  # the next is at the end
         if self._can_skip:
             wanted = [number for number in wanted if number < len(self._shown)]
             with contextlib.suppress(av.FFmpegError), contextlib.closing(self._skim(list(wanted))) as frames:
@@ -116,6 +186,8 @@ class FrameReader:
                     if frame.pts != self._shown[wanted[-1]] or frame.is_corrupt:
                         break
                     yield wanted.pop(), frame
+            if wanted:
+                logger.debug("Skipping frames failed in %s, so it is decoded in full.", describe(self._source))
         if wanted:
             with open_video(self._source) as container:
                 for number, frame in enumerate(container.decode(video=0)):
@@ -124,32 +196,44 @@ class FrameReader:
                     if not wanted:
                         return
 
-    def _skim(self, numbers: list[int]) -> Generator[Any, None, None]:
+    def _skim(self, numbers: list[int]) -> Generator[av.VideoFrame, None, None]:
+        """Decodes only from a key frame to the last wanted frame after it. It stops short when in doubt."""
         stamps = {self._shown[number] for number in numbers}
-        starts = self._clean_starts()
-        ends: dict[int, int] = {}  # for each start, the last packet that is needed before the next
-        for place, pts in enumerate(self._stamps):
-            if pts in stamps:
-                ends[starts[bisect.bisect_right(starts, place) - 1]] = place
-        decoder, start, last = self._stream.codec_context, 0, -1
+        runs = self._runs_for(stamps)
+        decoder = self._stream.codec_context
         decoder.thread_count = 1
+        start, last = 0, -1
         for place, packet in enumerate(self._packets_again()):
-            if place in ends:
-                start, last = place, ends.pop(place)
+            if place in runs:
+                start, last = place, runs.pop(place)
             if place > last:
                 continue
+            # Of the frames that are not wanted, only those that others refer to are decoded.
             decoder.skip_frame = "DEFAULT" if packet.pts in stamps or place == start else "NONREF"
-            for frame in decoder.decode(packet) + (decoder.decode(None) if place == last else []):
+            frames = decoder.decode(packet)
+            if place == last:
+                frames += decoder.decode(None)  # those that it was holding back
+            for frame in frames:
                 if frame.pts == self._stamps[start] and frame.pict_type != _INTRA:
                     return  # a gradual refresh, whose first frames are not whole
                 if frame.pts in stamps:
                     yield frame
             if place == last:
                 decoder.flush_buffers()
-                if not ends:
+                if not runs:
                     return
 
-    def _packets_again(self) -> Iterator[Any]:
+    def _runs_for(self, stamps: set[int]) -> dict[int, int]:
+        """The runs of packets that lead to these frames, as the place of the last by the place of the first."""
+        starts = self._clean_starts()
+        runs = {}
+        for place, pts in enumerate(self._stamps):
+            if pts in stamps:
+                start = starts[bisect.bisect_right(starts, place) - 1]
+                runs[start] = place
+        return runs
+
+    def _packets_again(self) -> Iterator[av.Packet]:
         yield from self._held
         if len(self._held) < len(self._stamps):
             with open_video(self._source) as container:
@@ -157,38 +241,27 @@ class FrameReader:
 
     def _clean_starts(self) -> list[int]:
         """Key frames that no frame is reordered across. Those of an open GOP need the group before them."""
-        return [place for place in self._keys if self._shown[place] == self._stamps[place]]
+        return [place for place in self._key_places if self._shown[place] == self._stamps[place]]
 
 
-def _packets(container: Any) -> Iterator[Any]:
+def _list_packets(container: InputContainer) -> tuple[list[_PacketFacts], list[av.Packet]]:
+    """The facts of all packets up to any damage, and as many of the first packets as may be held in memory."""
+    facts, held, size = [], [], 0
+    with contextlib.suppress(av.InvalidDataError):
+        for packet in _packets(container):
+            facts.append(_PacketFacts(packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt))
+            size += packet.size
+            if size <= _MOST_HELD_BYTES:
+                held.append(packet)
+    return facts, held
+
+
+def _packets(container: InputContainer) -> Iterator[av.Packet]:
+    """Without the empty one that PyAV adds at the end."""
     return (packet for packet in container.demux(video=0) if packet.size)
 
 
-def probe_video(source: str | bytes) -> Shape:
-    with decoding(source), open_video(source) as container:
-        if not container.streams.video:
-            raise BadRow(Reason.UNDECODABLE_MEDIA, f"{describe(source)} has no video stream.", describe(source))
-        stream = container.streams.video[0]
-        rate = float(frame_rate(stream))
-        if stream.duration and stream.time_base:
-            seconds = float(stream.duration * stream.time_base)
-        else:
-            seconds = _tagged_seconds(stream) or (container.duration or 0) / av.time_base
-        frames = stream.frames if states_its_frames(stream, starts_hidden=False) else max(1, round(seconds * rate))
-        # A live recording states no length, and Matroska's may or may not count from a late first frame.
-        starts_late = not stream.duration and (stream.start_time or 0) * stream.time_base > _MISSING_TAIL_SECONDS / 2
-        if (not seconds or starts_late) and (times := FrameReader(source, container).times):
-            frames, seconds = len(times), times[-1] + 1 / rate
-        return Shape(stream.codec_context.width, stream.codec_context.height, frames, max(seconds - 1 / rate, 0))
-
-
-def _tagged_seconds(stream: Any) -> float:
-    """Matroska keeps a stream's length in a tag. The container's covers the sound too, which may be longer."""
-    parts = re.fullmatch(r"(\d+):(\d+):([\d.]+)", stream.metadata.get("DURATION", ""))
-    return 3600 * int(parts[1]) + 60 * int(parts[2]) + float(parts[3]) if parts else 0
-
-
-def rotation_of(container: Any, frame: Any) -> int:
+def rotation_of(container: InputContainer, frame: av.VideoFrame) -> int:
     """Anticlockwise, as decord finds it: from the display matrix of an MP4, and from a tag in any other file."""
     if "mp4" in container.format.name:
         return int(frame.rotation)
@@ -197,5 +270,6 @@ def rotation_of(container: Any, frame: Any) -> int:
 
 
 def require_whole(source: str | bytes, reader: FrameReader, shape: Shape) -> None:
+    """Raises BadRow if the frames end well before `shape` does."""
     if not reader.times or shape.start + shape.seconds - reader.times[-1] > _MISSING_TAIL_SECONDS:
         raise cut_off(source)
