@@ -11,65 +11,99 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 _PACKS_IN_WINDOW = 8
-_FEWEST_ROWS, _MOST_ROWS = 48, 4096
+_FEWEST_ROWS = 48  # in a window, however long they are
+_MOST_ROWS = 4096  # however short
 
 
 @dataclass(frozen=True)
 class Window:
+    """All the state of packing. Every row before `next` is either in a pack or `waiting`.
+
+    Checkpoints store the fields as a tuple, so their order must not change.
+    """
+
     next: int = 0  # the first row that has not entered
-    waiting: tuple[int, ...] = ()
+    waiting: tuple[int, ...] = ()  # oldest first
 
 
 @dataclass(frozen=True)
 class Packer:
+    """Makes packs of at most `capacity` tokens, which no row may exceed.
+
+    It has no state, so if `length_of` raises for a row that is not measured yet, the same window can be tried again.
+    """
+
     capacity: int
     rows_per_epoch: int
-    length_of: Callable[[int], int]  # 0 for an unusable row, which rides along so that it is accounted for
+    length_of: Callable[[int], int]  # 0 for an unusable row, which still joins a pack so that it is accounted for
 
     def pack(self, window: Window) -> tuple[list[int], Window]:
-        """The rows of the next pack, and the window after it."""
+        """The next pack, which is the oldest usable row and those that best fill the rest, and the window after it."""
         window = self._refilled(window)
-        unusable = list(takewhile(lambda row: not self.length_of(row), window.waiting))
         usable = list(filter(self.length_of, window.waiting))
-        chosen = usable[:1]
-        if chosen:
-            others = _fullest(list(map(self.length_of, usable[1:])), self.capacity - self.length_of(chosen[0]))
-            chosen += [usable[1 + place] for place in others]
-        if len(chosen) == len(usable):
+        chosen = self._choose(usable)
+        if len(chosen) == len(usable):  # unusable rows go too, or they might make a pack of their own
             return list(window.waiting), Window(window.next)
-        return unusable + chosen, Window(window.next, tuple(sorted(set(window.waiting) - {*unusable, *chosen})))
+        leading_unusable = takewhile(lambda row: not self.length_of(row), window.waiting)
+        rows = [*leading_unusable, *chosen]
+        still_waiting = sorted(set(window.waiting) - set(rows))
+        return rows, Window(window.next, tuple(still_waiting))
+
+    def _choose(self, usable: Sequence[int]) -> list[int]:
+        if not usable:
+            return []
+        oldest, *others = usable
+        token_budget = self.capacity - self.length_of(oldest)
+        places = _best_fill(list(map(self.length_of, others)), token_budget)
+        return [oldest, *(others[place] for place in places)]
 
     def _refilled(self, window: Window) -> Window:
-        rows, row = list(window.waiting), window.next
+        """With enough rows to choose from, all of one epoch."""
+        rows, next_row = list(window.waiting), window.next
         tokens = sum(map(self.length_of, rows))
-        end = ((rows[0] if rows else row) // self.rows_per_epoch + 1) * self.rows_per_epoch
-        while row < end and len(rows) < (_MOST_ROWS if tokens < _PACKS_IN_WINDOW * self.capacity else _FEWEST_ROWS):
-            tokens += self.length_of(row)
-            rows.append(row)
-            row += 1
-        return Window(row, tuple(rows))
+        oldest = rows[0] if rows else next_row
+        epoch_end = (oldest // self.rows_per_epoch + 1) * self.rows_per_epoch
+        enough_tokens = _PACKS_IN_WINDOW * self.capacity
+        while next_row < epoch_end and len(rows) < _MOST_ROWS:
+            if tokens >= enough_tokens and len(rows) >= _FEWEST_ROWS:
+                break
+            tokens += self.length_of(next_row)
+            rows.append(next_row)
+            next_row += 1
+        return Window(next_row, tuple(rows))
 
 
 def count_packs(lengths: Sequence[int], capacity: int) -> float:
     """The packs that these rows make, with the last counted by how full it is."""
-    packer, window, packs = Packer(capacity, len(lengths), lengths.__getitem__), Window(), 0
+    packer = Packer(capacity, len(lengths), lengths.__getitem__)
+    window, finished = Window(), Window(len(lengths))
+    packs = 0
     while True:
         rows, window = packer.pack(window)
-        if window == Window(len(lengths)):
+        if window == finished:
             return packs + sum(lengths[row] for row in rows) / capacity
         packs += 1
 
 
-def _fullest(lengths: Sequence[int], room: int) -> list[int]:
-    """The places of the lengths whose sum comes closest to `room`, taken from as early in the list as can be."""
-    sums = [1]  # bit n of sums[i] is set if some of the first i lengths add up to n
+def _best_fill(lengths: Sequence[int], token_budget: int) -> list[int]:
+    """The places of the lengths whose sum comes closest to the budget, taken from as early in the list as can be.
+
+    This is subset sum, with integers as bit sets: bit n of sums[i] is set if some of the first i lengths add up to n.
+    """
+    sums = [1]
     for length in lengths:
-        if sums[-1] >> room:
+        reachable = sums[-1]
+        if reachable >> token_budget:  # an exact fill needs no later row
             break
-        sums.append((sums[-1] | sums[-1] << length) & ((2 << room) - 1))
-    total, places = sums[-1].bit_length() - 1, []
+        within_budget = (2 << token_budget) - 1
+        sums.append((reachable | (reachable << length)) & within_budget)
+
+    # Going back from the best sum, a length is taken only if the earlier ones cannot make up the total.
+    total = sums[-1].bit_length() - 1
+    places = []
     for place in reversed(range(len(sums) - 1)):
-        if not sums[place] >> total & 1:
+        is_reachable_without = (sums[place] >> total) & 1
+        if not is_reachable_without:
             places.append(place)
             total -= lengths[place]
     return places[::-1]

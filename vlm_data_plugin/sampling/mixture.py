@@ -1,12 +1,7 @@
-"""The order of a whole run: from epoch and position to source and row.
+"""The order of a whole run: from an epoch and a position to a source and a row.
 
-How many rows each source gives to an epoch.
-
-Spreads several sources evenly over a stretch of positions, with random access.
-
-The sources are the leaves of a Huffman tree, and each fork deals its positions out to its two sides by
-rounding. A fork strays from the exact ratio by half a row, or by one at the root, which deals at random.
-Weights grow like Fibonacci numbers towards the root, so no source strays by two rows in any prefix.
+`plan_phases` decides how many rows each source gives to an epoch, `Interleave` which source has each position, and
+the source's `Subset` which of its rows that is. `MixtureSampler` joins the three.
 """
 
 import heapq
@@ -14,22 +9,31 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.sampling.permutation import derive_key, permute, scramble
 from vlm_data_plugin.sampling.subset import Subset
 
-Strategy = Literal["concat", "under", "over", "once"]
-Counts = tuple[int, ...]
+Strategy = Literal["concat", "under", "over", "once"]  # see `plan_phases`
+Counts = tuple[int, ...]  # a number of rows for each source
+_Node: TypeAlias = "_Branch | int"  # a leaf is the number of a source
 
 
 class RowId(NamedTuple):
+    """A row of a mixture: the number of its source, and its number within that source."""
+
     source: int
     row: int
 
 
 class MixtureSampler:
+    """Gives the row at any position of any epoch, without going through the earlier ones.
+
+    Every epoch has `len` positions, and `rows_per_epoch[i]` of them go to `subsets[i]`. The same arguments give the
+    same rows in every process. Raises StreamError if the strategy needs `weights` and they are impossible.
+    """
+
     def __init__(
         self,
         subsets: Sequence[Subset],
@@ -44,37 +48,42 @@ class MixtureSampler:
         self.shuffle = shuffle
         self.phases = plan_phases(tuple(map(len, subsets)), strategy, weights, shuffle)
         self.rows_per_epoch = [sum(counts) for counts in zip(*self.phases, strict=True)]
-        self._interleaves = [(sum(counts), Interleave(counts)) for counts in self.phases if any(counts)]
+        self._interleaves = [Interleave(counts) for counts in self.phases if any(counts)]
 
     def __len__(self) -> int:
         return sum(self.rows_per_epoch)
 
     def row_at(self, epoch: int, position: int) -> RowId:
+        """Raises IndexError for a position outside the epoch."""
         source, earlier = self._locate(epoch, position)
         subset = self.subsets[source]
         # Draws are counted across epochs, so an under-sampled source carries on through its unseen rows.
-        lap, index = divmod(epoch * self.rows_per_epoch[source] + earlier, len(subset))
+        draws = epoch * self.rows_per_epoch[source] + earlier
+        passes, index = divmod(draws, len(subset))
         if self.shuffle:
-            return RowId(source, subset.shuffled(index, derive_key(self.seed, "rows", source, lap)))
+            return RowId(source, subset.shuffled(index, derive_key(self.seed, "rows", source, passes)))
         return RowId(source, subset[index])
 
     def substitutes(self, epoch: int, position: int) -> Iterator[RowId]:
-        """Every other row that the same source has in this schedule, in an order fixed by the position."""
+        """What may replace an unusable row: every other row of its subset, in an order fixed by the position."""
         original = self.row_at(epoch, position)
         subset = self.subsets[original.source]
         key = derive_key(self.seed, "substitutes", epoch, position)
         for index in range(subset.distinct):
-            if (row := subset[permute(index, subset.distinct, key)]) != original.row:
+            row = subset[permute(index, subset.distinct, key)]
+            if row != original.row:
                 yield RowId(original.source, row)
 
     def _locate(self, epoch: int, position: int) -> tuple[int, int]:
+        """The source at `position`, and how many earlier positions of the epoch it has."""
         offset = position
-        for phase, (length, interleave) in enumerate(self._interleaves):
-            if 0 <= offset < length:
+        for phase, interleave in enumerate(self._interleaves):
+            if 0 <= offset < interleave.rows:
                 key = derive_key(self.seed, "mix", epoch, phase) if self.shuffle else None
-                source, earlier = interleave.locate(offset, key)
-                return source, earlier + sum(past.counts[source] for _, past in self._interleaves[:phase])
-            offset -= length
+                source, in_this_phase = interleave.locate(offset, key)
+                in_earlier_phases = sum(past.counts[source] for past in self._interleaves[:phase])
+                return source, in_earlier_phases + in_this_phase
+            offset -= interleave.rows
         raise IndexError(f"position {position} is outside an epoch of {len(self)} rows")
 
 
@@ -85,32 +94,51 @@ def plan_phases(sizes: Counts, strategy: Strategy, weights: Sequence[float] | No
     all have, repeating the early ones, and `once` until all have, going on without the early ones.
     """
     if strategy == "concat" or len(sizes) == 1:
-        if shuffle:
-            return [sizes]
-        return [tuple(size * (i == only) for i, size in enumerate(sizes)) for only in range(len(sizes))]
+        return [sizes] if shuffle else _phases_in_turn(sizes)
     shares = _parse_weights(weights, len(sizes))
-    if strategy != "once":
-        lengths = _lengths_at_exhaustion(sizes, shares)
-        return [apportion(math.floor(min(lengths)) if strategy == "under" else math.ceil(max(lengths)), shares)]
-    phases = []
-    while any(shares := [share * (size > 0) for share, size in zip(shares, sizes, strict=True)]):
-        phases.append(apportion(math.floor(min(_lengths_at_exhaustion(sizes, shares))), shares))
-        sizes = tuple(size - taken for size, taken in zip(sizes, phases[-1], strict=True))
-    return phases
+    if strategy == "once":
+        return _phases_without_repeats(sizes, shares)
+    lengths = _lengths_at_exhaustion(sizes, shares)
+    length = math.floor(min(lengths)) if strategy == "under" else math.ceil(max(lengths))
+    return [apportion(length, shares)]
 
 
 def apportion(total: int, weights: Sequence[Fraction | int]) -> Counts:
-    """Whole numbers that sum to `total`, each within one of its exact share."""
-    whole = sum(weights)
-    exact = [Fraction(total * weight, whole) for weight in weights]
+    """Whole numbers that sum to `total`, each within one of its exact share. The largest remainders round up."""
+    weight_sum = sum(weights)
+    exact = [Fraction(total * weight, weight_sum) for weight in weights]
+    counts = [math.floor(share) for share in exact]
+    left_over = total - sum(counts)
     by_remainder = sorted(range(len(exact)), key=lambda i: exact[i] % 1, reverse=True)
-    rounded_up = set(by_remainder[: total - sum(map(math.floor, exact))])
-    return tuple(math.floor(share) + (i in rounded_up) for i, share in enumerate(exact))
+    for i in by_remainder[:left_over]:
+        counts[i] += 1
+    return tuple(counts)
+
+
+def _phases_in_turn(sizes: Counts) -> list[Counts]:
+    """One phase for each source, with that source alone."""
+    sources = range(len(sizes))
+    return [tuple(sizes[source] if source == phase else 0 for source in sources) for phase in sources]
+
+
+def _phases_without_repeats(sizes: Counts, shares: Sequence[Fraction]) -> list[Counts]:
+    """A phase ends when a source runs out, and the next goes on by the shares of those that have rows left."""
+    phases: list[Counts] = []
+    left = sizes
+    while True:
+        shares = [share if rows > 0 else Fraction(0) for share, rows in zip(shares, left, strict=True)]
+        if not any(shares):
+            return phases
+        length = math.floor(min(_lengths_at_exhaustion(left, shares)))
+        phase = apportion(length, shares)
+        phases.append(phase)
+        left = tuple(rows - taken for rows, taken in zip(left, phase, strict=True))
 
 
 def _lengths_at_exhaustion(sizes: Counts, shares: Sequence[Fraction]) -> list[Fraction]:
-    whole = sum(shares)
-    return [size * whole / share for size, share in zip(sizes, shares, strict=True) if share]
+    """For each source that has a share, how long the mixture is when that source runs out."""
+    share_sum = sum(shares)
+    return [size * share_sum / share for size, share in zip(sizes, shares, strict=True) if share]
 
 
 def _parse_weights(weights: Sequence[float] | None, sources: int) -> list[Fraction]:
@@ -124,45 +152,70 @@ def _parse_weights(weights: Sequence[float] | None, sources: int) -> list[Fracti
     return [Fraction(str(weight)) for weight in weights]
 
 
-@dataclass(frozen=True)
-class _Fork:
-    light: "_Fork | int"
-    heavy: "_Fork | int"
-    light_rows: int
-    rows: int
-
-    def deal_evenly(self, position: int) -> tuple["_Fork | int", int]:
-        before, after = ((2 * p * self.light_rows + self.rows) // (2 * self.rows) for p in (position, position + 1))
-        return (self.light, before) if after > before else (self.heavy, position - before)
-
-    def deal_at_random(self, position: int, key: int) -> tuple["_Fork | int", int]:
-        """The light side gets one random position in each of `light_rows` equal stretches."""
-        stretch = position * self.light_rows // self.rows
-        start, stop = (-(-s * self.rows // self.light_rows) for s in (stretch, stretch + 1))
-        chosen = start + scramble(key ^ stretch) % (stop - start)
-        return (self.light, stretch) if position == chosen else (self.heavy, position - stretch - (position > chosen))
-
-
 class Interleave:
-    def __init__(self, counts: Sequence[int]) -> None:
+    """Spreads several sources evenly over the positions of one phase, with random access.
+
+    The sources are the leaves of a Huffman tree, and each branch deals its positions out to its two sides by
+    rounding. A branch strays from the exact ratio by half a row, or by one at the root, which deals at random.
+    Weights grow like Fibonacci numbers towards the root, so no source strays by two rows in any prefix.
+    """
+
+    def __init__(self, counts: Counts) -> None:
         self.counts = counts
+        self.rows = sum(counts)
         self._present = [source for source, count in enumerate(counts) if count]
         self._all_equal = len({counts[source] for source in self._present}) == 1
-        heap: list[tuple[int, int, _Fork | int]] = sorted((counts[source], source, source) for source in self._present)
+        # The middle number breaks ties, so that nodes are never compared. A sorted list is a heap.
+        heap: list[tuple[int, int, _Node]] = sorted((counts[source], source, source) for source in self._present)
         while len(heap) > 1:
-            (light_rows, tiebreak, light), (heavy_rows, _, heavy) = heapq.heappop(heap), heapq.heappop(heap)
+            light_rows, tiebreak, light = heapq.heappop(heap)
+            heavy_rows, _, heavy = heapq.heappop(heap)
             rows = light_rows + heavy_rows
-            heapq.heappush(heap, (rows, tiebreak, _Fork(light, heavy, light_rows, rows)))
-        self._root = heap[0][2]
+            heapq.heappush(heap, (rows, tiebreak, _Branch(light, heavy, light_rows, rows)))
+        _, _, self._root = heap[0]
 
     def locate(self, position: int, key: int | None) -> tuple[int, int]:
         """The source at `position`, and how many earlier positions it has. No key means no randomness."""
-        if key is None and self._all_equal:
+        if key is None and self._all_equal:  # round robin
             earlier, turn = divmod(position, len(self._present))
             return self._present[turn], earlier
         node = self._root
-        if key is not None and isinstance(node, _Fork):
+        if key is not None and isinstance(node, _Branch):
             node, position = node.deal_at_random(position, key)
-        while isinstance(node, _Fork):
+        while isinstance(node, _Branch):
             node, position = node.deal_evenly(position)
         return node, position
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """Has `rows` positions. To deal one is to find the side that gets it, and its position within that side."""
+
+    light: _Node
+    heavy: _Node
+    light_rows: int
+    rows: int
+
+    def deal_evenly(self, position: int) -> tuple[_Node, int]:
+        light_before = self._light_among_first(position)
+        if self._light_among_first(position + 1) > light_before:
+            return self.light, light_before
+        return self.heavy, position - light_before
+
+    def deal_at_random(self, position: int, key: int) -> tuple[_Node, int]:
+        """The light side gets one random position in each of `light_rows` equal stretches."""
+        stretch = position * self.light_rows // self.rows
+        start, stop = self._start_of(stretch), self._start_of(stretch + 1)
+        chosen = start + scramble(key ^ stretch) % (stop - start)
+        if position == chosen:
+            return self.light, stretch
+        light_before = stretch + 1 if position > chosen else stretch
+        return self.heavy, position - light_before
+
+    def _light_among_first(self, positions: int) -> int:
+        """positions * light_rows / rows, rounded half up. Floats would not be exact."""
+        return (2 * positions * self.light_rows + self.rows) // (2 * self.rows)
+
+    def _start_of(self, stretch: int) -> int:
+        """stretch * rows / light_rows, rounded up."""
+        return (stretch * self.rows + self.light_rows - 1) // self.light_rows
