@@ -8,17 +8,17 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from vlm_data_plugin.types import Row
 
+# The pieces of the patterns below. Their repeats are bounded, which keeps the search quick in a long text.
 _NUMBER = r"[-+\u2212]?(?:\d{1,6}(?:\.\d{1,20})?|\.\d{1,20})"
 _QUOTE = r"""\\{0,3}["']"""  # with backslashes where JSON is inside JSON
 _SPACE = r"(?:\s|\\{1,2}n){0,40}"
 _VALUE = rf"(?:{_QUOTE})?{_NUMBER}(?: ?px)?(?:{_QUOTE})?"
 _NAME = r"[^\W\d][\w-]{0,24}"
 _KEY = rf"(?:{_QUOTE})?{_NAME}(?:{_QUOTE})? ?[:=]{_SPACE}"
-_NEXT = rf"(?:{_SPACE}[,;\u3001\u060c]{_SPACE}|\s{{1,40}})"
+_NEXT = rf"(?:{_SPACE}[,;\u3001\u060c]{_SPACE}|\s{{1,40}})"  # between items, with Chinese and Arabic commas
 _ITEM = rf"(?:{_KEY})?{_VALUE}"
 _LABEL = rf"""(?:{_KEY})?{_QUOTE}[^"'\\]{{0,60}}{_QUOTE}"""
 _OPEN, _CLOSE = r"[\[({<\u3010]", r"(?:\\right)?[\])}>\u3011]"
@@ -65,7 +65,7 @@ _THOUSANDS = re.compile(r"(?=\d)(?<![\d,.])(?<!,-)(?:\d{1,2},\d{3}(?! ?[)\]\u301
 _MAGNITUDE = re.compile(r"(?<![a-z\d.])(?:\d+(?:\.\d+)?|\.\d+)", re.IGNORECASE)
 _YEARS = frozenset(range(1500, 2100))
 _LARGEST_COUNT = 100  # in a list in prose
-_LONGEST_EXAMPLE = 60
+_LONGEST_EXAMPLE = 60  # characters that are quoted in the ledger
 
 
 def find_pixel_coordinates(row: Row) -> str | None:
@@ -73,19 +73,22 @@ def find_pixel_coordinates(row: Row) -> str | None:
     for text in _texts([row.messages, row.rejected, *row.fields.values()]):
         # A full-width comma carries its own space, and so is no thousands separator.
         text = unicodedata.normalize("NFKC", text.replace("\uff0c", ", "))
-        for match in _candidates(_THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)):
+        text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+        for match in _boxes_and_points(text):
             if any(value > 1 for value in _magnitudes(match)):
                 return " ".join(match[:_LONGEST_EXAMPLE].split())
     return None
 
 
-def _candidates(text: str) -> Iterator[str]:
+def _boxes_and_points(text: str) -> Iterator[str]:
+    """The stretches of text that look like coordinates, on any scale."""
     if not re.search(r"\d", text):
         return
-    for shape in _CERTAIN:
-        yield from (match[0] for match in shape.finditer(text))
-    for shape in *_LIKELY, _PAIR:
-        for match in shape.finditer(text):
+    for pattern in _CERTAIN:
+        for match in pattern.finditer(text):
+            yield match[0]
+    for pattern in (*_LIKELY, _PAIR):
+        for match in pattern.finditer(text):
             if not _is_prose(match[0], following=text[match.end() : match.end() + 12]):
                 yield match[0]
 
@@ -93,29 +96,36 @@ def _candidates(text: str) -> Iterator[str]:
 def _is_prose(numbers: str, following: str) -> bool:
     """Whether numbers with nothing round them read as a date, as years or as counts."""
     values = _magnitudes(numbers)
-    if not values or not (numbers[-1].isdigit() or numbers[-1] == "."):
+    is_enclosed = not numbers[-1].isdigit() and numbers[-1] != "."  # as by a tag or a quote
+    if not values or is_enclosed:
         return False
     is_date = values[-1] in _YEARS and all(value in _YEARS or value <= 31 for value in values)  # May 5, 2020
     goes_on = following[:2].strip().isalpha()
     opens_with_a_year = len(values) == 2 and values[0] in _YEARS and goes_on  # In 2019, 300 people
     are_counts = max(values) <= _LARGEST_COUNT and values == sorted(values)  # pages 12, 13
     has_a_last_item = bool(re.match(r",? \w{1,4} \$?\d", following))  # 120, 150 or 200
-    return is_date or opens_with_a_year or (", " in numbers and (are_counts or has_a_last_item))
+    is_list = ", " in numbers and (are_counts or has_a_last_item)
+    return is_date or opens_with_a_year or is_list
 
 
 def _magnitudes(text: str) -> list[float]:
+    """The numbers in it, without their signs. The digit in a name such as x1 is not one."""
     return [float(number) for number in _MAGNITUDE.findall(text)]
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     """Every string within `value`, and as JSON its numbers that stand together, such as the arguments of a call."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping):
-        yield json.dumps({str(key): inner for key, inner in value.items() if type(inner) in (int, float)})
+        yield json.dumps({str(key): inner for key, inner in value.items() if _is_number(inner)})
         yield from _texts(list(value.values()))
     elif isinstance(value, list | tuple):
-        if all(type(inner) in (int, float) for inner in value):
+        if all(_is_number(inner) for inner in value):
             yield json.dumps(value[:1000])
         for inner in value:
             yield from _texts(inner)
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)  # `isinstance` would let a bool in

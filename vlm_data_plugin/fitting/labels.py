@@ -15,11 +15,13 @@ def faithful_length(fitted: Tokenized, whole: Tokenized) -> int:
     unmatched = [span for _, span in whole.spans()]
     for start, span in fitted.spans():
         if span not in unmatched:
-            return start + max((_shared_start(span, other) for other in unmatched), default=0)
-        del unmatched[: unmatched.index(span) + 1]
+            return start + max((_common_prefix_length(span, other) for other in unmatched), default=0)
+        del unmatched[: unmatched.index(span) + 1]  # later spans must match later ones
     return len(fitted.tokens)
 
 
-def _shared_start(one: LabelSpan, other: LabelSpan) -> int:
-    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
+def _common_prefix_length(one: LabelSpan, other: LabelSpan) -> int:
+    for place, (label, other_label) in enumerate(zip(one, other, strict=False)):
+        if label != other_label:
+            return place
+    return min(len(one), len(other))

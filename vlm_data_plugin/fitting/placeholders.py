@@ -10,7 +10,11 @@ _GUARD = "\ufdd0"  # a noncharacter, which Unicode keeps for such internal use
 
 
 def match_placeholders(row: Row, placeholders: Mapping[Kind, str], never_in: str | None = None) -> Row:
-    """When the prompts account for all the media, a placeholder in an answer is text, and is hidden from the host."""
+    """The row with exactly one placeholder for each of its media. Raises BadRow if that cannot be.
+
+    Placeholders that are meant as text are hidden from the host until `reveal`: those in a rejected answer, in messages
+    of the role `never_in`, and in answers when the prompts account for all the media.
+    """
     for kind, placeholder in placeholders.items():
         if any(placeholder in text_of(message) for message in row.rejected):
             row = replace(row, rejected=_hide(Row(row.rejected), placeholder, "assistant").messages)
@@ -27,13 +31,16 @@ def match_placeholders(row: Row, placeholders: Mapping[Kind, str], never_in: str
 
 
 def reveal(text: str) -> str:
-    """For the host to call once it has filled the real placeholders."""
+    """Restores hidden placeholders. For the host to call once it has filled the real ones."""
     return text.replace(_GUARD, "")
 
 
 def _hide(row: Row, placeholder: str, role: str) -> Row:
+    """Breaks up the placeholder in the messages of this role, so that the host does not find it."""
+
     def hide(message: Message) -> str:
-        hidden = placeholder[0] + _GUARD + placeholder[1:]
-        return text_of(message).replace(placeholder, hidden if message["role"] == role else placeholder)
+        if message["role"] != role:
+            return text_of(message)
+        return text_of(message).replace(placeholder, placeholder[0] + _GUARD + placeholder[1:])
 
     return row.with_text(hide)
