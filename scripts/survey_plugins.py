@@ -27,7 +27,7 @@ from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import OverlongRow
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
-from vlm_data_plugin.rows.row_loader import RowLoader
+from vlm_data_plugin.rows.row_loader import LoadOptions, RowLoader
 from vlm_data_plugin.types import KINDS, Media, Row
 
 COUNTED = {"shapes": "from the size", "blanks": "on a blank image", "pixels": "on the real image"}
@@ -146,7 +146,7 @@ def try_row(encoder: TemplateEncoder, ours: Any, stock: Callable[[Row], Any], me
 
     def load(limit: int) -> Any:
         encoder.limit = limit
-        sample = RowLoader(encoder, Config()).make(lambda: row, 0, lambda size: None)
+        sample = RowLoader(encoder, Config()).load(lambda: row, 0, LoadOptions())
         encoder.verify(batch := ours([dict(sample.features)]))
         return sample, batch
 

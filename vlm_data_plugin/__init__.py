@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from vlm_data_plugin.hosts.chat.encoder import ChatEncoder as ChatEncoder
     from vlm_data_plugin.hosts.chat.rows import chat_messages as chat_messages
     from vlm_data_plugin.hosts.trainer.attach import attach as attach
+    from vlm_data_plugin.loader.dataloader import DataLoader as DataLoader
     from vlm_data_plugin.protocols import Encoder as Encoder
     from vlm_data_plugin.rows.dataset import LazyDataset as LazyDataset
     from vlm_data_plugin.types import Encoded as Encoded
@@ -22,6 +23,7 @@ _MODULES = {
     "BadRow": "errors",
     "ChatEncoder": "hosts.chat.encoder",
     "Config": "config",
+    "DataLoader": "loader.dataloader",
     "Encoded": "types",
     "Encoder": "protocols",
     "LazyDataset": "rows.dataset",

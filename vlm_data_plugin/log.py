@@ -34,5 +34,10 @@ def announce(message: str, level: int = logging.INFO) -> None:
         logger.log(level, message)
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 rank" or "1,024 ranks"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def format_bytes(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if abs(size) >= 2**30 else f"{size / 2**20:.0f} MiB"

@@ -19,6 +19,7 @@ Collate = Callable[[list[Any]], Batch]
 MediaSource: TypeAlias = Any  # a path, bytes, a PIL image, a list of frames, or anything else that the host takes
 LabelSpan = list[tuple[int, float]]  # a run of learnt labels, each with its weight
 Kind = Literal["image", "video", "audio"]
+Split = Literal["train", "eval"]
 Decoding = Literal["host", "exact", "fast"]  # `host` takes no shortcut at all
 
 KINDS: tuple[Kind, ...] = ("image", "video", "audio")
@@ -271,6 +272,11 @@ class LedgerEntry:
     reason: str
     facts: dict[str, Any]
 
+    @property
+    def tokens_before(self) -> int:
+        """The length of the whole row, or 0 where a fault kept it from being counted."""
+        return self.facts.get("tokens_before") or 0
+
     def __str__(self) -> str:
         return f"{self.where}: {self.facts.get('detail', self.reason)}"
 
@@ -284,7 +290,7 @@ class Outcome(NamedTuple):
     prompt: Sequence[int] | None = None
     paired_tokens: int = 0
     text_tokens: int = 0
-    has_video_or_audio: bool = False  # video or sound
+    has_video_or_audio: bool = False
     substitute_entry: LedgerEntry | None = None  # if the row that took its place was itself fitted
     image_scales: Sequence[float] = ()  # of each image and video that reaches the model; 1 is the host's own size
 

@@ -12,16 +12,17 @@ from tests.support.encoders import load, parts
 from tests.support.jobs import HOST, IS_SWIFT_3
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.hosts import normalising
-from vlm_data_plugin.hosts.trainer.context import Transfer
+from vlm_data_plugin.hosts.trainer.transfer import Transfer
 from vlm_data_plugin.loader.selfcheck import choose_decoding
 from vlm_data_plugin.log import logger
+from vlm_data_plugin.media import patches
 from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchResult, BatchTask
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.workers.worker import Progress
+from vlm_data_plugin.workers.task import Progress
 
 
 def test_fast_changes_pixels_and_nothing_else(train, tmp_path):
@@ -53,9 +54,7 @@ def test_a_path_that_does_not_match_steps_aside_and_says_so(models, tmp_path, mo
         monkeypatch.setattr(normalising, "_apply", lambda normalise, pixels: pixels.float())
     part = MixtureComponent("a", Files([str(data)], Cache(str(tmp_path))), host.read, Subset.of(1))
     with caplog.at_level(logging.INFO, logger.name):
-        choose_decoding(
-            BatchBuilder(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)
-        )
+        choose_decoding(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate)
     assert host.encoder.decoding == ("host" if is_broken else "fast")
     assert (f"does not match the host on {data} row 0" in caplog.text) == is_broken
 
@@ -69,15 +68,16 @@ def test_a_kind_that_the_trial_does_not_meet_gets_no_shortcut(models, tmp_path, 
     monkeypatch.setattr(normalising, "_apply", lambda normalise, pixels: pixels.float())
     data = write(tmp_path / "a.jsonl", [chat("a-1")] * 70 + [picture])
     part = MixtureComponent("a", Files([str(data)], Cache(str(tmp_path))), host.read, Subset.of(71))
-    maker = BatchBuilder(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)
-    choose_decoding(maker)
-    assert maker(BatchTask(0, [70]), Progress()).batch["pixel_values"].equal(expected)
+    builder = BatchBuilder(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)
+    choose_decoding(builder.dataset, host.collate)
+    assert builder(BatchTask(0, [70]), Progress()).batch["pixel_values"].equal(expected)
 
 
 def test_a_fork_converts_frames_after_its_parent_has():
     def convert(width):
         av.VideoFrame(width, 480, "yuv420p").to_image()
 
+    patches.install()
     convert(640)
     (child := multiprocessing.get_context("fork").Process(target=convert, args=[320], daemon=True)).start()
     child.join(20)

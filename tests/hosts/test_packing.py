@@ -11,6 +11,7 @@ from tests.hosts.test_resume import SAVING, resuming
 from tests.support.data import chat, dialogue, photo, tags, write
 from tests.support.encoders import load, parts
 from tests.support.jobs import HOST, IS_LLAMAFACTORY_094, PROBE
+from vlm_data_plugin.rows.row_loader import LoadOptions
 
 SWIFT = HOST == "swift"
 IS_NEAT = not SWIFT and not IS_LLAMAFACTORY_094  # which refuses neat packing on transformers 4.57
@@ -123,6 +124,6 @@ def test_a_row_is_measured_without_its_pixels(models, tmp_path, family):
     sample, text = load(host, record, 10**6)[0], load(host, chat("a-0"), 10**6)[0]
     for path in map(Path, pictures):
         path.write_bytes(path.read_bytes()[:700])
-    measured = host.makers[False,].measure(lambda: host.read(record, ""), 0, lambda size: None)
+    measured = host.loaders[False,].load(lambda: host.read(record, ""), 0, LoadOptions(decode=False, count_text=True))
     assert measured.tokens == sample.tokens
     assert measured.text_tokens == pytest.approx(text.tokens, abs=2)

@@ -82,13 +82,13 @@ def _swift(folder, family, template_name, pairs, settings):
 def load(host, record, limit, drop_oldest=False, home="", **options):
     """The sample, and the batch of one that it makes."""
     from vlm_data_plugin.config import Config
-    from vlm_data_plugin.rows.row_loader import RowLoader
+    from vlm_data_plugin.rows.row_loader import LoadOptions, RowLoader
 
     host.encoder.limit, host.encoder.drop_oldest = limit, drop_oldest
-    makers = vars(host).setdefault("makers", {})  # each remembers what it has measured
+    loaders = vars(host).setdefault("loaders", {})  # each remembers what it has measured
     key = drop_oldest, *options.items()
-    maker = makers[key] = makers.get(key) or RowLoader(host.encoder, Config(**options))
-    sample = maker.make(lambda: host.read(copy.deepcopy(record), home), 0, lambda size: None)
+    loader = loaders[key] = loaders.get(key) or RowLoader(host.encoder, Config(**options))
+    sample = loader.load(lambda: host.read(copy.deepcopy(record), home), 0, LoadOptions())
     batch = host.collate([dict(sample.features)])
     host.encoder.verify(batch)
     return sample, batch

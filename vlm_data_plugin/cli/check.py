@@ -29,30 +29,38 @@ def run(arguments: argparse.Namespace) -> int:
         _require_harmless(path, suffixes)
     process, processes = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     with dry_run_of(arguments) as dry_run:
-        from vlm_data_plugin.loader.ledger import write_notes
-        from vlm_data_plugin.report import examples as exhibits
-        from vlm_data_plugin.report import page, steps, summary, words
-        from vlm_data_plugin.report import source_stats as census
+        from vlm_data_plugin.loader.ledger import append_lines
+        from vlm_data_plugin.report import examples, forecast, page, summary, words
+        from vlm_data_plugin.report.source_stats import Inspection
+        from vlm_data_plugin.report.steps import Steps
         from vlm_data_plugin.workers.cpus import default_workers
 
-        workers, training = arguments.workers or default_workers(), dry_run.training
+        workers, ranks = arguments.workers or default_workers(), max(arguments.ranks, dry_run.peers)
         datasets = dry_run.datasets()
-        epoch = training and steps.Steps(dry_run, training, max(arguments.ranks, dry_run.peers), workers)
+        steps = Steps(dry_run, dry_run.training, ranks, workers) if dry_run.training else None
         collate = dry_run.collate if arguments.deep else None
-        inspection = census.Inspection(collate, arguments.sample, workers, bool(arguments.ledger), process, processes)
+        inspection = Inspection(collate, arguments.sample, workers, bool(arguments.ledger), process, processes)
         found = _gathered([inspection.of(dataset, split) for split, dataset in datasets], processes)
-        if process:
+        if process > 0:
             return 0
-        sources, first = [source for each in found for source in each], training or dry_run.evaluation[0]
-        per_epoch = epoch.per_epoch if epoch else 0
-        report = summary.summarise(sources, first, is_deep=arguments.deep, steps=per_epoch, ranks=arguments.ranks)
+
+        sources = [source for of_dataset in found for source in of_dataset]
+        _, first_dataset = datasets[0]
+        report = summary.summarise(
+            sources,
+            limit=first_dataset.encoder.limit,
+            is_deep=arguments.deep,
+            steps=steps.per_epoch if steps else 0,
+            ranks=arguments.ranks,
+            why_it_stops=forecast.why_run_stops(dry_run, steps, found, ranks, workers),
+        )
         if arguments.html:
-            longest = list(exhibits.longest_rows(first, found[0], workers))
+            longest = list(examples.longest_rows(first_dataset, found[0], workers))
             arguments.html.write_text(page.render_page(report, summary.all_lengths(sources), longest), "utf-8")
         if arguments.ledger:
             arguments.ledger.write_text("")
             for source in sources:
-                write_notes(arguments.ledger, source.notes, split=source.split)
+                append_lines(arguments.ledger, source.entries, split=source.split)
     print(json.dumps(report, indent=2) if arguments.json else printable("\n".join(words.for_terminal(report))))
     return int(report["skipped"] > 0)
 

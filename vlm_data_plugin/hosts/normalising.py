@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlm_data_plugin.patching import assigned, replaced
+from vlm_data_plugin.hosts.patches import TransformersPatches
 
 _KNOWN = {"GotOcr2ImageProcessor", "Qwen2VLImageProcessor", "Qwen2VLVideoProcessor", "Qwen3VLVideoProcessor"}
 _CHANNELS = 3
@@ -23,18 +23,8 @@ def normalising_late(*processors: Any) -> Iterator[None]:
     with ExitStack() as changes:
         for kind in {type(processor) for processor in processors}:
             if kind.__name__.removesuffix("Fast") in _KNOWN and hasattr(kind, "rescale_and_normalize"):
-                changes.enter_context(replaced(kind, "_preprocess", _preprocess))
-                changes.enter_context(replaced(torch, "cat", _join))
-                changes.enter_context(replaced(torch, "concat", _join))
+                changes.enter_context(TransformersPatches.PREPROCESS.wrapped(_preprocess, on=kind))
         yield
-
-
-def _join(stock: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    """Template and collator each join a row's pixels, which copies them even when there is only one piece."""
-    is_lone = isinstance(tensors, list | tuple) and len(tensors) == 1 and "out" not in kwargs
-    if is_lone and tensors[0].numel() > _VALUES_AT_ONCE and tensors[0].is_contiguous():
-        return tensors[0]
-    return stock(tensors, *args, **kwargs)
 
 
 def _preprocess(stock: Callable[..., Any], processor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +37,7 @@ def _preprocess(stock: Callable[..., Any], processor: Any, *args: Any, **kwargs:
         postponed.append(lambda values: normalise(values, *args, **kwargs))
         return pixels
 
-    with assigned(type(processor), "rescale_and_normalize", staticmethod(postpone)), _CheapCopies():
+    with TransformersPatches.NORMALISE.replaced(staticmethod(postpone), on=type(processor)), _CheapCopies():
         output = stock(processor, *args, **kwargs)
     for name, value in output.items():
         if postponed and name.startswith("pixel_values"):

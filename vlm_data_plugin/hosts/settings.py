@@ -1,28 +1,22 @@
-"""Accounts for a host's settings, so that none is ignored without a word.
-
-What both hosts say about settings that are no longer needed, and those that cannot be served.
-
-Takes settings out of a host's arguments before the host parses them.
-"""
+"""Accounts for a host's settings, so that each is honoured, refused by name, or known to have no bearing on data."""
 
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import announce
 
-NOT_ROW_BY_ROW = {
+_NOT_ROW_BY_ROW = {
     "pt": "pre-training joins rows end to end, which needs a pass over all of them",
     "kto": "KTO pairs each row with its neighbour's answer, which goes wrong when rows are loaded one by one",
     "ppo": "PPO builds its own loader around generation",
     "grpo": "GRPO builds its own loader around generation",
 }
-OTHER_STAGE = "only supervised fine-tuning, preference pairs and reward modelling are supported"
 NEEDS_ALL_LENGTHS = "it needs the length of every row before step 1"
 MEGATRON = "Megatron has its own data loader"
 ALREADY_TOKENIZED = "it reads or writes a fully tokenized dataset, which is the pass that this loader does away with"
@@ -72,11 +66,14 @@ def warn_of_unknown(names: list[str]) -> None:
         )
 
 
-def refuse(reasons: Mapping[str, str | bool | None], how_to_leave: str) -> None:
-    """Raises for the first setting that has a reason against it."""
-    for setting, reason in reasons.items():
-        if reason:
-            raise StreamError(f"vlm-stream cannot run with {setting}: {reason}. Change that, or {how_to_leave}.")
+def refuse(setting: str, reason: str, how_to_leave: str) -> NoReturn:
+    raise StreamError(f"vlm-stream cannot run with {setting}: {reason}. Change that, or {how_to_leave}.")
+
+
+def why_not_stage(stage: str) -> str:
+    return _NOT_ROW_BY_ROW.get(
+        stage, "only supervised fine-tuning, preference pairs and reward modelling are supported"
+    )
 
 
 def refuse_download(name: str) -> None:

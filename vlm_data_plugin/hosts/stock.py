@@ -13,7 +13,7 @@ import numpy as np
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.differences import Difference
-from vlm_data_plugin.patching import replaced
+from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.rows.seeding import seed_globals
 
 _LONGEST_ERROR = 300
@@ -88,7 +88,7 @@ class Stock(ABC):
             return to_bytes(image.copy() if is_lossy else image)  # with no format, it becomes a PNG
 
         try:
-            with replaced(datasets.features.image, "image_to_bytes", losslessly):
+            with TransformersPatches.IMAGE_TO_BYTES.wrapped(losslessly):
                 table = self.tables[name].select([number])
                 found.record = table[0]
                 seed_globals(seed)

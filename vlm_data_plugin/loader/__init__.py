@@ -1,1 +1,14 @@
-"""TODO"""
+"""The rank's side of loading. Every file here runs in the trainer's own process, and none loads a row itself.
+
+dataloader.py     the public DataLoader, which joins the rest
+streams.py        which task makes each batch of the run, packed or not
+prefetcher.py     runs tasks ahead of their use, in a pool of workers
+scanner.py        a pass over rows that makes no batches
+selfcheck.py      chooses how media is decoded
+ranks.py          this process's place among the ranks
+run_stats.py      counts rows on all ranks, and stops the run when too many are bad
+ledger.py         a line for each row that was changed or skipped
+advice.py         warnings about what the length limit costs
+checkpoint.py     the data state, and whether a run can resume from it
+stall_monitor.py  notices when training waits for data
+"""

@@ -1,12 +1,13 @@
-"""What a checkpoint records about the data. The position follows from the step, so this mostly has to prove
-that the order is still the same. Only packing has a position of its own."""
+"""The data state: what a checkpoint records about the data. docs/order.md has the format.
 
-import json
+The position follows from the step, so the state mostly has to prove that the order is still the same. Only packing
+has a position of its own.
+"""
+
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import announce
@@ -17,9 +18,9 @@ from vlm_data_plugin.rows.stats import RowStats
 
 FORMAT = 1
 READERS = 2  # goes up when a dataset comes to be read otherwise; version 0.1.0 stored none
-FILE_NAME = "vlm_stream_state.json"
 
-_GO_ON = "To go on anyway, from the start of the current epoch, set ignore_data_skip to true."
+Order = dict[str, Any]  # all that the rows of each step depend on
+
 _FOLLOWS_THE_ROWS = ("data", "selection", "mixing")
 _NEW_ORDER = (
     " The order is new, so in this epoch some rows may come twice and others not at all, "
@@ -28,93 +29,122 @@ _NEW_ORDER = (
 
 
 @dataclass(frozen=True)
-class State:
-    tally: RowStats = field(default_factory=RowStats)
+class DataState:
+    """Where a run stands. The defaults are those of one that has not begun, or whose order is not known."""
+
+    step: int = 0  # the steps that are done
+    stats: RowStats = field(default_factory=RowStats)  # of training, on all ranks
     steps_per_epoch: int = 0
     packs_per_epoch: int = 0
     windows: Sequence[Window] = ()  # of each data-parallel rank
 
 
-def describe_order(dataset: LazyDataset, global_batch: int, ranks: int) -> dict[str, Any]:
-    sampler = dataset.sampler
+class Origin(NamedTuple):
+    """Where a state comes from, for the messages about it."""
+
+    name: str
+    way_on: str  # a sentence on how to train on without it
+
+    def cannot_resume(self, change: str) -> StreamError:
+        return StreamError(
+            f"{self.name} cannot be resumed at the next unseen row: {change}. Undo that change. {self.way_on}"
+        )
+
+    def is_damaged(self, error: Exception) -> StreamError:
+        return StreamError(f"{self.name} cannot be resumed: its data state is damaged ({error!r}). {self.way_on}")
+
+
+def describe_order(dataset: LazyDataset, global_batch: int, ranks: int) -> Order:
+    sampler, pack_length = dataset.sampler, dataset.encoder.pack_length
     return {
         "seed": sampler.seed,
         "shuffle": sampler.shuffle,
         "global_batch": global_batch,
-        "data": [part.source.fingerprint for part in dataset.components],
-        "selection": [list(astuple(part.subset)) for part in dataset.components],
+        "data": [component.source.fingerprint for component in dataset.components],
+        "selection": [list(astuple(component.subset)) for component in dataset.components],
         "mixing": [list(phase) for phase in sampler.phases],
-        "pack_length": dataset.encoder.pack_length,
-        "packing_ranks": dataset.encoder.pack_length and ranks,
+        "pack_length": pack_length,
+        "packing_ranks": ranks if pack_length else None,
     }
 
 
-def save_state(checkpoint: Path, order: dict[str, Any], state: State) -> None:
-    content = {"format": FORMAT, "readers": READERS, "order": order, "steps_per_epoch": state.steps_per_epoch}
-    content |= {"tally": state.tally.to_json(), "packs_per_epoch": state.packs_per_epoch}
-    content |= {"windows": list(map(astuple, state.windows))}
-    draft = checkpoint / f"{FILE_NAME}.part"
-    draft.write_text(json.dumps(content))
-    draft.replace(checkpoint / FILE_NAME)
+def state_to_json(state: DataState, order: Order) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "readers": READERS,
+        "order": order,
+        "step": state.step,
+        "steps_per_epoch": state.steps_per_epoch,
+        "tally": state.stats.to_json(),
+        "packs_per_epoch": state.packs_per_epoch,
+        "windows": [[window.next, list(window.waiting)] for window in state.windows],
+    }
 
 
-def load_state(
-    checkpoint: Path, order: dict[str, Any], dataset: LazyDataset, evaluated: Sequence[MixtureComponent] = ()
-) -> State:
-    """Raises if this run's order is not the checkpoint's, unless that is because we read its data wrongly then."""
-    path = checkpoint / FILE_NAME
-    if not path.exists():
-        announce(
-            f"{checkpoint} was made without this loader, so its order of rows is not known. Training goes on from "
-            "the same step, and in this epoch some rows may come twice and others not at all.",
-            logging.WARNING,
-        )
-        return State()
+def state_from_json(
+    content: Mapping[str, Any],
+    order: Order,
+    dataset: LazyDataset,
+    origin: Origin,
+    evaluated: Sequence[MixtureComponent] = (),
+) -> DataState:
+    """Raises if this run's `order` is not the stored one, unless that is because its data was read wrongly then."""
     try:
-        state = json.loads(path.read_text())
-        if state["format"] > FORMAT:
-            raise StreamError(f"{path} comes from a newer vlm-data-plugin. Upgrade it. {_GO_ON}")
-        stored, is_older = {key: state["order"][key] for key in order}, state.get("readers", 1) < READERS
-        windows = [Window(first, tuple(waiting)) for first, waiting in state["windows"]]
-        loaded = State(RowStats.from_json(state["tally"]), state["steps_per_epoch"], state["packs_per_epoch"], windows)
+        if content["format"] > FORMAT:
+            raise StreamError(f"{origin.name} was saved by a newer vlm-data-plugin. Upgrade it. {origin.way_on}")
+        stored = {key: content["order"][key] for key in order}
+        has_older_readers = content.get("readers", 1) < READERS
+        state = DataState(
+            step=content["step"],
+            stats=RowStats.from_json(content["tally"]),
+            steps_per_epoch=content["steps_per_epoch"],
+            packs_per_epoch=content["packs_per_epoch"],
+            windows=[Window(first, tuple(waiting)) for first, waiting in content["windows"]],
+        )
+        if not isinstance(state.step, int) or state.step < 0:
+            raise ValueError(f"the step is {state.step!r}")
     except (ValueError, KeyError, TypeError) as error:
-        raise StreamError(f"{path} is damaged ({error!r}). {_GO_ON}") from None
-    corrected = _corrected_parts(stored["data"], dataset.components) if is_older else []
-    changed = [key for key in order if stored[key] != order[key] and not (corrected and key in _FOLLOWS_THE_ROWS)]
-    if changed:
-        raise cannot_resume(checkpoint, _explain(changed[0], stored[changed[0]], order[changed[0]], dataset))
-    keeps_order = all(stored[key] == order[key] for key in order if key != "data")
-    if is_older:
-        _warn_of_corrections(checkpoint, [*corrected, *evaluated], keeps_order)
-    return loaded if keeps_order else State(loaded.tally)
+        raise origin.is_damaged(error) from None
+
+    corrected = _corrected_components(stored["data"], dataset.components) if has_older_readers else []
+    changed = [key for key in order if stored[key] != order[key]]
+    for key in changed:
+        if not (corrected and key in _FOLLOWS_THE_ROWS):
+            raise origin.cannot_resume(_explain(key, stored[key], order[key], dataset))
+    keeps_order = changed in ([], ["data"])
+    if has_older_readers:
+        _warn_of_corrections(origin, [*corrected, *evaluated], keeps_order)
+    return state if keeps_order else DataState(state.step, state.stats)
 
 
-def _corrected_parts(fingerprints: Sequence[str], parts: Sequence[MixtureComponent]) -> list[MixtureComponent]:
+def _corrected_components(stored: Sequence[str], components: Sequence[MixtureComponent]) -> list[MixtureComponent]:
     """Those with another fingerprint than was stored. Empty unless their corrections account for every one."""
-    if len(fingerprints) != len(parts):
+    if len(stored) != len(components):
         return []
-    changed = [(part, old) for part, old in zip(parts, fingerprints, strict=True) if part.source.fingerprint != old]
-    is_explained = all(part.correction and part.correction.old_fingerprint() == old for part, old in changed)
-    return [part for part, _ in changed] if is_explained else []
+    corrected = []
+    for component, fingerprint in zip(components, stored, strict=True):
+        if component.source.fingerprint == fingerprint:
+            continue
+        if not component.correction or component.correction.old_fingerprint() != fingerprint:
+            return []
+        corrected.append(component)
+    return corrected
 
 
-def _warn_of_corrections(checkpoint: Path, parts: Sequence[MixtureComponent], keeps_order: bool) -> None:
-    if changes := {f"{part.name}: {part.correction.change}.": None for part in parts if part.correction}:
+def _warn_of_corrections(origin: Origin, components: Sequence[MixtureComponent], keeps_order: bool) -> None:
+    changes = dict.fromkeys(f"{each.name}: {each.correction.change}." for each in components if each.correction)
+    if changes:
         consequence = "" if keeps_order else _NEW_ORDER
         announce(
-            f"{checkpoint} comes from a version that read its data otherwise. {' '.join(changes)} "
+            f"{origin.name} comes from a version that read its data otherwise. {' '.join(changes)} "
             f"Training goes on from the same step, on the corrected data.{consequence}",
             logging.WARNING,
         )
 
 
-def cannot_resume(checkpoint: Path, change: str) -> StreamError:
-    return StreamError(f"{checkpoint} cannot be resumed at the next unseen row: {change}. Undo that change. {_GO_ON}")
-
-
 def _explain(key: str, before: Any, now: Any, dataset: LazyDataset) -> str:
     if key == "data":
-        names = [part.name for part in dataset.components if part.source.fingerprint not in before]
+        names = [component.name for component in dataset.components if component.source.fingerprint not in before]
         return f"the content of {', '.join(names)} has changed" if names else "the list of datasets has changed"
     if key == "selection":
         return "the sampling or the validation split has changed"

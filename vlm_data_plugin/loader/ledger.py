@@ -7,10 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.types import (
-    EstimatedTokens,
-    LedgerEntry,
-)
+from vlm_data_plugin.types import EstimatedTokens, LedgerEntry
 
 FORMAT = 1
 
@@ -18,6 +15,8 @@ Line = dict[str, Any]
 
 
 class Ledger:
+    """One rank's file. Call `start` before `write`. Each write is on disk at once, so a killed run keeps its lines."""
+
     def __init__(self, folder: Path, rank: int, ranks: int) -> None:
         self.path = folder / f"rows-rank{rank}.jsonl"
         self._rank = rank
@@ -32,21 +31,21 @@ class Ledger:
             if number.isdigit() and int(number) % self._ranks == self._rank:
                 _filter(path, keep)
 
-    def write(self, notes: Sequence[LedgerEntry], **when: Any) -> None:
-        if notes:
-            write_notes(self.path, notes, **when)
+    def write(self, entries: Sequence[LedgerEntry], **when: str | int) -> None:
+        if entries:
+            append_lines(self.path, entries, **when)
 
 
-def write_notes(path: Path, notes: Sequence[LedgerEntry], **when: Any) -> None:
+def append_lines(path: Path, entries: Sequence[LedgerEntry], **when: str | int) -> None:
+    """`when` has the keys that place them in the run, such as the split and the step."""
     with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(
-            json.dumps(line_of(note) | when | {"format": FORMAT}, ensure_ascii=False) + "\n" for note in notes
-        )
+        for entry in entries:
+            file.write(json.dumps(line_of(entry) | when | {"format": FORMAT}, ensure_ascii=False) + "\n")
 
 
-def line_of(note: LedgerEntry) -> Line:
-    line = {**asdict(note.where), "action": note.action, "reason": note.reason, **note.facts}
-    if isinstance(line.get("tokens_before"), EstimatedTokens):
+def line_of(entry: LedgerEntry) -> Line:
+    line = {**asdict(entry.where), "action": entry.action, "reason": entry.reason, **entry.facts}
+    if isinstance(entry.tokens_before, EstimatedTokens):
         line["tokens_before_estimated"] = True
     return {key: value for key, value in line.items() if value is not None}
 

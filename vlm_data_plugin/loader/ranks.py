@@ -1,10 +1,8 @@
-"""This process's place among the ranks, and the few collectives that accounting needs."""
+"""This process's place among the ranks, and the one collective that the loader needs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
@@ -12,10 +10,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """`peers` consecutive ranks split one batch between them, by tensor or by sequence, and so load the same rows."""
+
     rank: int
     size: int
-    device: Any
-    peers: int = 1  # consecutive ranks that split one batch between them, by tensor or by sequence
+    peers: int = 1
 
     @property
     def data_rank(self) -> int:
@@ -30,15 +29,20 @@ class Ranks:
         """Whether this rank speaks for its peers, so that their rows count once."""
         return self.rank % self.peers == 0
 
-    def add_up(self, counts: Sequence[int]) -> list[int]:
-        if self.size == 1:
-            return list(counts)
-        totals = torch.tensor(counts, device=self.device)
-        dist.all_reduce(totals)
-        return list(totals.tolist())
+    @property
+    def sees_all(self) -> bool:
+        """Whether `gather` hears from every rank. With several, that takes a process group of just these."""
+        return self.size in (1, process_group_size())
 
     def gather(self, value: T) -> list[T]:
+        """The value of each rank, in order, or else this one's alone. All ranks must call it."""
+        if self.size == 1 or not self.sees_all:
+            return [value]
         values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value)
         return values
+
+
+def process_group_size() -> int:
+    """0 if there is none."""
+    return int(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else 0

@@ -2,47 +2,59 @@
 
 import logging
 import time
+from typing import NamedTuple
 
 from vlm_data_plugin.loader.prefetcher import Prefetcher
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.workers.cpus import default_workers
 
-_WINDOW_SECONDS = 30
-_WINDOW_STEPS = 5
+_PERIOD_SECONDS = 30
+_PERIOD_STEPS = 5
 _BOTTLENECK_SHARE = 0.25
 
 
+class _Moment(NamedTuple):
+    time: float
+    seconds_waited: float
+    step: int
+
+
 class StallMonitor:
-    def __init__(self, feed: Prefetcher) -> None:
-        self._feed = feed
-        self._logged_wait = 0.0
-        self._window: tuple[float, float, int] | None = None  # time, wait and step at its start
-        self._is_warm = self._has_spoken = False
+    """Watches the share of time that training waits for data, period by period. Call `after_step` at every step."""
+
+    def __init__(self, prefetcher: Prefetcher) -> None:
+        self._prefetcher = prefetcher
+        self._seconds_logged = 0.0
+        self._period_start: _Moment | None = None
+        self._is_first_period = True  # in which the workers are still being added
+        self._has_warned = False
 
     def figures(self) -> dict[str, float]:
-        feed = self._feed
-        waited, self._logged_wait = feed.waited - self._logged_wait, feed.waited
+        """The wait is that since the last call."""
+        prefetcher = self._prefetcher
+        waited = prefetcher.seconds_waited - self._seconds_logged
+        self._seconds_logged = prefetcher.seconds_waited
         return {
             "data_wait_s": round(waited, 3),
-            "data_workers": len(feed.pool.worker_ids) if feed.pool else 0,
-            "data_memory_gib": round(feed.guard.reading.used / 2**30, 2),
+            "data_workers": len(prefetcher.pool.worker_ids) if prefetcher.pool else 0,
+            "data_memory_gib": round(prefetcher.guard.reading.used / 2**30, 2),
         }
 
     def after_step(self, step: int) -> None:
-        now, waited = time.monotonic(), self._feed.waited
-        started, waited_before, first_step = self._window = self._window or (now, waited, step)
-        if self._has_spoken or now - started < _WINDOW_SECONDS or step - first_step < _WINDOW_STEPS:
+        now = _Moment(time.monotonic(), self._prefetcher.seconds_waited, step)
+        start = self._period_start = self._period_start or now
+        if self._has_warned or now.time - start.time < _PERIOD_SECONDS or step - start.step < _PERIOD_STEPS:
             return
-        share = (waited - waited_before) / (now - started)
-        if self._is_warm and share > _BOTTLENECK_SHARE:  # in the first window the workers are still being added
-            self._has_spoken = True
+        share = (now.seconds_waited - start.seconds_waited) / (now.time - start.time)
+        if share > _BOTTLENECK_SHARE and not self._is_first_period:
+            self._has_warned = True
             announce(f"Training waits for data {share:.0%} of the time. {self._remedy()}", logging.WARNING)
-        self._window, self._is_warm = (now, waited, step), True
+        self._period_start, self._is_first_period = now, False
 
     def _remedy(self) -> str:
-        guard = self._feed.guard
+        guard = self._prefetcher.guard
         workers, ceiling = guard.throttle.workers, guard.throttle.ceiling
-        if not self._feed.pool:
+        if not self._prefetcher.pool:
             return "This template runs the model while encoding, so it cannot use workers. Use smaller media."
         if workers < ceiling:
             return (

@@ -1,127 +1,115 @@
-"""The training loader of one rank.
+"""The batches of one rank, by their number. They are numbered through the whole run, from 0."""
 
-It is a plain class, since accelerate swaps a `DataLoader` subclass for a stock one when a run resumes.
-
-The training loader of one rank, when rows are packed.
-
-The packs run on without regard to the trainer's epochs, whose length is only an estimate. So every rank has the
-same number of batches, and an epoch that ends early or late loses no row.
-"""
-
+import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.prefetcher import Prefetcher
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.packing.builder import MeasuredRow, PackTask
 from vlm_data_plugin.packing.packer import Window
-from vlm_data_plugin.packing.planner import PackPlanner
-from vlm_data_plugin.rows.batch_builder import BatchResult, BatchTask, looking_ahead
-from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.packing.planner import PackPlanner, packs_in_batch
+from vlm_data_plugin.rows.batch_builder import BatchResult, BatchTask
 from vlm_data_plugin.sampling.rank_slice import RankSlice
 
 
-class TrainLoader:
-    def __init__(
-        self,
-        dataset: LazyDataset,
-        shard: RankSlice,
-        feed: Prefetcher,
-        *,
-        receive: Callable[[BatchResult, int], Any] = lambda delivery, epoch: delivery.batch,
-        batches_left: Callable[[int], int] = lambda number: 2**60,
-    ) -> None:
-        """`batches_left`, counted from a batch on, keeps the workers from loading past the end of the run."""
-        self.dataset = dataset
-        self.batch_size = shard.batch_size
-        self.feed = feed
-        self._shard = shard
-        self._receive = receive
-        self._batches_left = batches_left
-        self._epoch = self._skipped = 0
-        self._next_in_feed: int | None = None
-        if not len(self):
-            raise StreamError(
-                f"{len(dataset):,} rows do not fill one batch of {shard.batch_size} on each of {shard.ranks} rank(s). "
-                "Turn off dataloader_drop_last, or lower the batch size."
-            )
+class BatchStream:
+    """Gives any batch that is asked for, and prefetches those after it. So nothing drains between epochs."""
+
+    window: Window | None = None  # of a packed run, after the latest batch that was taken
+
+    def __init__(self, prefetcher: Prefetcher, rank_slice: RankSlice, rows: int) -> None:
+        self._prefetcher = prefetcher
+        self._rank_slice = rank_slice
+        self._rows = rows
+        self._expected: int | None = None  # the batch that the prefetcher will give next
 
     def __len__(self) -> int:
-        return self._shard.batch_count(len(self.dataset))
+        """The batches of one epoch."""
+        return self._rank_slice.batch_count(self._rows)
 
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-
-    def skip(self, batches: int) -> "TrainLoader":
-        """The next pass starts this far in. What is skipped is never loaded."""
-        self._skipped = batches
-        return self
-
-    def __iter__(self) -> Iterator[Any]:
-        epoch, first, self._skipped = self._epoch, self._skipped, 0
-        return (self._receive(self._take(epoch * len(self) + batch), epoch) for batch in range(first, len(self)))
+    def take(self, number: int, end: int) -> BatchResult:
+        """The workers load nothing from `end` on, unless it is asked for."""
+        is_prefetched, self._expected = number == self._expected, None
+        result = self._next() if is_prefetched else None
+        if result is None:
+            logger.debug("Loading starts at batch %d of epoch %d.", number % len(self), number // len(self))
+            self._start(range(number, max(end, number + 1)))
+            result = self._next()
+        assert result
+        self._expected = number + 1
+        return result
 
     def close(self) -> None:
-        self.feed.close()
-        self._next_in_feed = None
-
-    def _take(self, number: int) -> BatchResult:
-        """Batches are numbered through the whole run, so the feed does not drain between epochs."""
-        delivery = self._next() if number == self._next_in_feed else None
-        if delivery is None:
-            self._start(range(number, number + max(self._batches_left(number), 1)))
-            delivery = self._next()
-        assert delivery
-        self._next_in_feed = number + 1
-        return delivery
+        """Ends the workers. The next `take` starts new ones."""
+        self._prefetcher.close()
+        self._expected = None
 
     def _start(self, numbers: range) -> None:
-        self.feed.start(looking_ahead(map(self._order, numbers), self.feed.guard.throttle.ceiling))
+        self._prefetcher.start_batches(map(self._task, numbers))
 
     def _next(self) -> BatchResult | None:
-        delivery: BatchResult | None = self.feed.take()
-        return delivery
+        result: BatchResult | None = self._prefetcher.take()
+        return result
 
-    def _order(self, number: int) -> BatchTask:
+    def _task(self, number: int) -> BatchTask:
         epoch, batch = divmod(number, len(self))
-        return BatchTask(epoch, self._shard.training_positions(batch, len(self.dataset)))
+        return BatchTask(epoch, self._rank_slice.training_positions(batch, self._rows))
 
 
-class PackedLoader(TrainLoader):
-    def __init__(self, *args: Any, plan: PackPlanner, packs: int, window: Window | None, **kwargs: Any) -> None:
-        """`packs` is this rank's number for one epoch. With no `window`, it starts with the trainer's epoch."""
+class PackStream(BatchStream):
+    """Batches of packs, each of which depends on those before it.
+
+    The packs run on without regard to epochs, whose length is only an estimate. So every rank has the same number of
+    batches, and an epoch that ends early or late loses no row. It can go back only to where a pass began.
+    """
+
+    def __init__(
+        self, prefetcher: Prefetcher, rank_slice: RankSlice, planner: PackPlanner, packs: int, window: Window | None
+    ) -> None:
+        """`packs` is this rank's number for one epoch. With no `window`, it starts where an epoch does."""
+        super().__init__(prefetcher, rank_slice, len(planner.positions))
         self.packs = packs
-        self.window = window  # after the latest batch that the trainer took
-        self._plan = plan
-        self._windows: deque[Window] = deque()  # after each batch that is under way
-        super().__init__(*args, **kwargs)
+        self.window = window
+        self._planner = planner
+        self._windows_ahead: deque[Window] = deque()  # after each batch that is being prefetched
+        self._window_before: dict[int, Window] = {}  # the batches at which a pass began
 
     def __len__(self) -> int:
-        return -(-self.packs // self.batch_size)
+        return math.ceil(self.packs / self._rank_slice.batch_size)
+
+    def take(self, number: int, end: int) -> BatchResult:
+        if number % len(self) == 0 or not self._window_before:
+            window = self.window or self._planner.start_of(number // len(self))
+            self.window = self._window_before.setdefault(number, window)
+        else:
+            self.window = self._window_before.get(number, self.window)
+        return super().take(number, end)
 
     def _start(self, numbers: range) -> None:
-        self.feed.close()
-        self._windows.clear()
-        self._plan.go_to(self.window or self._plan.start_of(numbers.start // len(self)))
-        self.feed.start(self._tasks(numbers), on_arrival=self._learn)
+        assert self.window
+        self._prefetcher.close()  # or its thread could still be using the planner
+        self._windows_ahead.clear()
+        self._planner.go_to(self.window)
+        self._prefetcher.start(self._tasks(numbers), on_arrival=self._learn)
 
     def _next(self) -> BatchResult | None:
-        while isinstance(result := self.feed.take(), list):
-            pass
-        if result:
-            self.window = self._windows.popleft()
-        return result  # type: ignore[no-any-return]
+        for result in iter(self._prefetcher.take, None):
+            if isinstance(result, BatchResult):
+                self.window = self._windows_ahead.popleft()
+                return result
+        return None
 
-    def _tasks(self, numbers: range) -> Iterator[Any]:
-        """It must never wait, so it has more rows measured whenever the next batch cannot be planned yet."""
-        plan = self._plan
+    def _tasks(self, numbers: range) -> Iterator[BatchTask | PackTask]:
         for number in numbers:
-            count = min(self.batch_size, self.packs - number % len(self) * self.batch_size)
-            while plan.is_running_short() or not (packs := plan.next_packs(count)):
-                yield plan.next_to_measure()
-            self._windows.append(plan.window)
-            yield packs
+            packs = packs_in_batch(number % len(self), self._rank_slice.batch_size, self.packs)
+            task = self._planner.next_task(packs)
+            while isinstance(task, BatchTask):
+                yield task
+                task = self._planner.next_task(packs)
+            self._windows_ahead.append(self._planner.window)
+            yield task
 
-    def _learn(self, result: Any) -> None:
-        if isinstance(result, list):
-            self._plan.learn(result)
+    def _learn(self, result: BatchResult | list[MeasuredRow]) -> None:
+        if not isinstance(result, BatchResult):
+            self._planner.learn(result)

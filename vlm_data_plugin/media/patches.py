@@ -1,29 +1,40 @@
 """What we change in Pillow and PyAV, for the whole process. Nothing is changed until `install` is called."""
 
 import os
-import sys
 from functools import cache
 
+from vlm_data_plugin.patching import Patch, PatchTable
+
 _abandoned_converters: list[object] = []  # referred to for ever, so that they are never freed
+
+
+class MediaPatches(PatchTable):
+    PNG_TEXT_LIMIT = Patch(
+        "PIL.PngImagePlugin",
+        "MAX_TEXT_CHUNK",
+        "Image generators store whole projects in one chunk of a PNG. The limit on all its text still holds.",
+    )
+    COLOUR_CONVERTER = Patch(
+        "av.video.frame",
+        "_thread_local",
+        "Newer PyAV keeps a converter whose threads a fork lacks. To use it there, or to free it, would hang.",
+        is_optional=True,
+    )
+
+    @classmethod
+    def library(cls) -> str:
+        return "pillow"
 
 
 @cache
 def install() -> None:
     """Call it before any media is opened, and before workers are forked. Further calls do nothing."""
-    _raise_png_text_limit()
-    os.register_at_fork(after_in_child=_abandon_converter)
+    png = MediaPatches.PNG_TEXT_LIMIT.owner
+    png.MAX_TEXT_CHUNK = max(png.MAX_TEXT_CHUNK, png.MAX_TEXT_MEMORY)
+    thread_state = getattr(MediaPatches.COLOUR_CONVERTER.owner, "_thread_local", None)
+    if thread_state is not None:
+        os.register_at_fork(after_in_child=lambda: _abandon_converter(thread_state))
 
 
-def _raise_png_text_limit() -> None:
-    # Image generators and editors store whole projects in a PNG, and Pillow refuses more than 1 MiB in one chunk.
-    # Its limit on all the text of a file still holds.
-    from PIL import PngImagePlugin
-
-    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
-
-
-def _abandon_converter() -> None:
-    # Newer PyAV keeps a colour converter whose threads a forked child lacks. To use it, or to free it, would hang.
-    state = getattr(sys.modules.get("av.video.frame"), "_thread_local", None)
-    if state is not None:
-        _abandoned_converters.append(vars(state).pop("reformatter", None))
+def _abandon_converter(thread_state: object) -> None:
+    _abandoned_converters.append(vars(thread_state).pop("reformatter", None))

@@ -1,69 +1,70 @@
-"""Makes one batch of packs in a worker, or measures rows for the packs to come.
-
-A pack needs no substitute for a bad row. It just goes without.
-"""
+"""The two tasks of a worker in a packed run: to measure rows, and to make a batch of packs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
-from vlm_data_plugin.loader.scanner import Surveyor
 from vlm_data_plugin.rows.attempts import RowAttempts
 from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchResult, BatchTask, features_of
-from vlm_data_plugin.types import Outcome
-from vlm_data_plugin.workers.worker import Progress
+from vlm_data_plugin.rows.row_loader import LoadOptions
+from vlm_data_plugin.rows.row_visitor import RowVisitor
+from vlm_data_plugin.types import Batch, Outcome
+from vlm_data_plugin.workers.task import Progress
 
 
-class Measured(NamedTuple):
+class MeasuredRow(NamedTuple):
+    """A position with its length after fitting, which is 0 if its row is unusable."""
+
     epoch: int
     outcome: Outcome
 
 
+class PackTask(NamedTuple):
+    """The packs of one batch."""
+
+    packs: list[list[MeasuredRow]]
+
+
 @dataclass(frozen=True)
 class PackBuilder:
+    """The pool's work: from a BatchTask to its MeasuredRows, and from a PackTask to a BatchResult.
+
+    A pack gets no substitute for a bad row. It just goes without.
+    """
+
     batches: BatchBuilder
 
-    @property
-    def surveyor(self) -> Surveyor:
+    def __call__(self, task: BatchTask | PackTask, progress: Progress) -> list[MeasuredRow] | BatchResult:
         dataset = self.batches.dataset
-        return Surveyor(dataset, dataset.measure, has_peers=self.batches.has_peers)
-
-    def __call__(self, task: BatchTask | list[list[Measured]], progress: Progress) -> BatchResult | list[Measured]:
         if isinstance(task, BatchTask):
-            return [Measured(task.epoch, outcome) for outcome, _ in self.surveyor(task, progress)]
-        with self.batches.dataset.encoder.shortcuts():
-            return self._make(task, progress)
+            visits = RowVisitor.measuring(dataset, self.batches.has_peers)(task, progress)
+            return [MeasuredRow(task.epoch, visit.outcome) for visit in visits]
+        with dataset.encoder.shortcuts():
+            return self._build(task.packs, progress)
 
-    def _make(self, packs: list[list[Measured]], progress: Progress) -> BatchResult:
-        dataset, has_peers = self.batches.dataset, self.batches.has_peers
+    def _build(self, packs: list[list[MeasuredRow]], progress: Progress) -> BatchResult:
         rows = [(number, row) for number, pack in enumerate(packs) for row in pack]
-        plans = {
-            RowAttempts(dataset, row.epoch, row.outcome.position, i, has_peers=has_peers): (number, row.outcome.tokens)
-            for i, (number, row) in enumerate(rows)
-            if row.outcome.tokens
-        }
-        batch = self._assemble(plans, progress)
-        outcomes = [slot.outcome() for slot in plans] + [row.outcome for _, row in rows if not row.outcome.tokens]
-        if batch is None:  # every rank must train on something
-            epoch, first = rows[0][1]
-            spare = self.batches.open(epoch, first.position, len(rows))
-            if (batch := self._assemble({spare: (0, dataset.encoder.limit)}, progress)) is None:
-                spare.give_up()
+        pack_of = {self._attempts(row, index): number for index, (number, row) in enumerate(rows) if row.outcome.tokens}
+        batch = self._assemble(pack_of, progress, may_leave_out=True)
+        unusable = [row.outcome for _, row in rows if not row.outcome.tokens]
+        outcomes = [attempts.outcome() for attempts in pack_of] + unusable
+        if batch is None:  # every rank must train on something, so the first row gets a substitute after all
+            epoch, first = packs[0][0]
+            spare = self.batches.attempts_at(epoch, first.position, index=len(rows))
+            batch = self._assemble({spare: 0}, progress, may_leave_out=False)
             outcomes = [spare.outcome(), *(outcome for outcome in outcomes if outcome.position != first.position)]
         return BatchResult(batch, outcomes)
 
-    def _assemble(self, plans: dict[RowAttempts, tuple[int, int]], progress: Progress) -> Any:
-        """`plans` has the pack of each slot, and the tokens that are kept for it there."""
-        dataset = self.batches.dataset
+    def _attempts(self, row: MeasuredRow, index: int) -> RowAttempts:
+        dataset, has_peers = self.batches.dataset, self.batches.has_peers
+        options = LoadOptions(token_budget=row.outcome.tokens)
+        return RowAttempts(dataset, row.epoch, row.outcome.position, options, index=index, has_peers=has_peers)
 
-        def fill(slot: RowAttempts) -> None:
-            slot.fill(progress, partial(dataset.load, room=plans[slot][1]), plans)
-
-        def arrange(slots: Sequence[RowAttempts]) -> list[Any]:
+    def _assemble(self, pack_of: dict[RowAttempts, int], progress: Progress, may_leave_out: bool) -> Batch | None:
+        def arrange(filled: Sequence[RowAttempts]) -> list[Any]:
             packs: dict[int, list[RowAttempts]] = {}
-            for slot in slots:
-                packs.setdefault(plans[slot][0], []).append(slot)
-            return [dataset.encoder.pack(features_of(pack)) for pack in packs.values()]
+            for attempts in filled:
+                packs.setdefault(pack_of[attempts], []).append(attempts)
+            return [self.batches.dataset.encoder.pack(features_of(pack)) for pack in packs.values()]
 
-        return self.batches.assemble(list(plans), progress, fill, arrange)
+        return self.batches.assemble(list(pack_of), progress, may_leave_out=may_leave_out, arrange=arrange)

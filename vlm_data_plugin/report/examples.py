@@ -9,13 +9,14 @@ from typing import NamedTuple
 from PIL import Image, ImageFilter, ImageStat
 
 from vlm_data_plugin.fitting.placeholders import reveal
-from vlm_data_plugin.loader.scanner import Surveyor
+from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.media.faults import decoding
 from vlm_data_plugin.media.images import open_image
 from vlm_data_plugin.media.video_reader import FrameReader, open_video
 from vlm_data_plugin.report.source_stats import ROWS_LISTED, SourceStats, all_rows
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import Sample
+from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.types import Location, Media, Shape
 
 _SIDE = 220
@@ -41,7 +42,7 @@ class ExampleRow(NamedTuple):
 def longest_rows(dataset: LazyDataset, sources: Sequence[SourceStats], workers: int) -> Iterator[ExampleRow]:
     rows = all_rows(dataset)
     longest = sorted((row for source in sources for row in source.longest), reverse=True)[:ROWS_LISTED]
-    for outcome, shown in Surveyor(rows, rows.load, _show).findings([position for _, position in longest], workers):
+    for outcome, shown in scan_rows(RowVisitor(rows, _show), [position for _, position in longest], workers):
         if shown:
             yield shown._replace(where=rows.locate(rows.sampler.row_at(0, outcome.position)))
 

@@ -14,13 +14,14 @@ from vlm_data_plugin.config import suggest
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.fitting.placeholders import reveal
 from vlm_data_plugin.hosts.dry_run import DryRun
-from vlm_data_plugin.loader.scanner import Surveyor
-from vlm_data_plugin.log import printable
+from vlm_data_plugin.loader.scanner import scan_rows
+from vlm_data_plugin.log import counted, printable
 from vlm_data_plugin.report.source_stats import collate_alone
 from vlm_data_plugin.report.steps import Steps
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import Sample
+from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.types import IGNORED_LABEL, Location, Media, Outcome, Shape, describe, format_tokens
 
@@ -45,7 +46,7 @@ def describe_row(run: DryRun, source: str | None, row: int, in_colour: bool) -> 
             lines += ["", *[f"{side[:-1]}:"] * bool(side), render_tokens(tokens, labels, run.tokenizer, in_colour)]
         return "\n".join(lines)
 
-    ((outcome, shown),) = Surveyor(alone, alone.load, show).findings([0], workers=1)
+    ((outcome, shown),) = scan_rows(RowVisitor(alone, show), [0], workers=1)
     heading = printable(_fate(part.source.locate(number), outcome))
     legend = "Green text is learnt." if in_colour else "Text in ⟦ ⟧ is learnt."
     return (f"{heading}\n{shown}\n\n{legend}", True) if shown else (heading, False)
@@ -62,13 +63,16 @@ def describe_step(run: DryRun, step: int, ranks: int, workers: int) -> str:
     steps = Steps(run, dataset, ranks, workers)
     if not steps.per_epoch:
         raise StreamError("The rows do not fill one batch, so there are no steps. Turn off dataloader_drop_last.")
-    surveyor = Surveyor(dataset, dataset.load, answer, replaces=not dataset.encoder.pack_length)
-    lines = [f"Step {step:,} on {ranks} rank{'s' * (ranks > 1)}, with {steps.per_epoch:,} steps in an epoch:"]
-    for group, rows in enumerate(steps.rows_at(step)):
-        for epoch, places in itertools.groupby(rows, lambda row: row[0]):
-            for outcome, text in surveyor.findings([position for _, position in places], workers, epoch):
-                fate = _fate(dataset.locate(dataset.sampler.row_at(epoch, outcome.position)), outcome)
-                lines += [f"rank {group * run.peers}: {fate}", *[f"    {text}"] * bool(text)]
+    visitor = RowVisitor(dataset, answer, substitutes=not dataset.encoder.pack_length)
+    lines = [f"Step {step:,} on {counted(ranks, 'rank')}, with {steps.per_epoch:,} steps in an epoch:"]
+    for rank_slice in steps.rank_slices:
+        for epoch, draws in itertools.groupby(steps.draws_at(step, rank_slice), lambda draw: draw.epoch):
+            positions = [draw.position % len(dataset) for draw in draws]
+            for outcome, text in scan_rows(visitor, positions, workers, epoch):
+                where = dataset.locate(dataset.sampler.row_at(epoch, outcome.position))
+                lines.append(f"rank {rank_slice.rank * run.peers}: {_fate(where, outcome)}")
+                if text:
+                    lines.append(f"    {text}")
     return printable("\n".join(lines))
 
 

@@ -4,11 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from vlm_data_plugin.errors import LENGTH_REASONS
 from vlm_data_plugin.loader.ledger import line_of
 from vlm_data_plugin.report.source_stats import ROWS_LISTED, SourceStats
-from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.stats import is_too_many
 
 FORMAT = 1
 PERCENTILES = (50, 95, 99, 100)
@@ -17,36 +14,31 @@ Summary = dict[str, Any]
 
 
 def summarise(
-    sources: Sequence[SourceStats], dataset: LazyDataset, *, is_deep: bool, steps: int, ranks: int
+    sources: Sequence[SourceStats], *, limit: int, is_deep: bool, steps: int, ranks: int, why_it_stops: str | None
 ) -> Summary:
-    """`dataset` gives the limit and the options."""
+    """docs/check.md describes each key."""
     training = [source for source in sources if source.split == "train"]
-    rows, tokens = sum(source.rows_per_epoch for source in training), sum(map(_tokens_per_epoch, training))
-    described = [_describe(source, rows, tokens) for source in sources]
-    fitted, skipped = (sum(sum(source[action].values()) for source in described) for action in ("fitted", "skipped"))
-    too_long = [sum(source["skipped"].get(reason, 0) for reason in LENGTH_REASONS) for source in described]
-    total, lengths = sum(source.rows for source in sources), all_lengths(sources)
-    # A dataset with no usable row has no substitutes either.
-    stops = is_too_many(skipped - sum(too_long), total, dataset.config.max_bad_fraction) or any(
-        count and (source.overflow == "error" or (source.split == "train" and source.tokens == 0))
-        for source, count in zip(sources, too_long, strict=True)
-    )
+    rows_per_epoch = sum(source.rows_per_epoch for source in training)
+    tokens_per_epoch = sum(map(_tokens_per_epoch, training))
+    described = [_describe(source, rows_per_epoch, tokens_per_epoch) for source in sources]
+    lengths = all_lengths(sources)
     return {
         "format": FORMAT,
         "deep": is_deep,
-        "rows": total,
+        "rows": sum(source.rows for source in sources),
         "checked": sum(source.checked for source in sources),
-        "fitted": fitted,
-        "skipped": skipped,
+        "fitted": sum(sum(source["fitted"].values()) for source in described),
+        "skipped": sum(sum(source["skipped"].values()) for source in described),
         "images": sum(round(source.images * source.scale) for source in sources),
         "images_under_half_scale": sum(round(source.blurred * source.scale) for source in sources),
-        "training_would_stop": bool(stops),
-        "limit": dataset.encoder.limit,
+        "training_would_stop": why_it_stops is not None,
+        "why_training_would_stop": why_it_stops,
+        "limit": limit,
         "lengths_that_keep_rows_whole": {f"{share}%": percentile(lengths, share) for share in PERCENTILES[1:]},
         "ranks": ranks,
         "steps_per_epoch": steps,
         "sources": described,
-        "first_skipped": [line_of(note) for source in sources for _, note in source.first_skipped][:ROWS_LISTED],
+        "first_skipped": [line_of(entry) for source in sources for _, entry in source.first_skipped][:ROWS_LISTED],
     }
 
 
@@ -63,7 +55,8 @@ def percentile(lengths: Counter[int] | dict[int, float], share: int) -> int:
     """The least length that so many in a hundred do not exceed."""
     left = sum(lengths.values()) * (100 - share) / 100
     for length in sorted(lengths, reverse=True):
-        if (left := left - lengths[length]) < 0:
+        left -= lengths[length]
+        if left < 0:
             return length
     return 0
 

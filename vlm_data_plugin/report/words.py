@@ -38,7 +38,7 @@ def verdict(summary: Summary) -> Iterator[str]:
     if blurred := summary["images_under_half_scale"]:
         yield f"{about}{blurred:,} of {summary['images']:,} images and videos would lose over half of each side."
     if summary["training_would_stop"]:
-        yield "Training would stop on these. Repair them, or change the limit, max_bad_fraction or overflow."
+        yield f"Training would stop on these. {' '.join(summary['why_training_would_stop'].splitlines())}"
     lengths = ", ".join(f"{length:,} for {share}" for share, length in summary["lengths_that_keep_rows_whole"].items())
     yield f"The limits that keep rows whole are {lengths}."
     if steps := summary["steps_per_epoch"]:

@@ -1,127 +1,129 @@
-"""Makes one batch: the work of a worker. A row that fails is replaced in training, and left out in evaluation."""
+"""Makes one batch of training or evaluation."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.media.faults import blaming_the_row
-from vlm_data_plugin.rows.attempts import RowAttempts, begin
+from vlm_data_plugin.rows.attempts import RowAttempts, begin_attempt
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.types import Collate, Features, Outcome
-from vlm_data_plugin.workers.worker import NO_ATTEMPT, Progress
+from vlm_data_plugin.types import Batch, Collate, Features, Outcome
+from vlm_data_plugin.workers.task import NO_ATTEMPT, Progress
 
-_COLLATING = NO_ATTEMPT - 1
+Arrange = Callable[[Sequence[RowAttempts]], list[Any]]  # makes the collator's input from filled positions
 
-ROWS_PER_TASK = 32
+_COLLATING = NO_ATTEMPT - 1  # the id of the attempt to collate a whole batch
 
 
 class BatchTask(NamedTuple):
+    """Positions for a worker to load."""
+
     epoch: int
     positions: Sequence[int]  # those past the end of the epoch are padding, and wrap round
-    ahead: "BatchTask | None" = None  # a later one, whose downloads can start now
-
-
-def looking_ahead(orders: Iterable[BatchTask], workers: int) -> Iterator[BatchTask]:
-    """Each order names one that lies beyond those that the other workers are on."""
-    now, later = itertools.tee(orders)
-    pairs = itertools.zip_longest(now, itertools.islice(later, 2 * workers + 4, None))
-    return (order._replace(ahead=ahead) for order, ahead in pairs)
+    ahead: "BatchTask | None" = None  # a later task, whose downloads can start now
 
 
 class BatchResult(NamedTuple):
-    batch: Any
+    """What a worker sends back."""
+
+    batch: Batch
     outcomes: list[Outcome]  # of the positions that are not padding
+
+
+def features_of(filled: Sequence[RowAttempts]) -> list[Features]:
+    return [dict(attempts.sample.features) for attempts in filled if attempts.sample]  # copies: collators pop keys
 
 
 @dataclass(frozen=True)
 class BatchBuilder:
+    """The pool's work, from a BatchTask to a BatchResult. There is always a batch, or else StreamError.
+
+    An unusable row is replaced in training, and left out in evaluation.
+    """
+
     dataset: LazyDataset
     collate: Collate
     training: bool
     has_peers: bool = False  # other ranks must get the very same batch
 
-    def __call__(self, order: BatchTask, progress: Progress) -> BatchResult:
-        if order.ahead:
-            self.dataset.prefetch(order.ahead.epoch, order.ahead.positions)
+    def __call__(self, task: BatchTask, progress: Progress) -> BatchResult:
+        if task.ahead:
+            self.dataset.start_downloads(task.ahead.epoch, task.ahead.positions)
         rows = len(self.dataset)
-        slots = [self.open(order.epoch, position % rows, number) for number, position in enumerate(order.positions)]
+        wanted = [self.attempts_at(task.epoch, position % rows, index) for index, position in enumerate(task.positions)]
         with self.dataset.encoder.shortcuts():
-            batch = self.assemble(slots, progress, partial(self._fill, slots, progress))
+            batch = self.assemble(wanted, progress, may_leave_out=not self.training)
             if batch is None:
-                batch = self._filler(len(slots), progress)
-        real = [slot for slot, position in zip(slots, order.positions, strict=True) if position < rows]
-        return BatchResult(batch, [slot.outcome() for slot in real])
+                batch = self.assemble([filler(self.dataset, index=len(wanted))], progress)
+        pairs = zip(wanted, task.positions, strict=True)
+        return BatchResult(batch, [attempts.outcome() for attempts, position in pairs if position < rows])
 
-    def open(self, epoch: int, position: int, number: int) -> RowAttempts:
+    def attempts_at(self, epoch: int, position: int, index: int) -> RowAttempts:
         substitutes = self.dataset.sampler.substitutes(epoch, position) if self.training else ()
-        return RowAttempts(self.dataset, epoch, position, number, substitutes=substitutes, has_peers=self.has_peers)
+        return RowAttempts(
+            self.dataset, epoch, position, substitutes=substitutes, index=index, has_peers=self.has_peers
+        )
 
     def assemble(
         self,
-        slots: Sequence[RowAttempts],
+        wanted: Sequence[RowAttempts],
         progress: Progress,
-        fill: Callable[[RowAttempts], None],
-        arrange: Callable[[Sequence[RowAttempts]], list[Any]] | None = None,
-    ) -> Any:
-        """None if no slot has a usable row. `arrange` makes the collator's input from filled slots."""
-        step, collate = _COLLATING, partial(self._collate, progress, arrange or features_of)
+        *,
+        may_leave_out: bool = False,
+        arrange: Arrange = features_of,
+    ) -> Batch | None:
+        """Fills and collates, again and again while the collator finds bad rows. None if all are left out."""
+
+        def collate(filled: Sequence[RowAttempts], attempt_id: int) -> Batch:
+            begin_attempt(progress, attempt_id)
+            return checked_batch(self.dataset, self.collate, arrange(filled))
+
+        attempt_id = _COLLATING
         while True:
-            for slot in slots:
-                fill(slot)
-            if not (filled := [slot for slot in slots if slot.sample]):
+            for attempts in wanted:
+                attempts.fill(progress, wanted)
+                if not attempts.sample and not may_leave_out:
+                    attempts.give_up()
+            filled = [attempts for attempts in wanted if attempts.sample]
+            if not filled:
                 return None
             try:
-                return collate(filled, step)
+                return collate(filled, attempt_id)
             except BadRow as error:
-                if not _reject_culprits(filled, collate) and step == NO_ATTEMPT:
-                    rows = "; ".join(str(self.dataset.locate(slot.row)) for slot in filled)
-                    raise StreamError(
-                        f"These rows are each usable, but the trainer cannot put them in one batch: {rows}.\n"
-                        f"{error}\nA batch size of 1, with no packing, avoids this."
-                    ) from error
-                step = NO_ATTEMPT if all(slot.sample for slot in filled) else step
+                if _reject_culprits(filled, collate):
+                    continue
+                if attempt_id == NO_ATTEMPT:
+                    raise self._cannot_share_a_batch(filled, error) from error
+                attempt_id = NO_ATTEMPT  # the batch may only have been blamed for dead workers, so it gets one more try
 
-    def _fill(self, slots: Sequence[RowAttempts], progress: Progress, slot: RowAttempts) -> None:
-        slot.fill(progress, self.dataset.load, slots)
-        if self.training and not slot.sample:
-            slot.give_up()
-
-    def _filler(self, number: int, progress: Progress) -> Any:
-        """Every rank must run the model on something. The caller gives this batch no weight."""
-        others = (self.dataset.sampler.row_at(0, position) for position in range(1, len(self.dataset)))
-        slot = RowAttempts(self.dataset, 0, 0, number, substitutes=others)
-        batch = self.assemble([slot], progress, partial(self._fill, [], progress))
-        return slot.give_up() if batch is None else batch
-
-    def _collate(
-        self,
-        progress: Progress,
-        arrange: Callable[[Sequence[RowAttempts]], list[Any]],
-        slots: Sequence[RowAttempts],
-        step: int,
-    ) -> Any:
-        begin(progress, step)
-        return checked_batch(self.dataset, self.collate, arrange(slots))
+    def _cannot_share_a_batch(self, filled: Sequence[RowAttempts], error: BadRow) -> StreamError:
+        rows = "; ".join(str(self.dataset.locate(attempts.row)) for attempts in filled)
+        return StreamError(
+            f"These rows are each usable, but the trainer cannot put them in one batch: {rows}.\n"
+            f"{error}\nA batch size of 1, with no packing, avoids this."
+        )
 
 
-def features_of(slots: Sequence[RowAttempts]) -> list[Features]:
-    return [dict(slot.sample.features) for slot in slots if slot.sample]  # copies, since collators pop keys
+def filler(dataset: LazyDataset, index: int = 0) -> RowAttempts:
+    """The first usable row. Every rank must evaluate something, and the caller gives it no weight."""
+    others = (dataset.sampler.row_at(0, position) for position in range(1, len(dataset)))
+    return RowAttempts(dataset, 0, 0, substitutes=others, index=index)
 
 
-def checked_batch(dataset: LazyDataset, collate: Collate, rows: list[Any]) -> Any:
+def checked_batch(dataset: LazyDataset, collate: Collate, rows: list[Any]) -> Batch:
+    """Raises BadRow if the collator fails, or if the encoder finds fault with its batch."""
     with blaming_the_row(Reason.REJECTED_BY_COLLATOR):
         batch = collate(rows)
     dataset.encoder.verify(batch)
     return batch
 
 
-def _reject_culprits(slots: Sequence[RowAttempts], collate: Callable[[Sequence[RowAttempts], int], Any]) -> bool:
-    for slot in slots:
+def _reject_culprits(filled: Sequence[RowAttempts], collate: Callable[[Sequence[RowAttempts], int], Batch]) -> bool:
+    """Collates each row alone. Whether any failed."""
+    for attempts in filled:
         try:
-            collate([slot], slot.step)
+            collate([attempts], attempts.attempt_id)
         except BadRow as error:
-            slot.reject(error)
-    return not all(slot.sample for slot in slots)
+            attempts.reject(error)
+    return any(attempts.sample is None for attempts in filled)

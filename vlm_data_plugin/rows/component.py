@@ -1,16 +1,16 @@
 """One of the datasets that a user lists: its records, how they become rows, and which of them take part."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from vlm_data_plugin.errors import MissingMedia, StreamError, UnusableRow
 from vlm_data_plugin.media.finding import fetched
-from vlm_data_plugin.protocols import Source
+from vlm_data_plugin.protocols import RowReader, Source
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.storage.retries import with_retries
-from vlm_data_plugin.types import Correction, Record, Row
+from vlm_data_plugin.types import Correction, Row
 
 _SPOT_CHECKS = 20
 _CONVINCING_MISSES = 5
@@ -18,9 +18,11 @@ _CONVINCING_MISSES = 5
 
 @dataclass(frozen=True)
 class MixtureComponent:
+    """The `subset` of a `source` that takes part in one split. Its rows are numbered as the source's records are."""
+
     name: str
     source: Source
-    convert: Callable[[Record, str], Row]  # given the folder that the record is in
+    reader: RowReader
     subset: Subset
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, which beat those of the run
     correction: Correction | None = None
@@ -32,11 +34,13 @@ class MixtureComponent:
         return self.listed_as or self.name
 
     def row(self, number: int) -> Row:
-        return self.convert(self.source.read(number), self.source.home(number))
+        return self.reader(self.source.read(number), self.source.home(number))
 
     def require_media(self, remedy: str) -> None:
         """Looks for the files of a few rows, so that a wrong folder is reported before the model is loaded."""
-        rows = min(self.subset.distinct, self.subset.block if self.subset.blocks_at_once else 2**62)
+        rows = self.subset.distinct
+        if self.subset.blocks_at_once:  # only the first block is cheap to reach
+            rows = min(rows, self.subset.block)
         checked = [self.subset[index] for index in range(0, rows, rows // _SPOT_CHECKS + 1)]
         misses = []
         for number in checked:
@@ -53,27 +57,33 @@ class MixtureComponent:
             )
 
     def _finds_media(self, number: int) -> bool:
-        return bool([fetched(media.source) for media in self.row(number).media[:1]])
+        """False for a row that has none. Raises MissingMedia if its first file is not there."""
+        media = self.row(number).media
+        if media:
+            fetched(media[0].source)
+        return bool(media)
 
 
 def hold_out(
-    parts: Sequence[MixtureComponent], counts: Sequence[int]
+    components: Sequence[MixtureComponent], counts: Sequence[int]
 ) -> tuple[list[MixtureComponent], list[MixtureComponent]]:
-    """Training and validation parts. Rows are held out before any are repeated, so none is in both.
+    """The components for training and for validation. Rows are held out before any are repeated, so none is in both.
 
-    Parts with the same content share one holdout, or each would train on the other's.
+    Components with the same content share one holdout, or each would train on the other's.
     """
     training: list[MixtureComponent] = []
     validation: dict[str, MixtureComponent] = {}
-    for part, count in zip(parts, counts, strict=True):
-        twins = [i for i, other in enumerate(parts) if other.source.fingerprint == part.source.fingerprint]
-        if not (held := max(counts[i] for i in twins)):
-            training.append(part)
+    for component, count in zip(components, counts, strict=True):
+        fingerprint, subset = component.source.fingerprint, component.subset
+        twins = [i for i, other in enumerate(components) if other.source.fingerprint == fingerprint]
+        held = max(counts[i] for i in twins)
+        if not held:
+            training.append(component)
             continue
-        whole = min((parts[i].subset for i in twins), key=lambda subset: subset.population)
-        rest, tail = whole.split(min(held, whole.population))
-        wanted = len(part.subset) - count
-        is_repeated = len(part.subset) > part.subset.population
-        training.append(replace(part, subset=rest.sample(wanted if is_repeated else min(wanted, len(rest)))))
-        validation.setdefault(part.source.fingerprint, replace(part, subset=tail))
+        smallest = min((components[i].subset for i in twins), key=lambda twin: twin.population)
+        rest, held_out = smallest.split(min(held, smallest.population))
+        wanted = len(subset) - count
+        is_repeated = len(subset) > subset.population
+        training.append(replace(component, subset=rest.sample(wanted if is_repeated else min(wanted, len(rest)))))
+        validation.setdefault(fingerprint, replace(component, subset=held_out))
     return training, list(validation.values())

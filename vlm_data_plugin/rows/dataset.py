@@ -4,21 +4,31 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import StreamError, UnusableRow
+from vlm_data_plugin.log import logger
 from vlm_data_plugin.protocols import Encoder
+from vlm_data_plugin.rows import policy
+from vlm_data_plugin.rows.attempts import RowAttempts
 from vlm_data_plugin.rows.component import MixtureComponent
-from vlm_data_plugin.rows.row_loader import Reserve, RowLoader, Sample
+from vlm_data_plugin.rows.row_loader import LoadOptions, RowLoader, Sample
 from vlm_data_plugin.rows.seeding import keeping_random_state
+from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.sampling.mixture import MixtureSampler, RowId, Strategy
 from vlm_data_plugin.sampling.permutation import derive_key
 from vlm_data_plugin.storage.retries import with_retries
 from vlm_data_plugin.types import Features, Location
+from vlm_data_plugin.workers.task import Progress
 
 
 class LazyDataset:
+    """One split of a run: a mixture of components, their order, and the encoder for their rows.
+
+    Its length is the positions of one epoch. It keeps no place of its own, so any process can load any position, and
+    gets the same row.
+    """
+
     def __init__(
         self,
         parts: Sequence[MixtureComponent],
@@ -33,51 +43,41 @@ class LazyDataset:
         self.components = parts
         self.encoder = encoder
         self.config = config
-        self.configs = [config.overridden(part.options) for part in parts]
-        subsets = [part.subset for part in parts]
+        self.configs = [config.overridden(component.options) for component in parts]  # one for each component
+        subsets = [component.subset for component in parts]
         self.sampler = MixtureSampler(subsets, seed=seed, shuffle=shuffle, strategy=strategy, weights=weights)
         self.tokens_trained = 0  # on all ranks, known when training ends
-        makers = {each: RowLoader(encoder, each) for each in self.configs}
-        self._makers = [makers[each] for each in self.configs]
+        self._mixing = strategy, weights
+        # Components with the same options share what has been measured.
+        loader_for = {options: RowLoader(encoder, options) for options in self.configs}
+        self._loaders = [loader_for[options] for options in self.configs]
         if not len(self):
-            sizes = ", ".join(f"{part.name} gives {len(part.subset):,}" for part in parts)
+            sizes = ", ".join(f"{component.name} gives {len(component.subset):,}" for component in parts)
             raise StreamError(f"No rows are left ({sizes}). Check the files, the validation split and the mixing.")
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __getitem__(self, position: int) -> Features:
-        """For code that samples a few rows itself, such as LoRA-GA. A bad row gives way to its substitute."""
-        rows = [self.sampler.row_at(0, position), *islice(self.sampler.substitutes(0, position), 20)]
-        for row in rows:
-            try:
-                with keeping_random_state():
-                    return self.load(row, 0, position).features
-            except UnusableRow as error:
-                fault = f"{self.locate(row)}: {error}"
-        raise StreamError(f"{fault}\nNone of {len(rows)} rows that were tried is usable.")
+        """What the first epoch trains on there, loaded in this process. Hosts use it to look at a few rows."""
+        attempts = RowAttempts(self, 0, position, substitutes=self.sampler.substitutes(0, position))
+        with keeping_random_state():
+            attempts.fill(Progress())
+        if not attempts.sample:
+            attempts.give_up()
+        outcome, stats = attempts.outcome(), RowStats()
+        stats.count(outcome)
+        problem = policy.why_split_stops_the_run(stats, self.config.max_bad_fraction)
+        if problem:
+            raise StreamError(problem)
+        if stats.skipped:
+            logger.warning(f"Skipped {outcome.entry} Another row takes its place.")
+        return attempts.sample.features
 
-    def load(
-        self, row: RowId, epoch: int, position: int, reserve: Reserve = lambda size: None, room: int | None = None
-    ) -> Sample:
-        read, maker = partial(self.components[row.source].row, row.row), self._makers[row.source]
-        return with_retries(lambda: maker.make(read, self.seed_at(epoch, position), reserve, room))
-
-    def measure(self, row: RowId, epoch: int, position: int, reserve: Reserve) -> Sample:
-        read, maker = partial(self.components[row.source].row, row.row), self._makers[row.source]
-        return with_retries(lambda: maker.measure(read, self.seed_at(epoch, position), reserve))
-
-    def each_row_once(self) -> "LazyDataset":
-        """With no shuffling, mixing or repeats."""
-        once = [replace(part, subset=part.subset.sample(part.subset.distinct)) for part in self.components]
-        return LazyDataset(once, self.encoder, self.config, seed=self.sampler.seed)
-
-    def prefetch(self, epoch: int, positions: Sequence[int]) -> None:
-        """Starts to download their media into the cache, where whichever worker gets them will find it."""
-        for position in positions if any(maker.has_downloaded for maker in self._makers) else ():
-            row = self.sampler.row_at(epoch, position % len(self))
-            with contextlib.suppress(UnusableRow, OSError):
-                self._makers[row.source].start_downloads(self.components[row.source].row(row.row))
+    def load(self, row: RowId, epoch: int, position: int, options: LoadOptions) -> Sample:
+        """Raises UnusableRow. The place in the run seeds whatever the encoder draws at random."""
+        read = partial(self.components[row.source].row, row.row)
+        return with_retries(partial(self._loaders[row.source].load, read, self.seed_at(epoch, position), options))
 
     def locate(self, row: RowId) -> Location:
         return with_retries(partial(self.components[row.source].source.locate, row.row))
@@ -85,7 +85,30 @@ class LazyDataset:
     def seed_at(self, epoch: int, position: int) -> int:
         return derive_key(self.sampler.seed, epoch, position)
 
+    def start_downloads(self, epoch: int, positions: Sequence[int]) -> None:
+        """Their media goes into the cache, where whichever worker gets these positions will find it."""
+        if not any(loader.has_downloaded for loader in self._loaders):
+            return  # a dataset on disk must not have each row read twice
+        for position in positions:
+            row = self.sampler.row_at(epoch, position % len(self))
+            with contextlib.suppress(UnusableRow, OSError):
+                self._loaders[row.source].start_downloads(self.components[row.source].row(row.row))
+
+    def each_row_once(self) -> "LazyDataset":
+        """The same rows, with no shuffling, mixing or repeats."""
+        once = [replace(each, subset=each.subset.sample(each.subset.distinct)) for each in self.components]
+        return LazyDataset(once, self.encoder, self.config, seed=self.sampler.seed)
+
+    def with_components(self, components: Sequence[MixtureComponent]) -> "LazyDataset":
+        """The same seed, shuffling and mixing."""
+        strategy, weights = self._mixing
+        seed, shuffle = self.sampler.seed, self.sampler.shuffle
+        return LazyDataset(
+            components, self.encoder, self.config, seed=seed, shuffle=shuffle, strategy=strategy, weights=weights
+        )
+
 
 def lazy_datasets(given: object) -> list[LazyDataset]:
     """Among what a trainer holds: a dataset, a dictionary of them, or None."""
-    return [each for each in (given.values() if isinstance(given, dict) else [given]) if isinstance(each, LazyDataset)]
+    datasets = given.values() if isinstance(given, dict) else [given]
+    return [dataset for dataset in datasets if isinstance(dataset, LazyDataset)]

@@ -11,6 +11,8 @@ _FIRST_KEYS = ("input_ids", "labels")  # a difference in these explains those in
 
 
 class Mismatch(NamedTuple):
+    """One value in which a batch differs from the one that was expected."""
+
     key: str
     value: Any  # None for a key that is absent
     expected: Any
@@ -31,6 +33,7 @@ class Mismatch(NamedTuple):
 
 
 def mismatches(value: Any, expected: Any, key: str = "") -> Iterator[Mismatch]:
+    """Between two batches, or the values that they have at `key`."""
     if isinstance(value, Mapping) and isinstance(expected, Mapping):
         value, expected = dict(value), dict(expected)  # VideoMetadata has no working `get`
         for name in dict.fromkeys([*_FIRST_KEYS, *expected, *value]):

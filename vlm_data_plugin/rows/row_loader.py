@@ -1,4 +1,4 @@
-"""Takes one row from its record to features that fit."""
+"""Takes one row from its record to features that fit: read, probe, encode, fit. No other code does."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,8 +7,9 @@ from typing import NamedTuple
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import BadRow, OverlongRow, Reason
 from vlm_data_plugin.fitting.fitter import Fitter
-from vlm_data_plugin.fitting.token_counter import RowSize, Sizer, TokenCounter, encode_flat
+from vlm_data_plugin.fitting.token_counter import TokenCounter, encode_flat
 from vlm_data_plugin.fitting.truncation import truncated
+from vlm_data_plugin.media import patches
 from vlm_data_plugin.media.finding import fetched, remotes_in
 from vlm_data_plugin.media.images import upright
 from vlm_data_plugin.media.render import made_ordinary, probe
@@ -16,139 +17,150 @@ from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.seeding import seed_globals
 from vlm_data_plugin.types import Encoded, Features, Row, format_tokens
 
-Reserve = Callable[[int], None]  # is told the bytes that a row needs, before any of its media is decoded
-
 _FITTING_ROUNDS = 4
 
 
 @dataclass(frozen=True)
+class LoadOptions:
+    """What a caller needs of one row. The defaults give its features."""
+
+    decode: bool = True  # if not, only the headers of images are read, and there are no features
+    count_text: bool = False
+    token_budget: int | None = None  # that its pack has kept for it, in case it was measured wrongly
+    reserve: Callable[[int], None] = lambda size: None  # is told the bytes that it needs, before any are decoded
+
+
+@dataclass(frozen=True)
 class Sample:
+    """A usable row, within the length limit."""
+
     row: Row  # as it was fitted, but for the cut in its answer
     features: Features
     tokens: int
-    tokens_before: int
-    changes: Sequence[str] = ()
+    tokens_before: int  # fitting
+    changes: Sequence[str] = ()  # the ledger's reasons
     paired_tokens: int = 0
-    text_tokens: int = 0  # before fitting; counted only by `measure`
+    text_tokens: int = 0  # before fitting, if they were counted
     is_answer_cut: bool = False
     media_dropped: int = 0
 
 
 class _Version(NamedTuple):
+    """A row, whole or fitted, with what the encoder made of it."""
+
     row: Row
     encoded: Encoded
-    changes: list[str]
+    changes: Sequence[str] = ()
     is_answer_cut: bool = False
     media_dropped: int = 0
 
-    def sample(self, features: Features, tokens_before: int, text_tokens: int = 0) -> Sample:
-        return Sample(
-            self.row,
-            features,
-            len(self.encoded.tokens),
-            tokens_before,
-            self.changes,
-            self.encoded.paired_tokens,
-            text_tokens,
-            self.is_answer_cut,
-            self.media_dropped,
-        )
-
 
 class RowLoader:
-    """Loads rows under one set of options, and remembers what it has measured for them."""
+    """Loads the rows of one dataset, and remembers what their media cost.
+
+    The result depends only on the row and the seed. A row that cannot be used raises UnusableRow.
+    """
 
     def __init__(self, encoder: Encoder, config: Config) -> None:
+        patches.install()
         self._encoder = encoder
         self._config = config
+        self._counter = TokenCounter(encoder)
         self.has_downloaded = False
-        self._counter = TokenCounter(lambda row: encode_flat(encoder, row).tokenized())
-        self._sizer = Sizer(encoder, self._counter)
 
-    def make(self, read: Callable[[], Row], seed: int, reserve: Reserve, room: int | None = None) -> Sample:
-        """`room` is what a pack has kept for the row. It is a second limit, for a row that was measured wrongly."""
-        row, limit = self._open(read, seed, reserve), self._encoder.limit
-        if estimate := self._sizer.estimate(row, limit):
-            before = estimate.tokens
-            version = self._fit(row, before, limit, seed)
-        else:
-            version = self._encode(row)
-            row, before = version.row, len(version.encoded.tokens)
-        for most in limit, room or limit:
-            if len(version.encoded.tokens) > most:
-                del version  # it may hold pixels at full size
-                version = self._fit(row, before, most, seed)
-        _require_labels(version.encoded.has_labels)
-        return version.sample(version.encoded.load(), before)
-
-    def measure(self, read: Callable[[], Row], seed: int, reserve: Reserve) -> Sample:
-        """What `make` would come to, with no features. Of an image, only the header is read."""
-        row, limit = self._open(read, seed, reserve), self._encoder.limit
-        row = replace(row, media=tuple(replace(media, blank=media.kind == "image") for media in row.media))
-        if not (size := self._sizer.estimate(row, limit) or self._sizer.size(row)):
-            row, encoded, *_ = self._encode(row)
-            size = RowSize(len(encoded.tokens), self._sizer.text_tokens(row, encoded), encoded.has_labels)
-        if size.tokens <= limit:
-            _require_labels(size.has_labels)
-            return Sample(row, {}, size.tokens, size.tokens, _stretching(row), text_tokens=size.text_tokens)
-        version = self._fit(row, size.tokens, limit, seed)
-        _require_labels(version.encoded.has_labels)
-        return version.sample({}, size.tokens, size.text_tokens)
-
-    def _open(self, read: Callable[[], Row], seed: int, reserve: Reserve) -> Row:
+    def load(self, read: Callable[[], Row], seed: int, options: LoadOptions) -> Sample:
         seed_globals(seed)
-        self.start_downloads(row := read())
-        media = [replace(item, source=fetched(item.source)) for item in row.media]
-        media = [replace(item, shape=probe(item)) for item in media]
-        reserve(sum(map(self._encoder.footprint, media)))
-        media = [replace(item, shape=self._encoder.shown_shape(item, row)) for item in media]
-        turns_all = self._config.exif_rotation == "apply"
-        return replace(row, media=tuple(upright(item) if turns_all or item.follows_exif else item for item in media))
+        probed = self._probe(read(), options)
+        limit = self._encoder.limit
+
+        # A row is encoded whole unless its size can be had for less.
+        size = self._counter.estimate(probed, limit)
+        if size is None and not options.decode:
+            size = self._counter.add_up(probed)
+        if size is None:
+            version = self._encode(probed)
+            tokens_before = len(version.encoded.tokens)
+        else:
+            version = _Version(probed, Encoded(range(size.tokens), size.has_labels, load=dict))
+            tokens_before = size.tokens
+
+        whole = version.row
+        for budget in limit, options.token_budget or limit:
+            if len(version.encoded.tokens) > budget:
+                del version  # it may hold pixels at full size
+                version = self._fit(whole, tokens_before, budget, seed)
+        if not version.encoded.has_labels:
+            raise BadRow(Reason.NO_LABELS, "the row has no answer to learn from.")
+
+        features = version.encoded.load() if options.decode else {}
+        text_tokens = 0
+        if options.count_text:
+            text_tokens = size.text_tokens if size else self._counter.text_tokens(probed, tokens_before)
+        return Sample(
+            row=version.row,
+            features=features,
+            tokens=len(version.encoded.tokens),
+            tokens_before=tokens_before,
+            changes=version.changes,
+            paired_tokens=version.encoded.paired_tokens,
+            text_tokens=text_tokens,
+            is_answer_cut=version.is_answer_cut,
+            media_dropped=version.media_dropped,
+        )
 
     def start_downloads(self, row: Row) -> None:
-        for remote in (remote for media in row.media for remote in remotes_in(media.source)):
-            self.has_downloaded = True
-            remote.start()
+        for media in row.media:
+            for remote in remotes_in(media.source):
+                self.has_downloaded = True
+                remote.start()
+
+    def _probe(self, row: Row, options: LoadOptions) -> Row:
+        """With its media on this machine, and their shapes read from the headers."""
+        self.start_downloads(row)
+        media = [replace(item, source=fetched(item.source)) for item in row.media]
+        media = [replace(item, shape=probe(item)) for item in media]
+        options.reserve(sum(map(self._encoder.footprint, media)))
+        media = [replace(item, shape=self._encoder.shown_shape(item, row)) for item in media]
+        rotates_all = self._config.exif_rotation == "apply"
+        media = [upright(item) if rotates_all or item.follows_exif else item for item in media]
+        if not options.decode:
+            media = [replace(item, blank=item.kind == "image") for item in media]
+        return replace(row, media=tuple(media))
 
     def _encode(self, row: Row) -> _Version:
+        """Media that the host refuses for being tiny or thin is stretched, and tried again."""
         try:
-            return _Version(row, encode_flat(self._encoder, row), [])
+            return _Version(row, encode_flat(self._encoder, row))
         except BadRow:
-            if (media := tuple(map(made_ordinary, row.media))) == row.media:
+            media = tuple(map(made_ordinary, row.media))
+            if media == row.media:
                 raise
-        row = replace(row, media=media)
-        return _Version(row, encode_flat(self._encoder, row), _stretching(row))
+        stretched = replace(row, media=media)
+        return _Version(stretched, encode_flat(self._encoder, stretched), [Reason.MEDIA_STRETCHED])
 
-    def _fit(self, row: Row, length: int, limit: int, seed: int) -> _Version:
-        tokens = f"{format_tokens(length)} tokens"
+    def _fit(self, row: Row, tokens: int, limit: int, seed: int) -> _Version:
+        length = f"it has {format_tokens(tokens)} tokens"
         if self._config.overflow != "fit":
-            raise OverlongRow(Reason.TOO_LONG, f"it has {tokens}, over the limit of {limit:,}.", None, length)
+            raise OverlongRow(Reason.TOO_LONG, f"{length}, over the limit of {limit:,}.", tokens=tokens)
         try:
-            return self._search(row, limit, seed)
+            return self._plan_and_confirm(row, limit, seed)
         except OverlongRow as error:
-            raise OverlongRow(error.reason, f"it has {tokens}, and {error.detail}", None, length) from None
+            raise OverlongRow(error.reason, f"{length}, and {error.detail}", tokens=tokens) from None
 
-    def _search(self, row: Row, limit: int, seed: int) -> _Version:
-        fitter, budget = Fitter(row, self._counter, self._config, self._encoder.drop_oldest), limit
+    def _plan_and_confirm(self, row: Row, limit: int, seed: int) -> _Version:
+        fitter = Fitter(row, self._counter, self._config, self._encoder.drop_oldest)
+        budget = limit
         for _ in range(_FITTING_ROUNDS):
             plan = fitter.plan(budget)
             seed_globals(seed)  # measuring draws numbers too, and how many depends on what is cached
             encoded = encode_flat(self._encoder, plan.row)
             ends = fitter.confirm(plan, encoded.tokenized(), limit)
             if max(ends) <= limit:
-                is_cut = len(encoded.tokens) > limit and plan.cuts_answer
-                dropped = len(row.media) - len(plan.row.media)
-                return _Version(plan.row, truncated(encoded, ends), plan.changes, is_cut, dropped)
+                is_answer_cut = len(encoded.tokens) > limit and plan.cuts_answer
+                media_dropped = len(row.media) - len(plan.row.media)
+                return _Version(plan.row, truncated(encoded, ends), plan.changes, is_answer_cut, media_dropped)
             # Media can cost more together than apart, as when a processor pads images to a common size.
-            if (budget := budget - (max(ends) - limit)) <= 0:
+            budget -= max(ends) - limit
+            if budget <= 0:
                 break
         raise OverlongRow(Reason.CANNOT_BE_FITTED, f"no version within {limit:,} was found.")
-
-
-def _stretching(row: Row) -> list[str]:
-    return [Reason.MEDIA_STRETCHED] if any(media.target for media in row.media) else []
-
-
-def _require_labels(has_labels: bool) -> None:
-    if not has_labels:
-        raise BadRow(Reason.NO_LABELS, "the row has no answer to learn from.")

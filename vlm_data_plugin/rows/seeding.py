@@ -1,4 +1,4 @@
-"""The global generators, which hosts draw from while they encode a row."""
+"""The global random generators, which hosts draw from while they encode a row."""
 
 import random
 import sys
@@ -12,7 +12,8 @@ def seed_globals(seed: int) -> None:
     """A row must not depend on the process that loads it."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         torch.default_generator.manual_seed(seed)
 
 
@@ -20,7 +21,8 @@ def seed_globals(seed: int) -> None:
 def keeping_random_state() -> Iterator[None]:
     """For loading in the trainer's own process, whose generators drive dropout."""
     torch = sys.modules.get("torch")
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state() if torch else None
     try:
         yield
     finally:

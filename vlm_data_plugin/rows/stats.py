@@ -1,6 +1,5 @@
-"""Counts of what became of rows, and the judgement of when too many are bad."""
+"""Counts of what became of rows."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,20 +8,22 @@ from typing import Any
 from vlm_data_plugin.errors import LENGTH_REASONS
 from vlm_data_plugin.types import Outcome
 
-_FEWEST_TO_STOP = 10
+_REASONS_SHOWN = 4
 
 
 @dataclass
 class RowStats:
+    """The counts of one split, on one rank or merged from all. The summary and the data state store `to_json`."""
+
     rows: int = 0
     tokens: int = 0
     longest: int = 0  # before fitting
-    fitted: Counter[str] = field(default_factory=Counter)
+    fitted: Counter[str] = field(default_factory=Counter)  # these two by reason
     skipped: Counter[str] = field(default_factory=Counter)
     longest_skipped: int = 0
     images: int = 0  # and videos
     blurred: int = 0
-    example: str = ""  # the latest bad row
+    latest_bad_row: str = ""  # its place and its fault, for a message
 
     @property
     def too_long(self) -> int:
@@ -31,7 +32,7 @@ class RowStats:
 
     @property
     def bad(self) -> int:
-        return self.bad_reasons.total()
+        return self.skipped.total() - self.too_long
 
     @property
     def bad_reasons(self) -> Counter[str]:
@@ -43,28 +44,30 @@ class RowStats:
         self.longest = max(self.longest, outcome.tokens)
         self.images += len(outcome.image_scales)
         self.blurred += outcome.blurred
-        for note in outcome.entries:
-            length = note.facts.get("tokens_before") or 0
-            self.longest = max(self.longest, length)
-            (self.fitted if note.action == "fitted" else self.skipped)[note.reason] += 1
-            if note.reason in LENGTH_REASONS:
-                self.longest_skipped = max(self.longest_skipped, length)
-            elif note.action == "skipped":
-                self.example = str(note)
+        for entry in outcome.entries:
+            self.longest = max(self.longest, entry.tokens_before)
+            if entry.action == "fitted":
+                self.fitted[entry.reason] += 1
+                continue
+            self.skipped[entry.reason] += 1
+            if entry.reason in LENGTH_REASONS:
+                self.longest_skipped = max(self.longest_skipped, entry.tokens_before)
+            else:
+                self.latest_bad_row = str(entry)
 
     @classmethod
-    def merge(cls, tallies: Iterable["RowStats"]) -> "RowStats":
+    def merge(cls, shares: Iterable["RowStats"]) -> "RowStats":
         total = cls()
-        for tally in tallies:
-            total.rows += tally.rows
-            total.tokens += tally.tokens
-            total.longest = max(total.longest, tally.longest)
-            total.fitted += tally.fitted
-            total.skipped += tally.skipped
-            total.longest_skipped = max(total.longest_skipped, tally.longest_skipped)
-            total.images += tally.images
-            total.blurred += tally.blurred
-            total.example = total.example or tally.example
+        for share in shares:
+            total.rows += share.rows
+            total.tokens += share.tokens
+            total.longest = max(total.longest, share.longest)
+            total.fitted += share.fitted
+            total.skipped += share.skipped
+            total.longest_skipped = max(total.longest_skipped, share.longest_skipped)
+            total.images += share.images
+            total.blurred += share.blurred
+            total.latest_bad_row = total.latest_bad_row or share.latest_bad_row
         return total
 
     def to_json(self) -> dict[str, Any]:
@@ -83,30 +86,24 @@ class RowStats:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "RowStats":
         """The keys with a default are not in every file of this format."""
-        fitted, skipped = (Counter[str](data["reasons"][action]) for action in ("fitted", "skipped"))
-        longest = data["longest_row"]
-        optional = (
-            data.get("longest_skipped_row", longest),
-            data.get("images", 0),
-            data.get("images_under_half_scale", 0),
+        return cls(
+            rows=data["rows"],
+            tokens=data["tokens"],
+            longest=data["longest_row"],
+            fitted=Counter(data["reasons"]["fitted"]),
+            skipped=Counter(data["reasons"]["skipped"]),
+            longest_skipped=data.get("longest_skipped_row", data["longest_row"]),
+            images=data.get("images", 0),
+            blurred=data.get("images_under_half_scale", 0),
         )
-        return cls(data["rows"], data["tokens"], longest, fitted, skipped, *optional)
 
     def __str__(self) -> str:
-        actions = [("fitted", self.fitted), ("skipped", self.skipped)]
-        counts = [
-            f"{counts.total():,} {action}" + f" ({commonest(counts)})" * bool(counts) for action, counts in actions
-        ]
-        return ", ".join([f"{self.rows:,} rows", *counts])
-
-
-def is_too_many(bad: int, rows: int, max_fraction: float) -> bool:
-    """Three standard deviations over, so that a dataset within the limit is not stopped by an unlucky start."""
-    if max_fraction == 0:
-        return bad > 0
-    expected = rows * max_fraction
-    return bad >= _FEWEST_TO_STOP and bad > expected + 3 * math.sqrt(expected * (1 - max_fraction))
+        phrases = [f"{self.rows:,} rows"]
+        for action, reasons in ("fitted", self.fitted), ("skipped", self.skipped):
+            why = f" ({commonest(reasons)})" if reasons else ""
+            phrases.append(f"{reasons.total():,} {action}{why}")
+        return ", ".join(phrases)
 
 
 def commonest(reasons: Counter[str]) -> str:
-    return "; ".join(f"{reason}: {count:,}" for reason, count in reasons.most_common(4))
+    return "; ".join(f"{reason}: {count:,}" for reason, count in reasons.most_common(_REASONS_SHOWN))

@@ -23,8 +23,6 @@ from vlm_data_plugin.workers.messages import (
 )
 from vlm_data_plugin.workers.task import NO_ATTEMPT, FatalAttempt, Progress, Work
 
-__all__ = ["NO_ATTEMPT", "FatalAttempt", "Progress", "Work", "run_worker"]
-
 _PR_SET_PDEATHSIG = 1  # from <sys/prctl.h>
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from <malloc.h>
 

@@ -97,8 +97,8 @@ def record(trainer, split, inputs):
         )
         line["cpu"] = total(psutil.Process(int(os.environ.get("PROBE_ROOT", os.getppid()))).children(True), cpu_seconds)
         line["loader_cpu"] = total(tree[1:], cpu_seconds)
-        feed = getattr(trainer.callback_handler.train_dataloader, "feed", None)
-        line["guard_cpu"] = feed and feed.guard.cpu_seconds
+        prefetcher = getattr(trainer.callback_handler.train_dataloader, "prefetcher", None)
+        line["guard_cpu"] = prefetcher and prefetcher.guard.cpu_seconds
     with Path(os.environ["PROBE_OUT"], f"rank{trainer.args.process_index}.jsonl").open("a") as file:
         file.write(json.dumps(line) + "\n")
 

@@ -9,12 +9,13 @@ from vlm_data_plugin.config import Config, read_config
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.chat.rows import read_row
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
-from vlm_data_plugin.loader.scanner import Surveyor
+from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.log import logger, show_messages
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files, files_at
 from vlm_data_plugin.storage.cache import Cache
@@ -62,8 +63,8 @@ def scan(dataset: LazyDataset, function: Callable[[Features], T], *, workers: in
     Rows are fitted as in training. An unusable one is logged and left out.
     """
     rows = dataset.each_row_once()
-    surveyor = Surveyor(rows, rows.load, lambda sample: function(sample.features))
-    for outcome, result in surveyor.findings(range(len(rows)), workers or default_workers()):
+    visitor = RowVisitor(rows, lambda sample: function(sample.features))
+    for outcome, result in scan_rows(visitor, range(len(rows)), workers or default_workers()):
         if outcome.tokens:
             yield result
         else:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from llamafactory.data import loader, parser
+from llamafactory.data import loader
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.llamafactory.arguments import Request
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
+from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import RowReader
 from vlm_data_plugin.hosts.llamafactory.settings import review_entry
 from vlm_data_plugin.hosts.llamafactory.sources import open_in_place, open_table
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.media.finding import MediaFinder
-from vlm_data_plugin.patching import replaced
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.rows.component import MixtureComponent, hold_out
 from vlm_data_plugin.rows.dataset import LazyDataset
@@ -92,7 +92,7 @@ class Datasets:
         return apportion(total, sizes) if any(sizes) else sizes
 
     def _parts(self, names: Sequence[str] | None) -> list[MixtureComponent]:
-        with replaced(parser.DatasetAttr, "join", review_entry):
+        with Patches.READ_ENTRY.wrapped(review_entry):
             attributes = loader.get_dataset_list(names, self.data_args.dataset_dir) if names else []
         # Stock keeps its datasets in a dictionary, so a name that is listed twice counts once.
         return [self._part(name, each) for name, each in dict(zip(names or [], attributes, strict=True)).items()]

@@ -18,15 +18,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from llamafactory.data import mm_plugin
 from PIL import Image
 
+from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.media.faults import decoding, naming_unreadable_sound
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.media.video_reader import FrameReader, frame_rate, open_video, starts_hidden, states_its_frames
-from vlm_data_plugin.patching import assigned, replaced
 from vlm_data_plugin.types import KINDS, Decoding, Kind, Media, Shape
 
 _PREPARED = "_vlm_stream_prepared"
@@ -64,7 +63,7 @@ class _DecodesOnce:
 
     def _get_qwen_video_stream_metadata(self, *args: Any, **kwargs: Any) -> Any:
         """Qwen-VL counts tokens from the header. Given None, it counts the frames that were decoded."""
-        with replaced(self, "_get_video_sample_indices", choose_by_true_header):
+        with Patches.CHOOSE_FRAMES.wrapped(choose_by_true_header, on=self):
             metadata = super()._get_qwen_video_stream_metadata(*args, **kwargs)  # type: ignore[misc]
         return metadata if metadata and metadata["sample_indices"] is not None else None
 
@@ -143,7 +142,7 @@ def skimming(plugin: Any, path: str, how: Decoding | None) -> Iterator[None]:
         reader = FrameReader(path, container, may_skip=how in ("exact", "fast"))
         opened = SimpleNamespace(streams=[_measured(container.streams.video[0], reader)], seek=int, decode=decode)
         stand_in = SimpleNamespace(open=lambda *args, **kwargs: opened)
-        with assigned(mm_plugin, "av", stand_in), replaced(plugin, "_get_video_sample_indices", choose):
+        with Patches.VIDEO_LIBRARY.replaced(stand_in), Patches.CHOOSE_FRAMES.wrapped(choose, on=plugin):
             yield
 
 

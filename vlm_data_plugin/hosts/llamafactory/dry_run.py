@@ -21,12 +21,16 @@ def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
     datasets = Datasets(request, model_args, data_args, args, tools.template, tools.stage)
     loaded = datasets.load(tools.tokenizer, tools.processor)
     return DryRun(
-        loaded.get("train_dataset"),
-        lazy_datasets(loaded.get("eval_dataset")),
-        tools.collator(),
-        tools.tokenizer,
-        args.per_device_train_batch_size,
-        args.gradient_accumulation_steps,
-        args.dataloader_drop_last,
-        tensor_parallel_size(hardware.get("deepspeed")),
+        training=loaded.get("train_dataset"),
+        evaluation=lazy_datasets(loaded.get("eval_dataset")),
+        collate=tools.collator(),
+        tokenizer=tools.tokenizer,
+        batch_size=args.per_device_train_batch_size,
+        eval_batch_size=args.per_device_eval_batch_size,
+        accumulation=args.gradient_accumulation_steps,
+        drop_last=args.dataloader_drop_last,
+        peers=tensor_parallel_size(hardware.get("deepspeed")),
+        epochs=args.num_train_epochs,
+        max_steps=args.max_steps,
+        evaluates=args.do_eval or args.do_predict or args.eval_on_start,
     )

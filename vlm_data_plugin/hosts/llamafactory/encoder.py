@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from operator import itemgetter
 from typing import Any
 
 from llamafactory.data import loader
@@ -15,12 +14,12 @@ from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.hosts.feature_check import FeatureCheck
 from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin
 from vlm_data_plugin.hosts.llamafactory.decoding import Decoder
+from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
 from vlm_data_plugin.hosts.llamafactory.versions import mending_packs
 from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.media.images import SizeOnly
-from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.protocols import Encoder, image_bytes
 from vlm_data_plugin.types import KINDS, SIDES, Encoded, Features, Media, Row, Tokenized
 
@@ -89,9 +88,12 @@ class TemplateEncoder(Encoder):
         encoded = iter(rows)
         columns = {f"_{kind}s": [row[f"{kind}s"] for row in rows] for kind in KINDS}
         columns |= {name: [[None]] * len(rows) for name in ("_prompt", "_response", "_system", "_tools")}
-        with assigned(
-            self._packer, "_encode_data_example", lambda **_: itemgetter("input_ids", "labels")(next(encoded))
-        ):
+
+        def next_row(**_: Any) -> tuple[list[int], list[int]]:
+            row = next(encoded)
+            return row["input_ids"], row["labels"]
+
+        with Patches.ENCODE_FOR_PACK.replaced(next_row, on=self._packer):
             return {name: pack for name, (pack,) in self._packer.preprocess_dataset(columns).items()}
 
     def _for_counting(self, media: Media) -> Any:

@@ -35,7 +35,7 @@ class _ParserFinder:
 
 
 def _extend(parser: "ModuleType") -> None:
-    from vlm_data_plugin.hosts.llamafactory.arguments import extend_parser
+    from vlm_data_plugin.hosts.llamafactory.activation import extend_parser
 
     extend_parser(parser)
 

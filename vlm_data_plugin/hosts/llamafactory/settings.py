@@ -1,14 +1,25 @@
 """What becomes of each of LLaMA-Factory's data settings."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+from llamafactory.extras.misc import is_env_enabled
 
 from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts import settings as refusals
-from vlm_data_plugin.hosts.settings import Settings, is_on, warn_of_unknown
+from vlm_data_plugin.hosts.llamafactory.patches import SWITCH
+from vlm_data_plugin.hosts.settings import (
+    ALREADY_TOKENIZED,
+    MEGATRON,
+    NEEDS_ALL_LENGTHS,
+    Settings,
+    is_on,
+    refuse,
+    warn_of_unknown,
+    why_not_stage,
+)
 
-SWITCH = "dataset_loader"
 DROPPED = ("streaming", "buffer_size", "dataset_shards", "dispatch_batches", "lazy_tokenize")  # before parsing
 
 DATA = Settings(
@@ -33,21 +44,21 @@ ENTRY = Settings(
     refused="kto_tag",
 )
 
+_refuse = partial(refuse, how_to_leave=f"remove {SWITCH}")
+
 
 def refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
-    from llamafactory.extras.misc import is_env_enabled
-
     stage = settings.get("stage", "sft")
-    grouped = is_on(settings.get("group_by_length")) or settings.get("train_sampling_strategy") == "group_by_length"
-    reasons = {
-        f"stage: {stage}": stage not in ("sft", "dpo", "rm")
-        and refusals.NOT_ROW_BY_ROW.get(stage, refusals.OTHER_STAGE),
-        "USE_MCA": is_env_enabled("USE_MCA") and refusals.MEGATRON,
-        "use_hyper_parallel": is_on(settings.get("use_hyper_parallel")) and "HyperParallel has its own trainer",
-        "group_by_length": grouped and refusals.NEEDS_ALL_LENGTHS,
-        "tokenized_path": bool(settings.get("tokenized_path")) and refusals.ALREADY_TOKENIZED,
-    }
-    refusals.refuse(reasons, f"remove {SWITCH}")
+    if stage not in ("sft", "dpo", "rm"):
+        _refuse(f"stage: {stage}", why_not_stage(stage))
+    if is_env_enabled("USE_MCA"):
+        _refuse("USE_MCA", MEGATRON)
+    if is_on(settings.get("use_hyper_parallel")):
+        _refuse("use_hyper_parallel", "HyperParallel has its own trainer")
+    if is_on(settings.get("group_by_length")) or settings.get("train_sampling_strategy") == "group_by_length":
+        _refuse("group_by_length", NEEDS_ALL_LENGTHS)
+    if settings.get("tokenized_path"):
+        _refuse("tokenized_path", ALREADY_TOKENIZED)
 
 
 def review_entry(join: Callable[..., None], attributes: Any, entry: dict[str, Any]) -> None:
@@ -59,6 +70,6 @@ def review_entry(join: Callable[..., None], attributes: Any, entry: dict[str, An
                 f"Put it under {YAML_PREFIX}per_dataset in the yaml."
             )
     join(attributes, entry)
-    reason = bool(attributes.kto_tag) and "it marks answers as good or bad, which only KTO learns from"
-    refusals.refuse({f"kto_tag for {attributes.dataset_name}": reason}, f"remove {SWITCH}")
+    if attributes.kto_tag:
+        _refuse(f"kto_tag for {attributes.dataset_name}", "it marks answers as good or bad, which only KTO learns from")
     warn_of_unknown(ENTRY.unknown_in(attributes))

@@ -11,9 +11,9 @@ from datasets import ReadInstruction
 from llamafactory.data import loader
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts import settings as refusals
+from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.settings import ENTRY
-from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.hosts.settings import refuse_download
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.sources.files import Files, Slices, correction_of, entries_at, files_at
 from vlm_data_plugin.sources.folders import plainly_named
@@ -51,11 +51,11 @@ def open_in_place(
 def open_table(name: str, attributes: Any, model_args: Any, data_args: Any, args: Any, streaming: bool) -> Table:
     origin = origin_of(attributes, data_args.dataset_dir)
     if streaming and attributes.load_from.endswith("_hub") and not Path(origin).exists():
-        refusals.refuse_download(name)
+        refuse_download(name)
     attributes, data_args = copy.copy(attributes), copy.copy(data_args)
     attributes.num_samples = data_args.max_samples = None
     in_turn = args.main_process_first(desc="load dataset", local=not data_args.data_shared_file_system)
-    with in_turn, assigned(loader, "align_dataset", lambda table, *args, **kwargs: table):
+    with in_turn, Patches.ALIGN_DATASET.replaced(lambda table, *args, **kwargs: table):
         return Table(loader._load_single_dataset(attributes, model_args, data_args, args), origin)
 
 

@@ -13,10 +13,11 @@ from llamafactory.hparams import parser
 from vlm_data_plugin.config import YAML_PREFIX
 from vlm_data_plugin.hosts.differences import LLAMAFACTORY, Difference
 from vlm_data_plugin.hosts.llamafactory.offline import load_tools, read_settings
+from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.settings import DROPPED
 from vlm_data_plugin.hosts.settings import take
 from vlm_data_plugin.hosts.stock import Stock, StockRow
-from vlm_data_plugin.patching import assigned, replaced
+from vlm_data_plugin.patching import assigned
 
 _NO_CUTOFF = 2**40
 
@@ -48,7 +49,7 @@ class HostStock(Stock):
                 self.found.differences.add(Difference.FOLDER_FILES)
             return stock(data_files=files, **settings)
 
-        with assigned(self._data_args, "max_samples", None), replaced(loader, "load_dataset", load_dataset):
+        with assigned(self._data_args, "max_samples", None), Patches.LOAD_DATASET.wrapped(load_dataset):
             table = self._unconverted(attributes)
         if is_sliced and attributes.load_from == "cloud_file":
             self.found.differences.add(Difference.CLOUD_SPLIT)
@@ -60,7 +61,7 @@ class HostStock(Stock):
         data_args, found = self._data_args, self.found
 
         def sampled(name: str) -> Any:
-            with assigned(loader, "load_dataset", lambda **_: numbers[name]):
+            with Patches.LOAD_DATASET.replaced(lambda **_: numbers[name]):
                 table = self._unconverted(replace(self._attributes[name], load_from="hf_hub"))
             return table.add_column("name", [name] * len(table))
 
@@ -90,5 +91,5 @@ class HostStock(Stock):
         found.batch = dict(self._collate([{key: values[0] for key, values in encoded.items()}]))
 
     def _unconverted(self, attributes: Any) -> Any:
-        with assigned(loader, "align_dataset", lambda table, *args, **kwargs: table):
+        with Patches.ALIGN_DATASET.replaced(lambda table, *args, **kwargs: table):
             return loader._load_single_dataset(attributes, self._model_args, self._data_args, self._args)

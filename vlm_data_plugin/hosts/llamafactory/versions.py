@@ -2,30 +2,27 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from importlib.metadata import version
 from typing import Any
 
-from llamafactory.data import MultiModalDataCollatorForSeq2Seq as Collator
-
-from vlm_data_plugin.patching import replaced
+from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.types import Shape
-
-IS_0_9_4 = version("llamafactory").startswith("0.9.4")
-
-_POSITIONS_OF_PACKS = "_compute_rope_position_ids_with_packing"
 
 
 def mending_packs() -> AbstractContextManager[None]:
     """0.9.5 lengthens the mask of a pack with no images twice, and gives no positions to the collator's padding."""
-    return replaced(Collator, _POSITIONS_OF_PACKS, _mend) if hasattr(Collator, _POSITIONS_OF_PACKS) else nullcontext()
+    return Patches.PACK_POSITIONS.wrapped(_mend)
 
 
 def true_timestamps(processor: Any, thinned: Shape | None) -> AbstractContextManager[None]:
     """For Qwen3-VL, 0.9.4 takes frames to be `video_fps` apart, however few there are."""
-    if not thinned or not IS_0_9_4:
+    if not thinned:
         return nullcontext()
-    rate = max(thinned.frames - 1, 1) / max(thinned.seconds, 0.01)
-    return replaced(processor, "_calculate_timestamps", lambda stock, at, fps, *more: stock(at, min(fps, rate), *more))
+    true_fps = max(thinned.frames - 1, 1) / max(thinned.seconds, 0.01)
+
+    def at_true_rate(stock: Callable[..., Any], frames: Any, fps: float, *rest: Any) -> Any:
+        return stock(frames, min(fps, true_fps), *rest)
+
+    return Patches.TIMESTAMPS.wrapped(at_true_rate, on=processor)
 
 
 def _mend(stock: Callable[..., None], collator: Any, features: Any, media: Any, packs: Any, *rest: Any) -> None:

@@ -5,65 +5,78 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from llamafactory.data import converter, loader, mm_plugin
+from llamafactory.data import converter, loader
 from llamafactory.extras.constants import IGNORE_INDEX
-from llamafactory.train.dpo import workflow as dpo
-from llamafactory.train.rm import workflow as rm
-from llamafactory.train.sft import workflow as sft
 
-from vlm_data_plugin.hosts.llamafactory.arguments import request_of
+from vlm_data_plugin.config import suggest
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.llamafactory.arguments import ON, Arguments, is_option, parse, request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
-from vlm_data_plugin.hosts.settings import tensor_parallel_size
+from vlm_data_plugin.hosts.llamafactory.patches import SWITCH, Patches
+from vlm_data_plugin.hosts.settings import take, tensor_parallel_size
 from vlm_data_plugin.hosts.trainer.attach import attach
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
-from vlm_data_plugin.patching import assigned, require, wrap
+from vlm_data_plugin.patching import assigned, require
 from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
 
-_HOST = "LLaMA-Factory"
+
+def set_up(arguments: Arguments, stock: Callable[[Any], Any]) -> Any:
+    """In place of the host's `get_train_args`, which is `stock`, for a config that has the switch."""
+    taken, rest = take(arguments, lambda key: key == SWITCH)
+    value = taken[SWITCH]
+    if value in (None, ""):
+        _, without_options = take(rest, is_option)
+        return stock(without_options)
+    if value != ON:
+        raise StreamError(f"{SWITCH} cannot be {value!r}. {suggest(str(value), [ON])}")
+    parsed = parse(rest, stock)
+    _, _, _, finetuning_args, _ = parsed
+    _install(finetuning_args.stage)
+    return parsed
 
 
 @cache
-def install(stage: str) -> None:
-    workflow, trainer = _parts_of(stage)
-    require(_HOST, workflow, "get_dataset")
-    require(_HOST, loader, "get_dataset_list", "align_dataset", "_load_single_dataset", "_get_dataset_processor")
-    require(_HOST, converter, "get_dataset_converter")
-    require(_HOST, mm_plugin.BasePlugin, "_regularize_images", "_regularize_videos", "_get_mm_inputs")
-    wrap(workflow, "get_dataset", _get_dataset)
-    wrap(trainer, "__init__", _init_trainer)
-    if hasattr(workflow, "calculate_tps"):
-        wrap(workflow, "calculate_tps", _calculate_tps)
-
-
-def _parts_of(stage: str) -> tuple[Any, Any]:
-    """Its workflow module and its trainer class."""
-    if stage == "dpo":
-        from llamafactory.train.dpo.trainer import CustomDPOTrainer  # it imports trl, which is slow
-
-        return dpo, CustomDPOTrainer
-    workflow, trainer = (rm, "PairwiseTrainer") if stage == "rm" else (sft, "CustomSeq2SeqTrainer")
-    require(_HOST, workflow, trainer)
-    return workflow, getattr(workflow, trainer)
+def _install(stage: str) -> None:
+    """For one stage alone, since DPO's trainer imports trl, which is slow."""
+    library = Patches.library()
+    require(library, loader, "get_dataset_list", "_load_single_dataset", "_get_dataset_processor")
+    require(library, converter, "get_dataset_converter")
+    for overridden in Patches.OPEN_IMAGES, Patches.OPEN_VIDEOS, Patches.MEDIA_INPUTS:
+        require(library, overridden.owner, overridden.value.attribute)
+    if stage == "sft":
+        Patches.SFT_DATASET.wrap(_get_dataset)
+        Patches.SFT_TRAINER.wrap(partial(_init_trainer, stage))
+        Patches.SFT_TOKEN_RATE.wrap(_calculate_tps)
+    elif stage == "dpo":
+        Patches.DPO_DATASET.wrap(_get_dataset)
+        Patches.DPO_TRAINER.wrap(partial(_init_trainer, stage))
+        Patches.DPO_TOKEN_RATE.wrap(_calculate_tps)
+    else:
+        Patches.RM_DATASET.wrap(_get_dataset)
+        Patches.RM_TRAINER.wrap(partial(_init_trainer, stage))
 
 
 def _get_dataset(
     stock: Callable[..., Any], template: Any, model_args: Any, data_args: Any, training_args: Any, **kwargs: Any
 ) -> Any:
-    if not (request := request_of(data_args)):
+    request = request_of(data_args)
+    if not request:
         return stock(template, model_args, data_args, training_args, **kwargs)
     datasets = Datasets(request, model_args, data_args, training_args, template, kwargs["stage"])
     return datasets.load(kwargs["tokenizer"], kwargs.get("processor"))
 
 
-def _init_trainer(stock: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+def _init_trainer(stage: str, stock: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     stock(trainer, *args, **kwargs)
-    if lazy_datasets(trainer.train_dataset) or lazy_datasets(trainer.eval_dataset):
-        evaluation = attach(trainer, peers=tensor_parallel_size(trainer.args.deepspeed))
-        if getattr(trainer.args, "predict_with_generate", False):
-            wrap(trainer, "prediction_step", partial(_leave_room_to_generate, trainer))
-        if hasattr(trainer, "save_predictions"):
-            save = _save_scores if isinstance(trainer, rm.PairwiseTrainer) else _save_predictions
-            wrap(trainer, "save_predictions", partial(save, evaluation))
+    if not lazy_datasets(trainer.train_dataset) and not lazy_datasets(trainer.eval_dataset):
+        return
+    evaluation = attach(trainer, peers=tensor_parallel_size(trainer.args.deepspeed))
+    if getattr(trainer.args, "predict_with_generate", False):
+        Patches.PREDICTION_STEP.wrap(partial(_leave_room_to_generate, trainer), on=trainer)
+    if stage == "sft":
+        Patches.SAVE_PREDICTIONS.wrap(partial(_save_predictions, evaluation), on=trainer)
+    elif stage == "rm":
+        Patches.SAVE_SCORES.wrap(partial(_save_scores, evaluation), on=trainer)
 
 
 def _leave_room_to_generate(

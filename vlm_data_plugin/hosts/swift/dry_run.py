@@ -16,16 +16,21 @@ def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
     template = load_template(args)
     training, evaluation = Datasets(args, typed_flags(args), spot_checks=False).load(template)
     return DryRun(
-        training,
-        [evaluation] if evaluation else [],
-        collator_of(template),
-        template.tokenizer,
-        args.per_device_train_batch_size,
-        args.gradient_accumulation_steps or 0,
-        args.dataloader_drop_last,
-        max(
+        training=training,
+        evaluation=[evaluation] if evaluation else [],
+        collate=collator_of(template),
+        tokenizer=template.tokenizer,
+        batch_size=args.per_device_train_batch_size,
+        eval_batch_size=args.per_device_eval_batch_size,
+        accumulation=args.gradient_accumulation_steps or 0,
+        drop_last=args.dataloader_drop_last,
+        peers=max(
             int(hardware.get("sequence_parallel_size", 1)),
             args.deepspeed_autotp_size or 1,
             tensor_parallel_size(hardware.get("deepspeed")),
         ),
+        epochs=args.num_train_epochs,
+        max_steps=args.max_steps,
+        max_epochs=args.max_epochs,
+        evaluates=args.training_args.eval_strategy != "no" or args.eval_on_start,
     )

@@ -13,6 +13,7 @@ from vlm_data_plugin.fitting.placeholders import reveal
 from vlm_data_plugin.hosts.feature_check import FeatureCheck
 from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
+from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, needs_weights
 from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, naming_missing_frames, segment_of
@@ -20,7 +21,7 @@ from vlm_data_plugin.media.faults import blaming_the_row, naming_unreadable_soun
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.media.video_writer import seekable, write_blank_video
-from vlm_data_plugin.patching import assigned, replaced, require
+from vlm_data_plugin.patching import assigned, require
 from vlm_data_plugin.protocols import Encoder, image_bytes
 from vlm_data_plugin.storage.scratch import ScratchPath
 from vlm_data_plugin.types import (
@@ -45,7 +46,7 @@ class TemplateEncoder(Encoder):
 
     def __init__(self, template: Any, for_generation: bool = False, pack_length: int | None = None) -> None:
         """For generation the trainer wants rows that are not encoded, so encoding only checks and fits them."""
-        require("ms-swift", template, "encode", "_tokenize", "replace_tag", "max_length", "use_model")
+        require(Patches.library(), template, "encode", "_tokenize", "max_length", "use_model")
         follow_copies(template.__class__)
         self._template = template
         self._for_generation = for_generation
@@ -71,7 +72,7 @@ class TemplateEncoder(Encoder):
             settings.enter_context(naming_missing_frames(row))
             settings.enter_context(blaming_the_row(Reason.REJECTED_BY_TEMPLATE, unread))
             settings.enter_context(assigned(template, "max_length", None))
-            settings.enter_context(replaced(template, "_tokenize", _tokenize))
+            settings.enter_context(Patches.TOKENIZE.wrapped(_tokenize, on=template))
             thinned = [item.target.frames for item in row.of_kind("video") if item.target]
             if thinned and hasattr(template, "video_segments"):  # it takes that many frames, however few there are
                 settings.enter_context(assigned(template, "video_segments", min(template.video_segments, *thinned)))

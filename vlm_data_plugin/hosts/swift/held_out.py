@@ -81,8 +81,8 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
 
     def _record(self, part: MixtureComponent, number: int, turns_all: bool) -> Record:
         """In the standard form, with every image, video and sound as the path of a plain file."""
-        assert isinstance(part.convert, RowReader)
-        standard = part.convert.standardise(part.source.read(number))
+        assert isinstance(part.reader, RowReader)
+        standard = part.reader.standardise(part.source.read(number))
         row = part.row(number).with_text(lambda message: reveal(text_of(message)))
         record = {name: value for name, value in standard.items() if _has_json_form(value)}
         record["messages"] = row.messages

@@ -1,9 +1,16 @@
 """What becomes of each of ms-swift's data settings."""
 
+from functools import partial
 from typing import Any
 
-from vlm_data_plugin.hosts import settings as refusals
-from vlm_data_plugin.hosts.settings import Settings
+from vlm_data_plugin.hosts.settings import (
+    ALREADY_TOKENIZED,
+    MEGATRON,
+    NEEDS_ALL_LENGTHS,
+    Settings,
+    refuse,
+    why_not_stage,
+)
 from vlm_data_plugin.hosts.swift.versions import SftArguments, stage_of
 
 # Its data and template arguments, and those about loading among the rest.
@@ -35,24 +42,27 @@ REGISTRATION = Settings(
 
 _STAGES = ("sft", "dpo", "orpo", "simpo", "cpo", "rm")
 
+_refuse = partial(refuse, how_to_leave="remove its register path")
+
 
 def refuse_what_cannot_be_done(args: Any, pipeline: Any = None) -> None:
-    stage, packing = stage_of(args, pipeline), getattr(args, "packing_strategy", "binpack")
-    grouped = (
-        getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "") == "group_by_length"
-    )
-    reasons = {
-        "Megatron": not isinstance(args, SftArguments) and refusals.MEGATRON,
-        f"{stage} training": stage not in _STAGES and refusals.NOT_ROW_BY_ROW.get(stage, refusals.OTHER_STAGE),
-        f"--task_type {args.task_type}": args.task_type != "causal_lm"
-        and stage != "rm"
-        and "only causal_lm is supported",
-        "--truncation_strategy split": args.truncation_strategy == "split" and "it turns one row into several",
-        "--group_by_length": grouped and refusals.NEEDS_ALL_LENGTHS,
-        f"--packing in {stage} training": args.packing and stage != "sft" and "preference pairs are not packed",
-        f"--packing_strategy {packing}": args.packing
-        and packing != "binpack"
-        and "packs are filled from a window of rows, and do not keep their order",
-        "--cached_dataset": bool(args.cached_dataset or args.cached_val_dataset) and refusals.ALREADY_TOKENIZED,
-    }
-    refusals.refuse(reasons, "remove its register path")
+    stage, packing_strategy = stage_of(args, pipeline), getattr(args, "packing_strategy", "binpack")
+    if not isinstance(args, SftArguments):
+        _refuse("Megatron", MEGATRON)
+    if stage not in _STAGES:
+        _refuse(f"{stage} training", why_not_stage(stage))
+    if args.task_type != "causal_lm" and stage != "rm":
+        _refuse(f"--task_type {args.task_type}", "only causal_lm is supported")
+    if args.truncation_strategy == "split":
+        _refuse("--truncation_strategy split", "it turns one row into several")
+    if getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "") == "group_by_length":
+        _refuse("--group_by_length", NEEDS_ALL_LENGTHS)
+    if args.packing and stage != "sft":
+        _refuse(f"--packing in {stage} training", "preference pairs are not packed")
+    if args.packing and packing_strategy != "binpack":
+        _refuse(
+            f"--packing_strategy {packing_strategy}",
+            "packs are filled from a window of rows, and do not keep their order",
+        )
+    if args.cached_dataset or args.cached_val_dataset:
+        _refuse("--cached_dataset", ALREADY_TOKENIZED)

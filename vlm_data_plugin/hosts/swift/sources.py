@@ -9,8 +9,7 @@ from datasets.data_files import get_data_patterns, resolve_pattern
 from datasets.load import infer_module_for_data_files_list
 
 from vlm_data_plugin.errors import BadRow, StreamError
-from vlm_data_plugin.hosts import settings as refusals
-from vlm_data_plugin.hosts.settings import warn_of_unknown
+from vlm_data_plugin.hosts.settings import refuse_download, warn_of_unknown
 from vlm_data_plugin.hosts.swift.settings import REGISTRATION
 from vlm_data_plugin.hosts.swift.tables import HostDataset
 from vlm_data_plugin.hosts.swift.versions import dataset as host
@@ -46,7 +45,7 @@ def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> Opened
     if is_readable(str(path)) and not path.exists():  # ms-swift would look for it on a hub
         raise StreamError(f"{path.absolute()} does not exist. Check that path among the datasets.")
     if streaming and not path.exists():
-        refusals.refuse_download(syntax.dataset)
+        refuse_download(syntax.dataset)
     if not dataset.is_row_by_row:
         return Opened(Table(dataset.preprocessed(), syntax.dataset), None)
 

@@ -9,7 +9,7 @@ IS_3 = swift.__version__.startswith("3.")
 INFERENCE_MODE = "pt" if IS_3 else "transformers"  # of a template
 
 if IS_3:
-    from swift.llm import RLHFArguments, dataset
+    from swift.llm import RLHFArguments, Template, dataset
     from swift.llm import TrainArguments as SftArguments
     from swift.llm.argument.base_args.data_args import DataArguments
     from swift.llm.argument.base_args.template_args import TemplateArguments
@@ -18,8 +18,9 @@ else:
     from swift import dataset
     from swift.arguments import DataArguments, RLHFArguments, SftArguments, TemplateArguments
     from swift.pipelines import SwiftSft
+    from swift.template import Template
 
-__all__ = ["DataArguments", "RLHFArguments", "SftArguments", "SwiftSft", "TemplateArguments", "dataset"]
+__all__ = ["DataArguments", "RLHFArguments", "SftArguments", "SwiftSft", "Template", "TemplateArguments", "dataset"]
 
 REGISTER_FILE = "vlm_stream_register.py"
 # These ask for the model only to compute position ids, which needs no weights and no GPU.

@@ -7,8 +7,9 @@ from functools import cache
 from typing import Any
 
 from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.media.render import is_copied
-from vlm_data_plugin.patching import assigned, wrap
+from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.types import Row, Shape, describe
 
 SEGMENT = ("video_start", "video_end")
@@ -57,7 +58,7 @@ def naming_missing_frames(row: Row) -> Iterator[None]:
 
 @cache
 def follow_copies(template_class: Any) -> None:
-    wrap(template_class, "replace_tag", _replace_tag)
+    Patches.REPLACE_TAG.wrap(_replace_tag, on=template_class)
 
 
 def _replace_tag(stock: Callable[..., Any], template: Any, media_type: str, index: int, inputs: Any) -> Any:

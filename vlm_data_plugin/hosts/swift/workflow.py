@@ -6,31 +6,27 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.hosts import settings as refusals
-from vlm_data_plugin.hosts.settings import tensor_parallel_size, warn_of_unknown
+from vlm_data_plugin.hosts.settings import mention_workarounds, tensor_parallel_size, warn_of_unknown
 from vlm_data_plugin.hosts.swift.datasets import Datasets, Typed
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, forget_held_out, held_out_path, save_args
+from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done
-from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, DataArguments, SftArguments, SwiftSft, TemplateArguments
+from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, DataArguments, SftArguments
 from vlm_data_plugin.hosts.trainer.attach import replace_loaders
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.log import show_messages
-from vlm_data_plugin.patching import require, wrap
 
-_HOST = "ms-swift"
 _typed: dict[int, Typed] = {}  # by the id of the arguments, where an attribute would be saved in args.json
 
 
 @cache
 def install() -> None:
     show_messages()
-    require(_HOST, SwiftSft, "_prepare_dataset", "train")
-    require(_HOST, SftArguments, "save_args")
-    wrap(TemplateArguments, "__post_init__", _note_typed_flags)
-    wrap(DataArguments, "__post_init__", _review_arguments)
-    wrap(SwiftSft, "_prepare_dataset", _prepare_dataset)
-    wrap(SftArguments, "save_args", save_args)
-    wrap(SwiftSft, "train", _train)
+    Patches.TEMPLATE_ARGUMENTS.wrap(_note_typed_flags)
+    Patches.DATA_ARGUMENTS.wrap(_review_arguments)
+    Patches.SAVE_ARGUMENTS.wrap(save_args)
+    Patches.PREPARE_DATASET.wrap(_prepare_dataset)
+    Patches.TRAIN.wrap(_train)
 
 
 def _is_ours(args: Any) -> bool:
@@ -43,7 +39,7 @@ def _review_arguments(stock: Callable[[Any], None], args: Any) -> None:
         refuse_what_cannot_be_done(args)
         warn_of_unknown(DATA.unknown_in(args, DataArguments))
         forget_held_out(args)
-        refusals.mention_workarounds([f"--{name}" for name in ("streaming", "lazy_tokenize") if getattr(args, name)])
+        mention_workarounds([f"--{name}" for name in ("streaming", "lazy_tokenize") if getattr(args, name)])
         args.streaming, args.lazy_tokenize = False, None
     stock(args)
 
@@ -78,7 +74,7 @@ def _train(stock: Callable[[Any, Any], Any], pipeline: Any, trainer: Any) -> Any
     if args.split_dataset_ratio and trainer.eval_dataset:
         trainer.add_callback(HeldOutWriter(trainer.eval_dataset, held_out_path(args)))
     if args.predict_with_generate:
-        wrap(trainer.jsonl_writer, "append", partial(_write_predictions, evaluation))
+        Patches.WRITE_PREDICTIONS.wrap(partial(_write_predictions, evaluation), on=trainer.jsonl_writer)
     return stock(pipeline, trainer)
 
 

@@ -1,8 +1,6 @@
 """Puts our loaders in a Trainer's place."""
 
-from typing import Any
-
-import transformers.trainer
+from transformers import Trainer
 
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
@@ -13,7 +11,7 @@ from vlm_data_plugin.patching import require
 from vlm_data_plugin.rows.dataset import LazyDataset
 
 
-def attach(trainer: Any, *, workers: int | None = None, peers: int = 1) -> Evaluation:
+def attach(trainer: Trainer, *, workers: int | None = None, peers: int = 1) -> Evaluation:
     """Makes `trainer` load its lazy datasets through the worker pool. Call it before `train` or `evaluate`.
 
     `workers` defaults to `dataloader_num_workers`. `peers` is the size of a tensor- or sequence-parallel group.
@@ -24,12 +22,12 @@ def attach(trainer: Any, *, workers: int | None = None, peers: int = 1) -> Evalu
     return replace_loaders(trainer, workers, peers)
 
 
-def replace_loaders(trainer: Any, workers: int | None, peers: int) -> Evaluation:
-    require("transformers", transformers.trainer, "skip_first_batches")
-    require("transformers", trainer, "gather_function", "evaluation_loop", "_train_batch_size")
+def replace_loaders(trainer: Trainer, workers: int | None, peers: int) -> Evaluation:
+    """`attach`, for a host whose own loader obeys none of the Trainer's sampling settings."""
+    require("transformers", trainer, "gather_function", "_train_batch_size")
     show_messages()
     review_trainer(trainer, peers)
-    loading = TrainerContext(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
+    context = TrainerContext(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
     if isinstance(trainer.train_dataset, LazyDataset):
-        trainer.add_callback(Training(loading))
-    return Evaluation(loading)
+        trainer.add_callback(Training(context))
+    return Evaluation(context)

@@ -1,9 +1,10 @@
 """What becomes of each setting of a Trainer that bears on loading."""
 
-from typing import Any
+from functools import partial
 
-from vlm_data_plugin.hosts import settings as refusals
-from vlm_data_plugin.hosts.settings import Settings, warn_of_unknown
+from transformers import Trainer
+
+from vlm_data_plugin.hosts.settings import NEEDS_ALL_LENGTHS, Settings, refuse, warn_of_unknown
 
 TRAINING = Settings(
     honoured="""
@@ -27,42 +28,46 @@ ACCELERATOR = Settings(
     """,
 )
 
-_HOW_TO_LEAVE = "train without vlm-stream"
+_refuse = partial(refuse, how_to_leave="train without vlm-stream")
 
 
-def review_trainer(trainer: Any, peers: int) -> None:
+def review_trainer(trainer: Trainer, peers: int) -> None:
     """Refuses what no host's run can be served with."""
     config = getattr(trainer.accelerator, "parallelism_config", None)
     sizes = {name: getattr(config, name, None) or 1 for name in ("tp_size", "cp_size", "sp_size")}
     sizes["tp_size"] = max(sizes["tp_size"], getattr(trainer.model, "_tp_size", None) or 1)
-    is_served = sizes["tp_size"] * sizes["cp_size"] in (1, peers) and sizes["sp_size"] == 1
-    given = ", ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)
-    reasons = {
-        f"accelerate's parallelism_config ({given})": not is_served
-        and "ranks that share one batch would each get another. DeepSpeed's tensor parallelism is supported",
-        "include_tokens_per_second": getattr(trainer.args, "include_tokens_per_second", False)
-        and "it loads every row before step 1",
-    }
-    refusals.refuse(reasons, _HOW_TO_LEAVE)
+    if sizes["tp_size"] * sizes["cp_size"] not in (1, peers) or sizes["sp_size"] > 1:
+        given = ", ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)
+        _refuse(
+            f"accelerate's parallelism_config ({given})",
+            "ranks that share one batch would each get another. DeepSpeed's tensor parallelism is supported",
+        )
+    if getattr(trainer.args, "include_tokens_per_second", False):
+        _refuse("include_tokens_per_second", "it loads every row before step 1")
     added = [name for name in TRAINING.unknown_in(trainer.args) if name.startswith("dataloader_")]
     warn_of_unknown(added + ACCELERATOR.unknown_in(trainer.args.accelerator_config))
 
 
-def review_sampling(trainer: Any, shuffles: bool) -> None:
+def review_sampling(trainer: Trainer, shuffles: bool) -> None:
     """Refuses what the Trainer's own training loader obeys, and ours does not. ms-swift's obeys none of these."""
-    args = trainer.args
-    strategy, ranks = getattr(args, "train_sampling_strategy", "random"), args.world_size
-    reasons = {
-        "accelerator_config.split_batches": ranks > 1
-        and args.accelerator_config.split_batches
-        and f"each rank loads its own batch. For the same steps, turn it off and divide the batch size by {ranks}",
-        "accelerator_config.even_batches off": ranks > 1
-        and not args.accelerator_config.even_batches
-        and "every rank gets the same number of batches. Evaluation counts each row once even so",
-        "group_by_length": getattr(args, "group_by_length", False) and refusals.NEEDS_ALL_LENGTHS,
-        f"train_sampling_strategy {strategy}": strategy not in ("random", "sequential") and refusals.NEEDS_ALL_LENGTHS,
-        "train_sampling_strategy sequential": strategy == "sequential"
-        and shuffles
-        and "the dataset was opened to be shuffled. Pass shuffle=False to open_dataset",
-    }
-    refusals.refuse(reasons, _HOW_TO_LEAVE)
+    args, ranks = trainer.args, trainer.args.world_size
+    if ranks > 1 and args.accelerator_config.split_batches:
+        _refuse(
+            "accelerator_config.split_batches",
+            f"each rank loads its own batch. For the same steps, turn it off and divide the batch size by {ranks}",
+        )
+    if ranks > 1 and not args.accelerator_config.even_batches:
+        _refuse(
+            "accelerator_config.even_batches off",
+            "every rank gets the same number of batches. Evaluation counts each row once even so",
+        )
+    if getattr(args, "group_by_length", False):
+        _refuse("group_by_length", NEEDS_ALL_LENGTHS)
+    strategy = getattr(args, "train_sampling_strategy", "random")
+    if strategy not in ("random", "sequential"):
+        _refuse(f"train_sampling_strategy {strategy}", NEEDS_ALL_LENGTHS)
+    if strategy == "sequential" and shuffles:
+        _refuse(
+            "train_sampling_strategy sequential",
+            "the dataset was opened to be shuffled. Pass shuffle=False to open_dataset",
+        )

@@ -18,6 +18,7 @@ from vlm_data_plugin.report.comparison.records import first_change
 from vlm_data_plugin.rows.batch_builder import checked_batch
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.matching import Mismatch, is_tensor, mismatches
+from vlm_data_plugin.rows.row_loader import LoadOptions
 from vlm_data_plugin.sampling.mixture import RowId
 from vlm_data_plugin.types import Collate
 
@@ -62,13 +63,13 @@ class RowComparison:
         try:
             with encoder.shortcuts():
                 try:
-                    sample = dataset.load(row, 0, position)
+                    sample = dataset.load(row, 0, position, LoadOptions())
                     result = "fitted" if sample.tokens_before > encoder.limit else result
                 except OverlongRow:
                     result = "too long"
                 if result != "identical":
                     with assigned(encoder, "limit", _NO_LIMIT):
-                        sample = dataset.load(row, 0, position)
+                        sample = dataset.load(row, 0, position, LoadOptions())
                 return _Ours(checked_batch(dataset, self.collate, [dict(sample.features)]), None, result)
         except UnusableRow as error:
             return _Ours(fault=error)
@@ -99,7 +100,7 @@ class RowComparison:
         assert stock.record
         record = _with_our_images(stock.record, part.source.read(row.row))
         parts = list(dataset.components)
-        parts[row.source] = replace(part, convert=lambda _, home: part.convert(copy.deepcopy(record), home))
+        parts[row.source] = replace(part, reader=lambda _, home: part.reader(copy.deepcopy(record), home))
         twin = LazyDataset(parts, dataset.encoder, dataset.config, seed=dataset.sampler.seed)
         found = self._mismatches(self._load(twin, row, position), stock)
         is_fast = dataset.config.decode == "fast"

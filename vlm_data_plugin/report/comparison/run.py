@@ -11,7 +11,6 @@ from vlm_data_plugin.report.comparison.findings import Findings, SourceFindings,
 from vlm_data_plugin.report.comparison.rows import RowComparison
 from vlm_data_plugin.report.comparison.splits import split_differences, split_problems
 from vlm_data_plugin.report.source_stats import all_rows, sampled_positions
-from vlm_data_plugin.rows.batch_builder import BatchBuilder
 
 
 def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
@@ -22,7 +21,7 @@ def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
     findings = Findings(split_problems=list(split_problems(parts, splits)))
     findings.examples = dict.fromkeys(split_differences(parts, splits), "")
     for split, dataset in datasets:
-        choose_decoding(BatchBuilder(dataset, dry_run.collate, training=split == "train"))
+        choose_decoding(dataset, dry_run.collate)
         rows = all_rows(dataset)
         comparison = RowComparison(rows, split == "eval", dry_run.collate, dry_run.tokenizer, stock)
         sources = [SourceFindings(part.name, split, len(part.subset)) for part in rows.components]

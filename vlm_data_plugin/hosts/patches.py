@@ -1,0 +1,28 @@
+"""What we patch in transformers and `datasets`, under either host and under `attach`."""
+
+from vlm_data_plugin.patching import Patch, PatchTable
+
+_TRAINER = "transformers:Trainer"  # only the trainer that is attached
+_PROCESSOR = "transformers:Qwen2VLVideoProcessor"  # and the others that normalising.py knows
+
+
+class TransformersPatches(PatchTable):
+    TRAIN = Patch(_TRAINER, "train", "Learns which checkpoint is resumed, and ends the workers after the run.")
+    TRAIN_LOADER = Patch(_TRAINER, "get_train_dataloader", "Gives our DataLoader.")
+    SKIP_BATCHES = Patch("transformers.trainer", "skip_first_batches", "Resumes without loading what is skipped.")
+    LOG = Patch(_TRAINER, "log", "Adds the data_ figures beside the loss.")
+    EVAL_LOADER = Patch(_TRAINER, "get_eval_dataloader", "Gives our loader for a lazy dataset.")
+    TEST_LOADER = Patch(_TRAINER, "get_test_dataloader", "The same, for prediction.")
+    EVALUATION_LOOP = Patch(_TRAINER, "evaluation_loop", "Has every usable row count once, on any number of ranks.")
+
+    # Around each batch, in a worker.
+    PREPROCESS = Patch(_PROCESSOR, "_preprocess", "Tiles pixels as bytes, and normalises them last.", is_optional=True)
+    NORMALISE = Patch(_PROCESSOR, "rescale_and_normalize", "Is put off until then.", is_optional=True)
+
+    IMAGE_TO_BYTES = Patch(
+        "datasets.features.image", "image_to_bytes", "In `compare`, keeps stock from compressing a JPEG again."
+    )
+
+    @classmethod
+    def library(cls) -> str:
+        return "transformers"

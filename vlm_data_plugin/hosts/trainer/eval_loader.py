@@ -1,0 +1,88 @@
+"""The evaluation loader of one rank, and the gathering that makes every usable row count exactly once."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply
+
+from vlm_data_plugin.hosts.trainer.context import TrainerContext
+from vlm_data_plugin.loader.prefetcher import Prefetcher
+from vlm_data_plugin.loader.selfcheck import choose_decoding
+from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchResult, BatchTask
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.rank_slice import RankSlice
+from vlm_data_plugin.types import IGNORED_LABEL, Batch, Outcome
+
+
+class EvalLoader:
+    """Gives the batches that a single rank would make, shared out between the ranks. It has workers only in a pass.
+
+    Unlike in training, no row is repeated or replaced. A batch that has no usable row gets a filler with no weight.
+    """
+
+    def __init__(self, dataset: LazyDataset, context: TrainerContext) -> None:
+        ranks, collate = context.ranks, context.trainer.data_collator
+        self.dataset = dataset
+        self.batch_size = context.trainer.args.eval_batch_size
+        self.records_rows = False  # whether this pass goes into the ledger
+        self.current: list[Outcome] = []  # of the latest batch
+        self.usable: dict[int, Sequence[int] | None] = {}  # positions, each with its prompt if the encoder keeps those
+        # What accelerate reads from the loader that is running.
+        self.end_of_dataloader, self.remainder = False, -1
+
+        self._context = context
+        self._rank_slice = RankSlice(self.batch_size, ranks.data_rank, ranks.data_size)
+        choose_decoding(dataset, collate)
+        self.prefetcher = Prefetcher(
+            dataset,
+            BatchBuilder(dataset, collate, training=False, has_peers=ranks.peers > 1),
+            workers=context.workers,
+            name="Evaluation" if ranks.size == 1 else f"Evaluation on rank {ranks.rank}",
+            stage=context.transfer.stage,
+        )
+
+    def __len__(self) -> int:
+        return self._rank_slice.batch_count(len(self.dataset))
+
+    def __iter__(self) -> Iterator[Batch]:
+        trainer, rows = self._context.trainer, len(self.dataset)
+        trainer.gather_function = self._gather  # the Trainer puts its own back after each loop
+        self.prefetcher.start_batches(
+            BatchTask(0, self._rank_slice.evaluation_positions(batch, rows)) for batch in range(len(self))
+        )
+        trainer.accelerator.gradient_state._add_dataloader(self)
+        try:
+            for number, result in enumerate(iter(self.prefetcher.take, None), start=1):
+                self.end_of_dataloader = number == len(self)
+                yield self._deliver(result)
+        finally:
+            trainer.accelerator.gradient_state._remove_dataloader(self)
+            self.prefetcher.close()
+
+    def _deliver(self, result: BatchResult) -> Batch:
+        self.current = result.outcomes
+        self.usable.update((outcome.position, outcome.prompt) for outcome in self.current if outcome.tokens)
+        if not self._usable_in_batch() and "labels" in result.batch:
+            result.batch["labels"].fill_(IGNORED_LABEL)  # for metrics that a host keeps by itself
+        if self.records_rows:
+            self._context.stats.record("eval", self.dataset, result.outcomes)
+        return self._context.transfer.send(result.batch)
+
+    def _usable_in_batch(self) -> int:
+        return sum(outcome.tokens > 0 for outcome in self.current)
+
+    def _gather(self, data: Any) -> Any:
+        """Losses, predictions or labels, with one entry for each usable row of every rank's batch."""
+        return recursively_apply(self._gather_tensor, data)
+
+    def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        ranks = self._context.ranks
+        tensor = torch.atleast_1d(tensor)
+        count = min(self._usable_in_batch(), len(tensor)) if ranks.leads else 0
+        if ranks.size == 1:
+            return tensor[:count]
+        padded = torch.cat([tensor[:count], tensor.new_zeros(self.batch_size - count, *tensor.shape[1:])])
+        is_real = torch.arange(self.batch_size, device=tensor.device) < count
+        everyones, is_real = self._context.trainer.accelerator.gather((padded, is_real.int()))
+        return everyones[is_real.bool()]

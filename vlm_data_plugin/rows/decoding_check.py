@@ -1,0 +1,71 @@
+"""Tries the faster ways of decoding against the host's own, on real rows."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.matching import mismatches
+from vlm_data_plugin.rows.row_loader import LoadOptions
+from vlm_data_plugin.sampling.mixture import RowId
+from vlm_data_plugin.types import Batch, Collate, Decoding, Kind
+from vlm_data_plugin.workers.task import Progress
+
+_POSITIONS_SEARCHED = 64
+_ROWS_OF_EACH_COMPONENT = 8
+
+
+class DecodingChoice(NamedTuple):
+    """The fastest decoding that matched the host."""
+
+    decoding: Decoding
+    untried_kinds: frozenset[Kind]  # that no row was found for
+    mismatch: str | None  # why it is not the one that was wanted
+
+
+@dataclass(frozen=True)
+class DecodingCheck:
+    """The pool's work, from the decoding that is wanted to a DecodingChoice. It tries one row of each kind."""
+
+    dataset: LazyDataset
+    collate: Collate
+
+    def __call__(self, wanted: Decoding, progress: Progress) -> DecodingChoice:
+        candidates: list[Decoding] = ["fast", "exact"] if wanted == "fast" else ["exact"]
+        untried = frozenset(self.dataset.encoder.faster_kinds)
+        mismatch = None
+        for attempt_id, row in enumerate(self._rows_to_search()):
+            try:
+                progress.begin(attempt_id)
+                kinds = untried & {media.kind for media in self.dataset.components[row.source].row(row.row).media}
+                if not kinds:
+                    continue
+                expected = self._batch(row, "host", progress)
+            except Exception:  # a bad row is dealt with when its turn comes
+                continue
+            while candidates and not self._matches(row, candidates[0], expected, progress):
+                mismatch = f"Decoding with `{candidates.pop(0)}` does not match the host on {self.dataset.locate(row)}."
+            untried -= kinds
+            if not untried or not candidates:
+                break
+        return DecodingChoice(candidates[0] if candidates else "host", untried, mismatch)
+
+    def _rows_to_search(self) -> list[RowId]:
+        """The first of the run, and then the first of each component, since a rare one may hold all the videos."""
+        sampler = self.dataset.sampler
+        rows = [sampler.row_at(0, position) for position in range(min(len(sampler), _POSITIONS_SEARCHED))]
+        for source, subset in enumerate(sampler.subsets):
+            rows += [RowId(source, subset[index]) for index in range(min(len(subset), _ROWS_OF_EACH_COMPONENT))]
+        return list(dict.fromkeys(rows))
+
+    def _batch(self, row: RowId, decoding: Decoding, progress: Progress) -> Batch:
+        self.dataset.encoder.decoding = decoding
+        with self.dataset.encoder.shortcuts():
+            sample = self.dataset.load(row, 0, 0, LoadOptions(reserve=progress.reserve))
+            return self.collate([sample.features])
+
+    def _matches(self, row: RowId, decoding: Decoding, expected: Batch, progress: Progress) -> bool:
+        try:
+            found = list(mismatches(self._batch(row, decoding, progress), expected))
+            return not found or (decoding == "fast" and all(mismatch.is_slight for mismatch in found))
+        except Exception:
+            return False
