@@ -26,11 +26,14 @@ from tests.support.warm import run_tool
 SWIFT = HOST == "swift"
 
 
+def wrap(owner, name, wrapper):
+    stock = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
+
+
 def break_the_readers():
-    from vlm_data_plugin.patching import wrap
     from vlm_data_plugin.sampling.subset import Subset
-    from vlm_data_plugin.sources import json_file
-    from vlm_data_plugin.sources import parquet_file as features
+    from vlm_data_plugin.sources import json_file, parquet_file
 
     def read(stock, file, row):
         record, name = stock(file, row), Path(file.locate(row).source).stem
@@ -40,12 +43,11 @@ def break_the_readers():
 
     wrap(json_file.JsonFile, "read", read)
     wrap(json_file.JsonFile, "__len__", lambda stock, file: stock(file) - file._place.name.endswith("short.jsonl"))
-    features._image_cell = lambda mode, stored: stored
+    parquet_file._image_cell = lambda mode, stored: stored
     wrap(Subset, "of", lambda stock, rows, *rest: replace(stock(rows, *rest), start=int(rows == 7)))
 
 
 def leak_the_held_out_rows():
-    from vlm_data_plugin.patching import wrap
     from vlm_data_plugin.sampling.subset import Subset
 
     wrap(Subset, "split", lambda stock, whole, count: (stock(whole, count)[0], whole.sample(count)))
@@ -108,7 +110,6 @@ def test_deliberate_differences_are_named_and_pass(job, tmp_path):
 
 def change_a_prompt():
     from vlm_data_plugin.hosts import records
-    from vlm_data_plugin.patching import wrap
 
     wrap(
         records,

@@ -58,7 +58,7 @@ def test_shares_hold_in_every_prefix(mix, seed, shuffle, strategy):
     sizes, weights = zip(*mix, strict=True)
     sampler, seen = mixture_of(sizes, seed, shuffle, strategy=strategy, weights=weights), Counter()
     for length, row in enumerate(epoch(sampler), start=1):
-        seen[row.source] += 1
+        seen[row.component] += 1
         assert all(abs(seen[i] - length * count / len(sampler)) < 2 for i, count in enumerate(sampler.rows_per_epoch))
     assert all(abs(seen[i] - len(sampler) * weight / sum(weights)) < 1 for i, weight in enumerate(weights))
     lengths = [Fraction(size * sum(weights), weight) for size, weight in mix]
@@ -74,9 +74,9 @@ def test_once_holds_every_row_once(mix, seed):
 
 def test_an_undersampled_source_shows_all_its_rows_before_any_twice():
     sampler = mixture_of([10, 95], strategy="under")
-    rows = [row.row for number in range(10) for row in epoch(sampler, number) if row.source == 1]
+    rows = [row.row for number in range(10) for row in epoch(sampler, number) if row.component == 1]
     assert sorted(rows[:95]) == list(range(95))
-    assert [row.source for row in epoch(sampler, 0)] != [row.source for row in epoch(sampler, 1)]
+    assert [row.component for row in epoch(sampler, 0)] != [row.component for row in epoch(sampler, 1)]
 
 
 @pytest.mark.parametrize("weights", [[1], [0, 0], [-1, 2], [math.nan, 1]])

@@ -139,7 +139,7 @@ def test_a_download_over_the_limit_is_refused(tmp_path, served, monkeypatch):
 def test_the_cache_stays_within_its_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_IN_USE_SECONDS", 0)
     for number in range(100):
-        latest = Cache(str(tmp_path), 10_000).passing(str(number), "", lambda path: path.write_bytes(bytes(1000)))
+        latest = Cache(str(tmp_path), 10_000).evictable(str(number), "", lambda path: path.write_bytes(bytes(1000)))
     assert latest.exists()
     assert sum(path.stat().st_size for path in tmp_path.glob("pieces/*")) <= 10_000
 

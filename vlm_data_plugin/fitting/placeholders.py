@@ -12,7 +12,7 @@ _GUARD = "\ufdd0"  # a noncharacter, which Unicode keeps for such internal use
 def match_placeholders(row: Row, placeholders: Mapping[Kind, str], never_in: str | None = None) -> Row:
     """The row with exactly one placeholder for each of its media. Raises BadRow if that cannot be.
 
-    Placeholders that are meant as text are hidden from the host until `reveal`: those in a rejected answer, in messages
+    Placeholders that are meant as text are hidden from the host until the encoder: those in a rejected answer, in messages
     of the role `never_in`, and in answers when the prompts account for all the media.
     """
     for kind, placeholder in placeholders.items():
@@ -30,7 +30,7 @@ def match_placeholders(row: Row, placeholders: Mapping[Kind, str], never_in: str
     return row
 
 
-def reveal(text: str) -> str:
+def reveal_placeholders(text: str) -> str:
     """Restores hidden placeholders. For the host to call once it has filled the real ones."""
     return text.replace(_GUARD, "")
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.fitting.placeholders import reveal
+from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.types import Row
 
 # A rule yields media tokens, each with the number of features of every item in the batch that fills them.
@@ -53,7 +53,7 @@ class FeatureCheck:
         for text in row.all_texts():
             for placeholder in placeholders:
                 text = text.replace(placeholder, "")
-            if token := next((token for token in self._tokens if token in reveal(text)), None):
+            if token := next((token for token in self._tokens if token in reveal_placeholders(text)), None):
                 raise BadRow(
                     Reason.TOKEN_MISMATCH, f"the text holds {token}, which this model keeps for media. Remove it."
                 )

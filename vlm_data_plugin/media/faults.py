@@ -35,7 +35,7 @@ def is_never_the_rows_fault(error: BaseException) -> bool:
 
 
 @contextmanager
-def decoding(source: MediaSource) -> Iterator[None]:
+def blaming_the_file(source: MediaSource) -> Iterator[None]:
     """Blames `source` for what a decoder raises. Decoders raise nearly every type on damaged input."""
     try:
         yield

@@ -118,7 +118,7 @@ class MediaFinder:
         label = redact(url)
         extension = os.path.splitext(label)[1][:8]
         try:
-            path = _Downloaded(self._cache.passing(url, extension, build))
+            path = _Downloaded(self._cache.evictable(url, extension, build))
         except FileNotFoundError:
             raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {label}.", label) from None
         except PermissionError as error:

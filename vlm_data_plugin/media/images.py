@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from vlm_data_plugin.media.faults import decoding
+from vlm_data_plugin.media.faults import blaming_the_file
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.types import Decoding, Media, Shape
 
@@ -40,7 +40,7 @@ def probe_image(source: ImageSource) -> Shape:
     """The size that `open_image` would give, from the header alone."""
     if isinstance(source, Image.Image):
         return Shape(*source.size)
-    with decoding(source), open_header(source) as image:
+    with blaming_the_file(source), open_header(source) as image:
         tags = getattr(image, "tag_v2", {})
         if tags.get(ExifTags.Base.Orientation) in _QUARTER_TURNS:  # Pillow turns a TIFF as it loads it
             return Shape(tags[ExifTags.Base.ImageLength], tags[ExifTags.Base.ImageWidth])
@@ -49,7 +49,7 @@ def probe_image(source: ImageSource) -> Shape:
 
 def open_image(source: ImageSource, how: Decoding | None = None) -> Image.Image:
     """In the file's own mode: hosts differ in whether they resize or convert first, and it shows in the pixels."""
-    with decoding(source):
+    with blaming_the_file(source):
         if isinstance(source, Image.Image):
             source.load()
             return _in_eight_bits(source)
@@ -62,7 +62,7 @@ def open_image(source: ImageSource, how: Decoding | None = None) -> Image.Image:
         return _in_eight_bits(image)
 
 
-def is_deep(image: Image.Image) -> bool:
+def is_16_bit(image: Image.Image) -> bool:
     """Whether it is grey, with 16 bits to a pixel."""
     if image.mode.startswith("I;16"):
         return True
@@ -73,7 +73,7 @@ def is_deep(image: Image.Image) -> bool:
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
     """Converting would clip it to white. Scanners store 8 to 14 bits in 16, so its brightest pixel tells the depth."""
-    if not is_deep(image):
+    if not is_16_bit(image):
         return image
     pixels = np.asarray(image)
     pixels = pixels - min(int(pixels.min()), 0)
@@ -112,7 +112,7 @@ def upright(media: Media) -> Media:
 
 def _upright_image(source: ImageSource, mode: str | None = None) -> ImageSource:
     """`source` itself, if there is nothing to change."""
-    with decoding(source):
+    with blaming_the_file(source):
         header = source if isinstance(source, Image.Image) else open_header(source)
         orientation = orientation_of(header) if header.format != "TIFF" else 1  # which Pillow turns by itself
         if orientation == 1 and mode in (None, header.mode):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vlm_data_plugin.media.faults import decoding
+from vlm_data_plugin.media.faults import blaming_the_file
 
 Pixels = NDArray[np.uint8]  # height, width, RGBX
 Size = tuple[int, int]  # width, height
@@ -78,7 +78,7 @@ class LazyImage(Image.Image):
 
     def _decoded(self) -> Image.Image:
         assert self._shared
-        with decoding(self._source):
+        with blaming_the_file(self._source):
             self._shared.load()
         return self._shared
 

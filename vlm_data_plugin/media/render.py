@@ -27,7 +27,7 @@ def probe(media: Media) -> Shape | None:
     return None
 
 
-def made_ordinary(media: Media) -> Media:
+def stretched_for_host(media: Media) -> Media:
     """Stretches media that is sound but that hosts refuse. A sliver is widened, and a lone frame gets a second."""
     shape = media.shape
     if not shape:

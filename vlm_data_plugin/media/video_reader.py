@@ -19,7 +19,7 @@ from av.video.stream import VideoStream
 
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.media.faults import decoding
+from vlm_data_plugin.media.faults import blaming_the_file
 from vlm_data_plugin.types import Shape, describe
 
 NumberedFrame = tuple[int, av.VideoFrame]
@@ -41,13 +41,15 @@ def open_video(source: str | bytes) -> InputContainer:
 
 def probe_video(source: str | bytes) -> Shape:
     """From the header, or from the times of the packets where that has no usable length."""
-    with decoding(source), open_video(source) as container:
+    with blaming_the_file(source), open_video(source) as container:
         if not container.streams.video:
             raise BadRow(Reason.UNDECODABLE_MEDIA, f"{describe(source)} has no video stream.", describe(source))
         stream = container.streams.video[0]
         rate = float(frame_rate(stream))
         seconds = _stated_seconds(container, stream)
-        frames = stream.frames if states_its_frames(stream, starts_hidden=False) else max(1, round(seconds * rate))
+        frames = (
+            stream.frames if has_reliable_frame_count(stream, starts_hidden=False) else max(1, round(seconds * rate))
+        )
         # A live recording states no length, and Matroska's may or may not count from a late first frame.
         starts_late = not stream.duration and start_seconds(stream) > _MISSING_TAIL_SECONDS / 2
         if not seconds or starts_late:
@@ -88,7 +90,7 @@ def frame_rate(stream: VideoStream) -> Fraction | int:
     return rate if rate else _DEFAULT_RATE
 
 
-def states_its_frames(stream: VideoStream, starts_hidden: bool) -> bool:
+def has_reliable_frame_count(stream: VideoStream, starts_hidden: bool) -> bool:
     """Whether the header's count can be taken for the frames that a decoder gives.
 
     TS, WMV, MPG and Matroska have none. That of a fragmented MP4 covers one fragment, and that of a file cut by
@@ -155,7 +157,7 @@ class FrameReader:
     def agrees_with_header(self) -> bool:
         """If not, only `times` tells its length. A file that merely lacks its tail agrees, and fails when read."""
         stream = self._stream
-        if states_its_frames(stream, self._starts_hidden):
+        if has_reliable_frame_count(stream, self._starts_hidden):
             return True
         return bool(stream.duration and stream.frames >= len(self.times) and not self.hidden)
 

@@ -24,7 +24,7 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.media.faults import decoding
+from vlm_data_plugin.media.faults import blaming_the_file
 from vlm_data_plugin.media.video_reader import (
     FrameReader,
     frame_rate,
@@ -52,7 +52,7 @@ def write_thinned_video(out: BinaryIO, shape: Shape, source: str | bytes) -> Non
     rotations = []
 
     def frames() -> Iterator[av.VideoFrame]:
-        with decoding(source), open_video(source) as container:
+        with blaming_the_file(source), open_video(source) as container:
             for frame in _sample(source, container, shape):
                 rotations.append(rotation_of(container, frame))
                 yield frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC")
@@ -131,7 +131,7 @@ def _sample(source: str | bytes, container: InputContainer, shape: Shape) -> Ite
 
 def seekable(source: str | bytes, shape: Shape) -> str | bytes:
     """A video in which seeking by frame number works: `source` itself, or a copy. Raises if its tail is missing."""
-    with decoding(source), open_video(source) as container:
+    with blaming_the_file(source), open_video(source) as container:
         reader = FrameReader(source, container)
         require_whole(source, reader, shape)
         if not misleads_seeking(container, reader):

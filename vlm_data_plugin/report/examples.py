@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from PIL import Image, ImageFilter, ImageStat
 
-from vlm_data_plugin.fitting.placeholders import reveal
+from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.loader.scanner import scan_rows
-from vlm_data_plugin.media.faults import decoding
+from vlm_data_plugin.media.faults import blaming_the_file
 from vlm_data_plugin.media.images import open_image
 from vlm_data_plugin.media.video_reader import FrameReader, open_video
 from vlm_data_plugin.report.source_stats import ROWS_LISTED, SourceStats, all_rows
@@ -48,7 +48,7 @@ def longest_rows(dataset: LazyDataset, sources: Sequence[SourceStats], workers: 
 
 
 def _show(sample: Sample) -> ExampleRow:
-    excerpts = [reveal(text) for text in sample.row.texts()[-2:]]
+    excerpts = [reveal_placeholders(text) for text in sample.row.texts()[-2:]]
     excerpts = [text[:_CHARACTERS_SHOWN] + "…" * (len(text) > _CHARACTERS_SHOWN) for text in excerpts]
     changes = [*sample.changes, "answer cut short"] if sample.is_answer_cut else sample.changes
     figures = [figure for media in sample.row.media[:_MEDIA_SHOWN] for figure in _figures(media)]
@@ -89,7 +89,7 @@ def _figure(caption: str, picture: Image.Image) -> Figure:
 def _first_picture(media: Media) -> Image.Image:
     if not media.is_video_file:
         return open_image(media.source if media.kind == "image" else media.source[0])
-    with decoding(media.source), open_video(media.source) as container:
+    with blaming_the_file(media.source), open_video(media.source) as container:
         reader = FrameReader(media.source, container)
         first = bisect.bisect_left(reader.times, media.shape.start if media.shape else 0)
         picture: Image.Image = next(reader.read_all([first]))[1].to_image()

@@ -40,10 +40,10 @@ class _CheckedDataset(LazyDataset):
         self._sources = sources
 
     def is_usable(self, row: RowId) -> bool:
-        return row.row not in self._sources[row.source].faults
+        return row.row not in self._sources[row.component].faults
 
     def load(self, row: RowId, epoch: int, position: int, options: LoadOptions) -> Sample:
-        fault = self._sources[row.source].faults.get(row.row)
+        fault = self._sources[row.component].faults.get(row.row)
         if fault is None:
             return _USABLE
         raise type(fault)(*fault.args)
@@ -83,7 +83,7 @@ def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int)
 
     def length_of(draw: Draw) -> int:
         row = dataset.sampler.row_at(*draw)
-        return int(sources[row.source].packed_lengths[row.row])
+        return int(sources[row.component].packed_lengths[row.row])
 
     ranks = [steps.of_rank(rank_slice, length_of) for rank_slice in steps.rank_slices]
     for step in tqdm(range(1, steps.in_all + 1), "Following the run's order", delay=1):
@@ -155,7 +155,7 @@ def _measure_unusable_rows(dataset: LazyDataset, sources: Sequence[SourceStats],
     positions = [position for source in sources for position in source.unusable_positions]
     for outcome, _ in scan_rows(RowVisitor.measuring(rows), positions, workers):
         row = rows.sampler.row_at(0, outcome.position)
-        sources[row.source].packed_lengths[row.row] = outcome.tokens
+        sources[row.component].packed_lengths[row.row] = outcome.tokens
 
 
 def _estimate(

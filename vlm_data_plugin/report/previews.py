@@ -12,7 +12,7 @@ from typing import Any
 
 from vlm_data_plugin.config import suggest
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.fitting.placeholders import reveal
+from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.log import counted, printable
@@ -58,7 +58,7 @@ def describe_step(run: DryRun, step: int, ranks: int, workers: int) -> str:
 
     def answer(sample: Sample) -> str:
         collate_alone(dataset, run.collate, sample)
-        return " ".join(reveal(sample.row.texts()[-1]).split())[:_CHARACTERS_SHOWN]
+        return " ".join(reveal_placeholders(sample.row.texts()[-1]).split())[:_CHARACTERS_SHOWN]
 
     steps = Steps(run, dataset, ranks, workers)
     if not steps.per_epoch:

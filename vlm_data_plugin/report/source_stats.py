@@ -136,7 +136,7 @@ class Inspection:
         visits = scan_rows(self._visitor(rows), positions, self.workers)
         for outcome, _ in tqdm(visits, f"Checking {split} rows", len(positions), disable=self.process > 0, delay=1):
             row = rows.sampler.row_at(0, outcome.position)
-            found[row.source].count(row.row, outcome, self.keeps_entries)
+            found[row.component].count(row.row, outcome, self.keeps_entries)
         return found
 
     def _visitor(self, rows: LazyDataset) -> RowVisitor:

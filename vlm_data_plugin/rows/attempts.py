@@ -76,7 +76,7 @@ class RowAttempts:
 
     def reject(self, fault: UnusableRow) -> None:
         """Gives up the row that was tried last."""
-        config = self._dataset.configs[self.row.source]
+        config = self._dataset.configs[self.row.component]
         logger.debug("Epoch %d, position %d: %s is unusable: %s", self.epoch, self.position, self.row, fault)
         remedy = policy.why_row_stops_the_run(fault, config, self._has_peers)
         if remedy:

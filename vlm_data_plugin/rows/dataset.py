@@ -76,11 +76,11 @@ class LazyDataset:
 
     def load(self, row: RowId, epoch: int, position: int, options: LoadOptions) -> Sample:
         """Raises UnusableRow. The place in the run seeds whatever the encoder draws at random."""
-        read = partial(self.components[row.source].row, row.row)
-        return with_retries(partial(self._loaders[row.source].load, read, self.seed_at(epoch, position), options))
+        read = partial(self.components[row.component].row, row.row)
+        return with_retries(partial(self._loaders[row.component].load, read, self.seed_at(epoch, position), options))
 
     def locate(self, row: RowId) -> Location:
-        return with_retries(partial(self.components[row.source].source.locate, row.row))
+        return with_retries(partial(self.components[row.component].source.locate, row.row))
 
     def seed_at(self, epoch: int, position: int) -> int:
         return derive_key(self.sampler.seed, epoch, position)
@@ -92,7 +92,7 @@ class LazyDataset:
         for position in positions:
             row = self.sampler.row_at(epoch, position % len(self))
             with contextlib.suppress(UnusableRow, OSError):
-                self._loaders[row.source].start_downloads(self.components[row.source].row(row.row))
+                self._loaders[row.component].start_downloads(self.components[row.component].row(row.row))
 
     def each_row_once(self) -> "LazyDataset":
         """The same rows, with no shuffling, mixing or repeats."""

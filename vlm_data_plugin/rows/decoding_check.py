@@ -36,7 +36,7 @@ class DecodingCheck:
         for attempt_id, row in enumerate(self._rows_to_search()):
             try:
                 progress.begin(attempt_id)
-                kinds = untried & {media.kind for media in self.dataset.components[row.source].row(row.row).media}
+                kinds = untried & {media.kind for media in self.dataset.components[row.component].row(row.row).media}
                 if not kinds:
                     continue
                 expected = self._batch(row, "host", progress)

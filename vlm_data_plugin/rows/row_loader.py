@@ -12,7 +12,7 @@ from vlm_data_plugin.fitting.truncation import truncated
 from vlm_data_plugin.media import patches
 from vlm_data_plugin.media.finding import fetched, remotes_in
 from vlm_data_plugin.media.images import upright
-from vlm_data_plugin.media.render import made_ordinary, probe
+from vlm_data_plugin.media.render import probe, stretched_for_host
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.seeding import seed_globals
 from vlm_data_plugin.types import Encoded, Features, Row, format_tokens
@@ -132,7 +132,7 @@ class RowLoader:
         try:
             return _Version(row, encode_flat(self._encoder, row))
         except BadRow:
-            media = tuple(map(made_ordinary, row.media))
+            media = tuple(map(stretched_for_host, row.media))
             if media == row.media:
                 raise
         stretched = replace(row, media=media)

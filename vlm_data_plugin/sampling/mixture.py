@@ -21,9 +21,9 @@ _Node: TypeAlias = "_Branch | int"  # a leaf is the number of a source
 
 
 class RowId(NamedTuple):
-    """A row of a mixture: the number of its source, and its number within that source."""
+    """A row of a mixture: the number of its component, and that of its record in the component's source."""
 
-    source: int
+    component: int
     row: int
 
 
@@ -67,12 +67,12 @@ class MixtureSampler:
     def substitutes(self, epoch: int, position: int) -> Iterator[RowId]:
         """What may replace an unusable row: every other row of its subset, in an order fixed by the position."""
         original = self.row_at(epoch, position)
-        subset = self.subsets[original.source]
+        subset = self.subsets[original.component]
         key = derive_key(self.seed, "substitutes", epoch, position)
         for index in range(subset.distinct):
             row = subset[permute(index, subset.distinct, key)]
             if row != original.row:
-                yield RowId(original.source, row)
+                yield RowId(original.component, row)
 
     def _locate(self, epoch: int, position: int) -> tuple[int, int]:
         """The source at `position`, and how many earlier positions of the epoch it has."""

@@ -10,7 +10,7 @@ import xxhash
 
 from vlm_data_plugin.errors import StreamError, UnusableRow
 from vlm_data_plugin.protocols import Source
-from vlm_data_plugin.sources.folders import data_files, is_readable, listed, name_the_rest
+from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_readable, listed
 from vlm_data_plugin.sources.json_file import JsonFile
 from vlm_data_plugin.sources.tar_shard import TarShard
 from vlm_data_plugin.storage.cache import Cache
@@ -69,7 +69,7 @@ def files_at(address: str) -> list[str]:
         return entries
     chosen = data_files(entries)
     if chosen:
-        name_the_rest(address, entries, chosen)
+        announce_unused_files(address, entries, chosen)
     elif is_url(address):
         raise StreamError(f"{redact(address)} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
     return chosen

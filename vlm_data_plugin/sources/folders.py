@@ -28,7 +28,7 @@ def is_media(address: str) -> bool:
 
 def data_files(addresses: Sequence[str]) -> list[str]:
     """Those that hold rows, sorted. Next to JSON or parquet, a tar file holds their media."""
-    plain = plainly_named(addresses)
+    plain = legacy_data_files(addresses)
     if plain and _is_tar(plain[0]):
         return plain
     has_tar = any(map(_is_tar, addresses))
@@ -36,7 +36,7 @@ def data_files(addresses: Sequence[str]) -> list[str]:
     return _without(_SIDECARS, rows) if has_tar else rows
 
 
-def plainly_named(addresses: Sequence[str]) -> list[str]:
+def legacy_data_files(addresses: Sequence[str]) -> list[str]:
     """The data files whose names cannot be those of sidecars. Version 0.1.0 read no others."""
     readable = [address for address in addresses if is_readable(address)]
     files = _without(_DOUBTFUL, _without(_NOT_ROWS, readable))
@@ -44,7 +44,7 @@ def plainly_named(addresses: Sequence[str]) -> list[str]:
     return annotations if annotations else files
 
 
-def name_the_rest(folder: str, addresses: Sequence[str], chosen: Sequence[str]) -> None:
+def announce_unused_files(folder: str, addresses: Sequence[str], chosen: Sequence[str]) -> None:
     """Tells the user which files were left out, media aside. Those that might have held rows come first."""
     rest = [address for address in set(addresses) - set(chosen) if not is_media(address)]
     rest.sort(key=lambda address: (not is_readable(address), address))

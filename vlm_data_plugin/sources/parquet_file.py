@@ -70,7 +70,7 @@ class ParquetFile:
     def read(self, row: int) -> Record:
         group = bisect.bisect_right(self._starts, row) - 1
         key = f"{self._place.name} {self._place.version} {group}"
-        path = self._cache.passing(key, ".v1.arrow", partial(self._unpack, group))
+        path = self._cache.evictable(key, ".v1.arrow", partial(self._unpack, group))
         number, offset = divmod(row - self._starts[group], self._slice_rows(group))
         with pa.OSFile(str(path)) as file:
             rows = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(number)

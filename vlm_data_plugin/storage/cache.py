@@ -29,7 +29,7 @@ class Cache:
     """Files that are built on first use, and shared by all the processes that see the folder.
 
     One process builds a file while the others wait, and none sees it half written. A file may vanish at any time, so
-    ask for it again rather than keep its path. `limit` is in bytes, and covers only the files from `passing`.
+    ask for it again rather than keep its path. `limit` is in bytes, and covers only the files from `evictable`.
     """
 
     def __init__(self, folder: str | None = None, limit: int = 2**62) -> None:
@@ -52,7 +52,7 @@ class Cache:
                         logger.debug("Removed %s, which was made from another version of %s.", other, origin)
         return path
 
-    def passing(self, key: str, suffix: str, build: Build) -> Path:
+    def evictable(self, key: str, suffix: str, build: Build) -> Path:
         """A file that counts against the limit, and is evicted once it is among the least recently used."""
         path = self.root / "pieces" / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}{suffix}"
         with contextlib.suppress(FileNotFoundError):

@@ -11,7 +11,7 @@ from vlm_data_plugin.errors import Reason, StreamError
 from vlm_data_plugin.hosts.chat.labels import labels_for, unmarked, with_answers_marked
 from vlm_data_plugin.hosts.chat.rows import chat_messages, with_system_prompt
 from vlm_data_plugin.hosts.feature_check import FeatureCheck
-from vlm_data_plugin.media.faults import blaming_the_row, decoding
+from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row
 from vlm_data_plugin.media.video_reader import FrameReader, frame_rate, open_video
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.types import IGNORED_LABEL, KINDS, Encoded, Features, Media, Row
@@ -70,7 +70,7 @@ class ChatEncoder(Encoder):
             frames, metadata = zip(*map(_sampled, videos), strict=True)
             inputs |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
         for sound in sounds:
-            with decoding(sound):
+            with blaming_the_file(sound):
                 inputs.setdefault("audio", []).append(
                     load_audio(sound, self._processor.feature_extractor.sampling_rate)
                 )
@@ -83,7 +83,7 @@ def _sampled(video: Any) -> tuple[Any, Any]:
         frames, total, rate = [np.asarray(frame.convert("RGB")) for frame in video], len(video), float(_FPS)
         numbers = list(range(total))
     else:
-        with decoding(video), open_video(video) as container:
+        with blaming_the_file(video), open_video(video) as container:
             reader, rate = FrameReader(video, container), float(frame_rate(container.streams.video[0]))
             total = len(reader.times)
             count = min(max(round(total / rate * _FPS), 2), total, _MOST_FRAMES)

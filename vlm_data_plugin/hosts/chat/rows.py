@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal
+from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.records import Columns, flatten_content, read_media, without_gaps
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.images import render_image
@@ -64,7 +64,7 @@ def chat_messages(row: Row, *, image_paths: bool = False) -> list[dict[str, Any]
 
     def part(piece: str) -> dict[str, Any]:
         if piece not in media:
-            return {"type": "text", "text": reveal(piece)}
+            return {"type": "text", "text": reveal_placeholders(piece)}
         item = next(media[piece])
         return {"type": item.kind, item.kind: _open(item, image_paths)}
 

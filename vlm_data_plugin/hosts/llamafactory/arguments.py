@@ -4,10 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vlm_data_plugin.config import YAML_PREFIX, Config, read_config
+from vlm_data_plugin.hosts.api import (
+    YAML_PREFIX,
+    Config,
+    is_on,
+    mention_workarounds,
+    read_config,
+    show_messages,
+    take,
+    warn_of_unknown,
+)
 from vlm_data_plugin.hosts.llamafactory.settings import DATA, DROPPED, refuse_what_cannot_be_done
-from vlm_data_plugin.hosts.settings import is_on, mention_workarounds, take, warn_of_unknown
-from vlm_data_plugin.log import show_messages
 
 Arguments = dict[str, Any] | list[str]  # a yaml's keys, or command-line flags
 

@@ -14,12 +14,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vlm_data_plugin.fitting.placeholders import reveal
+from vlm_data_plugin.hosts.api import SizeOnly, assigned, reveal_placeholders
 from vlm_data_plugin.hosts.llamafactory.decoding import extended
 from vlm_data_plugin.hosts.llamafactory.rows import PLACEHOLDERS
 from vlm_data_plugin.hosts.llamafactory.versions import true_timestamps
-from vlm_data_plugin.media.images import SizeOnly
-from vlm_data_plugin.patching import assigned
 
 Method = Literal["shapes", "blanks", "pixels"]
 Size = tuple[int, int]
@@ -45,7 +43,7 @@ class _Counts:
             fill = partial(re.sub, re.escape(PLACEHOLDERS["video"]), lambda match: next(spans))
             messages, videos = [{**message, "content": fill(message["content"])} for message in messages], []
         messages = stock(messages, images, videos, audios, processor)
-        return [{**message, "content": reveal(message["content"])} for message in messages]
+        return [{**message, "content": reveal_placeholders(message["content"])} for message in messages]
 
     def _regularize_images(self, images: list[Any], **settings: Any) -> Any:
         images = super()._regularize_images(images, **settings)["images"]  # type: ignore[misc]

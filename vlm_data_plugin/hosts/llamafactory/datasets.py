@@ -8,23 +8,27 @@ from typing import Any
 
 from llamafactory.data import loader
 
-from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.api import (
+    KINDS,
+    Cache,
+    LazyDataset,
+    MediaFinder,
+    MixtureComponent,
+    Source,
+    Strategy,
+    StreamError,
+    Subset,
+    apportion,
+    derive_key,
+    hold_out,
+    options_by_dataset,
+)
 from vlm_data_plugin.hosts.llamafactory.arguments import Request
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import RowReader
 from vlm_data_plugin.hosts.llamafactory.settings import review_entry
 from vlm_data_plugin.hosts.llamafactory.sources import open_in_place, open_table
-from vlm_data_plugin.hosts.per_dataset import options_by_dataset
-from vlm_data_plugin.media.finding import MediaFinder
-from vlm_data_plugin.protocols import Source
-from vlm_data_plugin.rows.component import MixtureComponent, hold_out
-from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.sampling.mixture import Strategy, apportion
-from vlm_data_plugin.sampling.permutation import derive_key
-from vlm_data_plugin.sampling.subset import Subset
-from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.types import KINDS
 
 _STRATEGIES: dict[str, Strategy] = {
     "concat": "concat",

@@ -20,13 +20,25 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vlm_data_plugin.hosts.api import (
+    KINDS,
+    Decoding,
+    FrameReader,
+    Kind,
+    LazyImage,
+    Media,
+    Shape,
+    as_path,
+    blaming_the_file,
+    frame_rate,
+    has_reliable_frame_count,
+    naming_unreadable_sound,
+    open_video,
+    render_image,
+    render_video,
+    starts_hidden,
+)
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
-from vlm_data_plugin.media.faults import decoding, naming_unreadable_sound
-from vlm_data_plugin.media.images import render_image
-from vlm_data_plugin.media.lazy_image import LazyImage
-from vlm_data_plugin.media.render import as_path, render_video
-from vlm_data_plugin.media.video_reader import FrameReader, frame_rate, open_video, starts_hidden, states_its_frames
-from vlm_data_plugin.types import KINDS, Decoding, Kind, Media, Shape
 
 _PREPARED = "_vlm_stream_prepared"
 
@@ -57,7 +69,7 @@ class _DecodesOnce:
             return stock(videos, **settings)
         for clip in videos:
             if not clip.frames:
-                with decoding(clip.path), skimming(self, clip.path, clip.how):
+                with blaming_the_file(clip.path), skimming(self, clip.path, clip.how):
                     clip.frames = stock([clip], **settings)
         return {key: [copy.copy(value) for clip in videos for value in clip.frames[key]] for key in videos[0].frames}
 
@@ -90,7 +102,7 @@ class Decoder:
         item = render_image(media, how) if media.kind == "image" else as_path(media.source)
         if (settings := self._settings(media.kind)) is None:
             return item
-        with naming_unreadable_sound([media]), decoding(media.source):
+        with naming_unreadable_sound([media]), blaming_the_file(media.source):
             item = getattr(self.plugin, f"_regularize_{media.kind}s")([item], **settings)[f"{media.kind}s"][0]
         if media.kind == "image":
             item = item.copy() if item is media.source else item
@@ -148,7 +160,7 @@ def skimming(plugin: Any, path: str, how: Decoding | None) -> Iterator[None]:
 
 def choose_by_true_header(stock: Callable[..., Any], stream: Any, **settings: Any) -> Any:
     """The frames that the plugin would choose, or None if the header is not to be trusted."""
-    return stock(stream, **settings) if states_its_frames(stream, starts_hidden(stream)) else None
+    return stock(stream, **settings) if has_reliable_frame_count(stream, starts_hidden(stream)) else None
 
 
 def _measured(stream: Any, reader: FrameReader) -> Any:

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 from llamafactory.hparams import parser
 
-from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.hosts.api import DryRun, lazy_datasets, tensor_parallel_size
 from vlm_data_plugin.hosts.llamafactory.arguments import parse, request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
 from vlm_data_plugin.hosts.llamafactory.offline import load_tools, read_settings
-from vlm_data_plugin.hosts.settings import tensor_parallel_size
-from vlm_data_plugin.rows.dataset import lazy_datasets
 
 
 def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:

@@ -10,18 +10,28 @@ from typing import Any
 from llamafactory.data import loader
 from llamafactory.extras.constants import IGNORE_INDEX
 
-from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.hosts.feature_check import FeatureCheck
+from vlm_data_plugin.hosts.api import (
+    KINDS,
+    SIDES,
+    BadRow,
+    Encoded,
+    Encoder,
+    FeatureCheck,
+    Features,
+    Media,
+    Reason,
+    Row,
+    SizeOnly,
+    Tokenized,
+    blaming_the_row,
+    image_bytes,
+    normalising_late,
+)
 from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin
 from vlm_data_plugin.hosts.llamafactory.decoding import Decoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
 from vlm_data_plugin.hosts.llamafactory.versions import mending_packs
-from vlm_data_plugin.hosts.normalising import normalising_late
-from vlm_data_plugin.media.faults import blaming_the_row
-from vlm_data_plugin.media.images import SizeOnly
-from vlm_data_plugin.protocols import Encoder, image_bytes
-from vlm_data_plugin.types import KINDS, SIDES, Encoded, Features, Media, Row, Tokenized
 
 _NO_CUTOFF = 2**40
 

@@ -9,9 +9,8 @@ from llamafactory import data
 from llamafactory.hparams import parser
 from llamafactory.model import load_tokenizer
 
+from vlm_data_plugin.hosts.api import HARDWARE_SETTINGS, assigned, take
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH
-from vlm_data_plugin.hosts.settings import HARDWARE_SETTINGS, take
-from vlm_data_plugin.patching import assigned
 
 
 class Tools(NamedTuple):

@@ -9,12 +9,24 @@ from typing import Any
 from llamafactory.data.converter import get_dataset_converter
 from llamafactory.extras.constants import AUDIO_PLACEHOLDER, IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER
 
-from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal
-from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
-from vlm_data_plugin.media.faults import blaming_the_row
-from vlm_data_plugin.media.finding import MediaFinder
-from vlm_data_plugin.types import KINDS, Kind, Message, Record, Row
+from vlm_data_plugin.hosts.api import (
+    KINDS,
+    BadRow,
+    Columns,
+    Kind,
+    MediaFinder,
+    Message,
+    Reason,
+    Record,
+    Row,
+    as_text,
+    blaming_the_row,
+    flatten_content,
+    match_placeholders,
+    read_media,
+    reveal_placeholders,
+    without_gaps,
+)
 
 PLACEHOLDERS: dict[Kind, str] = {"image": IMAGE_PLACEHOLDER, "video": VIDEO_PLACEHOLDER, "audio": AUDIO_PLACEHOLDER}
 
@@ -109,7 +121,7 @@ class RowReader:
 def to_columns(row: Row, media: dict[Kind, list[Any]]) -> dict[str, list[Any]]:
     """A batch of one, as `preprocess_dataset` takes it."""
     messages = [dict(message) for message in row.messages]
-    system = reveal(messages.pop(0)["content"]) if messages[0]["role"] == "system" else ""
+    system = reveal_placeholders(messages.pop(0)["content"]) if messages[0]["role"] == "system" else ""
     questions = len(messages) - 1 + len(messages) % 2  # a row for prediction may have no answer
     answers = [*messages[questions:], *map(dict, row.rejected)]
     example = {"prompt": messages[:questions], "response": answers, "system": system}

@@ -6,19 +6,20 @@ from typing import Any
 
 from llamafactory.extras.misc import is_env_enabled
 
-from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX
-from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.llamafactory.patches import SWITCH
-from vlm_data_plugin.hosts.settings import (
+from vlm_data_plugin.hosts.api import (
     ALREADY_TOKENIZED,
     MEGATRON,
     NEEDS_ALL_LENGTHS,
+    PER_DATASET,
+    YAML_PREFIX,
     Settings,
+    StreamError,
     is_on,
     refuse,
     warn_of_unknown,
     why_not_stage,
 )
+from vlm_data_plugin.hosts.llamafactory.patches import SWITCH
 
 DROPPED = ("streaming", "buffer_size", "dataset_shards", "dispatch_batches", "lazy_tokenize")  # before parsing
 

@@ -10,17 +10,23 @@ from typing import Any
 from datasets import ReadInstruction
 from llamafactory.data import loader
 
-from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.api import (
+    Cache,
+    Correction,
+    Files,
+    Slices,
+    Source,
+    StreamError,
+    Table,
+    correction_of,
+    entries_at,
+    files_at,
+    is_url,
+    legacy_data_files,
+    refuse_download,
+)
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.settings import ENTRY
-from vlm_data_plugin.hosts.settings import refuse_download
-from vlm_data_plugin.protocols import Source
-from vlm_data_plugin.sources.files import Files, Slices, correction_of, entries_at, files_at
-from vlm_data_plugin.sources.folders import plainly_named
-from vlm_data_plugin.sources.table import Table
-from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.remote import is_url
-from vlm_data_plugin.types import Correction
 
 
 def open_in_place(
@@ -31,7 +37,7 @@ def open_in_place(
     if not (attributes.load_from == "file" or (attributes.load_from == "cloud_file" and is_url(origin))):
         return None, None
     entries = entries_at(origin)
-    plain = entries if entries == [origin] else plainly_named(entries)
+    plain = entries if entries == [origin] else legacy_data_files(entries)
     if not plain and not is_url(origin):
         return None, None
     files = files_at(origin)

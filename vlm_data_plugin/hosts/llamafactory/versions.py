@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from vlm_data_plugin.hosts.api import Shape
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
-from vlm_data_plugin.types import Shape
 
 
 def mending_packs() -> AbstractContextManager[None]:

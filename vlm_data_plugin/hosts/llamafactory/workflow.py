@@ -8,16 +8,21 @@ import numpy as np
 from llamafactory.data import converter, loader
 from llamafactory.extras.constants import IGNORE_INDEX
 
-from vlm_data_plugin.config import suggest
-from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.api import (
+    Evaluation,
+    LazyDataset,
+    StreamError,
+    assigned,
+    attach,
+    lazy_datasets,
+    require,
+    suggest,
+    take,
+    tensor_parallel_size,
+)
 from vlm_data_plugin.hosts.llamafactory.arguments import ON, Arguments, is_option, parse, request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH, Patches
-from vlm_data_plugin.hosts.settings import take, tensor_parallel_size
-from vlm_data_plugin.hosts.trainer.attach import attach
-from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
-from vlm_data_plugin.patching import assigned, require
-from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
 
 
 def set_up(arguments: Arguments, stock: Callable[[Any], Any]) -> Any:

@@ -3,20 +3,24 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from vlm_data_plugin.config import read_config
-from vlm_data_plugin.hosts.per_dataset import options_by_dataset
+from vlm_data_plugin.hosts.api import (
+    Cache,
+    LazyDataset,
+    MediaFinder,
+    MixtureComponent,
+    Strategy,
+    Subset,
+    derive_key,
+    hold_out,
+    is_url,
+    options_by_dataset,
+    read_config,
+    redact,
+)
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import RowReader
 from vlm_data_plugin.hosts.swift.sources import open_source
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
-from vlm_data_plugin.media.finding import MediaFinder
-from vlm_data_plugin.rows.component import MixtureComponent, hold_out
-from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.sampling.mixture import Strategy
-from vlm_data_plugin.sampling.permutation import derive_key
-from vlm_data_plugin.sampling.subset import Subset
-from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.remote import is_url, redact
 
 _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
 

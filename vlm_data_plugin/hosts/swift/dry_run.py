@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from vlm_data_plugin.hosts.dry_run import DryRun
-from vlm_data_plugin.hosts.settings import tensor_parallel_size
+from vlm_data_plugin.hosts.api import DryRun, tensor_parallel_size
 from vlm_data_plugin.hosts.swift.datasets import Datasets
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
 from vlm_data_plugin.hosts.swift.workflow import install, typed_flags

@@ -8,35 +8,41 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from vlm_data_plugin.errors import OverlongRow, Reason
-from vlm_data_plugin.fitting.placeholders import reveal
-from vlm_data_plugin.hosts.feature_check import FeatureCheck
-from vlm_data_plugin.hosts.normalising import normalising_late
+from vlm_data_plugin.hosts.api import (
+    IGNORED_LABEL,
+    KINDS,
+    SIDES,
+    Encoded,
+    Encoder,
+    FeatureCheck,
+    Features,
+    Media,
+    OverlongRow,
+    Reason,
+    Row,
+    ScratchPath,
+    Shape,
+    Tokenized,
+    as_path,
+    assigned,
+    blaming_the_row,
+    describe,
+    image_bytes,
+    naming_unreadable_sound,
+    normalising_late,
+    render_image,
+    render_video,
+    require,
+    reveal_placeholders,
+    seekable,
+    text_of,
+    write_blank_video,
+)
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, needs_weights
 from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, naming_missing_frames, segment_of
-from vlm_data_plugin.media.faults import blaming_the_row, naming_unreadable_sound
-from vlm_data_plugin.media.images import render_image
-from vlm_data_plugin.media.render import as_path, render_video
-from vlm_data_plugin.media.video_writer import seekable, write_blank_video
-from vlm_data_plugin.patching import assigned, require
-from vlm_data_plugin.protocols import Encoder, image_bytes
-from vlm_data_plugin.storage.scratch import ScratchPath
-from vlm_data_plugin.types import (
-    IGNORED_LABEL,
-    KINDS,
-    SIDES,
-    Encoded,
-    Features,
-    Media,
-    Row,
-    Shape,
-    Tokenized,
-    describe,
-    text_of,
-)
 
 _USUAL_FPS, _USUAL_MOST_FRAMES, _USUAL_FRAME_PIXELS = 2, 768, 448 * 448
 
@@ -82,7 +88,7 @@ class TemplateEncoder(Encoder):
                     inputs["messages"].pop()
             features = template.encode(inputs, return_length=True)
         if self._for_generation:
-            plain = to_inputs(row.with_text(lambda message: reveal(text_of(message))), media)
+            plain = to_inputs(row.with_text(lambda message: reveal_placeholders(text_of(message))), media)
             return Encoded(features["input_ids"], True, lambda: plain)
         if takes_pairs:
             return self._pair(row, features)
@@ -152,4 +158,4 @@ def _has_labels(labels: Sequence[int]) -> bool:
 
 
 def _tokenize(stock: Any, text: Any, **kwargs: Any) -> Any:
-    return stock(reveal(text) if isinstance(text, str) else text, **kwargs)
+    return stock(reveal_placeholders(text) if isinstance(text, str) else text, **kwargs)

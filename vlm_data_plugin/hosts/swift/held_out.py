@@ -21,20 +21,32 @@ import xxhash
 from PIL import Image
 from transformers import TrainerCallback
 
-from vlm_data_plugin.errors import BadRow, Reason, UnusableRow
-from vlm_data_plugin.fitting.placeholders import reveal
+from vlm_data_plugin.hosts.api import (
+    KINDS,
+    BadRow,
+    LazyDataset,
+    Media,
+    MixtureComponent,
+    Reason,
+    Record,
+    ScratchPath,
+    UnusableRow,
+    announce,
+    assigned,
+    describe,
+    fetched,
+    is_16_bit,
+    open_header,
+    open_image,
+    probe,
+    remotes_in,
+    reveal_placeholders,
+    seekable,
+    text_of,
+    upright,
+    with_retries,
+)
 from vlm_data_plugin.hosts.swift.rows import RowReader
-from vlm_data_plugin.log import announce
-from vlm_data_plugin.media.finding import fetched, remotes_in
-from vlm_data_plugin.media.images import is_deep, open_header, open_image, upright
-from vlm_data_plugin.media.render import probe
-from vlm_data_plugin.media.video_writer import seekable
-from vlm_data_plugin.patching import assigned
-from vlm_data_plugin.rows.component import MixtureComponent
-from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.storage.retries import with_retries
-from vlm_data_plugin.storage.scratch import ScratchPath
-from vlm_data_plugin.types import KINDS, Media, Record, describe, text_of
 
 _FILE_NAME, _MEDIA_FOLDER = "val_dataset.jsonl", "val_media"
 _SCHEMA_BYTES = 2**20  # `datasets` takes a file's columns from its start, and fails on any that come much later
@@ -83,7 +95,7 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         """In the standard form, with every image, video and sound as the path of a plain file."""
         assert isinstance(part.reader, RowReader)
         standard = part.reader.standardise(part.source.read(number))
-        row = part.row(number).with_text(lambda message: reveal(text_of(message)))
+        row = part.row(number).with_text(lambda message: reveal_placeholders(text_of(message)))
         record = {name: value for name, value in standard.items() if _has_json_form(value)}
         record["messages"] = row.messages
         for kind in KINDS:
@@ -122,7 +134,7 @@ def _as_trained(media: Media, turns_all: bool) -> Any:
         return seekable(source, shape)
     if media.kind == "image" and not isinstance(source, Image.Image):
         with open_header(source) as header:
-            return open_image(source) if is_deep(header) else source
+            return open_image(source) if is_16_bit(header) else source
     return source
 
 

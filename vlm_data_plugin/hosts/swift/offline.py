@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from swift.utils import parse_args
 
-from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.settings import HARDWARE_SETTINGS, take
+from vlm_data_plugin.hosts.api import HARDWARE_SETTINGS, StreamError, assigned, take
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, RLHFArguments, SftArguments, needs_weights
-from vlm_data_plugin.patching import assigned
 
 _ON_ANY_CPU = ["--use_cpu", "true", "--torch_dtype", "float32", "--bf16", "false", "--fp16", "false"]
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.types import KINDS, Message, Record, Row
+from vlm_data_plugin.hosts.api import KINDS, BadRow, Message, Reason, Record, Row
 
 _PREFIX = "rejected_"
 

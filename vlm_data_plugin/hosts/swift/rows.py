@@ -14,19 +14,36 @@ from typing import Any
 
 import numpy as np
 
-from vlm_data_plugin.errors import BadRow, MissingMedia, Reason
-from vlm_data_plugin.fitting.placeholders import match_placeholders
-from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
+from vlm_data_plugin.hosts.api import (
+    BadRow,
+    Columns,
+    ImageCell,
+    Kind,
+    Media,
+    MediaFinder,
+    Message,
+    MissingMedia,
+    Reason,
+    Record,
+    Row,
+    as_path,
+    as_text,
+    blaming_the_row,
+    fetched,
+    flatten_content,
+    match_placeholders,
+    read_media,
+    render_image,
+    render_video,
+    text_of,
+    upright,
+    without_gaps,
+)
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
 from vlm_data_plugin.hosts.swift.pairs import take_rejected, with_rejected_side
 from vlm_data_plugin.hosts.swift.versions import IS_3, maps_columns
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.videos import settings_of
-from vlm_data_plugin.media.faults import blaming_the_row
-from vlm_data_plugin.media.finding import MediaFinder, fetched
-from vlm_data_plugin.media.images import render_image, upright
-from vlm_data_plugin.media.render import as_path, render_video
-from vlm_data_plugin.types import ImageCell, Kind, Media, Message, Record, Row, text_of
 
 # In the order in which ms-swift puts missing ones in front.
 PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video": "<video>"}

@@ -3,14 +3,7 @@
 from functools import partial
 from typing import Any
 
-from vlm_data_plugin.hosts.settings import (
-    ALREADY_TOKENIZED,
-    MEGATRON,
-    NEEDS_ALL_LENGTHS,
-    Settings,
-    refuse,
-    why_not_stage,
-)
+from vlm_data_plugin.hosts.api import ALREADY_TOKENIZED, MEGATRON, NEEDS_ALL_LENGTHS, Settings, refuse, why_not_stage
 from vlm_data_plugin.hosts.swift.versions import SftArguments, stage_of
 
 # Its data and template arguments, and those about loading among the rest.

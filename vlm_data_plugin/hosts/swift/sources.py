@@ -8,19 +8,29 @@ from typing import Any, NamedTuple
 from datasets.data_files import get_data_patterns, resolve_pattern
 from datasets.load import infer_module_for_data_files_list
 
-from vlm_data_plugin.errors import BadRow, StreamError
-from vlm_data_plugin.hosts.settings import refuse_download, warn_of_unknown
+from vlm_data_plugin.hosts.api import (
+    BadRow,
+    Cache,
+    Correction,
+    Files,
+    Source,
+    StreamError,
+    Table,
+    announce_unused_files,
+    correction_of,
+    data_files,
+    files_at,
+    is_media,
+    is_readable,
+    is_url,
+    legacy_data_files,
+    refuse_download,
+    warn_of_unknown,
+)
 from vlm_data_plugin.hosts.swift.settings import REGISTRATION
 from vlm_data_plugin.hosts.swift.tables import HostDataset
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.versions import has_own_loader
-from vlm_data_plugin.protocols import Source
-from vlm_data_plugin.sources.files import Files, correction_of, files_at
-from vlm_data_plugin.sources.folders import data_files, is_media, is_readable, name_the_rest, plainly_named
-from vlm_data_plugin.sources.table import Table
-from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.remote import is_url
-from vlm_data_plugin.types import Correction
 
 _EXTENSIONS = {"json": re.compile(r"\.(json|jsonl|ndjson)(\.(gz|zst|zstd|bz2|xz|lz4))?$", re.IGNORECASE)}
 _EXTENSIONS["parquet"] = re.compile(r"\.(parquet|geoparquet|gpq)$", re.IGNORECASE)
@@ -38,7 +48,7 @@ class Opened(NamedTuple):
 def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> Opened:
     if is_url(syntax.dataset):
         files = files_at(syntax.dataset)
-        plain = files if files == [syntax.dataset] else plainly_named(files)
+        plain = files if files == [syntax.dataset] else legacy_data_files(files)
         return Opened(Files(files, cache), host.AutoPreprocessor(), correction_of(plain, files, cache))
     dataset = HostDataset(syntax, args)
     meta, path = dataset.meta, Path(dataset.place.dataset)
@@ -50,13 +60,13 @@ def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> Opened
         return Opened(Table(dataset.preprocessed(), syntax.dataset), None)
 
     candidates = _training_files(path) if not syntax.subsets and meta.split == ["train"] else []
-    plain = plainly_named(candidates) if path.is_dir() else candidates
+    plain = legacy_data_files(candidates) if path.is_dir() else candidates
     warn_of_unknown(unknown := REGISTRATION.unknown_in(meta))
     is_ordinary = not unknown and not has_own_loader(meta) and all(map(_is_whole, meta.subsets))
     if plain and is_ordinary and (files := _choose(candidates, cache) if path.is_dir() else candidates):
         source = Files(files, cache)
         if source.has_known_features and not _card_adds_features(path, source):
-            name_the_rest(str(path), candidates, files)
+            announce_unused_files(str(path), candidates, files)
             return Opened(source, meta.preprocess_func, correction_of(plain, files, cache))
     change = "ms-swift now loads it, so its rows get the media and columns that it gives them"
     table = Table(dataset.records(), dataset.place.dataset)

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vlm_data_plugin.hosts.differences import SWIFT, Difference
-from vlm_data_plugin.hosts.settings import take
-from vlm_data_plugin.hosts.stock import Stock, StockRow
+from vlm_data_plugin.hosts.api import SWIFT, Difference, Stock, StockRow, take
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.hosts.swift.versions import IS_3, REGISTER_FILE, preprocess_table

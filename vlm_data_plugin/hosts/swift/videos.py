@@ -6,11 +6,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.hosts.api import BadRow, Reason, Row, Shape, assigned, describe, is_copied
 from vlm_data_plugin.hosts.swift.patches import Patches
-from vlm_data_plugin.media.render import is_copied
-from vlm_data_plugin.patching import assigned
-from vlm_data_plugin.types import Row, Shape, describe
 
 SEGMENT = ("video_start", "video_end")
 

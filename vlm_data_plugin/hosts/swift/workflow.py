@@ -6,15 +6,19 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.hosts.settings import mention_workarounds, tensor_parallel_size, warn_of_unknown
+from vlm_data_plugin.hosts.api import (
+    Evaluation,
+    mention_workarounds,
+    replace_loaders,
+    show_messages,
+    tensor_parallel_size,
+    warn_of_unknown,
+)
 from vlm_data_plugin.hosts.swift.datasets import Datasets, Typed
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, forget_held_out, held_out_path, save_args
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done
 from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, DataArguments, SftArguments
-from vlm_data_plugin.hosts.trainer.attach import replace_loaders
-from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
-from vlm_data_plugin.log import show_messages
 
 _typed: dict[int, Typed] = {}  # by the id of the arguments, where an attribute would be saved in args.json
 

@@ -13,11 +13,11 @@ from PIL import Image
 
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import Reason, UnusableRow
-from vlm_data_plugin.fitting.placeholders import reveal
+from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.hosts.differences import SWIFT, Difference
 from vlm_data_plugin.hosts.stock import StockRow
 from vlm_data_plugin.media.finding import fetched
-from vlm_data_plugin.media.images import is_deep, open_header, orientation_of
+from vlm_data_plugin.media.images import is_16_bit, open_header, orientation_of
 from vlm_data_plugin.media.video_reader import FrameReader, open_video
 from vlm_data_plugin.media.video_writer import misleads_seeking
 from vlm_data_plugin.rows.matching import Mismatch
@@ -59,7 +59,7 @@ def cause_of(
     videos = [fetched(video.source) for video in row.of_kind("video") if video.is_video_file]
     causes = {
         Difference.FAST_DECODING: config.decode == "fast" and all(mismatch.is_slight for mismatch in found),
-        Difference.DEEP_IMAGE: is_in_pixels and any(map(is_deep, headers)),
+        Difference.DEEP_IMAGE: is_in_pixels and any(map(is_16_bit, headers)),
         Difference.TURNED_TIFF: any(each.format == "TIFF" and orientation_of(each) > 1 for each in headers),
         Difference.EXIF_ROTATION: config.exif_rotation == "apply" and any(orientation_of(h) > 1 for h in headers),
         Difference.VIDEO_HEADER: any(_is_misread(video, stock.host) for video in videos),
@@ -73,7 +73,7 @@ def cause_of(
 def _hides_a_placeholder_before_a_real_one(row: Row) -> bool:
     text = "".join(row.texts())
     return any(
-        reveal(before).count(tag) > before.count(tag)
+        reveal_placeholders(before).count(tag) > before.count(tag)
         for tag in {media.placeholder for media in row.media}
         for before in [text[: text.rfind(tag)]]
     )

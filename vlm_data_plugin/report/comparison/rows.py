@@ -42,7 +42,7 @@ class RowComparison:
 
     def verdict(self, position: int) -> Verdict:
         row = self.dataset.sampler.row_at(0, position)
-        part = self.dataset.components[row.source]
+        part = self.dataset.components[row.component]
         stock = self.stock.row(part.key, row.row, self.is_evaluation, self.dataset.seed_at(0, position))
         ours = self._load(self.dataset, row, position)
         found = self._mismatches(ours, stock)
@@ -85,7 +85,7 @@ class RowComparison:
         return list(mismatches(ours.batch, expected))
 
     def _explained(self, row: RowId, position: int, ours: _Ours, stock: StockRow, found: list[Mismatch]) -> Verdict:
-        part, config = self.dataset.components[row.source], self.dataset.configs[row.source]
+        part, config = self.dataset.components[row.component], self.dataset.configs[row.component]
         cause = cause_of(found, part.row(row.row), ours.batch, stock, config, self.tokenizer)
         if not cause and stock.record and self._agrees_on_its_record(row, position, stock):
             cause = Difference.RECORD_AS_WRITTEN
@@ -96,11 +96,11 @@ class RowComparison:
 
     def _agrees_on_its_record(self, row: RowId, position: int, stock: StockRow) -> bool:
         """Given the record as the host's table has it, do we come to the host's batch?"""
-        dataset, part = self.dataset, self.dataset.components[row.source]
+        dataset, part = self.dataset, self.dataset.components[row.component]
         assert stock.record
         record = _with_our_images(stock.record, part.source.read(row.row))
         parts = list(dataset.components)
-        parts[row.source] = replace(part, reader=lambda _, home: part.reader(copy.deepcopy(record), home))
+        parts[row.component] = replace(part, reader=lambda _, home: part.reader(copy.deepcopy(record), home))
         twin = LazyDataset(parts, dataset.encoder, dataset.config, seed=dataset.sampler.seed)
         found = self._mismatches(self._load(twin, row, position), stock)
         is_fast = dataset.config.decode == "fast"
@@ -110,7 +110,7 @@ class RowComparison:
         if stock.record is None:
             return None
         try:
-            record = self.dataset.components[row.source].source.read(row.row)
+            record = self.dataset.components[row.component].source.read(row.row)
         except UnusableRow as error:
             return None if error.reason == "too large" else f"reading fails here: {error}"
         return first_change(record, stock.record)

@@ -28,11 +28,11 @@ def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
         findings.sources += sources
         for position in tqdm(sampled_positions(rows, sample), f"Comparing {split} rows", delay=1):
             row = rows.sampler.row_at(0, position)
-            if error := splits.unreadable.get(rows.components[row.source].key):
+            if error := splits.unreadable.get(rows.components[row.component].key):
                 verdict = Verdict("different on purpose", Difference.UNTIDY_DATASET, "", f"stock fails: {error}", False)
             else:
                 verdict = comparison.verdict(position)
-            findings.count(sources[row.source], rows.locate(row), verdict)
+            findings.count(sources[row.component], rows.locate(row), verdict)
     if findings.agrees and not findings.compared:
         why = next(filter(None, [*findings.examples.values(), *(each.first_unusable for each in findings.sources)]), "")
         raise StreamError(f"No row is usable both by stock and here, so there is nothing to compare. {why}")

@@ -1,0 +1,125 @@
+"""All that a host's adapter may import from the rest of the package. import-linter holds it to that.
+
+An adapter gives the loader three things, whose contracts are in protocols.py:
+
+    Source     records by their number. `Files` and `Table` are ready-made
+    RowReader  a record as a `Row`, by the host's own converter
+    Encoder    a row as model input, by the host's own template, never truncated
+
+It joins each source and its reader in a `MixtureComponent`, and those and the encoder in a `LazyDataset`. Then it
+calls `attach` on the host's trainer. docs/architecture.md has the steps.
+
+This is no public API: it changes with the adapters. It imports torch and transformers, so code that a host loads in
+every run must not import it. The adapter's table of patches takes `PatchTable` from patching.py for that reason.
+"""
+
+from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX, Config, read_config, suggest
+from vlm_data_plugin.errors import BadRow, MissingMedia, OverlongRow, Reason, StreamError, UnusableRow
+from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
+from vlm_data_plugin.hosts.differences import LLAMAFACTORY, SWIFT, Difference
+from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.hosts.feature_check import FeatureCheck
+from vlm_data_plugin.hosts.normalising import normalising_late
+from vlm_data_plugin.hosts.per_dataset import options_by_dataset
+from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
+from vlm_data_plugin.hosts.settings import (
+    ALREADY_TOKENIZED,
+    HARDWARE_SETTINGS,
+    MEGATRON,
+    NEEDS_ALL_LENGTHS,
+    Settings,
+    is_on,
+    mention_workarounds,
+    refuse,
+    refuse_download,
+    take,
+    tensor_parallel_size,
+    warn_of_unknown,
+    why_not_stage,
+)
+from vlm_data_plugin.hosts.stock import Stock, StockRow
+from vlm_data_plugin.hosts.trainer.attach import attach, replace_loaders
+from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
+from vlm_data_plugin.log import announce, show_messages
+from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row, naming_unreadable_sound
+from vlm_data_plugin.media.finding import MediaFinder, fetched, remotes_in
+from vlm_data_plugin.media.images import SizeOnly, is_16_bit, open_header, open_image, render_image, upright
+from vlm_data_plugin.media.lazy_image import LazyImage
+from vlm_data_plugin.media.render import as_path, is_copied, probe, render_video
+from vlm_data_plugin.media.video_reader import (
+    FrameReader,
+    frame_rate,
+    has_reliable_frame_count,
+    open_video,
+    starts_hidden,
+)
+from vlm_data_plugin.media.video_writer import seekable, write_blank_video
+from vlm_data_plugin.patching import assigned, require
+from vlm_data_plugin.protocols import Encoder, RowReader, Source, image_bytes
+from vlm_data_plugin.rows.component import MixtureComponent, hold_out
+from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
+from vlm_data_plugin.sampling.mixture import Strategy, apportion
+from vlm_data_plugin.sampling.permutation import derive_key
+from vlm_data_plugin.sampling.subset import Subset
+from vlm_data_plugin.sources.files import Files, Slices, correction_of, entries_at, files_at
+from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_media, is_readable, legacy_data_files
+from vlm_data_plugin.sources.table import Table
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.remote import is_url, redact
+from vlm_data_plugin.storage.retries import with_retries
+from vlm_data_plugin.storage.scratch import ScratchPath
+from vlm_data_plugin.types import (
+    IGNORED_LABEL,
+    KINDS,
+    SIDES,
+    Batch,
+    Collate,
+    Correction,
+    Decoding,
+    Encoded,
+    Features,
+    ImageCell,
+    Kind,
+    Location,
+    Media,
+    MediaSource,
+    Message,
+    Record,
+    Row,
+    Shape,
+    Tokenized,
+    describe,
+    text_of,
+)
+
+# fmt: off
+__all__ = [  # noqa: RUF022
+    # The protocols, and what they pass
+    "Encoder", "RowReader", "Source", "image_bytes", "Batch", "Collate", "Correction", "Decoding", "Encoded",
+    "Features", "ImageCell", "Kind", "Location", "Media", "MediaSource", "Message", "Record", "Row", "Shape",
+    "Tokenized", "describe", "text_of", "IGNORED_LABEL", "KINDS", "SIDES", "BadRow", "MissingMedia", "OverlongRow",
+    "Reason", "StreamError", "UnusableRow",
+    # Options, and accounting for the host's own settings
+    "Config", "read_config", "suggest", "PER_DATASET", "YAML_PREFIX", "options_by_dataset", "Settings", "is_on",
+    "mention_workarounds", "refuse", "refuse_download", "take", "tensor_parallel_size", "warn_of_unknown",
+    "why_not_stage", "ALREADY_TOKENIZED", "HARDWARE_SETTINGS", "MEGATRON", "NEEDS_ALL_LENGTHS", "announce",
+    "show_messages",
+    # Opening sources
+    "Files", "Slices", "correction_of", "entries_at", "files_at", "announce_unused_files", "data_files", "is_media",
+    "is_readable", "legacy_data_files", "Table", "Cache", "is_url", "redact", "with_retries", "ScratchPath",
+    # Mixing them into a dataset
+    "Strategy", "apportion", "derive_key", "Subset", "MixtureComponent", "hold_out", "LazyDataset", "lazy_datasets",
+    # Reading a record into a row
+    "Columns", "as_text", "flatten_content", "read_media", "without_gaps", "match_placeholders", "reveal_placeholders",
+    "MediaFinder", "fetched", "remotes_in",
+    # Encoding a row
+    "blaming_the_file", "blaming_the_row", "naming_unreadable_sound", "SizeOnly", "is_16_bit", "open_header",
+    "open_image", "render_image", "upright", "LazyImage", "as_path", "is_copied", "probe", "render_video",
+    "FrameReader", "frame_rate", "has_reliable_frame_count", "open_video", "starts_hidden", "seekable",
+    "write_blank_video", "FeatureCheck", "normalising_late",
+    # Stepping into the host
+    "assigned", "require", "attach", "replace_loaders", "Evaluation",
+    # For `check`, `preview` and `compare`
+    "DryRun", "Stock", "StockRow", "Difference", "LLAMAFACTORY", "SWIFT",
+]
+# fmt: on
