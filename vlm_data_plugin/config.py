@@ -1,11 +1,12 @@
 """The plugin's options. Yaml keys and environment names derive from the fields of `Config`."""
 
 import difflib
+import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeGuard, get_args, get_origin
 
 import yaml
 
@@ -17,12 +18,17 @@ PER_DATASET = ("overflow", "coordinates", "min_image_tokens", "min_image_scale")
 
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*(?P<power>[KMGT])(?P<suffix>iB?|B)?", re.IGNORECASE)
 _SHARE = re.compile(r"(\d+(\.\d+)?)\s*%")
-_TABLE = 'datasets with their options, such as {"ocr": {"overflow": "skip"}}'
+_TABLE_WANTED = 'datasets with their options, such as {"ocr": {"overflow": "skip"}}'
+
+OptionsByDataset = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """What the hosts have no option for. docs/options.md describes each field."""
+    """What the hosts have no option for. docs/options.md describes each field.
+
+    Making one with a bad value raises StreamError, which says what would be valid.
+    """
 
     overflow: Literal["fit", "skip", "error"] = "fit"
     min_image_tokens: int = 64
@@ -35,21 +41,21 @@ class Config:
     exif_rotation: Literal["host", "apply"] = "host"
     cache_dir: str | None = None
     cache_limit: str = "20GiB"
-    per_dataset: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    per_dataset: OptionsByDataset = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         for option in fields(self):
             value = getattr(self, option.name)
             choices = get_args(option.type)
-            if choices and isinstance(choices[0], str) and value not in choices:
+            if get_origin(option.type) is Literal and value not in choices:
                 raise StreamError(f"{option.name} cannot be {value!r}. {suggest(str(value), choices)}")
         self._require("min_image_tokens", self.min_image_tokens >= 1, "1 or more")
         self._require("min_image_scale", 0 <= self.min_image_scale <= 1, "from 0 to 1, such as 0.5")
         self._require("max_bad_fraction", 0 <= self.max_bad_fraction <= 1, "from 0 to 1, such as 0.05")
         self._require("row_timeout", self.row_timeout > 0, "a number of seconds above 0")
-        parse_memory_limit(self.memory_limit, total=2**40)
-        self._require("cache_limit", bool(_bytes_in(self.cache_limit)), "a size such as 20GiB")
-        self._require("per_dataset", _is_table(self.per_dataset), _TABLE)
+        parse_memory_limit(self.memory_limit, total=2**40)  # only to validate it, so any total will do
+        self._require("cache_limit", self.cache_bytes > 0, "a size such as 20GiB")
+        self._require("per_dataset", _is_table(self.per_dataset), _TABLE_WANTED)
         for name, options in self.per_dataset.items():
             try:
                 self.overridden(options)
@@ -81,47 +87,59 @@ def read_config(keys: Mapping[str, Any] | None = None, **defaults: Any) -> Confi
 
     `defaults` are what a setting of the host implies, for options that neither of them gives.
     """
-    values = {**defaults, "per_dataset": {}}
-    for prefix, settings, spell in (YAML_PREFIX, keys or {}, str.lower), (ENVIRONMENT_PREFIX, os.environ, str.upper):
-        names = {spell(prefix + name): name for name in _TYPES}
-        for key, value in settings.items():
-            if not key.startswith(prefix):
-                continue
-            if key not in names:
-                raise StreamError(f"{key} is not an option. {suggest(key, names)}")
-            if value in (None, ""):
-                continue
-            if names[key] == "per_dataset":
-                for dataset, options in _read_table(key, value).items():
-                    values["per_dataset"].setdefault(str(dataset), {}).update(options)
-            else:
-                values[names[key]] = _convert(key, str(value), _TYPES[names[key]])
+    values: dict[str, Any] = {**defaults, "per_dataset": {}}
+    from_yaml = _given_options(keys or {}, YAML_PREFIX, str.lower)
+    from_environment = _given_options(os.environ, ENVIRONMENT_PREFIX, str.upper)
+    for name, key, value in itertools.chain(from_yaml, from_environment):
+        if name == "per_dataset":
+            for dataset, options in _read_table(key, value).items():
+                values["per_dataset"].setdefault(str(dataset), {}).update(options)
+        else:
+            values[name] = _convert(key, str(value), _TYPES[name])
     return Config(**values)
 
 
-def _read_table(key: str, value: Any) -> Any:
-    """As YAML, which takes JSON, and also the Python form in which ms-swift exports --model_kwargs."""
+def _given_options(
+    settings: Mapping[str, object], prefix: str, spell: Callable[[str], str]
+) -> Iterator[tuple[str, str, object]]:
+    """The field's name, the key as it was written, and the value, for each of our keys that is not empty."""
+    names = {spell(prefix + name): name for name in _TYPES}
+    for key, value in settings.items():
+        if not key.startswith(prefix):
+            continue
+        if key not in names:
+            raise StreamError(f"{key} is not an option. {suggest(key, names)}")
+        if value not in (None, ""):
+            yield names[key], key, value
+
+
+def _read_table(key: str, value: object) -> OptionsByDataset:
+    """Text is read as YAML, which takes JSON, and also the Python form in which ms-swift exports --model_kwargs."""
     try:
         table = yaml.safe_load(value) if isinstance(value, str) else value
     except yaml.YAMLError:
         table = None
     if not _is_table(table):
-        raise StreamError(f"{key} cannot be {value!r}. It must be {_TABLE}.")
+        raise StreamError(f"{key} cannot be {value!r}. It must be {_TABLE_WANTED}.")
     return table
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> TypeGuard[OptionsByDataset]:
     return isinstance(value, Mapping) and all(isinstance(options, Mapping) for options in value.values())
 
 
-def _convert(key: str, text: str, kind: object) -> Any:
+def _convert(key: str, text: str, field_type: object) -> Any:
+    """The text as a value for a field of this type. `key` is for the error."""
+    if get_origin(field_type) is Literal:
+        return text.strip().lower()
+    if field_type not in (int, float):
+        return text
     try:
-        if kind in (int, float):
-            number = float(text)
-            return number if kind is float else int(text.strip().removesuffix(".0"))
-        return text.strip().lower() if get_origin(kind) is Literal else text
+        number = float(text)
+        return number if field_type is float else int(text.strip().removesuffix(".0"))
     except ValueError:
-        raise StreamError(f"{key} cannot be {text!r}. It must be a {'whole ' * (kind is int)}number.") from None
+        wanted = "a number" if field_type is float else "a whole number"
+        raise StreamError(f"{key} cannot be {text!r}. It must be {wanted}.") from None
 
 
 def parse_memory_limit(text: str, total: int) -> int | None:
@@ -129,20 +147,27 @@ def parse_memory_limit(text: str, total: int) -> int | None:
     if text.strip().lower() == "auto":
         return None
     share = _SHARE.fullmatch(text.strip())
-    if not (size := int(total * float(share[1]) / 100) if share and float(share[1]) <= 100 else _bytes_in(text)):
+    percent = float(share[1]) if share else 0
+    size = int(total * percent / 100) if 0 < percent <= 100 else _bytes_in(text)
+    if not size:
         raise StreamError(f"memory_limit cannot be {text!r}. Give auto, a size such as 200GiB, or a share such as 80%.")
     return size
 
 
 def _bytes_in(text: str) -> int:
-    """0 for what is not a size."""
-    if not (match := _SIZE.fullmatch(text.strip())):
+    """0 for what is not a size. GB counts in thousands, while G, Gi and GiB count in 1024s."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
         return 0
-    base = 1000 if (match["suffix"] or "").upper() == "B" else 1024
-    return int(float(match["number"]) * base ** ("KMGT".index(match["power"].upper()) + 1))
+    base = 1000 if match["suffix"] in ("B", "b") else 1024
+    exponent = "KMGT".index(match["power"].upper()) + 1
+    return int(float(match["number"]) * base**exponent)
 
 
 def suggest(given: str, valid: Iterable[str]) -> str:
+    """For an error message: the nearest valid name, and then all of them."""
     choices = list(valid)
     nearest = difflib.get_close_matches(given, choices, n=1, cutoff=0)[0]
-    return f"Did you mean {nearest}?" + (f" The choices are {', '.join(choices)}." if len(choices) > 1 else "")
+    if len(choices) == 1:
+        return f"Did you mean {nearest}?"
+    return f"Did you mean {nearest}? The choices are {', '.join(choices)}."
