@@ -25,26 +25,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for path, suffixes in (arguments.html, (".html", ".htm")), (arguments.ledger, ()):
-        _require_harmless(path, suffixes)
-    process, processes = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    """Exits with 1 if any row would be skipped."""
+    if arguments.html:
+        _require_safe_to_write(arguments.html, replaceable_suffixes=(".html", ".htm"))
+    if arguments.ledger:
+        _require_safe_to_write(arguments.ledger)
+    process = int(os.environ.get("RANK", "0"))
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+
     with dry_run_of(arguments) as dry_run:
-        from vlm_data_plugin.loader.ledger import append_lines
         from vlm_data_plugin.report import examples, forecast, page, summary, words
         from vlm_data_plugin.report.source_stats import Inspection
         from vlm_data_plugin.report.steps import Steps
         from vlm_data_plugin.workers.cpus import default_workers
 
-        workers, ranks = arguments.workers or default_workers(), max(arguments.ranks, dry_run.peers)
+        workers = arguments.workers or default_workers()
+        ranks = max(arguments.ranks, dry_run.peers)
         datasets = dry_run.datasets()
         steps = Steps(dry_run, dry_run.training, ranks, workers) if dry_run.training else None
-        collate = dry_run.collate if arguments.deep else None
-        inspection = Inspection(collate, arguments.sample, workers, bool(arguments.ledger), process, processes)
-        found = _gathered([inspection.of(dataset, split) for split, dataset in datasets], processes)
+        inspection = Inspection(
+            collate=dry_run.collate if arguments.deep else None,
+            sample=arguments.sample,
+            workers=workers,
+            keeps_entries=bool(arguments.ledger),
+            process=process,
+            processes=processes,
+        )
+        by_dataset = [inspection.of(dataset, split) for split, dataset in datasets]
+        if processes > 1:
+            by_dataset = _gather(by_dataset, processes)
         if process > 0:
             return 0
 
-        sources = [source for of_dataset in found for source in of_dataset]
+        sources = [source for of_dataset in by_dataset for source in of_dataset]
         _, first_dataset = datasets[0]
         report = summary.summarise(
             sources,
@@ -52,44 +65,53 @@ def run(arguments: argparse.Namespace) -> int:
             is_deep=arguments.deep,
             steps=steps.per_epoch if steps else 0,
             ranks=arguments.ranks,
-            why_it_stops=forecast.why_run_stops(dry_run, steps, found, ranks, workers),
+            why_it_stops=forecast.why_run_stops(dry_run, steps, by_dataset, ranks, workers),
         )
         if arguments.html:
-            longest = list(examples.longest_rows(first_dataset, found[0], workers))
+            longest = list(examples.longest_rows(first_dataset, by_dataset[0], workers))
             arguments.html.write_text(page.render_page(report, summary.all_lengths(sources), longest), "utf-8")
         if arguments.ledger:
-            arguments.ledger.write_text("")
-            for source in sources:
-                append_lines(arguments.ledger, source.entries, split=source.split)
-    print(json.dumps(report, indent=2) if arguments.json else printable("\n".join(words.for_terminal(report))))
-    return int(report["skipped"] > 0)
+            _write_ledger(arguments.ledger, sources)
+
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(printable("\n".join(words.for_terminal(report))))
+    return 1 if report["skipped"] > 0 else 0
 
 
-def _require_harmless(path: Path | None, suffixes: tuple[str, ...]) -> None:
+def _require_safe_to_write(path: Path, replaceable_suffixes: tuple[str, ...] = ()) -> None:
     """A slip on the command line must neither waste the whole pass nor overwrite a dataset."""
-    if not path:
-        return
     if not os.access(path.parent, os.W_OK) or path.is_dir():
         raise StreamError(f"{path} cannot be written. Give a file in a folder that exists.")
-    if path.exists() and path.suffix.lower() not in suffixes:
-        with path.open("rb") as file:
-            line = file.readline(2**20)
-        if line and not (line.startswith(b'{"source": ') and b'"action": ' in line):
-            raise StreamError(f"{path} exists, and is no earlier report. Give another name, or remove it.")
+    if not path.exists() or path.suffix.lower() in replaceable_suffixes:
+        return
+    with path.open("rb") as file:
+        first_line = file.readline(2**20)
+    is_ledger = first_line.startswith(b'{"source": ') and b'"action": ' in first_line
+    if first_line and not is_ledger:
+        raise StreamError(f"{path} exists, and is no earlier report. Give another name, or remove it.")
 
 
-def _gathered(found: list[list["SourceStats"]], processes: int) -> list[list["SourceStats"]]:
-    """Under torchrun, each process has checked a share of the rows."""
-    if processes == 1:
-        return found
+def _gather(by_dataset: list[list["SourceStats"]], processes: int) -> list[list["SourceStats"]]:
+    """Adds up what all the processes of torchrun found, each in its share of the rows."""
     import torch.distributed as dist
 
     dist.init_process_group("gloo", timeout=timedelta(days=1))
-    shares = [found] * processes
-    dist.all_gather_object(shares, found)
+    shares = [by_dataset] * processes  # placeholders, which the gather replaces
+    dist.all_gather_object(shares, by_dataset)
     dist.destroy_process_group()
+    total = shares[0]
     for share in shares[1:]:
-        for sources, others in zip(shares[0], share, strict=True):
+        for sources, others in zip(total, share, strict=True):
             for source, other in zip(sources, others, strict=True):
                 source.add(other)
-    return shares[0]
+    return total
+
+
+def _write_ledger(path: Path, sources: list["SourceStats"]) -> None:
+    from vlm_data_plugin.loader.ledger import append_lines
+
+    path.write_text("")
+    for source in sources:
+        append_lines(path, source.entries, split=source.split)

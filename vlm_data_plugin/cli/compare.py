@@ -16,14 +16,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Exits with 1 if any difference is unexplained."""
     with offline() as scratch:
         make_stock = partial(host_module(arguments, "stock").HostStock, arguments.config or arguments.flags, scratch)
         from vlm_data_plugin.hosts.stock import StockProcess
 
-        with closing(StockProcess(make_stock)) as stock:  # first, while the host is as it came
+        # Stock's process is forked first, before the dry run patches the host.
+        with closing(StockProcess(make_stock)) as stock:
             dry_run = set_up_dry_run(arguments, scratch)
             from vlm_data_plugin.report.comparison.run import compare
 
             findings = compare(dry_run, stock, arguments.sample)
-    print(json.dumps(findings.to_json(), indent=2) if arguments.json else printable("\n".join(findings.lines())))
-    return int(not findings.agrees)
+
+    if arguments.json:
+        print(json.dumps(findings.to_json(), indent=2))
+    else:
+        print(printable("\n".join(findings.lines())))
+    return 0 if findings.agrees else 1

@@ -1,4 +1,4 @@
-"""Reads the command line and runs a subcommand. The commands import what is heavy only when they run."""
+"""Reads the command line and runs a subcommand."""
 
 import argparse
 import sys
@@ -10,22 +10,13 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import printable
 
 _COMMANDS = {"check": check, "compare": compare, "preview": preview, "doctor": doctor, "register-path": register_path}
-_WRONG_CALL, _INTERRUPTED = 2, 130
+_WRONG_CALL = 2
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    own = words[: words.index("--")] if "--" in words else words
-    parser = argparse.ArgumentParser(prog="vlm-stream", description="Lazy data loading for vision-language training.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for name, module in _COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    name = parser.parse_args(own[:1]).command
-    command = commands.choices[name]
-    arguments, unknown = command.parse_known_intermixed_args(own[1:], argparse.Namespace(flags=words[len(own) + 1 :]))
-    if unknown:
-        command.error(f"unrecognized arguments: {' '.join(unknown)}. {command.epilog or ''}")
+    """Returns the exit code."""
+    name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         status: int = _COMMANDS[name].run(arguments)
     except StreamError as error:
@@ -34,3 +25,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     return status
+
+
+def _parse(words: list[str]) -> tuple[str, argparse.Namespace]:
+    """The subcommand's name and its arguments. What follows `--` is for ms-swift, and goes unread into `flags`."""
+    end = words.index("--") if "--" in words else len(words)
+    own, flags = words[:end], words[end + 1 :]
+
+    parser = argparse.ArgumentParser(prog="vlm-stream", description="Lazy data loading for vision-language training.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+
+    # In two stages, since argparse cannot intermix options and key=value in a parser that has subcommands.
+    name = parser.parse_args(own[:1]).command
+    command = commands.choices[name]
+    arguments, unknown = command.parse_known_intermixed_args(own[1:], argparse.Namespace(flags=flags))
+    if unknown:
+        command.error(f"unrecognized arguments: {' '.join(unknown)}. {command.epilog or ''}")
+    return name, arguments

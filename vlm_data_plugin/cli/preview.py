@@ -16,15 +16,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Exits with 1 for a row that would be skipped."""
     in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     with dry_run_of(arguments) as dry_run:
         from vlm_data_plugin.report.previews import describe_row, describe_step
         from vlm_data_plugin.workers.cpus import default_workers
 
         if arguments.step:
-            text = describe_step(dry_run, arguments.step, arguments.ranks, arguments.workers or default_workers())
+            workers = arguments.workers or default_workers()
+            text = describe_step(dry_run, arguments.step, arguments.ranks, workers)
             is_usable = True
         else:
             text, is_usable = describe_row(dry_run, arguments.source, arguments.row, in_colour)
     print(text)
-    return int(not is_usable)
+    return 0 if is_usable else 1
