@@ -5,110 +5,143 @@ It is built as a tree of elements, so dataset text can only ever be text.
 
 import base64
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
+from vlm_data_plugin.loader.ledger import Line
 from vlm_data_plugin.log import printable
-from vlm_data_plugin.report.examples import ExampleRow, Figure
-from vlm_data_plugin.report.summary import Summary
-from vlm_data_plugin.report.words import HEADINGS, place_of, reasons, verdict
-from vlm_data_plugin.types import format_tokens
+from vlm_data_plugin.report.example_row import ExampleRow, Figure
+from vlm_data_plugin.report.summary import SourceSummary, Summary
+from vlm_data_plugin.report.words import PERCENTILE_HEADINGS, conclusions, format_reasons, location_of
+from vlm_data_plugin.types import Location, format_tokens
 
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_WIDTH, _HEIGHT, _MARGIN = 900, 200, 30
+_CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_WIDTH, _HEIGHT, _MARGIN = 900, 200, 30  # of the histogram
 _BARS_PER_DOUBLING = 8
+_NO_LIMIT = 2**30  # a length limit from here up stands for none
 
 
-def render_page(summary: Summary, lengths: Mapping[int, float], longest: Sequence[ExampleRow]) -> str:
+def render_page(summary: Summary, lengths: Mapping[int, float], longest: Sequence[tuple[Location, ExampleRow]]) -> str:
+    """`lengths` has the number of rows of each length. A section with nothing to show is left out."""
     head = _tag(
         "head",
         _tag("meta", charset="utf-8"),
-        _tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        _tag("meta", http_equiv="Content-Security-Policy", content=_CONTENT_POLICY),
         _tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         _tag("title", "vlm-stream check"),
         _tag("style", Path(__file__).with_name("page.css").read_text()),
     )
-    skipped = [[place_of(row), row["reason"], row["detail"], row.get("media", "")] for row in summary["first_skipped"]]
-    sections = {
-        "Lengths before fitting": [_histogram(lengths, summary["limit"])] if lengths else [],
-        "Sources": [_mix(summary["sources"]), _tokens(summary["sources"])],
-        "The first rows that would be skipped": [_table(["Row", "Reason", "Detail", "Media"], skipped)] * bool(skipped),
-        "The longest rows": list(map(_exhibit, longest)),
-    }
-    body = _tag("body", _tag("h1", "vlm-stream check"), *(_tag("p", line) for line in verdict(summary)))
-    body.extend(_tag("section", _tag("h2", title), *content) for title, content in sections.items() if content)
+    body = _tag("body", _tag("h1", "vlm-stream check"))
+    body.extend(_tag("p", line) for line in conclusions(summary))
+    if lengths:
+        body.append(_section("Lengths before fitting", _histogram(lengths, summary["limit"])))
+    body.append(_section("Sources", _mix_table(summary["sources"]), _tokens_table(summary["sources"])))
+    if summary["first_skipped"]:
+        body.append(_section("The first rows that would be skipped", _skipped_table(summary["first_skipped"])))
+    if longest:
+        body.append(_section("The longest rows", *(_example(where, row) for where, row in longest)))
     return "<!doctype html>\n" + tostring(_tag("html", head, body, lang="en"), "unicode", method="html")
 
 
 def _tag(name: str, /, *content: object, **attributes: object) -> Element:
+    """Content that is no element becomes its text. `class_` is written as `class`, and `aria_label` as `aria-label`."""
     element = Element(name, {key.strip("_").replace("_", "-"): str(value) for key, value in attributes.items()})
     element.text = printable("".join(str(item) for item in content if not isinstance(item, Element)))
     element.extend(item for item in content if isinstance(item, Element))
     return element
 
 
+def _section(title: str, *content: Element) -> Element:
+    return _tag("section", _tag("h2", title), *content)
+
+
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Element:
-    body = (_tag("tr", *(_tag("td", cell) for cell in row)) for row in rows)
-    return _tag("table", _tag("tr", *(_tag("th", heading) for heading in headings)), *body)
+    table = _tag("table", _tag("tr", *(_tag("th", heading) for heading in headings)))
+    for row in rows:
+        table.append(_tag("tr", *(_tag("td", cell) for cell in row)))
+    return table
 
 
-def _mix(sources: Sequence[Summary]) -> Element:
-    def bar(share: float | None) -> object:
-        return "" if share is None else _tag("div", f"{share:.1%}", class_="share", style=f"--share: {share:.1%}")
-
-    rows = (
-        [s["name"], s["split"], f"{s['rows']:,}", bar(s["share_of_rows"]), bar(s["share_of_tokens"])]
-        + [reasons(s[action]) for action in ("fitted", "skipped")]
-        for s in sources
-    )
+def _mix_table(sources: Sequence[SourceSummary]) -> Element:
+    rows = [
+        [
+            source["name"],
+            source["split"],
+            f"{source['rows']:,}",
+            _share_bar(source["share_of_rows"]),
+            _share_bar(source["share_of_tokens"]),
+            format_reasons(source["fitted"]),
+            format_reasons(source["skipped"]),
+        ]
+        for source in sources
+    ]
     return _table(["Source", "Split", "Rows", "Share of rows", "Share of tokens", "Fitted", "Skipped"], rows)
 
 
-def _tokens(sources: Sequence[Summary]) -> Element:
-    rows = (
-        [f"{source['name']} ({source['split']})" * (kind == "all"), kind, *(f"{n:,}" for n in percentiles.values())]
-        for source in sources
-        for kind, percentiles in source["tokens"].items()
-    )
-    return _table(["Source", "Tokens", *HEADINGS], rows)
+def _share_bar(share: float | None) -> Element | str:
+    if share is None:
+        return ""
+    return _tag("div", f"{share:.1%}", class_="share", style=f"--share: {share:.1%}")
+
+
+def _tokens_table(sources: Sequence[SourceSummary]) -> Element:
+    rows = []
+    for source in sources:
+        for kind, percentiles in source["tokens"].items():
+            name = f"{source['name']} ({source['split']})" if kind == "all" else ""  # on its first line only
+            rows.append([name, kind, *(f"{tokens:,}" for tokens in percentiles.values())])
+    return _table(["Source", "Tokens", *PERCENTILE_HEADINGS], rows)
+
+
+def _skipped_table(lines: Sequence[Line]) -> Element:
+    rows = [[location_of(line), line["reason"], line["detail"], line.get("media", "")] for line in lines]
+    return _table(["Row", "Reason", "Detail", "Media"], rows)
 
 
 def _histogram(lengths: Mapping[int, float], limit: int) -> Element:
-    """On a logarithmic axis, with a bar's edge on the limit."""
-    limit = min(limit, 4 * max(lengths)) if limit >= 2**30 else limit  # there may be none
+    """On a logarithmic axis. Bars are numbered by their right edge, and edge 0 is the limit."""
+    if limit >= _NO_LIMIT:
+        limit = min(limit, 4 * max(lengths))
     bars: dict[int, float] = {}
     for length, rows in lengths.items():
-        number = math.ceil(math.log2(length / limit) * _BARS_PER_DOUBLING)
-        bars[number] = bars.get(number, 0) + rows
+        edge = math.ceil(math.log2(length / limit) * _BARS_PER_DOUBLING)
+        bars[edge] = bars.get(edge, 0) + rows
     first, last = min(*bars, 0) - 3, max(*bars, 0) + 3
-    step, tallest = (_WIDTH - 2 * _MARGIN) / (last - first), max(bars.values())
+    bar_width = (_WIDTH - 2 * _MARGIN) / (last - first)
+    tallest = max(bars.values())
 
-    def x(number: float) -> float:
-        return round(_MARGIN + (number - first) * step, 1)
+    def x_at(edge: int) -> float:
+        return round(_MARGIN + (edge - first) * bar_width, 1)
 
-    def shapes() -> Iterator[Element]:
-        for number, rows in bars.items():
-            height = max((_HEIGHT - _MARGIN) * rows / tallest, 2)
-            tip = _tag("title", f"{rows:,.0f} rows of up to {limit * 2 ** (number / _BARS_PER_DOUBLING):,.0f} tokens")
-            box = {"x": x(number - 1), "y": _HEIGHT - height, "width": step * 0.9, "height": height}
-            yield _tag("rect", tip, class_="over" if number > 0 else "within", **box)
-        for number in range(first - first % -_BARS_PER_DOUBLING, last + 1, _BARS_PER_DOUBLING):
-            yield _tag("text", f"{limit * 2 ** (number / _BARS_PER_DOUBLING):,.0f}", x=x(number), y=_HEIGHT + 18)
-        yield _tag("line", x1=x(first), x2=x(last), y1=_HEIGHT, y2=_HEIGHT)
-        yield _tag("line", x1=x(0), x2=x(0), y1=18, y2=_HEIGHT, stroke_dasharray="4 3")
-        yield _tag("text", "limit", x=x(0), y=12)
+    def tokens_at(edge: int) -> str:
+        return f"{limit * 2 ** (edge / _BARS_PER_DOUBLING):,.0f}"
 
     label = "Rows by their length in tokens"
-    return _tag("svg", *shapes(), viewBox=f"0 0 {_WIDTH} {_HEIGHT + _MARGIN}", role="img", aria_label=label)
+    chart = _tag("svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT + _MARGIN}", role="img", aria_label=label)
+    for edge, rows in bars.items():
+        height = max((_HEIGHT - _MARGIN) * rows / tallest, 2)
+        tooltip = _tag("title", f"{rows:,.0f} rows of up to {tokens_at(edge)} tokens")
+        box = {"x": x_at(edge - 1), "y": _HEIGHT - height, "width": bar_width * 0.9, "height": height}
+        chart.append(_tag("rect", tooltip, class_="over" if edge > 0 else "within", **box))
+    for edge in range(first, last + 1):
+        if edge % _BARS_PER_DOUBLING == 0:
+            chart.append(_tag("text", tokens_at(edge), x=x_at(edge), y=_HEIGHT + 18))
+    chart.append(_tag("line", x1=x_at(first), x2=x_at(last), y1=_HEIGHT, y2=_HEIGHT))
+    chart.append(_tag("line", x1=x_at(0), x2=x_at(0), y1=18, y2=_HEIGHT, stroke_dasharray="4 3"))
+    chart.append(_tag("text", "limit", x=x_at(0), y=12))
+    return chart
 
 
-def _exhibit(row: ExampleRow) -> Element:
-    fate = f"{format_tokens(row.tokens_before)} tokens"
-    fate += f", fitted to {row.tokens_after:,}: {', '.join(row.changes)}" if row.changes else ", kept whole"
-    figures = _tag("div", *map(_figure, row.figures), class_="figures")
-    excerpts = (_tag("blockquote", text) for text in row.excerpts)
-    return _tag("article", _tag("h3", row.where), _tag("p", fate), *excerpts, figures)
+def _example(where: Location, row: ExampleRow) -> Element:
+    outcome = f"fitted to {row.tokens_after:,}: {', '.join(row.changes)}" if row.changes else "kept whole"
+    return _tag(
+        "article",
+        _tag("h3", where),
+        _tag("p", f"{format_tokens(row.tokens_before)} tokens, {outcome}"),
+        *(_tag("blockquote", text) for text in row.excerpts),
+        _tag("div", *map(_figure, row.figures), class_="figures"),
+    )
 
 
 def _figure(figure: Figure) -> Element:

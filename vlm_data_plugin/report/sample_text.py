@@ -1,0 +1,51 @@
+"""A loaded row as text, in full or in brief. These are the functions that `preview` gives to its workers.
+
+Both collate the row first, so that one which only the collator refuses is unusable here, as it is in training.
+"""
+
+from vlm_data_plugin.fitting.placeholders import reveal_placeholders
+from vlm_data_plugin.log import printable
+from vlm_data_plugin.report.token_text import render_tokens
+from vlm_data_plugin.report.tokenizer import Tokenizer
+from vlm_data_plugin.rows.batch_builder import collate_alone
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.row_loader import Sample
+from vlm_data_plugin.types import SIDES, Collate, Media, Shape, describe
+
+_CHARACTERS_SHOWN = 60
+
+
+def full_text(sample: Sample, *, dataset: LazyDataset, collate: Collate, tokenizer: Tokenizer, in_colour: bool) -> str:
+    """A line for each of its media, and then its tokens, or those of both sides of a preference pair."""
+    collate_alone(dataset, collate, sample)
+
+    def rendered(prefix: str) -> str:
+        tokens = sample.features.get(f"{prefix}input_ids", ())
+        labels = sample.features.get(f"{prefix}labels", ())
+        return render_tokens(tokens, labels, tokenizer, in_colour)
+
+    lines = [printable(_media_line(media)) for media in sample.row.media]
+    if "chosen_input_ids" in sample.features:
+        for side in SIDES:
+            lines += ["", f"{side}:", rendered(f"{side}_")]
+    else:
+        lines += ["", rendered("")]
+    return "\n".join(lines)
+
+
+def start_of_answer(sample: Sample, *, dataset: LazyDataset, collate: Collate) -> str:
+    """The first words of its last message, on one line."""
+    collate_alone(dataset, collate, sample)
+    answer = reveal_placeholders(sample.row.texts()[-1])
+    return " ".join(answer.split())[:_CHARACTERS_SHOWN]
+
+
+def _media_line(media: Media) -> str:
+    name = "a list of frames" if media.is_frame_list else describe(media.source)
+    sizes = " -> ".join(_size(shape) for shape in (media.shape, media.target) if shape)
+    return f"{media.kind}: {name} {sizes}"
+
+
+def _size(shape: Shape) -> str:
+    frames = f" x {shape.frames:,} frames" if shape.frames > 1 else ""
+    return f"{shape.width} x {shape.height}{frames}"
