@@ -7,7 +7,6 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from PIL import Image
 
@@ -20,8 +19,9 @@ from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.media.images import is_16_bit, open_header, orientation_of
 from vlm_data_plugin.media.video_reader import FrameReader, open_video
 from vlm_data_plugin.media.video_writer import misleads_seeking
+from vlm_data_plugin.report.tokenizer import Tokenizer
 from vlm_data_plugin.rows.matching import Mismatch
-from vlm_data_plugin.types import IGNORED_LABEL, Row
+from vlm_data_plugin.types import IGNORED_LABEL, Batch, Row
 
 # What templates write just before a frame's tokens. A bare number among the labels is an answer.
 _FRAME_LABEL = r"<[\d.]+ seconds>|Frame ?\d+:"
@@ -29,11 +29,9 @@ _FRAME_LABELS = {"input_ids": rf"({_FRAME_LABEL}|\d\d:\d\d|^[\d.]+)?\s*$", "labe
 
 
 def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
-    """For a row that we skip, and that stock makes a batch of."""
-    text = json.dumps([message["content"] for message in stock.messages], ensure_ascii=False, default=str)
+    """For a row that we skip and stock makes a batch of: whether stock's own version of it shows the same fault."""
     if fault.reason in (Reason.PLACEHOLDER_MISMATCH, Reason.MISSING_MEDIA):
-        text = text.replace("<img>", "<image>")
-        return any(text.count(f"<{kind}>") > count for kind, count in stock.media.items() if count or kind == "image")
+        return _has_surplus_placeholder(stock)
     if fault.reason == Reason.NO_LABELS:
         return "labels" in stock.batch and bool((stock.batch["labels"] == IGNORED_LABEL).all())
     if fault.reason == Reason.MALFORMED_RECORD:
@@ -42,68 +40,96 @@ def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
 
 
 def cause_of(
-    found: Sequence[Mismatch], row: Row, batch: Any, stock: StockRow, config: Config, tokenizer: Any
+    found: Sequence[Mismatch], row: Row, batch: Batch, stock: StockRow, config: Config, tokenizer: Tokenizer
 ) -> Difference | None:
-    """`row` is as it was read, before its media was turned or fitted."""
+    """The first that explains how our `batch` differs. `row` is as it was read, before any turning or fitting."""
     if _hides_a_placeholder_before_a_real_one(row):
         return Difference.PLACEHOLDER_IN_TEXT
     if _has_media_that_stock_misses(stock):
         return Difference.UNTIDY_ROW
-    special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
-    if any(
-        _words(batch, key, tokenizer, special) != _words(stock.batch, key, tokenizer, special) for key in _FRAME_LABELS
-    ):
-        return None
+    if not _have_the_same_text(batch, stock.batch, tokenizer):
+        return None  # all the other causes change only what stands for media
+
     headers = list(_image_headers(row))
     is_in_pixels = all(mismatch.is_in_pixels for mismatch in found)
     videos = [fetched(video.source) for video in row.of_kind("video") if video.is_video_file]
     causes = {
         Difference.FAST_DECODING: config.decode == "fast" and all(mismatch.is_slight for mismatch in found),
         Difference.DEEP_IMAGE: is_in_pixels and any(map(is_16_bit, headers)),
-        Difference.TURNED_TIFF: any(each.format == "TIFF" and orientation_of(each) > 1 for each in headers),
-        Difference.EXIF_ROTATION: config.exif_rotation == "apply" and any(orientation_of(h) > 1 for h in headers),
+        Difference.TURNED_TIFF: any(header.format == "TIFF" and _is_turned(header) for header in headers),
+        Difference.EXIF_ROTATION: config.exif_rotation == "apply" and any(map(_is_turned, headers)),
         Difference.VIDEO_HEADER: any(_is_misread(video, stock.host) for video in videos),
-        Difference.SEVERAL_VIDEOS: len(row.of_kind("video")) > 1
-        and " seconds>" in tokenizer.decode(batch["input_ids"][0])
-        and not any("pixel" in mismatch.key or "grid" in mismatch.key for mismatch in found),
+        Difference.SEVERAL_VIDEOS: len(row.of_kind("video")) > 1 and _may_be_in_timestamps(found, batch, tokenizer),
     }
-    return next((cause for cause, applies in causes.items() if applies and cause.concerns(stock.host)), None)
+    for cause, applies in causes.items():
+        if applies and cause.concerns(stock.host):
+            return cause
+    return None
+
+
+def _has_surplus_placeholder(stock: StockRow) -> bool:
+    """The tag of a video or a sound counts only in a row that has one."""
+    text = json.dumps([message["content"] for message in stock.messages], ensure_ascii=False, default=str)
+    text = text.replace("<img>", "<image>")
+    return any(text.count(f"<{kind}>") > count for kind, count in stock.media.items() if count or kind == "image")
 
 
 def _hides_a_placeholder_before_a_real_one(row: Row) -> bool:
+    """Stock would put the media at the one that we keep as text."""
     text = "".join(row.texts())
-    return any(
-        reveal_placeholders(before).count(tag) > before.count(tag)
-        for tag in {media.placeholder for media in row.media}
-        for before in [text[: text.rfind(tag)]]
-    )
+    for placeholder in {media.placeholder for media in row.media}:
+        before_last = text[: text.rfind(placeholder)]
+        if reveal_placeholders(before_last).count(placeholder) > before_last.count(placeholder):
+            return True
+    return False
 
 
 def _has_media_that_stock_misses(stock: StockRow) -> bool:
-    """ms-swift looks for the file of a typed part only under the name of its type."""
-    parts = [part for each in stock.messages if isinstance(each["content"], list) for part in each["content"]]
-    return any(
-        isinstance(part, Mapping) and not part.get(part.get("type")) and (part.get("url") or part.get("path"))
-        for part in parts
+    """ms-swift looks for the file of a typed part of a message only under the name of its type."""
+    contents = [message["content"] for message in stock.messages if isinstance(message["content"], list)]
+    parts = [part for content in contents for part in content if isinstance(part, Mapping)]
+    return any(not part.get(part.get("type")) and (part.get("url") or part.get("path")) for part in parts)
+
+
+def _have_the_same_text(ours: Batch, theirs: Batch, tokenizer: Tokenizer) -> bool:
+    """In both their tokens and their labels."""
+    special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+    return all(
+        _plain_texts(ours, key, tokenizer, special) == _plain_texts(theirs, key, tokenizer, special)
+        for key in _FRAME_LABELS
     )
 
 
-def _words(batch: Mapping[str, Any], key: str, tokenizer: Any, special: set[int]) -> list[str]:
-    """The text between special tokens, without what stands for media."""
+def _plain_texts(batch: Batch, key: str, tokenizer: Tokenizer, special: set[int]) -> list[str]:
+    """The pieces of text between special tokens, without the labels of frames."""
     tokens = batch[key].flatten().tolist() if key in batch else []
     runs = itertools.groupby(tokens, lambda token: token != IGNORED_LABEL and token not in special)
-    texts = (re.sub(_FRAME_LABELS[key], "", tokenizer.decode(list(run))) for is_text, run in runs if is_text)
-    return list(filter(None, texts))
+    decoded = [tokenizer.decode(list(run)) for is_text, run in runs if is_text]
+    texts = [re.sub(_FRAME_LABELS[key], "", text) for text in decoded]
+    return [text for text in texts if text]
+
+
+def _may_be_in_timestamps(found: Sequence[Mismatch], batch: Batch, tokenizer: Tokenizer) -> bool:
+    """Whether the template writes the times of frames, and the frames themselves are stock's."""
+    has_timestamps = " seconds>" in tokenizer.decode(batch["input_ids"][0])
+    return has_timestamps and not any("pixel" in mismatch.key or "grid" in mismatch.key for mismatch in found)
 
 
 def _image_headers(row: Row) -> Iterator[Image.Image]:
+    """Of its images, and of the frames of each video that is a list of them."""
     for media in row.media:
-        if media.kind == "image" or isinstance(media.source, list):
-            for source in fetched(media.source if media.kind == "video" else [media.source]):
+        if media.kind == "image" or media.is_frame_list:
+            sources = media.source if media.kind == "video" else [media.source]
+            for source in fetched(sources):
                 yield source if isinstance(source, Image.Image) else open_header(source)
 
 
+def _is_turned(header: Image.Image) -> bool:
+    return orientation_of(header) > 1
+
+
 def _is_misread(source: str | bytes, host: str) -> bool:
+    """Whether the video's header leads this host to the wrong frames."""
     with open_video(source) as container:
         reader = FrameReader(source, container)
         if host == SWIFT:

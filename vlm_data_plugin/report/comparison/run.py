@@ -14,26 +14,34 @@ from vlm_data_plugin.report.source_stats import all_rows, sampled_positions
 
 
 def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
-    """Raises if stock can use none of the rows, since that would prove nothing."""
+    """Takes `sample` rows of each source. Raises if stock can use none of them, since that would prove nothing."""
     datasets = dry_run.datasets()
-    parts = [(split, part) for split, dataset in datasets for part in dataset.components]
-    splits = stock.splits({part.key: len(part.source) for _, part in parts})
-    findings = Findings(split_problems=list(split_problems(parts, splits)))
-    findings.examples = dict.fromkeys(split_differences(parts, splits), "")
+    components = [(split, component) for split, dataset in datasets for component in dataset.components]
+    splits = stock.splits({component.key: len(component.source) for _, component in components})
+    findings = Findings(
+        split_problems=list(split_problems(components, splits)),
+        examples=dict.fromkeys(split_differences(components, splits), ""),
+    )
     for split, dataset in datasets:
         choose_decoding(dataset, dry_run.collate)
         rows = all_rows(dataset)
         comparison = RowComparison(rows, split == "eval", dry_run.collate, dry_run.tokenizer, stock)
-        sources = [SourceFindings(part.name, split, len(part.subset)) for part in rows.components]
+        sources = [SourceFindings(component.name, split, len(component.subset)) for component in rows.components]
         findings.sources += sources
         for position in tqdm(sampled_positions(rows, sample), f"Comparing {split} rows", delay=1):
             row = rows.sampler.row_at(0, position)
-            if error := splits.unreadable.get(rows.components[row.component].key):
-                verdict = Verdict("different on purpose", Difference.UNTIDY_DATASET, "", f"stock fails: {error}", False)
-            else:
-                verdict = comparison.verdict(position)
+            stock_error = splits.unreadable.get(rows.components[row.component].key)
+            verdict = _unreadable_in_stock(stock_error) if stock_error else comparison.verdict(position)
             findings.count(sources[row.component], rows.locate(row), verdict)
+
     if findings.agrees and not findings.compared:
-        why = next(filter(None, [*findings.examples.values(), *(each.first_unusable for each in findings.sources)]), "")
+        reasons = [*findings.examples.values(), *(source.first_unusable for source in findings.sources)]
+        why = next((reason for reason in reasons if reason), "")
         raise StreamError(f"No row is usable both by stock and here, so there is nothing to compare. {why}")
     return findings
+
+
+def _unreadable_in_stock(error: str) -> Verdict:
+    """For each row of a dataset that stock cannot load at all."""
+    detail = f"stock fails: {error}"
+    return Verdict("different on purpose", Difference.UNTIDY_DATASET, detail=detail, has_both_batches=False)

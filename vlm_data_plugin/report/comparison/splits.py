@@ -6,66 +6,93 @@ from collections.abc import Iterator, Sequence
 from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.hosts.stock import StockSplits
 from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.types import Split
 
-Parts = Sequence[tuple[str, MixtureComponent]]  # each with its split
+Components = Sequence[tuple[Split, MixtureComponent]]  # all those of a run, each with its split
 
-_SPLITS = {"train": "training", "eval": "evaluation"}
+_SPLIT_NAMES: dict[Split, str] = {"train": "training", "eval": "evaluation"}
 
 
-def split_problems(parts: Parts, stock: StockSplits) -> Iterator[str]:
-    by_key = {part.key: part for _, part in parts}
-    miscounted = [part for key, part in by_key.items() if len(part.source) != stock.lengths[key]]
-    for part in miscounted:
-        yield f"{part.name} has {len(part.source):,} rows here and {stock.lengths[part.key]:,} in stock."
+def split_problems(components: Components, stock: StockSplits) -> Iterator[str]:
+    """A sentence for each way in which the splits differ, and should not."""
+    by_key = {component.key: component for _, component in components}
+    miscounted = [component for key, component in by_key.items() if len(component.source) != stock.lengths[key]]
+    for component in miscounted:
+        here, there = len(component.source), stock.lengths[component.key]
+        yield f"{component.name} has {here:,} rows here and {there:,} in stock."
     if stock.holds_out:
-        yield from _leaks(parts)
-    if miscounted or _holds_out_repeats(parts, stock):
-        return
-    for split, words in _SPLITS.items():
-        ours = {key: Counter[int]() for key in by_key}
-        for part in (part for each, part in parts if each == split):
-            ours[part.key].update(_rows_of(part))
-        theirs = {key: Counter(stock.rows.get((split, key), ())) for key in by_key}
-        for key, part in by_key.items():
-            if key not in stock.sampled and ours[key] != theirs[key]:
-                yield _first_stray(part, words, ours[key], theirs[key])
-        # LLaMA-Factory holds out a share of all the datasets together, so only their sum is fixed.
-        drawn = [key for key in by_key if key in stock.sampled]
-        for keys in [drawn] if stock.holds_out else [[key] for key in drawn]:
-            here, there = (sum(rows[key].total() for key in keys) for rows in (ours, theirs))
-            if here != there:
-                names = ", ".join(by_key[key].name for key in keys)
-                yield f"{words.capitalize()} takes {here:,} rows of {names} here, and {there:,} in stock."
+        yield from _leaks(components)
+    if miscounted or _holds_out_repeats(components, stock):
+        return  # the splits are bound to differ
+    for split in _SPLIT_NAMES:
+        yield from _problems_in(split, components, stock)
 
 
-def split_differences(parts: Parts, stock: StockSplits) -> list[Difference]:
-    met = stock.differences | ({Difference.ORDER} if stock.sampled else set())
-    met |= {Difference.REPEATS} if _holds_out_repeats(parts, stock) else set()
+def split_differences(components: Components, stock: StockSplits) -> list[Difference]:
+    """The deliberate differences that these splits show, in the order in which they are declared."""
+    met = set(stock.differences)
+    if stock.sampled:
+        met.add(Difference.ORDER)
+    if _holds_out_repeats(components, stock):
+        met.add(Difference.REPEATS)
     return [difference for difference in Difference if difference in met]
 
 
-def _holds_out_repeats(parts: Parts, stock: StockSplits) -> bool:
-    """Stock then counts the copies when it sizes the validation split."""
-    listed = [part.source.fingerprint for split, part in parts if split == "train"]
+def _problems_in(split: Split, components: Components, stock: StockSplits) -> Iterator[str]:
+    by_key = {component.key: component for _, component in components}
+    # For each dataset, how many times the split takes each row.
+    ours = {key: Counter[int]() for key in by_key}
+    for component in _of_split(components, split):
+        ours[component.key].update(_rows_of(component))
+    theirs = {key: Counter(stock.rows.get((split, key), ())) for key in by_key}
+
+    for key, component in by_key.items():
+        if key not in stock.sampled and ours[key] != theirs[key]:
+            yield _first_differing_row(component, split, ours[key], theirs[key])
+
+    # LLaMA-Factory holds out a share of all the datasets together, so only their sum is fixed.
+    sampled = [key for key in by_key if key in stock.sampled]
+    groups = [sampled] if stock.holds_out else [[key] for key in sampled]
+    for keys in groups:
+        here = sum(ours[key].total() for key in keys)
+        there = sum(theirs[key].total() for key in keys)
+        if here != there:
+            names = ", ".join(by_key[key].name for key in keys)
+            yield f"{_SPLIT_NAMES[split].capitalize()} takes {here:,} rows of {names} here, and {there:,} in stock."
+
+
+def _holds_out_repeats(components: Components, stock: StockSplits) -> bool:
+    """Whether rows are held out of data that is repeated. Stock then counts the copies when it sizes the split."""
+    fingerprints = [component.source.fingerprint for component in _of_split(components, "train")]
+    is_listed_twice = len(set(fingerprints)) < len(fingerprints)
     taken = Counter[str]()
     for (_, key), rows in stock.rows.items():
         taken[key] += len(rows)
-    is_repeated = len(set(listed)) < len(listed) or any(count > stock.lengths[key] for key, count in taken.items())
+    is_repeated = is_listed_twice or any(count > stock.lengths[key] for key, count in taken.items())
     return stock.holds_out and is_repeated
 
 
-def _leaks(parts: Parts) -> Iterator[str]:
-    for held in (part for split, part in parts if split == "eval"):
-        rows = set(_rows_of(held))
-        for part in (part for split, part in parts if split == "train"):
-            if part.source.fingerprint == held.source.fingerprint and (both := rows.intersection(_rows_of(part))):
-                yield f"{len(both):,} held-out rows also train, the first being {held.source.locate(min(both))}."
+def _leaks(components: Components) -> Iterator[str]:
+    """Rows that we both hold out and train on."""
+    for held_out in _of_split(components, "eval"):
+        rows = set(_rows_of(held_out))
+        for trained in _of_split(components, "train"):
+            if trained.source.fingerprint != held_out.source.fingerprint:
+                continue
+            both = rows.intersection(_rows_of(trained))
+            if both:
+                yield f"{len(both):,} held-out rows also train, the first being {held_out.source.locate(min(both))}."
 
 
-def _first_stray(part: MixtureComponent, split: str, ours: Counter[int], theirs: Counter[int]) -> str:
+def _first_differing_row(component: MixtureComponent, split: Split, ours: Counter[int], theirs: Counter[int]) -> str:
     row = min((ours - theirs) + (theirs - ours))
-    return f"{part.source.locate(row)} is in {split} {ours[row]} time(s) here and {theirs[row]} in stock."
+    where = component.source.locate(row)
+    return f"{where} is in {_SPLIT_NAMES[split]} {ours[row]} time(s) here and {theirs[row]} in stock."
 
 
-def _rows_of(part: MixtureComponent) -> Iterator[int]:
-    return (part.subset[index] for index in range(len(part.subset)))
+def _of_split(components: Components, wanted: Split) -> list[MixtureComponent]:
+    return [component for split, component in components if split == wanted]
+
+
+def _rows_of(component: MixtureComponent) -> Iterator[int]:
+    return (component.subset[index] for index in range(len(component.subset)))
