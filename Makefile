@@ -11,11 +11,14 @@ IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-dir
 unexport PYTHONDONTWRITEBYTECODE
 export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/.cache/torch-extensions
 
-.PHONY: test test-slow test-previous test-integrations bench lint demo smolvlm environments
+.PHONY: test test-unit test-slow test-previous test-integrations bench lint demo smolvlm environments
 .PRECIOUS: .envs/%/ready
 
 test: environments lint
-	$(IN_PARALLEL) $(HOSTS:%=quick-%)
+	$(IN_PARALLEL) $(HOSTS:%=quick-%) test-unit
+
+test-unit: .envs/unit/ready
+	.envs/unit/bin/python -m pytest -q -m "not slow" tests/unit
 
 test-slow: environments
 	$(IN_PARALLEL) $(HOSTS:%=slow-%)
@@ -32,7 +35,7 @@ integration-%: .envs/%/ready
 	.envs/$*/bin/python -m pytest -q tests/integrations/test_$*.py
 
 quick-%: .envs/%/ready
-	.envs/$*/bin/python -m pytest -q -m "not slow" $(if $(filter llamafactory,$*),,--ignore=tests/unit)
+	.envs/$*/bin/python -m pytest -q -m "not slow" --ignore=tests/unit
 
 slow-%: .envs/%/ready
 	UV=$(CURDIR)/$(UV) .envs/$*/bin/python -m pytest -q -m slow

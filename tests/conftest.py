@@ -9,6 +9,8 @@ from tests.support.jobs import HOST, Job
 from tests.support.warm import run_warm
 
 collect_ignore = [host for host in ("llamafactory", "swift") if host != HOST] + ["integrations"]
+if HOST is None:
+    collect_ignore.append("hosts")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
+from numbers import Real
 from typing import Any, Literal, TypeGuard, get_args, get_origin
 
 import yaml
@@ -41,6 +42,7 @@ class Config:
     exif_rotation: Literal["host", "apply"] = "host"
     cache_dir: str | None = None
     cache_limit: str = "20GiB"
+    log_level: Literal["info", "debug"] = "info"
     per_dataset: OptionsByDataset = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
@@ -49,6 +51,10 @@ class Config:
             choices = get_args(option.type)
             if get_origin(option.type) is Literal and value not in choices:
                 raise StreamError(f"{option.name} cannot be {value!r}. {suggest(str(value), choices)}")
+            if option.type in (int, float):
+                self._require(option.name, isinstance(value, Real), "a number")
+            if option.type is str:
+                self._require(option.name, isinstance(value, str), f'text, such as "{option.default}"')
         self._require("min_image_tokens", self.min_image_tokens >= 1, "1 or more")
         self._require("min_image_scale", 0 <= self.min_image_scale <= 1, "from 0 to 1, such as 0.5")
         self._require("max_bad_fraction", 0 <= self.max_bad_fraction <= 1, "from 0 to 1, such as 0.05")

@@ -11,7 +11,10 @@ _OBEYED = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\ud
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return f"[vlm-stream] {printable(super().format(record))}"
+        message = printable(super().format(record))
+        if record.levelno == logging.DEBUG:  # these come from every process, so each says when and where
+            message = f"{self.formatTime(record)} rank {os.environ.get('RANK', 0)} pid {record.process}: {message}"
+        return f"[vlm-stream] {message}"
 
 
 def printable(text: str) -> str:
@@ -19,13 +22,17 @@ def printable(text: str) -> str:
     return _OBEYED.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def show_messages() -> None:
+def show_messages(log_level: str = "info") -> None:
+    """A level that has been chosen before stays, unless this one is `debug`."""
     if not logger.handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(_Formatter())
         logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
         logger.propagate = False
+    if log_level == "debug":
+        logger.setLevel(logging.DEBUG)
+    elif logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
 
 
 def announce(message: str, level: int = logging.INFO) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import subprocess
 import sys
 from functools import cache
 
@@ -12,7 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, Tr
 import vlm_data_plugin
 from tests.support.data import chat, clip, dialogue, photo, sound, tags, texts, write
 from tests.support.installs import ROOT
-from tests.support.jobs import HOST, read_lines
+from tests.support.jobs import HOST, free_port, read_lines
 from vlm_data_plugin import ChatEncoder, Config, Encoded, Encoder, StreamError, attach, open_dataset, scan
 
 CHAT_TEMPLATE = (
@@ -146,13 +147,42 @@ def test_a_scan_visits_every_row_once_whatever_the_mixing(encoder_for, tmp_path)
     assert list(scan(dataset, lambda row: learnt(encoder, row).partition(":")[0])) == [*tags("a", 70), "b-0"]
 
 
+def saved_model(encoder, folder):
+    folder.mkdir()
+    for file in encoder.folder.iterdir():
+        (folder / file.name).write_bytes(file.read_bytes())
+    encoder.processor.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.skipif(HOST == "swift", reason="it uses no host, so once is enough")
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_plain_loop_example_resumes_with_the_losses_of_an_unbroken_run(
+    encoder_for, tmp_path, monkeypatch, capsys, ranks
+):
+    model, script = saved_model(encoder_for("internvl"), tmp_path / "model"), ROOT / "examples" / "plain_loop.py"
+    rows = [chat(tag, images=[photo(tmp_path / "a.jpg")] * (i % 2)) for i, tag in enumerate(tags("a", 5))]
+    data = write(tmp_path / "a.jsonl", [*rows, "broken"])
+
+    def losses(out, epochs):
+        flags = list(map(str, ["--model", model, "--data", data, "--output_dir", tmp_path / out, "--epochs", epochs]))
+        if ranks == 1:
+            monkeypatch.setattr(sys, "argv", [script.name, *flags])
+            runpy.run_path(script, run_name="__main__")
+            return capsys.readouterr().out.splitlines()
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", str(free_port())]
+        return subprocess.check_output([sys.executable, *launcher, script, *flags], text=True).splitlines()
+
+    unbroken = losses("unbroken", 2)
+    assert len(unbroken) == 12 // ranks
+    assert losses("resumed", 1) + losses("resumed", 2) == unbroken
+    assert json.loads((tmp_path / "resumed" / "vlm_stream" / "summary.json").read_text())["train"]["skipped"] == 2
+
+
 @pytest.mark.skipif(HOST == "swift", reason="once imported, ms-swift breaks every plain Trainer in the process")
 def test_the_plain_trainer_example_fits_trains_and_resumes(encoder_for, tmp_path, monkeypatch):
     encoder, seen, step = encoder_for("internvl"), [], Trainer.training_step
-    (model := tmp_path / "model").mkdir()
-    for file in encoder.folder.iterdir():
-        (model / file.name).write_bytes(file.read_bytes())
-    encoder.processor.save_pretrained(model)
+    model = saved_model(encoder, tmp_path / "model")
 
     def watched(trainer, model, inputs, *args, **kwargs):
         seen.append(learnt(encoder, inputs).partition(":")[0])

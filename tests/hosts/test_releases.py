@@ -9,6 +9,8 @@ import pytest
 from tests.hosts.test_resume import SAVING, resuming
 from tests.support.data import chat, dialogue, photo, tags, texts, write
 from tests.support.jobs import HOST, read_lines
+from tests.support.releases import CHECKPOINT_STEP, RUNS, job_fields, results_of, steps_of
+from tests.support.warm import run_warm
 
 STORED = Path(__file__).parents[1] / "released" / "0.1.0"
 RELEASED = STORED / "fitted"
@@ -102,3 +104,44 @@ def test_the_same_change_under_a_checkpoint_of_this_version_is_refused(train, at
     refused = attempt(parts(tmp_path)[0], batch=2, settings=resuming(run, 3))
     assert refused.status
     assert "has changed" in refused.log.splitlines()[-1]
+
+
+# A fitted row may come out a token longer or shorter in another version.
+AFTER_FITTING = ("tokens", "tokens_after", "share_of_tokens")
+
+
+def has_all_of(now, then, name=""):
+    """Whether all that was stored is still there. A later version may add keys."""
+    if isinstance(then, dict):
+        return isinstance(now, dict) and all(key in now and has_all_of(now[key], then[key], key) for key in then)
+    if isinstance(then, list):
+        return isinstance(now, list) and len(now) == len(then) and all(map(has_all_of, now, then))
+    return now == (pytest.approx(then, rel=0.005) if name in AFTER_FITTING else then)
+
+
+def parsed(name, text):
+    if name.endswith(".jsonl"):
+        return [json.loads(line) for line in text.splitlines()]
+    return json.loads(text)
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow_in_swift
+def test_a_run_of_the_release_gives_the_same_steps_and_files_and_resumes(job, tmp_path, name):
+    stored = {path.name: parsed(path.name, path.read_text()) for path in (STORED / HOST / name).iterdir()}
+    datasets, fields = job_fields(name, tmp_path)
+    whole = job(*datasets, out=tmp_path / "run", **fields)
+    results = {file: parsed(file, text) for file, text in results_of(whole, tmp_path).items()}
+    assert results.keys() == stored.keys()
+    assert results["steps.json"] == stored["steps.json"]
+    for file in stored:
+        assert has_all_of(results[file], stored[file]), f"{file} was {stored[file]} and is {results[file]}"
+
+    checkpoint = whole.out / f"checkpoint-{CHECKPOINT_STEP}"
+    shutil.copy(STORED / HOST / name / "vlm_stream_state.json", checkpoint)
+    datasets, fields = job_fields(name, tmp_path, resume_from_checkpoint=str(checkpoint))
+    resumed = run_warm(job(*datasets, **fields)).ok()
+    assert steps_of(resumed)["train"] == [
+        batch for batch in stored["steps.json"]["train"] if batch[0] > CHECKPOINT_STEP
+    ]
+    assert has_all_of(resumed.summary()["train"], stored["summary.json"]["train"])

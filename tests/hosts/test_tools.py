@@ -15,7 +15,7 @@ from tests.hosts.test_bad_rows import bad_rows
 from tests.hosts.test_packing import PACKING, varied
 from tests.support.data import chat, dialogue, photo, tags, texts, write
 from tests.support.jobs import HOST, free_port, read_lines
-from tests.support.warm import run_tool, run_warm
+from tests.support.warm import run_command, run_tool, run_warm
 
 FOR_GPUS = {"bf16": True, "deepspeed": "zero3" if HOST == "swift" else "zero3.json", "use_cpu": False}
 
@@ -132,3 +132,14 @@ def test_the_doctor_finds_the_host_and_gives_remedies(job, tmp_path):
     short = doctor(VLM_STREAM_MEMORY_LIMIT="1GiB")
     assert short.returncode == 1
     assert re.search(r"PROBLEM +memory .*\n +Under 2.0 GiB is free. Give the job more memory", short.stdout)
+
+
+def test_the_installed_host_has_all_that_the_tables_of_patches_name(job):
+    tool = job()
+    tool.out.mkdir()
+    status, printed = run_command(["doctor", "--patches"], tool)
+    patches = [line for line in printed.splitlines() if re.match(r"\w+ +patch ", line)]
+    assert status == 0
+    assert all(line.startswith("ok") for line in patches)
+    assert any(("SwiftSft.train:" if HOST == "swift" else "workflow.get_dataset:") in line for line in patches)
+    assert {line.split()[2] for line in patches if "does without" in line} <= {"av.video.frame._thread_local"}

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-HOST = "llamafactory" if importlib.util.find_spec("llamafactory") else "swift"
+HOST = next(filter(importlib.util.find_spec, ["llamafactory", "swift"]), None)  # None where unit tests run
 IS_LLAMAFACTORY_094 = HOST == "llamafactory" and version("llamafactory") == "0.9.4"
 IS_SWIFT_3 = HOST == "swift" and version("ms-swift").startswith("3.")
 PROBE = Path(__file__).parent / "probe"

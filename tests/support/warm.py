@@ -27,7 +27,12 @@ def run_warm(job: Job, seconds: float = 240) -> Result:
 
 def run_tool(job: Job, *words: object, before: Callable[[], None] | None = None) -> tuple[int, str]:
     """The status and the standard output of a `vlm-stream` command about the job. `before` runs in its process."""
-    process = _context.Process(target=_tool, args=(job.tool_arguments(*words), job.environment(), job.out, before))
+    return run_command(job.tool_arguments(*words), job, before)
+
+
+def run_command(arguments: list[str], job: Job, before: Callable[[], None] | None = None) -> tuple[int, str]:
+    """The same for any arguments, in the job's environment and folder."""
+    process = _context.Process(target=_tool, args=(arguments, job.environment(), job.out, before))
     status = _finish([process], 900)
     print((job.out / "log.txt").read_text()[-3000:], file=sys.stderr)  # for when a test fails
     return status, (job.out / "printed.txt").read_text()

@@ -33,6 +33,12 @@ def test_a_bad_option_says_what_would_do(key, value, message):
         read_config({f"vlm_stream_{key}": value})
 
 
+@pytest.mark.parametrize(("name", "value"), [("row_timeout", "5"), ("memory_limit", 1), ("min_image_scale", None)])
+def test_a_value_of_the_wrong_type_is_named(name, value):
+    with pytest.raises(StreamError, match=f"{name} cannot be {value!r}"):
+        Config(**{name: value})
+
+
 @pytest.mark.parametrize(("text", "size"), [("auto", None), ("2GiB", 2**31), ("1.5 gb", 15 * 10**8), ("80%", 800)])
 def test_memory_limits(text, size):
     assert parse_memory_limit(text, total=1000) == size

@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
             limit=first_dataset.encoder.limit,
             is_deep=arguments.deep,
             steps=steps.per_epoch if steps else 0,
-            ranks=arguments.ranks,
+            ranks=ranks,
             why_it_stops=forecast.why_run_stops(dry_run, steps, by_dataset, ranks, workers),
         )
         if arguments.html:

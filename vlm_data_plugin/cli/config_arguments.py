@@ -9,7 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import logger, show_messages
@@ -22,6 +23,7 @@ _QUIET = {"LLAMAFACTORY_VERBOSITY": "ERROR", "LOG_LEVEL": "ERROR", "TRANSFORMERS
 
 
 def positive(text: str) -> int:
+    """The type of an argument."""
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
@@ -37,6 +39,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def dry_run_of(arguments: argparse.Namespace) -> Iterator["DryRun"]:
+    """The run that the arguments name. The launcher is hidden only while the host reads its config."""
     launcher = {name: os.environ[name] for name in _LAUNCHER_VARIABLES if name in os.environ}
     with offline() as scratch:
         dry_run = set_up_dry_run(arguments, scratch)
@@ -68,7 +71,7 @@ def set_up_dry_run(arguments: argparse.Namespace, scratch: str) -> "DryRun":
     return dry_run
 
 
-def host_module(arguments: argparse.Namespace, name: str) -> Any:
+def host_module(arguments: argparse.Namespace, name: str) -> ModuleType:
     """That module of the adapter for the host that the arguments are for."""
     config = arguments.config
     if bool(config) == bool(arguments.flags):

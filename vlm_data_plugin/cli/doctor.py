@@ -9,16 +9,25 @@ from importlib import metadata
 from typing import NamedTuple
 
 from vlm_data_plugin import __version__
+from vlm_data_plugin.cli.config_arguments import offline
 from vlm_data_plugin.config import Config, read_config
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.llamafactory.patches import Patches as LlamaFactoryPatches
+from vlm_data_plugin.hosts.patches import TransformersPatches
+from vlm_data_plugin.hosts.swift.patches import Patches as SwiftPatches
 from vlm_data_plugin.log import format_bytes
+from vlm_data_plugin.media.patches import MediaPatches
+from vlm_data_plugin.patching import PatchTable
 
 _TESTED = {"llamafactory": ("0.9.4", "0.9.5"), "ms-swift": ("3.12", "4.6")}
+_PATCH_TABLES: list[type[PatchTable]] = [LlamaFactoryPatches, SwiftPatches, TransformersPatches, MediaPatches]
 _HOOK = "vlm_data_plugin.hosts.llamafactory.hook"
 _LEAST_FREE_BYTES = 2 * 2**30
 
 
 class Finding(NamedTuple):
+    """One line of the report. It is a problem if it has a remedy."""
+
     topic: str
     seen: str
     remedy: str | None = None
@@ -26,24 +35,29 @@ class Finding(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It exits with 1 if there is a problem."
+    parser.add_argument("--patches", action="store_true", help="list what is patched, and check that it is all there")
 
 
 def run(arguments: argparse.Namespace) -> int:
     findings = [Finding("plugin", f"{__version__}, on Python {platform.python_version()} at {sys.executable}")]
     findings += _hosts()
+    findings += _patches(in_full=arguments.patches)
     try:
         config = read_config()
     except StreamError as error:
         findings.append(Finding("options", "a VLM_STREAM_ variable is wrong", str(error)))
         config = Config()
     findings += [*_machine(config), _cache(config)]
-    for topic, seen, remedy in findings:
-        print(f"{'PROBLEM' if remedy else 'ok':<8}{topic:<14}{seen}" + (f"\n{'':<22}{remedy}" if remedy else ""))
+    for finding in findings:
+        print(f"{'PROBLEM' if finding.remedy else 'ok':<8}{finding.topic:<14}{finding.seen}")
+        if finding.remedy:
+            print(f"{'':<22}{finding.remedy}")
     return int(any(finding.remedy for finding in findings))
 
 
 def _hosts() -> Iterator[Finding]:
-    installed = {name: version for name in (*_TESTED, "transformers", "torch") if (version := _version_of(name))}
+    versions = {name: _version_of(name) for name in (*_TESTED, "transformers", "torch")}
+    installed = {name: version for name, version in versions.items() if version}
     for name, version in installed.items():
         tested = _TESTED.get(name, ())
         is_known = not tested or f"{version}.".startswith(tuple(f"{each}." for each in tested))
@@ -62,6 +76,28 @@ def _hosts() -> Iterator[Finding]:
         yield Finding("hook", "live" if is_live else "not live", None if is_live else remedy)
     if "ms-swift" in installed:
         yield Finding("hook", 'ms-swift loads it through --custom_register_path "$(vlm-stream register-path)"')
+
+
+def _patches(in_full: bool) -> Iterator[Finding]:
+    """Checking them takes importing the host, which is slow."""
+    for table in _PATCH_TABLES:
+        if not _version_of(table.library()):
+            continue
+        patches = [patch for patch in table if patch.is_for_this_version]
+        if not in_full:
+            yield Finding("patches", f"{len(patches)} with {table.library()}; --patches lists and checks them")
+            continue
+        for patch in patches:
+            with offline():
+                is_there = hasattr(patch.owner, patch.value.attribute)
+            versions = f" ({table.library()}{patch.value.versions})" if patch.value.versions else ""
+            if is_there:
+                yield Finding("patch", f"{patch}{versions}: {patch.value.why}")
+            elif patch.value.is_optional:
+                yield Finding("patch", f"{patch} is not in this version, which does without it")
+            else:
+                remedy = "Install a version that docs/hosts.md lists, or upgrade vlm-data-plugin."
+                yield Finding("patch", f"{patch} is not in this version of {table.library()}", remedy)
 
 
 def _version_of(distribution: str) -> str | None:

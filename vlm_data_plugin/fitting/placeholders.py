@@ -12,8 +12,8 @@ _GUARD = "\ufdd0"  # a noncharacter, which Unicode keeps for such internal use
 def match_placeholders(row: Row, placeholders: Mapping[Kind, str], never_in: str | None = None) -> Row:
     """The row with exactly one placeholder for each of its media. Raises BadRow if that cannot be.
 
-    Placeholders that are meant as text are hidden from the host until the encoder: those in a rejected answer, in messages
-    of the role `never_in`, and in answers when the prompts account for all the media.
+    Placeholders that are meant as text are hidden from the host until `reveal_placeholders`: those in a rejected
+    answer, in messages of the role `never_in`, and in answers when the prompts account for all the media.
     """
     for kind, placeholder in placeholders.items():
         if any(placeholder in text_of(message) for message in row.rejected):

@@ -31,10 +31,11 @@ def install() -> None:
     """Call it before any media is opened, and before workers are forked. Further calls do nothing."""
     png = MediaPatches.PNG_TEXT_LIMIT.owner
     png.MAX_TEXT_CHUNK = max(png.MAX_TEXT_CHUNK, png.MAX_TEXT_MEMORY)
-    thread_state = getattr(MediaPatches.COLOUR_CONVERTER.owner, "_thread_local", None)
+    frames = MediaPatches.COLOUR_CONVERTER.owner
+    os.register_at_fork(after_in_child=lambda: _abandon_converter(frames))
+
+
+def _abandon_converter(frames: object) -> None:
+    thread_state = getattr(frames, "_thread_local", None)
     if thread_state is not None:
-        os.register_at_fork(after_in_child=lambda: _abandon_converter(thread_state))
-
-
-def _abandon_converter(thread_state: object) -> None:
-    _abandoned_converters.append(vars(thread_state).pop("reformatter", None))
+        _abandoned_converters.append(vars(thread_state).pop("reformatter", None))

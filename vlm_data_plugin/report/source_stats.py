@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from vlm_data_plugin.errors import LENGTH_REASONS, BadRow, OverlongRow, UnusableRow
 from vlm_data_plugin.loader.scanner import scan_rows
-from vlm_data_plugin.rows.batch_builder import checked_batch
+from vlm_data_plugin.rows.batch_builder import collate_alone
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
+from vlm_data_plugin.rows.row_loader import LoadOptions
 from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.permutation import derive_key, permute
 from vlm_data_plugin.types import Collate, LedgerEntry, Outcome, Split
@@ -153,12 +153,6 @@ def sampled_positions(rows: LazyDataset, sample: int | None) -> Sequence[int]:
     key = derive_key(rows.sampler.seed, "check")
     spans = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
     return sorted(start + permute(i, size, key) for start, size in spans for i in range(min(sample, size)))
-
-
-def collate_alone(dataset: LazyDataset, collate: Collate, sample: Sample) -> None:
-    """Raises BadRow for a row that only the collator finds fault with."""
-    if "messages" not in sample.features:  # which ms-swift leaves unencoded for generation
-        checked_batch(dataset, collate, [dict(sample.features)])
 
 
 def never_stopping(dataset: LazyDataset) -> LazyDataset:

@@ -8,6 +8,7 @@ from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.rows.attempts import RowAttempts, begin_attempt
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.row_loader import Sample
 from vlm_data_plugin.types import Batch, Collate, Features, Outcome
 from vlm_data_plugin.workers.task import NO_ATTEMPT, Progress
 
@@ -117,6 +118,12 @@ def checked_batch(dataset: LazyDataset, collate: Collate, rows: list[Any]) -> Ba
         batch = collate(rows)
     dataset.encoder.verify(batch)
     return batch
+
+
+def collate_alone(dataset: LazyDataset, collate: Collate, sample: Sample) -> None:
+    """Raises BadRow for a row that only the collator finds fault with."""
+    if "messages" not in sample.features:  # which ms-swift leaves unencoded for generation
+        checked_batch(dataset, collate, [dict(sample.features)])
 
 
 def _reject_culprits(filled: Sequence[RowAttempts], collate: Callable[[Sequence[RowAttempts], int], Batch]) -> bool:

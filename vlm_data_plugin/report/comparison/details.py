@@ -15,7 +15,7 @@ def describe_mismatch(mismatch: Mismatch, tokenizer: Tokenizer) -> str:
     """A sentence that follows the mismatch's key."""
     key, ours, theirs = mismatch
     are_tensors = is_tensor(ours) and is_tensor(theirs)
-    if are_tensors and key in ("input_ids", "labels") and len(ours) == len(theirs):
+    if are_tensors and key in ("input_ids", "labels") and len(ours) == len(theirs) and not ours.equal(theirs):
         our_row, their_row = next((a, b) for a, b in zip(ours, theirs, strict=True) if not a.equal(b))
         return _describe_tokens(our_row.tolist(), their_row.tolist(), tokenizer)
     if are_tensors and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype):
