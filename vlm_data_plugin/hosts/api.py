@@ -19,6 +19,7 @@ from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_plac
 from vlm_data_plugin.hosts.differences import LLAMAFACTORY, SWIFT, Difference
 from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.hosts.feature_check import FeatureCheck
+from vlm_data_plugin.hosts.flags import Arguments, is_on, take
 from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
@@ -28,11 +29,9 @@ from vlm_data_plugin.hosts.settings import (
     MEGATRON,
     NEEDS_ALL_LENGTHS,
     Settings,
-    is_on,
     mention_workarounds,
     refuse,
     refuse_download,
-    take,
     tensor_parallel_size,
     warn_of_unknown,
     why_not_stage,
@@ -40,7 +39,7 @@ from vlm_data_plugin.hosts.settings import (
 from vlm_data_plugin.hosts.stock import Stock, StockRow
 from vlm_data_plugin.hosts.trainer.attach import attach, replace_loaders
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
-from vlm_data_plugin.log import announce, show_messages
+from vlm_data_plugin.log import announce, logger, show_messages
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row, naming_unreadable_sound
 from vlm_data_plugin.media.finding import MediaFinder, fetched, remotes_in
 from vlm_data_plugin.media.images import SizeOnly, is_16_bit, open_header, open_image, render_image, upright
@@ -103,7 +102,7 @@ __all__ = [  # noqa: RUF022
     "Config", "read_config", "suggest", "PER_DATASET", "YAML_PREFIX", "options_by_dataset", "Settings", "is_on",
     "mention_workarounds", "refuse", "refuse_download", "take", "tensor_parallel_size", "warn_of_unknown",
     "why_not_stage", "ALREADY_TOKENIZED", "HARDWARE_SETTINGS", "MEGATRON", "NEEDS_ALL_LENGTHS", "announce",
-    "show_messages",
+    "show_messages", "logger", "Arguments",
     # Opening sources
     "Files", "Slices", "correction_of", "entries_at", "files_at", "announce_unused_files", "data_files", "is_media",
     "is_readable", "legacy_data_files", "Table", "Cache", "is_url", "redact", "with_retries", "ScratchPath",

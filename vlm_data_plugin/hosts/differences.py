@@ -2,7 +2,9 @@
 
 from enum import Enum
 
-_BOTH, LLAMAFACTORY, SWIFT = "Both", "LLaMA-Factory", "ms-swift"
+LLAMAFACTORY = "LLaMA-Factory"
+SWIFT = "ms-swift"
+_BOTH = "Both"
 
 
 class Difference(Enum):

@@ -1,31 +1,37 @@
 """Checks that the media tokens of a batch match its features, which the model would otherwise crash on."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.fitting.placeholders import reveal_placeholders
-from vlm_data_plugin.types import Row
+from vlm_data_plugin.types import KINDS, Batch, Row
 
-# A rule yields media tokens, each with the number of features of every item in the batch that fills them.
-_Rule = Callable[[Mapping[str, Any], Any], Iterator[tuple[str, list[int]]]]
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
+# Each media token, with the number of features of every item in the batch that fills it.
+_FeatureCounts = Iterator[tuple[str, list[int]]]
+_Rule = Callable[[Batch, "ProcessorMixin"], _FeatureCounts]
 
 
-def _by_grid(batch: Mapping[str, Any], processor: Any) -> Iterator[tuple[str, list[int]]]:
+def _by_grid(batch: Batch, processor: "ProcessorMixin") -> _FeatureCounts:
     for kind in "image", "video":
         grids = batch.get(f"{kind}_grid_thw")
         sizes = [] if grids is None else (grids.prod(-1) // processor.image_processor.merge_size**2).tolist()
         yield getattr(processor, f"{kind}_token"), sizes
 
 
-def _by_tile(batch: Mapping[str, Any], processor: Any) -> Iterator[tuple[str, list[int]]]:
-    yield processor.image_token, [processor.image_seq_length] * len(batch.get("pixel_values", ()))
+def _by_tile(batch: Batch, processor: "ProcessorMixin") -> _FeatureCounts:
+    tiles = len(batch.get("pixel_values", ()))
+    yield processor.image_token, [processor.image_seq_length] * tiles
 
 
-def _by_patch(batch: Mapping[str, Any], processor: Any) -> Iterator[tuple[str, list[int]]]:
+def _by_patch(batch: Batch, processor: "ProcessorMixin") -> _FeatureCounts:
     side = processor.patch_size * getattr(processor, "spatial_merge_size", 1)
-    yield processor.image_token, [int(h // side) * int(w // side) for h, w in batch.get("image_sizes", ())]
+    sizes = [int(height // side) * int(width // side) for height, width in batch.get("image_sizes", ())]
+    yield processor.image_token, sizes
 
 
 # For the rest, the hosts take their counts from the features themselves.
@@ -39,10 +45,15 @@ _RULES: dict[str, _Rule] = {
 
 
 class FeatureCheck:
-    def __init__(self, processor: Any, media_tokens: Iterable[str | None] = ()) -> None:
+    """Raises BadRow for text or a batch whose media tokens the model could not match to features.
+
+    `processor` may be a bare tokenizer, or None. `media_tokens` are any that the host knows beyond the processor's.
+    """
+
+    def __init__(self, processor: "ProcessorMixin", media_tokens: Iterable[str | None] = ()) -> None:
         self._processor = processor
         self._rule = _RULES.get(type(processor).__name__)
-        own = (getattr(processor, f"{kind}_token", None) for kind in ("image", "video", "audio"))
+        own = (getattr(processor, f"{kind}_token", None) for kind in KINDS)
         tokenizer = getattr(processor, "tokenizer", processor)
         special = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
         self._tokens = sorted({token for token in (*own, *media_tokens) if isinstance(token, str) and token in special})
@@ -53,18 +64,22 @@ class FeatureCheck:
         for text in row.all_texts():
             for placeholder in placeholders:
                 text = text.replace(placeholder, "")
-            if token := next((token for token in self._tokens if token in reveal_placeholders(text)), None):
-                raise BadRow(
-                    Reason.TOKEN_MISMATCH, f"the text holds {token}, which this model keeps for media. Remove it."
-                )
+            text = reveal_placeholders(text)
+            for token in self._tokens:
+                if token in text:
+                    raise BadRow(
+                        Reason.TOKEN_MISMATCH, f"the text holds {token}, which this model keeps for media. Remove it."
+                    )
 
-    def check_batch(self, batch: Mapping[str, Any]) -> None:
+    def check_batch(self, batch: Batch) -> None:
         if not self._rule or "input_ids" not in batch:
             return
         for token, sizes in self._rule(batch, self._processor):
-            counts = (batch["input_ids"] == self._processor.tokenizer.convert_tokens_to_ids(token)).sum(-1).tolist()
+            token_id = self._processor.tokenizer.convert_tokens_to_ids(token)
+            counts = (batch["input_ids"] == token_id).sum(-1).tolist()  # of each row
             # Each row has to end where an item ends, so that the errors of two rows cannot cancel.
-            if sum(counts) != sum(sizes) or not {0, *accumulate(sizes)}.issuperset(accumulate(counts)):
+            item_ends = {0, *accumulate(sizes)}
+            if sum(counts) != sum(sizes) or not item_ends.issuperset(accumulate(counts)):
                 raise BadRow(
                     Reason.TOKEN_MISMATCH, f"it has {sum(counts):,} {token} tokens for {sum(sizes):,} features."
                 )

@@ -13,7 +13,9 @@ from vlm_data_plugin.storage.remote import is_url, redact
 def options_by_dataset(
     config: Config, spellings: Mapping[str, Sequence[str]], lists_all: bool = True
 ) -> dict[str, dict[str, Any]]:
-    """`spellings` has each dataset as the user listed it, with the names that it goes by, the most specific first.
+    """The options that each dataset has of its own.
+
+    `spellings` has each dataset as the user listed it, with the names that it goes by, the most specific first.
 
     A name that matches none is an error. A script may open more datasets later, so unless `lists_all`, it is enough
     for such a name to be another file, folder or URL.
@@ -21,7 +23,7 @@ def options_by_dataset(
     found: dict[str, dict[str, Any]] = {dataset: {} for dataset in spellings}
     unused = dict.fromkeys(config.per_dataset)
     for dataset, names in spellings.items():
-        for name in reversed(names):
+        for name in reversed(names):  # so that the most specific wins
             for key, options in config.per_dataset.items():
                 if _canonical(str(key)) == _canonical(name):
                     found[dataset].update(options)
@@ -35,7 +37,8 @@ def options_by_dataset(
 
 def _is_another_dataset(name: str, datasets: Iterable[str]) -> bool:
     """A file within a folder that is read as one dataset is none, and nor is a folder above one."""
-    path, others = PurePath(_canonical(name)), [PurePath(_canonical(dataset)) for dataset in datasets]
+    path = PurePath(_canonical(name))
+    others = [PurePath(_canonical(dataset)) for dataset in datasets]
     is_nested = any(path.is_relative_to(other) or other.is_relative_to(path) for other in others)
     return not is_nested and (is_url(name) or os.path.exists(path))
 

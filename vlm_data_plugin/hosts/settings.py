@@ -3,12 +3,13 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, fields
+from collections.abc import Sequence
+from dataclasses import MISSING, Field, dataclass, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.flags import take as take
 from vlm_data_plugin.log import announce
 
 _NOT_ROW_BY_ROW = {
@@ -28,16 +29,19 @@ HARDWARE_SETTINGS = {
 }  # fmt: skip
 
 
-def tensor_parallel_size(deepspeed: Any) -> int:
+def tensor_parallel_size(deepspeed: dict[str, Any] | str | None) -> int:
     """From DeepSpeed's config, or the path of it."""
     if isinstance(deepspeed, str):
-        deepspeed = json.loads(Path(deepspeed).read_text()) if os.path.isfile(deepspeed) else None
-    return max(int((deepspeed or {}).get("tensor_parallel", {}).get("autotp_size", 1)), 1)
+        config = json.loads(Path(deepspeed).read_text()) if os.path.isfile(deepspeed) else None
+    else:
+        config = deepspeed
+    tensor_parallel = (config or {}).get("tensor_parallel", {})
+    return max(int(tensor_parallel.get("autotp_size", 1)), 1)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Every field of one of a host's classes of arguments, by what becomes of it. Names are parted by spaces."""
+    """Every field of one of a host's classes of arguments, by what becomes of it. Spaces separate the names."""
 
     honoured: str  # by us, or by the host's own code, which we call
     refused: str = ""  # at least for some values
@@ -47,14 +51,19 @@ class Settings:
         return name in f"{self.honoured} {self.refused} {self.no_effect_on_data}".split()
 
     def unknown_in(self, arguments: Any, declared_by: Any = None) -> list[str]:
-        """The fields that a newer host has added, and the user has set."""
+        """The fields that a newer host has added, and the user has set.
+
+        `arguments` is any dataclass. With `declared_by`, only the fields of that base class are looked at.
+        """
         return [
             field.name
             for field in fields(declared_by or arguments)
-            if field.name not in self
-            and getattr(arguments, field.name, None)
-            != (field.default if field.default_factory is MISSING else field.default_factory())
+            if field.name not in self and getattr(arguments, field.name, None) != _default_of(field)
         ]
+
+
+def _default_of(field: Field[Any]) -> object:
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 def warn_of_unknown(names: list[str]) -> None:
@@ -71,12 +80,13 @@ def refuse(setting: str, reason: str, how_to_leave: str) -> NoReturn:
 
 
 def why_not_stage(stage: str) -> str:
+    """The reason to give `refuse` for a kind of training."""
     return _NOT_ROW_BY_ROW.get(
         stage, "only supervised fine-tuning, preference pairs and reward modelling are supported"
     )
 
 
-def refuse_download(name: str) -> None:
+def refuse_download(name: str) -> NoReturn:
     raise StreamError(
         f"{name} is on a hub and streaming is on, but vlm-stream needs random access and would download all of it. "
         "Turn streaming off to allow the download, or run without vlm-stream to keep streaming."
@@ -84,28 +94,6 @@ def refuse_download(name: str) -> None:
 
 
 def mention_workarounds(names: Sequence[str]) -> None:
+    """For settings that users add to get around the host's own preprocessing."""
     if names:
         announce(f"No longer needed, and safe to remove: {', '.join(names)}.")
-
-
-def take(arguments: Any, wanted: Callable[[str], bool]) -> tuple[dict[str, Any], Any]:
-    """The wanted settings, and the other arguments in their own form: a yaml's keys or command-line flags."""
-    if isinstance(arguments, dict):
-        taken = {key: value for key, value in arguments.items() if wanted(key)}
-        return taken, {key: value for key, value in arguments.items() if key not in taken}
-    taken, rest, awaiting = {}, [], None
-    for word in arguments:
-        flag, equals, value = word.partition("=")
-        key = flag.removeprefix("--").replace("-", "_")
-        if word.startswith("--") and wanted(key):
-            taken[key], awaiting = (value, None) if equals else (True, key)
-        elif awaiting and not word.startswith("--"):
-            taken[awaiting], awaiting = word, None
-        else:
-            rest.append(word)
-            awaiting = None
-    return taken, rest
-
-
-def is_on(value: Any) -> bool:
-    return str(value).lower() in ("true", "yes", "t", "y", "1")

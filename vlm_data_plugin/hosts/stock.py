@@ -10,18 +10,23 @@ from typing import Any
 
 import datasets
 import numpy as np
+from PIL import Image
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.rows.seeding import seed_globals
+from vlm_data_plugin.types import Batch, Message, Record
 
 _LONGEST_ERROR = 300
 
 
 @dataclass
 class StockSplits:
-    """Datasets go by the names that the config gives them, and their rows by their number in the host's table."""
+    """Which rows stock trains on and evaluates.
+
+    Datasets go by the names that the config gives them, and their rows by their number in the host's table.
+    """
 
     lengths: dict[str, int] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)  # with the host's error
@@ -33,36 +38,39 @@ class StockSplits:
 
 @dataclass
 class StockRow:
-    """It is filled in as far as the host gets."""
+    """What stock makes of one row. It is filled in as far as the host gets."""
 
     host: str
-    record: dict[str, Any] | None = None
-    messages: Sequence[Mapping[str, Any]] = ()  # once they are converted, as are `media`
+    record: Record | None = None
+    messages: Sequence[Message] = ()  # once they are converted, as are `media`
     media: Mapping[str, int] = field(default_factory=dict)  # how many of each kind
-    batch: Any = None  # of this row alone, however long it is
+    batch: Batch = None  # of this row alone, however long it is
     error: str | None = None
     recompresses: bool = False  # whether it would have altered a JPEG, which it was kept from doing
 
 
 class Stock(ABC):
-    """A subclass parses the config in its constructor, and calls the host for each of three stages."""
+    """The host's data path, with none of the plugin in it. Call `splits` once, and then `row` for any row.
+
+    A subclass parses the config in its constructor, and calls the host for each of `load`, `split` and `encode`.
+    """
 
     host: str
 
     def __init__(self) -> None:
-        self.tables: dict[str, Any] = {}
+        self.tables: dict[str, datasets.Dataset] = {}
         self.found = StockSplits()
 
     @abstractmethod
-    def load(self, name: str) -> Any:
+    def load(self, name: str) -> datasets.Dataset:
         """The table of a dataset, before it is converted or sampled."""
 
     @abstractmethod
-    def split(self, numbers: Mapping[str, Any]) -> None:
+    def split(self, numbers: Mapping[str, datasets.Dataset]) -> None:
         """Samples and splits these tables of row numbers, and notes the result in `found`."""
 
     @abstractmethod
-    def encode(self, name: str, table: Any, is_evaluation: bool, found: StockRow) -> None:
+    def encode(self, name: str, table: datasets.Dataset, is_evaluation: bool, found: StockRow) -> None:
         """Converts, encodes and collates the table's one row."""
 
     def splits(self, lengths: Mapping[str, int]) -> StockSplits:
@@ -80,9 +88,10 @@ class Stock(ABC):
         return self.found
 
     def row(self, name: str, number: int, is_evaluation: bool, seed: int) -> StockRow:
+        """Whatever the host raises becomes the row's `error`."""
         found = StockRow(self.host)
 
-        def losslessly(to_bytes: Callable[[Any], bytes], image: Any) -> bytes:
+        def losslessly(to_bytes: Callable[[Image.Image], bytes], image: Image.Image) -> bytes:
             is_lossy = image.format in ("JPEG", "MPO", "WEBP", "AVIF")
             found.recompresses |= is_lossy
             return to_bytes(image.copy() if is_lossy else image)  # with no format, it becomes a PNG
@@ -126,7 +135,7 @@ class StockProcess:
             ) from error
 
 
-_made: list[Stock] = []  # in the fork
+_made: list[Stock] = []  # the fork's one instance, which has to outlast each call
 
 
 def _make(make: Callable[[], Stock]) -> None:
@@ -138,7 +147,7 @@ def _call(method: str, *arguments: Any) -> bytes:
     return pickle.dumps(getattr(_made[0], method)(*arguments))
 
 
-def _row_numbers(length: int) -> Any:
+def _row_numbers(length: int) -> datasets.Dataset:
     return datasets.Dataset.from_dict({"row": np.arange(length)})
 
 

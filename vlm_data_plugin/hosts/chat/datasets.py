@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from vlm_data_plugin.config import Config, read_config
 from vlm_data_plugin.errors import StreamError
@@ -16,6 +16,7 @@ from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_visitor import RowVisitor
+from vlm_data_plugin.sampling.mixture import Strategy
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files, files_at
 from vlm_data_plugin.storage.cache import Cache
@@ -41,20 +42,23 @@ def open_dataset(
     """Files, folders or URLs of conversations, mixed. docs/api.md describes each argument."""
     show_messages()
     config = config or read_config()
-    cache, parts = Cache(config.cache_dir, config.cache_bytes), []
+    cache = Cache(config.cache_dir, config.cache_bytes)
     reader = partial(read_row, MediaFinder(cache), os.fspath(media_dir), convert)
     addresses = list(map(str, [data] if isinstance(data, str | os.PathLike) else data))
     options = options_by_dataset(config, {address: [address] for address in addresses}, lists_all=False)
+    components = []
     for address in addresses:
-        if not (files := files_at(address)):
+        files = files_at(address)
+        if not files:
             raise StreamError(f"{address} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
         source = Files(files, cache, parses_json=False)  # `convert` may do that itself
         subset = Subset.of(len(source), blocks=source.blocks)
-        parts.append(MixtureComponent(redact(address), source, reader, subset, options[address]))
+        component = MixtureComponent(redact(address), source, reader, subset, options[address])
         if config.max_bad_fraction < 1:
-            parts[-1].require_media("Set media_dir to the folder that the paths start from.")
-    strategy: Any = "under" if shares else "concat"
-    return LazyDataset(parts, encoder, config, seed=seed, shuffle=shuffle, strategy=strategy, weights=shares)
+            component.require_media("Set media_dir to the folder that the paths start from.")
+        components.append(component)
+    strategy: Strategy = "under" if shares else "concat"
+    return LazyDataset(components, encoder, config, seed=seed, shuffle=shuffle, strategy=strategy, weights=shares)
 
 
 def scan(dataset: LazyDataset, function: Callable[[Features], T], *, workers: int | None = None) -> Iterator[T]:

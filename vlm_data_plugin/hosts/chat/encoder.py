@@ -1,9 +1,10 @@
 """An encoder and a collator for any Hugging Face processor that has a chat template."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers.audio_utils import load_audio
 from transformers.video_utils import VideoMetadata
 
@@ -14,36 +15,47 @@ from vlm_data_plugin.hosts.feature_check import FeatureCheck
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row
 from vlm_data_plugin.media.video_reader import FrameReader, frame_rate, open_video
 from vlm_data_plugin.protocols import Encoder
-from vlm_data_plugin.types import IGNORED_LABEL, KINDS, Encoded, Features, Media, Row
+from vlm_data_plugin.types import IGNORED_LABEL, KINDS, Batch, Encoded, Features, Media, MediaSource, Row
 
-_FPS, _MOST_FRAMES = 2, 64
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
+_FPS = 2
+_MOST_FRAMES = 64
 
 
 class ChatEncoder(Encoder):
+    """Encodes a row with the processor's chat template. `collate` makes a batch of such rows.
+
+    The answers are labelled, each with the token that ends its turn. A video file is sampled at 2 frames a second,
+    and at most 64 in all.
+    """
+
     frame_list_fps = _FPS
 
-    def __init__(self, processor: Any, max_length: int) -> None:
-        """The answers are labelled, each with the token that ends its turn."""
+    def __init__(self, processor: "ProcessorMixin", max_length: int) -> None:
         if not getattr(processor, "chat_template", None):
             raise StreamError(f"{type(processor).__name__} has no chat template. Set `chat_template` on it.")
         self.limit = max_length
         self._processor = processor
         self._tokenizer = processor.tokenizer
         self._check = FeatureCheck(processor)
-        names = [str(token) for kind in KINDS if (token := getattr(processor, f"{kind}_token", None))]
-        self._media_tokens = set(self._tokenizer.convert_tokens_to_ids(names))
+        tokens = [getattr(processor, f"{kind}_token", None) for kind in KINDS]
+        self._media_tokens = set(self._tokenizer.convert_tokens_to_ids([str(token) for token in tokens if token]))
 
     def encode(self, row: Row) -> Encoded:
         row = with_system_prompt(row)
         self._check.check_text(row)
         messages = chat_messages(row)
         parts = [part for message in messages for part in message["content"]]
-        media = self._media_inputs(*([part[kind] for part in parts if part["type"] == kind] for kind in KINDS))
+        images, videos, sounds = ([part[kind] for part in parts if part["type"] == kind] for kind in KINDS)
+        media = self._media_inputs(images, videos, sounds)
         with blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
             marked = self._processor.apply_chat_template(with_answers_marked(messages), tokenize=False)
-            text, first = unmarked(marked), self._tokenizer.bos_token
-            needs_first = not (first and text.startswith(first))
-            features = dict(self._processor(text=[text], **media, add_special_tokens=needs_first, return_tensors="pt"))
+            text = unmarked(marked)
+            bos = self._tokenizer.bos_token
+            has_bos = bool(bos) and text.startswith(bos)  # some templates write it themselves
+            features = dict(self._processor(text=[text], **media, add_special_tokens=not has_bos, return_tensors="pt"))
         tokens = features["input_ids"][0].tolist()
         labels = labels_for(tokens, marked, self._tokenizer, self._media_tokens)
         features["labels"] = torch.tensor([labels])
@@ -59,12 +71,16 @@ class ChatEncoder(Encoder):
         }
 
     def footprint(self, media: Media) -> int:
-        return super().footprint(media) * min(media.shape.frames if media.shape else 1, _MOST_FRAMES)
+        frames = media.shape.frames if media.shape else 1
+        return super().footprint(media) * min(frames, _MOST_FRAMES)
 
-    def verify(self, batch: Any) -> None:
+    def verify(self, batch: Batch) -> None:
         self._check.check_batch(batch)
 
-    def _media_inputs(self, images: list[Any], videos: list[Any], sounds: list[Any]) -> dict[str, Any]:
+    def _media_inputs(
+        self, images: list[MediaSource], videos: list[MediaSource], sounds: list[MediaSource]
+    ) -> dict[str, Any]:
+        """The processor's arguments for them."""
         inputs: dict[str, Any] = {"images": [images]} if images else {}
         if videos:
             frames, metadata = zip(*map(_sampled, videos), strict=True)
@@ -77,14 +93,16 @@ class ChatEncoder(Encoder):
         return inputs
 
 
-def _sampled(video: Any) -> tuple[Any, Any]:
-    """Frames at even times over the whole clip, and the metadata that gives them their timestamps."""
+def _sampled(video: MediaSource) -> tuple[NDArray[np.uint8], VideoMetadata]:
+    """Frames at even times over the whole video, and the metadata that gives them their timestamps."""
     if isinstance(video, list):
-        frames, total, rate = [np.asarray(frame.convert("RGB")) for frame in video], len(video), float(_FPS)
+        frames = [np.asarray(frame.convert("RGB")) for frame in video]
+        total, rate = len(video), float(_FPS)
         numbers = list(range(total))
     else:
         with blaming_the_file(video), open_video(video) as container:
-            reader, rate = FrameReader(video, container), float(frame_rate(container.streams.video[0]))
+            reader = FrameReader(video, container)
+            rate = float(frame_rate(container.streams.video[0]))
             total = len(reader.times)
             count = min(max(round(total / rate * _FPS), 2), total, _MOST_FRAMES)
             numbers = np.linspace(0, total - 1, count).round().astype(int).tolist()
@@ -92,12 +110,16 @@ def _sampled(video: Any) -> tuple[Any, Any]:
     return np.stack(frames), VideoMetadata(total_num_frames=total, fps=rate, frames_indices=numbers)
 
 
-def _joined(tensors: list[Any], filler: int) -> Any:
+def _joined(tensors: list[torch.Tensor], filler: int) -> torch.Tensor:
     """End to end along the first axis, and padded along the others."""
     if len(tensors) == 1:
         return tensors[0]
     shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
-    joined, start = tensors[0].new_full((sum(map(len, tensors)), *shape), filler), 0
+    joined = tensors[0].new_full((sum(map(len, tensors)), *shape), filler)
+    start = 0
     for tensor in tensors:
-        joined[(slice(start, start := start + len(tensor)), *map(slice, tensor.shape[1:]))] = tensor
+        stop = start + len(tensor)
+        unpadded = [slice(size) for size in tensor.shape[1:]]
+        joined[(slice(start, stop), *unpadded)] = tensor
+        start = stop
     return joined

@@ -13,7 +13,7 @@ from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.storage.scratch import ScratchPath
-from vlm_data_plugin.types import KINDS, Kind, Media, Record, Row, text_of
+from vlm_data_plugin.types import KINDS, Kind, Media, MediaSource, Record, Row, text_of
 
 _PLACEHOLDERS: dict[Kind, str] = {kind: f"<{kind}>" for kind in KINDS}
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
@@ -22,15 +22,18 @@ _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "ass
 def read_row(
     finder: MediaFinder, media_dir: str, convert: Callable[[Record], Record], record: Record, home: str
 ) -> Row:
+    """A `RowReader`, once its first three arguments are bound."""
     record = without_gaps(convert(record))
     turns = record.pop("messages", None) or record.pop("conversations", None)
     if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
         raise BadRow(Reason.MALFORMED_RECORD, "it has no list of messages in 'messages' or 'conversations'.")
     inline: Columns = {}
     messages = tuple(_message(turn, inline) for turn in turns)
-    locate, media = partial(finder.find, roots=[media_dir, home]), []
+    locate = partial(finder.find, roots=[media_dir, home])
+    media = []
     for kind, placeholder in _PLACEHOLDERS.items():
-        media += read_media(kind, record.pop(f"{kind}s", None) or record.pop(kind, None), inline, placeholder, locate)
+        column = record.pop(f"{kind}s", None) or record.pop(kind, None)
+        media += read_media(kind, column, inline, placeholder, locate)
     return match_placeholders(Row(messages, tuple(media), fields=record), _PLACEHOLDERS)
 
 
@@ -46,9 +49,11 @@ def _message(turn: Mapping[str, Any], inline: Columns) -> dict[str, Any]:
 
 def with_system_prompt(row: Row) -> Row:
     """From the record's `system` column, unless it has a system message, as in the hosts."""
-    if not (system := row.fields.get("system")) or row.messages[0]["role"] == "system":
+    system = row.fields.get("system")
+    if not system or row.messages[0]["role"] == "system":
         return row
-    if not isinstance(text := flatten_content(system, _PLACEHOLDERS, {}), str):
+    text = flatten_content(system, _PLACEHOLDERS, {})
+    if not isinstance(text, str):
         raise BadRow(Reason.MALFORMED_RECORD, "its `system` is not text.")
     prompt = match_placeholders(Row(({"role": "system", "content": text},)), _PLACEHOLDERS, never_in="system")
     return replace(row, messages=(*prompt.messages, *row.messages))
@@ -75,9 +80,11 @@ def chat_messages(row: Row, *, image_paths: bool = False) -> list[dict[str, Any]
     ]
 
 
-def _open(media: Media, image_paths: bool) -> Any:
-    if media.kind != "image":
-        return render_video(media) if media.kind == "video" else as_path(media.source)
+def _open(media: Media, image_paths: bool) -> MediaSource:
+    if media.kind == "video":
+        return render_video(media)
+    if media.kind == "audio":
+        return as_path(media.source)
     if not image_paths:
         return render_image(media).convert("RGB")
     if isinstance(media.source, str) and not media.target and not media.blank:
