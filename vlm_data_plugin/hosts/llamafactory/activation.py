@@ -15,6 +15,7 @@ def extend_parser(parser: ModuleType) -> None:
 
 
 def _get_train_args(read_args: Callable[[Any], Any], stock: Callable[[Any], Any], args: Any = None) -> Any:
+    """The host's parsed arguments. The rest of the adapter is imported only for a config that has the switch."""
     arguments = read_args(args)
     if not _has_switch(arguments):
         return stock(args)

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from llamafactory.hparams import DataArguments
+
 from vlm_data_plugin.hosts.api import (
     YAML_PREFIX,
+    Arguments,
     Config,
     is_on,
     mention_workarounds,
@@ -16,7 +19,8 @@ from vlm_data_plugin.hosts.api import (
 )
 from vlm_data_plugin.hosts.llamafactory.settings import DATA, DROPPED, refuse_what_cannot_be_done
 
-Arguments = dict[str, Any] | list[str]  # a yaml's keys, or command-line flags
+ParsedArguments = tuple[Any, ...]  # the model's, data, training, fine-tuning and generating arguments
+Parser = Callable[[Arguments], ParsedArguments]
 
 ON = "vlm_stream"  # the switch's value
 
@@ -25,31 +29,43 @@ _HARMLESS = ("preprocessing_num_workers", "preprocessing_batch_size")
 
 @dataclass(frozen=True)
 class Request:
-    """Rides on the parsed `DataArguments`, as an attribute and not a field, so that nothing saves it."""
+    """What a run asks of the plugin.
+
+    It is kept on the parsed `DataArguments`, as an attribute and not a field, so that nothing saves it.
+    """
 
     config: Config
     shuffle: bool
-    streaming: bool
+    streaming: bool  # as the user set it; the host never sees that
     spot_checks: bool  # whether missing media is an error at start-up
 
 
-def request_of(data_args: Any) -> Request | None:
+def request_of(data_args: DataArguments) -> Request | None:
+    """None for a run that did not ask for the plugin."""
     return getattr(data_args, ON, None)
 
 
-def parse(arguments: Arguments, stock: Callable[[Any], Any], spot_checks: bool = True) -> Any:
+def parse(arguments: Arguments, stock: Parser, spot_checks: bool = True) -> ParsedArguments:
     """What `stock` makes of the host's own settings, with a request on its data arguments."""
     show_messages()
     options, rest = take(arguments, is_option)
     config = read_config(options)
-    dropped, rest = take(rest, DROPPED.__contains__)
-    refuse_what_cannot_be_done(take(rest, lambda key: True)[0])
+    dropped, rest = take(rest, lambda key: key in DROPPED)
+    settings, _ = take(rest, lambda key: True)
+    refuse_what_cannot_be_done(settings)
+
     parsed = stock(rest)
     _, data_args, _, finetuning_args, _ = parsed
     warn_of_unknown(DATA.unknown_in(data_args))
-    mention_workarounds([*dropped, *take(rest, _HARMLESS.__contains__)[0]])
-    shuffle, streaming = not finetuning_args.disable_shuffling, is_on(dropped.get("streaming"))
-    setattr(data_args, ON, Request(config, shuffle, streaming, spot_checks and config.max_bad_fraction < 1))
+    harmless, _ = take(rest, lambda key: key in _HARMLESS)
+    mention_workarounds([*dropped, *harmless])
+    request = Request(
+        config,
+        shuffle=not finetuning_args.disable_shuffling,
+        streaming=is_on(dropped.get("streaming")),
+        spot_checks=spot_checks and config.max_bad_fraction < 1,
+    )
+    setattr(data_args, ON, request)
     return parsed
 
 

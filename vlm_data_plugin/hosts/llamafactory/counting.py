@@ -4,7 +4,6 @@ Not every processor takes every stand-in. So each method is tried against real p
 cheapest one that agrees is used.
 """
 
-import contextlib
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
@@ -12,91 +11,142 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from llamafactory.data.mm_plugin import BasePlugin
 from PIL import Image
+from transformers import ProcessorMixin
 
-from vlm_data_plugin.hosts.api import SizeOnly, assigned, reveal_placeholders
+from vlm_data_plugin.hosts.api import MediaSource, Message, SizeOnly, assigned, logger, reveal_placeholders
 from vlm_data_plugin.hosts.llamafactory.decoding import extended
 from vlm_data_plugin.hosts.llamafactory.rows import PLACEHOLDERS
 from vlm_data_plugin.hosts.llamafactory.versions import true_timestamps
 
 Method = Literal["shapes", "blanks", "pixels"]
-Size = tuple[int, int]
+Size = tuple[int, int]  # width and height
+MediaInputs = dict[str, Any]  # what the processor makes of media
 
-_STAND_INS: dict[Method, Callable[[Size], Any]] = {
+_STAND_INS: dict[Method, Callable[[Size], torch.Tensor | Image.Image]] = {
     "shapes": lambda size: torch.empty(3, size[1], size[0], dtype=torch.uint8, device="meta"),
     "blanks": lambda size: Image.new("RGB", size),
 }
-_TRIAL_SIZES = [(230, 470), (100, 90)]
+_SELF_CHECK_SIZES = [(230, 470), (100, 90)]
 _LARGEST_KEPT = 4096  # elements; anything larger is pixels, of which counting needs only the shape
 
 
 class _Counts:
-    method: Method
-    processor: Any
-    inputs_for_sizes: Callable[[tuple[Size, ...]], Any]
+    """A mixin for the host's multimodal plugin. It expands placeholders as that does, and takes `SizeOnly` images.
 
-    def process_messages(self, messages: Any, images: Any, videos: Any, audios: Any, processor: Any) -> Any:
+    It serves only to encode text: the pixel values that it makes are not real.
+    """
+
+    method: Method
+    processor: ProcessorMixin
+    inputs_for_sizes: Callable[[tuple[Size, ...]], MediaInputs]  # `_inputs_for_sizes`, memoised
+
+    def process_messages(
+        self,
+        messages: list[Message],
+        images: list[MediaSource],
+        videos: list[MediaSource],
+        audios: list[MediaSource],
+        processor: ProcessorMixin,
+    ) -> list[Message]:
         stock = super().process_messages  # type: ignore[misc]
-        if videos and any(kind.__name__ == "Qwen3VLPlugin" for kind in type(self).__mro__):
-            # It gives every clip the first one's frame count, and timestamps by message. So each goes in alone.
-            spans = iter([_span_of(video, stock, processor) for video in videos])
-            fill = partial(re.sub, re.escape(PLACEHOLDERS["video"]), lambda match: next(spans))
-            messages, videos = [{**message, "content": fill(message["content"])} for message in messages], []
+        if videos and any(base.__name__ == "Qwen3VLPlugin" for base in type(self).__mro__):
+            # It gives every video the first one's frame count, and timestamps by message. So each goes in alone.
+            expanded = iter([_expand_video(video, stock, processor) for video in videos])
+            fill = partial(re.sub, re.escape(PLACEHOLDERS["video"]), lambda match: next(expanded))
+            messages = [{**message, "content": fill(message["content"])} for message in messages]
+            videos = []
         messages = stock(messages, images, videos, audios, processor)
         return [{**message, "content": reveal_placeholders(message["content"])} for message in messages]
 
-    def _regularize_images(self, images: list[Any], **settings: Any) -> Any:
-        images = super()._regularize_images(images, **settings)["images"]  # type: ignore[misc]
-        return {"images": [_STAND_INS[self.method](i.size) if isinstance(i, SizeOnly) else i for i in images]}
+    def _regularize_images(self, images: list[MediaSource], **settings: Any) -> dict[str, list[MediaSource]]:
+        resized = super()._regularize_images(images, **settings)["images"]  # type: ignore[misc]
+        return {
+            "images": [
+                _STAND_INS[self.method](image.size) if isinstance(image, SizeOnly) else image for image in resized
+            ]
+        }
 
-    def _get_mm_inputs(self, images: Any, videos: Any, audios: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
+    def _get_mm_inputs(
+        self,
+        images: list[MediaSource],
+        videos: list[MediaSource],
+        audios: list[MediaSource],
+        processor: ProcessorMixin,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         if videos or audios or args or kwargs or not all(isinstance(image, SizeOnly) for image in images):
             return super()._get_mm_inputs(images, videos, audios, processor, *args, **kwargs)  # type: ignore[misc]
-        return _hollow(self.inputs_for_sizes(tuple(image.size for image in images)))  # a copy, since plugins pop keys
+        memoised = self.inputs_for_sizes(tuple(image.size for image in images))
+        return _without_pixels(memoised)  # a copy, since plugins pop keys
 
     def _inputs_for_sizes(self, sizes: tuple[Size, ...]) -> Any:
-        inputs = partial(super()._get_mm_inputs, list(map(SizeOnly, sizes)), [], [], self.processor)  # type: ignore[misc]
+        stock = super()._get_mm_inputs  # type: ignore[misc]
+        images = [SizeOnly(size) for size in sizes]
         try:
-            return _hollow(inputs())
-        except Exception:
-            with assigned(self, "method", "blanks"):  # these sizes may take a path that the trial did not
-                return _hollow(inputs())
+            return _without_pixels(stock(images, [], [], self.processor))
+        except Exception as error:  # these sizes may take a path that the self-check did not
+            logger.debug("Counting by %s fails for the sizes %s, so blanks are used: %r", self.method, sizes, error)
+            with assigned(self, "method", "blanks"):
+                return _without_pixels(stock(images, [], [], self.processor))
 
 
-def _span_of(video: Any, process_messages: Callable[..., Any], processor: Any) -> Any:
+def counting_plugin(plugin: BasePlugin, processor: ProcessorMixin | None) -> BasePlugin:
+    """A copy of `plugin` that counts by the cheapest method that gives its tokens.
+
+    Its `method` says what it takes for an image: `pixels` the decoded one, the others a `SizeOnly`.
+    """
+    if plugin.image_token is None or processor is None:
+        logger.debug("The template takes no images, so there are none to count")
+        return _counter(plugin, processor, "pixels")
+    noise = np.random.default_rng(0)
+    images = [
+        Image.fromarray(noise.integers(0, 256, (height, width, 3), np.uint8)) for width, height in _SELF_CHECK_SIZES
+    ]
+    for method in _STAND_INS:
+        try:
+            counter = _counter(plugin, processor, method)
+            sizes = [SizeOnly(size) for size in _SELF_CHECK_SIZES]
+            if _expand_images(counter, sizes, processor) == _expand_images(plugin, images, processor):
+                logger.debug("Image tokens are counted by %s", method)
+                return counter
+            logger.debug("Counting by %s gives other tokens than real pixels do", method)
+        except Exception as error:  # processors raise any type on a stand-in that they cannot take
+            logger.debug("Counting by %s fails: %r", method, error)
+    logger.debug("Image tokens are counted by pixels")
+    return _counter(plugin, processor, "pixels")
+
+
+def _counter(plugin: BasePlugin, processor: ProcessorMixin | None, method: Method) -> BasePlugin:
+    counter = extended(plugin, _Counts)
+    counter.method = method
+    counter.processor = processor
+    counter.inputs_for_sizes = lru_cache(maxsize=1024)(counter._inputs_for_sizes)
+    return counter
+
+
+def _expand_images(plugin: BasePlugin, images: list[MediaSource], processor: ProcessorMixin) -> object:
+    messages = [{"role": "user", "content": PLACEHOLDERS["image"] * len(images)}]
+    return plugin.process_messages(messages, images, [], [], processor)
+
+
+def _expand_video(video: MediaSource, process_messages: Callable[..., list[Message]], processor: ProcessorMixin) -> str:
+    """The text that takes the place of its placeholder."""
     alone = [{"role": "user", "content": PLACEHOLDERS["video"]}]
     with true_timestamps(processor, getattr(video, "thinned", None)):
-        return process_messages(alone, [], [video], [], processor)[0]["content"]
+        text: str = process_messages(alone, [], [video], [], processor)[0]["content"]
+    return text
 
 
-def counting_plugin(plugin: Any, processor: Any) -> Any:
-    """Its `method` says what it takes for an image: `pixels` the decoded one, the others a `SizeOnly`."""
-
-    def build(method: Method) -> Any:
-        counter = extended(plugin, _Counts)
-        counter.method, counter.processor = method, processor
-        counter.inputs_for_sizes = lru_cache(maxsize=1024)(counter._inputs_for_sizes)
-        return counter
-
-    def expand(plugin: Any, images: list[Any]) -> Any:
-        messages = [{"role": "user", "content": PLACEHOLDERS["image"] * len(images)}]
-        return plugin.process_messages(messages, images, [], [], processor)
-
-    if plugin.image_token is None or processor is None:
-        return build("pixels")
-    noise = np.random.default_rng(0)
-    pictures = [Image.fromarray(noise.integers(0, 256, (h, w, 3), np.uint8)) for w, h in _TRIAL_SIZES]
-    for method in _STAND_INS:
-        with contextlib.suppress(Exception):
-            if expand(counter := build(method), list(map(SizeOnly, _TRIAL_SIZES))) == expand(plugin, pictures):
-                return counter
-    return build("pixels")
-
-
-def _hollow(value: Any) -> Any:
+def _without_pixels(value: Any) -> Any:
     """The same structure and shapes, holding no memory for pixels."""
-    if isinstance(value, torch.Tensor) and (value.is_meta or value.numel() > _LARGEST_KEPT):
-        return torch.zeros((), dtype=value.dtype).expand(value.shape) if value.is_floating_point() else value
+    if isinstance(value, torch.Tensor):
+        is_pixels = (value.is_meta or value.numel() > _LARGEST_KEPT) and value.is_floating_point()
+        return torch.zeros((), dtype=value.dtype).expand(value.shape) if is_pixels else value
     if isinstance(value, Mapping):
-        return {key: _hollow(inner) for key, inner in value.items()}
-    return list(map(_hollow, value)) if isinstance(value, list) else value
+        return {key: _without_pixels(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_pixels(inner) for inner in value]
+    return value

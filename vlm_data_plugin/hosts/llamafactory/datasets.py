@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from llamafactory.data import loader
+from llamafactory.data import Template, loader
+from llamafactory.data.parser import DatasetAttr
+from llamafactory.hparams import DataArguments, ModelArguments, TrainingArguments
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from vlm_data_plugin.hosts.api import (
     KINDS,
@@ -40,42 +43,55 @@ _STRATEGIES: dict[str, Strategy] = {
 
 @dataclass(frozen=True)
 class Datasets:
+    """Opens the datasets of one run. `load` stands in for the host's `get_dataset`, and decodes no media."""
+
     request: Request
-    model_args: Any
-    data_args: Any
-    training_args: Any
-    template: Any
+    model_args: ModelArguments
+    data_args: DataArguments
+    training_args: TrainingArguments
+    template: Template
     stage: str  # "rm" for preference pairs
 
-    def load(self, tokenizer: Any, processor: Any) -> dict[str, Any]:
+    def load(self, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None) -> dict[str, Any]:
         """What `get_dataset` returns."""
-        data_args, config, seed = self.data_args, self.request.config, self.training_args.seed
+        data_args = self.data_args
         if data_args.mix_strategy not in _STRATEGIES:
             raise StreamError(f"mix_strategy cannot be {data_args.mix_strategy!r}. Use {', '.join(_STRATEGIES)}.")
-        training, validation = self._parts(data_args.dataset), self._parts(data_args.eval_dataset)
-        if self._is_split:
+        training = self._components(data_args.dataset)
+        validation = self._components(data_args.eval_dataset)
+        if self._holds_out:
             training, validation = hold_out(training, self._validation_counts(training))
 
         encoder = TemplateEncoder(self.template, tokenizer, processor, data_args, self.stage)
         datasets: dict[str, Any] = {}
         if training:
-            datasets["train_dataset"] = LazyDataset(
-                training,
-                encoder,
-                config,
-                seed=seed if self.training_args.data_seed is None else self.training_args.data_seed,
-                shuffle=self.request.shuffle
-                and getattr(self.training_args, "train_sampling_strategy", "") != "sequential",
-                strategy=_STRATEGIES[data_args.mix_strategy],
-                weights=data_args.interleave_probs,
-            )
+            datasets["train_dataset"] = self._for_training(training, encoder)
         if validation:
-            encoder = encoder.for_generation() if self.training_args.predict_with_generate else encoder
-            if data_args.eval_on_each_dataset and data_args.eval_dataset:
-                datasets["eval_dataset"] = {p.name: LazyDataset([p], encoder, config, seed=seed) for p in validation}
-            else:
-                datasets["eval_dataset"] = LazyDataset(validation, encoder, config, seed=seed)
+            datasets["eval_dataset"] = self._for_evaluation(validation, encoder)
         return datasets
+
+    def _for_training(self, components: list[MixtureComponent], encoder: TemplateEncoder) -> LazyDataset:
+        args = self.training_args
+        is_sequential = getattr(args, "train_sampling_strategy", "") == "sequential"
+        return LazyDataset(
+            components,
+            encoder,
+            self.request.config,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            shuffle=self.request.shuffle and not is_sequential,
+            strategy=_STRATEGIES[self.data_args.mix_strategy],
+            weights=self.data_args.interleave_probs,
+        )
+
+    def _for_evaluation(
+        self, components: list[MixtureComponent], encoder: TemplateEncoder
+    ) -> LazyDataset | dict[str, LazyDataset]:
+        config, seed = self.request.config, self.training_args.seed
+        if self.training_args.predict_with_generate:
+            encoder = encoder.for_generation()
+        if self.data_args.eval_on_each_dataset and self.data_args.eval_dataset:
+            return {component.name: LazyDataset([component], encoder, config, seed=seed) for component in components}
+        return LazyDataset(components, encoder, config, seed=seed)
 
     @cached_property
     def _cache(self) -> Cache:
@@ -87,21 +103,24 @@ class Datasets:
         return options_by_dataset(self.request.config, {name: [name] for name in names})
 
     @property
-    def _is_split(self) -> bool:
+    def _holds_out(self) -> bool:
         return bool(self.data_args.val_size > 1e-6)
 
-    def _validation_counts(self, parts: Sequence[MixtureComponent]) -> Sequence[int]:
-        sizes, share = [part.subset.distinct for part in parts], self.data_args.val_size
-        total = int(share) if share > 1 else math.ceil(share * sum(sizes))
+    def _validation_counts(self, components: Sequence[MixtureComponent]) -> Sequence[int]:
+        """The rows to hold out of each. `val_size` is a number of rows if it is above 1, and else a share."""
+        sizes = [component.subset.distinct for component in components]
+        val_size = self.data_args.val_size
+        total = int(val_size) if val_size > 1 else math.ceil(val_size * sum(sizes))
         return apportion(total, sizes) if any(sizes) else sizes
 
-    def _parts(self, names: Sequence[str] | None) -> list[MixtureComponent]:
+    def _components(self, names: Sequence[str] | None) -> list[MixtureComponent]:
         with Patches.READ_ENTRY.wrapped(review_entry):
-            attributes = loader.get_dataset_list(names, self.data_args.dataset_dir) if names else []
+            entries = loader.get_dataset_list(names, self.data_args.dataset_dir) if names else []
         # Stock keeps its datasets in a dictionary, so a name that is listed twice counts once.
-        return [self._part(name, each) for name, each in dict(zip(names or [], attributes, strict=True)).items()]
+        by_name = dict(zip(names or [], entries, strict=True))
+        return [self._component(name, attributes) for name, attributes in by_name.items()]
 
-    def _part(self, name: str, attributes: Any) -> MixtureComponent:
+    def _component(self, name: str, attributes: DatasetAttr) -> MixtureComponent:
         if attributes.ranking != (self.stage == "rm"):
             raise StreamError(
                 f"{name} has `ranking: {str(attributes.ranking).lower()}` in dataset_info.json, which does not suit "
@@ -113,22 +132,23 @@ class Datasets:
                 name, attributes, self.model_args, self.data_args, self.training_args, self.request.streaming
             )
         is_multimodal = any(getattr(self.template.mm_plugin, f"{kind}_token") for kind in KINDS)
-        part = MixtureComponent(
+        component = MixtureComponent(
             name,
             source,
             RowReader(attributes, self.data_args, MediaFinder(self._cache), is_multimodal),
-            self._selection(source, attributes),
+            self._subset(source, attributes),
             self._options[name],
             correction,
         )
         if self.request.spot_checks:
-            part.require_media("Set media_dir to the folder that the paths start from.")
-        return part
+            component.require_media("Set media_dir to the folder that the paths start from.")
+        return component
 
-    def _selection(self, source: Source, attributes: Any) -> Subset:
+    def _subset(self, source: Source, attributes: DatasetAttr) -> Subset:
         rows, blocks = len(source), getattr(source, "blocks", None)
         key = derive_key(self.training_args.seed, "selection")
         most = math.inf if self.data_args.max_samples is None else self.data_args.max_samples
         if attributes.num_samples is not None:
             return Subset.of(rows, key, blocks).sample(int(min(attributes.num_samples, most)))
-        return Subset.of(int(min(rows, most)), key if self._is_split and self.request.shuffle else None, blocks)
+        is_drawn = self._holds_out and self.request.shuffle
+        return Subset.of(int(min(rows, most)), key if is_drawn else None, blocks)

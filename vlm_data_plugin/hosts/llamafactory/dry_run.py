@@ -14,7 +14,8 @@ def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
     """`words` are the config file and any `key=value` overrides."""
     settings, hardware = read_settings(words, scratch)
     model_args, data_args, args, finetuning_args, _ = parse(settings, parser._parse_train_args, spot_checks=False)
-    tools, request = load_tools(model_args, data_args, finetuning_args), request_of(data_args)
+    tools = load_tools(model_args, data_args, finetuning_args)
+    request = request_of(data_args)
     assert request
     datasets = Datasets(request, model_args, data_args, args, tools.template, tools.stage)
     loaded = datasets.load(tools.tokenizer, tools.processor)

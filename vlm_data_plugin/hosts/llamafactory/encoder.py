@@ -7,18 +7,22 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from llamafactory.data import loader
+from llamafactory.data import Template, loader
 from llamafactory.extras.constants import IGNORE_INDEX
+from llamafactory.hparams import DataArguments
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from vlm_data_plugin.hosts.api import (
     KINDS,
     SIDES,
     BadRow,
+    Batch,
     Encoded,
     Encoder,
     FeatureCheck,
     Features,
     Media,
+    MediaSource,
     Reason,
     Row,
     SizeOnly,
@@ -37,9 +41,22 @@ _NO_CUTOFF = 2**40
 
 
 class TemplateEncoder(Encoder):
+    """Gives the features that the host's dataset processor would, with media that its collator need not open again.
+
+    Images are counted by their sizes where `counting_method` allows, and decoded only by `Encoded.load`. `stage` is
+    "rm" for preference pairs.
+    """
+
     faster_kinds = ("image", "video")
 
-    def __init__(self, template: Any, tokenizer: Any, processor: Any, data_args: Any, stage: str = "sft") -> None:
+    def __init__(
+        self,
+        template: Template,
+        tokenizer: PreTrainedTokenizerBase,
+        processor: ProcessorMixin | None,
+        data_args: DataArguments,
+        stage: str = "sft",
+    ) -> None:
         """Gives `template`, which the collator shares, a plugin that takes prepared media."""
         self.limit = data_args.cutoff_len
         self.drop_oldest = data_args.mask_history
@@ -54,37 +71,43 @@ class TemplateEncoder(Encoder):
             self.pack_length = data_args.cutoff_len
             self._packer = loader._get_dataset_processor(data_args, stage, template, tokenizer, processor)
 
+        # Copies, since the collator and the packer go on with the originals.
         template, data_args = copy.copy(template), copy.copy(data_args)
         data_args.packing = False
-        template.mm_plugin, data_args.cutoff_len = counting_plugin(template.mm_plugin, processor), _NO_CUTOFF
+        data_args.cutoff_len = _NO_CUTOFF
+        template.mm_plugin = counting_plugin(template.mm_plugin, processor)
         self.counting_method = template.mm_plugin.method
-        self._host_arguments = data_args, stage, template, tokenizer, processor
-        self._host = loader._get_dataset_processor(*self._host_arguments)
+        self._dataset_processor_arguments = data_args, stage, template, tokenizer, processor
+        self._dataset_processor = loader._get_dataset_processor(*self._dataset_processor_arguments)
 
     def for_generation(self) -> "TemplateEncoder":
         """Prompt and answer come apart, and a row needs no answer. Only the prompt counts against the limit."""
         encoder = copy.copy(self)
-        encoder._host = loader._get_dataset_processor(*self._host_arguments, do_generate=True)
-        encoder.keeps_prompts = encoder.drop_oldest = True  # the last question is the one being asked
+        encoder._dataset_processor = loader._get_dataset_processor(*self._dataset_processor_arguments, do_generate=True)
+        encoder.keeps_prompts = True
+        encoder.drop_oldest = True  # the last question is the one being asked
         return encoder
 
     def encode(self, row: Row) -> Encoded:
         self._check.check_text(row)
-        if len([message for message in row.messages if message["role"] != "system"]) % 2 and not self.keeps_prompts:
+        conversation = [message for message in row.messages if message["role"] != "system"]
+        has_answer = len(conversation) % 2 == 0
+        if not has_answer and not self.keeps_prompts:
             raise BadRow(Reason.NO_LABELS, "the row has no answer to learn from.")
         media = {kind: [self._for_counting(item) for item in row.of_kind(kind)] for kind in KINDS}
         if self._takes_pairs and not row.rejected:  # one that was made up to measure media
             row = replace(row, rejected=row.messages[-1:])
         with blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
-            columns = self._host.preprocess_dataset(to_columns(row, media))
+            columns = self._dataset_processor.preprocess_dataset(to_columns(row, media))
         features = {name: values[0] for name, values in columns.items()}
 
         def load() -> Features:
-            images = zip(row.of_kind("image"), media["image"], strict=True)
-            return features | {
-                "images": [self._open(item) if isinstance(seen, SizeOnly) else seen for item, seen in images],
-                "videos": [self._decoder.finish(video) for video in media["video"]],
-            }
+            images = [
+                self._open(item) if isinstance(counted, SizeOnly) else counted
+                for item, counted in zip(row.of_kind("image"), media["image"], strict=True)
+            ]
+            videos = [self._decoder.finish(video) for video in media["video"]]
+            return features | {"images": images, "videos": videos}
 
         if self._takes_pairs:
             sides = [Tokenized(features[f"{side}_input_ids"], features[f"{side}_labels"]) for side in SIDES]
@@ -106,22 +129,25 @@ class TemplateEncoder(Encoder):
         with Patches.ENCODE_FOR_PACK.replaced(next_row, on=self._packer):
             return {name: pack for name, (pack,) in self._packer.preprocess_dataset(columns).items()}
 
-    def _for_counting(self, media: Media) -> Any:
-        if media.kind == "image" and self.counting_method != "pixels" and (shape := media.target or media.shape):
+    def _for_counting(self, media: Media) -> MediaSource:
+        shape = media.target or media.shape
+        if media.kind == "image" and self.counting_method != "pixels" and shape:
             return SizeOnly((shape.width, shape.height))
         return self._open(media)
 
-    def _open(self, media: Media) -> Any:
+    def _open(self, media: Media) -> MediaSource:
         return self._decoder.open(media, self.decoding_of(media.kind))
 
     @contextmanager
     def shortcuts(self) -> Iterator[None]:
-        parts = [f"{kind}_processor" for kind in self.faster_kinds if self.decoding_of(kind) in ("exact", "fast")]
-        with normalising_late(*(getattr(self._processor, part, None) for part in parts)), mending_packs():
+        kinds = [kind for kind in self.faster_kinds if self.decoding_of(kind) in ("exact", "fast")]
+        processors = [getattr(self._processor, f"{kind}_processor", None) for kind in kinds]
+        with normalising_late(*processors), mending_packs():
             yield
 
     def footprint(self, media: Media) -> int:
-        if not (shape := media.shape):
+        shape = media.shape
+        if not shape:
             return 0
         frames, processor = shape.frames, self._processor
         if shape.seconds:
@@ -129,9 +155,10 @@ class TemplateEncoder(Encoder):
             frames = min(frames, math.ceil(shape.seconds * getattr(processor, "video_fps", 2)))
         return frames * image_bytes(shape.width * shape.height, getattr(processor, f"{media.kind}_max_pixels", 0))
 
-    def verify(self, batch: Any) -> None:
+    def verify(self, batch: Batch) -> None:
         self._check.check_batch(batch)
 
 
 def _has_labels(labels: list[int]) -> bool:
+    """Nothing predicts the first token, so its label does not count."""
     return labels[1:].count(IGNORE_INDEX) < len(labels) - 1

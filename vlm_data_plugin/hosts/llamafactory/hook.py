@@ -6,18 +6,21 @@ LLaMA-Factory's argument parser is loaded.
 
 import sys
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # so that not even `typing` is imported
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any
 
 _PARSER = "llamafactory.hparams.parser"
 
 
 class _ParserFinder:
-    def find_spec(self, name: str, path: "Sequence[str] | None", target: "Any" = None) -> "ModuleSpec | None":
+    """An import hook. It has the other finders find the parser's module, and extends that once it has run."""
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
         if name != _PARSER:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))

@@ -7,13 +7,16 @@ from functools import partial
 from typing import Any
 
 from llamafactory.data.converter import get_dataset_converter
+from llamafactory.data.parser import DatasetAttr
 from llamafactory.extras.constants import AUDIO_PLACEHOLDER, IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER
+from llamafactory.hparams import DataArguments
 
 from vlm_data_plugin.hosts.api import (
     KINDS,
     BadRow,
     Columns,
     Kind,
+    Media,
     MediaFinder,
     Message,
     Reason,
@@ -32,7 +35,14 @@ PLACEHOLDERS: dict[Kind, str] = {"image": IMAGE_PLACEHOLDER, "video": VIDEO_PLAC
 
 
 class RowReader:
-    def __init__(self, attributes: Any, data_args: Any, finder: MediaFinder, is_multimodal: bool) -> None:
+    """Reads the records of one entry of dataset_info.json with the host's converter for its `formatting`.
+
+    What the converter would drop or crash on is tidied where its meaning is plain, and otherwise raises BadRow.
+    """
+
+    def __init__(
+        self, attributes: DatasetAttr, data_args: DataArguments, finder: MediaFinder, is_multimodal: bool
+    ) -> None:
         self._attributes = attributes
         self._finder = finder
         self._is_multimodal = is_multimodal
@@ -44,17 +54,16 @@ class RowReader:
         inline: Columns = {}
         example = self._convert(self._tidied(record, inline))
         system = [{"role": "system", "content": example["_system"]}] if example["_system"] else []
-        messages, rejected = (*system, *example["_prompt"], *example["_response"][:1]), example["_response"][1:]
+        messages = (*system, *example["_prompt"], *example["_response"][:1])
+        rejected = example["_response"][1:]
         if self._attributes.ranking and not rejected:
             raise self._no_pair()
         if not all(isinstance(message["content"], str) for message in (*messages, *rejected)):
             raise BadRow(Reason.MALFORMED_RECORD, "the content of a message is not text.")
         locate = partial(self._finder.find, roots=[*self._roots, home])
-        media = [
-            item
-            for kind in KINDS
-            for item in read_media(kind, example[f"_{kind}s"], inline, PLACEHOLDERS[kind], locate)
-        ]
+        media: list[Media] = []
+        for kind in KINDS:
+            media += read_media(kind, example[f"_{kind}s"], inline, PLACEHOLDERS[kind], locate)
         tools = example["_tools"] or ""
         row = Row(
             messages,
@@ -62,11 +71,14 @@ class RowReader:
             fields={"tools": tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)},
             rejected=tuple(rejected) if self._attributes.ranking else (),
         )
-        # No placeholder is filled in a system prompt, and none at all for a text model.
-        return match_placeholders(row, PLACEHOLDERS, never_in="system") if self._is_multimodal or media else row
+        if not self._is_multimodal and not media:  # a text model fills no placeholder
+            return row
+        return match_placeholders(row, PLACEHOLDERS, never_in="system")
 
     def _tidied(self, record: Record, inline: Columns) -> Record:
-        attributes, record = self._attributes, without_gaps(record)
+        """The record as the converter needs it, with plain text for content. The media in that goes to `inline`."""
+        attributes = self._attributes
+        record = without_gaps(record)
         texts = (
             attributes.prompt,
             attributes.query,
@@ -84,6 +96,10 @@ class RowReader:
             if attributes.prompt not in record and attributes.query not in record:
                 raise BadRow(Reason.MALFORMED_RECORD, f"it has no {attributes.prompt!r}, only {list(record)!r:.200}.")
             return record
+        return self._with_flat_messages(record, inline)
+
+    def _with_flat_messages(self, record: Record, inline: Columns) -> Record:
+        attributes = self._attributes
         messages, content = record.get(attributes.messages), attributes.content_tag
         if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
             raise BadRow(
@@ -118,12 +134,13 @@ class RowReader:
         return example
 
 
-def to_columns(row: Row, media: dict[Kind, list[Any]]) -> dict[str, list[Any]]:
+def to_columns(row: Row, media: Columns) -> dict[str, list[Any]]:
     """A batch of one, as `preprocess_dataset` takes it."""
     messages = [dict(message) for message in row.messages]
     system = reveal_placeholders(messages.pop(0)["content"]) if messages[0]["role"] == "system" else ""
-    questions = len(messages) - 1 + len(messages) % 2  # a row for prediction may have no answer
-    answers = [*messages[questions:], *map(dict, row.rejected)]
-    example = {"prompt": messages[:questions], "response": answers, "system": system}
+    has_answer = len(messages) % 2 == 0  # a row for prediction may have none
+    prompt_length = len(messages) - 1 if has_answer else len(messages)
+    answers = [*messages[prompt_length:], *map(dict, row.rejected)]
+    example = {"prompt": messages[:prompt_length], "response": answers, "system": system}
     example |= {"tools": row.fields.get("tools", ""), **{f"{kind}s": items for kind, items in media.items()}}
     return {f"_{name}": [value] for name, value in example.items()}

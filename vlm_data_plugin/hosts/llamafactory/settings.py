@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from llamafactory.data.parser import DatasetAttr
 from llamafactory.extras.misc import is_env_enabled
 
 from vlm_data_plugin.hosts.api import (
@@ -49,6 +50,7 @@ _refuse = partial(refuse, how_to_leave=f"remove {SWITCH}")
 
 
 def refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
+    """`settings` are not parsed yet."""
     stage = settings.get("stage", "sft")
     if stage not in ("sft", "dpo", "rm"):
         _refuse(f"stage: {stage}", why_not_stage(stage))
@@ -62,7 +64,7 @@ def refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
         _refuse("tokenized_path", ALREADY_TOKENIZED)
 
 
-def review_entry(join: Callable[..., None], attributes: Any, entry: dict[str, Any]) -> None:
+def review_entry(join: Callable[..., None], attributes: DatasetAttr, entry: dict[str, Any]) -> None:
     """Stands in for the host's `join`, which reads an entry and ignores what it does not know."""
     for key in entry:
         if key.startswith(YAML_PREFIX.rstrip("_")) or key in PER_DATASET:

@@ -8,9 +8,10 @@ from typing import Any
 
 import datasets
 from llamafactory.data import loader
+from llamafactory.data.parser import DatasetAttr
 from llamafactory.hparams import parser
 
-from vlm_data_plugin.hosts.api import LLAMAFACTORY, YAML_PREFIX, Difference, Stock, StockRow, assigned, take
+from vlm_data_plugin.hosts.api import KINDS, LLAMAFACTORY, YAML_PREFIX, Difference, Stock, StockRow, assigned, take
 from vlm_data_plugin.hosts.llamafactory.offline import load_tools, read_settings
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.settings import DROPPED
@@ -19,28 +20,34 @@ _NO_CUTOFF = 2**40
 
 
 class HostStock(Stock):
+    """`words` are the config file and any overrides. Truncation and packing are turned off."""
+
     host = LLAMAFACTORY
 
     def __init__(self, words: Sequence[str], scratch: str) -> None:
         super().__init__()
-        settings = take(read_settings(words, scratch)[0], lambda key: key.startswith(YAML_PREFIX) or key in DROPPED)[1]
+        settings, _ = read_settings(words, scratch)
+        _, settings = take(settings, lambda key: key.startswith(YAML_PREFIX) or key in DROPPED)
         self._model_args, data_args, self._args, finetuning_args, _ = parser._parse_train_args(settings)
         self._tools = load_tools(self._model_args, data_args, finetuning_args)
         self._collate = self._tools.collator()
-        data_args.cutoff_len, data_args.packing, data_args.preprocessing_num_workers = _NO_CUTOFF, False, None
+        data_args.cutoff_len = _NO_CUTOFF
+        data_args.packing = False
+        data_args.preprocessing_num_workers = None
         self._data_args = data_args
         names = [*(data_args.dataset or ()), *(data_args.eval_dataset or ())]
         self._attributes = dict(zip(names, loader.get_dataset_list(names, data_args.dataset_dir), strict=True))
 
-    def load(self, name: str) -> Any:
+    def load(self, name: str) -> datasets.Dataset:
         attributes = replace(self._attributes[name], num_samples=None)
         is_sliced = "[" in (attributes.split or "")
 
         def load_dataset(stock: Callable[..., Any], data_files: list[str] | None, **settings: Any) -> Any:
             """The order of a listing is chance, so stock is given the one in which our rows are numbered."""
-            files = data_files and [file for file in data_files if not os.path.basename(file).startswith(".")]
-            files = files if is_sliced or not files else sorted(files)
-            files = files and list(map(glob.escape, files))
+            files = data_files
+            if files:
+                visible = [file for file in files if not os.path.basename(file).startswith(".")]
+                files = [glob.escape(file) for file in (visible if is_sliced else sorted(visible))]
             if files != data_files:
                 self.found.differences.add(Difference.FOLDER_FILES)
             return stock(data_files=files, **settings)
@@ -53,21 +60,24 @@ class HostStock(Stock):
             return table.select([row for each in slices for row in range(each.from_, each.to)])
         return table
 
-    def split(self, numbers: Mapping[str, Any]) -> None:
+    def split(self, numbers: Mapping[str, datasets.Dataset]) -> None:
         data_args, found = self._data_args, self.found
 
-        def sampled(name: str) -> Any:
+        def sampled(name: str) -> datasets.Dataset:
             with Patches.LOAD_DATASET.replaced(lambda **_: numbers[name]):
                 table = self._unconverted(replace(self._attributes[name], load_from="hf_hub"))
             return table.add_column("name", [name] * len(table))
 
-        training, evaluation = (
-            datasets.concatenate_datasets(list(map(sampled, dict.fromkeys(names)))) if names else None
-            for names in (data_args.dataset, data_args.eval_dataset)
-        )
+        def joined(names: Sequence[str] | None) -> datasets.Dataset | None:
+            if not names:
+                return None
+            return datasets.concatenate_datasets([sampled(name) for name in dict.fromkeys(names)])
+
+        training, evaluation = joined(data_args.dataset), joined(data_args.eval_dataset)
         splits = loader.split_dataset(training, evaluation, data_args, self._args.seed)
         for split, tables in zip(("train", "eval"), splits, strict=True):
-            for columns in (table.to_dict() for table in tables.values()):
+            for table in tables.values():
+                columns = table.to_dict()
                 for name, row in zip(columns["name"], columns["row"], strict=True):
                     found.rows.setdefault((split, name), []).append(row)
         found.holds_out = data_args.val_size > 1e-6
@@ -75,17 +85,18 @@ class HostStock(Stock):
         if data_args.mix_strategy != "concat":
             found.differences.add(Difference.MIXING)
 
-    def encode(self, name: str, table: Any, is_evaluation: bool, found: StockRow) -> None:
+    def encode(self, name: str, table: datasets.Dataset, is_evaluation: bool, found: StockRow) -> None:
         columns = loader.align_dataset(table, self._attributes[name], self._data_args, self._args)[:]
         found.messages = [*columns["_prompt"][0], *columns["_response"][0]]
-        found.media = {kind: len(columns[f"_{kind}s"][0] or ()) for kind in ("image", "video", "audio")}
+        found.media = {kind: len(columns[f"_{kind}s"][0] or ()) for kind in KINDS}
         template, tokenizer, processor, stage = self._tools
         generates = is_evaluation and self._args.predict_with_generate
         host = loader._get_dataset_processor(self._data_args, stage, template, tokenizer, processor, generates)
-        if not (encoded := host.preprocess_dataset(columns)):
+        encoded = host.preprocess_dataset(columns)
+        if not encoded:
             raise ValueError("LLaMA-Factory drops it as an invalid example.")
         found.batch = dict(self._collate([{key: values[0] for key, values in encoded.items()}]))
 
-    def _unconverted(self, attributes: Any) -> Any:
+    def _unconverted(self, attributes: DatasetAttr) -> datasets.Dataset:
         with Patches.ALIGN_DATASET.replaced(lambda table, *args, **kwargs: table):
             return loader._load_single_dataset(attributes, self._model_args, self._data_args, self._args)

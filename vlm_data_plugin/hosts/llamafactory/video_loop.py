@@ -1,0 +1,78 @@
+"""Feeds the video loop of LLaMA-Factory's multimodal plugin.
+
+That loop decodes every frame, and trusts the header's count of them, which many containers lack or get wrong.
+Here it gets a true count, and only the frames that it chose.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from av import VideoFrame
+from av.video.stream import VideoStream
+from llamafactory.data.mm_plugin import BasePlugin
+from PIL import Image
+
+from vlm_data_plugin.hosts.api import (
+    Decoding,
+    FrameReader,
+    LazyImage,
+    frame_rate,
+    has_reliable_frame_count,
+    open_video,
+    starts_hidden,
+)
+from vlm_data_plugin.hosts.llamafactory.patches import Patches
+
+_ChooseFrames = Callable[..., Sequence[int]]  # the plugin's `_get_video_sample_indices`
+
+
+@contextmanager
+def decoding_chosen_frames(plugin: BasePlugin, path: str, how: Decoding | None) -> Iterator[None]:
+    """Inside a `with` block, the plugin's `av.open` gives a stand-in for the container of this one video."""
+    chosen: list[int] = []
+
+    def note_choice(stock: _ChooseFrames, *args: Any, **kwargs: Any) -> Sequence[int]:
+        numbers = stock(*args, **kwargs)
+        chosen[:] = map(int, numbers)
+        return numbers
+
+    def decode(stream: object) -> Iterator[SimpleNamespace | None]:
+        """The loop counts frames, and looks only at those that it chose. So it gets None for the others."""
+        given = 0
+        for number, frame in reader.read_all(chosen or range(len(reader.times))):
+            yield from itertools.repeat(None, number - given)
+            yield SimpleNamespace(to_image=partial(_to_image, frame, how == "fast"))
+            given = number + 1
+
+    with open_video(path) as container:
+        reader = FrameReader(path, container, may_skip=how in ("exact", "fast"))
+        stream = _with_true_header(container.streams.video[0], reader)
+        opened = SimpleNamespace(streams=[stream], seek=lambda offset: None, decode=decode)
+        library = SimpleNamespace(open=lambda *args, **kwargs: opened)
+        with Patches.VIDEO_LIBRARY.replaced(library), Patches.CHOOSE_FRAMES.wrapped(note_choice, on=plugin):
+            yield
+
+
+def choose_by_true_header(stock: _ChooseFrames, stream: VideoStream, **settings: Any) -> Sequence[int] | None:
+    """The frames that the plugin would choose, or None if the header is not to be trusted."""
+    return stock(stream, **settings) if has_reliable_frame_count(stream, starts_hidden(stream)) else None
+
+
+def _with_true_header(stream: VideoStream, reader: FrameReader) -> VideoStream | SimpleNamespace:
+    """The stream, or a stand-in with the frame count and the duration that its packets show."""
+    if reader.agrees_with_header():
+        return stream
+    frames, rate = len(reader.times), frame_rate(stream)
+    frame_periods = round(reader.times[-1] * rate + 1) if frames else 0  # up to the end of the last frame
+    seconds = Fraction(frame_periods) / rate
+    return SimpleNamespace(type="video", frames=frames, average_rate=rate, duration=seconds, time_base=1)
+
+
+def _to_image(frame: VideoFrame, is_fast: bool) -> Image.Image:
+    image: Image.Image = frame.to_image()
+    return LazyImage(image, is_fast=True) if is_fast else image
