@@ -1,1 +1,29 @@
-"""The adapter for ms-swift."""
+"""The adapter for ms-swift. Giving it the file in register/ turns it on.
+
+Run in the rank:
+    register/     the file that ms-swift imports
+    workflow.py   steps into the host's training pipelines
+    settings.py   what becomes of each of the host's settings
+    datasets.py   from its dataset options to lazy datasets
+    sources.py    the records behind a dataset's name
+    tables.py     that name and its table, as the host understands them
+    held_out.py   saves the validation split for `swift infer`
+
+Made in the rank, and then used by its workers:
+    rows.py       from a record to a row, by the host's preprocessor
+    encoder.py    from a row to features, by the host's template
+    pairs.py      the two sides of a preference pair
+    boxes.py      grounding boxes, which follow their images
+    videos.py     a row's own settings for its videos
+
+The rank encodes by itself for generation, and for a template that needs the model's weights.
+
+Run by the command-line tools:
+    offline.py    the host, set up with no GPU and no weights
+    dry_run.py    our datasets, for `check`, `preview` and `compare`
+    stock.py      the host's own data path, for `compare`
+
+Used everywhere:
+    patches.py    all that we patch in the host
+    versions.py   what differs between the host's versions
+"""

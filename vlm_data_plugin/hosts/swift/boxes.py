@@ -1,7 +1,7 @@
 """ms-swift's grounding `objects`, kept true when images shrink and turns are dropped."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, repeat
+from itertools import chain, cycle, repeat
 from typing import Any, NamedTuple
 
 from vlm_data_plugin.hosts.api import BadRow, OverlongRow, Reason, Row
@@ -10,11 +10,14 @@ _BOX, _NAME = "<bbox>", "<ref-object>"
 
 
 class _Box(NamedTuple):
+    """A box or a point as the record has it, with x and y in turn."""
+
     corners: Sequence[float]
     image: int | None  # among the record's images; None if it has none
 
 
 def marks_of(objects: Mapping[str, Any] | None, image_count: int) -> dict[str, Sequence[Any]]:
+    """The boxes and the names of a record's `objects`, as `Row.marks`."""
     if not objects:
         return {}
     boxes = objects.get("bbox") or []
@@ -28,6 +31,7 @@ def marks_of(objects: Mapping[str, Any] | None, image_count: int) -> dict[str, S
 
 
 def objects_of(row: Row) -> dict[str, Any]:
+    """The inverse of `marks_of`, with each box scaled and renumbered as its image was."""
     objects = row.fields["objects"]
     images = {media.number: (place, media) for place, media in enumerate(row.of_kind("image"))}
     boxes, places = [], []
@@ -40,6 +44,11 @@ def objects_of(row: Row) -> dict[str, Any]:
         scales = (1.0, 1.0)
         if media and media.target and media.shape and objects.get("bbox_type") != "norm1":
             scales = media.target.width / media.shape.width, media.target.height / media.shape.height
-        boxes.append([value if scales[i % 2] == 1 else value * scales[i % 2] for i, value in enumerate(box.corners)])
+        boxes.append(_scaled(box.corners, scales))
         places.append(place)
     return {**objects, "bbox": boxes, "image_id": places, "ref": list(row.marks[_NAME])}
+
+
+def _scaled(corners: Sequence[float], scales: tuple[float, float]) -> list[float]:
+    """An integer that is not scaled stays an integer."""
+    return [value if scale == 1 else value * scale for value, scale in zip(corners, cycle(scales))]

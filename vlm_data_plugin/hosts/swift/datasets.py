@@ -1,7 +1,7 @@
 """ms-swift's dataset options, read with their stock meaning into lazy datasets."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vlm_data_plugin.hosts.api import (
     Cache,
@@ -21,11 +21,12 @@ from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import RowReader
 from vlm_data_plugin.hosts.swift.sources import open_source
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
+from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
 
 _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
 
 
-class Typed(NamedTuple):
+class TypedFlags(NamedTuple):
     """What the user's flags said, before ms-swift or the plugin changed them."""
 
     streaming: bool
@@ -33,7 +34,12 @@ class Typed(NamedTuple):
 
 
 class Datasets:
-    def __init__(self, args: Any, typed: Typed, spot_checks: bool = True) -> None:
+    """Opens the datasets of one run. `load` stands in for the host's `_prepare_dataset`, and decodes no media.
+
+    With `spot_checks`, a dataset whose media is missing is an error at start-up.
+    """
+
+    def __init__(self, args: SftArguments, typed: TypedFlags, spot_checks: bool = True) -> None:
         self._args = args
         self._streaming = typed.streaming
         # Only now has ms-swift exported --model_kwargs.
@@ -44,13 +50,14 @@ class Datasets:
         self._config = replace(config, max_bad_fraction=0) if args.strict else config
         self._spot_checks = spot_checks and self._config.max_bad_fraction < 1
 
-    def load(self, template: Any) -> list[LazyDataset | None]:
-        """What `_prepare_dataset` returns."""
+    def load(self, template: Template) -> list[LazyDataset | None]:
+        """The datasets for training and for validation, as `_prepare_dataset` returns them."""
         args, config = self._args, self._config
-        training = [self._part(name, args.dataset_shuffle) for name in args.dataset]
-        validation = [self._part(name, args.val_dataset_shuffle) for name in args.val_dataset]
-        if ratio := args.split_dataset_ratio:
-            training, validation = hold_out(training, [max(int(p.subset.distinct * ratio), 1) for p in training])
+        training = [self._component(name, args.dataset_shuffle) for name in args.dataset]
+        validation = [self._component(name, args.val_dataset_shuffle) for name in args.val_dataset]
+        if args.split_dataset_ratio:
+            counts = [max(int(component.subset.distinct * args.split_dataset_ratio), 1) for component in training]
+            training, validation = hold_out(training, counts)
 
         datasets: list[LazyDataset | None] = [None, None]
         if training:
@@ -68,16 +75,17 @@ class Datasets:
             datasets[1] = LazyDataset(validation, encoder, config, seed=args.data_seed)
         return datasets
 
-    def _part(self, name: str, shuffle: bool) -> MixtureComponent:
-        args, syntax = self._args, parse_name(name)
-        source, preprocess, correction = open_source(syntax, args, self._cache, self._streaming)
-        is_drawn = shuffle and (syntax.dataset_sample or args.split_dataset_ratio or name in args.val_dataset)
-        key = derive_key(args.data_seed, "selection") if is_drawn else None
+    def _component(self, name: str, shuffle: bool) -> MixtureComponent:
+        args = self._args
+        syntax = parse_name(name)
+        source, preprocessor, correction = open_source(syntax, args, self._cache, self._streaming)
+        is_drawn = any((syntax.dataset_sample, args.split_dataset_ratio, name in args.val_dataset))
+        key = derive_key(args.data_seed, "selection") if shuffle and is_drawn else None
         subset = Subset.of(len(source), key, getattr(source, "blocks", None))
         place = redact(syntax.dataset) if is_url(name) else HostDataset(syntax, args).place.dataset
-        reader = RowReader(preprocess, place, args, MediaFinder(self._cache))
+        reader = RowReader(preprocessor, place, args, MediaFinder(self._cache))
         subset = subset.sample(syntax.dataset_sample or len(source))
-        part = MixtureComponent(redact(name), source, reader, subset, self._options[name], correction, name)
+        component = MixtureComponent(redact(name), source, reader, subset, self._options[name], correction, name)
         if self._spot_checks:
-            part.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
-        return part
+            component.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
+        return component

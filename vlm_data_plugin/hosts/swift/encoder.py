@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -12,13 +12,16 @@ from vlm_data_plugin.hosts.api import (
     IGNORED_LABEL,
     KINDS,
     SIDES,
+    Batch,
     Encoded,
     Encoder,
     FeatureCheck,
     Features,
     Media,
+    MediaSource,
     OverlongRow,
     Reason,
+    Record,
     Row,
     ScratchPath,
     Shape,
@@ -28,6 +31,7 @@ from vlm_data_plugin.hosts.api import (
     blaming_the_row,
     describe,
     image_bytes,
+    logger,
     naming_unreadable_sound,
     normalising_late,
     render_image,
@@ -41,37 +45,62 @@ from vlm_data_plugin.hosts.api import (
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
-from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, needs_weights
+from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, Template, needs_weights
 from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, naming_missing_frames, segment_of
 
-_USUAL_FPS, _USUAL_MOST_FRAMES, _USUAL_FRAME_PIXELS = 2, 768, 448 * 448
+_NO_LIMIT = 2**40
+
+# Templates do not tell how they sample a video, so these stand in.
+_USUAL_FPS = 2
+_USUAL_MOST_FRAMES = 768
+_USUAL_FRAME_PIXELS = 448 * 448
 
 
 class TemplateEncoder(Encoder):
+    """Gives the features that the host's template would. Templates use pixels directly, so `encode` decodes the media.
+
+    For generation the trainer wants rows that are not encoded, so encoding only checks and fits them. `pack_length`
+    turns packing on in the template, which the collator shares.
+    """
+
     faster_kinds = ("image",)
 
-    def __init__(self, template: Any, for_generation: bool = False, pack_length: int | None = None) -> None:
-        """For generation the trainer wants rows that are not encoded, so encoding only checks and fits them."""
+    def __init__(self, template: Template, for_generation: bool = False, pack_length: int | None = None) -> None:
         require(Patches.library(), template, "encode", "_tokenize", "max_length", "use_model")
         follow_copies(template.__class__)
         self._template = template
         self._for_generation = for_generation
-        self.limit = min(template.max_length or 2**40, pack_length or 2**40)
+        self.limit = min(template.max_length or _NO_LIMIT, pack_length or _NO_LIMIT)
         if pack_length:
-            self.pack_length, template.packing, template.padding_free = pack_length, True, True
+            self.pack_length = pack_length
+            template.packing = template.padding_free = True
         self.drop_oldest = for_generation or template.truncation_strategy == "left"
         self.in_process = for_generation or needs_weights(template)
+        if self.in_process:
+            reason = "they are for generation" if for_generation else "it needs the model's weights"
+            logger.debug("%s encodes rows in the rank, with no workers: %s", type(template).__name__, reason)
         ids = [token for token in template.placeholder_tokens if isinstance(token, int) and token >= 0]
         self._check = FeatureCheck(template.processor, template.tokenizer.convert_ids_to_tokens(ids))
 
     def encode(self, row: Row) -> Encoded:
         self._check.check_text(row)
-        template = self._template
         media = {kind: [self._open(item) for item in row.of_kind(kind)] for kind in KINDS}
-        takes_pairs = template.mode == "rlhf"
+        takes_pairs = self._template.mode == "rlhf"
         if takes_pairs and not row.rejected and not has_second_prompt(row):  # one that was made up to measure media
             row = replace(row, rejected=row.messages[-1:])
-        inputs = to_inputs(row, media)
+        features = self._run_template(row, to_inputs(row, media))
+        if self._for_generation:
+            plain = to_inputs(row.with_text(lambda message: reveal_placeholders(text_of(message))), media)
+            return Encoded(features["input_ids"], True, lambda: plain)
+        if takes_pairs:
+            return self._pair(row, features)
+        has_labels = _has_labels(features.get("labels", ()))
+        return Encoded(features["input_ids"], has_labels, lambda: features, sides=[self._side(features, "")])
+
+    def _run_template(self, row: Row, inputs: Record) -> Features:
+        """With no length limit, and with what it raises blamed on the row."""
+        template = self._template
+        # Images are open by now, so a file that the template fails on is a video or a sound.
         unread = next((describe(item.source) for item in row.media if item.kind != "image"), None)
         with ExitStack() as settings:
             settings.enter_context(naming_unreadable_sound(row.media))
@@ -86,19 +115,14 @@ class TemplateEncoder(Encoder):
                 settings.enter_context(assigned(template, "mode", INFERENCE_MODE))
                 if inputs["messages"][-1]["role"] == "assistant":
                     inputs["messages"].pop()
-            features = template.encode(inputs, return_length=True)
-        if self._for_generation:
-            plain = to_inputs(row.with_text(lambda message: reveal_placeholders(text_of(message))), media)
-            return Encoded(features["input_ids"], True, lambda: plain)
-        if takes_pairs:
-            return self._pair(row, features)
-        has_labels = _has_labels(features.get("labels", ()))
-        return Encoded(features["input_ids"], has_labels, lambda: features, sides=[self._side(features, "")])
+            features: Features = template.encode(inputs, return_length=True)
+        return features
 
     def _pair(self, row: Row, features: Features) -> Encoded:
         has_labels = "chosen_labels" not in features or _has_labels(features["chosen_labels"])  # rewards have none
         encoded = Encoded.of_pair([self._side(features, f"{name}_") for name in SIDES], has_labels, lambda: features)
-        if (length := len(encoded.tokens)) > self.limit and has_second_prompt(row):
+        length = len(encoded.tokens)
+        if length > self.limit and has_second_prompt(row):
             detail = f"it has {length:,} tokens, and its rejected side has a prompt or media of its own."
             raise OverlongRow(Reason.CANNOT_BE_FITTED, detail, None, length)
         return encoded
@@ -111,45 +135,54 @@ class TemplateEncoder(Encoder):
         settings = row.media_settings
         if media.shape and media.is_video_file and settings.keys() & SEGMENT and self._reads_segments:
             return segment_of(media.shape, settings)
-        if media.shape and isinstance(media.source, list):
+        if media.shape and media.is_frame_list:
             rate = settings.get("raw_fps") or os.environ.get("FPS") or _USUAL_FPS
-            return media.shape._replace(seconds=(media.shape.frames - 1) / float(rate))
+            return media.shape.sampled_at(float(rate))
         return media.shape
 
     @cached_property
     def _reads_segments(self) -> bool:
-        """Most templates show the whole video, whatever the row says. One that obeys has less to say about less."""
+        """Most templates show the whole video, whatever the row says. One that obeys gives a segment fewer tokens."""
         video = Media("video", ScratchPath(), PLACEHOLDERS["video"])
         write_blank_video(video.source.file, Shape(64, 64, frames=16, seconds=15))
         messages = {"role": "user", "content": video.placeholder}, {"role": "assistant", "content": "Yes."}
         sampling = {"fps": 1, "max_frames": 16}  # whatever the environment says
-        whole, part = (Row(messages, (video,), media_settings=sampling | bounds) for bounds in ({}, {"video_end": 2}))
-        return len(self.encode(part).tokens) < len(self.encode(whole).tokens)
+        whole = Row(messages, (video,), media_settings=sampling)
+        segment = Row(messages, (video,), media_settings=sampling | {"video_end": 2})
+        return len(self.encode(segment).tokens) < len(self.encode(whole).tokens)
 
-    def _open(self, media: Media) -> Any:
+    def _open(self, media: Media) -> MediaSource:
+        """What the template is given."""
         if media.is_video_file and media.shape and media.shape.seconds and not media.target:
             return as_path(seekable(media.source, media.shape))
-        if media.kind != "image":
-            return render_video(media) if media.kind == "video" else as_path(media.source)
+        if media.kind == "video":
+            return render_video(media)
+        if media.kind == "audio":
+            return as_path(media.source)
         if not self._for_generation and self._template.load_images:
             return render_image(media, self.decoding_of("image"))
         image = render_image(media)  # in full, to be sure of the file before its path is passed on
-        return media.source if isinstance(media.source, str) and not media.target and not media.blank else image
+        is_unchanged_file = isinstance(media.source, str) and not media.target and not media.blank
+        return media.source if is_unchanged_file else image
 
     def shortcuts(self) -> AbstractContextManager[None]:
         is_on = self.decoding_of("image") in ("exact", "fast")
         return normalising_late(getattr(self._template.processor, "image_processor", None) if is_on else None)
 
     def footprint(self, media: Media) -> int:
-        if not (shape := media.shape):
+        shape = media.shape
+        if not shape:
             return 0
         pixels = shape.width * shape.height
         if media.kind == "image":
             return image_bytes(pixels, self._template.max_pixels or float(os.environ.get("MAX_PIXELS", "inf")))
-        frames = min(shape.frames, math.ceil(shape.seconds * _USUAL_FPS) or shape.frames, _USUAL_MOST_FRAMES)
+        frames = min(shape.frames, _USUAL_MOST_FRAMES)
+        sampled = math.ceil(shape.seconds * _USUAL_FPS)
+        if sampled:
+            frames = min(frames, sampled)
         return frames * image_bytes(pixels, _USUAL_FRAME_PIXELS)
 
-    def verify(self, batch: Any) -> None:
+    def verify(self, batch: Batch) -> None:
         self._check.check_batch(batch)
 
 
@@ -157,5 +190,5 @@ def _has_labels(labels: Sequence[int]) -> bool:
     return any(label != IGNORED_LABEL for label in labels)
 
 
-def _tokenize(stock: Any, text: Any, **kwargs: Any) -> Any:
+def _tokenize(stock: Callable[..., list[int]], text: object, **kwargs: Any) -> list[int]:
     return stock(reveal_placeholders(text) if isinstance(text, str) else text, **kwargs)

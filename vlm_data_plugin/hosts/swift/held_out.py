@@ -19,13 +19,14 @@ from typing import Any
 
 import xxhash
 from PIL import Image
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from vlm_data_plugin.hosts.api import (
     KINDS,
     BadRow,
     LazyDataset,
     Media,
+    MediaSource,
     MixtureComponent,
     Reason,
     Record,
@@ -47,21 +48,25 @@ from vlm_data_plugin.hosts.api import (
     with_retries,
 )
 from vlm_data_plugin.hosts.swift.rows import RowReader
+from vlm_data_plugin.hosts.swift.versions import SftArguments
 
-_FILE_NAME, _MEDIA_FOLDER = "val_dataset.jsonl", "val_media"
+_FILE_NAME = "val_dataset.jsonl"
+_MEDIA_FOLDER = "val_media"
 _SCHEMA_BYTES = 2**20  # `datasets` takes a file's columns from its start, and fails on any that come much later
 
 
-def held_out_path(args: Any) -> Path:
+def held_out_path(args: SftArguments) -> Path:
     return Path(args.output_dir, _FILE_NAME).absolute()
 
 
-def save_args(stock: Callable[..., None], args: Any, *rest: Any, **kwargs: Any) -> None:
-    with assigned(args, "val_dataset", [str(held_out_path(args))] if args.split_dataset_ratio else args.val_dataset):
+def save_args(stock: Callable[..., None], args: SftArguments, *rest: Any, **kwargs: Any) -> None:
+    """Has args.json name the held-out rows, and leaves the run's own arguments as they are."""
+    val_dataset = [str(held_out_path(args))] if args.split_dataset_ratio else args.val_dataset
+    with assigned(args, "val_dataset", val_dataset):
         stock(args, *rest, **kwargs)
 
 
-def forget_held_out(args: Any) -> None:
+def forget_held_out(args: SftArguments) -> None:
     """A training run that loads those arguments must split again, or the held-out rows would train."""
     names = [Path(name).name for name in args.val_dataset]
     if args.load_data_args and args.split_dataset_ratio and names == [_FILE_NAME]:
@@ -76,47 +81,51 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         self._path = path
         self._is_written = False
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if state.is_world_process_zero and not self._is_written:
             self._is_written = True
-            if missing := len(self._dataset) - _write_lines(self._path, self._records()):
+            missing = len(self._dataset) - _write_lines(self._path, self._records())
+            if missing:
                 announce(f"{missing:,} held-out rows are unusable, and are not in {self._path}.", logging.WARNING)
 
     on_train_end = on_save
 
     def _records(self) -> Iterator[Record]:
-        for part, config in zip(self._dataset.components, self._dataset.configs, strict=True):
-            for index in range(len(part.subset)):
+        for component, config in zip(self._dataset.components, self._dataset.configs, strict=True):
+            applies_exif = config.exif_rotation == "apply"
+            for index in range(len(component.subset)):
                 with contextlib.suppress(UnusableRow):
-                    number, turns_all = part.subset[index], config.exif_rotation == "apply"
-                    yield with_retries(partial(self._record, part, number, turns_all))
+                    yield with_retries(partial(self._record, component, component.subset[index], applies_exif))
 
-    def _record(self, part: MixtureComponent, number: int, turns_all: bool) -> Record:
+    def _record(self, component: MixtureComponent, number: int, applies_exif: bool) -> Record:
         """In the standard form, with every image, video and sound as the path of a plain file."""
-        assert isinstance(part.reader, RowReader)
-        standard = part.reader.standardise(part.source.read(number))
-        row = part.row(number).with_text(lambda message: reveal_placeholders(text_of(message)))
+        assert isinstance(component.reader, RowReader)
+        standard = component.reader.standardise(component.source.read(number))
+        row = component.row(number).with_text(lambda message: reveal_placeholders(text_of(message)))
         record = {name: value for name, value in standard.items() if _has_json_form(value)}
         record["messages"] = row.messages
         for kind in KINDS:
             record.pop(f"{kind}s", None)
         for media in row.media:
-            source = _as_trained(replace(media, source=fetched(media.source)), turns_all)
-            is_passing_copy = bool(remotes_in(media.source)) or isinstance(source, ScratchPath)
-            paths = [
-                self._file_of(each, is_passing_copy) for each in (source if isinstance(source, list) else [source])
-            ]
-            item = {"bytes": None, "path": paths[0]} if media.kind == "image" else paths[0]
-            record.setdefault(f"{media.kind}s", []).append(paths if isinstance(source, list) else item)
+            record.setdefault(f"{media.kind}s", []).append(self._column_item(media, applies_exif))
         return record
 
-    def _file_of(self, source: Any, is_passing_copy: bool) -> str:
+    def _column_item(self, media: Media, applies_exif: bool) -> MediaSource:
+        source = _as_trained(replace(media, source=fetched(media.source)), applies_exif)
+        is_temporary = bool(remotes_in(media.source)) or isinstance(source, ScratchPath)
+        if isinstance(source, list):
+            return [self._file_of(frame, is_temporary) for frame in source]
+        path = self._file_of(source, is_temporary)
+        return {"bytes": None, "path": path} if media.kind == "image" else path
+
+    def _file_of(self, source: MediaSource, is_temporary: bool) -> str:
         """What is embedded, packed in an archive or downloaded to the cache is copied next to the rows."""
-        if isinstance(source, str) and not is_passing_copy:
+        if isinstance(source, str) and not is_temporary:
             return os.path.abspath(source)
         suffix = os.path.splitext(describe(source))[1][:8]
         if isinstance(source, Image.Image):
-            source.convert("RGB").save(encoded := io.BytesIO(), "PNG")
+            encoded = io.BytesIO()
+            source.convert("RGB").save(encoded, "PNG")
             source, suffix = encoded.getvalue(), ".png"
         if not isinstance(source, str | bytes):
             raise BadRow(Reason.MALFORMED_RECORD, "its sound is an array, and no file.")
@@ -127,9 +136,10 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         return str(path)
 
 
-def _as_trained(media: Media, turns_all: bool) -> Any:
+def _as_trained(media: Media, applies_exif: bool) -> MediaSource:
     """Its source, or a copy where stock would make something else of that than we do."""
-    shape, source = probe(media), (upright(media) if turns_all or media.follows_exif else media).source
+    shape = probe(media)
+    source = upright(media).source if applies_exif or media.follows_exif else media.source
     if media.is_video_file and shape and shape.seconds:
         return seekable(source, shape)
     if media.kind == "image" and not isinstance(source, Image.Image):
@@ -140,12 +150,17 @@ def _as_trained(media: Media, turns_all: bool) -> Any:
 
 def _write_lines(path: Path, records: Iterator[Record]) -> int:
     """A late record with a field that none before it has goes first. Returns how many were written."""
-    draft, seen, count = path.with_suffix(".part"), set[str](), 0
+    draft = path.with_suffix(".part")
+    seen: set[str] = set()
+    count = 0
     with draft.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as rest:
         for record in records:
-            is_first_of_its_kind = not seen.issuperset(fields := set(_fields_of(record)))
+            fields = set(_fields_of(record))
             line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-            (file if is_first_of_its_kind and rest.tell() > _SCHEMA_BYTES else rest).write(line)
+            if not seen.issuperset(fields) and rest.tell() > _SCHEMA_BYTES:
+                file.write(line)
+            else:
+                rest.write(line)
             seen |= fields
             count += 1
         rest.seek(0)
@@ -154,15 +169,19 @@ def _write_lines(path: Path, records: Iterator[Record]) -> int:
     return count
 
 
-def _fields_of(value: Any, path: str = "") -> Iterator[str]:
-    if isinstance(value, dict | list | tuple):
-        for key, inner in value.items() if isinstance(value, dict) else (("", item) for item in value):
+def _fields_of(value: object, path: str = "") -> Iterator[str]:
+    """The path and the type of each value in it. The items of a list share one path."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
             yield from _fields_of(inner, f"{path}/{key}")
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _fields_of(inner, f"{path}/")
     else:
         yield f"{path} {type(value).__name__}"
 
 
-def _has_json_form(value: Any) -> bool:
+def _has_json_form(value: object) -> bool:
     try:
         json.dumps(value)
     except TypeError:

@@ -1,21 +1,28 @@
 """Sets ms-swift up from its flags as training does, on any CPU and with no weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from swift.utils import parse_args
 
-from vlm_data_plugin.hosts.api import HARDWARE_SETTINGS, StreamError, assigned, take
-from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, RLHFArguments, SftArguments, needs_weights
+from vlm_data_plugin.hosts.api import HARDWARE_SETTINGS, Batch, Collate, Features, Message, StreamError, assigned, take
+from vlm_data_plugin.hosts.swift.versions import (
+    INFERENCE_MODE,
+    RLHFArguments,
+    SftArguments,
+    Template,
+    needs_weights,
+)
 
+_HARDWARE_FLAGS = {*HARDWARE_SETTINGS, "sequence_parallel_size"}
 _ON_ANY_CPU = ["--use_cpu", "true", "--torch_dtype", "float32", "--bf16", "false", "--fp16", "false"]
 
 
-def parse_flags(words: Sequence[str], scratch: str) -> tuple[Any, dict[str, Any]]:
+def parse_flags(words: Sequence[str], scratch: str) -> tuple[SftArguments, dict[str, Any]]:
     """The arguments, and the flags about hardware. `words` may start with `swift sft` or `swift rlhf`."""
     first = next((place for place, word in enumerate(words) if word.startswith("--")), 0)
-    hardware, flags = take(list(words[first:]), {*HARDWARE_SETTINGS, "sequence_parallel_size"}.__contains__)
+    hardware, flags = take(list(words[first:]), lambda key: key in _HARDWARE_FLAGS)
     takes_pairs = "rlhf" in words[:first] or any(flag.startswith("--rlhf_type") for flag in flags)
     flags += [*_ON_ANY_CPU, "--report_to", "none", "--output_dir", scratch]
     args, unknown = parse_args(RLHFArguments if takes_pairs else SftArguments, flags)
@@ -24,8 +31,10 @@ def parse_flags(words: Sequence[str], scratch: str) -> tuple[Any, dict[str, Any]
     return args, hardware
 
 
-def load_template(args: Any) -> Any:
-    template = args.get_template(args.get_model_processor(load_model=False)[1])
+def load_template(args: SftArguments) -> Template:
+    """In the mode for training. Raises StreamError for a template that needs the weights."""
+    _, processor = args.get_model_processor(load_model=False)
+    template = args.get_template(processor)
     template.set_mode("rlhf" if isinstance(args, RLHFArguments) else "train")
     if needs_weights(template):
         raise StreamError(f"The template {args.template} runs the model on every row, so only training can check it.")
@@ -35,10 +44,10 @@ def load_template(args: Any) -> Any:
     return template
 
 
-def collator_of(template: Any) -> Callable[[list[Any]], Any]:
+def collator_of(template: Template) -> Collate:
     """Rows for generation come unencoded, and the trainer makes prompts of them."""
 
-    def collate(rows: list[Any]) -> Any:
+    def collate(rows: list[Features]) -> Batch:
         if "messages" not in rows[0]:
             return template.data_collator(rows)
         with assigned(template, "mode", INFERENCE_MODE), assigned(template, "max_length", None):
@@ -48,5 +57,5 @@ def collator_of(template: Any) -> Callable[[list[Any]], Any]:
     return collate
 
 
-def _without_answer(messages: list[Any]) -> list[Any]:
+def _without_answer(messages: list[Message]) -> list[Message]:
     return messages[:-1] if messages[-1]["role"] == "assistant" else messages

@@ -9,11 +9,13 @@ _PREFIX = "rejected_"
 
 def take_rejected(fields: Record) -> Sequence[Message]:
     """Takes the worse reply out of `fields`. It is empty, and they stay, if the two sides have different prompts."""
-    reply, messages = fields.pop("rejected_response", None), fields["messages"]
+    reply = fields.pop("rejected_response", None)
+    messages = fields["messages"]
     if reply is not None:
         reply = reply if isinstance(reply, list) else [reply]
         return [item if isinstance(item, dict) else {"role": "assistant", "content": item} for item in reply]
-    if not (other := fields.get("rejected_messages")):
+    other = fields.get("rejected_messages")
+    if not other:
         if any(fields.get(f"{_PREFIX}{kind}s") for kind in KINDS):  # the same messages, about other media
             return ()
         raise BadRow(
@@ -31,15 +33,19 @@ def take_rejected(fields: Record) -> Sequence[Message]:
 
 
 def has_second_prompt(row: Row) -> bool:
+    """Whether the rejected side has a prompt or media of its own. Such a pair cannot be fitted."""
     return any(name.startswith(_PREFIX) and value for name, value in row.fields.items())
 
 
 def with_rejected_side(inputs: Record, reply: Sequence[Message]) -> Record:
     """Both sides get the same objects for their media, so an image is decoded once."""
-    side = inputs | {"messages": [*map(dict, [*inputs["messages"][: _prompt_length(inputs["messages"])], *reply])]}
+    prompt = inputs["messages"][: _prompt_length(inputs["messages"])]
+    side = inputs | {"messages": [dict(message) for message in (*prompt, *reply)]}
+    rejected = {_PREFIX + name: value for name, value in side.items() if not name.startswith(_PREFIX)}
     given = {name: value for name, value in inputs.items() if value is not None}
-    return {_PREFIX + name: value for name, value in side.items() if not name.startswith(_PREFIX)} | given
+    return rejected | given
 
 
 def _prompt_length(messages: Sequence[Message]) -> int:
+    """The number of messages up to and including the last question."""
     return max((number + 1 for number, message in enumerate(messages) if message["role"] == "user"), default=0)

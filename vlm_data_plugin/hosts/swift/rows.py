@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from vlm_data_plugin.hosts.api import (
     Kind,
     Media,
     MediaFinder,
+    MediaSource,
     Message,
     MissingMedia,
     Reason,
@@ -41,7 +41,7 @@ from vlm_data_plugin.hosts.api import (
 )
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
 from vlm_data_plugin.hosts.swift.pairs import take_rejected, with_rejected_side
-from vlm_data_plugin.hosts.swift.versions import IS_3, maps_columns
+from vlm_data_plugin.hosts.swift.versions import IS_3, SftArguments, maps_columns
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.videos import settings_of
 
@@ -50,15 +50,22 @@ PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video"
 
 _ROLES = ("system", "user", "assistant", "tool_call", "tool_response", "tool")
 _TEXT_COLUMNS = ("system", "query", "response", "instruction", "input", "output", "rejected_response")
-_ANSWERS, _LAST_RESORTS = ("response", "answer", "output"), ("text", "content")
-_MARKED = ("bbox", "image_id", "ref")
+_ANSWERS = ("response", "answer", "output")
+_LAST_RESORTS = ("text", "content")  # columns that ms-swift also takes for the answer
+_MARKED = ("bbox", "image_id", "ref")  # the keys of `objects` that become the row's marks
 _INLINE_IMAGE = re.compile("<img>(.+?)</img>")
 _SHORTEST_BASE64 = 64  # a shorter name that is no file is a wrong path, even if it would decode
 
 
 class RowReader:
-    def __init__(self, preprocessor: Any, name: str, args: Any, finder: MediaFinder) -> None:
-        """`preprocessor` is None for records that are in the standard form already."""
+    """Reads the records of one dataset with the host's preprocessor, run on one record at a time.
+
+    `preprocessor` is None for records that are in the standard form already. What it would drop raises BadRow.
+    """
+
+    def __init__(
+        self, preprocessor: host.RowPreprocessor | None, name: str, args: SftArguments, finder: MediaFinder
+    ) -> None:
         self._preprocessor = preprocessor
         self._name = name
         self._args = args
@@ -66,7 +73,8 @@ class RowReader:
         self._choose = cache(self._preprocessor_for)
 
     def __call__(self, record: Record, home: str = "") -> Row:
-        fields, is_multimodal = self.standardise(record), self._args.model_meta.is_multimodal
+        fields = self.standardise(record)
+        is_multimodal = self._args.model_meta.is_multimodal
         inline: Columns = {}
         rejected = take_rejected(fields) if hasattr(self._args, "rlhf_type") else ()
         messages = tuple(_flattened(message, inline) for message in fields.pop("messages"))
@@ -77,19 +85,22 @@ class RowReader:
             columns["image"] = [path for text in row.texts() for path in _INLINE_IMAGE.findall(text)]
             row = row.with_text(lambda message: _INLINE_IMAGE.sub("<image>", text_of(message)))
         locate = partial(self._locate, home=home)
-        media = [
-            item for kind in columns for item in read_media(kind, columns[kind], inline, PLACEHOLDERS[kind], locate)
-        ]
+        media: list[Media] = []
         for kind, placeholder in PLACEHOLDERS.items():
-            if others := fields.get(f"rejected_{kind}s"):
-                fields[f"rejected_{kind}s"] = list(map(_opened, read_media(kind, others, {}, placeholder, locate)))
+            media += read_media(kind, columns[kind], inline, placeholder, locate)
+        for kind, placeholder in PLACEHOLDERS.items():
+            name = f"rejected_{kind}s"
+            if fields.get(name):
+                fields[name] = [_opened(item) for item in read_media(kind, fields[name], {}, placeholder, locate)]
         marks = marks_of(fields.get("objects"), sum(item.kind == "image" for item in media))
         if marks:  # boxes there follow their image, and must not count as coordinates that cannot
             fields["objects"] = {name: value for name, value in fields["objects"].items() if name not in _MARKED}
         row = replace(row, media=tuple(media), marks=marks)
+        if not is_multimodal and not media:
+            return row
         # <video> and <audio> are also tags of HTML, whereas a stray <image> means that an image was lost.
         meant = {kind: tag for kind, tag in PLACEHOLDERS.items() if kind == "image" or row.of_kind(kind)}
-        return match_placeholders(_with_default_placeholders(row), meant) if is_multimodal or media else row
+        return match_placeholders(_with_default_placeholders(row), meant)
 
     def standardise(self, record: Record) -> Record:
         """The record as ms-swift's own table would hold it."""
@@ -102,8 +113,10 @@ class RowReader:
         return record if IS_3 else {**record, "dataset": self._name}
 
     def _preprocess(self, record: Record) -> Record:
+        """The steps of the preprocessor's `__call__`, which takes only a whole table."""
         record = _renamed(record, self._args.columns or {})
-        is_unanswered = any(key.lower() in _ANSWERS for key in record.keys() - without_gaps(record).keys())
+        null_columns = record.keys() - without_gaps(record).keys()
+        is_unanswered = any(key.lower() in _ANSWERS for key in null_columns)
         record = without_gaps(record)
         if isinstance(self._preprocessor, host.AutoPreprocessor):
             record = _renamed(record, self._preprocessor.columns)
@@ -128,7 +141,8 @@ class RowReader:
             columns = preprocessor.batched_preprocess(columns, strict=True, ignore_max_length_error=False)
         return kept | {key: values[0] for key, values in columns.items() if values}
 
-    def _locate(self, name: str, home: str) -> Any:
+    def _locate(self, name: str, home: str) -> MediaSource:
+        """ms-swift also takes the bytes of a file as bare base64."""
         try:
             return self._finder.find(name, ["", os.environ.get("ROOT_IMAGE_DIR", ""), home])
         except MissingMedia:
@@ -137,8 +151,8 @@ class RowReader:
                     return base64.b64decode("".join(name.split()), validate=True)
             raise
 
-    def _preprocessor_for(self, columns: tuple[str, ...]) -> Any:
-        preprocessor = self._preprocessor
+    def _preprocessor_for(self, columns: tuple[str, ...]) -> host.RowPreprocessor:
+        preprocessor: host.RowPreprocessor = self._preprocessor
         if isinstance(preprocessor, host.AutoPreprocessor):
             preprocessor = preprocessor._get_preprocessor(SimpleNamespace(features=columns))
         preprocessor._check_messages = _check_messages
@@ -146,7 +160,7 @@ class RowReader:
         return preprocessor
 
 
-def _opened(media: Media) -> Any:
+def _opened(media: Media) -> MediaSource:
     """For the media of a second prompt, which is never fitted and so goes straight to the template."""
     media = replace(media, source=fetched(media.source))
     media = upright(media) if media.follows_exif else media
@@ -156,6 +170,7 @@ def _opened(media: Media) -> Any:
 
 
 def _check_messages(record: Record) -> None:
+    """The host's check, after one that gives a wrong role its own reason in the ledger."""
     for message in record.get("messages", ()):
         if message.get("role") not in _ROLES:
             raise BadRow(
@@ -168,16 +183,20 @@ def _renamed(record: Record, names: Mapping[str, str]) -> Record:
     """ms-swift's rule: case does not matter, and columns that would get the same name keep their own."""
     targets = {old.lower(): new for old, new in names.items()}
     claims = Counter(targets.get(key.lower()) for key in record)
-    return {
-        new if claims[new := targets.get(key.lower())] == 1 and new else key: value for key, value in record.items()
-    }
+    renamed = {}
+    for key, value in record.items():
+        target = targets.get(key.lower())
+        renamed[target if target and claims[target] == 1 else key] = value
+    return renamed
 
 
 def _with_default_placeholders(row: Row) -> Row:
+    """Media that has no placeholder gets one in front of the first question, as the template would give it."""
     messages = list(row.messages)
     first = min(row.turns()[0].start, len(messages) - 1)
     for kind, placeholder in PLACEHOLDERS.items():
-        if (missing := len(row.of_kind(kind)) - row.count(placeholder)) > 0:
+        missing = len(row.of_kind(kind)) - row.count(placeholder)
+        if missing > 0:
             messages[first] = {**messages[first], "content": placeholder * missing + text_of(messages[first])}
     return replace(row, messages=tuple(messages))
 
@@ -189,7 +208,8 @@ def _flattened(message: Message, inline: Columns) -> Message:
     return {**message, "content": flatten_content(message["content"], PLACEHOLDERS, inline)}
 
 
-def to_inputs(row: Row, media: dict[Kind, list[Any]]) -> Record:
+def to_inputs(row: Row, media: Columns) -> Record:
+    """What `Template.encode` takes. `media` is the row's, opened."""
     inputs = {**row.fields, "messages": [dict(message) for message in row.messages]}
     inputs |= {f"{kind}s": items for kind, items in media.items() if items}
     if row.media_settings:

@@ -1,10 +1,9 @@
 """What becomes of each of ms-swift's data settings."""
 
 from functools import partial
-from typing import Any
 
 from vlm_data_plugin.hosts.api import ALREADY_TOKENIZED, MEGATRON, NEEDS_ALL_LENGTHS, Settings, refuse, why_not_stage
-from vlm_data_plugin.hosts.swift.versions import SftArguments, stage_of
+from vlm_data_plugin.hosts.swift.versions import SftArguments, SwiftSft, stage_of
 
 # Its data and template arguments, and those about loading among the rest.
 DATA = Settings(
@@ -38,8 +37,10 @@ _STAGES = ("sft", "dpo", "orpo", "simpo", "cpo", "rm")
 _refuse = partial(refuse, how_to_leave="remove its register path")
 
 
-def refuse_what_cannot_be_done(args: Any, pipeline: Any = None) -> None:
-    stage, packing_strategy = stage_of(args, pipeline), getattr(args, "packing_strategy", "binpack")
+def refuse_what_cannot_be_done(args: SftArguments, pipeline: SwiftSft | None = None) -> None:
+    """Called while the arguments are parsed, and again once there is a pipeline to tell the stage by."""
+    stage = stage_of(args, pipeline)
+    packing_strategy = getattr(args, "packing_strategy", "binpack")
     if not isinstance(args, SftArguments):
         _refuse("Megatron", MEGATRON)
     if stage not in _STAGES:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from datasets.data_files import get_data_patterns, resolve_pattern
 from datasets.load import infer_module_for_data_files_list
@@ -24,32 +24,42 @@ from vlm_data_plugin.hosts.api import (
     is_readable,
     is_url,
     legacy_data_files,
+    logger,
+    redact,
     refuse_download,
     warn_of_unknown,
 )
 from vlm_data_plugin.hosts.swift.settings import REGISTRATION
 from vlm_data_plugin.hosts.swift.tables import HostDataset
+from vlm_data_plugin.hosts.swift.versions import SftArguments, has_own_loader
 from vlm_data_plugin.hosts.swift.versions import dataset as host
-from vlm_data_plugin.hosts.swift.versions import has_own_loader
 
-_EXTENSIONS = {"json": re.compile(r"\.(json|jsonl|ndjson)(\.(gz|zst|zstd|bz2|xz|lz4))?$", re.IGNORECASE)}
-_EXTENSIONS["parquet"] = re.compile(r"\.(parquet|geoparquet|gpq)$", re.IGNORECASE)
+# Of the files that `datasets` reads in each format.
+_EXTENSIONS = {
+    "json": re.compile(r"\.(json|jsonl|ndjson)(\.(gz|zst|zstd|bz2|xz|lz4))?$", re.IGNORECASE),
+    "parquet": re.compile(r"\.(parquet|geoparquet|gpq)$", re.IGNORECASE),
+}
 # Where media, notes or shards outnumber the annotation files, `datasets` finds no conversations at all.
 _NO_CONVERSATIONS = (None, "audiofolder", "imagefolder", "pdffolder", "text", "videofolder", "webdataset")
 _FILE_COLUMN = re.compile(r"(.*_)?file_names?")
 
 
 class Opened(NamedTuple):
+    """The records of a dataset, and what is left to do to them."""
+
     source: Source
-    preprocessor: Any  # that is still to be run on each record; None if ms-swift has run it
+    preprocessor: host.RowPreprocessor | None  # still to be run on each record; None if ms-swift has run it
     correction: Correction | None = None
 
 
-def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> Opened:
+def open_source(syntax: host.DatasetSyntax, args: SftArguments, cache: Cache, streaming: bool) -> Opened:
+    """`streaming` is the user's flag, under which nothing is downloaded from a hub."""
+    name = redact(syntax.dataset)
     if is_url(syntax.dataset):
+        logger.debug("%s is read in place, as every URL is", name)
         files = files_at(syntax.dataset)
-        plain = files if files == [syntax.dataset] else legacy_data_files(files)
-        return Opened(Files(files, cache), host.AutoPreprocessor(), correction_of(plain, files, cache))
+        legacy_files = files if files == [syntax.dataset] else legacy_data_files(files)
+        return Opened(Files(files, cache), host.AutoPreprocessor(), correction_of(legacy_files, files, cache))
     dataset = HostDataset(syntax, args)
     meta, path = dataset.meta, Path(dataset.place.dataset)
     if is_readable(str(path)) and not path.exists():  # ms-swift would look for it on a hub
@@ -57,23 +67,36 @@ def open_source(syntax: Any, args: Any, cache: Cache, streaming: bool) -> Opened
     if streaming and not path.exists():
         refuse_download(syntax.dataset)
     if not dataset.is_row_by_row:
+        logger.debug("%s is read through ms-swift's table, which its preprocessor needs whole", name)
         return Opened(Table(dataset.preprocessed(), syntax.dataset), None)
 
     candidates = _training_files(path) if not syntax.subsets and meta.split == ["train"] else []
-    plain = legacy_data_files(candidates) if path.is_dir() else candidates
-    warn_of_unknown(unknown := REGISTRATION.unknown_in(meta))
+    legacy_files = legacy_data_files(candidates) if path.is_dir() else candidates
+    unknown = REGISTRATION.unknown_in(meta)
+    warn_of_unknown(unknown)
     is_ordinary = not unknown and not has_own_loader(meta) and all(map(_is_whole, meta.subsets))
-    if plain and is_ordinary and (files := _choose(candidates, cache) if path.is_dir() else candidates):
+    files = []
+    if legacy_files and is_ordinary:
+        files = _choose(candidates, cache) if path.is_dir() else candidates
+    if files:
         source = Files(files, cache)
         if source.has_known_features and not _card_adds_features(path, source):
+            logger.debug("%s is read in place, from %d file(s)", name, len(files))
             announce_unused_files(str(path), candidates, files)
-            return Opened(source, meta.preprocess_func, correction_of(plain, files, cache))
+            return Opened(source, meta.preprocess_func, correction_of(legacy_files, files, cache))
+        reason = "`datasets` would cast or decode its columns"
+    elif is_ordinary:
+        reason = "it has no local files that give us the same rows"
+    else:
+        reason = "it is registered with a loader, subsets or settings of its own"
+
+    logger.debug("%s is read through ms-swift's table: %s", name, reason)
     change = "ms-swift now loads it, so its rows get the media and columns that it gives them"
     table = Table(dataset.records(), dataset.place.dataset)
-    return Opened(table, meta.preprocess_func, correction_of(plain, plain, cache, change))
+    return Opened(table, meta.preprocess_func, correction_of(legacy_files, legacy_files, cache, change))
 
 
-def _is_whole(subset: Any) -> bool:
+def _is_whole(subset: "host.SubsetDataset") -> bool:
     return subset.subset == "default" and subset.split in (None, ["train"])
 
 
@@ -92,7 +115,8 @@ def _training_files(path: Path) -> list[str]:
 
 def _choose(candidates: list[str], cache: Cache) -> list[str]:
     """Those of the format that `datasets` picks. Empty if it would make other rows of the folder than we can."""
-    files, module = data_files(candidates), infer_module_for_data_files_list(candidates)[0]
+    files = data_files(candidates)
+    module = infer_module_for_data_files_list(candidates)[0]
     has_media = any(is_media(file) or file.endswith(".zip") for file in candidates)
     if has_media and any(_lists_media(file, cache) for file in files):
         return []
@@ -104,13 +128,17 @@ def _choose(candidates: list[str], cache: Cache) -> list[str]:
 
 def _lists_media(file: str, cache: Cache) -> bool:
     """Whether it is the metadata of an image, audio or video folder, which `datasets` joins to the files."""
-    if Path(file).stem == "metadata" and len(records := Files([file], cache)):
+    if Path(file).stem != "metadata":
+        return False
+    records = Files([file], cache)
+    if len(records):
         with contextlib.suppress(BadRow):
             return any(map(_FILE_COLUMN.fullmatch, records.read(0)))
     return False
 
 
 def _card(path: Path) -> str:
+    """The text of a folder's dataset card, if it has one."""
     card = path / "README.md"
     return card.read_text(errors="replace") if card.is_file() else ""
 

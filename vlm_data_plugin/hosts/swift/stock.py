@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from datasets import Dataset
 
-from vlm_data_plugin.hosts.api import SWIFT, Difference, Stock, StockRow, take
+from vlm_data_plugin.hosts.api import KINDS, SWIFT, Difference, Stock, StockRow, take
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.hosts.swift.versions import IS_3, REGISTER_FILE, preprocess_table
@@ -16,11 +16,13 @@ _REGISTER_FLAGS = ("--custom_register_path", "--external_plugins")
 
 
 class HostStock(Stock):
+    """`words` are the flags of `swift sft` or `swift rlhf`. Truncation is turned off."""
+
     host = SWIFT
 
     def __init__(self, words: Sequence[str], scratch: str) -> None:
         super().__init__()
-        flags = take(_without_the_plugin(words), ("streaming", "lazy_tokenize").__contains__)[1]
+        _, flags = take(_without_the_plugin(words), lambda key: key in ("streaming", "lazy_tokenize"))
         self._args, _ = parse_flags(flags, scratch)
         self._template = template = load_template(self._args)
         template.max_length = None
@@ -28,20 +30,22 @@ class HostStock(Stock):
             template.packing = template.padding_free = True
         self._datasets: dict[str, HostDataset] = {}
 
-    def load(self, name: str) -> Any:
+    def load(self, name: str) -> Dataset:
         if "://" in name:
             raise ValueError("ms-swift reads no dataset from a URL.")
         self._datasets[name] = dataset = HostDataset(parse_name(name), self._args)
         return dataset.records() if dataset.is_row_by_row else dataset.preprocessed()
 
-    def split(self, numbers: Mapping[str, Any]) -> None:
+    def split(self, numbers: Mapping[str, Dataset]) -> None:
         args, found = self._args, self.found
         lists = (
             (args.dataset, args.split_dataset_ratio, args.dataset_shuffle),
             (args.val_dataset, 1, args.val_dataset_shuffle),
         )
         for names, ratio, shuffle in lists:
-            for name in filter(numbers.__contains__, names):
+            for name in names:
+                if name not in numbers:
+                    continue
                 sample = parse_name(name).dataset_sample
                 tables = host.loader.DatasetLoader.post_process(
                     numbers[name],
@@ -59,7 +63,7 @@ class HostStock(Stock):
         if args.interleave_prob:
             found.differences.add(Difference.MIXING)
 
-    def encode(self, name: str, table: Any, is_evaluation: bool, found: StockRow) -> None:
+    def encode(self, name: str, table: Dataset, is_evaluation: bool, found: StockRow) -> None:
         dataset = self._datasets[name]
         if dataset.is_row_by_row:
             table = preprocess_table(table, dataset.meta, self._args)
@@ -67,7 +71,7 @@ class HostStock(Stock):
             raise ValueError("ms-swift drops it.")
         row = table[0] if IS_3 else table[0] | {"dataset": dataset.place.dataset}  # as `load_dataset` tags it
         found.messages = row["messages"]
-        found.media = {kind: len(row.get(f"{kind}s") or ()) for kind in ("image", "video", "audio")}
+        found.media = {kind: len(row.get(f"{kind}s") or ()) for kind in KINDS}
         if not (is_evaluation and self._args.predict_with_generate):
             row = self._template.encode(row, return_length=True)
         found.batch = collator_of(self._template)([row])
@@ -75,11 +79,14 @@ class HostStock(Stock):
 
 def _without_the_plugin(words: Sequence[str]) -> list[str]:
     """Other files under the same flags stay, since they may register models and datasets."""
-    words = [part for word in words for part in (word.split("=", 1) if word.startswith(_REGISTER_FLAGS) else [word])]
-    words = [word for word in words if Path(word).name != REGISTER_FILE]
-    followers = [*words[1:], "--"]
+    separated = []
+    for word in words:
+        separated += word.split("=", 1) if word.startswith(_REGISTER_FLAGS) else [word]
+    kept = [word for word in separated if Path(word).name != REGISTER_FILE]
+    # A flag that is left with no file goes too.
+    followers = [*kept[1:], "--"]
     return [
         word
-        for word, after in zip(words, followers, strict=True)
+        for word, after in zip(kept, followers, strict=True)
         if not (word in _REGISTER_FLAGS and after.startswith("--"))
     ]

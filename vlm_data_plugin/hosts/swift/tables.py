@@ -3,24 +3,32 @@
 from dataclasses import replace
 from typing import Any
 
+from datasets import Dataset
+
+from vlm_data_plugin.hosts.swift.versions import SftArguments, load_table
 from vlm_data_plugin.hosts.swift.versions import dataset as host
-from vlm_data_plugin.hosts.swift.versions import load_table
 
 # These give one row for each record. Any other may drop or split records, or need the whole table.
 _ONE_TO_ONE = (host.AutoPreprocessor, host.AlpacaPreprocessor, host.MessagesPreprocessor, host.ResponsePreprocessor)
 
 
 class HostDataset:
-    """`meta` is its registration, and `place` its syntax with a registered name replaced by the path or id."""
+    """One dataset as ms-swift resolves its name. Nothing is loaded until `records` or `preprocessed` is called.
 
-    def __init__(self, syntax: Any, args: Any) -> None:
+    `meta` is its registration, and `place` its syntax with a registered name replaced by the path or id.
+    """
+
+    def __init__(self, syntax: host.DatasetSyntax, args: SftArguments) -> None:
         use_hf = args.use_hf if syntax.use_hf is None else syntax.use_hf
         self._syntax = self.place = syntax
         self._options = args.get_dataset_kwargs() | {"interleave_prob": None, "use_hf": use_hf}
         self.meta = host.DATASET_MAPPING.get(syntax.dataset)
         if self.meta:
-            hub_id = self.meta.hf_dataset_id if use_hf else self.meta.ms_dataset_id
-            self.place = replace(syntax, dataset=(syntax.use_hf is None and self.meta.dataset_path) or hub_id)
+            if syntax.use_hf is None and self.meta.dataset_path:
+                path_or_id = self.meta.dataset_path
+            else:
+                path_or_id = self.meta.hf_dataset_id if use_hf else self.meta.ms_dataset_id
+            self.place = replace(syntax, dataset=path_or_id)
         else:
             self.meta = syntax.get_dataset_meta(use_hf)
 
@@ -35,25 +43,27 @@ class HostDataset:
             and getattr(preprocessor, "dataset_sample", None) is None
         )
 
-    def records(self) -> Any:
+    def records(self) -> Dataset:
         """The table with all its columns, before preprocessing."""
         return load_table(self.place, self.meta, self._options, _with_images_undecoded)
 
-    def preprocessed(self) -> Any:
+    def preprocessed(self) -> Dataset:
+        """The table in the standard form, after ms-swift has gone through all of it."""
         syntax = self._syntax
         hub = {True: "hf::", False: "ms::", None: ""}[syntax.use_hf]
         name = hub + syntax.dataset + (f":{'/'.join(syntax.subsets)}" if syntax.subsets else "")
         return host.load_dataset([name], **self._options)[0]
 
 
-def parse_name(name: str) -> Any:
+def parse_name(name: str) -> host.DatasetSyntax:
+    """As the user listed it, such as `train.jsonl#500`. Unlike ms-swift, it takes a URL too."""
     if "://" not in name:
         return host.DatasetSyntax.parse(name)
     url, _, sample = name.partition("#")  # ms-swift would take the URL's colon for the start of a subset
     return host.DatasetSyntax(url, dataset_sample=int(sample) if sample else None)
 
 
-def _with_images_undecoded(table: Any, **_: Any) -> Any:
+def _with_images_undecoded(table: Dataset, **_: Any) -> Dataset:
     """As the preprocessor leaves a column of single images. Decoding would apply EXIF rotation."""
     for name, feature in table.features.items():
         if type(feature).__name__ == "Image":

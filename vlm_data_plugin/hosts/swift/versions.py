@@ -1,9 +1,11 @@
 """All that differs between ms-swift 4 and 3.12. The rest of the adapter imports the host through here."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import swift
+from datasets import Dataset
 
 IS_3 = swift.__version__.startswith("3.")
 INFERENCE_MODE = "pt" if IS_3 else "transformers"  # of a template
@@ -27,26 +29,28 @@ REGISTER_FILE = "vlm_stream_register.py"
 _SAFE_IN_WORKERS = {"Qwen2VLTemplate", "GLM4vPackingTemplateMixin"}
 
 
-def needs_weights(template: Any) -> bool:
-    return template.use_model and not any(kind.__name__ in _SAFE_IN_WORKERS for kind in type(template).__mro__)
+def needs_weights(template: Template) -> bool:
+    """Whether encoding a row runs the model, which a worker cannot."""
+    return template.use_model and not any(base.__name__ in _SAFE_IN_WORKERS for base in type(template).__mro__)
 
 
-def stage_of(args: Any, pipeline: Any = None) -> str:
+def stage_of(args: SftArguments, pipeline: SwiftSft | None = None) -> str:
     """In 3.12 only the pipeline tells pre-training from fine-tuning."""
-    names = {kind.__name__ for thing in (args, pipeline) for kind in type(thing).__mro__}
+    names = {base.__name__ for base in (*type(args).__mro__, *type(pipeline).__mro__)}
     return "pt" if names & {"PretrainArguments", "SwiftPt"} else str(getattr(args, "rlhf_type", "sft"))
 
 
-def maps_columns(args: Any) -> bool:
+def maps_columns(args: SftArguments) -> bool:
+    """Whether columns such as `question` get their standard names without being asked."""
     return not getattr(args, "disable_auto_column_mapping", False)
 
 
-def has_own_loader(meta: Any) -> bool:
+def has_own_loader(meta: dataset.DatasetMeta) -> bool:
     name = "load_function" if IS_3 else "loader"
     return bool(getattr(meta, name) != getattr(dataset.DatasetMeta(), name))
 
 
-def preprocess_table(table: Any, meta: Any, args: Any) -> Any:
+def preprocess_table(table: Dataset, meta: dataset.DatasetMeta, args: SftArguments) -> Dataset:
     """What the host's loader does to a table that it has read."""
     table = dataset.RowPreprocessor.safe_rename_columns(table, args.columns or {})
     options = {"num_proc": 1} if IS_3 else {"num_proc": None, "enable_auto_mapping": maps_columns(args)}
@@ -54,9 +58,12 @@ def preprocess_table(table: Any, meta: Any, args: Any) -> Any:
     return dataset.RowPreprocessor.remove_useless_columns(table) if args.remove_unused_columns else table
 
 
-def load_table(place: Any, meta: Any, options: dict[str, Any], preprocess: Any) -> Any:
+def load_table(
+    place: dataset.DatasetSyntax, meta: dataset.DatasetMeta, options: dict[str, Any], preprocess: Callable[..., Dataset]
+) -> Dataset:
     """The dataset's table with all its columns, after `preprocess` in place of its own preprocessor."""
-    meta, use_hf = replace(meta, preprocess_func=preprocess), options["use_hf"]
+    meta = replace(meta, preprocess_func=preprocess)
+    use_hf = options["use_hf"]
     names = ("num_proc", "load_from_cache_file", "strict", "download_mode", "hub_token")
     options = {name: options[name] for name in names} | {"columns": None, "remove_unused_columns": False}
     if IS_3:

@@ -6,25 +6,29 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from transformers import Trainer
+
 from vlm_data_plugin.hosts.api import (
     Evaluation,
+    Record,
     mention_workarounds,
     replace_loaders,
     show_messages,
     tensor_parallel_size,
     warn_of_unknown,
 )
-from vlm_data_plugin.hosts.swift.datasets import Datasets, Typed
+from vlm_data_plugin.hosts.swift.datasets import Datasets, TypedFlags
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, forget_held_out, held_out_path, save_args
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done
-from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, DataArguments, SftArguments
+from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, DataArguments, SftArguments, SwiftSft
 
-_typed: dict[int, Typed] = {}  # by the id of the arguments, where an attribute would be saved in args.json
+_typed: dict[int, TypedFlags] = {}  # by the id of the arguments, where an attribute would be saved in args.json
 
 
 @cache
 def install() -> None:
+    """Patches ms-swift for the rest of the process. A second call does nothing."""
     show_messages()
     Patches.TEMPLATE_ARGUMENTS.wrap(_note_typed_flags)
     Patches.DATA_ARGUMENTS.wrap(_review_arguments)
@@ -33,13 +37,13 @@ def install() -> None:
     Patches.TRAIN.wrap(_train)
 
 
-def _is_ours(args: Any) -> bool:
-    """Export and inference go through the same seams, and are left alone."""
+def _is_training(args: object) -> bool:
+    """Export and inference go through the same patches, and are left alone."""
     return isinstance(args, SftArguments) or type(args).__module__.startswith("swift.megatron")
 
 
-def _review_arguments(stock: Callable[[Any], None], args: Any) -> None:
-    if _is_ours(args):
+def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
+    if _is_training(args):
         refuse_what_cannot_be_done(args)
         warn_of_unknown(DATA.unknown_in(args, DataArguments))
         forget_held_out(args)
@@ -48,30 +52,33 @@ def _review_arguments(stock: Callable[[Any], None], args: Any) -> None:
     stock(args)
 
 
-def _note_typed_flags(stock: Callable[[Any], None], args: Any) -> None:
-    if _is_ours(args):
+def _note_typed_flags(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
+    if _is_training(args):
         # With --load_args, the default of an earlier run has been read from its args.json by now.
-        is_inherited = args.load_args and args.ckpt_dir and not any("truncation_strategy" in word for word in sys.argv)
-        _typed[id(args)] = Typed(args.streaming, args.truncation_strategy == "delete" and not is_inherited)
+        is_typed = any("truncation_strategy" in word for word in sys.argv)
+        is_inherited = args.load_args and args.ckpt_dir and not is_typed
+        deletes_long_rows = args.truncation_strategy == "delete" and not is_inherited
+        _typed[id(args)] = TypedFlags(args.streaming, deletes_long_rows)
     stock(args)
 
 
-def typed_flags(args: Any) -> Typed:
+def typed_flags(args: SftArguments) -> TypedFlags:
     return _typed[id(args)]
 
 
-def _prepare_dataset(stock: Callable[[Any], Any], pipeline: Any) -> Any:
+def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> Any:
     args = pipeline.args
-    if not _is_ours(args):
+    if not _is_training(args):
         return stock(pipeline)
     refuse_what_cannot_be_done(args, pipeline)
     for name in "external_plugins", "custom_register_path":
         # They go into args.json, and `swift infer` fails wherever such a path does not exist.
-        setattr(args, name, [path for path in getattr(args, name, None) or [] if Path(path).name != REGISTER_FILE])
+        paths = getattr(args, name, None) or []
+        setattr(args, name, [path for path in paths if Path(path).name != REGISTER_FILE])
     return Datasets(args, typed_flags(args)).load(pipeline.template)
 
 
-def _train(stock: Callable[[Any, Any], Any], pipeline: Any, trainer: Any) -> Any:
+def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, trainer: Trainer) -> Any:
     args = pipeline.args
     peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args.deepspeed))
     evaluation = replace_loaders(trainer, args.dataloader_num_workers or 0, peers)
@@ -82,7 +89,10 @@ def _train(stock: Callable[[Any, Any], Any], pipeline: Any, trainer: Any) -> Any
     return stock(pipeline, trainer)
 
 
-def _write_predictions(evaluation: Evaluation, stock: Callable[..., None], results: list[Any], **kwargs: Any) -> None:
+def _write_predictions(
+    evaluation: Evaluation, stock: Callable[..., None], results: list[Record], **kwargs: Any
+) -> None:
     """Keeps one line for each row, an empty one where the row was unusable."""
-    generated, empty = iter(results), {"response": "", "labels": ""}
+    generated = iter(results)
+    empty = {"response": "", "labels": ""}
     stock([next(generated) if row.tokens else empty for row in evaluation.latest.current], **kwargs)
