@@ -116,7 +116,7 @@ def has_all_of(now, then, name=""):
         return isinstance(now, dict) and all(key in now and has_all_of(now[key], then[key], key) for key in then)
     if isinstance(then, list):
         return isinstance(now, list) and len(now) == len(then) and all(map(has_all_of, now, then))
-    return now == (pytest.approx(then, rel=0.005) if name in AFTER_FITTING else then)
+    return now == (pytest.approx(then, rel=0.005) if then and name in AFTER_FITTING else then)
 
 
 def parsed(name, text):

@@ -11,7 +11,7 @@ import pytest
 from tests.support.data import tags, texts
 from tests.support.installs import ROOT, environment_without_the_plugin
 from tests.support.jobs import PROBE, Result
-from vlm_data_plugin.hosts.settings import take
+from vlm_data_plugin.hosts.flags import take
 
 
 def test_the_patch_trains_where_pth_files_are_not_read(train, tmp_path):

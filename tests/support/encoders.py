@@ -24,7 +24,7 @@ def _llamafactory(folder, family, template_name, pairs, settings):
     from llamafactory.model import load_tokenizer
 
     from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
-    from vlm_data_plugin.hosts.llamafactory.rows import RowReader
+    from vlm_data_plugin.hosts.llamafactory.rows import ConverterReader
 
     loaded = load_tokenizer(ModelArguments(model_name_or_path=folder, crop_to_patches=True))
     data_args = DataArguments(template=template_name or FAMILIES[family][0], **settings)
@@ -32,7 +32,7 @@ def _llamafactory(folder, family, template_name, pairs, settings):
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
     columns = {name: name for name in ("messages", "images", "videos", "audios", "tools")}
     columns |= {"ranking": True, "chosen": "chosen", "rejected": "rejected"} if pairs else {}
-    reader = RowReader(
+    reader = ConverterReader(
         DatasetAttr("file", "test", "sharegpt", **tags, **columns), data_args, MediaFinder(Cache()), is_multimodal=True
     )
     encoder = TemplateEncoder(template, loaded["tokenizer"], loaded["processor"], data_args, "rm" if pairs else "sft")
@@ -48,7 +48,7 @@ def _swift(folder, family, template_name, pairs, settings):
     from transformers import AutoModelForImageTextToText
 
     from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
-    from vlm_data_plugin.hosts.swift.rows import RowReader
+    from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
     from vlm_data_plugin.hosts.swift.versions import dataset
 
     if IS_SWIFT_3:
@@ -73,7 +73,7 @@ def _swift(folder, family, template_name, pairs, settings):
     )
     if pairs:
         args.rlhf_type = "dpo"
-    reader = RowReader(dataset.AutoPreprocessor(), "test", args, MediaFinder(Cache()))
+    reader = PreprocessorReader(dataset.AutoPreprocessor(), "test", args, MediaFinder(Cache()))
     return SimpleNamespace(
         read=reader, encoder=TemplateEncoder(template), collate=template.data_collator, tokenizer=template.tokenizer
     )

@@ -20,7 +20,10 @@ class TransformersPatches(PatchTable):
     NORMALISE = Patch(_PROCESSOR, "rescale_and_normalize", "Is put off until then.", is_optional=True)
 
     IMAGE_TO_BYTES = Patch(
-        "datasets.features.image", "image_to_bytes", "In `compare`, keeps stock from compressing a JPEG again.", is_optional=True
+        "datasets.features.image",
+        "image_to_bytes",
+        "In `compare`, keeps stock from compressing a JPEG again.",
+        is_optional=True,
     )
 
     @classmethod

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.flags import take as take
 from vlm_data_plugin.log import announce
 
 _NOT_ROW_BY_ROW = {

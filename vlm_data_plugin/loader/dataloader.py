@@ -285,7 +285,7 @@ def announce_loading(dataset: LazyDataset, what: str, workers: int) -> None:
     """The one line that says that the plugin is on."""
     with_whom = f"up to {counted(workers, 'worker')} per rank"
     if dataset.encoder.in_process:
-        with_whom = "no workers (this template needs the model)"
+        with_whom = "no workers (these rows must be encoded beside the model)"
     announce(f"Loading lazily: {len(dataset):,} rows{what}, {with_whom}.")
 
 

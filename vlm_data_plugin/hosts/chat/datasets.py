@@ -40,8 +40,8 @@ def open_dataset(
     config: Config | None = None,
 ) -> LazyDataset:
     """Files, folders or URLs of conversations, mixed. docs/api.md describes each argument."""
-    show_messages()
     config = config or read_config()
+    show_messages(config.log_level)
     cache = Cache(config.cache_dir, config.cache_bytes)
     reader = partial(read_row, MediaFinder(cache), os.fspath(media_dir), convert)
     addresses = list(map(str, [data] if isinstance(data, str | os.PathLike) else data))
@@ -50,7 +50,7 @@ def open_dataset(
     for address in addresses:
         files = files_at(address)
         if not files:
-            raise StreamError(f"{address} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
+            raise StreamError(f"{redact(address)} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
         source = Files(files, cache, parses_json=False)  # `convert` may do that itself
         subset = Subset.of(len(source), blocks=source.blocks)
         component = MixtureComponent(redact(address), source, reader, subset, options[address])

@@ -72,7 +72,7 @@ class ChatEncoder(Encoder):
 
     def footprint(self, media: Media) -> int:
         frames = media.shape.frames if media.shape else 1
-        return super().footprint(media) * min(frames, _MOST_FRAMES)
+        return super().footprint(media) * (frames if media.is_frame_list else min(frames, _MOST_FRAMES))
 
     def verify(self, batch: Batch) -> None:
         self._check.check_batch(batch)

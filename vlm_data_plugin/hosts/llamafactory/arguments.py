@@ -47,9 +47,9 @@ def request_of(data_args: DataArguments) -> Request | None:
 
 def parse(arguments: Arguments, stock: Parser, spot_checks: bool = True) -> ParsedArguments:
     """What `stock` makes of the host's own settings, with a request on its data arguments."""
-    show_messages()
     options, rest = take(arguments, is_option)
     config = read_config(options)
+    show_messages(config.log_level)
     dropped, rest = take(rest, lambda key: key in DROPPED)
     settings, _ = take(rest, lambda key: True)
     refuse_what_cannot_be_done(settings)

@@ -29,7 +29,7 @@ from vlm_data_plugin.hosts.api import (
 from vlm_data_plugin.hosts.llamafactory.arguments import Request
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
-from vlm_data_plugin.hosts.llamafactory.rows import RowReader
+from vlm_data_plugin.hosts.llamafactory.rows import ConverterReader
 from vlm_data_plugin.hosts.llamafactory.settings import review_entry
 from vlm_data_plugin.hosts.llamafactory.sources import open_in_place, open_table
 
@@ -135,7 +135,7 @@ class Datasets:
         component = MixtureComponent(
             name,
             source,
-            RowReader(attributes, self.data_args, MediaFinder(self._cache), is_multimodal),
+            ConverterReader(attributes, self.data_args, MediaFinder(self._cache), is_multimodal),
             self._subset(source, attributes),
             self._options[name],
             correction,

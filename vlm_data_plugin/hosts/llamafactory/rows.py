@@ -34,7 +34,7 @@ from vlm_data_plugin.hosts.api import (
 PLACEHOLDERS: dict[Kind, str] = {"image": IMAGE_PLACEHOLDER, "video": VIDEO_PLACEHOLDER, "audio": AUDIO_PLACEHOLDER}
 
 
-class RowReader:
+class ConverterReader:
     """Reads the records of one entry of dataset_info.json with the host's converter for its `formatting`.
 
     What the converter would drop or crash on is tidied where its meaning is plain, and otherwise raises BadRow.

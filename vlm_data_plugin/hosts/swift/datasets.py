@@ -16,9 +16,10 @@ from vlm_data_plugin.hosts.api import (
     options_by_dataset,
     read_config,
     redact,
+    show_messages,
 )
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
-from vlm_data_plugin.hosts.swift.rows import RowReader
+from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
 from vlm_data_plugin.hosts.swift.sources import open_source
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
@@ -44,6 +45,7 @@ class Datasets:
         self._streaming = typed.streaming
         # Only now has ms-swift exported --model_kwargs.
         config = read_config(overflow="skip" if typed.deletes_long_rows else "fit")
+        show_messages(config.log_level)
         listed = {name: [name, parse_name(name).dataset] for name in (*args.dataset, *args.val_dataset)}
         self._options = options_by_dataset(config, listed)
         self._cache = Cache(config.cache_dir, config.cache_bytes)
@@ -83,7 +85,7 @@ class Datasets:
         key = derive_key(args.data_seed, "selection") if shuffle and is_drawn else None
         subset = Subset.of(len(source), key, getattr(source, "blocks", None))
         place = redact(syntax.dataset) if is_url(name) else HostDataset(syntax, args).place.dataset
-        reader = RowReader(preprocessor, place, args, MediaFinder(self._cache))
+        reader = PreprocessorReader(preprocessor, place, args, MediaFinder(self._cache))
         subset = subset.sample(syntax.dataset_sample or len(source))
         component = MixtureComponent(redact(name), source, reader, subset, self._options[name], correction, name)
         if self._spot_checks:

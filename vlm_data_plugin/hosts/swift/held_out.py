@@ -47,7 +47,7 @@ from vlm_data_plugin.hosts.api import (
     upright,
     with_retries,
 )
-from vlm_data_plugin.hosts.swift.rows import RowReader
+from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
 from vlm_data_plugin.hosts.swift.versions import SftArguments
 
 _FILE_NAME = "val_dataset.jsonl"
@@ -99,7 +99,7 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
 
     def _record(self, component: MixtureComponent, number: int, applies_exif: bool) -> Record:
         """In the standard form, with every image, video and sound as the path of a plain file."""
-        assert isinstance(component.reader, RowReader)
+        assert isinstance(component.reader, PreprocessorReader)
         standard = component.reader.standardise(component.source.read(number))
         row = component.row(number).with_text(lambda message: reveal_placeholders(text_of(message)))
         record = {name: value for name, value in standard.items() if _has_json_form(value)}

@@ -57,7 +57,7 @@ _INLINE_IMAGE = re.compile("<img>(.+?)</img>")
 _SHORTEST_BASE64 = 64  # a shorter name that is no file is a wrong path, even if it would decode
 
 
-class RowReader:
+class PreprocessorReader:
     """Reads the records of one dataset with the host's preprocessor, run on one record at a time.
 
     `preprocessor` is None for records that are in the standard form already. What it would drop raises BadRow.
