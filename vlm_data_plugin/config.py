@@ -19,6 +19,7 @@ PER_DATASET = ("overflow", "coordinates", "min_image_tokens", "min_image_scale")
 
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*(?P<power>[KMGT])(?P<suffix>iB?|B)?", re.IGNORECASE)
 _SHARE = re.compile(r"(\d+(\.\d+)?)\s*%")
+_TRUTH_OF = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 _TABLE_WANTED = 'datasets with their options, such as {"ocr": {"overflow": "skip"}}'
 
 OptionsByDataset = Mapping[str, Mapping[str, Any]]
@@ -37,7 +38,9 @@ class Config:
     coordinates: Literal["auto", "pixels", "relative"] = "auto"
     max_bad_fraction: float = 0.05
     row_timeout: float = 300
+    outage_timeout: float = 600
     memory_limit: str = "auto"
+    in_process: bool = False
     decode: Literal["exact", "fast"] = "exact"
     exif_rotation: Literal["host", "apply"] = "host"
     cache_dir: str | None = None
@@ -53,12 +56,15 @@ class Config:
                 raise StreamError(f"{option.name} cannot be {value!r}. {suggest(str(value), choices)}")
             if option.type in (int, float):
                 self._require(option.name, isinstance(value, Real), "a number")
+            if option.type is bool:
+                self._require(option.name, isinstance(value, bool), "True or False")
             if option.type is str:
                 self._require(option.name, isinstance(value, str), f'text, such as "{option.default}"')
         self._require("min_image_tokens", self.min_image_tokens >= 1, "1 or more")
         self._require("min_image_scale", 0 <= self.min_image_scale <= 1, "from 0 to 1, such as 0.5")
         self._require("max_bad_fraction", 0 <= self.max_bad_fraction <= 1, "from 0 to 1, such as 0.05")
         self._require("row_timeout", self.row_timeout > 0, "a number of seconds above 0")
+        self._require("outage_timeout", self.outage_timeout >= 0, "a number of seconds, 0 or more")
         parse_memory_limit(self.memory_limit, total=2**40)  # only to validate it, so any total will do
         self._require("cache_limit", self.cache_bytes > 0, "a size such as 20GiB")
         self._require("per_dataset", _is_table(self.per_dataset), _TABLE_WANTED)
@@ -138,6 +144,11 @@ def _convert(key: str, text: str, field_type: object) -> Any:
     """The text as a value for a field of this type. `key` is for the error."""
     if get_origin(field_type) is Literal:
         return text.strip().lower()
+    if field_type is bool:
+        word = text.strip().lower()
+        if word not in _TRUTH_OF:
+            raise StreamError(f"{key} cannot be {text!r}. It must be true or false.")
+        return _TRUTH_OF[word]
     if field_type not in (int, float):
         return text
     try:

@@ -42,6 +42,13 @@ class StreamError(RuntimeError):
     """The run cannot go on. The message says what happened and what to change."""
 
 
+class Outage(StreamError):
+    """Storage that has worked is away, so no row is to blame. The rank waits, and has the same task run again.
+
+    The message names the storage and its fault, as in "/mnt/photos is gone", with no full stop.
+    """
+
+
 class UnusableRow(Exception):
     """One row cannot be used.
 
