@@ -1,6 +1,7 @@
 """Makes one source of a dataset: opens its files, each by its format, and joins or slices their rows."""
 
 import bisect
+import copy
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,7 @@ class Files:
     def __init__(self, addresses: Sequence[str], cache: Cache, parses_json: bool = True) -> None:
         """`parses_json` is about the columns of parquet files that hold JSON as text."""
         self._files = [_open(address, cache, parses_json) for address in addresses]
+        self._names = [os.path.basename(redact(address)) for address in addresses]
         self.features = [file.features for file in self._files if hasattr(file, "features")]  # of each parquet file
         self._starts = [0, *itertools.accumulate(map(len, self._files))]
         self.fingerprint = xxhash.xxh3_128_hexdigest("".join(file.fingerprint for file in self._files).encode())
@@ -55,6 +57,18 @@ class Files:
     def has_known_features(self) -> bool:
         """Whether its records are sure to be those that `datasets` would give."""
         return all(features.are_known for features in self.features)
+
+    @property
+    def file_rows(self) -> list[tuple[str, int]]:
+        """The name of each file, without its folder, and the rows that it gives."""
+        counts = [stop - start for start, stop in itertools.pairwise(self._starts)]
+        return list(zip(self._names, counts, strict=True))
+
+    def first_rows(self, counts: Sequence[int]) -> "Files":
+        """A source of only so many rows from the start of each file."""
+        shorter = copy.copy(self)
+        shorter._starts = [0, *itertools.accumulate(counts)]
+        return shorter
 
     def _find(self, row: int) -> tuple[Source, int]:
         """The file that has the row, and the row's number in it."""
