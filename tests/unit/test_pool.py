@@ -17,7 +17,7 @@ import psutil
 import pytest
 import torch
 
-from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.errors import Outage, StreamError
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.workers.memory_guard import MemoryGuard
 from vlm_data_plugin.workers.memory_monitor import MemoryMonitor, MemoryReading
@@ -238,8 +238,9 @@ def test_closing_in_a_forked_child_does_nothing():
         assert all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in helpers)
 
 
+@pytest.mark.parametrize("callback", ["on_arrival", "stage"])
 @pytest.mark.parametrize("consumer_waits", [False, True])
-def test_a_finalizer_may_close_the_pool_in_its_scheduler_thread(consumer_waits, tmp_path):
+def test_a_finalizer_may_close_the_pool_in_its_scheduler_thread(consumer_waits, callback, tmp_path):
     class Owner:
         """Closes the pool when it is collected."""
 
@@ -249,13 +250,13 @@ def test_a_finalizer_may_close_the_pool_in_its_scheduler_thread(consumer_waits, 
         time.sleep(600 if task == 1 else 0)
         return task
 
-    def stage(result):
+    def drop_owner(result):
         if result == 2:
             owners.clear()
         return result
 
     owners, taken = [Owner()], []
-    with pool_of(work, range(3), workers=3, timeout=600, stage=stage) as pool:
+    with pool_of(work, range(3), workers=3, timeout=600, **{callback: drop_owner}) as pool:
         weakref.finalize(owners[0], pool.close)
         assert next(pool) == 0
         helpers = helpers_of(pool)
@@ -300,3 +301,63 @@ def test_one_slow_task_does_not_idle_the_other_workers():
     with pool_of(work, range(30), workers=2) as pool:
         slow, *others = pool
     assert max(others) < slow
+
+
+def test_the_consumer_takes_results_while_a_later_one_is_staged():
+    staging, may_finish, calls = threading.Event(), threading.Event(), []
+
+    def stage(result):
+        calls.append(("stage", result, pool._lock._is_owned()))
+        if result == 2:
+            staging.set()
+            assert may_finish.wait(10)
+        return -result
+
+    def on_arrival(result):
+        calls.append(("on_arrival", result, pool._lock._is_owned()))
+
+    def work(task, progress):
+        made.wait()
+        return task
+
+    made = multiprocessing.get_context("fork").Event()
+    with pool_of(work, [1, 2], workers=1, on_arrival=on_arrival, stage=stage) as pool:
+        made.set()
+        assert staging.wait(10)
+        assert next(pool) == -1
+        may_finish.set()
+        assert list(pool) == [-2]
+    assert calls == [("on_arrival", 1, True), ("stage", 1, False), ("on_arrival", 2, True), ("stage", 2, False)]
+
+
+def test_an_error_in_staging_arrives_in_its_turn():
+    with pool_of(lambda task, progress: task, [1, 0, -1], stage=lambda result: 1 // result) as pool:
+        assert next(pool) == 1
+        with pytest.raises(ZeroDivisionError):
+            next(pool)
+        assert list(pool) == [-1]
+
+
+def test_a_task_that_meets_an_outage_keeps_its_turn_and_holds_back_the_rest(tmp_path):
+    def work(task, progress):
+        with (tmp_path / "runs").open("a") as runs:
+            runs.write(f"{task}\n")
+        if task >= 2 and not (tmp_path / "back").exists():
+            time.sleep(0.05 if task == 2 else 0)  # so that later tasks fail first
+            raise Outage("/mnt/photos is gone")
+        return task
+
+    def runs():
+        return [int(line) for line in (tmp_path / "runs").read_text().split()]
+
+    with pool_of(work, range(300), workers=3, burst=200) as pool:
+        assert [next(pool), next(pool)] == [0, 1]
+        for tries in (1, 2, 3):
+            with pytest.raises(Outage, match="/mnt/photos is gone"):
+                next(pool)
+            time.sleep(0.03)
+            assert runs().count(2) == tries
+        assert max(runs()) <= 4  # one failure for each worker
+        assert runs().count(3) <= 1
+        (tmp_path / "back").touch()
+        assert list(itertools.islice(pool, 20)) == list(range(2, 22))

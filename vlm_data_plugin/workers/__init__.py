@@ -1,6 +1,6 @@
 """Runs any callable in worker processes, in order, within a memory budget, and outlives their deaths.
 
-The rank (the trainer's process) forks one fork server for each pool, and the fork server forks the workers.
+The rank (the trainer's process) forks a fork server, which forks the workers of one pool or of several.
 
 In reading order:
 
@@ -12,6 +12,7 @@ In reading order:
     messages.py          all three            what they send each other, and a worker's states
     worker.py            worker               its main loop
     fork_server.py       rank                 the handle on the fork server
+    fork_client.py       rank                 one pool's requests to it
     fork_server_loop.py  fork server          its main loop
     forking.py           rank, fork server    forking and killing a child
     ipc.py               all three            how messages, tasks and results travel

@@ -47,6 +47,13 @@ class Channel:
         second.setblocking(True)
         return cls(first), cls(second)
 
+    @classmethod
+    def adopt(cls, descriptor: int) -> "Channel":
+        """Takes over an end that came in a message."""
+        connection = socket.socket(fileno=descriptor)
+        connection.setblocking(True)
+        return cls(connection)
+
     def send(self, message: Message) -> None:
         """The receiver gets its own copy of a `descriptor`, and must close it."""
         numbers = list(message)

@@ -81,6 +81,13 @@ class TaskFailed(NamedTuple):
     size: int
 
 
+class AddClient(NamedTuple):
+    """To the fork server: also answer a pool's requests on this channel, until it is closed. There is no reply."""
+
+    place: int  # among the server's works, of the one that the pool's workers run
+    descriptor: int  # of the server's end
+
+
 class StartWorker(NamedTuple):
     """To the fork server: fork a worker."""
 
@@ -107,7 +114,7 @@ class WorkerEnded(NamedTuple):
 
 ToWorker = RunTask | GrantMemory
 FromWorker = BeginAttempt | NeedMemory | TaskDone | TaskFailed
-ToForkServer = StartWorker | EndWorker
+ToForkServer = AddClient | StartWorker | EndWorker
 FromForkServer = WorkerStarted | WorkerEnded
 Message = ToWorker | FromWorker | ToForkServer | FromForkServer
 

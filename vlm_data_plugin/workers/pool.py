@@ -10,12 +10,12 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Container, Iterable
-from functools import partial
 from multiprocessing.connection import wait
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import format_bytes, logger
-from vlm_data_plugin.workers.fork_server import ForkServerLost
+from vlm_data_plugin.workers.fork_client import ForkServerLost
+from vlm_data_plugin.workers.fork_server import SharedForkServer
 from vlm_data_plugin.workers.memory_guard import MemoryGuard
 from vlm_data_plugin.workers.reorder_buffer import Job, ReorderBuffer
 from vlm_data_plugin.workers.task import Result, Task, Work
@@ -37,9 +37,16 @@ class Pool:
     task starts again. An attempt that keeps ending workers gets FatalAttempt from `progress.begin`. If workers keep
     ending with no attempt to blame, or cannot be started, the consumer gets a StreamError.
 
-    Threads. One thread consumes, and only it ever forks the rank. The pool's scheduler thread calls `stage` on each
-    result as it arrives, which may be out of order, and twice if the result was dropped to save memory. Either
-    thread may advance `tasks`. One lock covers both of those calls, and all state.
+    Outages. A task that fails with Outage keeps its turn: the consumer gets the error, and the task runs again when
+    the next result is asked for. No later task starts until it is through. Those that failed meanwhile then run again.
+
+    Threads. One thread consumes, and only it ever forks the rank. The pool's scheduler thread calls `on_arrival` and
+    then `stage` on each result, which may be out of order, and twice if the result was dropped to save memory. Either
+    thread may advance `tasks`. One lock covers that, `on_arrival` and all state. `stage` runs outside it, so it may be
+    slow. The consumer gets what `stage` returns or raises, in the task's turn.
+
+    Workers are forked from `fork_server` if that has a work equal to `work`, and otherwise from a server that is
+    forked for this pool and ends with it.
 
     `burst` is how many results the consumer takes at once. The pool lives until it is closed or the rank exits.
     """
@@ -52,13 +59,20 @@ class Pool:
         *,
         timeout: float,
         burst: int = 1,
+        on_arrival: Callable[[Result], None] = lambda result: None,
         stage: Callable[[Result], Result] = lambda result: result,
+        fork_server: SharedForkServer | None = None,
     ) -> None:
         self._rank_pid = os.getpid()
-        self._new_group = partial(WorkerGroup, work, guard, timeout, stage)
+        self._work = work
+        self._guard = guard
+        self._timeout = timeout
+        self._on_arrival = on_arrival
+        self._stage = stage
+        self._fork_server = fork_server
+        self._owns_fork_server = False
         self._group: WorkerGroup | None = self._new_group()  # None while there is no fork server
         self._reorder_buffer = ReorderBuffer(tasks)
-        self._guard = guard
         self._burst = burst
         self._lock = threading.Condition()
         self._wakeup_sender, self._wakeup_receiver = socket.socketpair()
@@ -87,12 +101,18 @@ class Pool:
             job = None if self._closed else self._reorder_buffer.head()
             if job is None:
                 raise StopIteration
+            if job.outage_was_raised and job.failed_by_outage:
+                logger.debug("Task %d runs again after an outage.", job.number)
+                job.reset()
             self._paused = False
             self._waiting_since = time.monotonic()
             self._wait_until_done(job)
             self._waited = self._consumer_waited()
             self._waiting_since = None
-            self._reorder_buffer.pop()
+            if job.failed_by_outage:
+                job.outage_was_raised = True
+            else:
+                self._reorder_buffer.pop()
             self._wake_scheduler()
         if job.error:
             raise job.error from getattr(job.error, "worker_trace", None)
@@ -126,9 +146,19 @@ class Pool:
             self._lock.notify_all()  # a consumer that waits will find the pool closed
             if self._group:
                 self._group.close()
+            if self._fork_server and self._owns_fork_server:
+                self._fork_server.close()
             self._group, self._reorder_buffer = None, ReorderBuffer(())
             self._wakeup_sender.close()
             self._wakeup_receiver.close()
+
+    def _new_group(self) -> WorkerGroup:
+        """It may fork the rank."""
+        if self._fork_server is None or not self._fork_server.serves(self._work):
+            if self._fork_server:
+                logger.debug("The shared fork server does not serve %r, so its pool forks another.", self._work)
+            self._fork_server, self._owns_fork_server = SharedForkServer([self._work]), True
+        return WorkerGroup(self._fork_server.connect(self._work), self._guard, self._timeout, self._on_arrival)
 
     def _wait_until_done(self, job: Job) -> None:
         """Also replaces a lost fork server, since that means forking the rank."""
@@ -165,6 +195,7 @@ class Pool:
                 readable = self._wait_for_event(group)
                 if group:
                     self._schedule(group, readable)
+                    self._stage_arrivals(group)
         except BaseException as error:
             with self._lock:
                 self._failure = error
@@ -197,11 +228,26 @@ class Pool:
                     self._check_memory(group)
                     self._wake_scheduler()  # for another round, with the new reading
             except ForkServerLost:
-                logger.warning("The parent of the loader workers has ended. Starting another.")
                 group.close()
                 self._group = None
             if self._group is None or self._head_is_done():
                 self._lock.notify_all()
+
+    def _stage_arrivals(self, group: WorkerGroup) -> None:
+        """Outside the lock, and after the workers have been given their next tasks."""
+        arrived, group.arrived = group.arrived, []
+        for job in sorted(arrived, key=lambda job: job.number):
+            if self._closed:
+                return
+            failure = None
+            try:
+                job.result = self._stage(job.result)  # no other thread looks at it until the job is done
+            except Exception as error:
+                job.result, failure = None, error
+            with self._lock:
+                job.running, job.done, job.error = False, True, failure
+                if self._head_is_done():
+                    self._lock.notify_all()
 
     def _grant_memory(self, group: WorkerGroup) -> None:
         """In the order in which results are needed. The awaited job goes ahead even without room, but then alone."""

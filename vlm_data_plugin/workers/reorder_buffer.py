@@ -4,9 +4,9 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.errors import Outage, StreamError
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.workers.fork_server import KILLED
+from vlm_data_plugin.workers.fork_client import KILLED
 from vlm_data_plugin.workers.task import NO_ATTEMPT, Result, Task
 
 _DEATHS_TO_BLAME = 2
@@ -20,7 +20,7 @@ class Job:
 
     number: int  # the task's place in the order
     task: Task
-    running: bool = False
+    running: bool = False  # in a worker, or being staged
     done: bool = False  # with a result or an error
     result: Result = None
     error: BaseException | None = None
@@ -28,6 +28,15 @@ class Job:
     deaths: Counter[int] = field(default_factory=Counter)  # of its workers, by attempt id
     fatal_attempts: dict[int, str] = field(default_factory=dict)  # by id, each with how its last worker ended
     was_withheld: bool = False  # whether it has had to wait for memory
+    outage_was_raised: bool = False  # to the consumer, who has yet to get anything else from it
+
+    @property
+    def failed_by_outage(self) -> bool:
+        return isinstance(self.error, Outage)
+
+    def reset(self) -> None:
+        """Has a job that is done wait to be started again."""
+        self.done, self.result, self.error, self.size = False, None, None, 0
 
     def record_death(self, attempt_id: int, cause: str) -> None:
         """A few deaths make an attempt fatal. Many that this does not stop make the whole job fail."""
@@ -60,16 +69,24 @@ class ReorderBuffer:
         return self._at(0)
 
     def pop(self) -> None:
-        self._jobs.popleft()
+        """If the head has outlasted an outage, the later jobs that failed in it are run again."""
+        if not self._jobs.popleft().outage_was_raised:
+            return
+        for job in self._jobs:
+            if job.failed_by_outage:
+                logger.debug("Task %d failed in an outage that is over, and will run again.", job.number)
+                job.reset()
 
     def next_to_start(self, depth: int) -> Job | None:
-        """The first job within `depth` that waits to be started."""
+        """The first job within `depth` that waits to be started. None behind one that an outage holds up."""
         for place in range(depth):
             job = self._at(place)
             if job is None:
                 break
             if not job.running and not job.done:
                 return job
+            if job.failed_by_outage or job.outage_was_raised:
+                break
         return None
 
     def buffered_bytes(self) -> int:
@@ -79,7 +96,7 @@ class ReorderBuffer:
         """Frees their memory. They will be made again, to the same result."""
         for job in list(self._jobs)[depth:]:
             if job.done and not job.error:
-                job.done, job.result, job.size = False, None, 0
+                job.reset()
 
     def _at(self, place: int) -> Job | None:
         if place == len(self._jobs):

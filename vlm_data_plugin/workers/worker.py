@@ -30,7 +30,6 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from <malloc.h>
 def run_worker(channel: Channel, work: Work, fork_server_pid: int) -> None:
     """Runs tasks until the rank closes the channel or has this process killed."""
     channel.close_all_others()
-    channel.socket.setblocking(True)
     _die_with_parent()
     _volunteer_for_oom_kill()
     if os.getppid() != fork_server_pid:  # it died too early for the signal

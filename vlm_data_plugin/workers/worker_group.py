@@ -10,7 +10,7 @@ import psutil
 
 from vlm_data_plugin.log import format_bytes, logger
 from vlm_data_plugin.workers.buffers import Buffer, Buffers
-from vlm_data_plugin.workers.fork_server import ForkServer, ForkServerLost
+from vlm_data_plugin.workers.fork_client import ForkClient, ForkServerLost
 from vlm_data_plugin.workers.ipc import Channel, write_payload
 from vlm_data_plugin.workers.memory_guard import MemoryGuard
 from vlm_data_plugin.workers.messages import (
@@ -24,7 +24,7 @@ from vlm_data_plugin.workers.messages import (
     ToWorker,
 )
 from vlm_data_plugin.workers.reorder_buffer import Job
-from vlm_data_plugin.workers.task import NO_ATTEMPT, Result, Work
+from vlm_data_plugin.workers.task import NO_ATTEMPT, Result
 
 _LEAK_BYTES = 512 * 2**20  # also the most that a worker keeps of freed memory
 
@@ -52,17 +52,22 @@ class Worker:
 
 
 class WorkerGroup:
-    """A fork server and its workers. It carries out what the pool decides, under the pool's lock.
+    """One pool's workers from one fork server. It carries out what the pool decides, under the pool's lock.
 
     A worker is started when a job finds none idle. When one ends, its job goes back to waiting, so the worker is
     replaced by the next `assign`. Whatever starts or ends one may raise ForkServerLost, after which only `close` works.
+
+    A job that gets a result is put in `arrived`, and counts as running until the pool has staged it.
     """
 
-    def __init__(self, work: Work, guard: MemoryGuard, timeout: float, stage: Callable[[Result], Result]) -> None:
-        self._fork_server = ForkServer(work)
+    def __init__(
+        self, client: ForkClient, guard: MemoryGuard, timeout: float, on_arrival: Callable[[Result], None]
+    ) -> None:
+        self._client = client
         self._guard = guard
         self._timeout = timeout
-        self._stage = stage
+        self._on_arrival = on_arrival
+        self.arrived: list[Job] = []
         self.buffers = Buffers()
         self.workers: list[Worker] = []
         self.result_bytes = 0  # of the latest result
@@ -129,10 +134,10 @@ class WorkerGroup:
             self.shrink_to(0, "its group is closing")
         for worker in list(self.workers):
             self._remove(worker)
-        self._fork_server.close()
+        self._client.close()
 
     def _start(self) -> Worker:
-        pid, channel = self._fork_server.start_worker()
+        pid, channel = self._client.start_worker()
         worker = Worker(pid, channel)
         self.workers.append(worker)
         logger.debug("Started worker %d: %d of %d allowed.", pid, len(self.workers), self._guard.throttle.workers)
@@ -150,10 +155,11 @@ class WorkerGroup:
         assert buffer
         payload = self.buffers.read(buffer, message.size)
         if isinstance(message, TaskDone):
-            job.result = self._stage(payload)
+            self._on_arrival(payload)
+            job.result = payload
+            self.arrived.append(job)
         else:
-            job.error = payload
-        job.running, job.done = False, True
+            job.running, job.done, job.error = False, True, payload
         job.size = buffer.capacity
         worker.job, worker.buffer = None, None
         worker.granted, worker.deadline = 0, math.inf
@@ -182,7 +188,7 @@ class WorkerGroup:
         doing = f"on task {worker.job.number}" if worker.job else "idle"
         logger.debug("Ending worker %d (%s), as %s.", worker.pid, doing, reason)
         self._remove(worker)
-        return self._fork_server.end_worker(worker.pid)
+        return self._client.end_worker(worker.pid)
 
     def _remove(self, worker: Worker) -> None:
         self.workers.remove(worker)
