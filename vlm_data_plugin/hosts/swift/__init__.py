@@ -16,7 +16,7 @@ Made in the rank, and then used by its workers:
     boxes.py      grounding boxes, which follow their images
     videos.py     a row's own settings for its videos
 
-The rank encodes by itself for generation, and for a template that needs the model's weights.
+The rank encodes by itself for generation, and for a template that may run a network.
 
 Run by the command-line tools:
     offline.py    the host, set up with no GPU and no weights
@@ -25,5 +25,6 @@ Run by the command-line tools:
 
 Used everywhere:
     patches.py    all that we patch in the host
+    templates.py  what each template needs of the model, and so whether it gets workers
     versions.py   what differs between the host's versions
 """

@@ -45,7 +45,8 @@ from vlm_data_plugin.hosts.api import (
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
-from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, Template, needs_weights
+from vlm_data_plugin.hosts.swift.templates import need_of
+from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, Template
 from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, naming_missing_frames, segment_of
 
 _NO_LIMIT = 2**40
@@ -75,9 +76,9 @@ class TemplateEncoder(Encoder):
             self.pack_length = pack_length
             template.packing = template.padding_free = True
         self.drop_oldest = for_generation or template.truncation_strategy == "left"
-        self.in_process = for_generation or needs_weights(template)
+        self.in_process = for_generation or need_of(template).rules_out_workers
         if self.in_process:
-            reason = "they are for generation" if for_generation else "it needs the model's weights"
+            reason = "they are for generation" if for_generation else "it may run a network"
             logger.debug("%s encodes rows in the rank, with no workers: %s", type(template).__name__, reason)
         ids = [token for token in template.placeholder_tokens if isinstance(token, int) and token >= 0]
         self._check = FeatureCheck(template.processor, template.tokenizer.convert_ids_to_tokens(ids))

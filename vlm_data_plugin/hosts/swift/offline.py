@@ -7,13 +7,8 @@ import torch
 from swift.utils import parse_args
 
 from vlm_data_plugin.hosts.api import HARDWARE_SETTINGS, Batch, Collate, Features, Message, StreamError, assigned, take
-from vlm_data_plugin.hosts.swift.versions import (
-    INFERENCE_MODE,
-    RLHFArguments,
-    SftArguments,
-    Template,
-    needs_weights,
-)
+from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
+from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, RLHFArguments, SftArguments, Template
 
 _HARDWARE_FLAGS = {*HARDWARE_SETTINGS, "sequence_parallel_size"}
 _ON_ANY_CPU = ["--use_cpu", "true", "--torch_dtype", "float32", "--bf16", "false", "--fp16", "false"]
@@ -36,12 +31,29 @@ def load_template(args: SftArguments) -> Template:
     _, processor = args.get_model_processor(load_model=False)
     template = args.get_template(processor)
     template.set_mode("rlhf" if isinstance(args, RLHFArguments) else "train")
-    if needs_weights(template):
-        raise StreamError(f"The template {args.template} runs the model on every row, so only training can check it.")
-    if template.use_model:  # for position ids
-        with torch.device("meta"), assigned(args, "attn_impl", "eager"):
-            template.dummy_model = args.get_model_processor(return_dummy_model=True)[0]
+    need = need_of(template)
+    if need is Need.NETWORK:
+        raise _only_in_training(args, "It runs a network while it encodes.")
+    if need is Need.VISION_TOWER:
+        raise _only_in_training(args, "Its model cannot be built without its vision tower's weights.")
+    if need is Need.UNKNOWN:
+        raise _only_in_training(args, describe_unknown(template))
+    if need is Need.ATTRIBUTES:
+        template.model = _model_without_weights(args)
     return template
+
+
+def _model_without_weights(args: SftArguments) -> torch.nn.Module:
+    try:
+        with torch.device("meta"), assigned(args, "attn_impl", "eager"):
+            return args.get_model_processor(return_dummy_model=True)[0]
+    except Exception as error:  # it runs the model's own code, which may raise anything
+        reason = f"It reads the model, which could not be built without weights ({type(error).__name__}: {error})."
+        raise _only_in_training(args, reason) from error
+
+
+def _only_in_training(args: SftArguments, reason: str) -> StreamError:
+    return StreamError(f"Only training can check rows with the template {args.template}. {reason}")
 
 
 def collator_of(template: Template) -> Collate:

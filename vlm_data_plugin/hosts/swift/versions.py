@@ -25,13 +25,6 @@ else:
 __all__ = ["DataArguments", "RLHFArguments", "SftArguments", "SwiftSft", "Template", "TemplateArguments", "dataset"]
 
 REGISTER_FILE = "vlm_stream_register.py"
-# These ask for the model only to compute position ids, which needs no weights and no GPU.
-_SAFE_IN_WORKERS = {"Qwen2VLTemplate", "GLM4vPackingTemplateMixin"}
-
-
-def needs_weights(template: Template) -> bool:
-    """Whether encoding a row runs the model, which a worker cannot."""
-    return template.use_model and not any(base.__name__ in _SAFE_IN_WORKERS for base in type(template).__mro__)
 
 
 def stage_of(args: SftArguments, pipeline: SwiftSft | None = None) -> str:

@@ -1,5 +1,6 @@
 """Steps into ms-swift's training pipelines. It runs while ms-swift is still setting up its arguments."""
 
+import logging
 import sys
 from collections.abc import Callable
 from functools import cache, partial
@@ -11,6 +12,7 @@ from transformers import Trainer
 from vlm_data_plugin.hosts.api import (
     Evaluation,
     Record,
+    announce,
     mention_workarounds,
     replace_loaders,
     show_messages,
@@ -21,6 +23,7 @@ from vlm_data_plugin.hosts.swift.datasets import Datasets, TypedFlags
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, forget_held_out, held_out_path, save_args
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done
+from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
 from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, DataArguments, SftArguments, SwiftSft
 
 _typed: dict[int, TypedFlags] = {}  # by the id of the arguments, where an attribute would be saved in args.json
@@ -75,6 +78,8 @@ def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> An
         # They go into args.json, and `swift infer` fails wherever such a path does not exist.
         paths = getattr(args, name, None) or []
         setattr(args, name, [path for path in paths if Path(path).name != REGISTER_FILE])
+    if need_of(pipeline.template) is Need.UNKNOWN:
+        announce(f"Rows load with no workers. {describe_unknown(pipeline.template)}", logging.WARNING)
     return Datasets(args, typed_flags(args)).load(pipeline.template)
 
 
