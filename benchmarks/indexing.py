@@ -10,6 +10,7 @@ from benchmarks.harness import MIB, main, report
 from tests.support.cache import cached_workload
 
 _OURS = "from vlm_data_plugin.sources.files import Cache, Files", "Files([path], Cache(cache))"
+_FOLDER = "from vlm_data_plugin.sources.files import Cache, Files, files_at", "Files(files_at(path), Cache(cache))"
 _STOCK = "from datasets import load_dataset", "load_dataset('json', data_files=path, cache_dir=cache)"
 _SCRIPT = """
 import sys, time
@@ -58,5 +59,17 @@ def million_rows() -> None:
             report(f"{suffix}, ten times the rows", f"{seconds / tenth:.1f} times the time", seconds <= 11 * tenth)
 
 
+def many_files() -> None:
+    seconds = []
+    for files in 500, 5_000:
+        with tempfile.TemporaryDirectory() as folder:
+            for number in range(files):
+                Path(folder, f"{number}.jsonl").write_text(f'{{"n": {number}}}\n' * 10)
+            seconds.append(cost(_FOLDER, Path(folder))[0])
+    few, many = seconds
+    figure = f"{many / few:.1f} times the time ({few:.2f} and {many:.2f} CPU s)"
+    report("ten times the files, with an empty cache", figure, many <= 13 * few)
+
+
 if __name__ == "__main__":
-    main(million_rows)
+    main(million_rows, many_files)

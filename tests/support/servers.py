@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
-Fault = Literal["error", "short", "hang up", "stall"]
+Fault = Literal["error", "short", "hang up", "stall", "page", "no length", "drip"]
 
 
 class FolderServer(ThreadingHTTPServer):
@@ -26,6 +26,11 @@ class FolderServer(ThreadingHTTPServer):
         self.requests: Counter[str] = Counter()
         self.bytes_sent = 0
         self.authorization: str | None = None  # that every request must have
+        self.status: int | None = None  # that every request gets, as in an outage
+        self.takes_ranges = True
+        self.is_closed = False
+        self.most_at_once = self.at_once = 0  # requests that wait out `delay`
+        self.counting = threading.Lock()
 
     def handle_error(self, *details: Any) -> None:
         """Clients hang up when they have read enough."""
@@ -38,7 +43,18 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         server, name = self.server, unquote(urlsplit(self.path).path).lstrip("/")
+        name += "".join(parse_qs(urlsplit(self.path).query).get("part", ()))  # a query that chooses the file
+        with server.counting:
+            server.at_once += 1
+            server.most_at_once = max(server.most_at_once, server.at_once)
         time.sleep(server.delay)
+        with server.counting:
+            server.at_once -= 1
+        if server.is_closed:  # a connection that was kept alive has outlasted it
+            self.close_connection = True
+            return None
+        if server.status:
+            return self.send_error(server.status)
         if server.authorization and self.headers.get("Authorization") != server.authorization:
             return self.send_error(401)
         if not (path := server.folder / name).is_file():
@@ -52,19 +68,30 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = fault is not None
         if fault in ("hang up", "stall"):
             return time.sleep(2 * (fault == "stall"))
-        return self._send(path, fault == "short")
+        return self._send(path, fault)
 
     do_HEAD = do_GET
 
-    def _send(self, path: Path, is_cut: bool) -> None:
-        data, wanted = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        body = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
-        self.send_response(206 if wanted else 200)
-        self.send_header("Content-Length", str(len(body)))
+    def _send(self, path: Path, fault: Fault | None) -> None:
+        body, wanted = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if fault == "page":
+            body, wanted = b"<html>Try again later.</html>", None
+        if wanted and self.server.takes_ranges:
+            body = body[int(wanted[1]) : int(wanted[2]) + 1]
+        self.send_response(206 if wanted and self.server.takes_ranges else 200)
+        if fault != "no length":
+            self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", str(path.stat().st_mtime_ns))
         self.end_headers()
-        if self.command == "GET":
-            self.server.bytes_sent += self.wfile.write(body[: len(body) // 2] if is_cut else body)
+        if self.command != "GET":
+            return
+        if fault in ("short", "no length"):
+            body = body[: len(body) // 2]
+        step = 1 if fault == "drip" else 2**16
+        for start in range(0, len(body), step):
+            self.server.bytes_sent += self.wfile.write(body[start : start + step])
+            if fault == "drip":
+                time.sleep(0.02)
 
     def log_message(self, *details: Any) -> None:
         pass
@@ -77,6 +104,7 @@ def serving(folder: Path, delay: float = 0, faults: Sequence[Fault] = ()) -> Ite
         try:
             yield server
         finally:
+            server.is_closed = True
             server.shutdown()
 
 

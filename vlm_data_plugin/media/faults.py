@@ -11,7 +11,9 @@ from pathlib import Path
 from PIL import UnidentifiedImageError
 from PIL.Image import DecompressionBombError
 
-from vlm_data_plugin.errors import BadRow, MissingMedia, Reason, StreamError, UnusableRow
+from vlm_data_plugin.errors import BadRow, MissingMedia, Outage, Reason, StreamError, UnusableRow
+from vlm_data_plugin.storage.cache import require_cached
+from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
 from vlm_data_plugin.storage.retries import is_transient
 from vlm_data_plugin.types import Media, MediaSource, describe
 
@@ -42,9 +44,25 @@ def blaming_the_file(source: MediaSource) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and isinstance(source, str) and is_transient(error):
             error.filename = describe(source)
-        if isinstance(error, UnusableRow) or is_transient(error) or is_never_the_rows_fault(error):
+        if isinstance(error, UnusableRow | Outage) or is_never_the_rows_fault(error):
             raise
-        raise _bad_row_for(error, source) from error
+        if isinstance(source, str):
+            _require_storage(source, error)
+        if is_transient(error):
+            raise
+        try:
+            fault = _bad_row_for(error, source)
+        except FileNotFoundError as vanished:  # while it was being looked at
+            _require_storage(source, vanished)
+            fault = _bad_row_for(vanished, source)
+        raise fault from error
+
+
+def _require_storage(path: str, error: Exception) -> None:
+    """Raises Outage if `error` came of the file's storage, and not of the file."""
+    if isinstance(error, FileNotFoundError):
+        require_cached(path)
+    require_folders(path, is_watched)
 
 
 def _bad_row_for(error: Exception, source: MediaSource) -> BadRow:
@@ -94,6 +112,9 @@ def blaming_the_row(reason: str, media: str | None = None) -> Iterator[None]:
     except (UnusableRow, StreamError):
         raise
     except Exception as error:
+        path = getattr(error, "filename", None)
+        if isinstance(path, str):
+            _require_storage(path, error)
         origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
         if origin.is_relative_to(_PACKAGE) or is_transient(error) or is_never_the_rows_fault(error):
             raise

@@ -1,7 +1,6 @@
 """From the name of a media file, as a record gives it, to something that can be decoded."""
 
 import base64
-import contextlib
 import os
 import re
 import unicodedata
@@ -14,9 +13,11 @@ from urllib.parse import unquote, unquote_to_bytes
 from vlm_data_plugin.errors import BadRow, MissingMedia, Reason
 from vlm_data_plugin.storage.archive import MOST_MEDIA_BYTES, Archive
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.remote import download, is_url, redact
-from vlm_data_plugin.storage.retries import is_transient
-from vlm_data_plugin.storage.stored_file import StoredFile
+from vlm_data_plugin.storage.disk_watch import DiskWatch, require_folders
+from vlm_data_plugin.storage.remote import download, fault_of, is_url, redact
+from vlm_data_plugin.storage.retries import is_read_failure, is_transient
+from vlm_data_plugin.storage.server_watch import ServerWatch
+from vlm_data_plugin.storage.stored_file import StoredFile, is_special
 from vlm_data_plugin.types import MediaSource, describe
 
 _IN_ARCHIVE = re.compile(r"(?P<archive>[^?]+?\.(?:tar|zip))/(?P<member>.+)", re.IGNORECASE | re.DOTALL)
@@ -53,12 +54,16 @@ class Remote:
 class MediaFinder:
     """Resolves the names of media: paths, members of archives, `data:` URIs and URLs.
 
-    It decodes nothing, and asks no server until `fetch`. It may be made in the rank and used in forked workers.
+    It decodes nothing, and asks no server until `fetch`. It may be made in the rank and used in forked workers,
+    which share what it learns. Where storage that has worked for any of them is away, it raises Outage.
     """
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._remote_place = lru_cache(maxsize=4096)(StoredFile.at)
+        self._disks = DiskWatch()
+        self._servers = ServerWatch()
+        self._has_fetched = False
 
     def find(self, name: str, roots: Sequence[str]) -> str | bytes | Remote:
         """Raises MissingMedia if it is nowhere. `roots` are where a relative name may start from, in order.
@@ -75,45 +80,65 @@ class MediaFinder:
         portable = os.path.expanduser(name.strip().replace("\\", "/"))
         spellings = [name, portable, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable)]
         paths = dict.fromkeys(os.path.join(root, spelling) for root in local_roots for spelling in spellings)
-        for path in paths:
-            found = self._look_at(path)
-            if found is not None:
-                return found
-
         remote_roots = [root for root in roots if is_url(root)]
-        if remote_roots and not os.path.isabs(portable):
-            return Remote(f"{remote_roots[0].rstrip('/')}/{portable.removeprefix('./')}", self)
+        for _ in range(2):  # a folder may have come back just before it was checked
+            for path in paths:
+                found = self._look_at(path)
+                if found is not None:
+                    return found
+            for path in paths:
+                require_folders(path, self._disks.has_worked)
+            if remote_roots and not os.path.isabs(portable):
+                return Remote(f"{remote_roots[0].rstrip('/')}/{portable.removeprefix('./')}", self)
+
         tried = dict.fromkeys(describe(os.path.abspath(os.path.join(root, name))) for root in local_roots)
         raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {' and '.join(tried)}.", describe(name))
 
     def _look_at(self, path: str) -> str | bytes | None:
         """The path if it exists, or the bytes if it leads into an archive."""
         try:
-            os.stat(path)
-            return path
+            status = os.stat(path)
         except NotADirectoryError:
-            inside = _IN_ARCHIVE.fullmatch(path)
-            if inside and os.path.isfile(inside["archive"]):
-                with contextlib.suppress(FileNotFoundError):
-                    archive = Archive(StoredFile.at(inside["archive"]), self._cache)
-                    member = _Unpacked(archive.read(inside["member"]))
-                    member.label = path
-                    return member
+            return self._member_at(path)
         except (OSError, ValueError) as error:
-            if is_transient(error):
-                raise
-        return None
+            if not is_transient(error):
+                return None
+            require_folders(path, self._disks.has_worked)
+            raise
+        if is_special(status):
+            raise BadRow(Reason.UNDECODABLE_MEDIA, f"{path} is a pipe or a device. Save it as a file.", path)
+        self._disks.note(path)
+        return path
+
+    def _member_at(self, path: str) -> bytes | None:
+        inside = _IN_ARCHIVE.fullmatch(path)
+        if not inside or not os.path.isfile(inside["archive"]):
+            return None
+        self._disks.note(inside["archive"])
+        try:
+            member = _Unpacked(Archive(StoredFile.at(inside["archive"]), self._cache).read(inside["member"]))
+        except FileNotFoundError:
+            return None
+        except OSError:
+            require_folders(inside["archive"])
+            raise
+        member.label = path
+        return member
 
     def fetch(self, url: str) -> str:
         """Its path in the cache, where it is downloaded unless it is there already."""
+        inside = _IN_ARCHIVE.fullmatch(url)
+        served = inside["archive"] if inside else url
+        is_first, self._has_fetched = not self._has_fetched, True
+        is_downloaded = False
 
         def build(path: Path) -> None:
-            inside = _IN_ARCHIVE.fullmatch(url)
+            nonlocal is_downloaded
             if inside:
-                archive = Archive(self._remote_place(inside["archive"]), self._cache)
-                path.write_bytes(archive.read(inside["member"]))
+                path.write_bytes(Archive(self._remote_place(served), self._cache).read(inside["member"]))
             else:
                 download(url, path, MOST_MEDIA_BYTES)
+            is_downloaded = True
 
         label = redact(url)
         extension = os.path.splitext(label)[1][:8]
@@ -123,6 +148,13 @@ class MediaFinder:
             raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {label}.", label) from None
         except PermissionError as error:
             raise MissingMedia(Reason.MISSING_MEDIA, f"{label}: {error.strerror}.", label) from None
+        except (OSError, BadRow) as error:
+            if is_read_failure(error):
+                self._servers.require_server(url)
+            raise
+        # What another rank or an earlier run has cached says nothing of the server, so the first time it is asked.
+        if is_downloaded or (is_first and not fault_of(served)):
+            self._servers.note(served)
         path.label = label
         return path
 
@@ -137,6 +169,18 @@ def fetched(source: MediaSource) -> MediaSource:
     if isinstance(source, list):
         return list(map(fetched, source))
     return source.fetch() if isinstance(source, Remote) else source
+
+
+def paths_in(source: MediaSource) -> list[str]:
+    """The files that it names on this machine, downloads among them."""
+    items = source if isinstance(source, list) else [source]
+    return [item for item in items if isinstance(item, str)]
+
+
+def discard_download(path: str) -> None:
+    """Removes a download from the cache, so that it is fetched again. Any other file is left alone."""
+    if isinstance(path, _Downloaded):
+        Path(path).unlink(missing_ok=True)
 
 
 def _embedded(uri: str) -> bytes:

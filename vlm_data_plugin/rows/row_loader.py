@@ -10,14 +10,18 @@ from vlm_data_plugin.fitting.fitter import Fitter
 from vlm_data_plugin.fitting.token_counter import TokenCounter, encode_flat
 from vlm_data_plugin.fitting.truncation import truncated
 from vlm_data_plugin.media import patches
-from vlm_data_plugin.media.finding import fetched, remotes_in
+from vlm_data_plugin.media.finding import discard_download, fetched, paths_in, remotes_in
 from vlm_data_plugin.media.images import upright
 from vlm_data_plugin.media.render import probe, stretched_for_host
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.seeding import seed_globals
-from vlm_data_plugin.types import Encoded, Features, Row, format_tokens
+from vlm_data_plugin.storage.cache import Evicted
+from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
+from vlm_data_plugin.types import Encoded, Features, Row, describe, format_tokens
 
 _FITTING_ROUNDS = 4
+# What a row looks like if its file was away for a moment, or came down damaged. A host's reader may raise anything.
+_DOUBTFUL = (Reason.MISSING_MEDIA, Reason.TRUNCATED_MEDIA, Reason.UNDECODABLE_MEDIA, Reason.REJECTED_BY_TEMPLATE)
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,8 @@ class _Version(NamedTuple):
 class RowLoader:
     """Loads the rows of one dataset, and remembers what their media cost.
 
-    The result depends only on the row and the seed. A row that cannot be used raises UnusableRow.
+    The result depends only on the row and the seed. A row that cannot be used raises UnusableRow, and one whose
+    storage is away raises Outage. No file is blamed before it has failed twice, nor a download kept that has failed.
     """
 
     def __init__(self, encoder: Encoder, config: Config) -> None:
@@ -69,8 +74,35 @@ class RowLoader:
         self.has_downloaded = False
 
     def load(self, read: Callable[[], Row], seed: int, options: LoadOptions) -> Sample:
+        paths: list[str] = []
+        try:
+            return self._load_once(read, seed, options, paths)
+        except BadRow as fault:
+            if not paths or fault.reason not in _DOUBTFUL:
+                raise
+        except Evicted:
+            pass
+        return self._load_once(read, seed, options, [])
+
+    def _load_once(self, read: Callable[[], Row], seed: int, options: LoadOptions, paths: list[str]) -> Sample:
+        """Adds the files of the row's media to `paths`, once they have all been found."""
         seed_globals(seed)
-        probed = self._probe(read(), options)
+        row = read()
+        self.start_downloads(row)
+        row = replace(row, media=tuple(replace(item, source=fetched(item.source)) for item in row.media))
+        paths += [path for media in row.media for path in paths_in(media.source)]
+        try:
+            return self._sample_of(row, seed, options)
+        except (BadRow, OSError) as error:
+            named = [path for path in paths if describe(path) == getattr(error, "media", None)]
+            for path in named or paths:
+                if isinstance(error, BadRow) and error.reason in _DOUBTFUL:
+                    discard_download(path)
+                require_folders(path, is_watched)
+            raise
+
+    def _sample_of(self, row: Row, seed: int, options: LoadOptions) -> Sample:
+        probed = self._probe(row, options)
         limit = self._encoder.limit
 
         # A row is encoded whole unless its size can be had for less.
@@ -115,10 +147,8 @@ class RowLoader:
                 remote.start()
 
     def _probe(self, row: Row, options: LoadOptions) -> Row:
-        """With its media on this machine, and their shapes read from the headers."""
-        self.start_downloads(row)
-        media = [replace(item, source=fetched(item.source)) for item in row.media]
-        media = [replace(item, shape=probe(item)) for item in media]
+        """With the shapes of its media, read from the headers."""
+        media = [replace(item, shape=probe(item)) for item in row.media]
         options.reserve(sum(map(self._encoder.footprint, media)))
         media = [replace(item, shape=self._encoder.shown_shape(item, row)) for item in media]
         rotates_all = self._config.exif_rotation == "apply"

@@ -4,33 +4,45 @@ import bisect
 import copy
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
 
 import xxhash
+from tqdm import tqdm
 
-from vlm_data_plugin.errors import StreamError, UnusableRow
+from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_readable, listed
 from vlm_data_plugin.sources.json_file import JsonFile
 from vlm_data_plugin.sources.tar_shard import TarShard
-from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.cache import Cache, Evicted
+from vlm_data_plugin.storage.disk_watch import require_folders
 from vlm_data_plugin.storage.remote import describe_url, is_url, list_url, redact
+from vlm_data_plugin.storage.retries import is_read_failure, with_retries
+from vlm_data_plugin.storage.server_watch import require_answer
 from vlm_data_plugin.storage.stored_file import StoredFile
 from vlm_data_plugin.types import Blocks, Correction, Location, Record
 
+T = TypeVar("T")
+
 _SHUFFLE_WINDOW_BYTES = 4 * 2**30
+_URLS_AT_ONCE = 16
 
 
 class Files:
     """A source of the records of JSON, parquet and tar files, one file after another.
 
-    Making it indexes every file, and raises StreamError for one that cannot be read.
+    Making it indexes every file, and raises StreamError for one that cannot be read. Every file has then worked, so
+    a read raises Outage if its folder or its server is away.
     """
 
     def __init__(self, addresses: Sequence[str], cache: Cache, parses_json: bool = True) -> None:
         """`parses_json` is about the columns of parquet files that hold JSON as text."""
-        self._files = [_open(address, cache, parses_json) for address in addresses]
+        self._files = _open_all(addresses, cache, parses_json)
+        self._addresses = [address if is_url(address) else os.path.abspath(address) for address in addresses]
         self._names = [os.path.basename(redact(address)) for address in addresses]
         self.features = [file.features for file in self._files if hasattr(file, "features")]  # of each parquet file
         self._starts = [0, *itertools.accumulate(map(len, self._files))]
@@ -42,16 +54,14 @@ class Files:
         return self._starts[-1]
 
     def read(self, row: int) -> Record:
-        file, row = self._find(row)
-        return file.read(row)
+        return self._ask(row, lambda file, number: file.read(number))
 
     def locate(self, row: int) -> Location:
-        file, row = self._find(row)
-        return file.locate(row)
+        return self._ask(row, lambda file, number: file.locate(number))
 
     def home(self, row: int) -> str:
-        file, row = self._find(row)
-        return file.home(row)
+        number, row = self._find(row)
+        return self._files[number].home(row)
 
     @property
     def has_known_features(self) -> bool:
@@ -70,10 +80,21 @@ class Files:
         shorter._starts = [0, *itertools.accumulate(counts)]
         return shorter
 
-    def _find(self, row: int) -> tuple[Source, int]:
-        """The file that has the row, and the row's number in it."""
+    def _ask(self, row: int, question: Callable[[Source, int], T]) -> T:
+        """Puts it to the file that has the row."""
+        number, row = self._find(row)
+        ask = partial(question, self._files[number], row)
+        try:
+            with _noticing_outages(self._addresses[number]):
+                return ask()
+        except (FileNotFoundError, Evicted):  # its folder has just come back, or the cache was deleted
+            with _noticing_outages(self._addresses[number]):
+                return ask()
+
+    def _find(self, row: int) -> tuple[int, int]:
+        """The number of the file that has the row, and the row's number in it."""
         number = bisect.bisect_right(self._starts, row) - 1
-        return self._files[number], row - self._starts[number]
+        return number, row - self._starts[number]
 
 
 def files_at(address: str) -> list[str]:
@@ -93,12 +114,16 @@ def entries_at(address: str) -> list[str]:
     """A file that can be read in place, or all that a folder holds, in the order of its listing."""
     if is_url(address) and not is_readable(address):
         with _reporting(address):
-            is_folder = not address.startswith("http") and describe_url(address)["type"] == "directory"
+            is_folder = not address.startswith("http") and _is_remote_folder(address)
             return list_url(address) if is_folder else []
     if os.path.isdir(address):
         # The note shows in messages, and keeps a folder such as `a.parquet` from being taken for a file.
         return [entry.path if entry.is_file() else f"{entry.path} (a folder)" for entry in os.scandir(address)]
     return [address] if is_readable(address) else []
+
+
+def _is_remote_folder(url: str) -> bool:
+    return bool(with_retries(partial(describe_url, url))["type"] == "directory")
 
 
 def correction_of(before: Sequence[str], now: Sequence[str], cache: Cache, *more: str) -> Correction | None:
@@ -115,17 +140,41 @@ def correction_of(before: Sequence[str], now: Sequence[str], cache: Cache, *more
     return Correction(", and ".join(changes), lambda: Files(before, cache).fingerprint)
 
 
-def _open(address: str, cache: Cache, parses_json: bool) -> Source:
-    with _reporting(address):
-        place = StoredFile.at(address)
-        name = place.name.lower()
-        if name.endswith(".parquet"):
-            from vlm_data_plugin.sources.parquet_file import ParquetFile  # pyarrow is slow to import
+def _open_all(addresses: Sequence[str], cache: Cache, parses_json: bool) -> list[Source]:
+    """URLs are opened side by side, since their time goes in waiting. Threads would only slow files on a disk."""
 
-            return ParquetFile(place, cache, parses_json)
-        if name.endswith(".tar"):
-            return TarShard(place, cache)
-        return JsonFile(place, cache)
+    def open_one(address: str) -> Source:
+        with _reporting(address):
+            return with_retries(partial(_open, address, cache, parses_json))
+
+    with ThreadPoolExecutor(_URLS_AT_ONCE, "vlm-stream index") as threads:
+        opened = threads.map(open_one, addresses) if any(map(is_url, addresses)) else map(open_one, addresses)
+        return list(tqdm(opened, "Indexing", len(addresses), unit="file", delay=0.5, disable=len(addresses) < 2))
+
+
+def _open(address: str, cache: Cache, parses_json: bool) -> Source:
+    place = StoredFile.at(address)
+    name = place.name.lower()
+    if name.endswith(".parquet"):
+        from vlm_data_plugin.sources.parquet_file import ParquetFile  # pyarrow is slow to import
+
+        return ParquetFile(place, cache, parses_json)
+    if name.endswith(".tar"):
+        return TarShard(place, cache)
+    return JsonFile(place, cache)
+
+
+@contextmanager
+def _noticing_outages(address: str) -> Iterator[None]:
+    """For reading a file that has been opened."""
+    try:
+        yield
+    except (OSError, BadRow) as error:
+        if is_url(address) and is_read_failure(error):
+            require_answer(address)
+        elif not is_url(address) and isinstance(error, OSError):
+            require_folders(address)
+        raise
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 Files are opened for each read. That is safe across forks, and a folder of any size holds no descriptors.
 """
 
+import errno
 import json
 import math
 import os
@@ -16,7 +17,6 @@ from vlm_data_plugin.sources.json_scanners import WHITESPACE
 from vlm_data_plugin.sources.text import HOW_TO_CONVERT, is_plain, write_plain
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import download, is_url
-from vlm_data_plugin.storage.retries import with_retries
 from vlm_data_plugin.storage.stored_file import StoredFile
 from vlm_data_plugin.types import Location, Record
 
@@ -59,8 +59,9 @@ class JsonFile:
             try:
                 span = self._index.span(row)
                 size = span.stop - span.start
-                with self._data.open("rb", buffering=0) as file:
-                    text = os.pread(file.fileno(), size if size <= most_bytes else _LEADING_BYTES, span.start)
+                with open(self._data, "rb", buffering=0, opener=_without_blocking) as file:
+                    wanted = size if size <= most_bytes else _LEADING_BYTES
+                    text = os.pread(file.fileno(), wanted, span.start) if file.seekable() else b""
                 if self._place.now() == self._place:
                     return text, span
             except FileNotFoundError:
@@ -79,10 +80,17 @@ class JsonFile:
 
     def _open(self, place: StoredFile) -> tuple[Path, Index]:
         """A local file of plain UTF-8, which is the file itself where that will do, and its index."""
+        if not is_url(place.address):
+            return self._open_local(place, Path(place.address))
+        copy = self._cache.derived(place.name, place.version, ".download", partial(_download, place))
+        try:
+            return self._open_local(place, copy)
+        except StreamError:  # it may have been cut off, with no length to tell that by
+            copy.unlink(missing_ok=True)
+            raise
+
+    def _open_local(self, place: StoredFile, data: Path) -> tuple[Path, Index]:
         derived = partial(self._cache.derived, place.name, place.version)
-        data = Path(place.address)
-        if is_url(place.address):
-            data = derived(".download", lambda out: with_retries(partial(download, place.address, out, math.inf)))
         with data.open("rb") as file:
             if not is_plain(file):
                 data = derived(".utf8", partial(write_plain, data, name=place.name))
@@ -103,6 +111,24 @@ class JsonFile:
             logger.debug("The index %s is damaged or gone.", path)
             path.unlink(missing_ok=True)
         raise StreamError(f"The index of {place.name} keeps vanishing. Set cache_dir to a folder that keeps files.")
+
+
+def _download(place: StoredFile, out: Path) -> None:
+    """Raises a transient error if what came is not the file, so that it is tried again and never kept."""
+    download(place.address, out, math.inf)
+    with out.open("rb") as file:
+        if file.read(_LEADING_BYTES).lstrip(WHITESPACE).startswith(b"<"):
+            raise OSError(errno.EIO, "the server sent a web page in its place", place.name)
+    size = out.stat().st_size
+    if place.size and size != place.size:
+        if StoredFile.at(place.address).size != place.size:
+            raise place.changed("was rewritten")
+        raise OSError(errno.EIO, f"the server sent {size:,} of its {place.size:,} bytes", place.name)
+
+
+def _without_blocking(path: str, flags: int) -> int:
+    """Opening would hang if a pipe had taken the file's place."""
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 def parse_record(text: bytes) -> Record:

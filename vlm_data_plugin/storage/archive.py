@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.log import format_bytes
-from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.cache import Cache, require_cached
 from vlm_data_plugin.storage.stored_file import StoredFile
 
 MOST_MEDIA_BYTES = 4 * 2**30
@@ -52,7 +52,12 @@ class Archive:
         `sample` numbers the runs of members whose names agree up to the first dot, as in WebDataset.
         """
         index = self._cache.derived(self.place.name, self.place.version, ".v1.members", self._build)
-        with contextlib.closing(sqlite3.connect(f"{index.as_uri()}?immutable=1", uri=True)) as members:
+        try:
+            members = sqlite3.connect(f"{index.as_uri()}?immutable=1", uri=True)
+        except sqlite3.OperationalError:
+            require_cached(str(index))
+            raise
+        with contextlib.closing(members):
             return members.execute(sql, values).fetchall()
 
     def read(self, name: str) -> bytes:
@@ -83,10 +88,15 @@ class Archive:
 
     def _build(self, path: Path) -> None:
         list_members = _zip_members if self.place.name.lower().endswith(".zip") else _tar_members
-        with self.place.open(2**20) as file, contextlib.closing(sqlite3.connect(path)) as index, index:
-            index.executescript(_SCHEMA)
+        with self.place.open(2**20, retries=True) as file, contextlib.closing(sqlite3.connect(path)) as index:
             try:
+                index.executescript(_SCHEMA)
                 index.executemany("REPLACE INTO members VALUES (?, ?, ?, ?, ?, ?, ?)", _numbered(list_members(file)))
+                index.commit()
+            except sqlite3.OperationalError as error:
+                if "disk is full" in str(error):  # SQLite gives no errno
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+                raise
             except (tarfile.TarError, zipfile.BadZipFile) as error:
                 raise StreamError(
                     f"{self.place.name} cannot be listed ({error}). It must be a whole zip or uncompressed tar file."

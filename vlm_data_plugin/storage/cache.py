@@ -1,11 +1,14 @@
 """The cache folder. Anything in it can be made again, so it is always safe to delete."""
 
 import contextlib
+import errno
 import logging
 import os
 import random
+import re
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +17,7 @@ import platformdirs
 import xxhash
 from filelock import FileLock
 
-from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.errors import Outage, StreamError
 from vlm_data_plugin.log import announce, logger
 
 Build = Callable[[Path], None]  # writes a file at the path that it is given
@@ -23,6 +26,19 @@ _IN_USE_SECONDS = 120  # a file that was used this lately may be about to be ope
 _KEEP_STALE_SECONDS = 24 * 3600  # another node may be using the same path for its own copy
 _SWEEPS_PER_FILLING = 20  # on average, while as many bytes as the limit are written
 _FULL_AFTER_SWEEP = 0.8  # as a share of the limit
+_BUILDS = 3  # of one file, while the folder keeps being deleted
+_UNFINISHED = (".lock", ".part")
+_CACHED = re.compile(r".*/(pieces/[0-9a-f]{32}|indexes/[0-9a-f]{16}-[0-9a-f]{16})[^/]*")
+
+
+class Evicted(Outage):
+    """A file left the cache just as it was needed. Asking for it again brings it back, with no need to wait."""
+
+
+def require_cached(path: str) -> None:
+    """For a file that could not be opened. Raises Evicted if it was one of the cache's."""
+    if _CACHED.fullmatch(path):
+        raise Evicted(f"{path} was deleted from the cache while it was in use") from None
 
 
 class Cache:
@@ -39,15 +55,16 @@ class Cache:
     def derived(self, origin: str, version: str, suffix: str, build: Build) -> Path:
         """A file that is made from `origin`, such as its index, and kept until that changes.
 
-        `origin` is logged, so it must hold no credentials.
+        `origin` is logged, so it must hold no credentials. `version` must tell apart all that share an `origin`.
         """
         folder, family = self.root / "indexes", _digest(origin)
         path = folder / f"{family}-{_digest(version)}{suffix}"
-        if _make_once(path, build):
+        if self._make(path, build):
             logger.debug("Cache miss for %s: built %s.", origin, path)
-            for other in folder.glob(f"{family}-*{suffix}"):
+            for other in self._earlier_indexes.get(family, ()):
                 with contextlib.suppress(OSError):
-                    if other != path and time.time() - other.stat().st_mtime > _KEEP_STALE_SECONDS:
+                    is_other_version = other != path and other.name.endswith(suffix)
+                    if is_other_version and time.time() - other.stat().st_mtime > _KEEP_STALE_SECONDS:
                         other.unlink()
                         logger.debug("Removed %s, which was made from another version of %s.", other, origin)
         return path
@@ -58,19 +75,47 @@ class Cache:
         with contextlib.suppress(FileNotFoundError):
             os.utime(path)  # marks it as used, if it is there
             return path
-        if _make_once(path, build):
+        if self._make(path, build):
             # Sweeping by chance needs no count that all the workers of a node would have to share.
             draw = random.SystemRandom().random()  # the global generator is seeded for the row
-            if draw * self._limit < _SWEEPS_PER_FILLING * path.stat().st_size:
-                self._sweep(path.parent)
+            with contextlib.suppress(FileNotFoundError):  # the cache has just been deleted
+                if draw * self._limit < _SWEEPS_PER_FILLING * path.stat().st_size:
+                    self._sweep(path.parent)
         return path
 
+    def _make(self, path: Path, build: Build) -> bool:
+        """Returns whether this process built it. Starts again if the cache is deleted meanwhile."""
+        for _ in range(_BUILDS):
+            try:
+                return _make_once(path, build)
+            except Evicted:
+                logger.debug("Building %s again, since the cache was deleted.", path)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                raise StreamError(
+                    f"The cache in {self.root} has no room left on its disk ({os.strerror(error.errno)}). "
+                    "Free some space, lower cache_limit, or set cache_dir to a larger disk."
+                ) from None
+        raise StreamError(f"The cache in {self.root} keeps being deleted. Set cache_dir to a folder that keeps files.")
+
+    @cached_property
+    def _earlier_indexes(self) -> dict[str, list[Path]]:
+        """By family. The folder is listed only once, or opening many files would take quadratic time."""
+        families = defaultdict(list)
+        with contextlib.suppress(FileNotFoundError):
+            for path in (self.root / "indexes").iterdir():
+                families[path.name.partition("-")[0]].append(path)
+        return families
+
     def _sweep(self, folder: Path) -> None:
-        """Evicts the least recently used files."""
+        """Evicts the least recently used files. A lock or a draft stays until its process must be long dead."""
         files = []
         for entry in os.scandir(folder):
             with contextlib.suppress(OSError):
-                files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+                status = entry.stat()
+                if not entry.name.endswith(_UNFINISHED) or time.time() - status.st_mtime > _KEEP_STALE_SECONDS:
+                    files.append((status.st_mtime, status.st_size, entry.path))
         total = sum(size for _, size, _ in files)
         freed = 0
         for last_used, size, path in sorted(files):
@@ -100,20 +145,28 @@ def _make_once(path: Path, build: Build) -> bool:
     """Those that share the cache wait on a lock while one of them builds. Returns whether that was this one."""
     if path.exists():
         return False
-    path.parent.mkdir(parents=True, exist_ok=True)
     lock = Path(f"{path}.lock")
     draft = Path(f"{path}.{os.urandom(4).hex()}.part")
-    with FileLock(lock).acquire(poll_interval=0.005):
+    with contextlib.ExitStack() as held:
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(lock).acquire(poll_interval=0.005))
+            held.callback(lock.unlink, missing_ok=True)  # at worst a latecomer builds the same file again
             if path.exists():
                 logger.debug("Cache hit after waiting: another process built %s.", path)
                 return False
+            draft.touch()
+        except FileNotFoundError:
+            raise Evicted(f"{path.parent} was deleted") from None
+        held.callback(draft.unlink, missing_ok=True)
+        try:
             build(draft)
             draft.replace(path)
-            return True
-        finally:
-            draft.unlink(missing_ok=True)
-            lock.unlink(missing_ok=True)  # at worst a latecomer builds the same file again
+        except Exception:
+            if not draft.exists():  # whatever the error says, this is its cause
+                raise Evicted(f"{draft} was deleted") from None
+            raise
+        return True
 
 
 def _digest(text: str) -> str:

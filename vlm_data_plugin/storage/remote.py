@@ -4,24 +4,28 @@ import errno
 import io
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError, UnusableRow
 from vlm_data_plugin.log import format_bytes, logger
-from vlm_data_plugin.storage.retries import with_retries
+from vlm_data_plugin.storage.retries import is_transient, with_retries
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
     from fsspec import AbstractFileSystem
+    from fsspec.callbacks import Callback
 
 _URL = re.compile(r"(https?|s3|gs|gcs)://", re.IGNORECASE)
 _PASSWORD = re.compile(r"(?<=://)[^/?#]*@")
 _EXTRAS = {"http": "http", "https": "http", "s3": "s3", "gs": "gs", "gcs": "gs"}  # what each scheme needs installed
 _CONNECT_SECONDS, _READ_SECONDS = 10, 30
+_LEAST_BYTES = 2**15  # in each span of _READ_SECONDS
+_CHUNK_BYTES = 2**16
 _TRY_AGAIN = {408, 429}  # the statuses below 500 that are no refusal
 
 
@@ -34,14 +38,15 @@ def redact(name: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|[?#].*", "", name, flags=re.DOTALL) if is_url(name) else name
 
 
+def server_of(url: str) -> str:
+    """Its scheme with its host or bucket, and no credentials."""
+    return "/".join(redact(url).split("/")[:3])
+
+
 def describe_url(url: str) -> dict[str, Any]:
     """What fsspec knows of it: its `size`, its `type`, and whatever the server gives to tell versions apart."""
-
-    def ask() -> dict[str, Any]:
-        with _talking_to(url) as remote:
-            return dict(remote.info(url))
-
-    return with_retries(ask)
+    with _talking_to(url) as remote:
+        return dict(remote.info(url))
 
 
 def list_url(url: str) -> list[str]:
@@ -52,24 +57,68 @@ def list_url(url: str) -> list[str]:
 
 def download(url: str, path: Path, most_bytes: float) -> None:
     """Raises BadRow as soon as the file proves larger than `most_bytes`. Retrying is left to the caller."""
-    from fsspec.callbacks import Callback
 
-    def check(size: int | None, value: int, **_: object) -> None:
-        """fsspec gives the size that the server stated, and the bytes so far."""
-        if max(size or 0, value) > most_bytes:
+    def check(stated: int, received: int) -> None:
+        if max(stated, received) > most_bytes:
             name = redact(url)
             raise BadRow(Reason.TOO_LARGE, f"{name} is over the limit of {format_bytes(most_bytes)}.", name)
 
     with _talking_to(url) as remote:
-        remote.get_file(url, str(path), callback=Callback(hooks={"limit": check}))
+        remote.get_file(url, str(path), callback=_watching(url, check))
+
+
+def fault_of(url: str) -> str | None:
+    """Asks for its first byte. None if the server gives any answer that is final, even a refusal."""
+    try:
+        _read_range(url, 0, 1)
+    except (OSError, StreamError, UnusableRow) as error:
+        if isinstance(error, OSError) and is_transient(error):
+            return error.strerror
+    return None
+
+
+def _read_range(url: str, start: int, stop: int) -> bytes:
+    """Raises StreamError as soon as the server sends more than that."""
+
+    def check(stated: int, received: int) -> None:
+        if received > stop - start:  # what is stated may be the size of an error page
+            raise StreamError(f"The server of {redact(url)} ignores range requests. Copy the file to a disk.")
+
+    with _talking_to(url) as remote:
+        if not url.lower().startswith("http"):
+            return bytes(remote.cat_file(url, start=start, end=stop))
+        # `cat_file` would take in the whole answer before it could be looked at.
+        data, headers = io.BytesIO(), {"Range": f"bytes={start}-{stop - 1}"}
+        remote.get_file(url, data, chunk_size=_CHUNK_BYTES, callback=_watching(url, check), headers=headers)
+        return data.getvalue()
+
+
+def _watching(url: str, check: Callable[[int, int], None]) -> "Callback":
+    """Gives `check` the stated size and the bytes so far. Ends a transfer that drips, which no timeout would."""
+    from fsspec.callbacks import Callback
+
+    since, received_before = time.monotonic(), 0
+
+    def watch(size: int | None, value: int, **_: object) -> None:
+        nonlocal since, received_before
+        check(size or 0, value)
+        seconds, received = time.monotonic() - since, value - received_before
+        if received >= _LEAST_BYTES or not value:
+            since, received_before = time.monotonic(), value
+        elif seconds > _READ_SECONDS and value != size:
+            name = redact(url)
+            raise BadRow(Reason.IO_ERROR, f"{name} arrives too slowly: {received:,} bytes in {seconds:.0f} s.", name)
+
+    return Callback(hooks={"watch": watch})
 
 
 class RangedFile(io.RawIOBase):
-    """A URL as a seekable file. Each read is one request for just those bytes."""
+    """A URL as a seekable file. Each read is one request for just those bytes, or with `retries` up to four."""
 
-    def __init__(self, url: str, size: int) -> None:
+    def __init__(self, url: str, size: int, retries: bool) -> None:
         self._url = url
         self._size = size
+        self._retries = retries
         self._position = 0
 
     def readable(self) -> bool:
@@ -88,15 +137,13 @@ class RangedFile(io.RawIOBase):
         start, stop = self._position, min(self._position + len(view), self._size)
         if start >= stop:
             return 0
-        view.cast("B")[: stop - start] = with_retries(lambda: self._fetch(start, stop))
+        fetch = partial(self._fetch, start, stop)
+        view.cast("B")[: stop - start] = with_retries(fetch) if self._retries else fetch()
         self._position = stop
         return stop - start
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        with _talking_to(self._url) as remote:
-            data: bytes = remote.cat_file(self._url, start=start, end=stop)
-        if len(data) > stop - start:
-            raise StreamError(f"The server of {redact(self._url)} ignores range requests. Copy the file to a disk.")
+        data = _read_range(self._url, start, stop)
         if len(data) < stop - start:
             raise OSError(errno.EIO, "the answer was cut short", redact(self._url))
         return data
@@ -135,8 +182,9 @@ def _reworded(error: BaseException, scheme: str, name: str) -> Exception:
     if isinstance(error, PermissionError) or is_final:
         return PermissionError(errno.EACCES, f"access was refused ({status or 403})", name)
 
-    code = errno.ENOSPC if getattr(error, "errno", None) == errno.ENOSPC else errno.EIO
-    return OSError(code, f"status {status}" if status else type(error).__name__, name)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # of the disk that it is saved to
+        return OSError(error.errno, error.strerror)
+    return OSError(errno.EIO, f"status {status}" if status else type(error).__name__, name)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Tells a faltering disk or network from a broken file, and waits it out."""
+"""Tells a faltering disk or network from a broken file, and tries again for a few seconds."""
 
 import errno
 import time
@@ -17,6 +17,11 @@ _TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOU
 def is_transient(error: BaseException) -> bool:
     """Whether the same read may well work in a moment."""
     return isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _TRANSIENT
+
+
+def is_read_failure(error: BaseException) -> bool:
+    """Whether it is transient, or what `with_retries` makes of a transient error that lasts."""
+    return is_transient(error) or (isinstance(error, BadRow) and error.reason == Reason.IO_ERROR)
 
 
 def with_retries(action: Callable[[], T]) -> T:
