@@ -19,6 +19,7 @@ import torch
 
 from vlm_data_plugin.errors import Outage, StreamError
 from vlm_data_plugin.log import logger
+from vlm_data_plugin.workers import memory_guard
 from vlm_data_plugin.workers.memory_guard import MemoryGuard
 from vlm_data_plugin.workers.memory_monitor import MemoryMonitor, MemoryReading
 from vlm_data_plugin.workers.pool import Pool
@@ -163,7 +164,9 @@ def test_a_leaking_worker_is_recycled(messages):
     assert "Recycling worker" in messages.text
 
 
-def test_workers_give_way_to_a_child_that_takes_memory_and_come_back(messages):
+def test_workers_give_way_to_a_child_that_takes_memory_and_come_back(messages, monkeypatch):
+    monkeypatch.setattr(memory_guard, "_FIRST_BACKOFF_SECONDS", 0.3)
+
     def work(task, progress):
         time.sleep(0.02)
         return task
@@ -295,9 +298,14 @@ def test_the_debug_log_has_decisions_and_no_ordinary_tasks(messages):
 
 def test_one_slow_task_does_not_idle_the_other_workers():
     def work(task, progress):
-        time.sleep(0 if task else 1)
-        return time.monotonic()
+        if task == 0:
+            last_is_done.wait(10)
+        finished = time.monotonic()
+        if task == 29:
+            last_is_done.set()
+        return finished
 
+    last_is_done = multiprocessing.get_context("fork").Event()
     with pool_of(work, range(30), workers=2) as pool:
         slow, *others = pool
     assert max(others) < slow
@@ -361,3 +369,30 @@ def test_a_task_that_meets_an_outage_keeps_its_turn_and_holds_back_the_rest(tmp_
         assert runs().count(3) <= 1
         (tmp_path / "back").touch()
         assert list(itertools.islice(pool, 20)) == list(range(2, 22))
+
+
+HOARDER = """
+import os, resource, sys
+import numpy as np
+from vlm_data_plugin.workers.ipc import SMALLEST_VIEWED
+from vlm_data_plugin.workers.memory_guard import MemoryGuard
+from vlm_data_plugin.workers.memory_monitor import MemoryMonitor
+from vlm_data_plugin.workers.pool import Pool
+limit, count = map(int, sys.argv[1:])
+resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+work = lambda task, progress: np.full(SMALLEST_VIEWED // 4, task, np.int32)
+guard = MemoryGuard(MemoryMonitor("auto"), 2, "Test")
+pools = [Pool(work, range(count), guard, timeout=600, burst=256) for _ in range(2)]
+held = [list(pool) for pool in pools]
+for results in held:
+    assert [(result.min(), result.max()) for result in results] == [(task, task) for task in range(count)]
+    results[-1] += 1
+print(len(os.listdir("/dev/fd")))
+"""
+
+
+@pytest.mark.parametrize(("limit", "count"), [(128, 70), pytest.param(1024, 1500, marks=pytest.mark.slow)])
+def test_more_results_can_be_held_than_there_are_descriptors(limit, count):
+    command = [sys.executable, "-c", HOARDER, str(limit), str(count)]
+    descriptors = int(subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=120))
+    assert limit // 8 < descriptors <= limit // 4 + 40  # some results are still viewed in place

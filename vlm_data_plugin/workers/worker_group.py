@@ -135,6 +135,7 @@ class WorkerGroup:
         for worker in list(self.workers):
             self._remove(worker)
         self._client.close()
+        self.buffers.release_free()  # or a result that is still held would keep them all
 
     def _start(self) -> Worker:
         pid, channel = self._client.start_worker()
