@@ -5,6 +5,10 @@ import math
 import os
 from pathlib import Path
 
+import psutil
+
+from vlm_data_plugin.log import logger
+
 _FEWEST_WORKERS = 2  # so that one slow read stalls nothing
 _MOST_WORKERS = 16
 
@@ -14,13 +18,28 @@ _V1_QUOTA_FILES = ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
 
 def default_workers() -> int:
     """This rank's share of the CPUs, less one for the trainer."""
-    share = usable_cpus() / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return min(max(math.ceil(share) - 1, _FEWEST_WORKERS), _MOST_WORKERS)
+    return min(max(math.ceil(cpu_share()) - 1, _FEWEST_WORKERS), _MOST_WORKERS)
+
+
+def cpu_share() -> float:
+    """An equal part of the CPUs that the node's ranks have between them, and at most those that this one may use.
+
+    A rank's own affinity cannot tell whether it has those CPUs to itself, or shares them with some or all others.
+    """
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if ranks == 1:
+        return usable_cpus()
+    own = _allowed_cpus()
+    together, quota = len(own | _cpus_of_siblings()), container_quota()
+    logger.debug(
+        "This rank may use %d CPUs, and all %d ranks %d, with a quota of %g.", len(own), ranks, together, quota
+    )
+    return min(len(own), together / ranks, quota / ranks)
 
 
 def usable_cpus() -> float:
     """Those that this process may run on, or its container's quota if that is less."""
-    return min(_allowed_cpus(), container_quota())
+    return min(len(_allowed_cpus()), container_quota())
 
 
 def container_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
@@ -34,7 +53,17 @@ def container_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
     return math.inf
 
 
-def _allowed_cpus() -> int:
+def _cpus_of_siblings() -> set[int]:
+    """Those that any child of the launcher may run on. An ancestor with one child is a wrapper, such as a shell."""
+    with contextlib.suppress(psutil.Error, OSError):
+        for ancestor in psutil.Process().parents():
+            children = ancestor.children()
+            if len(children) > 1:
+                return {cpu for child in children for cpu in _allowed_cpus(child.pid)}
+    return set()
+
+
+def _allowed_cpus(pid: int = 0) -> set[int]:
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return os.sched_getaffinity(pid)
+    return set(range(os.cpu_count() or 1))
