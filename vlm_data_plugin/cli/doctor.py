@@ -111,9 +111,13 @@ def _machine(config: Config) -> Iterator[Finding]:
     from vlm_data_plugin.workers.cpus import default_workers, usable_cpus
     from vlm_data_plugin.workers.memory_monitor import MemoryMonitor
 
-    reading = MemoryMonitor(config.memory_limit).read()
+    monitor = MemoryMonitor(config.memory_limit)
+    reading = monitor.read()
     remedy = f"Under {format_bytes(_LEAST_FREE_BYTES)} is free. Give the job more memory, or raise memory_limit."
     yield Finding("memory", str(reading), remedy if reading.limit - reading.used < _LEAST_FREE_BYTES else None)
+    if monitor.kills_all:  # no problem, since few users can change it
+        seen = "memory.oom.group is set: if memory runs out, the whole container is killed, so more is kept free"
+        yield Finding("memory", seen)
     remedy = "Loading will take turns with training. Give the job at least 2 CPUs for each GPU."
     seen = f"{usable_cpus():g}, so up to {default_workers()} workers for one rank unless you set a count"
     yield Finding("CPUs", seen, remedy if usable_cpus() < 2 else None)

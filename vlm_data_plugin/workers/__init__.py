@@ -19,5 +19,7 @@ In reading order:
     buffers.py           rank                 the reused memory files for tasks and results
     memory_guard.py      rank                 how many workers the memory allows
     memory_monitor.py    rank                 how much memory is in use, and of what limit
+    memory_margin.py     rank                 how much of a limit is kept free
+    cgroups.py           rank                 the limits and the use of control groups
     cpus.py              rank                 the default worker count
 """

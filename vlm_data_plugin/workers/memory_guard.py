@@ -3,10 +3,11 @@
 import math
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vlm_data_plugin.log import format_bytes, logger
-from vlm_data_plugin.workers.memory_monitor import MemoryMonitor
+from vlm_data_plugin.workers.memory_margin import Margin, usual_margin
+from vlm_data_plugin.workers.memory_monitor import MemoryMonitor, MemoryReading
 
 _IDLE_WORKER_BYTES = 96 * 2**20  # the pages that a fork comes to copy
 _MOST_PREFETCH_BYTES = 4 * 2**30
@@ -33,6 +34,7 @@ class MemoryGuard:
         self._monitor = monitor
         self._name = name
         self._peaks: deque[int] = deque(maxlen=_REMEMBERED_PEAKS)
+        self._margins: dict[str, Margin] = {}  # by the origin of their limits
         self._warned = False
         self.throttle = Throttle(ceiling)
         self.reading = monitor.read()
@@ -57,9 +59,9 @@ class MemoryGuard:
     def check(self, buffered: int, trainer_waited: bool) -> None:
         """Takes a reading, updates the throttle, and sets the time of the next check."""
         started = time.thread_time()
-        self.reading = self._monitor.read()
         now = time.monotonic()
         worker_cost = _IDLE_WORKER_BYTES + self.task_bytes
+        self.reading = self._read(now, loader_bytes=self.throttle.workers * worker_cost + buffered)
         situation = Situation(now, self.reading.spare, worker_cost if self._peaks else None, buffered, trainer_waited)
         old_workers, old_prefetch = self.throttle.workers, self.throttle.prefetch
         if self.throttle.update(situation):
@@ -83,6 +85,17 @@ class MemoryGuard:
             "or lower the batch size or the pixel limits."
         )
 
+    def _read(self, now: float, loader_bytes: int) -> MemoryReading:
+        """Of the limit that leaves the least to spare, once each has its own margin."""
+        closest, readings = self._monitor.read(), []
+        for reading in (closest, *closest.others):
+            if reading.origin not in self._margins:
+                self._margins[reading.origin] = Margin(now)
+            trainer_bytes = reading.used - reading.ranks * loader_bytes  # taking the other ranks to be like this one
+            margin = self._margins[reading.origin].update(now, reading.limit, trainer_bytes, reading.kills_all)
+            readings.append(replace(reading, narrowed_margin=margin, others=()))
+        return min(readings, key=lambda reading: reading.spare)
+
     def _log_change(self, old_workers: int, old_prefetch: bool, worker_cost: int, situation: "Situation") -> None:
         throttle, changes = self.throttle, []
         if throttle.prefetch != old_prefetch:
@@ -92,9 +105,12 @@ class MemoryGuard:
         summary = ", ".join(changes)
         logger.info(f"{self._name}: {summary}; {self.reading}, about {format_bytes(worker_cost)} a worker.")
         logger.debug(
-            "%s: %s, with %s spare for each of %d ranks, %s buffered, trainer_waited=%s and a backoff of %g seconds.",
+            "%s: %s, with a margin of %s (usually %s), %s spare for each of %d ranks, %s buffered, "
+            "trainer_waited=%s and a backoff of %g seconds.",
             self._name,
             summary,
+            format_bytes(self.reading.margin),
+            format_bytes(usual_margin(self.reading.limit, self.reading.kills_all)),
             format_bytes(situation.spare),
             self.reading.ranks,
             format_bytes(situation.buffered),

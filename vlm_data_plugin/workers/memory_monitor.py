@@ -10,21 +10,18 @@ import socket
 import struct
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path, PurePosixPath
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Literal
 
 import psutil
 import xxhash
 
 from vlm_data_plugin.config import parse_memory_limit
 from vlm_data_plugin.log import format_bytes, logger
-
-_MARGIN_SHARE = 0.1  # for what the trainer allocates between two readings
-_LARGEST_MARGIN = 16 * 2**30
-
-_UNLIMITED = 2**60  # v1 has no word for it, and writes a number near 2**63
+from vlm_data_plugin.workers.cgroups import limited_cgroups, own_cgroups
+from vlm_data_plugin.workers.memory_margin import usual_margin
 
 _LAUNCHERS = {
     "accelerate", "deepspeed", "deepspeed.launcher.launch", "llamafactory-cli", "llamafactory.cli", "lmf",
@@ -44,12 +41,18 @@ class MemoryReading:
     limit: int
     used: int
     ranks: int = 1  # that share it
+    kills_all: bool = False  # whether passing it ends the rank along with a worker
+    narrowed_margin: int | None = None  # set by the guard
+    others: tuple["MemoryReading", ...] = ()  # of the limits that leave more to spare
+
+    @property
+    def margin(self) -> int:
+        return usual_margin(self.limit, self.kills_all) if self.narrowed_margin is None else self.narrowed_margin
 
     @property
     def spare(self) -> int:
         """This rank's share of what is free below the safety margin. Negative under pressure."""
-        margin = min(int(self.limit * _MARGIN_SHARE), _LARGEST_MARGIN)
-        return (self.limit - margin - self.used) // self.ranks
+        return (self.limit - self.margin - self.used) // self.ranks
 
     def __str__(self) -> str:
         return f"{format_bytes(self.used)} of {format_bytes(self.limit)} in use ({self.origin})"
@@ -59,11 +62,14 @@ class MemoryMonitor:
     """Finds the limits that apply to this rank, and reads them. `memory_limit` is the option of that name.
 
     The machine and a cgroup count whatever runs in them. `memory_limit` counts the job alone: its ranks on this node,
-    their descendants and their launchers.
+    their descendants and their launchers. `kills_all` tells whether a cgroup has `memory.oom.group` set.
     """
 
-    def __init__(self, memory_limit: str) -> None:
-        self._cgroups = limited_cgroups()
+    def __init__(self, memory_limit: str, root: Path = Path("/")) -> None:
+        self._cgroups = limited_cgroups(root)
+        self.kills_all = any(group.kills_all for group in own_cgroups(root))
+        if self.kills_all:
+            logger.debug("memory.oom.group is set, so more memory is kept free.")
         total = psutil.virtual_memory().total
         logger.debug("This machine has %s of memory.", format_bytes(total))
         for group in self._cgroups:
@@ -83,78 +89,21 @@ class MemoryMonitor:
         used_by_rank = self._node_usage.exchange(own) if self._node_usage else [own]
         ranks = max(len(used_by_rank), int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
         machine = psutil.virtual_memory()
-        readings = [MemoryReading("this machine", machine.total, machine.total - machine.available, ranks)]
+        used = machine.total - machine.available
+        readings = [MemoryReading("this machine", machine.total, used, ranks, self.kills_all)]
         for group in self._cgroups:
             with contextlib.suppress(OSError):
                 limit = group.limit()
                 if limit:
-                    readings.append(MemoryReading(f"cgroup {group.folder}", limit, group.used(), ranks))
+                    readings.append(
+                        MemoryReading(f"cgroup {group.folder}", limit, group.used(), ranks, group.kills_all)
+                    )
         if self._job_limit:
             # A rank that has not written its use yet is taken to be like those that have.
             used_by_job = sum(used_by_rank) * ranks // len(used_by_rank) + self._tree.launcher_bytes
             readings.append(MemoryReading("memory_limit", self._job_limit, used_by_job, ranks))
-        return min(readings, key=lambda reading: reading.spare)
-
-
-class _Files(NamedTuple):
-    """The names under which one version of cgroups gives its figures."""
-
-    limits: tuple[str, ...]
-    usage: str
-    reclaimable: tuple[str, ...]  # keys of memory.stat; shared memory is on the anonymous lists, and not among them
-
-
-_V1 = _Files(("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
-_V2 = _Files(("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file", "slab_reclaimable"))
-
-
-@dataclass(frozen=True)
-class Cgroup:
-    """One control group, v1 or v2. Its figures are read afresh each time, since even the limit can change."""
-
-    folder: Path
-    files: _Files
-
-    def limit(self) -> int | None:
-        """The lowest of its own limits. None if it has none."""
-        limits = []
-        for name in self.files.limits:
-            with contextlib.suppress(OSError, ValueError):  # absent at the root, and "max" when unset
-                limits.append(int((self.folder / name).read_text()))
-        return min((limit for limit in limits if limit < _UNLIMITED), default=None)
-
-    def used(self) -> int:
-        """Without the page cache, which the kernel gives back before it kills."""
-        usage = int((self.folder / self.files.usage).read_text())
-        with contextlib.suppress(FileNotFoundError):  # sandboxed kernels leave it out
-            stat = dict(line.split() for line in (self.folder / "memory.stat").read_text().splitlines())
-            usage -= sum(int(stat.get(key, 0)) for key in self.files.reclaimable)
-        return max(usage, 0)
-
-
-def limited_cgroups(root: Path = Path("/")) -> list[Cgroup]:
-    """The control groups that hold this process and have a memory limit, parents included."""
-    try:
-        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
-        mounts = [line.split() for line in (root / "proc/self/mountinfo").read_text().splitlines()]
-    except OSError:
-        return []
-    groups = []
-    for mount in mounts:
-        mounted_group, mount_point = mount[3], root / mount[4].lstrip("/")
-        filesystem, options = mount[mount.index("-") + 1], mount[-1].split(",")
-        for _, controllers, path in memberships:
-            if filesystem == "cgroup2" and not controllers:
-                files = _V2
-            elif filesystem == "cgroup" and "memory" in options and "memory" in controllers.split(","):
-                files = _V1
-            else:
-                continue
-            # A container may have only its own group mounted, while its path is still the host's.
-            own = PurePosixPath(path)
-            inside = own.relative_to(mounted_group) if own.is_relative_to(mounted_group) else PurePosixPath()
-            groups += [Cgroup(mount_point / level, files) for level in (inside, *inside.parents)]
-    return [group for group in groups if group.limit() is not None]
+        closest, *others = sorted(readings, key=lambda reading: reading.spare)
+        return replace(closest, others=tuple(others))
 
 
 class ProcessTree:
