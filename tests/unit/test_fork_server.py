@@ -90,6 +90,7 @@ def test_a_lost_server_is_forked_again_once_by_a_consumer(server, forks, caplog,
     assert caplog.text.count("The parent of the loader workers has ended") == 1
 
 
+@pytest.mark.slow
 def test_a_server_that_died_between_pools_is_forked_again(server, forks):
     psutil.Process(forks[0][0]).kill()
     with pool_of(Named("eval"), [0], fork_server=server) as pool:
@@ -97,6 +98,7 @@ def test_a_server_that_died_between_pools_is_forked_again(server, forks):
     assert [psutil.pid_exists(pid) for pid, _ in forks] == [False, True]
 
 
+@pytest.mark.slow
 def test_closing_in_a_forked_child_does_nothing(server, forks):
     child = multiprocessing.get_context("fork").Process(target=server.close, daemon=True)
     child.start()

@@ -241,7 +241,7 @@ def test_closing_in_a_forked_child_does_nothing():
         assert all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in helpers)
 
 
-@pytest.mark.parametrize("callback", ["on_arrival", "stage"])
+@pytest.mark.parametrize("callback", ["on_arrival", pytest.param("stage", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("consumer_waits", [False, True])
 def test_a_finalizer_may_close_the_pool_in_its_scheduler_thread(consumer_waits, callback, tmp_path):
     class Owner:
