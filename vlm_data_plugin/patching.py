@@ -60,6 +60,10 @@ class PatchTable(Enum):
         owner = self._owner_to_patch(on)
         return nullcontext() if owner is None else assigned(owner, self.value.attribute, value)
 
+    def require(self) -> None:
+        """For what a subclass overrides, which would otherwise never be called and never be missed."""
+        self._owner_to_patch(None)
+
     @functools.cached_property
     def owner(self) -> Any:
         """Imported on first use. None if it is gone."""

@@ -26,7 +26,7 @@ class Source(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the content, and not with where it is stored. Checkpoints keep it."""
+        """A digest of the content, or of as much as is cheap to read, and not of its place. Checkpoints keep it."""
 
     def __len__(self) -> int: ...
 

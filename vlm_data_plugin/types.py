@@ -293,6 +293,7 @@ class Outcome(NamedTuple):
     has_video_or_audio: bool = False
     substitute_entry: LedgerEntry | None = None  # if the row that took its place was itself fitted
     image_scales: Sequence[float] = ()  # of each image and video that reaches the model; 1 is the host's own size
+    unusable_dataset: str | None = None  # the name of its own, if the substitute had to come from another
 
     @property
     def blurred(self) -> int:

@@ -1,6 +1,7 @@
 """The public API, in a plain transformers Trainer."""
 
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -8,13 +9,14 @@ from functools import cache
 
 import pytest
 from accelerate import ParallelismConfig
-from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments
+from torch.utils.data import default_collate
+from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainerCallback, TrainingArguments
 
 import vlm_data_plugin
 from tests.support.data import chat, clip, dialogue, photo, sound, tags, texts, write
 from tests.support.installs import ROOT
 from tests.support.jobs import HOST, free_port, read_lines
-from vlm_data_plugin import ChatEncoder, Config, Encoded, Encoder, StreamError, attach, open_dataset, scan
+from vlm_data_plugin import ChatEncoder, Config, DataLoader, Encoded, Encoder, StreamError, attach, open_dataset, scan
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
@@ -243,3 +245,78 @@ def test_parallelism_through_accelerate_is_refused_unless_the_peers_are_given(en
 def test_a_sampler_that_the_dataset_would_not_follow_is_refused(encoder_for, tmp_path, strategy):
     with pytest.raises(StreamError, match=f"cannot run with train_sampling_strategy {strategy}"):
         attach(plain_trainer(encoder_for("qwen3_vl"), tmp_path, train_sampling_strategy=strategy))
+
+
+@pytest.mark.parametrize("collate", [lambda rows: rows[0]["input_ids"], default_collate], ids=["tensor", "stacked"])
+def test_a_scripts_own_collator_may_give_a_batch_of_any_form(encoder_for, tmp_path, collate):
+    encoder, data = (
+        encoder_for("qwen3_vl"),
+        write(tmp_path / "a.jsonl", [chat("a-0", images=[photo(tmp_path / "a.jpg")])]),
+    )
+    dataset = open_dataset(data, encoder, config=Config(in_process=True))
+    (batch,) = DataLoader(dataset, collate=collate)
+    assert (batch if collate is not default_collate else batch["input_ids"][0]).equal(dataset[0]["input_ids"])
+    with pytest.raises(StreamError, match=r"is no Encoder\. For a processor, use ChatEncoder"):
+        open_dataset(data, encoder.processor)
+
+
+in_a_plain_trainer = pytest.mark.skipif(HOST == "swift", reason="once imported, ms-swift breaks every plain Trainer")
+
+
+def attached(encoder, tmp_path, **settings):
+    """Five rows, of which one is broken, and three more to evaluate."""
+    data = write(tmp_path / "a.jsonl", [*map(chat, tags("a", 4)), "broken"])
+    trainer = Trainer(
+        AutoModelForImageTextToText.from_pretrained(encoder.folder),
+        TrainingArguments(tmp_path, per_device_train_batch_size=1, use_cpu=True, report_to="none", **settings),
+        train_dataset=open_dataset(data, encoder),
+        eval_dataset=open_dataset(texts(tmp_path, "b", 3), encoder),
+        data_collator=encoder.collate,
+    )
+    attach(trainer, workers=1)
+    return trainer
+
+
+@in_a_plain_trainer
+def test_a_look_at_a_batch_leaves_the_ledger_and_the_run_alone(encoder_for, tmp_path):
+    class Curious(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            looks.append(next(iter(trainer.get_train_dataloader()))["input_ids"].tolist())
+
+    trainer, looks = attached(encoder_for("internvl"), tmp_path, num_train_epochs=1, save_strategy="no"), []
+    trainer.add_callback(Curious())
+    trainer.train()
+    files = {path: path.read_text() for path in (tmp_path / "vlm_stream").iterdir()}
+    batches = list(trainer.get_train_dataloader())
+    assert looks == [batches[0]["input_ids"].tolist()] * 5
+    assert {path: path.read_text() for path in files} == files
+    assert [line["row"] for line in read_lines(tmp_path / "vlm_stream" / "rows-rank0.jsonl")] == [4]
+    assert json.loads(files[tmp_path / "vlm_stream" / "summary.json"])["train"]["rows"] == 5
+
+
+@in_a_plain_trainer
+def test_the_data_state_is_written_before_the_rest_of_a_checkpoint(encoder_for, tmp_path):
+    def killed(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    trainer = attached(encoder_for("internvl"), tmp_path, save_steps=2)
+    trainer.save_model = killed
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    (state,) = (tmp_path / "checkpoint-2").iterdir()
+    assert (state.name, json.loads(state.read_text())["step"]) == ("vlm_stream_state.json", 2)
+
+
+@in_a_plain_trainer
+def test_the_rank_is_forked_once_and_before_its_optimizer_is_built(encoder_for, tmp_path, monkeypatch):
+    trainer = attached(encoder_for("internvl"), tmp_path, max_steps=4, eval_strategy="steps", eval_steps=2)
+    fork, optimizers = os.fork, []
+
+    def noting_the_optimizer():
+        optimizers.append(trainer.optimizer)
+        return fork()
+
+    monkeypatch.setattr(os, "fork", noting_the_optimizer)
+    trainer.train()
+    assert optimizers == [None]
+    assert sum("eval_loss" in entry for entry in trainer.state.log_history) == 2

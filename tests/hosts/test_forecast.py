@@ -39,7 +39,7 @@ def test_evaluation_is_judged_apart_from_training(job, tmp_path, bad, stops):
     settings |= {"max_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
     why, _ = forecast_and_run(job(training, *([] if SWIFT else [held_out]), batch=10, settings=settings))
     assert bool(why) == stops
-    assert not stops or why.startswith("In evaluation")
+    assert not stops or why.startswith("At the first evaluation")
 
 
 @pytest.mark.slow_in_swift
@@ -54,8 +54,9 @@ def test_training_is_judged_on_the_running_count_of_its_own_order_and_steps(job,
 
     why, run = forecast_and_run(for_steps(60))
     last = run.batches()[-1]["step"]
-    assert why.startswith(f"At step {last}:")
-    assert forecast_and_run(for_steps(last - 1))[0] is None
+    assert why.startswith(f"At step {last + 1}:")
+    assert forecast_and_run(for_steps(last + 1))[0] == why
+    assert forecast_and_run(for_steps(last))[0] is None
 
 
 @pytest.mark.slow

@@ -99,11 +99,11 @@ def test_corrected_data_resumes_at_the_same_step_and_says_what_changed(train, tm
 
 
 @pytest.mark.slow_in_swift
-def test_the_same_change_under_a_checkpoint_of_this_version_is_refused(train, attempt, tmp_path):
+def test_the_same_change_under_a_checkpoint_of_this_version_counts_as_added_rows(train, tmp_path):
     run = train(texts(tmp_path / "parts", "a", 20).parent, batch=2, settings=SAVING)
-    refused = attempt(parts(tmp_path)[0], batch=2, settings=resuming(run, 3))
-    assert refused.status
-    assert "has changed" in refused.log.splitlines()[-1]
+    resumed = train(parts(tmp_path)[0], batch=2, settings=resuming(run, 3))
+    assert resumed.tags() == run.tags()[6:]
+    assert "has gained 10 rows" in resumed.log
 
 
 # A fitted row may come out a token longer or shorter in another version.

@@ -63,9 +63,13 @@ def test_a_changed_order_is_refused_with_a_way_to_go_on(train, attempt, tmp_path
     whole = train(*data, batch=4, settings=SAVING)
     seed = attempt(*data, batch=4, settings=resuming(whole, 1, seed=7, data_seed=7))
     batch = attempt(*data, batch=2, settings=resuming(whole, 1))
-    write(data[1], [chat(tag) for tag in tags("c", 4)])
+    write(data[1], [chat(tag) for tag in tags("c", 3)])
     content = attempt(*data, batch=4, settings=resuming(whole, 1))
-    for run, cause in (seed, "seed was 42 and is now 7"), (batch, "was 4 and is now 2"), (content, "has changed"):
+    for run, cause in (
+        (seed, "seed was 42 and is now 7"),
+        (batch, "was 4 and is now 2"),
+        (content, "had 4 rows and now has 3"),
+    ):
         assert run.status
         assert cause in run.log
         assert "set ignore_data_skip to true" in run.log
@@ -99,3 +103,51 @@ def test_a_checkpoint_exports_where_the_plugin_is_not_installed(train, models, t
     )
     subprocess.run([sys.executable, "-c", uninstall + export], check=True, cwd=tmp_path)
     assert list((tmp_path / "merged").glob("*.safetensors"))
+
+
+def test_a_repaired_and_longer_file_resumes_on_the_rows_that_the_run_began_with(train, tmp_path):
+    rows = [chat(tag) for tag in tags("a", 20)]
+    data = write(tmp_path / "a.jsonl", rows), texts(tmp_path, "b", 10)
+    fields = {"batch": 4, "validation": 0.2}
+    whole = train(*data, settings=SAVING, **fields)
+    write(data[0], [*rows[:5], chat("c-5"), *rows[6:], *map(chat, tags("new", 7))])
+    resumed = train(*data, settings=resuming(whole, 2), **fields)
+
+    def repaired(seen):
+        return ["c-5" if tag == "a-5" else tag for tag in seen]
+
+    assert resumed.tags() == repaired(rows_after(whole, 2))
+    assert resumed.tags("eval") == repaired(whole.tags("eval"))
+    assert "has gained 7 rows, which this run leaves out" in resumed.log
+
+
+@pytest.mark.slow_in_swift
+def test_bad_rows_save_the_last_finished_step_and_a_repair_goes_on_from_it(attempt, train, tmp_path):
+    rows = [chat(tag, images=[str(tmp_path / "late.jpg")] * (8 <= i < 36)) for i, tag in enumerate(tags("a", 60))]
+    rows[0] = chat("a-0", images=[photo(tmp_path / "a.jpg")])
+    data, fields = write(tmp_path / "a.jsonl", rows), {"ranks": 2, "accumulation": 2, "shuffle": False}
+    saving = SAVING | {"num_train_epochs": 1, "save_steps": 1000}
+    stopped = attempt(data, settings=saving, **fields)
+    assert stopped.status
+    assert stopped.batches()[-1]["step"] == 4  # the next would bring the tenth bad row
+    assert f"Its last finished step is saved in {stopped.out / 'checkpoint-4'}" in stopped.log
+
+    photo(tmp_path / "late.jpg")
+    rows[16:20] = ["broken"] * 4  # with the eight before them, these would stop it again
+    write(data, rows)
+    resumed = train(data, settings=resuming(stopped, 4, num_train_epochs=1), **fields)
+    assert resumed.tags()[4:] == tags("a", 60)[20:]
+    assert resumed.summary()["train"]["skipped"] == 12
+
+
+@pytest.mark.slow_in_swift
+def test_a_stop_in_evaluation_saves_the_step_before_it(attempt, tmp_path):
+    training = texts(tmp_path, "a", 6)
+    held_out = write(tmp_path / "b.jsonl", [chat("b-0"), "broken"])
+    settings = {"val_dataset": held_out} if HOST == "swift" else {"dataset": "a", "eval_dataset": "b"}
+    settings |= SAVING | {"save_steps": 1000, "eval_strategy": "steps", "eval_steps": 2}
+    datasets = [training] if HOST == "swift" else [training, held_out]
+    run = attempt(*datasets, ranks=2, settings=settings, options={"max_bad_fraction": 0})
+    assert run.log.count("The run stops at the first bad row") == 2
+    assert json.loads((run.out / "checkpoint-2" / "vlm_stream_state.json").read_text())["tally"]["rows"] == 4
+    assert (run.out / "checkpoint-2" / "trainer_state.json").exists()

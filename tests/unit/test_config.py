@@ -59,3 +59,13 @@ def test_a_datasets_own_options_beat_the_runs_wherever_each_is_set(monkeypatch, 
 def test_a_moved_seam_is_refused():
     with pytest.raises(StreamError, match="This version of Host is not supported: Config has no get_dataset"):
         require("Host", Config, "overflow", "get_dataset")
+
+
+def test_a_switch_is_read_as_people_write_it():
+    assert [read_config({"vlm_stream_in_process": word}).in_process for word in (True, "1", "No")] == [
+        True,
+        True,
+        False,
+    ]
+    with pytest.raises(StreamError, match="It must be true or false"):
+        read_config({"vlm_stream_in_process": "maybe"})

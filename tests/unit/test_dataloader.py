@@ -1,82 +1,23 @@
 """The public DataLoader in a plain loop, with an encoder that needs no model."""
 
 import gc
+import itertools
 import json
 import logging
-import multiprocessing
 import re
 import subprocess
 import sys
-from datetime import timedelta
 
+import numpy as np
 import psutil
 import pytest
-import torch.distributed as dist
 
 from tests.support.data import dialogue, tags, write
 from tests.support.installs import ROOT
 from tests.support.jobs import read_lines
-from vlm_data_plugin import Config, DataLoader, Encoded, Encoder, StreamError, open_dataset
+from tests.support.letters import batches_until, dataset_of, flat, on_ranks, rows_file
+from vlm_data_plugin import DataLoader, StreamError
 from vlm_data_plugin.log import logger
-
-BROKEN = '{"messages": [{"role": "us'
-
-
-class Letters(Encoder):
-    """Each letter is a token, and a batch is the list of its answers."""
-
-    limit = 64
-
-    def __init__(self, pack_length=None):
-        self.pack_length = pack_length
-
-    def encode(self, row):
-        return Encoded(list("".join(row.texts()).encode()), True, lambda: {"answer": row.texts()[-1]})
-
-    def collate(self, rows):
-        return [[row["answer"] for row in each] if self.pack_length else each["answer"] for each in rows]
-
-
-def rows_file(folder, count, bad=(), name="a"):
-    rows = [BROKEN if i in bad else dialogue("?" * (1 + i * 7 % 23), tag) for i, tag in enumerate(tags(name, count))]
-    return write(folder / f"{name}.jsonl", rows)
-
-
-def dataset_of(path, pack_length=None, shuffle=True, seed=42, **options):
-    return open_dataset(path, Letters(pack_length), shuffle=shuffle, seed=seed, config=Config(**options))
-
-
-def flat(batches):
-    return [row for batch in batches for row in batch]
-
-
-def on_ranks(function, folder, ranks=2):
-    """What `function(rank)` returns on each rank of a real process group, or the message that it stops with."""
-
-    def run(rank):
-        store = f"file://{folder}/store"
-        dist.init_process_group("gloo", store, timedelta(seconds=30), world_size=ranks, rank=rank)
-        try:
-            result = function(rank)
-        except StreamError as error:
-            result = str(error)
-        (folder / f"result{rank}.json").write_text(json.dumps(result))
-        dist.barrier()
-
-    processes = [multiprocessing.get_context("fork").Process(target=run, args=[rank]) for rank in range(ranks)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(60)
-        process.kill()
-    assert [process.exitcode for process in processes] == [0] * ranks
-    return [json.loads((folder / f"result{rank}.json").read_text()) for rank in range(ranks)]
-
-
-def batches_until(loader, epochs):
-    for epoch in range(epochs):
-        loader.set_epoch(epoch)
-        yield from loader
 
 
 @pytest.mark.parametrize(("rows", "pack_length"), [(11, None), (24, 64)], ids=["rows", "packs"])
@@ -138,7 +79,7 @@ def test_a_state_resumes_on_other_hardware_with_the_same_global_batch(tmp_path):
     [
         (lambda state: state["order"].update(seed=7), "seed was 7 and is now 42"),
         (lambda state: state["order"].update(global_batch=8), "was 8 and is now 2"),
-        (lambda state: state["order"].update(data=["other"]), r"the content of \S+a.jsonl has changed"),
+        (lambda state: state["order"]["data"].append("other"), "the list of datasets has changed"),
         (lambda state: state.update(steps_per_epoch=2), "steps per epoch was 2 and is now 3"),
         (lambda state: state.update(format=2), "newer vlm-data-plugin"),
         (lambda state: state.update(step="1"), "damaged"),
@@ -158,8 +99,11 @@ def test_a_look_at_the_first_batch_costs_nothing_and_epochs_move_on_by_themselve
     dataset = dataset_of(rows_file(tmp_path, 12, bad=range(0, 12, 2)), pack_length, max_bad_fraction=1)
     expected = list(batches_until(DataLoader(dataset, 2, workers=1), 2))
     loader = DataLoader(dataset, 2, workers=2, output_dir=tmp_path)
+    state = loader.state_dict()
     assert next(iter(loader)) == expected[0]
-    first, second = list(loader), list(loader)
+    loader.set_epoch(np.int64(0))
+    assert json.dumps(loader.state_dict()) == json.dumps(state)
+    first, second = list(itertools.islice(loader, len(loader))), list(loader)
     assert first + second == expected
     assert (first != second, len(first), loader.epoch) == (True, len(loader), 2)
     ledger = read_lines(tmp_path / "vlm_stream" / "rows-rank0.jsonl")
@@ -189,6 +133,30 @@ def test_a_rank_that_fails_stops_the_others_with_the_cause(tmp_path):
     first, second = on_ranks(train, tmp_path)
     assert second.startswith(f"{data} row 3 (line 4): it has 100 tokens, over the limit of 64.")
     assert first == f"Loading failed on rank 1. {second}"
+
+
+def test_ranks_that_are_not_in_the_same_run_are_stopped(tmp_path):
+    data = rows_file(tmp_path, 8)
+
+    def mistakes(rank):
+        found = []
+        for seed, given_rank, epoch in (42, 0, 0), (42 + rank, rank, 0), (42, rank, rank):
+            loader = DataLoader(dataset_of(data, seed=seed, in_process=True), rank=given_rank, world_size=2)
+            loader.set_epoch(epoch)
+            with pytest.raises(StreamError, match="would repeat some rows and miss others") as raised:
+                next(iter(loader))
+            found.append(str(raised.value))
+        return found
+
+    first, second = on_ranks(mistakes, tmp_path)
+    assert first == second
+    for message, cause in zip(first, ["was given rank=0", "differ in their seed", "rank 1 at batch 4"], strict=True):
+        assert cause in message
+
+
+def test_a_collator_that_always_fails_is_blamed(tmp_path):
+    with pytest.raises(StreamError, match="The collator fails on every row"):
+        list(DataLoader(dataset_of(rows_file(tmp_path, 3), in_process=True), collate=lambda rows: 1 / 0))
 
 
 def test_peers_get_the_same_batches_and_count_once(tmp_path):
@@ -258,10 +226,11 @@ def test_wrong_arguments_are_named(tmp_path, arguments, message):
 
 def test_the_debug_log_traces_workers_and_bad_rows_with_their_process(tmp_path):
     script = f"""
-from tests.unit.test_dataloader import DataLoader, dataset_of
+from tests.support.letters import dataset_of
+from vlm_data_plugin import DataLoader
 list(DataLoader(dataset_of({str(rows_file(tmp_path, 3, bad=[1]))!r}, log_level="debug"), workers=1))
 """
     log = subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True, text=True).stderr
     (rank,) = re.findall(r"rank 0 pid (\d+): Loading starts at batch 0 of epoch 0", log)
-    worker, *_ = re.findall(r"rank 0 pid (\d+): Epoch 0, position \d: .* is unusable", log)
+    worker, *_ = re.findall(r"rank 0 pid (\d+): Epoch 0, position \d: \S+ row 1 .* is unusable", log)
     assert worker != rank

@@ -56,7 +56,7 @@ from vlm_data_plugin.media.video_writer import seekable, write_blank_video
 from vlm_data_plugin.patching import assigned, require
 from vlm_data_plugin.protocols import Encoder, RowReader, Source, image_bytes
 from vlm_data_plugin.rows.component import MixtureComponent, hold_out
-from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
+from vlm_data_plugin.rows.dataset import Holdout, LazyDataset, lazy_datasets
 from vlm_data_plugin.sampling.mixture import Strategy, apportion
 from vlm_data_plugin.sampling.permutation import derive_key
 from vlm_data_plugin.sampling.subset import Subset
@@ -107,7 +107,8 @@ __all__ = [  # noqa: RUF022
     "Files", "Slices", "correction_of", "entries_at", "files_at", "announce_unused_files", "data_files", "is_media",
     "is_readable", "legacy_data_files", "Table", "Cache", "is_url", "redact", "with_retries", "ScratchPath",
     # Mixing them into a dataset
-    "Strategy", "apportion", "derive_key", "Subset", "MixtureComponent", "hold_out", "LazyDataset", "lazy_datasets",
+    "Strategy", "apportion", "derive_key", "Subset", "MixtureComponent", "hold_out",
+    "Holdout", "LazyDataset", "lazy_datasets",
     # Reading a record into a row
     "Columns", "as_text", "flatten_content", "read_media", "without_gaps", "match_placeholders", "reveal_placeholders",
     "MediaFinder", "fetched", "remotes_in",

@@ -1,6 +1,6 @@
 """Checks that the media tokens of a batch match its features, which the model would otherwise crash on."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -72,7 +72,8 @@ class FeatureCheck:
                     )
 
     def check_batch(self, batch: Batch) -> None:
-        if not self._rule or "input_ids" not in batch:
+        """A script's own collator may give a batch of any form. Only the one that models take can be checked."""
+        if not self._rule or not isinstance(batch, Mapping) or getattr(batch.get("input_ids"), "ndim", 0) != 2:
             return
         for token, sizes in self._rule(batch, self._processor):
             token_id = self._processor.tokenizer.convert_tokens_to_ids(token)

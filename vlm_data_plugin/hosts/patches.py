@@ -10,6 +10,7 @@ class TransformersPatches(PatchTable):
     TRAIN = Patch(_TRAINER, "train", "Learns which checkpoint is resumed, and ends the workers after the run.")
     TRAIN_LOADER = Patch(_TRAINER, "get_train_dataloader", "Gives our DataLoader.")
     SKIP_BATCHES = Patch("transformers.trainer", "skip_first_batches", "Resumes without loading what is skipped.")
+    SAVE_CHECKPOINT = Patch(_TRAINER, "_save_checkpoint", "Writes the data state before the rest.")
     LOG = Patch(_TRAINER, "log", "Adds the data_ figures beside the loss.")
     EVAL_LOADER = Patch(_TRAINER, "get_eval_dataloader", "Gives our loader for a lazy dataset.")
     TEST_LOADER = Patch(_TRAINER, "get_test_dataloader", "The same, for prediction.")

@@ -6,9 +6,12 @@ prefetcher.py     runs tasks ahead of their use, in a pool of workers
 scanner.py        a pass over rows that makes no batches
 selfcheck.py      chooses how media is decoded
 ranks.py          this process's place among the ranks
+outages.py        waits for storage that is away
+agreement.py      what the ranks tell each other before a step
 run_stats.py      counts rows on all ranks, and stops the run when too many are bad
 ledger.py         a line for each row that was changed or skipped
 advice.py         warnings about what the length limit costs
 checkpoint.py     the data state, and whether a run can resume from it
+repairs.py        resuming on data that has changed
 stall_monitor.py  notices when training waits for data
 """

@@ -5,11 +5,14 @@ has a position of its own.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, NamedTuple
 
+import xxhash
+
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.loader.repairs import LostRows, file_rows_of, mention_changes, sources_as_they_began
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.packing.packer import Window
 from vlm_data_plugin.rows.component import MixtureComponent
@@ -21,7 +24,7 @@ READERS = 2  # goes up when a dataset comes to be read otherwise; version 0.1.0 
 
 Order = dict[str, Any]  # all that the rows of each step depend on
 
-_FOLLOWS_THE_ROWS = ("data", "selection", "mixing")
+_FOLLOWS_THE_ROWS = ("selection", "mixing")
 _NEW_ORDER = (
     " The order is new, so in this epoch some rows may come twice and others not at all, "
     "and rows that are now kept for validation may have trained."
@@ -34,6 +37,7 @@ class DataState:
 
     step: int = 0  # the steps that are done
     stats: RowStats = field(default_factory=RowStats)  # of training, on all ranks
+    since_repair: RowStats = field(default_factory=RowStats)  # those that count towards `max_bad_fraction`
     steps_per_epoch: int = 0
     packs_per_epoch: int = 0
     windows: Sequence[Window] = ()  # of each data-parallel rank
@@ -57,7 +61,7 @@ class Origin(NamedTuple):
 def describe_order(dataset: LazyDataset, global_batch: int, ranks: int) -> Order:
     sampler, pack_length = dataset.sampler, dataset.encoder.pack_length
     return {
-        "seed": sampler.seed,
+        "seed": int(sampler.seed),
         "shuffle": sampler.shuffle,
         "global_batch": global_batch,
         "data": [component.source.fingerprint for component in dataset.components],
@@ -68,14 +72,21 @@ def describe_order(dataset: LazyDataset, global_batch: int, ranks: int) -> Order
     }
 
 
-def state_to_json(state: DataState, order: Order) -> dict[str, Any]:
+def digest_of(order: Order) -> str:
+    """Equal on all ranks of a run. It leaves fingerprints out, since some hold paths that differ between nodes."""
+    return xxhash.xxh3_64_hexdigest(repr({**order, "data": None}).encode())
+
+
+def state_to_json(state: DataState, order: Order, dataset: LazyDataset) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "readers": READERS,
         "order": order,
+        "files": [file_rows_of(component.source) for component in dataset.components],
         "step": state.step,
         "steps_per_epoch": state.steps_per_epoch,
         "tally": state.stats.to_json(),
+        "tally_since_repair": state.since_repair.to_json(),
         "packs_per_epoch": state.packs_per_epoch,
         "windows": [[window.next, list(window.waiting)] for window in state.windows],
     }
@@ -83,38 +94,61 @@ def state_to_json(state: DataState, order: Order) -> dict[str, Any]:
 
 def state_from_json(
     content: Mapping[str, Any],
-    order: Order,
+    describe: Callable[[], Order],
     dataset: LazyDataset,
     origin: Origin,
     evaluated: Sequence[MixtureComponent] = (),
 ) -> DataState:
-    """Raises if this run's `order` is not the stored one, unless that is because its data was read wrongly then."""
+    """Raises unless this run has the stored order, which `describe` gives for the dataset as it stands.
+
+    Rows that have been added are taken out of `dataset` again. Data that was read wrongly then gets a new order.
+    """
+    order, components = describe(), dataset.components
     try:
         if content["format"] > FORMAT:
             raise StreamError(f"{origin.name} was saved by a newer vlm-data-plugin. Upgrade it. {origin.way_on}")
         stored = {key: content["order"][key] for key in order}
+        state = _parse(content)
         has_older_readers = content.get("readers", 1) < READERS
-        state = DataState(
-            step=content["step"],
-            stats=RowStats.from_json(content["tally"]),
-            steps_per_epoch=content["steps_per_epoch"],
-            packs_per_epoch=content["packs_per_epoch"],
-            windows=[Window(first, tuple(waiting)) for first, waiting in content["windows"]],
-        )
-        if not isinstance(state.step, int) or state.step < 0:
-            raise ValueError(f"the step is {state.step!r}")
-    except (ValueError, KeyError, TypeError) as error:
+        corrected = _corrected_components(stored["data"], components) if has_older_readers else []
+        sources = [] if corrected else sources_as_they_began(components, stored, content.get("files"))
+    except LostRows as change:
+        raise origin.cannot_resume(str(change)) from None
+    except (ValueError, LookupError, TypeError) as error:
         raise origin.is_damaged(error) from None
 
-    corrected = _corrected_components(stored["data"], dataset.components) if has_older_readers else []
-    changed = [key for key in order if stored[key] != order[key]]
+    has_grown = any(len(source) < len(each.source) for source, each in zip(sources, components, strict=False))
+    if has_grown:
+        dataset.use_sources(sources)
+        order = describe()
+    changed = [key for key in order if key != "data" and stored[key] != order[key]]
     for key in changed:
         if not (corrected and key in _FOLLOWS_THE_ROWS):
-            raise origin.cannot_resume(_explain(key, stored[key], order[key], dataset))
-    keeps_order = changed in ([], ["data"])
+            if has_grown:
+                dataset.use_sources([component.source for component in components])
+            raise origin.cannot_resume(_explain(key, stored[key], order[key]))
+
     if has_older_readers:
-        _warn_of_corrections(origin, [*corrected, *evaluated], keeps_order)
-    return state if keeps_order else DataState(state.step, state.stats)
+        _warn_of_corrections(origin, [*corrected, *evaluated], keeps_order=not changed)
+    if not corrected:
+        mention_changes(components, sources, stored["data"])
+    if stored["data"] != order["data"]:
+        state = replace(state, since_repair=RowStats())
+    return DataState(state.step, state.stats) if changed else state
+
+
+def _parse(content: Mapping[str, Any]) -> DataState:
+    step = content["step"]
+    if not isinstance(step, int) or step < 0:
+        raise ValueError(f"the step is {step!r}")
+    return DataState(
+        step=step,
+        stats=RowStats.from_json(content["tally"]),
+        since_repair=RowStats.from_json(content.get("tally_since_repair", content["tally"])),
+        steps_per_epoch=content["steps_per_epoch"],
+        packs_per_epoch=content["packs_per_epoch"],
+        windows=[Window(first, tuple(waiting)) for first, waiting in content["windows"]],
+    )
 
 
 def _corrected_components(stored: Sequence[str], components: Sequence[MixtureComponent]) -> list[MixtureComponent]:
@@ -142,10 +176,7 @@ def _warn_of_corrections(origin: Origin, components: Sequence[MixtureComponent],
         )
 
 
-def _explain(key: str, before: Any, now: Any, dataset: LazyDataset) -> str:
-    if key == "data":
-        names = [component.name for component in dataset.components if component.source.fingerprint not in before]
-        return f"the content of {', '.join(names)} has changed" if names else "the list of datasets has changed"
+def _explain(key: str, before: Any, now: Any) -> str:
     if key == "selection":
         return "the sampling or the validation split has changed"
     if key == "mixing":

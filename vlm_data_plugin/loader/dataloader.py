@@ -3,18 +3,27 @@
 It is no subclass of torch's DataLoader, since accelerate swaps those for a stock one when a run resumes.
 """
 
-import copy
 import logging
 import math
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.loader.checkpoint import DataState, Origin, describe_order, state_from_json, state_to_json
+from vlm_data_plugin.loader.agreement import Place
+from vlm_data_plugin.loader.checkpoint import (
+    DataState,
+    Order,
+    Origin,
+    describe_order,
+    digest_of,
+    state_from_json,
+    state_to_json,
+)
 from vlm_data_plugin.loader.prefetcher import Prefetcher, Stage, unchanged
 from vlm_data_plugin.loader.ranks import Ranks, process_group_size
 from vlm_data_plugin.loader.run_stats import RunStats
@@ -23,14 +32,16 @@ from vlm_data_plugin.loader.selfcheck import choose_decoding
 from vlm_data_plugin.loader.streams import BatchStream, PackStream
 from vlm_data_plugin.log import announce, counted, logger, show_messages
 from vlm_data_plugin.packing.builder import PackBuilder
-from vlm_data_plugin.packing.packer import Window
 from vlm_data_plugin.packing.planner import PackPlanner, packs_per_epoch
 from vlm_data_plugin.rows.batch_builder import BatchBuilder
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_visitor import RowVisitor
+from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.sampling.rank_slice import RankSlice
 from vlm_data_plugin.types import Batch, Collate
 from vlm_data_plugin.workers.cpus import default_workers
+from vlm_data_plugin.workers.fork_server import SharedForkServer
+from vlm_data_plugin.workers.task import Work
 
 _ENDLESS = 2**60
 _GIVEN_STATE = Origin("This run", "To go on anyway, leave out load_state_dict, and call set_epoch.")
@@ -42,21 +53,24 @@ class DataLoader:
     """The training batches of one rank. docs/api.md describes each argument.
 
     Each pass gives `len` batches, the same number on every rank, or raises. They depend only on the dataset, the
-    epoch and the layout of the ranks, and a bad row gives way to its substitute. A finished pass moves `epoch` on.
+    epoch and the layout of the ranks, and a bad row gives way to its substitute. The last batch moves `epoch` on.
 
-    With a process group, taking a batch is a collective, in which the ranks add up their bad rows. `state_dict` is
-    none, and is the same on all of them. After `load_state_dict`, no pass gives a batch from before that state.
+    With a process group, taking a batch is a collective, in which the ranks agree to go on. `state_dict` is none, and
+    is the same on all of them. After `load_state_dict`, no pass gives a batch from before that state.
 
-    A subclass whose step is several batches sets `_accumulation`, overrides `_deliver`, and calls `_review` itself.
+    A subclass whose step is several batches sets `_accumulation`. They are then loaded, and agreed on, together.
     """
 
     _accumulation = 1
 
     # Where the run stands. `_go_to` sets them all.
     _resumed: DataState
+    _agreed: DataState  # after the latest step that all ranks could load
+    _agreed_before: dict[int, DataState]  # the batches at which a pass began
+    _order_digest: str
     _next_batch: int  # batches are numbered through the whole run
+    _loaded: dict[int, Batch]  # those of the current step that have not been given out
     _last_recorded: dict[int, int]  # the latest batch of each epoch that has been counted
-    _windows: Sequence[Window]  # of all ranks, at the latest review
     _open_stream: BatchStream | None
     _has_begun: bool
     _is_summary_due: bool
@@ -75,7 +89,9 @@ class DataLoader:
         output_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         show_messages()
-        _check_arguments(dataset, batch_size, rank, world_size, peers, workers)
+        if not isinstance(dataset, LazyDataset):
+            raise StreamError(f"DataLoader takes what open_dataset returns, and was given a {type(dataset).__name__}.")
+        batch_size, ranks = _count("batch_size", batch_size, least=1), _checked_ranks(rank, world_size, peers)
         collate = collate or getattr(dataset.encoder, "collate", None)
         if not callable(collate):
             raise StreamError("Give DataLoader a `collate`: a function from a list of rows to a batch.")
@@ -83,11 +99,9 @@ class DataLoader:
         self.batch_size = batch_size
         self.epoch = 0  # of the next pass
 
-        self._ranks = Ranks(rank, world_size, peers)
+        self._ranks = ranks
         self._rank_slice = RankSlice(batch_size, self._ranks.data_rank, self._ranks.data_size, drop_last)
-        self._workers = workers or default_workers()
-        global_batch = batch_size * self._accumulation * self._ranks.data_size
-        self._order = describe_order(dataset, global_batch, self._ranks.data_size)
+        self._workers = _count("workers", workers or 0, least=0) or default_workers()
         self._stats = self._open_stats(output_dir)
         if not dataset.encoder.pack_length and not self._rank_slice.batch_count(len(dataset)):
             raise StreamError(
@@ -96,7 +110,7 @@ class DataLoader:
             )
 
         choose_decoding(dataset, collate)
-        builder = BatchBuilder(dataset, collate, training=True, has_peers=peers > 1)
+        builder = BatchBuilder(dataset, collate, training=True)
         self.prefetcher = Prefetcher(
             dataset,
             PackBuilder(builder) if dataset.encoder.pack_length else builder,
@@ -105,14 +119,16 @@ class DataLoader:
             burst=self._accumulation,
             stage=self._stage(),
         )
-        weakref.finalize(self, self.prefetcher.close)
+        weakref.finalize(self, _end_workers, self.prefetcher)
         self._go_to(DataState())
+        self._fork()
 
     def __len__(self) -> int:
         return len(self._stream)
 
     def __iter__(self) -> Iterator[Batch]:
         start = self.epoch * len(self)
+        self._loaded.clear()
         return self._pass(self.epoch, range(max(start, self._first_to_give()), start + len(self)))
 
     def __enter__(self) -> "DataLoader":
@@ -122,11 +138,10 @@ class DataLoader:
         self.close()
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order of the next pass."""
-        _require_count("epoch", epoch, least=0)
-        if epoch != self._next_batch // len(self):
-            self._next_batch = max(epoch * len(self), self._first_to_give())
-        self.epoch = epoch
+        """Chooses the order of the next pass, and moves the state to where that will start."""
+        self.epoch = _count("epoch", epoch, least=0)
+        self._next_batch = max(self.epoch * len(self), self._first_to_give())
+        self._agreed = self._agreed_before.get(self._next_batch, self._agreed)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, from which a run goes on with the batch after the latest that was given out."""
@@ -134,7 +149,7 @@ class DataLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raises StreamError unless this loader has the same rows in each step as the one that the state is from."""
-        self._resume(state_from_json(state, self._order, self.dataset, _GIVEN_STATE), _GIVEN_STATE)
+        self._resume_from(state, _GIVEN_STATE)
         self._next_batch = self._first_to_give()
         self.epoch = self._next_batch // len(self)
 
@@ -142,6 +157,7 @@ class DataLoader:
         """Ends the workers and brings the summary up to date. Another pass would start new workers."""
         if self._open_stream is not None:
             self._open_stream.close()
+        _end_workers(self.prefetcher)
         self._summarise()
         for key, writer in list(_ledger_writers.items()):
             if writer is self:
@@ -150,48 +166,68 @@ class DataLoader:
     # Giving out batches
 
     def _pass(self, epoch: int, numbers: range) -> Iterator[Batch]:
+        if not numbers:
+            self.epoch = epoch + 1
+            return
+        self._agreed_before.setdefault(numbers.start, self._agreed)
         for number in numbers:
-            yield self._deliver(number)
-        if self.epoch == epoch:
-            self.epoch += 1
-        self._summarise()
+            batch = self._deliver(number)
+            if number == numbers[-1]:  # now, since `zip` and `islice` never ask what comes after it
+                self.epoch = epoch + 1
+                self._summarise()
+            yield batch
 
     def _deliver(self, number: int) -> Batch:
         if not self._has_begun:
             self._claim_ledger()
             self._begin()
-        try:
-            batch = self._take(number, step=number + 1, end=_ENDLESS)
-        except Exception as error:
-            self._stats.report_failure(error)
-            self._stats.summarise_alone()
-            self._is_summary_due = False
-            raise
-        self._is_summary_due = False  # a review that stops the run writes its own
-        self._review()
-        self._next_batch, self._is_summary_due = number + 1, True
-        return batch
+        if number not in self._loaded:
+            self._load_step(number)
+        self._next_batch = number + 1
+        return self._loaded.pop(number)
 
     def _begin(self) -> None:
         """Cuts the ledger back to where the run goes on from, so it must wait until that is known."""
-        self._stats.start_training(self._resumed.step, self._resumed.stats)
+        self._stats.start_training(self._resumed.step, self._resumed.stats, self._resumed.since_repair)
         self._has_begun = True
         pack_length = self.dataset.encoder.pack_length
         packed = f" packed by {pack_length:,} tokens" if pack_length else ""
-        announce_loading(self.dataset, f"{packed}, {self._steps_per_epoch:,} steps per epoch", self._workers)
+        announce_loading(self.dataset, f"{packed}, {counted(self._steps_per_epoch, 'step')} per epoch", self._workers)
 
-    def _take(self, number: int, step: int, end: int) -> Batch:
-        """A batch that is given again, as after a look at the first, is not counted again."""
-        result = self._stream.take(number, end)
-        epoch = number // len(self)
-        if number > self._last_recorded.get(epoch, -1):
-            self._stats.record("train", self.dataset, result.outcomes, epoch=epoch, step=step)
-            self._last_recorded[epoch] = number
-        return result.batch
+    def _load_step(self, first: int) -> None:
+        """From this batch to the end of its step. Whatever goes wrong, every rank learns of it before it trains."""
+        epoch, batch = divmod(first, len(self))
+        count = min(self._accumulation - batch % self._accumulation, len(self) - batch)
+        loaded, outcomes, failure = {}, [], None
+        try:
+            for number in range(first, first + count):
+                result = self._stream.take(number, self._end_of_run(first))
+                loaded[number] = result.batch
+                outcomes += result.outcomes
+                if number > self._last_recorded.get(epoch, -1):  # not again, as after a look at the first batch
+                    self._stats.record("train", result.outcomes, epoch=epoch, step=self._step_of(first))
+                    self._last_recorded[epoch] = number
+        except Exception as error:
+            failure = error
+        place, window = Place(self._ranks.rank, first, self._order_digest), self._stream.window
+        try:
+            windows = self._stats.review("train", self.dataset, outcomes, failure=failure, place=place, window=window)
+        except Exception:
+            # The review has written the summary. Whoever resumes from here will have repaired something.
+            self._agreed, self._is_summary_due = replace(self._agreed, since_repair=RowStats()), False
+            raise
+        self._agreed = DataState(
+            stats=self._stats.totals["train"], since_repair=self._stats.since_repair, windows=windows
+        )
+        self._loaded, self._is_summary_due = loaded, True
 
-    def _review(self) -> None:
-        """A collective, after which every rank knows all that the state holds."""
-        self._windows = self._stats.review("train", self.dataset, self._stream.window)
+    def _step_of(self, number: int) -> int:
+        """For the ledger, from 1."""
+        return number + 1
+
+    def _end_of_run(self, number: int) -> int:
+        """The first batch that will never be asked for, given that `number` is about to be."""
+        return _ENDLESS
 
     def _summarise(self) -> None:
         if self._is_summary_due:
@@ -202,16 +238,23 @@ class DataLoader:
 
     def _go_to(self, state: DataState) -> None:
         self.prefetcher.close()
-        self._resumed = state
+        self._resumed = self._agreed = state
+        self._agreed_before = {}
+        self._order_digest = digest_of(self._order())
         self._next_batch = 0
+        self._loaded = {}
         self._last_recorded = {}
-        self._windows = state.windows
         self._open_stream = None
         self._has_begun = self._is_summary_due = False
 
-    def _resume(self, state: DataState, origin: Origin) -> None:
+    def _resume_from(self, content: Mapping[str, Any], origin: Origin, evaluated: Sequence[LazyDataset] = ()) -> None:
+        components = self.dataset.components
+        others = [component for dataset in evaluated for component in dataset.components]
+        state = state_from_json(content, self._order, self.dataset, origin, others)
         logger.debug("Resuming after step %d, with the windows %s.", state.step, state.windows)
         self._go_to(state)
+        if self.dataset.components is not components:  # rows were taken out, which the workers must know
+            self._fork()
         if state.steps_per_epoch not in (0, self._steps_per_epoch):
             before, now = state.steps_per_epoch, self._steps_per_epoch
             self._go_to(DataState())
@@ -220,11 +263,14 @@ class DataLoader:
     def _first_to_give(self) -> int:
         return self._resumed.step
 
+    def _order(self) -> Order:
+        ranks = self._ranks.data_size
+        return describe_order(self.dataset, self.batch_size * self._accumulation * ranks, ranks)
+
     def _state_at(self, step: int) -> dict[str, Any]:
-        stats = self._stats.totals["train"] if self._has_begun else self._resumed.stats
         packs = self._stream.packs if isinstance(self._stream, PackStream) else 0
-        state = DataState(step, stats, self._steps_per_epoch, packs, self._windows)
-        return state_to_json(state, copy.deepcopy(self._order))
+        state = replace(self._agreed, step=step, steps_per_epoch=self._steps_per_epoch, packs_per_epoch=packs)
+        return state_to_json(state, self._order(), self.dataset)
 
     # Setting up
 
@@ -248,10 +294,23 @@ class DataLoader:
         planner = PackPlanner(self.dataset, self._rank_slice)
         packs = self._resumed.packs_per_epoch
         if not packs:
-            visitor = RowVisitor.measuring(self.dataset, has_peers=self._ranks.peers > 1)
+            visitor = RowVisitor.measuring(self.dataset)
             packs = packs_per_epoch(self._ranks.gather(estimate_packs(planner, visitor, self._workers)))
         window = self._resumed.windows[self._rank_slice.rank] if self._resumed.windows else None
         return PackStream(self.prefetcher, self._rank_slice, planner, packs, window)
+
+    def _fork(self) -> None:
+        """The fork server keeps an image of the rank, so all that the rank rewrites after this is held twice.
+
+        That is why it is forked now, before an optimizer has any state, and not at the first batch.
+        """
+        _end_workers(self.prefetcher)
+        if not self.dataset.in_process:
+            self.prefetcher.fork_server = SharedForkServer([self.prefetcher.work, *self._other_works()])
+
+    def _other_works(self) -> list[Work]:
+        """That other pools will want workers for, while this loader is open."""
+        return []
 
     def _open_stats(self, output_dir: str | os.PathLike[str] | None) -> RunStats:
         group_size = process_group_size()
@@ -273,7 +332,7 @@ class DataLoader:
             return
         key = self._stats.folder.resolve(), self._ranks.rank
         other = _ledger_writers.get(key, self)
-        if other._order["data"] != self._order["data"]:
+        if [each.name for each in other.dataset.components] != [each.name for each in self.dataset.components]:
             raise StreamError(
                 f"A DataLoader of other data keeps its ledger in {self._stats.folder}. "
                 "Give this one another output_dir, or close that one first."
@@ -281,30 +340,36 @@ class DataLoader:
         _ledger_writers[key] = self
 
 
+def _end_workers(prefetcher: Prefetcher) -> None:
+    prefetcher.close()
+    if prefetcher.fork_server:
+        prefetcher.fork_server.close()
+        prefetcher.fork_server = None
+
+
 def announce_loading(dataset: LazyDataset, what: str, workers: int) -> None:
     """The one line that says that the plugin is on."""
     with_whom = f"up to {counted(workers, 'worker')} per rank"
-    if dataset.encoder.in_process:
+    if dataset.config.in_process:
+        with_whom = "no workers, as in_process asks"
+    elif dataset.in_process:
         with_whom = "no workers (these rows must be encoded beside the model)"
     announce(f"Loading lazily: {len(dataset):,} rows{what}, {with_whom}.")
 
 
-def _check_arguments(
-    dataset: object, batch_size: int, rank: int, world_size: int, peers: int, workers: int | None
-) -> None:
-    if not isinstance(dataset, LazyDataset):
-        raise StreamError(f"DataLoader takes what open_dataset returns, and was given a {type(dataset).__name__}.")
-    _require_count("batch_size", batch_size, least=1)
-    _require_count("world_size", world_size, least=1)
-    _require_count("peers", peers, least=1)
-    _require_count("rank", rank, least=0)
-    _require_count("workers", workers or 0, least=0)
+def _checked_ranks(rank: int, world_size: int, peers: int) -> Ranks:
+    ranks = Ranks(
+        _count("rank", rank, least=0), _count("world_size", world_size, least=1), _count("peers", peers, least=1)
+    )
     if rank >= world_size:
         raise StreamError(f"rank cannot be {rank} with world_size={world_size}. Ranks count from 0.")
     if world_size % peers:
         raise StreamError(f"Groups of {peers} ranks share a batch, so world_size must be a multiple of that.")
+    return ranks
 
 
-def _require_count(name: str, value: object, least: int) -> None:
+def _count(name: str, value: object, least: int) -> int:
+    """As a plain int, which numpy's are not, so that the state stays JSON."""
     if not isinstance(value, Integral) or int(value) < least:
         raise StreamError(f"{name} cannot be {value!r}. It must be a whole number, {least} or more.")
+    return int(value)

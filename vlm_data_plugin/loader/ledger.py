@@ -19,6 +19,7 @@ class Ledger:
 
     def __init__(self, folder: Path, rank: int, ranks: int) -> None:
         self.path = folder / f"rows-rank{rank}.jsonl"
+        self.pattern = self.path if ranks == 1 else folder / "rows-rank*.jsonl"  # for the files of all ranks
         self._rank = rank
         self._ranks = ranks
 

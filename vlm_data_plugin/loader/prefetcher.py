@@ -4,9 +4,11 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from vlm_data_plugin.loader.outages import waiting_out_outages
 from vlm_data_plugin.rows.batch_builder import BatchTask
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.seeding import keeping_random_state
+from vlm_data_plugin.workers.fork_server import SharedForkServer
 from vlm_data_plugin.workers.memory_guard import MemoryGuard
 from vlm_data_plugin.workers.memory_monitor import MemoryMonitor
 from vlm_data_plugin.workers.pool import Pool
@@ -22,7 +24,7 @@ def unchanged(result: Result) -> Result:
 class Prefetcher:
     """Gives the results of `work` in the order of its tasks. It has workers only between `start` and `close`.
 
-    It can be started again, and keeps what the guard has learnt. An encoder that cannot leave this process gets no
+    It can be started again, and keeps what the guard has learnt. A dataset that cannot leave this process gets no
     workers: then each task runs when its result is taken.
     """
 
@@ -30,11 +32,12 @@ class Prefetcher:
         self, dataset: LazyDataset, work: Work, *, workers: int, name: str, burst: int = 1, stage: Stage = unchanged
     ) -> None:
         """`name` starts its log lines. `burst` results are taken at once. `stage` is applied to each as it arrives."""
+        self.work = work
+        self.fork_server: SharedForkServer | None = None  # without one, each `start` forks the rank
         self.guard = MemoryGuard(MemoryMonitor(dataset.config.memory_limit), workers, name)
         self.pool: Pool | None = None
         self.seconds_waited = 0.0
         self._dataset = dataset
-        self._work = work
         self._workers = workers
         self._burst = burst
         self._stage = stage
@@ -42,19 +45,20 @@ class Prefetcher:
 
     def start(self, tasks: Iterable[Task], on_arrival: Callable[[Result], None] = lambda result: None) -> None:
         """`on_arrival` sees each result as soon as it is made, and never while `tasks` is being advanced."""
-
-        def stage(result: Result) -> Result:
-            on_arrival(result)
-            return self._stage(result)
-
         self.close()
-        if self._dataset.encoder.in_process:
-            self._results = (stage(self._work_here(task)) for task in tasks)
-        else:
-            timeout = self._dataset.config.row_timeout
-            self._results = self.pool = Pool(
-                self._work, tasks, self.guard, timeout=timeout, burst=self._burst, stage=stage
-            )
+        if self._dataset.in_process:
+            self._results = _InProcess(self.work, tasks, on_arrival, self._stage)
+            return
+        self._results = self.pool = Pool(
+            self.work,
+            tasks,
+            self.guard,
+            timeout=self._dataset.config.row_timeout,
+            burst=self._burst,
+            on_arrival=on_arrival,
+            stage=self._stage,
+            fork_server=self.fork_server,
+        )
 
     def start_batches(self, tasks: Iterable[BatchTask]) -> None:
         """Each task also starts the downloads of one that lies beyond those that the other workers are on."""
@@ -63,9 +67,9 @@ class Prefetcher:
         self.start(task._replace(ahead=ahead) for task, ahead in pairs)
 
     def take(self) -> Result:
-        """None after the last result. It raises what the task raised."""
+        """None after the last result. It raises what the task raised, but waits out an outage."""
         started = time.monotonic()
-        result = next(self._results, None)
+        result = waiting_out_outages(lambda: next(self._results, None), self._dataset.config.outage_timeout)
         self.seconds_waited += time.monotonic() - started
         return result
 
@@ -79,6 +83,22 @@ class Prefetcher:
             self.pool.close()
         self._results, self.pool = iter(()), None
 
-    def _work_here(self, task: Task) -> Result:
+
+class _InProcess(Iterator[Result]):
+    """What a pool does, with no workers. A task that fails runs again when the next result is asked for."""
+
+    def __init__(self, work: Work, tasks: Iterable[Task], on_arrival: Callable[[Result], None], stage: Stage) -> None:
+        self._work = work
+        self._tasks = iter(tasks)
+        self._on_arrival = on_arrival
+        self._stage = stage
+        self._unfinished: Task | None = None
+
+    def __next__(self) -> Result:
+        if self._unfinished is None:
+            self._unfinished = next(self._tasks)
         with keeping_random_state():
-            return self._work(task, Progress())
+            result = self._work(self._unfinished, Progress())
+        self._unfinished = None
+        self._on_arrival(result)
+        return self._stage(result)

@@ -1,11 +1,13 @@
 """This process's place among the ranks, and the one collective that the loader needs."""
 
+import math
+import sys
 from dataclasses import dataclass
-from typing import TypeVar
-
-import torch.distributed as dist
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_SHORTEST_DEFAULT_TIMEOUT = 600  # NCCL's, in seconds
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,28 @@ class Ranks:
         if self.size == 1 or not self.sees_all:
             return [value]
         values = [value] * self.size
-        dist.all_gather_object(values, value)
+        _distributed().all_gather_object(values, value)
         return values
 
 
 def process_group_size() -> int:
     """0 if there is none."""
-    return int(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else 0
+    dist = _distributed()
+    return int(dist.get_world_size()) if dist else 0
+
+
+def process_group_timeout() -> float:
+    """The seconds for which other ranks will wait for this one in a collective."""
+    if process_group_size() < 2:
+        return math.inf
+    group = _distributed().group.WORLD
+    try:  # torch has no public way to tell
+        return float(min(group._get_backend(device).options._timeout.total_seconds() for device in group._device_types))
+    except (AttributeError, RuntimeError, ValueError):
+        return _SHORTEST_DEFAULT_TIMEOUT
+
+
+def _distributed() -> Any:
+    """`torch.distributed`, if it has a process group."""
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_available() and dist.is_initialized() else None

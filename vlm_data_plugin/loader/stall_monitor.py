@@ -55,7 +55,7 @@ class StallMonitor:
         guard = self._prefetcher.guard
         workers, ceiling = guard.throttle.workers, guard.throttle.ceiling
         if not self._prefetcher.pool:
-            return "This template runs the model while encoding, so it cannot use workers. Use smaller media."
+            return "There are no workers, as in_process or the template asks. Turn that off, or use smaller media."
         if workers < ceiling:
             return (
                 f"Memory holds the workers at {workers} of {ceiling}: {guard.reading}. "

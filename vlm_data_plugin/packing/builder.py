@@ -37,7 +37,7 @@ class PackBuilder:
     def __call__(self, task: BatchTask | PackTask, progress: Progress) -> list[MeasuredRow] | BatchResult:
         dataset = self.batches.dataset
         if isinstance(task, BatchTask):
-            visits = RowVisitor.measuring(dataset, self.batches.has_peers)(task, progress)
+            visits = RowVisitor.measuring(dataset)(task, progress)
             return [MeasuredRow(task.epoch, visit.outcome) for visit in visits]
         with dataset.encoder.shortcuts():
             return self._build(task.packs, progress)
@@ -56,9 +56,8 @@ class PackBuilder:
         return BatchResult(batch, outcomes)
 
     def _attempts(self, row: MeasuredRow, index: int) -> RowAttempts:
-        dataset, has_peers = self.batches.dataset, self.batches.has_peers
         options = LoadOptions(token_budget=row.outcome.tokens)
-        return RowAttempts(dataset, row.epoch, row.outcome.position, options, index=index, has_peers=has_peers)
+        return RowAttempts(self.batches.dataset, row.epoch, row.outcome.position, options, index=index)
 
     def _assemble(self, pack_of: dict[RowAttempts, int], progress: Progress, may_leave_out: bool) -> Batch | None:
         def arrange(filled: Sequence[RowAttempts]) -> list[Any]:

@@ -52,12 +52,11 @@ class _CheckedDataset(LazyDataset):
 def why_run_stops(
     run: DryRun, steps: Steps | None, found: Sequence[Sequence[SourceStats]], ranks: int, workers: int
 ) -> str | None:
-    """The message that it would stop with, or None. `found` has the sources of each of `run.datasets()`."""
-    pairs = [(split, dataset, sources) for (split, dataset), sources in zip(run.datasets(), found, strict=True)]
+    """The message of each dataset that would stop it, or None. `found` has the sources of each of `run.datasets()`."""
     is_sampled = any(source.checked < source.rows for sources in found for source in sources)
-    evaluated = RowStats()
-    try:
-        for split, dataset, sources in pairs:
+    evaluated, messages = RowStats(), []
+    for (split, dataset), sources in zip(run.datasets(), found, strict=True):
+        try:
             if split == "train" and steps and is_sampled:
                 _estimate(dataset, sources, RowStats(), epochs=steps.in_all / max(steps.per_epoch, 1), is_training=True)
             elif split == "train" and steps:
@@ -67,9 +66,9 @@ def why_run_stops(
             elif run.evaluates:
                 rank_slice = RankSlice(run.eval_batch_size, ranks=max(ranks // run.peers, 1))
                 _replay_evaluation(_CheckedDataset(dataset, sources), rank_slice, evaluated)
-    except StreamError as error:
-        return str(error)
-    return None
+        except StreamError as error:
+            messages.append(str(error))
+    return "\n".join(messages) or None
 
 
 def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int) -> None:
@@ -112,7 +111,7 @@ def _replay_evaluation(dataset: _CheckedDataset, rank_slice: RankSlice, stats: R
             _fill(filler(dataset), may_stay_empty=False)
         _review(dataset, stats)
     except StreamError as error:
-        raise StreamError(f"In evaluation: {error}") from None
+        raise StreamError(f"At the first evaluation: {error}") from None
 
 
 def _try(dataset: _CheckedDataset, draw: Draw, stats: RowStats, substitutes: bool) -> bool:
@@ -121,8 +120,8 @@ def _try(dataset: _CheckedDataset, draw: Draw, stats: RowStats, substitutes: boo
     if dataset.is_usable(dataset.sampler.row_at(draw.epoch, position)):
         stats.rows += not is_padding
         return True
-    others = dataset.sampler.substitutes(draw.epoch, position) if substitutes else ()
-    attempts = RowAttempts(dataset, draw.epoch, position, substitutes=others)
+    start = RowAttempts.in_training if substitutes else RowAttempts
+    attempts = start(dataset, draw.epoch, position)
     _fill(attempts, may_stay_empty=not substitutes)
     if not is_padding:
         stats.count(attempts.outcome())
@@ -144,7 +143,7 @@ def _review(dataset: LazyDataset, stats: RowStats) -> None:
 def _stop_on_any_long_row(dataset: LazyDataset, sources: Sequence[SourceStats]) -> None:
     for number, source in enumerate(sources):
         for row, fault in source.faults.items():
-            remedy = policy.why_row_stops_the_run(fault, dataset.configs[number], has_peers=False)
+            remedy = policy.why_row_stops_the_run(fault, dataset.configs[number])
             if remedy:
                 raise StreamError(f"{dataset.locate(RowId(number, row))}: {fault}\n{remedy}")
 
@@ -171,6 +170,9 @@ def _estimate(
         for _, entry in source.first_skipped:
             if entry.reason not in LENGTH_REASONS:
                 stats.latest_bad_row = str(entry)
-        if is_training and draws and source.tokens == 0:
+        may_borrow = policy.may_borrow_substitutes(
+            source.rows_per_epoch / len(dataset), dataset.config.max_bad_fraction
+        )
+        if is_training and draws and source.tokens == 0 and not may_borrow:
             raise StreamError(f"No row in the sample of {source.name} is usable, so none could take another's place.")
     _review(dataset, stats)

@@ -48,7 +48,7 @@ def describe_step(run: DryRun, step: int, ranks: int, workers: int) -> str:
 
     show = partial(start_of_answer, dataset=dataset, collate=run.collate)
     visitor = RowVisitor(dataset, show, substitutes=not dataset.encoder.pack_length)
-    lines = [f"Step {step:,} on {counted(ranks, 'rank')}, with {steps.per_epoch:,} steps in an epoch:"]
+    lines = [f"Step {step:,} on {counted(ranks, 'rank')}, with {counted(steps.per_epoch, 'step')} in an epoch:"]
     for rank_slice in steps.rank_slices:
         for epoch, draws in itertools.groupby(steps.draws_at(step, rank_slice), lambda draw: draw.epoch):
             positions = [draw.position % len(dataset) for draw in draws]

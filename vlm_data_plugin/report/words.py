@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from vlm_data_plugin.loader.ledger import Line
+from vlm_data_plugin.log import counted
 from vlm_data_plugin.report.summary import PERCENTILES, SourceSummary, Summary
 from vlm_data_plugin.types import Location
 
@@ -54,7 +55,7 @@ def conclusions(summary: Summary) -> Iterator[str]:
     yield f"The limits that keep rows whole are {lengths}."
     if summary["steps_per_epoch"]:
         noun = "ranks" if summary["ranks"] > 1 else "rank"
-        yield f"An epoch is {summary['steps_per_epoch']:,} steps on {summary['ranks']} {noun}."
+        yield f"An epoch is {counted(summary['steps_per_epoch'], 'step')} on {summary['ranks']} {noun}."
     if not summary["deep"]:
         yield "Only the headers of images were read. --deep decodes them, and so finds files that are cut off."
 

@@ -46,7 +46,6 @@ class BatchBuilder:
     dataset: LazyDataset
     collate: Collate
     training: bool
-    has_peers: bool = False  # other ranks must get the very same batch
 
     def __call__(self, task: BatchTask, progress: Progress) -> BatchResult:
         if task.ahead:
@@ -61,10 +60,9 @@ class BatchBuilder:
         return BatchResult(batch, [attempts.outcome() for attempts, position in pairs if position < rows])
 
     def attempts_at(self, epoch: int, position: int, index: int) -> RowAttempts:
-        substitutes = self.dataset.sampler.substitutes(epoch, position) if self.training else ()
-        return RowAttempts(
-            self.dataset, epoch, position, substitutes=substitutes, index=index, has_peers=self.has_peers
-        )
+        if self.training:
+            return RowAttempts.in_training(self.dataset, epoch, position, index=index)
+        return RowAttempts(self.dataset, epoch, position, index=index)
 
     def assemble(
         self,

@@ -1,6 +1,6 @@
 """One of the datasets that a user lists: its records, how they become rows, and which of them take part."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,10 @@ _SPOT_CHECKS = 20
 _CONVINCING_MISSES = 5
 
 
+def all_rows_of(source: Source) -> Subset:
+    return Subset.of(len(source), blocks=getattr(source, "blocks", None))
+
+
 @dataclass(frozen=True)
 class MixtureComponent:
     """The `subset` of a `source` that takes part in one split. Its rows are numbered as the source's records are."""
@@ -27,11 +31,16 @@ class MixtureComponent:
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, which beat those of the run
     correction: Correction | None = None
     listed_as: str | None = None  # in the config, where that is not safe to show
+    select: Callable[[Source], Subset] = all_rows_of  # how `subset` was chosen, before any rows were held out
 
     @property
     def key(self) -> str:
         """What the host knows it by."""
         return self.listed_as or self.name
+
+    def on(self, source: Source) -> "MixtureComponent":
+        """As it would have been listed if this were its source."""
+        return replace(self, source=source, subset=self.select(source))
 
     def row(self, number: int) -> Row:
         return self.reader(self.source.read(number), self.source.home(number))

@@ -1,17 +1,19 @@
 """A dataset of known length whose rows are encoded only when they are needed."""
 
 import contextlib
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import StreamError, UnusableRow
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.protocols import Encoder
+from vlm_data_plugin.protocols import Encoder, Source
 from vlm_data_plugin.rows import policy
 from vlm_data_plugin.rows.attempts import RowAttempts
-from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.rows.component import MixtureComponent, hold_out
 from vlm_data_plugin.rows.row_loader import LoadOptions, RowLoader, Sample
 from vlm_data_plugin.rows.seeding import keeping_random_state
 from vlm_data_plugin.rows.stats import RowStats
@@ -20,6 +22,13 @@ from vlm_data_plugin.sampling.permutation import derive_key
 from vlm_data_plugin.storage.retries import with_retries
 from vlm_data_plugin.types import Features, Location
 from vlm_data_plugin.workers.task import Progress
+
+
+class Holdout(NamedTuple):
+    """The rows that were kept out of a training dataset."""
+
+    dataset: "LazyDataset"
+    counts: Callable[[Sequence[MixtureComponent]], Sequence[int]]  # how many of each component's
 
 
 class LazyDataset:
@@ -40,19 +49,30 @@ class LazyDataset:
         strategy: Strategy = "concat",
         weights: Sequence[float] | None = None,
     ) -> None:
-        self.components = parts
         self.encoder = encoder
         self.config = config
-        self.configs = [config.overridden(component.options) for component in parts]  # one for each component
-        subsets = [component.subset for component in parts]
-        self.sampler = MixtureSampler(subsets, seed=seed, shuffle=shuffle, strategy=strategy, weights=weights)
+        self.in_process = encoder.in_process or config.in_process
+        self.holdout: Holdout | None = None  # set by whoever held rows out of these components
         self.tokens_trained = 0  # on all ranks, known when training ends
-        self._mixing = strategy, weights
+        self._seed, self._shuffle = seed, shuffle
+        self._strategy, self._weights = strategy, weights
+        self._set_components(parts)
+
+    def _set_components(self, components: Sequence[MixtureComponent]) -> None:
+        self.components = components
+        self.configs = [self.config.overridden(component.options) for component in components]
+        self.sampler = MixtureSampler(
+            [component.subset for component in components],
+            seed=self._seed,
+            shuffle=self._shuffle,
+            strategy=self._strategy,
+            weights=self._weights,
+        )
         # Components with the same options share what has been measured.
-        loader_for = {options: RowLoader(encoder, options) for options in self.configs}
+        loader_for = {options: RowLoader(self.encoder, options) for options in self.configs}
         self._loaders = [loader_for[options] for options in self.configs]
         if not len(self):
-            sizes = ", ".join(f"{component.name} gives {len(component.subset):,}" for component in parts)
+            sizes = ", ".join(f"{component.name} gives {len(component.subset):,}" for component in components)
             raise StreamError(f"No rows are left ({sizes}). Check the files, the validation split and the mixing.")
 
     def __len__(self) -> int:
@@ -60,7 +80,7 @@ class LazyDataset:
 
     def __getitem__(self, position: int) -> Features:
         """What the first epoch trains on there, loaded in this process. Hosts use it to look at a few rows."""
-        attempts = RowAttempts(self, 0, position, substitutes=self.sampler.substitutes(0, position))
+        attempts = RowAttempts.in_training(self, 0, position)
         with keeping_random_state():
             attempts.fill(Progress())
         if not attempts.sample:
@@ -101,11 +121,17 @@ class LazyDataset:
 
     def with_components(self, components: Sequence[MixtureComponent]) -> "LazyDataset":
         """The same seed, shuffling and mixing."""
-        strategy, weights = self._mixing
-        seed, shuffle = self.sampler.seed, self.sampler.shuffle
-        return LazyDataset(
-            components, self.encoder, self.config, seed=seed, shuffle=shuffle, strategy=strategy, weights=weights
-        )
+        other = copy.copy(self)
+        other._set_components(components)
+        return other
+
+    def use_sources(self, sources: Sequence[Source]) -> None:
+        """Selects, holds out and mixes its rows again, as if each component had always had that source."""
+        components = [component.on(source) for component, source in zip(self.components, sources, strict=True)]
+        if self.holdout:
+            components, held_out = hold_out(components, self.holdout.counts(components))
+            self.holdout.dataset._set_components(held_out)
+        self._set_components(components)
 
 
 def lazy_datasets(given: object) -> list[LazyDataset]:

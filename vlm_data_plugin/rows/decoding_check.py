@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vlm_data_plugin.errors import Outage
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.matching import mismatches
 from vlm_data_plugin.rows.row_loader import LoadOptions
@@ -40,6 +41,8 @@ class DecodingCheck:
                 if not kinds:
                     continue
                 expected = self._batch(row, "host", progress)
+            except Outage:
+                raise
             except Exception:  # a bad row is dealt with when its turn comes
                 continue
             while candidates and not self._matches(row, candidates[0], expected, progress):
@@ -67,5 +70,7 @@ class DecodingCheck:
         try:
             found = list(mismatches(self._batch(row, decoding, progress), expected))
             return not found or (decoding == "fast" and all(mismatch.is_slight for mismatch in found))
+        except Outage:
+            raise
         except Exception:
             return False

@@ -4,7 +4,7 @@ An unusable row is replaced in training, and left out of an evaluation or a pack
 The run stops instead when:
 
 - one row cannot be passed over (`why_row_stops_the_run`),
-- no substitute is found for it (`is_search_hopeless`), or
+- no substitute is found for it (`is_search_hopeless`, `may_borrow_substitutes`), or
 - too many rows of one split have been bad so far (`why_split_stops_the_run`).
 
 A sound row that is skipped for its length never counts as bad.
@@ -14,25 +14,25 @@ import math
 from collections.abc import Sequence
 
 from vlm_data_plugin.config import Config
-from vlm_data_plugin.errors import LENGTH_REASONS, OverlongRow, Reason, UnusableRow
+from vlm_data_plugin.errors import LENGTH_REASONS, OverlongRow, UnusableRow
 from vlm_data_plugin.rows.stats import RowStats, commonest
 
-MOST_ATTEMPTS = 1000  # for one position
+MOST_ATTEMPTS = 1000  # in one search for a substitute
 
 _FEWEST_BAD_ATTEMPTS = 20
 _FEWEST_BAD_ROWS = 10
 
 
-def why_row_stops_the_run(fault: UnusableRow, config: Config, has_peers: bool) -> str | None:
+def why_row_stops_the_run(fault: UnusableRow, config: Config) -> str | None:
     """The next step for the user, or None if the run goes on. `config` is that of the row's dataset."""
     if isinstance(fault, OverlongRow) and config.overflow == "error":
         return "Raise the length limit, or set overflow to fit or skip."
-    if fault.reason == Reason.IO_ERROR and has_peers:
-        return (
-            "Ranks that share a batch cannot replace a row that only one of them failed to read. "
-            "Resume once the storage is healthy."
-        )
     return None
+
+
+def may_borrow_substitutes(share_of_mix: float, max_bad_fraction: float) -> bool:
+    """Whether the other datasets stand in for one that has no usable row, since it could not end the run by count."""
+    return share_of_mix < 1 and share_of_mix <= max_bad_fraction
 
 
 def is_search_hopeless(faults: Sequence[UnusableRow], max_bad_fraction: float) -> bool:

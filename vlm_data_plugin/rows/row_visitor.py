@@ -30,12 +30,11 @@ class RowVisitor:
     function: Callable[[Sample], Any] = lambda sample: None
     options: LoadOptions = field(default_factory=LoadOptions)
     substitutes: bool = False  # whether an unusable row gives way to another, as in training
-    has_peers: bool = False
 
     @classmethod
-    def measuring(cls, dataset: LazyDataset, has_peers: bool = False) -> "RowVisitor":
+    def measuring(cls, dataset: LazyDataset) -> "RowVisitor":
         """For the lengths alone, which take no decoding of images."""
-        return cls(dataset, options=LoadOptions(decode=False), has_peers=has_peers)
+        return cls(dataset, options=LoadOptions(decode=False))
 
     def __call__(self, task: BatchTask, progress: Progress) -> list[Visit]:
         self.dataset.start_downloads(task.epoch, task.positions)
@@ -43,10 +42,8 @@ class RowVisitor:
             return [self._visit(task.epoch, position, i, progress) for i, position in enumerate(task.positions)]
 
     def _visit(self, epoch: int, position: int, index: int, progress: Progress) -> Visit:
-        substitutes = self.dataset.sampler.substitutes(epoch, position) if self.substitutes else ()
-        attempts = RowAttempts(
-            self.dataset, epoch, position, self.options, substitutes=substitutes, index=index, has_peers=self.has_peers
-        )
+        start = RowAttempts.in_training if self.substitutes else RowAttempts
+        attempts = start(self.dataset, epoch, position, self.options, index=index)
         while True:
             attempts.fill(progress)
             try:

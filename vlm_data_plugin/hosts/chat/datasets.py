@@ -40,6 +40,10 @@ def open_dataset(
     config: Config | None = None,
 ) -> LazyDataset:
     """Files, folders or URLs of conversations, mixed. docs/api.md describes each argument."""
+    if not hasattr(encoder, "pack_length"):
+        raise StreamError(
+            f"A {type(encoder).__name__} is no Encoder. For a processor, use ChatEncoder(processor, max_length)."
+        )
     config = config or read_config()
     show_messages(config.log_level)
     cache = Cache(config.cache_dir, config.cache_bytes)

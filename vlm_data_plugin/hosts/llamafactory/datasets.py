@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from llamafactory.data import Template, loader
@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from vlm_data_plugin.hosts.api import (
     KINDS,
     Cache,
+    Holdout,
     LazyDataset,
     MediaFinder,
     MixtureComponent,
@@ -68,6 +69,8 @@ class Datasets:
             datasets["train_dataset"] = self._for_training(training, encoder)
         if validation:
             datasets["eval_dataset"] = self._for_evaluation(validation, encoder)
+        if training and validation and self._holds_out:
+            datasets["train_dataset"].holdout = Holdout(datasets["eval_dataset"], self._validation_counts)
         return datasets
 
     def _for_training(self, components: list[MixtureComponent], encoder: TemplateEncoder) -> LazyDataset:
@@ -139,6 +142,7 @@ class Datasets:
             self._subset(source, attributes),
             self._options[name],
             correction,
+            select=partial(self._subset, attributes=attributes),
         )
         if self.request.spot_checks:
             component.require_media("Set media_dir to the folder that the paths start from.")

@@ -47,8 +47,14 @@ def _install(stage: str) -> None:
     library = Patches.library()
     require(library, loader, "get_dataset_list", "_load_single_dataset", "_get_dataset_processor")
     require(library, converter, "get_dataset_converter")
-    for overridden in Patches.OPEN_IMAGES, Patches.OPEN_VIDEOS, Patches.MEDIA_INPUTS:
-        require(library, overridden.owner, overridden.value.attribute)
+    for overridden in (
+        Patches.OPEN_IMAGES,
+        Patches.OPEN_VIDEOS,
+        Patches.MEDIA_INPUTS,
+        Patches.EXPAND_MEDIA,
+        Patches.VIDEO_HEADER,
+    ):
+        overridden.require()
     if stage == "sft":
         Patches.SFT_DATASET.wrap(_get_dataset)
         Patches.SFT_TRAINER.wrap(partial(_init_trainer, stage))

@@ -1,13 +1,16 @@
 """ms-swift's dataset options, read with their stock meaning into lazy datasets."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from vlm_data_plugin.hosts.api import (
     Cache,
+    Holdout,
     LazyDataset,
     MediaFinder,
     MixtureComponent,
+    Source,
     Strategy,
     Subset,
     derive_key,
@@ -58,8 +61,7 @@ class Datasets:
         training = [self._component(name, args.dataset_shuffle) for name in args.dataset]
         validation = [self._component(name, args.val_dataset_shuffle) for name in args.val_dataset]
         if args.split_dataset_ratio:
-            counts = [max(int(component.subset.distinct * args.split_dataset_ratio), 1) for component in training]
-            training, validation = hold_out(training, counts)
+            training, validation = hold_out(training, self._validation_counts(training))
 
         datasets: list[LazyDataset | None] = [None, None]
         if training:
@@ -75,7 +77,12 @@ class Datasets:
         if validation:
             encoder = TemplateEncoder(template, for_generation=args.predict_with_generate)
             datasets[1] = LazyDataset(validation, encoder, config, seed=args.data_seed)
+        if datasets[0] and datasets[1] and args.split_dataset_ratio:
+            datasets[0].holdout = Holdout(datasets[1], self._validation_counts)
         return datasets
+
+    def _validation_counts(self, components: Sequence[MixtureComponent]) -> list[int]:
+        return [max(int(component.subset.distinct * self._args.split_dataset_ratio), 1) for component in components]
 
     def _component(self, name: str, shuffle: bool) -> MixtureComponent:
         args = self._args
@@ -83,11 +90,16 @@ class Datasets:
         source, preprocessor, correction = open_source(syntax, args, self._cache, self._streaming)
         is_drawn = any((syntax.dataset_sample, args.split_dataset_ratio, name in args.val_dataset))
         key = derive_key(args.data_seed, "selection") if shuffle and is_drawn else None
-        subset = Subset.of(len(source), key, getattr(source, "blocks", None))
+
+        def select(source: Source) -> Subset:
+            return Subset.of(len(source), key, getattr(source, "blocks", None)).sample(
+                syntax.dataset_sample or len(source)
+            )
+
         place = redact(syntax.dataset) if is_url(name) else HostDataset(syntax, args).place.dataset
         reader = PreprocessorReader(preprocessor, place, args, MediaFinder(self._cache))
-        subset = subset.sample(syntax.dataset_sample or len(source))
-        component = MixtureComponent(redact(name), source, reader, subset, self._options[name], correction, name)
+        options = self._options[name]
+        component = MixtureComponent(redact(name), source, reader, select(source), options, correction, name, select)
         if self._spot_checks:
             component.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
         return component

@@ -24,7 +24,7 @@ def attach(trainer: Trainer, *, workers: int | None = None, peers: int = 1) -> E
 
 def replace_loaders(trainer: Trainer, workers: int | None, peers: int) -> Evaluation:
     """`attach`, for a host whose own loader obeys none of the Trainer's sampling settings."""
-    require("transformers", trainer, "gather_function", "_train_batch_size")
+    require("transformers", trainer, "gather_function", "_get_output_dir", "_train_batch_size")
     show_messages()
     review_trainer(trainer, peers)
     context = TrainerContext(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)

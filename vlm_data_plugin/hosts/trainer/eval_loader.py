@@ -8,8 +8,7 @@ from accelerate.utils import recursively_apply
 
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.loader.prefetcher import Prefetcher
-from vlm_data_plugin.loader.selfcheck import choose_decoding
-from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchResult, BatchTask
+from vlm_data_plugin.rows.batch_builder import BatchResult, BatchTask
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.rank_slice import RankSlice
 from vlm_data_plugin.types import IGNORED_LABEL, Batch, Outcome
@@ -22,9 +21,10 @@ class EvalLoader:
     """
 
     def __init__(self, dataset: LazyDataset, context: TrainerContext) -> None:
-        ranks, collate = context.ranks, context.trainer.data_collator
+        ranks = context.ranks
         self.dataset = dataset
         self.batch_size = context.trainer.args.eval_batch_size
+        self.is_in_loop = False  # whether the Trainer is going through it, and so every rank is
         self.records_rows = False  # whether this pass goes into the ledger
         self.current: list[Outcome] = []  # of the latest batch
         self.usable: dict[int, Sequence[int] | None] = {}  # positions, each with its prompt if the encoder keeps those
@@ -33,10 +33,9 @@ class EvalLoader:
 
         self._context = context
         self._rank_slice = RankSlice(self.batch_size, ranks.data_rank, ranks.data_size)
-        choose_decoding(dataset, collate)
         self.prefetcher = Prefetcher(
             dataset,
-            BatchBuilder(dataset, collate, training=False, has_peers=ranks.peers > 1),
+            context.evaluation_work(dataset),
             workers=context.workers,
             name="Evaluation" if ranks.size == 1 else f"Evaluation on rank {ranks.rank}",
             stage=context.transfer.stage,
@@ -48,25 +47,41 @@ class EvalLoader:
     def __iter__(self) -> Iterator[Batch]:
         trainer, rows = self._context.trainer, len(self.dataset)
         trainer.gather_function = self._gather  # the Trainer puts its own back after each loop
+        training = self._context.training_prefetcher
+        self.prefetcher.fork_server = training.fork_server if training else None
         self.prefetcher.start_batches(
             BatchTask(0, self._rank_slice.evaluation_positions(batch, rows)) for batch in range(len(self))
         )
         trainer.accelerator.gradient_state._add_dataloader(self)
         try:
-            for number, result in enumerate(iter(self.prefetcher.take, None), start=1):
+            for number in range(1, len(self) + 1):
+                result = self._take()
                 self.end_of_dataloader = number == len(self)
                 yield self._deliver(result)
         finally:
             trainer.accelerator.gradient_state._remove_dataloader(self)
             self.prefetcher.close()
 
+    def _take(self) -> BatchResult:
+        """The ranks agree on each batch, so that none is left waiting for one that has failed."""
+        stats = self._context.stats
+        try:
+            result: BatchResult = self.prefetcher.take()
+        except Exception as error:
+            if self.is_in_loop:
+                stats.review("eval", self.dataset, failure=error)
+            raise
+        if self.records_rows:
+            stats.record("eval", result.outcomes)
+        if self.is_in_loop:
+            stats.review("eval", self.dataset, result.outcomes, judges=False)
+        return result
+
     def _deliver(self, result: BatchResult) -> Batch:
         self.current = result.outcomes
         self.usable.update((outcome.position, outcome.prompt) for outcome in self.current if outcome.tokens)
         if not self._usable_in_batch() and "labels" in result.batch:
             result.batch["labels"].fill_(IGNORED_LABEL)  # for metrics that a host keeps by itself
-        if self.records_rows:
-            self._context.stats.record("eval", self.dataset, result.outcomes)
         return self._context.transfer.send(result.batch)
 
     def _usable_in_batch(self) -> int:

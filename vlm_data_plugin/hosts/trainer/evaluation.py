@@ -62,6 +62,7 @@ class Evaluation:
         with (
             # Averaging tokens across ranks would make the loss of a batch depend on the batches next to it.
             assigned(trainer.args, "average_tokens_across_devices", False),
+            assigned(dataloader, "is_in_loop", True),
             assigned(dataloader, "records_rows", is_first_pass),
             closing(dataloader.prefetcher),
         ):

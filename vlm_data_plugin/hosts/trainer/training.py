@@ -1,5 +1,6 @@
 """Gives a Trainer our training loader, and follows its run."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.train_loader import TrainerLoader
 from vlm_data_plugin.loader.stall_monitor import StallMonitor
+from vlm_data_plugin.log import announce
 
 
 class Training(TrainerCallback):  # type: ignore[misc]
@@ -20,26 +22,39 @@ class Training(TrainerCallback):  # type: ignore[misc]
         self._context = context
         self._loader: TrainerLoader | None = None
         self._stall_monitor: StallMonitor | None = None
-        self._checkpoint: Path | None = None
+        self._checkpoint: Path | None = None  # that the run resumes from
+        self._newest_loader: TrainerLoader | None = None
+        self._saved_step = 0
         TransformersPatches.TRAIN.wrap(self._train, on=context.trainer)
         TransformersPatches.TRAIN_LOADER.wrap(self._train_loader, on=context.trainer)
+        TransformersPatches.SAVE_CHECKPOINT.wrap(self._save_checkpoint, on=context.trainer)
         TransformersPatches.LOG.wrap(self._log, on=context.trainer)
 
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, train_dataloader: Any, **_: Any
+    ) -> None:
+        """Only now is it known which loader is trained on. Others may have been asked for, to look at a batch."""
+        # A script may have wrapped ours in a loader of its own.
+        loader = train_dataloader if isinstance(train_dataloader, TrainerLoader) else self._newest_loader
+        if loader is None:
+            return
+        if self._loader and self._loader is not loader:  # auto_find_batch_size is trying again
+            self._loader.close()
+        self._loader, self._saved_step = loader, state.global_step
+        self._stall_monitor = StallMonitor(loader.prefetcher)
+        self._context.training_prefetcher = loader.prefetcher
+        self._context.evaluated.clear()
+        loader.join_run()
+
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._loader and self._stall_monitor:
-            self._loader.review()
+        if self._stall_monitor:
             self._stall_monitor.after_step(state.global_step)
-            if control.should_save:
-                self._context.pause_training()
+        if control.should_save:
+            self._context.pause_training()
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if control.should_save:
             self._context.pause_training()
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        if self._loader and args.should_save and checkpoint.is_dir():
-            self._loader.save_state(checkpoint)
 
     def _train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         trainer, stats = self._context.trainer, self._context.stats
@@ -51,28 +66,53 @@ class Training(TrainerCallback):  # type: ignore[misc]
             with TransformersPatches.SKIP_BATCHES.wrapped(_skip_first_batches):
                 result = stock(resume_from_checkpoint, *args, **kwargs)
         except BaseException:
-            stats.summarise_alone()
+            stats.summarise_after_crash()
+            if stats.has_stopped_together:
+                self._save_before_stopping()
             raise
         finally:
+            self._checkpoint = self._newest_loader = None
             if self._loader:
                 self._loader.close()
         if self._loader:
-            self._loader.review()  # a callback may have ended the run inside a step
             self._loader.dataset.tokens_trained = stats.totals["train"].tokens - self._loader.tokens_resumed
             stats.summarise()
         return result
 
     def _train_loader(self, stock: Callable[..., Any], skip_batches: int = 0) -> TrainerLoader:
         trainer = self._context.trainer
-        if self._loader:
-            self._loader.close()
         if not trainer.args.auto_find_batch_size:  # transformers 4 would go back to the checkpoint's
             trainer._train_batch_size = trainer.args.train_batch_size
-        self._loader = TrainerLoader(self._context, self._checkpoint)
-        self._stall_monitor = StallMonitor(self._loader.prefetcher)
-        self._context.training_prefetcher = self._loader.prefetcher
-        self._context.evaluated.clear()
-        return self._loader.skip(skip_batches)
+        loader = TrainerLoader(self._context, self._checkpoint).skip(skip_batches)
+        if trainer.is_in_train:
+            self._newest_loader = loader
+        return loader
+
+    def _save_checkpoint(self, stock: Callable[..., Any], model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+        """The data state goes first. A kill must not leave a checkpoint that looks whole and lacks it."""
+        trainer = self._context.trainer
+        step = trainer.state.global_step
+        if self._loader and trainer.args.should_save:
+            self._loader.save_state(Path(trainer._get_output_dir(trial), f"checkpoint-{step}"))
+        result = stock(model, trial, *args, **kwargs)
+        self._saved_step = step
+        return result
+
+    def _save_before_stopping(self) -> None:
+        """The ranks have stopped together and between two steps, so they can still save the one that is finished."""
+        trainer = self._context.trainer
+        step = trainer.state.global_step
+        if self._loader is None or trainer.args.save_strategy == "no" or step == 0:
+            return
+        self._loader.close()
+        checkpoint = Path(trainer.args.output_dir, f"checkpoint-{step}")
+        if step != self._saved_step:
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+            trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        elif trainer.args.should_save and checkpoint.is_dir():
+            self._loader.save_state(checkpoint)  # which now has the count of bad rows start again
+        if checkpoint.is_dir():
+            announce(f"The run has to stop. Its last finished step is saved in {checkpoint}.", logging.WARNING)
 
     def _log(self, stock: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._stall_monitor and "loss" in logs:
