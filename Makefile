@@ -11,7 +11,7 @@ IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-dir
 unexport PYTHONDONTWRITEBYTECODE
 export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/.cache/torch-extensions
 
-.PHONY: test test-unit test-slow test-previous test-integrations bench lint demo smolvlm environments
+.PHONY: test test-unit test-slow test-gpu test-oldest test-previous test-integrations bench lint demo smolvlm environments
 .PRECIOUS: .envs/%/ready
 
 test: environments lint
@@ -22,6 +22,12 @@ test-unit: .envs/unit/ready
 
 test-slow: environments
 	$(IN_PARALLEL) $(HOSTS:%=slow-%)
+
+test-gpu: environments
+	$(MAKE) --keep-going --no-print-directory $(HOSTS:%=gpu-%)
+
+test-oldest: .envs/oldest/ready
+	.envs/oldest/bin/python -m pytest -q -m "not slow" tests/unit
 
 test-previous: $(UV)
 	$(IN_PARALLEL) $(HOSTS:%=previous-%)
@@ -35,10 +41,13 @@ integration-%: .envs/%/ready
 	.envs/$*/bin/python -m pytest -q tests/integrations/test_$*.py
 
 quick-%: .envs/%/ready
-	.envs/$*/bin/python -m pytest -q -m "not slow" --ignore=tests/unit
+	.envs/$*/bin/python -m pytest -q -m "not slow and not gpu" --ignore=tests/unit
 
 slow-%: .envs/%/ready
 	UV=$(CURDIR)/$(UV) .envs/$*/bin/python -m pytest -q -m slow
+
+gpu-%: .envs/%/ready
+	.envs/$*/bin/python -m pytest -q -rfEs -m gpu tests/gpu
 
 bench: environments
 	$(IN_PARALLEL) $(HOSTS:%=bench-%)

@@ -10,7 +10,7 @@ from tests.support.warm import run_warm
 
 collect_ignore = [host for host in ("llamafactory", "swift") if host != HOST] + ["integrations"]
 if HOST is None:
-    collect_ignore.append("hosts")
+    collect_ignore += ["hosts", "gpu"]
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
@@ -23,10 +23,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def offline(tmp_path_factory):
+def offline(tmp_path_factory, request):
     cache = str(tmp_path_factory.mktemp("cache"))
     os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=cache, MODELSCOPE_CACHE=cache, VLM_STREAM_CACHE_DIR=cache)
-    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+    os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
+    # A process cannot change its mind about CUDA, so only a session of GPU tests alone may see it.
+    if not all(item.get_closest_marker("gpu") for item in request.session.items):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

@@ -5,18 +5,16 @@ import multiprocessing
 
 import av
 import pytest
-import torch
 
 from tests.support.data import chat, clip, photo, write
 from tests.support.encoders import load, parts
 from tests.support.jobs import HOST, IS_SWIFT_3
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.hosts import normalising
-from vlm_data_plugin.hosts.trainer.transfer import Transfer
 from vlm_data_plugin.loader.selfcheck import choose_decoding
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.media import patches
-from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchResult, BatchTask
+from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchTask
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.subset import Subset
@@ -83,11 +81,3 @@ def test_a_fork_converts_frames_after_its_parent_has():
     child.join(20)
     child.kill()
     assert child.exitcode == 0
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_batches_are_pinned_and_reach_the_gpu():
-    transfer = Transfer(torch.device("cuda", 0), pin_memory=True)
-    staged = transfer.stage(BatchResult({"pixels": torch.arange(10**6), "rates": [2.0]}, [])).batch
-    assert staged["pixels"].is_pinned()
-    assert transfer.send(staged)["pixels"].cpu().equal(torch.arange(10**6))
