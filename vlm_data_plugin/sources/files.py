@@ -118,8 +118,13 @@ def entries_at(address: str) -> list[str]:
             return list_url(address) if is_folder else []
     if os.path.isdir(address):
         # The note shows in messages, and keeps a folder such as `a.parquet` from being taken for a file.
-        return [entry.path if entry.is_file() else f"{entry.path} (a folder)" for entry in os.scandir(address)]
+        return [f"{entry.path} (a folder)" if _is_no_file(entry) else entry.path for entry in os.scandir(address)]
     return [address] if is_readable(address) else []
+
+
+def _is_no_file(entry: os.DirEntry[str]) -> bool:
+    """A pipe counts as a file, so that opening it says what is wrong with it."""
+    return not entry.is_file() and (entry.is_dir() or not os.path.exists(entry))
 
 
 def _is_remote_folder(url: str) -> bool:
