@@ -1,7 +1,7 @@
 # Each target installs what it needs. The hosts cannot share an environment, so each has its own under .envs.
 PYTHON ?= python3
 HOSTS := llamafactory swift
-BENCHMARKS ?= throughput start indexing fitting memory latency
+BENCHMARKS ?= throughput start indexing fitting memory optimizer latency
 ON_PREVIOUS := parity resume fitting labels videos overflow packing preferences reading accounting compare differential releases
 UV := .envs/uv/bin/uv
 TOOLS := .envs/llamafactory/bin
@@ -18,7 +18,7 @@ test: environments lint
 	$(IN_PARALLEL) $(HOSTS:%=quick-%) test-unit
 
 test-unit: .envs/unit/ready
-	.envs/unit/bin/python -m pytest -q -m "not slow" tests/unit
+	.envs/unit/bin/python -m pytest -q -n 2 -m "not slow" tests/unit
 
 test-slow: environments
 	$(IN_PARALLEL) $(HOSTS:%=slow-%)

@@ -120,9 +120,14 @@ def has_all_of(now, then, name=""):
 
 
 def parsed(name, text):
+    """Without what counts a substitute that was itself fitted, which version 0.1.0 failed to note."""
     if name.endswith(".jsonl"):
-        return [json.loads(line) for line in text.splitlines()]
-    return json.loads(text)
+        return [line for line in map(json.loads, text.splitlines()) if "substitute_for" not in line]
+    content = json.loads(text)
+    counts = {"summary.json": "train", "vlm_stream_state.json": "tally"}.get(name)
+    if counts:
+        del content[counts]["fitted"], content[counts]["reasons"]["fitted"]
+    return content
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -151,3 +151,13 @@ def test_a_stop_in_evaluation_saves_the_step_before_it(attempt, tmp_path):
     assert run.log.count("The run stops at the first bad row") == 2
     assert json.loads((run.out / "checkpoint-2" / "vlm_stream_state.json").read_text())["tally"]["rows"] == 4
     assert (run.out / "checkpoint-2" / "trainer_state.json").exists()
+
+
+@pytest.mark.skipif(HOST == "swift", reason="it has no slices")
+def test_a_slice_can_be_repaired_but_not_moved(train, attempt, tmp_path):
+    data, first, second = texts(tmp_path, "a", 8), {"split": "train[:4]"}, {"split": "train[4:]"}
+    whole = train(data, batch=2, entries=first, settings=SAVING)
+    assert "has changed" in attempt(data, batch=2, entries=second, settings=resuming(whole, 2)).log.splitlines()[-1]
+    write(data, map(chat, tags("b", 8)))
+    resumed = train(data, batch=2, entries=first, settings=resuming(whole, 2))
+    assert resumed.tags() == [tag.replace("a", "b") for tag in rows_after(whole, 2)]

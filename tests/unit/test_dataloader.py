@@ -1,19 +1,18 @@
 """The public DataLoader in a plain loop, with an encoder that needs no model."""
 
+import contextlib
 import gc
 import itertools
 import json
 import logging
 import re
-import subprocess
-import sys
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 
 from tests.support.data import dialogue, tags, write
-from tests.support.installs import ROOT
 from tests.support.jobs import read_lines
 from tests.support.letters import batches_until, dataset_of, flat, on_ranks, rows_file
 from vlm_data_plugin import DataLoader, StreamError
@@ -224,13 +223,12 @@ def test_wrong_arguments_are_named(tmp_path, arguments, message):
         DataLoader(dataset_of(rows_file(tmp_path, 5)), **arguments)
 
 
-def test_the_debug_log_traces_workers_and_bad_rows_with_their_process(tmp_path):
-    script = f"""
-from tests.support.letters import dataset_of
-from vlm_data_plugin import DataLoader
-list(DataLoader(dataset_of({str(rows_file(tmp_path, 3, bad=[1]))!r}, log_level="debug"), workers=1))
-"""
-    log = subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True, text=True).stderr
+def test_the_debug_log_traces_workers_and_bad_rows_with_their_process(tmp_path, monkeypatch, request):
+    request.addfinalizer(partial(logger.setLevel, logger.level))
+    monkeypatch.setattr(logger, "handlers", [])
+    with (tmp_path / "log.txt").open("a") as file, contextlib.redirect_stderr(file):
+        list(DataLoader(dataset_of(rows_file(tmp_path, 3, bad=[1]), log_level="debug"), workers=1))
+    log = (tmp_path / "log.txt").read_text()
     (rank,) = re.findall(r"rank 0 pid (\d+): Loading starts at batch 0 of epoch 0", log)
     worker, *_ = re.findall(r"rank 0 pid (\d+): Epoch 0, position \d: \S+ row 1 .* is unusable", log)
     assert worker != rank

@@ -87,7 +87,7 @@ def test_a_lost_server_is_forked_again_once_by_a_consumer(server, forks, caplog,
     for name, taken in zip(("train", "eval"), results, strict=True):
         assert [result[:2] for result in taken] == [(name, task) for task in range(60)]
         assert taken[-1][2] == forks[1][0]
-    assert caplog.text.count("The parent of the loader workers has ended") == 1
+    assert sum("The parent of the loader workers has ended" in record.message for record in set(caplog.records)) == 1
 
 
 @pytest.mark.slow

@@ -133,7 +133,7 @@ class RowLoader:
             features=features,
             tokens=len(version.encoded.tokens),
             tokens_before=tokens_before,
-            changes=version.changes,
+            changes=list(version.changes),
             paired_tokens=version.encoded.paired_tokens,
             text_tokens=text_tokens,
             is_answer_cut=version.is_answer_cut,

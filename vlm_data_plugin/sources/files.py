@@ -214,6 +214,8 @@ class Slices:
         bounds = [(each.start, each.stop) for each in slices]
         self.fingerprint = xxhash.xxh3_128_hexdigest(f"{source.fingerprint} {bounds}".encode())
         self.blocks = getattr(source, "blocks", None)
+        if isinstance(source, Files):  # so that a repair of the files can be told from a change of the slices
+            self.file_rows = [*source.file_rows, (f"rows {bounds}", len(self))]
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -15,10 +15,11 @@ class Patches(PatchTable):
     PREPARE_DATASET = Patch(f"{_HOST}:SwiftSft", "_prepare_dataset", "Gives lazy datasets.")
     TRAIN = Patch(f"{_HOST}:SwiftSft", "train", "Attaches our loaders to the trainer.")
 
-    # On the trainer's writer, and on the run's template.
+    # On the trainer's writer, each dataset's preprocessor and the run's template.
     WRITE_PREDICTIONS = Patch(
         "swift.utils:JsonlWriter", "append", "Keeps one line for each row, also for an unusable one."
     )
+    CHECK_MESSAGES = Patch(f"{_HOST}:dataset.RowPreprocessor", "_check_messages", "Gives a wrong role its own reason.")
     REPLACE_TAG = Patch(f"{_HOST}:Template", "replace_tag", "Keeps a row's video settings true for a thinned copy.")
     TOKENIZE = Patch(f"{_HOST}:Template", "_tokenize", "Lets a placeholder that is only text stay text.")
 

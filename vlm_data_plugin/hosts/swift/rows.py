@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
@@ -41,6 +41,7 @@ from vlm_data_plugin.hosts.api import (
 )
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
 from vlm_data_plugin.hosts.swift.pairs import take_rejected, with_rejected_side
+from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import IS_3, SftArguments, maps_columns
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.videos import settings_of
@@ -155,7 +156,8 @@ class PreprocessorReader:
         preprocessor: host.RowPreprocessor = self._preprocessor
         if isinstance(preprocessor, host.AutoPreprocessor):
             preprocessor = preprocessor._get_preprocessor(SimpleNamespace(features=columns))
-        preprocessor._check_messages = _check_messages
+        if "_check_messages" not in vars(preprocessor):  # one may serve several sets of columns
+            Patches.CHECK_MESSAGES.wrap(_check_messages, on=preprocessor)
         preprocessor.random_state = np.random  # which is seeded for each row, whatever worker loads it
         return preprocessor
 
@@ -169,14 +171,14 @@ def _opened(media: Media) -> MediaSource:
     return render_video(media) if media.kind == "video" else as_path(media.source)
 
 
-def _check_messages(record: Record) -> None:
+def _check_messages(stock: Callable[[Record], None], record: Record) -> None:
     """The host's check, after one that gives a wrong role its own reason in the ledger."""
     for message in record.get("messages", ()):
         if message.get("role") not in _ROLES:
             raise BadRow(
                 Reason.WRONG_ROLES, f"a message has the role {message.get('role')!r}, not one of {', '.join(_ROLES)}."
             )
-    host.RowPreprocessor._check_messages(record)
+    stock(record)
 
 
 def _renamed(record: Record, names: Mapping[str, str]) -> Record:
