@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from vlm_data_plugin.media.video_writer import add_stream_like
+
 
 def photo(path, size=(96, 64), mode="RGB"):
     noise = np.random.default_rng(list(path.name.encode())).integers(0, 256, (12, 16, 3), np.uint8)
@@ -24,7 +26,7 @@ def clip(path, seconds=2, size=(96, 64), rate=10, codec="libx264", options=None,
     """Its brightness rises with time, so that a frame tells where it came from."""
     frames = round(seconds * rate)
     with av.open(str(path), "w", options=muxing or {}) as container:
-        stream = container.add_stream(codec, rate, options or {})
+        stream = container.add_stream(codec, rate, options=options or {})
         stream.width, stream.height = size
         for number in range(frames):
             pixels = np.full((size[1], size[0], 3), 255 * number // max(frames - 1, 1), np.uint8)
@@ -38,7 +40,7 @@ def cut_by_stream_copy(source, path, start, end):
     """As `ffmpeg -ss START -to END -c copy` does: an edit list hides the frames since the last key frame."""
     with av.open(source) as whole, av.open(str(path), "w") as part:
         stream = whole.streams.video[0]
-        copy, shift = part.add_stream_from_template(stream), int(start / stream.time_base)
+        copy, shift = add_stream_like(part, stream), int(start / stream.time_base)
         for packet in whole.demux(stream):
             if packet.dts is not None and packet.dts * stream.time_base < end:
                 packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, copy
@@ -65,7 +67,7 @@ def flag(size, time=0.5):
 def flag_video(path, seconds, size, quarter_turns=0, rate=5, start=0, muxing=None):
     """With `quarter_turns`, its display matrix is set as a phone sets it. In Matroska, a tag is."""
     with av.open(str(path), "w", options=muxing or {}) as container:
-        stream = container.add_stream("libx264", rate, {"preset": "ultrafast"})
+        stream = container.add_stream("libx264", rate, options={"preset": "ultrafast"})
         stream.width, stream.height = size
         stream.metadata["rotate"] = str(90 * quarter_turns)
         for number in range(seconds * rate):

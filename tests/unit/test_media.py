@@ -18,8 +18,8 @@ from tests.support.workloads import photo
 from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.media import lazy_image, patches, video_reader
 from vlm_data_plugin.media.images import open_image, upright
-from vlm_data_plugin.media.video_reader import FrameReader, open_video, probe_video
-from vlm_data_plugin.media.video_writer import seekable
+from vlm_data_plugin.media.video_reader import FrameReader, open_video, probe_video, rotation_of
+from vlm_data_plugin.media.video_writer import seekable, set_rotation
 from vlm_data_plugin.types import Media
 
 TEXT = " ".join(" ".join(topics.values()).split())
@@ -101,7 +101,7 @@ assert handlers.count(patches.__name__) == 1
 
 def uneven_video(path):
     with av.open(str(path), "w") as container, open_video(clip(path.with_name("even.mp4"), 9)) as even:
-        stream = container.add_stream("libx264", 30, {"g": "20"})
+        stream = container.add_stream("libx264", 30, options={"g": "20"})
         stream.width, stream.height = 96, 64
         for number, frame in enumerate(even.decode(video=0)):
             frame.pts, frame.pict_type = frame.pts + number**2 * 512, 0
@@ -187,3 +187,12 @@ def test_a_seekable_copy_keeps_the_sound_and_only_the_frames_that_are_shown(tmp_
         assert path != str(tmp_path / name)
         assert container.streams.video[0].frames == 10 * seconds
         assert sum(frame.samples for frame in container.decode(audio=0)) / 8000 == pytest.approx(seconds, abs=0.3)
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_videos_rotation_is_read(tmp_path, degrees):
+    path = clip(tmp_path / "a.mp4")
+    with open(path, "r+b") as file:
+        set_rotation(file, degrees)
+    with av.open(path) as container:
+        assert rotation_of(container, next(container.decode(video=0))) % 360 == degrees

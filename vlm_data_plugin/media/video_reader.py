@@ -8,7 +8,9 @@ import bisect
 import contextlib
 import io
 import itertools
+import math
 import re
+import struct
 from collections.abc import Generator, Iterable, Iterator
 from fractions import Fraction
 from typing import NamedTuple
@@ -266,9 +268,18 @@ def _packets(container: InputContainer) -> Iterator[av.Packet]:
 def rotation_of(container: InputContainer, frame: av.VideoFrame) -> int:
     """Anticlockwise, as decord finds it: from the display matrix of an MP4, and from a tag in any other file."""
     if "mp4" in container.format.name:
-        return int(frame.rotation)
+        return int(frame.rotation) if hasattr(frame, "rotation") else _rotation_in_side_data(frame)
     tags = {name.lower(): value for name, value in container.streams.video[0].metadata.items()}
     return -int(tags["rotate"]) if tags.get("rotate") in ("90", "180", "270") else 0
+
+
+def _rotation_in_side_data(frame: av.VideoFrame) -> int:
+    """What `frame.rotation` gives from PyAV 14.1 on."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return 0
+    cosine, minus_sine = struct.unpack_from("=2i", bytes(matrix))
+    return round(-math.degrees(math.atan2(minus_sine, cosine)))
 
 
 def require_whole(source: str | bytes, reader: FrameReader, shape: Shape) -> None:

@@ -19,7 +19,8 @@ from typing import BinaryIO
 
 import av
 import numpy as np
-from av.container import InputContainer
+from av.container import InputContainer, OutputContainer
+from av.stream import Stream
 from av.video.stream import VideoStream
 from PIL import Image
 
@@ -162,7 +163,7 @@ def _remux(out: BinaryIO, source: str | bytes) -> None:
     """The same packets in an MP4, with the first frame at time 0."""
     with open_video(source) as container, av.open(out, "w", format="mp4") as copy:
         streams = [container.streams.video[0], *container.streams.audio[:1]]
-        copies = {stream.index: copy.add_stream_from_template(stream) for stream in streams}
+        copies = {stream.index: add_stream_like(copy, stream) for stream in streams}
         start = start_seconds(streams[0])
         for packet in container.demux(streams):
             if packet.size:
@@ -176,12 +177,19 @@ def _remux(out: BinaryIO, source: str | bytes) -> None:
     out.flush()
 
 
+def add_stream_like(container: OutputContainer, stream: Stream) -> Stream:
+    """A stream that takes the packets of `stream` as they are."""
+    if hasattr(container, "add_stream_from_template"):
+        return container.add_stream_from_template(stream)
+    return container.add_stream(template=stream)  # before PyAV 14
+
+
 def _transcode(out: BinaryIO, source: str | bytes) -> None:
     """Hidden frames can be left out only this way, since those that are shown depend on them."""
     rotation = 0
     with open_video(source) as container, av.open(out, "w", format="mov") as copy:
         video = container.streams.video[0]
-        stream = copy.add_stream("libx264", frame_rate(video), _NEARLY_LOSSLESS)
+        stream = copy.add_stream("libx264", frame_rate(video), options=_NEARLY_LOSSLESS)
         stream.width, stream.height = video.width, video.height
         stream.thread_count = 1
         stream.pix_fmt = "yuv444p" if video.width % 2 or video.height % 2 else "yuv420p"  # which needs even sides
