@@ -10,10 +10,12 @@ import datasets
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
+from transformers import TrainerState
 
 from tests.support.data import chat, photo, tags, texts, turned, write, write_featured_parquet
 from tests.support.jobs import read_lines
-from vlm_data_plugin.hosts.swift.held_out import _write_lines
+from vlm_data_plugin.errors import Outage
+from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, _write_lines
 
 ABSENT = "import sys; sys.modules['vlm_data_plugin'] = None; from swift.cli.infer import infer_main; infer_main()"
 
@@ -63,3 +65,16 @@ def test_images_after_many_megabytes_of_text_can_still_be_loaded(tmp_path):
     assert _write_lines(tmp_path / "a.jsonl", iter(rows)) == 1201
     table = datasets.load_dataset("json", data_files=str(tmp_path / "a.jsonl"), cache_dir=tmp_path, split="train")
     assert sum(bool(images) for images in table["images"]) == 1
+
+
+def test_an_outage_puts_the_rows_off_until_the_next_checkpoint(tmp_path):
+    def records():
+        if is_away:
+            raise Outage("The disk is gone")
+        yield chat("a-0")
+
+    writer, state = HeldOutWriter([None], tmp_path / "held_out.jsonl"), TrainerState()
+    writer._records = records
+    for is_away in True, False:
+        writer.on_save(None, state, None)
+        assert (tmp_path / "held_out.jsonl").exists() != is_away

@@ -117,17 +117,17 @@ def test_links_into_a_mount_that_is_away(tmp_path, mount):
 
 
 def test_what_a_worker_found_outlives_it_and_the_cache_but_not_the_run(tmp_path, mount):
-    images = [mount / "a/0.jpg", mount / "b/0.jpg"]
+    images = [mount / "a/0.jpg", mount / "b/0.jpg", mount / "b/1.jpg"]
     dataset = dataset_with(images, tmp_path)
     worker = multiprocessing.get_context("fork").Process(target=load, args=(dataset, 1))
     worker.start()
     worker.join()
     shutil.rmtree(mount / "b")
     with pytest.raises(MissingMedia):
-        load(dataset_with(images, tmp_path), 1)
+        load(dataset_with(images, tmp_path), 2)
     shutil.rmtree(tmp_path / "cache")
     with pytest.raises(Outage, match=f"^{mount}/b is gone$"):
-        load(dataset, 1)
+        load(dataset, 2)
 
 
 @pytest.mark.parametrize("comes_back", [False, True])
@@ -229,3 +229,16 @@ def test_one_dead_host_among_many_is_a_bad_row_and_all_of_them_an_outage(tmp_pat
             server.status = 503
         with pytest.raises(Outage, match=r"^The network is down"):
             fetch(servers[0], "a/1.jpg")
+
+
+def test_a_folder_of_one_rows_file_is_no_outage_until_its_neighbours_go_too(tmp_path):
+    finder, roots = MediaFinder(Cache(str(tmp_path / "cache"))), [str(tmp_path / "media")]
+    for row in "123":
+        (tmp_path / "media" / row).mkdir(parents=True)
+        finder.find(photo(tmp_path / "media" / row / "0.png"), roots)
+    (tmp_path / "media" / "2" / "0.png").unlink()
+    with pytest.raises(MissingMedia):
+        finder.find("2/0.png", roots)
+    (tmp_path / "media").rename(tmp_path / "away")
+    with pytest.raises(Outage, match="media is gone"):
+        finder.find("3/0.png", roots)

@@ -39,7 +39,9 @@ def rest_of(loader, state):
 
 
 def as_the_first_release_stored_it(state):
-    return {key: value for key, value in state.items() if key not in ("files", "readers", "tally_since_repair")}
+    return {
+        key: value for key, value in state.items() if key not in ("files", "landmarks", "readers", "tally_since_repair")
+    }
 
 
 @pytest.mark.parametrize("stored", [dict, as_the_first_release_stored_it])
@@ -83,8 +85,44 @@ def test_rows_and_files_that_are_added_to_a_folder_move_no_other_row(tmp_path):
     with pytest.raises(StreamError, match=r"the content of .* has changed"):
         here(tmp_path).load_state_dict(as_the_first_release_stored_it(state))
     (tmp_path / "d.jsonl").unlink()
-    with pytest.raises(StreamError, match=r"a file of .* is gone"):
+    with pytest.raises(StreamError, match=r"the file d\.jsonl is gone"):
         here(tmp_path).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda rows: [dialogue("?", "new"), *rows],
+        lambda rows: [*rows[:3], *rows[4:], *[dialogue("?", "new")] * 5],
+        lambda rows: [*rows[:20], *rows[21:50], dialogue("?", "new"), *rows[50:]],
+        lambda rows: [*rows[:40], *[dialogue("?", "new")] * 100, *rows[40:]],
+    ],
+    ids=["inserted", "deleted and appended", "deleted and inserted", "many inserted"],
+)
+def test_rows_that_have_moved_are_refused(tmp_path, edit):
+    data = rows_file(tmp_path, 60)
+    state = here(data).state_dict()
+    write(data, edit(read_lines(data)))
+    with pytest.raises(StreamError, match=r"what was row \d+ of a\.jsonl is now row \d+"):
+        here(data).load_state_dict(state)
+
+
+def test_a_file_may_be_renamed_only_where_it_keeps_its_place(tmp_path):
+    first, _ = (rows_file(tmp_path, 6, name=name) for name in "bd")
+    whole, state = list(batches_until(here(tmp_path), 2)), state_after(here(tmp_path), 1)
+    first = write(
+        first.rename(tmp_path / "c.jsonl"), [row | {"fixed": True} for row in read_lines(tmp_path / "c.jsonl")]
+    )
+    assert rest_of(here(tmp_path), state) == whole[1:]
+    first.rename(tmp_path / "e.jsonl")
+    with pytest.raises(StreamError, match=r"the file b\.jsonl is gone, or has a name that changes its place"):
+        here(tmp_path).load_state_dict(state)
+
+
+def test_a_packed_run_says_that_its_length_was_estimated_before_the_repair(tmp_path, messages):
+    state = state_after(here(rows_file(tmp_path, 30, bad=range(9)), pack_length=64, max_bad_fraction=1), 2)
+    here(rows_file(tmp_path, 30), pack_length=64).load_state_dict(state)
+    assert len(messages("as estimated when bad rows took no room")) == 1
 
 
 def test_fewer_rows_another_order_of_datasets_and_another_mix_are_refused(tmp_path):

@@ -14,7 +14,7 @@ every run must not import it. The adapter's table of patches takes `PatchTable` 
 """
 
 from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX, Config, read_config, suggest
-from vlm_data_plugin.errors import BadRow, MissingMedia, OverlongRow, Reason, StreamError, UnusableRow
+from vlm_data_plugin.errors import BadRow, MissingMedia, Outage, OverlongRow, Reason, StreamError, UnusableRow
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.differences import LLAMAFACTORY, SWIFT, Difference
 from vlm_data_plugin.hosts.dry_run import DryRun
@@ -97,7 +97,7 @@ __all__ = [  # noqa: RUF022
     "Encoder", "RowReader", "Source", "image_bytes", "Batch", "Collate", "Correction", "Decoding", "Encoded",
     "Features", "ImageCell", "Kind", "Location", "Media", "MediaSource", "Message", "Record", "Row", "Shape",
     "Tokenized", "describe", "text_of", "IGNORED_LABEL", "KINDS", "SIDES", "BadRow", "MissingMedia", "OverlongRow",
-    "Reason", "StreamError", "UnusableRow",
+    "Outage", "Reason", "StreamError", "UnusableRow",
     # Options, and accounting for the host's own settings
     "Config", "read_config", "suggest", "PER_DATASET", "YAML_PREFIX", "options_by_dataset", "Settings", "is_on",
     "mention_workarounds", "refuse", "refuse_download", "take", "tensor_parallel_size", "warn_of_unknown",

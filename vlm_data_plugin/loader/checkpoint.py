@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.loader.repairs import LostRows, file_rows_of, mention_changes, sources_as_they_began
-from vlm_data_plugin.log import announce
+from vlm_data_plugin.loader.repairs import LostRows, mention_changes, sources_as_they_began
+from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.packing.packer import Window
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
@@ -77,12 +77,13 @@ def digest_of(order: Order) -> str:
     return xxhash.xxh3_64_hexdigest(repr({**order, "data": None}).encode())
 
 
-def state_to_json(state: DataState, order: Order, dataset: LazyDataset) -> dict[str, Any]:
+def state_to_json(state: DataState, order: Order, files: Mapping[str, Any]) -> dict[str, Any]:
+    """`files` is what `describe_files` gave."""
     return {
         "format": FORMAT,
         "readers": READERS,
         "order": order,
-        "files": [file_rows_of(component.source) for component in dataset.components],
+        **files,
         "step": state.step,
         "steps_per_epoch": state.steps_per_epoch,
         "tally": state.stats.to_json(),
@@ -111,7 +112,7 @@ def state_from_json(
         state = _parse(content)
         has_older_readers = content.get("readers", 1) < READERS
         corrected = _corrected_components(stored["data"], components) if has_older_readers else []
-        sources = [] if corrected else sources_as_they_began(components, stored, content.get("files"))
+        sources = [] if corrected else sources_as_they_began(components, content)
     except LostRows as change:
         raise origin.cannot_resume(str(change)) from None
     except (ValueError, LookupError, TypeError) as error:
@@ -134,6 +135,12 @@ def state_from_json(
         mention_changes(components, sources, stored["data"])
     if stored["data"] != order["data"]:
         state = replace(state, since_repair=RowStats())
+    if state.packs_per_epoch and state.stats.bad > state.since_repair.bad and not changed:
+        announce(
+            f"An epoch stays {counted(state.steps_per_epoch, 'step')}, as estimated when bad rows took no room in the "
+            "packs. If many are repaired, the run ends before it has reached every row. More epochs make up for that.",
+            logging.WARNING,
+        )
     return DataState(state.step, state.stats) if changed else state
 
 

@@ -9,6 +9,7 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,10 @@ from vlm_data_plugin.loader.checkpoint import (
     state_from_json,
     state_to_json,
 )
+from vlm_data_plugin.loader.outages import waiting_out_outages
 from vlm_data_plugin.loader.prefetcher import Prefetcher, Stage, unchanged
 from vlm_data_plugin.loader.ranks import Ranks, process_group_size
+from vlm_data_plugin.loader.repairs import describe_files
 from vlm_data_plugin.loader.run_stats import RunStats
 from vlm_data_plugin.loader.scanner import estimate_packs
 from vlm_data_plugin.loader.selfcheck import choose_decoding
@@ -121,6 +124,7 @@ class DataLoader:
         )
         weakref.finalize(self, _end_workers, self.prefetcher)
         self._go_to(DataState())
+        self._describe_files()
         self._fork()
 
     def __len__(self) -> int:
@@ -254,6 +258,7 @@ class DataLoader:
         logger.debug("Resuming after step %d, with the windows %s.", state.step, state.windows)
         self._go_to(state)
         if self.dataset.components is not components:  # rows were taken out, which the workers must know
+            self._describe_files()
             self._fork()
         if state.steps_per_epoch not in (0, self._steps_per_epoch):
             before, now = state.steps_per_epoch, self._steps_per_epoch
@@ -267,10 +272,15 @@ class DataLoader:
         ranks = self._ranks.data_size
         return describe_order(self.dataset, self.batch_size * self._accumulation * ranks, ranks)
 
+    def _describe_files(self) -> None:
+        """Now, since by the time of a checkpoint they may be away, or changed."""
+        describe = partial(describe_files, self.dataset.components)
+        self._files = waiting_out_outages(describe, self.dataset.config.outage_timeout)
+
     def _state_at(self, step: int) -> dict[str, Any]:
         packs = self._stream.packs if isinstance(self._stream, PackStream) else 0
         state = replace(self._agreed, step=step, steps_per_epoch=self._steps_per_epoch, packs_per_epoch=packs)
-        return state_to_json(state, self._order(), self.dataset)
+        return state_to_json(state, self._order(), self._files)
 
     # Setting up
 

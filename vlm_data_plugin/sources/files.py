@@ -188,7 +188,9 @@ def _reporting(address: str) -> Iterator[None]:
     try:
         yield
     except (OSError, UnusableRow) as error:
-        raise StreamError(f"{redact(address)} cannot be opened: {error}. Check the path and its storage.") from None
+        raise StreamError(
+            f"{redact(address)} cannot be opened: {str(error).rstrip('.')}. Check the path and its storage."
+        ) from None
 
 
 def _blocks_for(groups: Sequence[tuple[int, int]]) -> Blocks | None:

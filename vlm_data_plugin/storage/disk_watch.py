@@ -12,6 +12,7 @@ from vlm_data_plugin.errors import Outage
 from vlm_data_plugin.storage.retries import is_transient
 
 _SLOTS = 2**17  # of 8 bytes each
+_SEVERAL = 0
 _LONGEST_PATH = 4096
 _NEIGHBOURS = 3  # that are read before a folder is blamed
 _ENTRIES = 64  # among which they are looked for
@@ -28,38 +29,50 @@ class DiskWatch:
 
     def __init__(self) -> None:
         self._slots = memoryview(mmap.mmap(-1, 8 * _SLOTS)).cast("Q")
+        self._only_files = memoryview(mmap.mmap(-1, 8 * _SLOTS)).cast("Q")  # found below each, or _SEVERAL
         _watches.add(self)
 
     def note(self, path: str) -> None:
         """Takes in a file that has just been found."""
         paths = [os.path.abspath(path)]
-        if not self.has_worked(os.path.dirname(paths[0])):
+        file = _digest(paths[0])
+        if self._slot_of(os.path.dirname(paths[0])) is None:
             paths.append(os.path.realpath(path))  # a link may lead to another mount
         for each in paths:
             for folder in _folders_above(each):
                 digest = _digest(folder)
-                self._slots[digest % _SLOTS] = digest
+                slot = digest % _SLOTS
+                is_first = self._slots[slot] != digest or self._only_files[slot] == file
+                self._slots[slot], self._only_files[slot] = digest, file if is_first else _SEVERAL
 
-    def has_worked(self, folder: str) -> bool:
+    def has_worked(self, folder: str, path: str) -> bool:
+        """Not so if `path` is all that it has given, as with a folder for each row. Then only that file is missing."""
+        slot, parent = self._slot_of(folder), self._slot_of(os.path.dirname(folder))
+        if slot is None:
+            return False
+        has_siblings = parent is not None and self._only_files[parent] == _SEVERAL
+        return not (has_siblings and self._only_files[slot] == _digest(os.path.abspath(path)))
+
+    def _slot_of(self, folder: str) -> int | None:
         digest = _digest(folder)
-        return self._slots[digest % _SLOTS] == digest
+        return digest % _SLOTS if self._slots[digest % _SLOTS] == digest else None
 
     def __deepcopy__(self, memo: object) -> "DiskWatch":
         return self
 
 
-def is_watched(folder: str) -> bool:
+def is_watched(folder: str, path: str) -> bool:
     """Whether any dataset of this process has found a file below it. For code that has only a path to go by."""
-    return any(watch.has_worked(folder) for watch in _watches)
+    return any(watch.has_worked(folder, path) for watch in _watches)
 
 
-def require_folders(path: str, has_worked: Callable[[str], bool] = lambda folder: True) -> None:
+def require_folders(path: str, has_worked: Callable[[str, str], bool] = lambda folder, path: True) -> None:
     """For a file that could not be read. Raises Outage if a folder above it has worked, and is now away."""
     if not _is_path(path):
         return
     for each in dict.fromkeys([os.path.abspath(path), os.path.realpath(path)]):
         for folder in reversed(list(_folders_above(each))):
-            fault = _fault_of(folder, each) if has_worked(folder) else None
+            fault = _fault_of(folder, each) if has_worked(folder, path) else None
             if fault:
                 raise Outage(f"{folder} {fault}") from None
 

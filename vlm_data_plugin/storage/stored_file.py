@@ -83,7 +83,7 @@ class StoredFile:
         """The error to raise. `how` follows the file's name, as in "was removed"."""
         return StreamError(
             f"{self.name} {how} during the run, so its rows can no longer be trusted. "
-            "Put the original back and resume, or start a new run on the new file."
+            "Resume the run. That works as long as every row has kept its place in the file."
         )
 
 

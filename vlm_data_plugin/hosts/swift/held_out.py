@@ -28,6 +28,7 @@ from vlm_data_plugin.hosts.api import (
     Media,
     MediaSource,
     MixtureComponent,
+    Outage,
     Reason,
     Record,
     ScratchPath,
@@ -82,11 +83,16 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         self._is_written = False
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if state.is_world_process_zero and not self._is_written:
-            self._is_written = True
+        if not state.is_world_process_zero or self._is_written:
+            return
+        try:
             missing = len(self._dataset) - _write_lines(self._path, self._records())
-            if missing:
-                announce(f"{missing:,} held-out rows are unusable, and are not in {self._path}.", logging.WARNING)
+        except Outage as outage:  # the other ranks are not waiting for this one, and training does not need the file
+            announce(f"{outage}, so {self._path} is put off until the next checkpoint.", logging.WARNING)
+            return
+        self._is_written = True
+        if missing:
+            announce(f"{missing:,} held-out rows are unusable, and are not in {self._path}.", logging.WARNING)
 
     on_train_end = on_save
 
