@@ -63,8 +63,10 @@ class Cluster:
     def kill_a_worker(self, chance):
         """Now and then it is the fork server."""
         rank = psutil.Process(chance.choice(self.ranks).pid)
+        while not (children := rank.children(recursive=True)):  # a lost server is not replaced until it is needed
+            self.let_it_train(1)
         with contextlib.suppress(psutil.NoSuchProcess):
-            chance.choice(sorted(rank.children(recursive=True), key=lambda child: child.pid)).kill()
+            sorted(children, key=lambda child: child.pid)[int(chance.random() * len(children))].kill()
 
     def take_the_media_away(self, seconds):
         away = self.media.rename(self.media.with_name("away"))
