@@ -7,6 +7,8 @@ _PROCESSOR = "transformers:Qwen2VLVideoProcessor"  # and the others that normali
 
 
 class TransformersPatches(PatchTable):
+    """Those of a Trainer apply only to one that is attached, and the others only while they are needed."""
+
     TRAIN = Patch(_TRAINER, "train", "Learns which checkpoint is resumed, and ends the workers after the run.")
     TRAIN_LOADER = Patch(_TRAINER, "get_train_dataloader", "Gives our DataLoader.")
     SKIP_BATCHES = Patch("transformers.trainer", "skip_first_batches", "Resumes without loading what is skipped.")

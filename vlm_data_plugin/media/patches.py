@@ -9,6 +9,8 @@ _abandoned_converters: list[object] = []  # referred to for ever, so that they a
 
 
 class MediaPatches(PatchTable):
+    """Those of Pillow and PyAV, which `install` applies."""
+
     PNG_TEXT_LIMIT = Patch(
         "PIL.PngImagePlugin",
         "MAX_TEXT_CHUNK",

@@ -15,6 +15,8 @@ _LINES = "Keeps one line for each row, also for an unusable one."
 
 
 class Patches(PatchTable):
+    """LLaMA-Factory's table, by when each row applies."""
+
     # In every run. Without it, LLaMA-Factory itself rejects `dataset_loader` as an unknown key.
     TRAIN_ARGS = Patch("llamafactory.hparams.parser", "get_train_args", "Takes our keys out of the config.")
 

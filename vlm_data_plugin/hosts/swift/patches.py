@@ -6,6 +6,8 @@ _HOST = "vlm_data_plugin.hosts.swift.versions"  # which knows where each version
 
 
 class Patches(PatchTable):
+    """ms-swift's table, by when each row applies."""
+
     # As soon as the register file is loaded. Export and inference pass through them untouched.
     TEMPLATE_ARGUMENTS = Patch(
         f"{_HOST}:TemplateArguments", "__post_init__", "Notes which flags were typed, before defaults replace them."
