@@ -82,6 +82,8 @@ def test_a_lost_server_is_forked_again_once_by_a_consumer(server, forks, caplog,
     with train as first, evaluate as second:
         results = [[next(first)], [next(second)]]
         psutil.Process(forks[0][0]).kill()
+        with contextlib.suppress(ChildProcessError):  # its workers end only once it has, and could finish before that
+            os.waitid(os.P_PID, forks[0][0], os.WEXITED | os.WNOWAIT)
         results = [results[0] + list(first), results[1] + list(second)]
     assert [thread for _, thread in forks] == [threading.current_thread()] * 2
     for name, taken in zip(("train", "eval"), results, strict=True):
