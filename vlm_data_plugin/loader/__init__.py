@@ -1,7 +1,8 @@
 """The rank's side of loading. Every file here runs in the trainer's own process, and none loads a row itself.
 
 dataloader.py     the public DataLoader, which joins the rest
-streams.py        which task makes each batch of the run, packed or not
+streams.py        which task makes each batch of the run
+pack_stream.py    the same, in a packed run
 prefetcher.py     runs tasks ahead of their use, in a pool of workers
 scanner.py        a pass over rows that makes no batches
 selfcheck.py      chooses how media is decoded

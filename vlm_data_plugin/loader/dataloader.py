@@ -26,13 +26,14 @@ from vlm_data_plugin.loader.checkpoint import (
     state_to_json,
 )
 from vlm_data_plugin.loader.outages import waiting_out_outages
+from vlm_data_plugin.loader.pack_stream import PackStream
 from vlm_data_plugin.loader.prefetcher import Prefetcher, Stage, unchanged
 from vlm_data_plugin.loader.ranks import Ranks, process_group_size
 from vlm_data_plugin.loader.repairs import describe_files
 from vlm_data_plugin.loader.run_stats import RunStats
 from vlm_data_plugin.loader.scanner import estimate_packs
 from vlm_data_plugin.loader.selfcheck import choose_decoding
-from vlm_data_plugin.loader.streams import BatchStream, PackStream
+from vlm_data_plugin.loader.streams import BatchStream
 from vlm_data_plugin.log import announce, counted, logger, show_messages
 from vlm_data_plugin.packing.builder import PackBuilder
 from vlm_data_plugin.packing.planner import PackPlanner, packs_per_epoch
