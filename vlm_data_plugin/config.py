@@ -36,6 +36,7 @@ class Config:
     min_image_tokens: int = 64
     min_image_scale: float = 0
     coordinates: Literal["auto", "pixels", "relative"] = "auto"
+    balance: Literal["auto", "rows", "none"] = "auto"
     max_bad_fraction: float = 0.05
     row_timeout: float = 300
     outage_timeout: float = 600

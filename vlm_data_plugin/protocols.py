@@ -55,10 +55,14 @@ class Encoder(ABC):
 
     limit: int  # the most tokens that a row may have
     pack_length: int | None = None  # set if training rows are packed
+    takes_pairs = False  # whether each row is a chosen and a rejected sequence
+    pads = True  # whether the rows of a batch are padded to the longest, or else lie end to end
+    pad_multiple = 1  # that the longest is rounded up to
     drop_oldest = False  # which end of a conversation goes first
     in_process = False  # whether encoding needs something that a worker cannot use, such as the model
     keeps_prompts = False  # whether the host writes the prompts next to its predictions
     frame_list_fps: float | None = None  # the rate at which the host takes a list of frames to have been sampled
+    most_video_seconds = math.inf  # beyond which a video gets no more frames
     faster_kinds: tuple[Kind, ...] = ()  # the media that `shortcuts` and `decoding` make a difference to
     decoding: Decoding | None = None  # set by the self-check; until then, the host's own
     untried_kinds: frozenset[Kind] = frozenset()  # that the self-check met none of
@@ -73,6 +77,10 @@ class Encoder(ABC):
     def pack(self, rows: list[Features]) -> Features | list[Features]:
         """What the collator takes for one pack."""
         return rows
+
+    def added_tokens(self, row: Row) -> int:
+        """The most that the collator may add to this row, such as a dummy image in a batch that has none."""
+        return 0
 
     def shown_shape(self, media: Media, row: Row) -> Shape | None:
         """The shape from its header, with the span of time that the host would show of it."""

@@ -241,7 +241,7 @@ def test_parallelism_through_accelerate_is_refused_unless_the_peers_are_given(en
 
 
 @pytest.mark.skipif(not hasattr(TrainingArguments, "train_sampling_strategy"), reason="it came with transformers 5")
-@pytest.mark.parametrize("strategy", ["sequential", "group_by_length"])
+@pytest.mark.parametrize("strategy", ["sequential", "batch_rebalance"])
 def test_a_sampler_that_the_dataset_would_not_follow_is_refused(encoder_for, tmp_path, strategy):
     with pytest.raises(StreamError, match=f"cannot run with train_sampling_strategy {strategy}"):
         attach(plain_trainer(encoder_for("qwen3_vl"), tmp_path, train_sampling_strategy=strategy))

@@ -35,9 +35,9 @@ def test_a_streamed_hub_dataset_is_not_downloaded(attempt, tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"group_by_length": True}, {"truncation_strategy": "split"}, {"task_type": "seq_cls", "num_labels": 2}]
+    [{"truncation_strategy": "split"}, {"task_type": "seq_cls", "num_labels": 2}]
     if SWIFT
-    else [{"group_by_length": True}, {"stage": "pt"}, {"stage": "kto"}, {"stage": "ppo"}, {"tokenized_path": "x"}],
+    else [{"stage": "pt"}, {"stage": "kto"}, {"stage": "ppo"}, {"tokenized_path": "x"}],
     ids=str,
 )
 def test_refusals_give_the_reason(attempt, tmp_path, settings):

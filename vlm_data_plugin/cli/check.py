@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     processes = int(os.environ.get("WORLD_SIZE", "1"))
 
     with dry_run_of(arguments) as dry_run:
-        from vlm_data_plugin.report import examples, forecast, page, summary, words
+        from vlm_data_plugin.report import balance, examples, forecast, page, summary, words
         from vlm_data_plugin.report.source_stats import Inspection
         from vlm_data_plugin.report.steps import Steps
         from vlm_data_plugin.workers.cpus import default_workers
@@ -66,6 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
             steps=steps.per_epoch if steps else 0,
             ranks=ranks,
             why_it_stops=forecast.why_run_stops(dry_run, steps, by_dataset, ranks, workers),
+            useful_shares=balance.useful_shares(dry_run, steps, arguments.sample, workers) if steps else None,
         )
         if arguments.html:
             longest = list(examples.longest_rows(first_dataset, by_dataset[0], workers))

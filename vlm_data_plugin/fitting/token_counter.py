@@ -70,14 +70,17 @@ class TokenCounter:
         listed_frames = len(media.source) if media.is_frame_list else 0
         return self._blank_cost(media.kind, media.placeholder, media.target, listed_frames, settings)
 
-    def add_up(self, row: Row) -> RowSize | None:
-        """The exact size of a row with images, from their headers. None if it has to be encoded as it is.
+    def can_add_up(self, row: Row) -> bool:
+        """Not so for video and sound, nor for boxes, whose digits depend on the size of their image."""
+        if not row.media:
+            return True
+        if row.marks or any(media.kind != "image" for media in row.media):
+            return False
+        return self._costs_add_up(row.media[0].placeholder)
 
-        That is so for boxes, whose digits depend on the size of their image, and for video and sound.
-        """
-        if not row.media or row.marks or any(media.kind != "image" for media in row.media):
-            return None
-        if not self._costs_add_up(row.media[0].placeholder):
+    def add_up(self, row: Row) -> RowSize | None:
+        """The exact size of a row with images, from their headers. None if it has to be encoded as it is."""
+        if not row.media or not self.can_add_up(row):
             return None
         try:
             return self._add_up(row)

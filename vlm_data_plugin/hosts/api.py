@@ -7,12 +7,13 @@ An adapter gives the loader three things, whose contracts are in protocols.py:
     Encoder    a row as model input, by the host's own template, never truncated
 
 It joins each source and its reader in a `MixtureComponent`, and those and the encoder in a `LazyDataset`. Then it
-calls `attach` on the host's trainer. docs/architecture.md has the steps.
+calls `attach_with` on the host's trainer. docs/architecture.md has the steps.
 
 This is no public API: it changes with the adapters. It imports torch and transformers, so code that a host loads in
 every run must not import it. The adapter's table of patches takes `PatchTable` from patching.py for that reason.
 """
 
+from vlm_data_plugin.balancing.planner import Moves
 from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX, Config, read_config, suggest
 from vlm_data_plugin.errors import BadRow, MissingMedia, Outage, OverlongRow, Reason, StreamError, UnusableRow
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
@@ -27,7 +28,6 @@ from vlm_data_plugin.hosts.settings import (
     ALREADY_TOKENIZED,
     HARDWARE_SETTINGS,
     MEGATRON,
-    NEEDS_ALL_LENGTHS,
     Settings,
     mention_workarounds,
     refuse,
@@ -37,8 +37,9 @@ from vlm_data_plugin.hosts.settings import (
     why_not_stage,
 )
 from vlm_data_plugin.hosts.stock import Stock, StockRow
-from vlm_data_plugin.hosts.trainer.attach import attach, replace_loaders
+from vlm_data_plugin.hosts.trainer.attach import attach_with, replace_loaders
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
+from vlm_data_plugin.hosts.trainer.settings import balancing_of
 from vlm_data_plugin.log import announce, logger, show_messages
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row, naming_unreadable_sound
 from vlm_data_plugin.media.finding import MediaFinder, fetched, remotes_in
@@ -101,7 +102,7 @@ __all__ = [  # noqa: RUF022
     # Options, and accounting for the host's own settings
     "Config", "read_config", "suggest", "PER_DATASET", "YAML_PREFIX", "options_by_dataset", "Settings", "is_on",
     "mention_workarounds", "refuse", "refuse_download", "take", "tensor_parallel_size", "warn_of_unknown",
-    "why_not_stage", "ALREADY_TOKENIZED", "HARDWARE_SETTINGS", "MEGATRON", "NEEDS_ALL_LENGTHS", "announce",
+    "why_not_stage", "ALREADY_TOKENIZED", "HARDWARE_SETTINGS", "MEGATRON", "announce",
     "show_messages", "logger", "Arguments",
     # Opening sources
     "Files", "Slices", "correction_of", "entries_at", "files_at", "announce_unused_files", "data_files", "is_media",
@@ -118,7 +119,7 @@ __all__ = [  # noqa: RUF022
     "FrameReader", "frame_rate", "has_reliable_frame_count", "open_video", "starts_hidden", "seekable",
     "write_blank_video", "FeatureCheck", "normalising_late",
     # Stepping into the host
-    "assigned", "require", "attach", "replace_loaders", "Evaluation",
+    "assigned", "require", "attach_with", "replace_loaders", "Evaluation", "Moves", "balancing_of",
     # For `check`, `preview` and `compare`
     "DryRun", "Stock", "StockRow", "Difference", "LLAMAFACTORY", "SWIFT",
 ]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vlm_data_plugin.balancing.planner import Balancing
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.types import Collate, Split
@@ -21,6 +22,7 @@ class DryRun:
     eval_batch_size: int
     accumulation: int  # 0 where the host chooses it by the number of ranks
     drop_last: bool
+    balancing: Balancing
     peers: int  # ranks that split one batch
     epochs: float
     max_steps: int  # beats `epochs` when it is above 0

@@ -17,7 +17,6 @@ _NOT_ROW_BY_ROW = {
     "ppo": "PPO builds its own loader around generation",
     "grpo": "GRPO builds its own loader around generation",
 }
-NEEDS_ALL_LENGTHS = "it needs the length of every row before step 1"
 MEGATRON = "Megatron has its own data loader"
 ALREADY_TOKENIZED = "it reads or writes a fully tokenized dataset, which is the pass that this loader does away with"
 

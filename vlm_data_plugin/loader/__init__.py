@@ -3,6 +3,7 @@
 dataloader.py     the public DataLoader, which joins the rest
 streams.py        which task makes each batch of the run
 pack_stream.py    the same, in a packed run
+balanced_stream.py  the same, where steps are arranged by the lengths of their rows
 prefetcher.py     runs tasks ahead of their use, in a pool of workers
 scanner.py        a pass over rows that makes no batches
 selfcheck.py      chooses how media is decoded

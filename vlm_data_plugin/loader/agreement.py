@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from vlm_data_plugin.balancing.cost import Usage
 from vlm_data_plugin.packing.packer import Window
 from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.types import Outcome
@@ -22,6 +23,7 @@ class Place(NamedTuple):
     rank: int
     batch: int  # through the whole run
     order: str  # a digest
+    plan: str | None = ""  # a digest of this step's, if it is balanced; None if the rank could make none
 
 
 class RankReport(NamedTuple):
@@ -32,6 +34,7 @@ class RankReport(NamedTuple):
     place: Place | None  # these two in training
     window: Window | None
     failure: str | None
+    usages: Sequence[Usage] = ()  # of this step's micro-batches, in the order in which they will train
 
 
 def rows_in(outcomes: Sequence[Outcome]) -> dict[int, LoadedRow]:
@@ -80,6 +83,12 @@ def _mistake_in(places: Sequence[Place]) -> str | None:
             return (
                 f"rank 0 is at batch {places[0].batch:,} of the run, and rank {rank} at batch {place.batch:,}. "
                 "Call load_state_dict and set_epoch on every rank, and take the same batches on each."
+            )
+    for rank, place in enumerate(places):
+        if place.plan is None or place.plan != places[0].plan:
+            return (
+                f"ranks 0 and {rank} do not agree on how to balance this step. Give all of them the same options, "
+                "and call load_state_dict on every rank or on none."
             )
     return None
 

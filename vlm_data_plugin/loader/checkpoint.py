@@ -1,7 +1,7 @@
 """The data state: what a checkpoint records about the data. docs/order.md has the format.
 
 The position follows from the step, so the state mostly has to prove that the order is still the same. Only packing
-has a position of its own.
+and `group_by_length` have a position of their own.
 """
 
 import logging
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from vlm_data_plugin.balancing.planner import SortedWindow
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.repairs import LostRows, mention_changes, sources_as_they_began
 from vlm_data_plugin.log import announce, counted
@@ -24,6 +25,7 @@ READERS = 2  # goes up when a dataset comes to be read otherwise; version 0.1.0 
 
 Order = dict[str, Any]  # all that the rows of each step depend on
 
+_BEFORE_THEY_WERE_STORED = {"group_by_length": False}
 _FOLLOWS_THE_ROWS = ("selection", "mixing")
 _NEW_ORDER = (
     " The order is new, so in this epoch some rows may come twice and others not at all, "
@@ -41,6 +43,7 @@ class DataState:
     steps_per_epoch: int = 0
     packs_per_epoch: int = 0
     windows: Sequence[Window] = ()  # of each data-parallel rank
+    sorted_window: SortedWindow | None = None  # a repair changes lengths, and so would sort its rows otherwise
 
 
 class Origin(NamedTuple):
@@ -58,7 +61,7 @@ class Origin(NamedTuple):
         return StreamError(f"{self.name} cannot be resumed: its data state is damaged ({error!r}). {self.way_on}")
 
 
-def describe_order(dataset: LazyDataset, global_batch: int, ranks: int) -> Order:
+def describe_order(dataset: LazyDataset, global_batch: int, ranks: int, groups_by_length: bool) -> Order:
     sampler, pack_length = dataset.sampler, dataset.encoder.pack_length
     return {
         "seed": int(sampler.seed),
@@ -69,6 +72,7 @@ def describe_order(dataset: LazyDataset, global_batch: int, ranks: int) -> Order
         "mixing": [list(phase) for phase in sampler.phases],
         "pack_length": pack_length,
         "packing_ranks": ranks if pack_length else None,
+        "group_by_length": groups_by_length,
     }
 
 
@@ -90,6 +94,7 @@ def state_to_json(state: DataState, order: Order, files: Mapping[str, Any]) -> d
         "tally_since_repair": state.since_repair.to_json(),
         "packs_per_epoch": state.packs_per_epoch,
         "windows": [[window.next, list(window.waiting)] for window in state.windows],
+        "sorted_window": state.sorted_window and state.sorted_window._asdict(),
     }
 
 
@@ -108,7 +113,7 @@ def state_from_json(
     try:
         if content["format"] > FORMAT:
             raise StreamError(f"{origin.name} was saved by a newer vlm-data-plugin. Upgrade it. {origin.way_on}")
-        stored = {key: content["order"][key] for key in order}
+        stored = {key: (_BEFORE_THEY_WERE_STORED | content["order"])[key] for key in order}
         state = _parse(content)
         has_older_readers = content.get("readers", 1) < READERS
         corrected = _corrected_components(stored["data"], components) if has_older_readers else []
@@ -155,6 +160,7 @@ def _parse(content: Mapping[str, Any]) -> DataState:
         steps_per_epoch=content["steps_per_epoch"],
         packs_per_epoch=content["packs_per_epoch"],
         windows=[Window(first, tuple(waiting)) for first, waiting in content["windows"]],
+        sorted_window=SortedWindow(**content["sorted_window"]) if content.get("sorted_window") else None,
     )
 
 
@@ -188,6 +194,8 @@ def _explain(key: str, before: Any, now: Any) -> str:
         return "the sampling or the validation split has changed"
     if key == "mixing":
         return "the mixing of the datasets has changed"
+    if key == "group_by_length":
+        return f"group_by_length has been turned {'on' if now else 'off'}"
     if key == "packing_ranks":
         return f"a packed run needs the same number of data-parallel ranks, which was {before} and is now {now}"
     name = "the global batch (batch size x accumulation x ranks)" if key == "global_batch" else key.replace("_", " ")

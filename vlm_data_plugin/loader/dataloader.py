@@ -14,8 +14,12 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from vlm_data_plugin.balancing.cost import Usage, loaded_usage
+from vlm_data_plugin.balancing.measuring import Measurer
+from vlm_data_plugin.balancing.planner import Balancing, Moves, StepPlanner
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.agreement import Place
+from vlm_data_plugin.loader.balanced_stream import BalancedStream
 from vlm_data_plugin.loader.checkpoint import (
     DataState,
     Order,
@@ -37,7 +41,7 @@ from vlm_data_plugin.loader.streams import BatchStream
 from vlm_data_plugin.log import announce, counted, logger, show_messages
 from vlm_data_plugin.packing.builder import PackBuilder
 from vlm_data_plugin.packing.planner import PackPlanner, packs_per_epoch
-from vlm_data_plugin.rows.batch_builder import BatchBuilder
+from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchResult
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.rows.stats import RowStats
@@ -62,10 +66,12 @@ class DataLoader:
     With a process group, taking a batch is a collective, in which the ranks agree to go on. `state_dict` is none, and
     is the same on all of them. After `load_state_dict`, no pass gives a batch from before that state.
 
-    A subclass whose step is several batches sets `_accumulation`. They are then loaded, and agreed on, together.
+    A subclass whose step is several batches sets `_accumulation`, and `_balancing` for what its loss allows. They are
+    then balanced, loaded and agreed on together.
     """
 
     _accumulation = 1
+    _balancing = Balancing()
 
     # Where the run stands. `_go_to` sets them all.
     _resumed: DataState
@@ -115,9 +121,11 @@ class DataLoader:
 
         choose_decoding(dataset, collate)
         builder = BatchBuilder(dataset, collate, training=True)
+        moves, groups_by_length = self._balancing.moves(dataset.config.balance), self._balancing.groups_by_length
+        self._planner = StepPlanner(dataset, self._rank_slice, self._accumulation, moves, groups_by_length)
         self.prefetcher = Prefetcher(
             dataset,
-            PackBuilder(builder) if dataset.encoder.pack_length else builder,
+            PackBuilder(builder) if dataset.encoder.pack_length else Measurer(builder),
             workers=self._workers,
             name="Training" if world_size == 1 else f"Training on rank {rank}",
             burst=self._accumulation,
@@ -203,28 +211,53 @@ class DataLoader:
         """From this batch to the end of its step. Whatever goes wrong, every rank learns of it before it trains."""
         epoch, batch = divmod(first, len(self))
         count = min(self._accumulation - batch % self._accumulation, len(self) - batch)
-        loaded, outcomes, failure = {}, [], None
+        numbers, end = range(first, first + count), self._end_of_run(first)
+        results, plan, failure = [], None, None
         try:
-            for number in range(first, first + count):
-                result = self._stream.take(number, self._end_of_run(first))
-                loaded[number] = result.batch
-                outcomes += result.outcomes
+            plan = self._stream.begin_step(first, end, self._stats.ranks)
+            for number in numbers if plan is not None else ():  # without a plan, the review will stop all ranks
+                result = self._stream.take(number, end)
+                results.append(result)
                 if number > self._last_recorded.get(epoch, -1):  # not again, as after a look at the first batch
                     self._stats.record("train", result.outcomes, epoch=epoch, step=self._step_of(first))
                     self._last_recorded[epoch] = number
         except Exception as error:
             failure = error
-        place, window = Place(self._ranks.rank, first, self._order_digest), self._stream.window
+        results = self._in_order_of_cost(results, ends_epoch=batch + count == len(self))
         try:
-            windows = self._stats.review("train", self.dataset, outcomes, failure=failure, place=place, window=window)
+            windows = self._stats.review(
+                "train",
+                self.dataset,
+                [outcome for result in results for outcome in result.outcomes],
+                failure=failure,
+                place=Place(self._ranks.rank, first, self._order_digest, plan),
+                window=self._stream.window,
+                usages=list(map(self._usage_of, results)),
+            )
         except Exception:
+            self._stream.close()  # on all ranks, so that they would all measure again
             # The review has written the summary. Whoever resumes from here will have repaired something.
             self._agreed, self._is_summary_due = replace(self._agreed, since_repair=RowStats()), False
             raise
         self._agreed = DataState(
-            stats=self._stats.totals["train"], since_repair=self._stats.since_repair, windows=windows
+            stats=self._stats.totals["train"],
+            since_repair=self._stats.since_repair,
+            windows=windows,
+            sorted_window=self._stream.sorted_window,
         )
-        self._loaded, self._is_summary_due = loaded, True
+        self._loaded = {number: result.batch for number, result in zip(numbers, results, strict=True)}
+        self._is_summary_due = True
+
+    def _in_order_of_cost(self, results: list[BatchResult], ends_epoch: bool) -> list[BatchResult]:
+        """So that all ranks take their largest together. An epoch's last batch may be short, and stays last on all."""
+        if self._planner.moves is Moves.NONE or self._ranks.data_size == 1:
+            return results
+        full = results[:-1] if ends_epoch else results
+        return sorted(full, key=lambda result: self._usage_of(result)[::-1], reverse=True) + results[len(full) :]
+
+    def _usage_of(self, result: BatchResult) -> Usage:
+        encoder = self.dataset.encoder
+        return loaded_usage(result.batch, result.outcomes, pads=encoder.pads and not encoder.pack_length)
 
     def _step_of(self, number: int) -> int:
         """For the ledger, from 1."""
@@ -271,7 +304,8 @@ class DataLoader:
 
     def _order(self) -> Order:
         ranks = self._ranks.data_size
-        return describe_order(self.dataset, self.batch_size * self._accumulation * ranks, ranks)
+        global_batch = self.batch_size * self._accumulation * ranks
+        return describe_order(self.dataset, global_batch, ranks, self._balancing.groups_by_length)
 
     def _describe_files(self) -> None:
         """Now, since by the time of a checkpoint they may be away, or changed."""
@@ -293,10 +327,13 @@ class DataLoader:
     def _stream(self) -> BatchStream:
         """Opened late, since a packed run that resumes need not estimate its length again."""
         if self._open_stream is None:
-            is_packed = self.dataset.encoder.pack_length
-            self._open_stream = (
-                self._open_packs() if is_packed else BatchStream(self.prefetcher, self._rank_slice, len(self.dataset))
-            )
+            if self.dataset.encoder.pack_length:
+                self._open_stream = self._open_packs()
+            elif self._planner.needs_lengths:
+                lead = math.ceil(2 * self._workers / self._accumulation) + 1
+                self._open_stream = BalancedStream(self.prefetcher, self._planner, lead, self._resumed.sorted_window)
+            else:
+                self._open_stream = BatchStream(self.prefetcher, self._rank_slice, len(self.dataset))
         return self._open_stream
 
     def _open_packs(self) -> PackStream:

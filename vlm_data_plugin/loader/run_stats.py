@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from vlm_data_plugin.balancing.cost import Usage, total, usage_of_step
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.advice import Advice
 from vlm_data_plugin.loader.agreement import Place, RankReport, rows_in, why_ranks_cannot_go_on
@@ -32,9 +33,10 @@ class RunStats:
         self.folder = None if output_dir is None else Path(output_dir, "vlm_stream")
         self.totals: dict[Split, RowStats] = {}  # as of the latest review, with what a resumed run had counted
         self.since_repair = RowStats()  # those of training that count towards `max_bad_fraction`
+        self.usage = Usage()  # of training on all ranks, since the run started or resumed
         self.is_started = False
         self.has_stopped_together = False  # so that the ranks can still save
-        self._ranks = ranks
+        self.ranks = ranks
         self._ledger = Ledger(self.folder, ranks.rank, ranks.size) if self.folder else None
         self._own: dict[Split, RowStats] = {}  # this rank's, since the run started or resumed
         self._resumed = self._resumed_since_repair = RowStats()
@@ -64,7 +66,7 @@ class RunStats:
         own = self._own.setdefault(split, RowStats())
         for outcome in outcomes:
             own.count(outcome)
-        if not self._ranks.leads:
+        if not self.ranks.leads:
             return
         entries = [entry for outcome in outcomes for entry in outcome.entries]
         if self._ledger:
@@ -84,6 +86,7 @@ class RunStats:
         failure: Exception | None = None,
         place: Place | None = None,
         window: Window | None = None,
+        usages: Sequence[Usage] = (),
         judges: bool = True,
     ) -> list[Window]:
         """Raises on all ranks if the run has to stop. Otherwise it returns the `window` of each data-parallel rank.
@@ -93,13 +96,14 @@ class RunStats:
         """
         own = RankReport(
             self._own.get(split, RowStats()),
-            rows_in(outcomes) if self._ranks.peers > 1 else {},
+            rows_in(outcomes) if self.ranks.peers > 1 else {},
             place,
             window,
             None if failure is None else str(failure) or repr(failure),
+            usages,
         )
-        reports = self._ranks.gather(own)
-        leaders = reports[:: self._ranks.peers]
+        reports = self.ranks.gather(own)
+        leaders = reports[:: self.ranks.peers]
         shares = [report.stats for report in leaders]
         judged = self.totals[split] = RowStats.merge(shares)
         if split == "train":
@@ -107,7 +111,7 @@ class RunStats:
             judged = self.since_repair = RowStats.merge([*shares, self._resumed_since_repair])
         self._limits[split] = dataset.encoder.limit
 
-        problem = why_ranks_cannot_go_on(reports, self._ranks.peers)
+        problem = why_ranks_cannot_go_on(reports, self.ranks.peers)
         max_bad_fraction = dataset.config.max_bad_fraction
         if problem is None and (judges or policy.is_strict(max_bad_fraction)):
             ledger = self._ledger.pattern if self._ledger else None
@@ -116,6 +120,7 @@ class RunStats:
             self.summarise()
             self.has_stopped_together = True
             raise failure or StreamError(problem)
+        self.usage = total([self.usage, usage_of_step([report.usages for report in leaders])])
         if judges:
             self._advice.give(self.totals[split], dataset.encoder.limit)
         return [report.window for report in leaders if report.window]
@@ -155,9 +160,9 @@ class RunStats:
             )
 
     def _write_summary(self) -> None:
-        if self._ranks.rank != 0:
+        if self.ranks.rank != 0:
             return
-        is_partial = not self._ranks.sees_all
+        is_partial = not self.ranks.sees_all
         sentences = ["Summary of the first rank." if is_partial else "Summary."]
         sentences += [f"{split}: {stats}." for split, stats in self.totals.items()]
         if self.folder:

@@ -4,6 +4,8 @@
     render.py        the shape of any media, and what to hand the host for a video
     images.py        an image's header, pixels and orientation
     lazy_image.py    decoding an image late, and resizing it fast
+    blank_image.py   a black image, for counting tokens
+    sound.py         a sound's length, and silence
     video_reader.py  a video's header, and chosen frames of it
     video_writer.py  thinned, blank and seekable copies of a video
     faults.py        which errors are a row's fault, and their wording

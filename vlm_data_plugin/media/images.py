@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from vlm_data_plugin.media.blank_image import BlankImage
 from vlm_data_plugin.media.faults import blaming_the_file
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.types import Decoding, Media, Shape
@@ -85,7 +86,7 @@ def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
     """The image to hand the host: blank, as it is, or at its target size."""
     shape = media.target or media.shape
     if media.blank and shape:
-        return Image.new("RGB", (shape.width, shape.height))
+        return BlankImage((shape.width, shape.height))
     if media.target is None:
         return open_image(media.source, how)
     size = media.target.width, media.target.height

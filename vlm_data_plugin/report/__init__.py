@@ -5,6 +5,7 @@ They start from a `DryRun`, and load rows with the code that training uses.
 Run in the command's own process:
     source_stats.py   `check`: the pass over all rows, and its counts for each source
     steps.py          which rows each step trains on
+    balance.py        how those rows are arranged, and the useful share of each step
     forecast.py       whether training would stop on its bad rows
     summary.py        all that `check` found, as plain data
     words.py          the summary for the terminal

@@ -12,8 +12,9 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.log import counted, printable
+from vlm_data_plugin.report.balance import positions_by_rank
 from vlm_data_plugin.report.sample_text import full_text, start_of_answer
-from vlm_data_plugin.report.steps import Steps
+from vlm_data_plugin.report.steps import Draw, Steps
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_visitor import RowVisitor
@@ -49,15 +50,23 @@ def describe_step(run: DryRun, step: int, ranks: int, workers: int) -> str:
     show = partial(start_of_answer, dataset=dataset, collate=run.collate)
     visitor = RowVisitor(dataset, show, substitutes=not dataset.encoder.pack_length)
     lines = [f"Step {step:,} on {counted(ranks, 'rank')}, with {counted(steps.per_epoch, 'step')} in an epoch:"]
-    for rank_slice in steps.rank_slices:
-        for epoch, draws in itertools.groupby(steps.draws_at(step, rank_slice), lambda draw: draw.epoch):
+    for rank, rank_draws in enumerate(_draws_by_rank(run, steps, step, workers)):
+        for epoch, draws in itertools.groupby(rank_draws, lambda draw: draw.epoch):
             positions = [draw.position % len(dataset) for draw in draws]
             for outcome, text in scan_rows(visitor, positions, workers, epoch):
                 where = dataset.locate(dataset.sampler.row_at(epoch, outcome.position))
-                lines.append(f"rank {rank_slice.rank * run.peers}: {_describe_outcome(where, outcome)}")
+                lines.append(f"rank {rank * run.peers}: {_describe_outcome(where, outcome)}")
                 if text:
                     lines.append(f"    {text}")
     return printable("\n".join(lines))
+
+
+def _draws_by_rank(run: DryRun, steps: Steps, step: int, workers: int) -> list[list[Draw]]:
+    if steps.dataset.encoder.pack_length:
+        return [steps.packed_at(step, rank_slice) for rank_slice in steps.rank_slices]
+    epoch = (step - 1) // steps.per_epoch
+    ranks = positions_by_rank(run, steps, step - 1, workers)
+    return [[Draw(epoch, position) for position in positions] for positions in ranks]
 
 
 def _describe_outcome(where: Location, outcome: Outcome) -> str:

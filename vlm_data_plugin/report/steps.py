@@ -41,12 +41,12 @@ class Steps:
         self.rank_slices = [RankSlice(run.batch_size, rank, data_ranks, run.drop_last) for rank in range(data_ranks)]
         self._run = run
         self._workers = workers
-        self._accumulation = run.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / run.batch_size / ranks)
+        self.accumulation = run.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / run.batch_size / ranks)
         self._measuring = RowVisitor.measuring(never_stopping(dataset))
 
     @property
     def per_epoch(self) -> int:
-        return math.ceil(self._batches_per_epoch / self._accumulation)
+        return math.ceil(self._batches_per_epoch / self.accumulation)
 
     @property
     def in_all(self) -> int:
@@ -60,15 +60,11 @@ class Steps:
         """The batches of each step, without end. Only packing asks for a row's length."""
         batches = self._packed(rank_slice, length_of) if self.dataset.encoder.pack_length else self._plain(rank_slice)
         while True:
-            for first in range(0, self._batches_per_epoch, self._accumulation):
-                yield list(itertools.islice(batches, min(self._accumulation, self._batches_per_epoch - first)))
+            for first in range(0, self._batches_per_epoch, self.accumulation):
+                yield list(itertools.islice(batches, min(self.accumulation, self._batches_per_epoch - first)))
 
-    def draws_at(self, step: int, rank_slice: RankSlice) -> list[Draw]:
+    def packed_at(self, step: int, rank_slice: RankSlice) -> list[Draw]:
         """Steps count from 1. A pack depends on those before it, so all their rows are measured."""
-        if not self.dataset.encoder.pack_length:
-            epoch, step_in_epoch = divmod(step - 1, self.per_epoch)
-            numbers = range(self._batches_per_epoch)[step_in_epoch * self._accumulation :][: self._accumulation]
-            return [draw for batch in numbers for draw in self._draws(rank_slice, epoch, batch)]
         lengths: dict[Draw, int] = {}
         with closing(self._measured(rank_slice)) as measured:
 

@@ -15,7 +15,14 @@ SourceSummary = dict[str, Any]  # one of its `sources`
 
 
 def summarise(
-    sources: Sequence[SourceStats], *, limit: int, is_deep: bool, steps: int, ranks: int, why_it_stops: str | None
+    sources: Sequence[SourceStats],
+    *,
+    limit: int,
+    is_deep: bool,
+    steps: int,
+    ranks: int,
+    why_it_stops: str | None,
+    useful_shares: Mapping[str, float] | None,
 ) -> Summary:
     """docs/check.md describes each key."""
     training = [source for source in sources if source.split == "train"]
@@ -39,6 +46,7 @@ def summarise(
         "lengths_that_keep_rows_whole": {f"{share}%": percentile(lengths, share) for share in PERCENTILES[1:]},
         "ranks": ranks,
         "steps_per_epoch": steps,
+        "useful_share": useful_shares,
         "sources": source_summaries,
         "first_skipped": [line_of(entry) for entry in first_skipped[:ROWS_LISTED]],
     }

@@ -56,6 +56,9 @@ def conclusions(summary: Summary) -> Iterator[str]:
     if summary["steps_per_epoch"]:
         noun = "ranks" if summary["ranks"] > 1 else "rank"
         yield f"An epoch is {counted(summary['steps_per_epoch'], 'step')} on {summary['ranks']} {noun}."
+    if summary["useful_share"]:
+        shares = ", ".join(f"{share:.0%} with {mode}" for mode, share in summary["useful_share"].items())
+        yield f"Of the tokens that the ranks compute or wait for, the useful share by `balance` is {shares}."
     if not summary["deep"]:
         yield "Only the headers of images were read. --deep decodes them, and so finds files that are cut off."
 

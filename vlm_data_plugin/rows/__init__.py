@@ -10,6 +10,7 @@ Made in the rank, and then used by its workers:
 
 Run in a worker:
     row_loader.py     one row, from its record to features that fit
+    rough_count.py    its tokens alone, for far less
     attempts.py       one position, and the substitutes that are tried for a bad row
     batch_builder.py  the task of training and evaluation
     row_visitor.py    the task of all that looks at rows one by one

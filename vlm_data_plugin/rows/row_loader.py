@@ -14,6 +14,7 @@ from vlm_data_plugin.media.finding import discard_download, fetched, paths_in, r
 from vlm_data_plugin.media.images import upright
 from vlm_data_plugin.media.render import probe, stretched_for_host
 from vlm_data_plugin.protocols import Encoder
+from vlm_data_plugin.rows.rough_count import RoughCounter
 from vlm_data_plugin.rows.seeding import seed_globals
 from vlm_data_plugin.storage.cache import Evicted
 from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
@@ -29,6 +30,7 @@ class LoadOptions:
     """What a caller needs of one row. The defaults give its features."""
 
     decode: bool = True  # if not, only the headers of images are read, and there are no features
+    is_rough: bool = False  # no media is decoded and nothing is fitted, so the length may be an estimate
     count_text: bool = False
     token_budget: int | None = None  # that its pack has kept for it, in case it was measured wrongly
     reserve: Callable[[int], None] = lambda size: None  # is told the bytes that it needs, before any are decoded
@@ -47,6 +49,7 @@ class Sample:
     text_tokens: int = 0  # before fitting, if they were counted
     is_answer_cut: bool = False
     media_dropped: int = 0
+    is_estimate: bool = False  # of a rough count
 
 
 class _Version(NamedTuple):
@@ -71,6 +74,7 @@ class RowLoader:
         self._encoder = encoder
         self._config = config
         self._counter = TokenCounter(encoder)
+        self._rough_counter = RoughCounter(encoder, self._counter)
         self.has_downloaded = False
 
     def load(self, read: Callable[[], Row], seed: int, options: LoadOptions) -> Sample:
@@ -104,6 +108,8 @@ class RowLoader:
     def _sample_of(self, row: Row, seed: int, options: LoadOptions) -> Sample:
         probed = self._probe(row, options)
         limit = self._encoder.limit
+        if options.is_rough:
+            return self._rough_sample_of(probed)
 
         # A row is encoded whole unless its size can be had for less.
         size = self._counter.estimate(probed, limit)
@@ -140,6 +146,21 @@ class RowLoader:
             media_dropped=version.media_dropped,
         )
 
+    def _rough_sample_of(self, row: Row) -> Sample:
+        """A row that will be fitted is taken to fill the limit."""
+        count, limit = self._rough_counter.count(row), self._encoder.limit
+        is_long = count.tokens > limit
+        if is_long and self._config.overflow != "fit" and not count.is_estimate:
+            raise OverlongRow(Reason.TOO_LONG, "it is over the limit.", tokens=count.tokens)
+        return Sample(
+            row,
+            features={},
+            tokens=min(count.tokens, limit),
+            tokens_before=count.tokens,
+            paired_tokens=min(count.paired_tokens, limit),
+            is_estimate=count.is_estimate or count.tokens + len(row.media) > limit,
+        )
+
     def start_downloads(self, row: Row) -> None:
         for media in row.media:
             for remote in remotes_in(media.source):
@@ -151,8 +172,9 @@ class RowLoader:
         media = [replace(item, shape=probe(item)) for item in row.media]
         options.reserve(sum(map(self._encoder.footprint, media)))
         media = [replace(item, shape=self._encoder.shown_shape(item, row)) for item in media]
-        rotates_all = self._config.exif_rotation == "apply"
-        media = [upright(item) if rotates_all or item.follows_exif else item for item in media]
+        if not options.is_rough:  # turning an image decodes it
+            rotates_all = self._config.exif_rotation == "apply"
+            media = [upright(item) if rotates_all or item.follows_exif else item for item in media]
         if not options.decode:
             media = [replace(item, blank=item.kind == "image") for item in media]
         return replace(row, media=tuple(media))

@@ -1,5 +1,6 @@
 """The rank's record of the tasks, from the one that the consumer needs next to the furthest one started."""
 
+import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -57,11 +58,12 @@ class Job:
 class ReorderBuffer:
     """Jobs in the order of their tasks, whatever the order in which they finish.
 
-    `tasks` may be endless, and is advanced only when a job is asked for. A `depth` counts jobs from the head.
+    `tasks` may be endless, or have more after it has run out. It is advanced only when a job is asked for. A `depth`
+    counts jobs from the head.
     """
 
     def __init__(self, tasks: Iterable[Task]) -> None:
-        self._upcoming: Iterator[Job] = (Job(number, task) for number, task in enumerate(tasks))
+        self._upcoming: Iterator[Job] = itertools.starmap(Job, enumerate(tasks))
         self._jobs: deque[Job] = deque()
 
     def head(self) -> Job | None:

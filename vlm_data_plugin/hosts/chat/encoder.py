@@ -32,6 +32,7 @@ class ChatEncoder(Encoder):
     """
 
     frame_list_fps = _FPS
+    most_video_seconds = _MOST_FRAMES / _FPS
 
     def __init__(self, processor: "ProcessorMixin", max_length: int) -> None:
         if not getattr(processor, "chat_template", None):

@@ -51,11 +51,13 @@ def parse(arguments: Arguments, stock: Parser, spot_checks: bool = True) -> Pars
     config = read_config(options)
     show_messages(config.log_level)
     dropped, rest = take(rest, lambda key: key in DROPPED)
+    grouping, rest = take(rest, lambda key: key == "group_by_length")  # which transformers 5 has renamed
     settings, _ = take(rest, lambda key: True)
     refuse_what_cannot_be_done(settings)
 
     parsed = stock(rest)
-    _, data_args, _, finetuning_args, _ = parsed
+    _, data_args, training_args, finetuning_args, _ = parsed
+    training_args.group_by_length = is_on(grouping.get("group_by_length"))
     warn_of_unknown(DATA.unknown_in(data_args))
     harmless, _ = take(rest, lambda key: key in _HARMLESS)
     mention_workarounds([*dropped, *harmless])

@@ -47,6 +47,7 @@ class TemplateEncoder(Encoder):
     "rm" for preference pairs.
     """
 
+    pad_multiple = 8
     faster_kinds = ("image", "video")
 
     def __init__(
@@ -61,7 +62,8 @@ class TemplateEncoder(Encoder):
         self.limit = data_args.cutoff_len
         self.drop_oldest = data_args.mask_history
         self.frame_list_fps = getattr(processor, "video_fps", None)
-        self._takes_pairs = stage == "rm"
+        self.most_video_seconds = getattr(processor, "video_maxlen", math.inf) / (self.frame_list_fps or 1)
+        self.takes_pairs = stage == "rm"
         self._processor = processor
         self._decoder = Decoder(template.mm_plugin, processor)
         template.mm_plugin = self._decoder.plugin
@@ -95,7 +97,7 @@ class TemplateEncoder(Encoder):
         if not has_answer and not self.keeps_prompts:
             raise BadRow(Reason.NO_LABELS, "the row has no answer to learn from.")
         media = {kind: [self._for_counting(item) for item in row.of_kind(kind)] for kind in KINDS}
-        if self._takes_pairs and not row.rejected:  # one that was made up to measure media
+        if self.takes_pairs and not row.rejected:  # one that was made up to measure media
             row = replace(row, rejected=row.messages[-1:])
         with blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
             columns = self._dataset_processor.preprocess_dataset(to_columns(row, media))
@@ -109,7 +111,7 @@ class TemplateEncoder(Encoder):
             videos = [self._decoder.finish(video) for video in media["video"]]
             return features | {"images": images, "videos": videos}
 
-        if self._takes_pairs:
+        if self.takes_pairs:
             sides = [Tokenized(features[f"{side}_input_ids"], features[f"{side}_labels"]) for side in SIDES]
             return Encoded.of_pair(sides, _has_labels(features["chosen_labels"]), load)
         if self.keeps_prompts:

@@ -6,13 +6,14 @@ from typing import Any
 
 from llamafactory.data.parser import DatasetAttr
 from llamafactory.extras.misc import is_env_enabled
+from llamafactory.hparams import FinetuningArguments
 
 from vlm_data_plugin.hosts.api import (
     ALREADY_TOKENIZED,
     MEGATRON,
-    NEEDS_ALL_LENGTHS,
     PER_DATASET,
     YAML_PREFIX,
+    Moves,
     Settings,
     StreamError,
     is_on,
@@ -58,10 +59,14 @@ def refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
         _refuse("USE_MCA", MEGATRON)
     if is_on(settings.get("use_hyper_parallel")):
         _refuse("use_hyper_parallel", "HyperParallel has its own trainer")
-    if is_on(settings.get("group_by_length")) or settings.get("train_sampling_strategy") == "group_by_length":
-        _refuse("group_by_length", NEEDS_ALL_LENGTHS)
     if settings.get("tokenized_path"):
         _refuse("tokenized_path", ALREADY_TOKENIZED)
+
+
+def safe_moves(finetuning_args: FinetuningArguments) -> Moves:
+    """Those that leave the gradient of this run's loss unchanged. Each micro-batch is averaged by itself."""
+    has_running_mean = finetuning_args.stage == "dpo" and finetuning_args.pref_bco_weight  # each moves it for the next
+    return Moves.NONE if has_running_mean else Moves.MICRO_BATCHES
 
 
 def review_entry(join: Callable[..., None], attributes: DatasetAttr, entry: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from vlm_data_plugin.hosts.api import (
     Arguments,
     LazyDataset,
     StreamError,
-    attach,
+    attach_with,
     lazy_datasets,
     require,
     suggest,
@@ -24,6 +24,7 @@ from vlm_data_plugin.hosts.llamafactory.arguments import ON, ParsedArguments, Pa
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH, Patches
 from vlm_data_plugin.hosts.llamafactory.predictions import patch_predictions
+from vlm_data_plugin.hosts.llamafactory.settings import safe_moves
 
 
 def set_up(arguments: Arguments, stock: Parser) -> ParsedArguments:
@@ -87,7 +88,8 @@ def _init_trainer(stage: str, stock: Callable[..., None], trainer: Trainer, *arg
     stock(trainer, *args, **kwargs)
     if not lazy_datasets(trainer.train_dataset) and not lazy_datasets(trainer.eval_dataset):
         return
-    evaluation = attach(trainer, peers=tensor_parallel_size(trainer.args.deepspeed))
+    peers = tensor_parallel_size(trainer.args.deepspeed)
+    evaluation = attach_with(trainer, safe_moves(trainer.finetuning_args), workers=None, peers=peers)
     patch_predictions(trainer, evaluation, stage)
 
 

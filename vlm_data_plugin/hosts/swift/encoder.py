@@ -64,6 +64,7 @@ class TemplateEncoder(Encoder):
     turns packing on in the template, which the collator shares.
     """
 
+    most_video_seconds = _USUAL_MOST_FRAMES / _USUAL_FPS
     faster_kinds = ("image",)
 
     def __init__(self, template: Template, for_generation: bool = False, pack_length: int | None = None) -> None:
@@ -75,6 +76,8 @@ class TemplateEncoder(Encoder):
         if pack_length:
             self.pack_length = pack_length
             template.packing = template.padding_free = True
+        self.takes_pairs = template.mode == "rlhf"
+        self.pads = not template.padding_free
         self.drop_oldest = for_generation or template.truncation_strategy == "left"
         self.in_process = for_generation or need_of(template).rules_out_workers
         if self.in_process:

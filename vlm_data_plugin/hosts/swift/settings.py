@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from vlm_data_plugin.hosts.api import ALREADY_TOKENIZED, MEGATRON, NEEDS_ALL_LENGTHS, Settings, refuse, why_not_stage
-from vlm_data_plugin.hosts.swift.versions import SftArguments, SwiftSft, stage_of
+from vlm_data_plugin.hosts.api import ALREADY_TOKENIZED, MEGATRON, Moves, Settings, refuse, why_not_stage
+from vlm_data_plugin.hosts.swift.versions import SftArguments, SwiftSft, Template, stage_of
 
 # Its data and template arguments, and those about loading among the rest.
 DATA = Settings(
@@ -15,9 +15,9 @@ DATA = Settings(
         add_non_thinking_prefix agent_template disable_ignore_empty_think enable_thinking is_binary_loss_scale
         loss_scale max_length max_pixels norm_bbox padding_free padding_side preserve_thinking response_prefix
         sequence_parallel_size system template template_backend use_chat_template
-        load_data_args new_special_tokens packing packing_length train_dataloader_shuffle
+        group_by_length load_data_args new_special_tokens packing packing_length train_dataloader_shuffle
     """,
-    refused="cached_dataset cached_val_dataset group_by_length packing_strategy truncation_strategy",
+    refused="cached_dataset cached_val_dataset packing_strategy truncation_strategy",
     no_effect_on_data="""
         dataset_num_proc lazy_tokenize load_from_cache_file packing_num_proc shuffle_buffer_size streaming
         adapter_length eval_dataset eval_dataset_args lora_ga_batch_size lora_ga_max_length max_new_tokens
@@ -49,8 +49,6 @@ def refuse_what_cannot_be_done(args: SftArguments, pipeline: SwiftSft | None = N
         _refuse(f"--task_type {args.task_type}", "only causal_lm is supported")
     if args.truncation_strategy == "split":
         _refuse("--truncation_strategy split", "it turns one row into several")
-    if getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "") == "group_by_length":
-        _refuse("--group_by_length", NEEDS_ALL_LENGTHS)
     if args.packing and stage != "sft":
         _refuse(f"--packing in {stage} training", "preference pairs are not packed")
     if args.packing and packing_strategy != "binpack":
@@ -60,3 +58,17 @@ def refuse_what_cannot_be_done(args: SftArguments, pipeline: SwiftSft | None = N
         )
     if args.cached_dataset or args.cached_val_dataset:
         _refuse("--cached_dataset", ALREADY_TOKENIZED)
+
+
+def safe_moves(args: SftArguments, template: Template) -> Moves:
+    """Those that leave the gradient of this run's loss unchanged."""
+    if template.mode == "rlhf":
+        has_running_mean = "bco_pair" in str(args.loss_type)  # which each micro-batch moves for the next
+        return Moves.NONE if has_running_mean else Moves.MICRO_BATCHES
+    has_own_loss = any("compute_sft_loss" in vars(base) for base in type(template).__mro__ if base is not Template)
+    if has_own_loss or args.loss_type or getattr(template, "model_accepts_loss_kwargs", None) is not None:
+        return Moves.WITHIN_RANK
+    has_router_loss = args.model_info.is_moe_model and args.router_aux_loss_coef
+    if has_router_loss or args.label_smoothing_factor or template.is_encoder_decoder:
+        return Moves.MICRO_BATCHES
+    return Moves.ROWS

@@ -22,7 +22,7 @@ from vlm_data_plugin.hosts.api import (
 from vlm_data_plugin.hosts.swift.datasets import Datasets, TypedFlags
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, forget_held_out, held_out_path, save_args
 from vlm_data_plugin.hosts.swift.patches import Patches
-from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done
+from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done, safe_moves
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
 from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, DataArguments, SftArguments, SwiftSft
 
@@ -86,7 +86,7 @@ def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> An
 def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, trainer: Trainer) -> Any:
     args = pipeline.args
     peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args.deepspeed))
-    evaluation = replace_loaders(trainer, args.dataloader_num_workers or 0, peers)
+    evaluation = replace_loaders(trainer, safe_moves(args, pipeline.template), args.dataloader_num_workers or 0, peers)
     if args.split_dataset_ratio and trainer.eval_dataset:
         trainer.add_callback(HeldOutWriter(trainer.eval_dataset, held_out_path(args)))
     if args.predict_with_generate:

@@ -2,19 +2,21 @@
 
 from functools import partial
 
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
-from vlm_data_plugin.hosts.settings import NEEDS_ALL_LENGTHS, Settings, refuse, warn_of_unknown
+from vlm_data_plugin.balancing.planner import Balancing, Moves
+from vlm_data_plugin.hosts.settings import Settings, refuse, warn_of_unknown
+from vlm_data_plugin.rows.dataset import LazyDataset
 
 TRAINING = Settings(
     honoured="""
-        auto_find_batch_size data_seed dataloader_drop_last dataloader_num_workers dataloader_pin_memory
-        gradient_accumulation_steps ignore_data_skip per_device_eval_batch_size per_device_train_batch_size
-        per_gpu_eval_batch_size per_gpu_train_batch_size seed
+        auto_find_batch_size average_tokens_across_devices data_seed dataloader_drop_last dataloader_num_workers
+        dataloader_pin_memory gradient_accumulation_steps group_by_length ignore_data_skip per_device_eval_batch_size
+        per_device_train_batch_size per_gpu_eval_batch_size per_gpu_train_batch_size seed
     """,
-    refused="group_by_length include_tokens_per_second parallelism_config train_sampling_strategy",
+    refused="include_tokens_per_second parallelism_config train_sampling_strategy",
     no_effect_on_data="""
-        average_tokens_across_devices batch_eval_metrics dataloader_in_order dataloader_multiprocessing_context
+        batch_eval_metrics dataloader_in_order dataloader_multiprocessing_context
         dataloader_persistent_workers dataloader_prefetch_factor eval_accumulation_steps eval_do_concat_batches
         generation_max_length include_num_input_tokens_seen length_column_name remove_unused_columns sortish_sampler
         ray_num_workers resources_per_worker
@@ -61,13 +63,27 @@ def review_sampling(trainer: Trainer, shuffles: bool) -> None:
             "accelerator_config.even_batches off",
             "every rank gets the same number of batches. Evaluation counts each row once even so",
         )
-    if getattr(args, "group_by_length", False):
-        _refuse("group_by_length", NEEDS_ALL_LENGTHS)
     strategy = getattr(args, "train_sampling_strategy", "random")
-    if strategy not in ("random", "sequential"):
-        _refuse(f"train_sampling_strategy {strategy}", NEEDS_ALL_LENGTHS)
+    if strategy not in ("random", "sequential", "group_by_length"):
+        _refuse(
+            f"train_sampling_strategy {strategy}",
+            "it needs the length of every row before step 1. The option `balance: rows` does as much without",
+        )
     if strategy == "sequential" and shuffles:
         _refuse(
             "train_sampling_strategy sequential",
             "the dataset was opened to be shuffled. Pass shuffle=False to open_dataset",
         )
+
+
+def balancing_of(args: TrainingArguments, dataset: LazyDataset | None, safe_moves: Moves) -> Balancing:
+    """`safe_moves` are those of the loss, if its tokens are counted over all ranks."""
+    strategy = getattr(args, "train_sampling_strategy", None)
+    groups_by_length = bool(getattr(args, "group_by_length", False)) or strategy == "group_by_length"
+    if groups_by_length and dataset and dataset.encoder.pack_length:
+        _refuse("group_by_length and packing together", "packs are all of one length")
+    if groups_by_length and dataset and not dataset.sampler.shuffle:
+        _refuse("group_by_length while shuffling is off", "sorting the rows would change their order")
+    if not getattr(args, "average_tokens_across_devices", False):  # a row's weight then depends on its rank
+        safe_moves = min(safe_moves, Moves.WITHIN_RANK)
+    return Balancing(safe_moves, groups_by_length)

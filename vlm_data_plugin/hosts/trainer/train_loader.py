@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vlm_data_plugin.balancing.planner import Balancing
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.loader.checkpoint import DataState, Origin
 from vlm_data_plugin.loader.dataloader import DataLoader
@@ -30,10 +31,11 @@ class TrainerLoader(DataLoader):
     being looked at: it keeps no ledger, and waits for no other rank.
     """
 
-    def __init__(self, context: TrainerContext, checkpoint: Path | None) -> None:
+    def __init__(self, context: TrainerContext, balancing: Balancing, checkpoint: Path | None) -> None:
         trainer, args = context.trainer, context.trainer.args
         self._context = context
         self._accumulation = args.gradient_accumulation_steps
+        self._balancing = balancing
         self._skipped = 0
         super().__init__(
             trainer.train_dataset,

@@ -8,6 +8,8 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
+from vlm_data_plugin.balancing.cost import Usage
+from vlm_data_plugin.balancing.planner import Balancing
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.train_loader import TrainerLoader
@@ -18,8 +20,10 @@ from vlm_data_plugin.log import announce
 class Training(TrainerCallback):  # type: ignore[misc]
     """Patches the trainer when it is made, and must then be added to the trainer's callbacks."""
 
-    def __init__(self, context: TrainerContext) -> None:
+    def __init__(self, context: TrainerContext, balancing: Balancing) -> None:
         self._context = context
+        self._balancing = balancing
+        self._usage_logged = Usage()
         self._loader: TrainerLoader | None = None
         self._stall_monitor: StallMonitor | None = None
         self._checkpoint: Path | None = None  # that the run resumes from
@@ -83,7 +87,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
         trainer = self._context.trainer
         if not trainer.args.auto_find_batch_size:  # transformers 4 would go back to the checkpoint's
             trainer._train_batch_size = trainer.args.train_batch_size
-        loader = TrainerLoader(self._context, self._checkpoint).skip(skip_batches)
+        loader = TrainerLoader(self._context, self._balancing, self._checkpoint).skip(skip_batches)
         if trainer.is_in_train:
             self._newest_loader = loader
         return loader
@@ -118,6 +122,9 @@ class Training(TrainerCallback):  # type: ignore[misc]
         if self._stall_monitor and "loss" in logs:
             total = self._context.stats.totals["train"]
             logs.update(self._stall_monitor.figures())
+            usage, logged = self._context.stats.usage, self._usage_logged
+            logs["data_useful"] = round(Usage(usage.real - logged.real, usage.padded - logged.padded).useful_share, 3)
+            self._usage_logged = usage
             logs.update(data_fitted=total.fitted.total(), data_skipped=total.skipped.total())
         stock(logs, *args, **kwargs)
 

@@ -1,0 +1,191 @@
+"""Plans as pure functions of lengths, and the loader that follows them, with an encoder that needs no model."""
+
+import itertools
+import json
+import os
+import random
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.data import dialogue, tags, write
+from tests.support.letters import BROKEN, batches_until, dataset_of, flat, on_ranks, rows_file
+from vlm_data_plugin import DataLoader, StreamError
+from vlm_data_plugin.balancing.cost import Length, Usage, usage_of_step
+from vlm_data_plugin.balancing.planner import STEPS_IN_WINDOW, Balancing, Moves, StepPlanner
+from vlm_data_plugin.sampling.rank_slice import RankSlice
+
+
+class Rows:
+    def __init__(self, count, pads=True, takes_pairs=False):
+        self.count = count
+        self.encoder = SimpleNamespace(pads=pads, takes_pairs=takes_pairs, pack_length=None)
+        self.sampler = SimpleNamespace(seed=1)
+
+    def __len__(self):
+        return self.count
+
+
+def plan_of(planner, step, lengths):
+    return planner.plan(step, planner.sort(planner.window_of(step), lengths), lengths)
+
+
+@settings(max_examples=150)
+@given(
+    layout=st.tuples(st.integers(1, 4), st.integers(1, 5), st.integers(1, 4)),
+    rows=st.integers(1, 90),
+    kind=st.tuples(st.booleans(), st.booleans()),
+    moves=st.sampled_from(Moves),
+    misjudged=st.sampled_from([0, 0.3]),
+    seed=st.integers(0, 99),
+)
+def test_a_plan_keeps_the_rows_of_its_step_and_costs_no_more(layout, rows, kind, moves, misjudged, seed):
+    (ranks, size, accumulation), (pads, takes_pairs), rng = layout, kind, random.Random(seed)
+    planner = StepPlanner(Rows(rows, pads, takes_pairs), RankSlice(size, ranks=ranks), accumulation, moves)
+    true = [int(rng.lognormvariate(5, 1)) + 1 for _ in range(rows + ranks)]
+    guesses = [rng.randint(1, 500) if rng.random() < misjudged else None for _ in true]
+    lengths = [Length(guess or n, guess or n, 0 if guess else n) for n, guess in zip(true, guesses, strict=True)]
+
+    def largest(plan):
+        batches = [[true[position] for position in batch] for batch in flat(plan)]
+        return max(len(batch) * max(batch) if pads else sum(batch) for batch in batches)
+
+    for step in range(planner.step_of(planner.rank_slice.batch_count(rows))):
+        before, after = planner.as_sampled(step), plan_of(planner, step, lengths)
+        assert sorted(flat(flat(after))) == flat(flat(before)) == list(planner.positions_of(step))
+        assert list(map(len, after)) == [ranks] * len(before)
+        assert all(flat(after))
+        assert planner.usage(after, lengths).padded <= planner.usage(before, lengths).padded
+        assert largest(after) <= largest(before) or (misjudged and not pads)
+        if moves < Moves.ROWS:
+            assert sorted(map(list, flat(after))) == list(map(list, flat(before)))
+        if moves < Moves.MICRO_BATCHES:
+            assert [sorted(flat(rank)) for rank in zip(*after, strict=True)] == list(
+                map(flat, zip(*before, strict=True))
+            )
+        if moves < Moves.ROWS or takes_pairs:
+            assert list(map(len, flat(after))) == list(map(len, flat(before)))
+
+
+def test_one_long_row_gets_a_rank_to_itself():
+    lengths = [Length(n, n, n) for n in (10, 10, 10, 70, 10, 10, 10, 10)]
+    planner = StepPlanner(Rows(8), RankSlice(4, ranks=2), 1, Moves.ROWS)
+    ((one, other),) = plan = plan_of(planner, 0, lengths)
+    assert (one, sorted(other)) == ([3], [0, 1, 2, 4, 5, 6, 7])
+    assert planner.usage(planner.as_sampled(0), lengths) == Usage(140, 560)
+    assert planner.usage(plan, lengths) == Usage(140, 140)
+
+
+def test_ranks_wait_for_the_largest_micro_batch():
+    assert usage_of_step([[Usage(5, 8), Usage(1, 1)], [Usage(2, 2), Usage(3, 4)]]) == Usage(11, 24)
+
+
+def test_grouped_steps_hold_like_rows_of_their_window_on_any_layout():
+    rows, rng = 8 * (STEPS_IN_WINDOW + 5) + 3, random.Random(0)
+    lengths = [Length(n, n, n) for n in (rng.randint(1, 1000) for _ in range(rows + 2))]
+    layouts = [(RankSlice(2, ranks=2), 2), (RankSlice(8), 1)]
+    planners = [StepPlanner(Rows(rows), *layout, Moves.ROWS, groups_by_length=True) for layout in layouts]
+    steps, others = (
+        [sorted(flat(flat(plan_of(each, step, lengths)))) for step in range(STEPS_IN_WINDOW + 5)] for each in planners
+    )
+    assert steps == others
+    assert sorted(flat(steps[:STEPS_IN_WINDOW])) == list(range(8 * STEPS_IN_WINDOW))
+    assert sorted(flat(steps)) == list(range(rows - 3))
+    spans = [sorted(lengths[position].tokens for position in step) for step in steps[:STEPS_IN_WINDOW]]
+    assert flat(sorted(spans)) == sorted(flat(spans))
+    assert spans not in (sorted(spans), sorted(spans, reverse=True))
+
+
+class Accumulating(DataLoader):
+    _accumulation = 2
+
+
+class Grouping(DataLoader):
+    _balancing = Balancing(groups_by_length=True)
+
+
+def test_ranks_that_share_the_measuring_plan_as_lone_ones_do_with_any_workers_and_across_a_resume(tmp_path):
+    data = rows_file(tmp_path, 29, bad=[2, 7])
+
+    def loader_of(rank, workers=1, **options):
+        dataset = dataset_of(data, max_bad_fraction=1, **{"balance": "rows"} | options)
+        return Accumulating(dataset, 3, rank=rank, world_size=2, workers=workers)
+
+    def train(rank):
+        with loader_of(rank, workers=1 + 2 * rank) as loader:
+            batches = batches_until(loader, 2)
+            first, state = list(itertools.islice(batches, 3)), loader.state_dict()
+            if rank:
+                loader.close()  # which ends its workers, and none of the other's
+            unbroken = [*first, *batches]
+        with loader_of(rank) as loader:
+            loader.load_state_dict(state)
+            assert first + list(batches_until(loader, 2)) == unbroken
+        return unbroken
+
+    def alone(balance):
+        return [list(batches_until(loader_of(rank, in_process=True, balance=balance), 2)) for rank in range(2)]
+
+    def steps(ranks):
+        return [sorted(flat(flat(batches[a:b] for batches in ranks))) for a, b in [(0, 2), (2, 4), (4, 5), (5, 7)]]
+
+    together, unbalanced = on_ranks(train, tmp_path), alone("none")
+    assert together == alone("rows") != unbalanced
+    assert steps(together) == steps(unbalanced)
+    assert len(set(map(len, flat(together)))) > 2
+
+
+def test_a_row_stops_the_run_at_its_own_step_and_not_when_it_is_measured(tmp_path):
+    data = write(tmp_path / "a.jsonl", [dialogue("?" * (99 if i == 13 else i + 1), f"a-{i}") for i in range(16)])
+
+    def train(rank):
+        dataset = dataset_of(data, shuffle=False, overflow="error", balance="rows")
+        with DataLoader(dataset, 2, rank=rank, world_size=2, workers=1) as loader:
+            batches = iter(loader)
+            assert len(list(itertools.islice(batches, 3))) == 3
+            return next(batches)
+
+    assert all("a.jsonl row 13" in message for message in on_ranks(train, tmp_path))
+
+
+def test_ranks_at_different_steps_stop_with_the_cause(tmp_path):
+    data = rows_file(tmp_path, 16)
+
+    def train(rank):
+        with DataLoader(dataset_of(data, balance="rows"), 2, rank=rank, world_size=2, workers=1) as loader:
+            loader.set_epoch(rank)
+            return list(loader)
+
+    assert all("rank 0 is at batch 0 of the run" in message for message in on_ranks(train, tmp_path))
+
+
+def test_ranks_that_cannot_connect_by_gloo_still_balance(tmp_path):
+    data = rows_file(tmp_path, 8)
+
+    def train(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "none-such"
+        dataset = dataset_of(data, balance="rows", in_process=True)
+        return list(DataLoader(dataset, 4, rank=rank, world_size=2))
+
+    ranks = on_ranks(train, tmp_path)
+    assert sorted(flat(flat(ranks))) == tags("a", 8)
+    assert len(ranks[0][0]) != len(ranks[1][0])
+
+
+def test_a_grouped_run_that_resumes_after_a_repair_repeats_and_misses_no_row(tmp_path):
+    rows = [dialogue("?" * (1 + i * 7 % 23), tag) for i, tag in enumerate(tags("a", 40))]
+    data = write(tmp_path / "a.jsonl", [BROKEN if i == 5 else row for i, row in enumerate(rows)])
+    loader = Grouping(dataset_of(data, in_process=True, max_bad_fraction=1), 4)
+    batches = iter(loader)
+    first, state = list(itertools.islice(batches, 2)), json.loads(json.dumps(loader.state_dict()))
+    rest = list(batches)
+    assert len(set(flat(first + rest))) == 39
+
+    write(data, [dialogue("?" * 50, "a-5") if i == 5 else row for i, row in enumerate(rows)])
+    loader = Grouping(dataset_of(data, in_process=True, max_bad_fraction=1), 4)
+    loader.load_state_dict(state)
+    assert [now for now, then in zip(flat(loader), flat(rest), strict=True) if now != then] == ["a-5"]
+    with pytest.raises(StreamError, match="group_by_length has been turned off"):
+        DataLoader(dataset_of(data, in_process=True), 4).load_state_dict(state)

@@ -1,0 +1,189 @@
+"""Which rows each step holds, and which of them each rank takes together.
+
+Steps and batches are numbered through the whole run, from 0.
+"""
+
+import enum
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+from vlm_data_plugin.balancing.cost import Length, Usage, planned_usage, usage_of_step
+from vlm_data_plugin.balancing.regroup import regroup_padded, regroup_unpadded
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.permutation import derive_key, permute
+from vlm_data_plugin.sampling.rank_slice import RankSlice
+
+STEPS_IN_WINDOW = 32  # of `group_by_length`. Checkpoints depend on it
+
+T = TypeVar("T")
+MicroBatch = Sequence[int]  # positions
+Plan = list[list[MicroBatch]]  # of one step, by micro-step and then by rank
+Lengths = Mapping[int, Length]  # by position
+
+
+class Moves(enum.IntEnum):
+    """How far the rows of a step may move. Each allows those before it."""
+
+    NONE = enum.auto()
+    WITHIN_RANK = enum.auto()  # a rank's micro-batches may change their order
+    MICRO_BATCHES = enum.auto()  # whole ones may go to another rank
+    ROWS = enum.auto()
+
+
+class Balancing(NamedTuple):
+    """What a trainer tells the loader."""
+
+    safe_moves: Moves = Moves.WITHIN_RANK  # that leave the gradient of its loss unchanged
+    groups_by_length: bool = False
+
+    def moves(self, balance: str) -> Moves:
+        """Under this value of the option."""
+        return {"none": Moves.NONE, "auto": self.safe_moves, "rows": Moves.ROWS}[balance]
+
+
+class SortedWindow(NamedTuple):
+    """The positions of a window of steps, in the order that `group_by_length` gave them."""
+
+    first_step: int
+    positions: Sequence[int]
+
+
+@dataclass(frozen=True)
+class StepPlanner:
+    """Every plan is a pure function of the lengths that it is given, and has as many micro-batches as `as_sampled`.
+
+    Rows leave their step only when they are grouped by length, and then stay in their window. An epoch's last
+    micro-step is left as it is if it is short, since trainers gather figures row by row from all ranks.
+    """
+
+    dataset: LazyDataset
+    rank_slice: RankSlice  # of any rank
+    accumulation: int
+    moves: Moves
+    groups_by_length: bool = False
+
+    @property
+    def needs_lengths(self) -> bool:
+        """Whether rows have to be measured ahead. A rank can put its own micro-batches in order once it has them."""
+        if self.dataset.encoder.pack_length:
+            return False
+        ranks, accumulation = self.rank_slice.ranks, self.accumulation
+        rows_gain = self.moves is Moves.ROWS and self.rank_slice.batch_size > 1 and ranks * accumulation > 1
+        micro_batches_gain = self.moves >= Moves.MICRO_BATCHES and min(ranks, accumulation) > 1
+        return self.groups_by_length or rows_gain or micro_batches_gain
+
+    def epoch_of(self, step: int) -> int:
+        return step // self._steps_per_epoch
+
+    def step_of(self, batch: int) -> int:
+        epoch, batch = divmod(batch, self._batches_per_epoch)
+        return epoch * self._steps_per_epoch + batch // self.accumulation
+
+    def batches_of(self, step: int) -> range:
+        epoch, step = divmod(step, self._steps_per_epoch)
+        epoch_batches = range(epoch * self._batches_per_epoch, (epoch + 1) * self._batches_per_epoch)
+        return epoch_batches[step * self.accumulation :][: self.accumulation]
+
+    def as_sampled(self, step: int) -> Plan:
+        """With nothing moved."""
+        slices = [replace(self.rank_slice, rank=rank) for rank in range(self.rank_slice.ranks)]
+        return [
+            [each.training_positions(batch % self._batches_per_epoch, len(self.dataset)) for each in slices]
+            for batch in self.batches_of(step)
+        ]
+
+    def positions_of(self, step: int) -> range:
+        """As sampled."""
+        last_rank = replace(self.rank_slice, rank=self.rank_slice.ranks - 1)
+        last_batch = self.batches_of(step)[-1] % self._batches_per_epoch
+        start = step % self._steps_per_epoch * self._global_batch
+        return range(start, last_rank.training_positions(last_batch, len(self.dataset)).stop)
+
+    def window_of(self, step: int) -> range:
+        """The steps whose lengths its plan depends on. They are all full, or it is alone."""
+        epoch_start = self.epoch_of(step) * self._steps_per_epoch
+        full_steps = range(epoch_start, epoch_start + len(self.dataset) // self._global_batch)
+        if not self.groups_by_length or step not in full_steps:
+            return range(step, step + 1)
+        return full_steps[(step - epoch_start) // STEPS_IN_WINDOW * STEPS_IN_WINDOW :][:STEPS_IN_WINDOW]
+
+    def sort(self, window: range, lengths: Lengths) -> SortedWindow:
+        """Rows of like length share a step. The steps are shuffled, or lengths would fall again and again."""
+        positions = range(self.positions_of(window[0]).start, self.positions_of(window[-1]).stop)
+        if len(window) == 1:
+            return SortedWindow(window.start, positions)
+        by_length = sorted(positions, key=lambda position: -lengths[position].tokens)
+        steps = _cut(by_length, self._global_batch)
+        key = derive_key(self.dataset.sampler.seed, "group_by_length", window.start)
+        shuffled = (steps[permute(place, len(steps), key)] for place in range(len(steps)))
+        return SortedWindow(window.start, list(itertools.chain(*shuffled)))
+
+    def plan(self, step: int, window: SortedWindow, lengths: Lengths) -> Plan:
+        first = self.positions_of(window.first_step).start
+        given: Plan = [
+            [[window.positions[position - first] for position in batch] for batch in abreast]
+            for abreast in self.as_sampled(step)
+        ]
+        full = [abreast for abreast in given if len(abreast[0]) == self.rank_slice.batch_size]
+        return self._arranged(full, lengths) + given[len(full) :] if full else given
+
+    def usage(self, plan: Plan, lengths: Lengths) -> Usage:
+        ranks = zip(*plan, strict=True)
+        return usage_of_step([[self._usage(batch, lengths) for batch in batches] for batches in ranks])
+
+    def _arranged(self, given: Plan, lengths: Lengths) -> Plan:
+        def cost(batch: MicroBatch) -> int:
+            return self._usage(batch, lengths).padded
+
+        if self.moves is Moves.NONE:
+            return given
+        if self.moves is Moves.WITHIN_RANK:
+            ranks = [sorted(batches, key=cost, reverse=True) for batches in zip(*given, strict=True)]
+            return [list(abreast) for abreast in zip(*ranks, strict=True)]
+        batches = list(itertools.chain(*given))
+        candidates = [batches]
+        if self.moves is Moves.ROWS and self.rank_slice.batch_size > 1:
+            regrouped = self._regrouped(batches, lengths)
+            if max(map(cost, regrouped)) <= max(map(cost, batches)):
+                candidates.insert(0, regrouped)
+        ranks_abreast = self.rank_slice.ranks
+        plans = [_cut(sorted(candidate, key=cost, reverse=True), ranks_abreast) for candidate in candidates]
+        return min(plans, key=lambda plan: self.usage(plan, lengths).padded)
+
+    def _regrouped(self, batches: Sequence[MicroBatch], lengths: Lengths) -> list[MicroBatch]:
+        encoder, size = self.dataset.encoder, self.rank_slice.batch_size
+        positions = sorted(itertools.chain(*batches), key=lambda position: -lengths[position].most)
+        longest_first = [lengths[position] for position in positions]
+        groups: Sequence[Sequence[int]]
+        keeps_sizes = encoder.takes_pairs  # whose trainers gather a figure for each pair from all ranks
+        if not encoder.pads:
+            groups = regroup_unpadded(longest_first, size, keeps_sizes)
+        elif keeps_sizes:
+            groups = _cut(range(len(positions)), size)
+        else:
+            cap = size * max(length.least for length in longest_first)
+            groups = regroup_padded(longest_first, size, self.rank_slice.ranks, cap)
+        # The shortest comes first, since that is the row to which a collator adds its dummy media.
+        return [[positions[place] for place in reversed(group)] for group in groups]
+
+    def _usage(self, batch: MicroBatch, lengths: Lengths) -> Usage:
+        return planned_usage([lengths[position] for position in batch], self.dataset.encoder.pads)
+
+    @property
+    def _global_batch(self) -> int:
+        return self.rank_slice.batch_size * self.rank_slice.ranks * self.accumulation
+
+    @property
+    def _batches_per_epoch(self) -> int:
+        return self.rank_slice.batch_count(len(self.dataset))
+
+    @property
+    def _steps_per_epoch(self) -> int:
+        return math.ceil(self._batches_per_epoch / self.accumulation)
+
+
+def _cut(items: Sequence[T], size: int) -> list[list[T]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
