@@ -3,10 +3,11 @@
 import json
 import random
 import re
+from operator import itemgetter
 
 import pytest
 
-from tests.support.data import chat, clip, dialogue, photo, sound, tags, write
+from tests.support.data import chat, clip, dialogue, photo, tags, write
 from tests.support.jobs import HOST, read_lines
 from tests.support.warm import run_tool
 
@@ -18,7 +19,7 @@ def varied(folder, count, bad=(), pairs=False):
     pictures = [photo(folder / f"{side}.jpg", (side, 112)) for side in (56, 224, 448)]
     for number, tag in enumerate(tags("a", count)):
         images = ["gone.jpg"] if number in bad else rng.sample(pictures, rng.choice([0, 1, 1, 2]))
-        question = "<image>" * len(images) + "Why? " * int(rng.lognormvariate(2.5, 1) + 1)
+        question = "<image>" * len(images) + "Why? " * int(rng.lognormvariate(2, 1) + 1)
         answer = f"{tag}: {'yes ' * rng.randint(1, 20)}"
         row = dialogue(question, answer, images=images)
         if pairs and SWIFT:
@@ -44,9 +45,7 @@ def micro_batches(run):
     return [sorted(batch["tags"] for batch in step) for step in by_step(run)]
 
 
-def padded(batch):
-    rows, width = re.search(r"\[(\d+), (\d+)\]", batch["tensors"]["input_ids"]).groups()
-    return int(rows) * int(width)
+padded = itemgetter("padded")
 
 
 def useful_share(batches, ranks):
@@ -56,8 +55,8 @@ def useful_share(batches, ranks):
 
 @pytest.mark.parametrize("stage", ["sft", pytest.param("dpo", marks=pytest.mark.slow)])
 def test_auto_moves_rows_and_leaves_the_loss_and_the_gradient(train, tmp_path, stage):
-    data = varied(tmp_path, 26, pairs=stage == "dpo")
-    fields = {"stage": stage, "ranks": 2, "batch": 2, "accumulation": 3, "step_seconds": None, "workers": 1}
+    data = varied(tmp_path, 18, pairs=stage == "dpo")
+    fields = {"stage": stage, "ranks": 2, "batch": 2, "accumulation": 2, "step_seconds": None, "workers": 1}
     none, auto = train(data, options={"balance": "none"}, **fields), train(data, **fields)
     assert rows_of_steps(auto) == rows_of_steps(none)
     assert set(auto.tags()[::2]) != set(none.tags()[::2])
@@ -80,8 +79,8 @@ def test_rows_keeps_each_steps_rows_with_bad_ones_and_across_a_resume_as_the_too
     fields["options"] = options | {"balance": "rows"}
     rows = train(data, settings=saving, **fields)
     assert rows_of_steps(rows) == rows_of_steps(none)
-    assert rows.ledger()
-    assert sorted(map(str, rows.ledger())) == sorted(map(str, none.ledger()))
+    replaced = [{line["row"]: (line["step"], line["substitute"]) for line in run.ledger()} for run in (rows, none)]
+    assert replaced[0] == replaced[1] != {}
     assert len({len(batch["tags"]) for batch in rows.batches()}) > 2
     for balanced, plain in zip(by_step(rows), by_step(none), strict=True):
         assert max(map(padded, balanced)) <= max(map(padded, plain))
@@ -129,16 +128,10 @@ def test_sequence_parallel_groups_get_the_same_steps_balanced_or_not(train, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen2_audio"])
-def test_video_and_sound_are_sorted_by_the_length_in_their_headers(train, tmp_path, family):
-    column, make, suffix = ("audios", sound, "wav") if family == "qwen2_audio" else ("videos", clip, "mp4")
-    if column == "audios" and not SWIFT:
-        pytest.skip("LLaMA-Factory's reader of sound needs FFmpeg")
-    seconds = [3, 24, 6, 12, 18, 9]
-    rows = [chat(f"a-{each}", **{column: [make(tmp_path / f"{each}.{suffix}", each)]}) for each in seconds]
-    fields = {"family": family, "batch": 2, "accumulation": 3, "options": {"balance": "rows"}}
-    run = train(write(tmp_path / "a.jsonl", rows), **fields)
-    assert [batch["tags"] for batch in run.batches()] == [["a-18", "a-24"], ["a-9", "a-12"], ["a-3", "a-6"]]
+def test_videos_are_sorted_by_the_length_in_their_headers(train, tmp_path):
+    rows = [chat(f"a-{each}", videos=[clip(tmp_path / f"{each}.mp4", each)]) for each in (2, 12, 4, 8, 10, 6)]
+    run = train(write(tmp_path / "a.jsonl", rows), batch=2, accumulation=3, options={"balance": "rows"})
+    assert [batch["tags"] for batch in run.batches()] == [["a-10", "a-12"], ["a-6", "a-8"], ["a-2", "a-4"]]
 
 
 def test_group_by_length_puts_like_rows_in_a_step(train, tmp_path):

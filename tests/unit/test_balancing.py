@@ -1,18 +1,20 @@
 """Plans as pure functions of lengths, and the loader that follows them, with an encoder that needs no model."""
 
+import io
 import itertools
 import json
 import os
 import random
+import wave
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.data import dialogue, tags, write
-from tests.support.letters import BROKEN, batches_until, dataset_of, flat, on_ranks, rows_file
-from vlm_data_plugin import DataLoader, StreamError
+from tests.support.data import dialogue, sound, tags, write
+from tests.support.letters import BROKEN, Letters, batches_until, dataset_of, flat, on_ranks, rows_file
+from vlm_data_plugin import Config, DataLoader, StreamError, open_dataset
 from vlm_data_plugin.balancing.cost import Length, Usage, usage_of_step
 from vlm_data_plugin.balancing.planner import STEPS_IN_WINDOW, Balancing, Moves, StepPlanner
 from vlm_data_plugin.sampling.rank_slice import RankSlice
@@ -135,6 +137,32 @@ def test_ranks_that_share_the_measuring_plan_as_lone_ones_do_with_any_workers_an
     assert together == alone("rows") != unbalanced
     assert steps(together) == steps(unbalanced)
     assert len(set(map(len, flat(together)))) > 2
+
+
+class Listener(Letters):
+    """A tenth of a second is a token. It notes the files that it opens."""
+
+    limit = 1000
+
+    def encode(self, row):
+        tenths = 0
+        for media in row.media:
+            is_file = isinstance(media.source, str)
+            self.opened += [media.source] * is_file
+            with wave.open(media.source if is_file else io.BytesIO(media.source)) as file:
+                tenths += 10 * file.getnframes() // file.getframerate()
+        encoded = super().encode(row)
+        return encoded._replace(tokens=encoded.tokens + [0] * tenths)
+
+
+def test_sound_is_estimated_from_its_header_and_decoded_once(tmp_path):
+    paths = {seconds: sound(tmp_path / f"{seconds}.wav", seconds, rate=800) for seconds in (11, 40, 13, 30)}
+    data = write(tmp_path / "a.jsonl", [dialogue("<audio>", f"a-{n}", audios=[path]) for n, path in paths.items()])
+    encoder = Listener()
+    encoder.opened = []
+    dataset = open_dataset(data, encoder, shuffle=False, config=Config(balance="rows", in_process=True))
+    assert list(Accumulating(dataset, 2)) == [["a-30", "a-40"], ["a-11", "a-13"]]
+    assert sorted(encoder.opened) == sorted(paths.values())
 
 
 def test_a_row_stops_the_run_at_its_own_step_and_not_when_it_is_measured(tmp_path):

@@ -29,14 +29,14 @@ def regroup_padded(lengths: Sequence[Length], batch_size: int, ranks: int, cap: 
     largest = _largest_sizes(lengths, batch_size, cap)
     budgets = _budgets(int(widths[-1]), int((largest * widths).max()))
     sizes = np.minimum(budgets[:, None] // widths, largest)  # of a micro-batch, by its budget and its first row
-    ends, costs = _micro_steps(sizes, widths, ranks)
+    ends = _ends_of_micro_steps(sizes, ranks)
 
     # From the last micro-step to the first: the least cost of all rows from each place on.
     rest = np.append(np.full(rows, _IMPOSSIBLE), 0)
     choices = []
     for last_end in range(rows, 0, -ranks)[: rows // (batch_size * ranks)]:  # later ones need a row for each rank
         reached = np.minimum(ends, last_end)
-        sums = np.where(reached - np.arange(rows) >= ranks, costs + rest[reached], _IMPOSSIBLE)
+        sums = np.where(reached - np.arange(rows) >= ranks, budgets[:, None] + rest[reached], _IMPOSSIBLE)
         choices.append((sums.argmin(axis=0), last_end))
         rest = np.append(sums.min(axis=0), _IMPOSSIBLE)
 
@@ -83,14 +83,15 @@ def _budgets(smallest: int, largest: int) -> Integers:
     return np.array(budgets, np.int64)
 
 
-def _micro_steps(sizes: Integers, widths: Integers, ranks: int) -> tuple[Integers, Integers]:
-    """Where a micro-step ends and what it costs, by its budget and its first row."""
-    rows = len(widths)
-    sizes = np.minimum(sizes, rows - np.arange(rows))
-    past_the_end = (0, 0), (0, 1)
-    batch_sizes, batch_costs = np.pad(sizes, past_the_end), np.pad(sizes * widths, past_the_end)
-    ends, costs = np.broadcast_to(np.arange(rows), sizes.shape), np.zeros_like(sizes)
-    for _ in range(ranks):
-        costs = np.maximum(costs, np.take_along_axis(batch_costs, ends, axis=1))
-        ends = ends + np.take_along_axis(batch_sizes, ends, axis=1)
-    return ends, costs
+def _ends_of_micro_steps(sizes: Integers, ranks: int) -> Integers:
+    """Where one ends, by its budget and its first row. It jumps by 1, 2, 4... micro-batches, for runs of many ranks."""
+    rows = sizes.shape[1]
+    places = np.arange(rows + 1)
+    jump = np.minimum(places + np.pad(sizes, ((0, 0), (0, 1))), rows)
+    ends = np.broadcast_to(places, jump.shape)
+    for bit in range(ranks.bit_length()):
+        if bit:
+            jump = np.take_along_axis(jump, jump, axis=1)
+        if ranks >> bit & 1:
+            ends = np.take_along_axis(jump, ends, axis=1)
+    return ends[:, :rows]

@@ -87,7 +87,9 @@ def record(trainer, split, inputs):
         .sum(-1)
         .flatten()
         .tolist(),
+        "padded": inputs["input_ids"].numel(),
         "time": time.time(),
+        "training_cpu": time.thread_time(),
         "fetching_cpu": fetching_seconds + time.process_time() - time.thread_time(),
     }
     if os.environ.get("PROBE_DIGESTS") != "0":
