@@ -67,6 +67,12 @@ class Difference(Enum):
         "All get those of the first.",
     )
     NEAT_PACKS = LLAMAFACTORY, "They train with no images, and at any `cutoff_len`.", "0.9.5 crashes on both."
+    IMAGES_AND_VIDEOS = (
+        LLAMAFACTORY,
+        "A batch with both gives Qwen's models its videos as images, with the same loss, if several ranks train or "
+        "shard the vision tower.",
+        "It calls the tower twice, so DDP crashes and ZeRO-3 hangs.",
+    )
     ROOM_TO_GENERATE = (
         LLAMAFACTORY,
         "Generation during training has room for an answer as long as the reference.",

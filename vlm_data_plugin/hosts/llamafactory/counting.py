@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from llamafactory.data.mm_plugin import BasePlugin
 from PIL import Image
-from transformers import ProcessorMixin
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from vlm_data_plugin.hosts.api import MediaSource, Message, SizeOnly, assigned, logger, reveal_placeholders
+from vlm_data_plugin.hosts.api import KINDS, Kind, MediaSource, Message, SizeOnly, assigned, logger, reveal_placeholders
 from vlm_data_plugin.hosts.llamafactory.decoding import extended
 from vlm_data_plugin.hosts.llamafactory.rows import PLACEHOLDERS
 from vlm_data_plugin.hosts.llamafactory.versions import true_timestamps
@@ -117,6 +117,20 @@ def counting_plugin(plugin: BasePlugin, processor: ProcessorMixin | None) -> Bas
             logger.debug("Counting by %s fails: %r", method, error)
     logger.debug("Image tokens are counted by pixels")
     return _counter(plugin, processor, "pixels")
+
+
+def dummy_tokens(
+    plugin: BasePlugin, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None, kind: Kind
+) -> int:
+    """The length of the image or sound that the host's collator makes up. 0 if the template takes no such media."""
+    if getattr(plugin, f"{kind}_token") is None:
+        return 0
+    dummy = Image.new("RGB", (64, 64)) if kind == "image" else np.zeros(1600)
+    media = [[dummy] if each == kind else [] for each in KINDS]
+    (message,) = plugin.process_messages([{"role": "user", "content": PLACEHOLDERS[kind]}], *media, processor)
+    tokens = tokenizer.encode(message["content"], add_special_tokens=False)
+    tokens, _ = plugin.process_token_ids(tokens, None, *media, tokenizer, processor)
+    return len(tokens)
 
 
 def _counter(plugin: BasePlugin, processor: ProcessorMixin | None, method: Method) -> BasePlugin:

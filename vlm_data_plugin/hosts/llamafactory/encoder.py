@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from llamafactory.data import Template, loader
@@ -31,7 +32,7 @@ from vlm_data_plugin.hosts.api import (
     image_bytes,
     normalising_late,
 )
-from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin
+from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin, dummy_tokens
 from vlm_data_plugin.hosts.llamafactory.decoding import Decoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
@@ -68,6 +69,7 @@ class TemplateEncoder(Encoder):
         self._decoder = Decoder(template.mm_plugin, processor)
         template.mm_plugin = self._decoder.plugin
         self._check = FeatureCheck(processor, (getattr(template.mm_plugin, f"{kind}_token") for kind in KINDS))
+        self._dummy_tokens = cache(partial(dummy_tokens, template.mm_plugin, tokenizer, processor))
 
         if data_args.packing and stage == "sft":
             self.pack_length = data_args.cutoff_len
@@ -117,6 +119,12 @@ class TemplateEncoder(Encoder):
         if self.keeps_prompts:
             return Encoded(features["input_ids"], True, load)
         return Encoded(features["input_ids"], _has_labels(features["labels"]), load, labels=features["labels"])
+
+    def added_tokens(self, row: Row) -> int:
+        """The collator gives a dummy image to a batch with no image or video, and a dummy sound to one with none."""
+        kinds = {media.kind for media in row.media}
+        image = 0 if kinds & {"image", "video"} else self._dummy_tokens("image")
+        return image + (0 if "audio" in kinds else self._dummy_tokens("audio"))
 
     def pack(self, rows: list[Features]) -> Features:
         """The host packs conversations, so it gets empty ones, and these rows in place of their encoding."""

@@ -25,6 +25,7 @@ from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH, Patches
 from vlm_data_plugin.hosts.llamafactory.predictions import patch_predictions
 from vlm_data_plugin.hosts.llamafactory.settings import safe_moves
+from vlm_data_plugin.hosts.llamafactory.vision_tower import call_tower_once
 
 
 def set_up(arguments: Arguments, stock: Parser) -> ParsedArguments:
@@ -86,8 +87,10 @@ def _get_dataset(
 
 def _init_trainer(stage: str, stock: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
     stock(trainer, *args, **kwargs)
-    if not lazy_datasets(trainer.train_dataset) and not lazy_datasets(trainer.eval_dataset):
+    datasets = [*lazy_datasets(trainer.train_dataset), *lazy_datasets(trainer.eval_dataset)]
+    if not datasets:
         return
+    call_tower_once(trainer, datasets[0].encoder.verify)
     peers = tensor_parallel_size(trainer.args.deepspeed)
     evaluation = attach_with(trainer, safe_moves(trainer.finetuning_args), workers=None, peers=peers)
     patch_predictions(trainer, evaluation, stage)
