@@ -4,14 +4,10 @@ import copy
 import random
 
 import pytest
-import torch
-from llamafactory import data as host_data
-from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.hosts.test_preferences import pair
 from tests.support.data import chat, clip, dialogue, photo, write
 from tests.support.encoders import parts
-from vlm_data_plugin.hosts.llamafactory.vision_tower import JoiningCollator
 from vlm_data_plugin.log import logger
 
 QWENS = ["qwen2_5_vl", "qwen3_vl"]
@@ -41,6 +37,10 @@ def features_of(host, record):
 
 def collators(host, model, form):
     """The host's, as its workflow makes it, and ours around that."""
+    from llamafactory import data as host_data
+
+    from vlm_data_plugin.hosts.llamafactory.vision_tower import JoiningCollator
+
     tools = {name: getattr(host.collate, name) for name in ("template", "tokenizer", "processor")}
     if form == "pairs":
         stock = host_data.PairwiseDataCollatorWithPadding(model=model, **tools)
@@ -51,6 +51,8 @@ def collators(host, model, form):
 
 def step(model, batch):
     """The calls of the tower, the logits and the gradients."""
+    import torch
+
     calls = []
     with model.model.visual.register_forward_hook(lambda *_: calls.append(1)):
         output = model(**batch, use_cache=False)
@@ -66,6 +68,9 @@ def step(model, batch):
     ],
 )
 def test_any_batch_calls_the_tower_once_and_keeps_its_logits_and_gradients(models, media, family, form):
+    import torch
+    from transformers import AutoModelForImageTextToText
+
     packing = {"packs": {"packing": True}, "neat": {"neat_packing": True}}.get(form)
     host = parts(models, family, pairs=form == "pairs", **({"cutoff_len": 1024, **packing} if packing else {}))
     model = AutoModelForImageTextToText.from_pretrained(models / family)
@@ -88,6 +93,10 @@ def test_any_batch_calls_the_tower_once_and_keeps_its_logits_and_gradients(model
 
 
 def test_a_batch_with_no_positions_is_left_alone_with_a_warning(models, media, caplog):
+    from transformers import AutoConfig
+
+    from vlm_data_plugin.hosts.llamafactory.vision_tower import JoiningCollator
+
     host = parts(models, "qwen2_5_vl")  # whose collator has no model, as with `predict_with_generate`
     config = AutoConfig.from_pretrained(models / "qwen2_5_vl")
     row = features_of(host, chat("a-0", images=media["image"], videos=media["video"]))

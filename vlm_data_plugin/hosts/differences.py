@@ -73,6 +73,11 @@ class Difference(Enum):
         "shard the vision tower.",
         "It calls the tower twice, so DDP crashes and ZeRO-3 hangs.",
     )
+    TILE_ORDER = (
+        LLAMAFACTORY,
+        "InternVL's images and frames fill their own tokens, in any order.",
+        "A video that comes before an image of its batch swaps pixels with it.",
+    )
     ROOM_TO_GENERATE = (
         LLAMAFACTORY,
         "Generation during training has room for an answer as long as the reference.",

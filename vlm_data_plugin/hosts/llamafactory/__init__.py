@@ -18,6 +18,7 @@ Made in the rank, and then used by its workers:
     encoder.py      from a row to features, by the host's template
     counting.py     the tokens of images, without their pixels
     decoding.py     each media file decoded once
+    tile_order.py   InternVL's images and frames, in the order of their tokens
     vision_tower.py one call of the tower for a batch's images and videos
 
 Run in a worker:

@@ -78,7 +78,9 @@ class _Counts:
         **kwargs: Any,
     ) -> Any:
         if videos or audios or args or kwargs or not all(isinstance(image, SizeOnly) for image in images):
-            return super()._get_mm_inputs(images, videos, audios, processor, *args, **kwargs)  # type: ignore[misc]
+            stock = super()._get_mm_inputs  # type: ignore[misc]
+            with assigned(self, "method", "blanks" if videos else self.method):  # InternVL joins them to real frames
+                return stock(images, videos, audios, processor, *args, **kwargs)
         memoised = self.inputs_for_sizes(tuple(image.size for image in images))
         return _without_pixels(memoised)  # a copy, since plugins pop keys
 

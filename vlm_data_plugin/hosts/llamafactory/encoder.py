@@ -36,6 +36,7 @@ from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin, dummy_t
 from vlm_data_plugin.hosts.llamafactory.decoding import Decoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
+from vlm_data_plugin.hosts.llamafactory.tile_order import keeping_tile_order, visual_features
 from vlm_data_plugin.hosts.llamafactory.versions import mending_packs
 
 _NO_CUTOFF = 2**40
@@ -66,7 +67,7 @@ class TemplateEncoder(Encoder):
         self.most_video_seconds = getattr(processor, "video_maxlen", math.inf) / (self.frame_list_fps or 1)
         self.takes_pairs = stage == "rm"
         self._processor = processor
-        self._decoder = Decoder(template.mm_plugin, processor)
+        self._decoder = Decoder(keeping_tile_order(template.mm_plugin), processor)
         template.mm_plugin = self._decoder.plugin
         self._check = FeatureCheck(processor, (getattr(template.mm_plugin, f"{kind}_token") for kind in KINDS))
         self._dummy_tokens = cache(partial(dummy_tokens, template.mm_plugin, tokenizer, processor))
@@ -111,7 +112,7 @@ class TemplateEncoder(Encoder):
                 for item, counted in zip(row.of_kind("image"), media["image"], strict=True)
             ]
             videos = [self._decoder.finish(video) for video in media["video"]]
-            return features | {"images": images, "videos": videos}
+            return features | visual_features(self._decoder.plugin, row, images, videos)
 
         if self.takes_pairs:
             sides = [Tokenized(features[f"{side}_input_ids"], features[f"{side}_labels"]) for side in SIDES]

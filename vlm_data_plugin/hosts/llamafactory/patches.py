@@ -44,13 +44,14 @@ class Patches(PatchTable):
         _LOADER, "load_dataset", "In `compare`, has stock read files in our order, and show its split."
     )
 
-    # While a row or a batch is made. The first five are overridden in a subclass of the template's plugin.
+    # While a row or a batch is made. The first six are overridden in a subclass of the template's plugin.
     OPEN_IMAGES = Patch(f"{_PLUGINS}:BasePlugin", "_regularize_images", "Decodes each image once.")
     OPEN_VIDEOS = Patch(f"{_PLUGINS}:BasePlugin", "_regularize_videos", "Decodes each video once.")
     MEDIA_INPUTS = Patch(f"{_PLUGINS}:BasePlugin", "_get_mm_inputs", "Counts the tokens of images by their sizes.")
     EXPAND_MEDIA = Patch(
         f"{_PLUGINS}:BasePlugin", "process_messages", "Gives each video of Qwen3-VL its own frames and times."
     )
+    TILE_ORDER = Patch(f"{_PLUGINS}:InternVLPlugin", "get_mm_inputs", "Keeps tiles in the order of their tokens.")
     VIDEO_HEADER = Patch(
         f"{_PLUGINS}:Qwen2VLPlugin",
         "_get_qwen_video_stream_metadata",

@@ -54,6 +54,7 @@ def _install(stage: str) -> None:
         Patches.OPEN_VIDEOS,
         Patches.MEDIA_INPUTS,
         Patches.EXPAND_MEDIA,
+        Patches.TILE_ORDER,
         Patches.VIDEO_HEADER,
     ):
         overridden.require()

@@ -20,7 +20,7 @@ from vlm_data_plugin.media.images import is_16_bit, open_header, orientation_of
 from vlm_data_plugin.media.video_reader import FrameReader, open_video
 from vlm_data_plugin.media.video_writer import misleads_seeking
 from vlm_data_plugin.report.tokenizer import Tokenizer
-from vlm_data_plugin.rows.matching import Mismatch
+from vlm_data_plugin.rows.matching import Mismatch, mismatches
 from vlm_data_plugin.types import IGNORED_LABEL, Batch, Row
 
 # What templates write just before a frame's tokens. A bare number among the labels is an answer.
@@ -60,6 +60,7 @@ def cause_of(
         Difference.EXIF_ROTATION: config.exif_rotation == "apply" and any(map(_is_turned, headers)),
         Difference.VIDEO_HEADER: any(_is_misread(video, stock.host) for video in videos),
         Difference.SEVERAL_VIDEOS: len(row.of_kind("video")) > 1 and _may_be_in_timestamps(found, batch, tokenizer),
+        Difference.TILE_ORDER: is_in_pixels and _has_video_before_image(row) and _have_the_same_tiles(found, config),
     }
     for cause, applies in causes.items():
         if applies and cause.concerns(stock.host):
@@ -113,6 +114,27 @@ def _may_be_in_timestamps(found: Sequence[Mismatch], batch: Batch, tokenizer: To
     """Whether the template writes the times of frames, and the frames themselves are stock's."""
     has_timestamps = " seconds>" in tokenizer.decode(batch["input_ids"][0])
     return has_timestamps and not any("pixel" in mismatch.key or "grid" in mismatch.key for mismatch in found)
+
+
+def _has_video_before_image(row: Row) -> bool:
+    """The batch of a pair has the row's media twice."""
+    images, videos = row.of_kind("image"), row.of_kind("video")
+    if not images or not videos:
+        return False
+    text = "".join(row.texts())
+    return bool(row.rejected) or text.find(videos[0].placeholder) < text.rfind(images[0].placeholder)
+
+
+def _have_the_same_tiles(found: Sequence[Mismatch], config: Config) -> bool:
+    """Whether only their order differs. Each of ours is matched with the nearest of stock's that is left."""
+    if len(found) != 1 or found[0].value.ndim != 4:
+        return False
+    ours, theirs = found[0].value, found[0].expected
+    left, order = list(range(len(theirs))), []
+    for tile in ours:
+        distances = [float((theirs[number] - tile).abs().sum()) for number in left]
+        order.append(left.pop(distances.index(min(distances))))
+    return all(config.decode == "fast" and mismatch.is_slight for mismatch in mismatches(ours, theirs[order]))
 
 
 def _image_headers(row: Row) -> Iterator[Image.Image]:
