@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from tests.hosts.test_preferences import pair
 from tests.support.data import chat, clip, flag_frames, photo, write
@@ -17,8 +18,6 @@ def media(tmp_path):
 
 @pytest.mark.parametrize("form", ["rows", "pairs", "packs"])
 def test_each_image_and_frame_fills_its_own_tokens(models, tmp_path, media, form):
-    import torch
-
     single = parts(models, "internvl")
     frames = {"videos": [flag_frames(tmp_path, 2, (64, 64))]}
     alone = [{"videos": media["videos"]}, {"images": media["images"]}, frames]
@@ -34,8 +33,6 @@ def test_each_image_and_frame_fills_its_own_tokens(models, tmp_path, media, form
 
 
 def lose_the_first_tile():
-    import torch
-
     from vlm_data_plugin.hosts.llamafactory.tile_order import _TilesInOrder
 
     ours = _TilesInOrder.get_mm_inputs

@@ -4,6 +4,8 @@ import copy
 import random
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.hosts.test_preferences import pair
 from tests.support.data import chat, clip, dialogue, photo, write
@@ -14,6 +16,15 @@ QWENS = ["qwen2_5_vl", "qwen3_vl"]
 QUICK = [("qwen2_5_vl", "rows"), ("qwen2_5_vl", "neat"), ("qwen3_vl", "pairs")]
 FROZEN = {"finetuning_type": "full", "freeze_vision_tower": True, "disable_gradient_checkpointing": False}
 TRAINING = FROZEN | {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, threads that wait for each other make these tiny steps ten times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +62,6 @@ def collators(host, model, form):
 
 def step(model, batch):
     """The calls of the tower, the logits and the gradients."""
-    import torch
-
     calls = []
     with model.model.visual.register_forward_hook(lambda *_: calls.append(1)):
         output = model(**batch, use_cache=False)
@@ -68,9 +77,6 @@ def step(model, batch):
     ],
 )
 def test_any_batch_calls_the_tower_once_and_keeps_its_logits_and_gradients(models, media, family, form):
-    import torch
-    from transformers import AutoModelForImageTextToText
-
     packing = {"packs": {"packing": True}, "neat": {"neat_packing": True}}.get(form)
     host = parts(models, family, pairs=form == "pairs", **({"cutoff_len": 1024, **packing} if packing else {}))
     model = AutoModelForImageTextToText.from_pretrained(models / family)
@@ -93,8 +99,6 @@ def test_any_batch_calls_the_tower_once_and_keeps_its_logits_and_gradients(model
 
 
 def test_a_batch_with_no_positions_is_left_alone_with_a_warning(models, media, caplog):
-    from transformers import AutoConfig
-
     from vlm_data_plugin.hosts.llamafactory.vision_tower import JoiningCollator
 
     host = parts(models, "qwen2_5_vl")  # whose collator has no model, as with `predict_with_generate`
