@@ -16,7 +16,8 @@ from tests.support.data import dialogue, sound, tags, write
 from tests.support.letters import BROKEN, Letters, batches_until, dataset_of, flat, on_ranks, rows_file
 from vlm_data_plugin import Config, DataLoader, StreamError, open_dataset
 from vlm_data_plugin.balancing.cost import Length, Usage, usage_of_step
-from vlm_data_plugin.balancing.planner import STEPS_IN_WINDOW, Balancing, Moves, StepPlanner
+from vlm_data_plugin.balancing.moves import Balancing, Moves
+from vlm_data_plugin.balancing.planner import STEPS_IN_WINDOW, StepPlanner
 from vlm_data_plugin.sampling.rank_slice import RankSlice
 
 

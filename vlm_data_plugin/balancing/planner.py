@@ -3,7 +3,6 @@
 Steps and batches are numbered through the whole run, from 0.
 """
 
-import enum
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from vlm_data_plugin.balancing.cost import Length, Usage, planned_usage, usage_of_step
+from vlm_data_plugin.balancing.moves import Moves
 from vlm_data_plugin.balancing.regroup import regroup_padded, regroup_unpadded
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.permutation import derive_key, permute
@@ -22,26 +22,6 @@ T = TypeVar("T")
 MicroBatch = Sequence[int]  # positions
 Plan = list[list[MicroBatch]]  # of one step, by micro-step and then by rank
 Lengths = Mapping[int, Length]  # by position
-
-
-class Moves(enum.IntEnum):
-    """How far the rows of a step may move. Each allows those before it."""
-
-    NONE = enum.auto()
-    WITHIN_RANK = enum.auto()  # a rank's micro-batches may change their order
-    MICRO_BATCHES = enum.auto()  # whole ones may go to another rank
-    ROWS = enum.auto()
-
-
-class Balancing(NamedTuple):
-    """What a trainer tells the loader."""
-
-    safe_moves: Moves = Moves.WITHIN_RANK  # that leave the gradient of its loss unchanged
-    groups_by_length: bool = False
-
-    def moves(self, balance: str) -> Moves:
-        """Under this value of the option."""
-        return {"none": Moves.NONE, "auto": self.safe_moves, "rows": Moves.ROWS}[balance]
 
 
 class SortedWindow(NamedTuple):

@@ -13,7 +13,7 @@ This is no public API: it changes with the adapters. It imports torch and transf
 every run must not import it. The adapter's table of patches takes `PatchTable` from patching.py for that reason.
 """
 
-from vlm_data_plugin.balancing.planner import Moves
+from vlm_data_plugin.balancing.moves import Moves
 from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX, Config, read_config, suggest
 from vlm_data_plugin.errors import BadRow, MissingMedia, Outage, OverlongRow, Reason, StreamError, UnusableRow
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders

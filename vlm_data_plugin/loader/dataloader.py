@@ -16,7 +16,8 @@ from typing import Any
 
 from vlm_data_plugin.balancing.cost import Usage, loaded_usage
 from vlm_data_plugin.balancing.measuring import Measurer
-from vlm_data_plugin.balancing.planner import Balancing, Moves, StepPlanner
+from vlm_data_plugin.balancing.moves import Balancing, Moves
+from vlm_data_plugin.balancing.planner import StepPlanner
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.agreement import Place
 from vlm_data_plugin.loader.balanced_stream import BalancedStream

@@ -2,7 +2,7 @@
 
 from transformers import Trainer
 
-from vlm_data_plugin.balancing.planner import Moves
+from vlm_data_plugin.balancing.moves import Moves
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import balancing_of, review_sampling, review_trainer

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.balancing.planner import Balancing
+from vlm_data_plugin.balancing.moves import Balancing
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.loader.checkpoint import DataState, Origin
 from vlm_data_plugin.loader.dataloader import DataLoader

@@ -9,7 +9,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_utils import get_last_checkpoint
 
 from vlm_data_plugin.balancing.cost import Usage
-from vlm_data_plugin.balancing.planner import Balancing
+from vlm_data_plugin.balancing.moves import Balancing
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.train_loader import TrainerLoader

@@ -1,0 +1,24 @@
+"""How far rows may move, which depends on the loss and on the option `balance`."""
+
+import enum
+from typing import NamedTuple
+
+
+class Moves(enum.IntEnum):
+    """How far the rows of a step may move. Each allows those before it."""
+
+    NONE = enum.auto()
+    WITHIN_RANK = enum.auto()  # a rank's micro-batches may change their order
+    MICRO_BATCHES = enum.auto()  # whole ones may go to another rank
+    ROWS = enum.auto()
+
+
+class Balancing(NamedTuple):
+    """What a trainer tells the loader."""
+
+    safe_moves: Moves = Moves.WITHIN_RANK  # that leave the gradient of its loss unchanged
+    groups_by_length: bool = False
+
+    def moves(self, balance: str) -> Moves:
+        """Under this value of the option."""
+        return {"none": Moves.NONE, "auto": self.safe_moves, "rows": Moves.ROWS}[balance]
