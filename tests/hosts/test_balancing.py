@@ -58,6 +58,7 @@ def test_auto_moves_rows_and_leaves_the_loss_and_the_gradient(train, tmp_path, s
     data = varied(tmp_path, 18, pairs=stage == "dpo")
     fields = {"stage": stage, "ranks": 2, "batch": 2, "accumulation": 2, "step_seconds": None, "workers": 1}
     none, auto = train(data, options={"balance": "none"}, **fields), train(data, **fields)
+    assert auto.log.count("Steps are balanced by") == 1
     assert rows_of_steps(auto) == rows_of_steps(none)
     assert set(auto.tags()[::2]) != set(none.tags()[::2])
     assert (micro_batches(auto) == micro_batches(none)) == (not SWIFT or stage == "dpo")

@@ -23,6 +23,12 @@ MicroBatch = Sequence[int]  # positions
 Plan = list[list[MicroBatch]]  # of one step, by micro-step and then by rank
 Lengths = Mapping[int, Length]  # by position
 
+_WORDS = {
+    Moves.WITHIN_RANK: "ordering each rank's own micro-batches",
+    Moves.MICRO_BATCHES: "moving whole micro-batches between ranks",
+    Moves.ROWS: "regrouping single rows",
+}
+
 
 class SortedWindow(NamedTuple):
     """The positions of a window of steps, in the order that `group_by_length` gave them."""
@@ -46,14 +52,31 @@ class StepPlanner:
     groups_by_length: bool = False
 
     @property
+    def useful_moves(self) -> Moves:
+        """As much of `moves` as can gain anything on this layout of ranks, batch size and accumulation."""
+        ranks, is_packed = self.rank_slice.ranks, self.dataset.encoder.pack_length
+        if (
+            self.moves is Moves.ROWS
+            and not is_packed
+            and min(self.rank_slice.batch_size, ranks * self.accumulation) > 1
+        ):
+            return Moves.ROWS
+        if min(ranks, self.accumulation) == 1:
+            return Moves.NONE
+        return min(self.moves, Moves.WITHIN_RANK if is_packed else Moves.MICRO_BATCHES)
+
+    @property
     def needs_lengths(self) -> bool:
         """Whether rows have to be measured ahead. A rank can put its own micro-batches in order once it has them."""
-        if self.dataset.encoder.pack_length:
-            return False
-        ranks, accumulation = self.rank_slice.ranks, self.accumulation
-        rows_gain = self.moves is Moves.ROWS and self.rank_slice.batch_size > 1 and ranks * accumulation > 1
-        micro_batches_gain = self.moves >= Moves.MICRO_BATCHES and min(ranks, accumulation) > 1
-        return self.groups_by_length or rows_gain or micro_batches_gain
+        return self.groups_by_length or self.useful_moves >= Moves.MICRO_BATCHES
+
+    @property
+    def description(self) -> str:
+        """For the log. It is empty if nothing moves."""
+        sentences = [f"Rows are grouped by length within {STEPS_IN_WINDOW} steps."] if self.groups_by_length else []
+        if self.useful_moves is not Moves.NONE:
+            sentences.append(f"Steps are balanced by {_WORDS[self.useful_moves]}.")
+        return " ".join(sentences)
 
     def epoch_of(self, step: int) -> int:
         return step // self._steps_per_epoch
@@ -118,14 +141,15 @@ class StepPlanner:
         def cost(batch: MicroBatch) -> int:
             return self._usage(batch, lengths).padded
 
-        if self.moves is Moves.NONE:
+        moves = self.useful_moves
+        if moves is Moves.NONE:
             return given
-        if self.moves is Moves.WITHIN_RANK:
+        if moves is Moves.WITHIN_RANK:
             ranks = [sorted(batches, key=cost, reverse=True) for batches in zip(*given, strict=True)]
             return [list(abreast) for abreast in zip(*ranks, strict=True)]
         batches = list(itertools.chain(*given))
         candidates = [batches]
-        if self.moves is Moves.ROWS and self.rank_slice.batch_size > 1:
+        if moves is Moves.ROWS:
             regrouped = self._regrouped(batches, lengths)
             if max(map(cost, regrouped)) <= max(map(cost, batches)):
                 candidates.insert(0, regrouped)

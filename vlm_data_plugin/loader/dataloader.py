@@ -207,6 +207,8 @@ class DataLoader:
         pack_length = self.dataset.encoder.pack_length
         packed = f" packed by {pack_length:,} tokens" if pack_length else ""
         announce_loading(self.dataset, f"{packed}, {counted(self._steps_per_epoch, 'step')} per epoch", self._workers)
+        if self._planner.description:
+            announce(self._planner.description)
 
     def _load_step(self, first: int) -> None:
         """From this batch to the end of its step. Whatever goes wrong, every rank learns of it before it trains."""
@@ -251,7 +253,7 @@ class DataLoader:
 
     def _in_order_of_cost(self, results: list[BatchResult], ends_epoch: bool) -> list[BatchResult]:
         """So that all ranks take their largest together. An epoch's last batch may be short, and stays last on all."""
-        if self._planner.moves is Moves.NONE or self._ranks.data_size == 1:
+        if self._planner.useful_moves is Moves.NONE or self._ranks.data_size == 1:
             return results
         full = results[:-1] if ends_epoch else results
         return sorted(full, key=lambda result: self._usage_of(result)[::-1], reverse=True) + results[len(full) :]
