@@ -41,7 +41,7 @@ def multi() -> None:
 
 
 def packing() -> None:
-    """Over 100 steps. An epoch would add only its last few packs, which are less full."""
+    """Counted in steps, so that every pack is as full as can be."""
     pixels = {"image_max_pixels": 262144} if LLAMAFACTORY else {"max_pixels": 262144}
     switch = {"neat_packing": True} if LLAMAFACTORY else {"packing": True, "external_plugins": _ANY_ATTENTION}
     env = _FIRST_STEP["env"] | {"PROBE_EVERY": "1000"}

@@ -1,5 +1,6 @@
 """Packs are planned as the run goes, and assembled by the host."""
 
+import json
 import random
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tests.hosts.test_resume import SAVING, resuming
 from tests.support.data import chat, dialogue, photo, tags, write
 from tests.support.encoders import load, parts
 from tests.support.jobs import HOST, IS_LLAMAFACTORY_094, PROBE
+from tests.support.warm import run_tool
 from vlm_data_plugin.rows.row_loader import LoadOptions
 
 SWIFT = HOST == "swift"
@@ -44,6 +46,22 @@ def test_every_row_once_in_full_packs_with_long_and_bad_rows_accounted_for(train
     summary = run.summary()["train"]
     assert summary["rows"] == 150
     assert summary["tokens"] > (2 * len(run.batches()) - 3) * 512 * 0.97
+
+
+@pytest.mark.slow
+def test_epochs_longer_than_the_sample_have_each_row_once_and_resume(job, train, tmp_path):
+    data, shared = write(tmp_path / "a.jsonl", varied(tmp_path, 2200)), {"length": 2048, "ranks": 2, "accumulation": 8}
+    settings = PACKING | {"num_train_epochs": 2}
+    whole = train(data, **shared, settings=settings | SAVING)
+    report = json.loads(run_tool(job(data, **shared, settings=settings), "check", "--json", "--ranks", 2)[1])
+    steps = report["steps_per_epoch"]
+    assert whole.batches()[-1]["step"] == 2 * steps
+    for epoch in range(2):
+        seen = [tag for batch in whole.batches() if (batch["step"] - 1) // steps == epoch for tag in batch["tags"]]
+        assert sorted(seen) == sorted(tags("a", 2200))
+    assert "not reached" not in whole.log
+    resumed = train(data, **shared, workers=1, settings=settings | resuming(whole, steps - 1))
+    assert packs(resumed) == packs(whole, after=steps - 1)
 
 
 def test_a_cut_answer_is_packed_with_nothing_added(train, tmp_path):

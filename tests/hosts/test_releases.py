@@ -134,7 +134,11 @@ def parsed(name, text):
 @pytest.mark.slow_in_swift
 def test_a_run_of_the_release_gives_the_same_steps_and_files_and_resumes(job, tmp_path, name):
     stored = {path.name: parsed(path.name, path.read_text()) for path in (STORED / HOST / name).iterdir()}
-    datasets, fields = job_fields(name, tmp_path)
+    settings = {}
+    if name == "packed":  # a new run has the release's full packs only if it is counted in steps
+        settings["max_steps"] = stored["steps.json"]["train"][-1][0]
+        stored["vlm_stream_state.json"] |= {"format": 2, "pace": None}
+    datasets, fields = job_fields(name, tmp_path, **settings)
     whole = job(*datasets, out=tmp_path / "run", **fields)
     results = {file: parsed(file, text) for file, text in results_of(whole, tmp_path).items()}
     assert results.keys() == stored.keys()

@@ -16,11 +16,13 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.repairs import LostRows, mention_changes, sources_as_they_began
 from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.packing.packer import Window
+from vlm_data_plugin.packing.schedule import Pace
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.stats import RowStats
 
 FORMAT = 1
+PACKED_FORMAT = 2  # adds the pace, without which an older version would make other packs
 READERS = 2  # goes up when a dataset comes to be read otherwise; version 0.1.0 stored none
 
 Order = dict[str, Any]  # all that the rows of each step depend on
@@ -42,6 +44,7 @@ class DataState:
     since_repair: RowStats = field(default_factory=RowStats)  # those that count towards `max_bad_fraction`
     steps_per_epoch: int = 0
     packs_per_epoch: int = 0
+    pace: Pace | None = None  # None keeps every pack full, as format 1 did
     windows: Sequence[Window] = ()  # of each data-parallel rank
     sorted_window: SortedWindow | None = None  # a repair changes lengths, and so would sort its rows otherwise
 
@@ -84,7 +87,7 @@ def digest_of(order: Order) -> str:
 def state_to_json(state: DataState, order: Order, files: Mapping[str, Any]) -> dict[str, Any]:
     """`files` is what `describe_files` gave."""
     return {
-        "format": FORMAT,
+        "format": PACKED_FORMAT if state.packs_per_epoch else FORMAT,
         "readers": READERS,
         "order": order,
         **files,
@@ -93,6 +96,7 @@ def state_to_json(state: DataState, order: Order, files: Mapping[str, Any]) -> d
         "tally": state.stats.to_json(),
         "tally_since_repair": state.since_repair.to_json(),
         "packs_per_epoch": state.packs_per_epoch,
+        **({"pace": list(state.pace) if state.pace else None} if state.packs_per_epoch else {}),
         "windows": [[window.next, list(window.waiting)] for window in state.windows],
         "sorted_window": state.sorted_window and state.sorted_window._asdict(),
     }
@@ -111,7 +115,7 @@ def state_from_json(
     """
     order, components = describe(), dataset.components
     try:
-        if content["format"] > FORMAT:
+        if content["format"] > PACKED_FORMAT:
             raise StreamError(f"{origin.name} was saved by a newer vlm-data-plugin. Upgrade it. {origin.way_on}")
         stored = {key: (_BEFORE_THEY_WERE_STORED | content["order"])[key] for key in order}
         state = _parse(content)
@@ -153,12 +157,14 @@ def _parse(content: Mapping[str, Any]) -> DataState:
     step = content["step"]
     if not isinstance(step, int) or step < 0:
         raise ValueError(f"the step is {step!r}")
+    pace = content["pace"] if content["format"] >= PACKED_FORMAT else None
     return DataState(
         step=step,
         stats=RowStats.from_json(content["tally"]),
         since_repair=RowStats.from_json(content.get("tally_since_repair", content["tally"])),
         steps_per_epoch=content["steps_per_epoch"],
         packs_per_epoch=content["packs_per_epoch"],
+        pace=None if pace is None else Pace(*map(float, pace)),
         windows=[Window(first, tuple(waiting)) for first, waiting in content["windows"]],
         sorted_window=SortedWindow(**content["sorted_window"]) if content.get("sorted_window") else None,
     )

@@ -31,20 +31,17 @@ from vlm_data_plugin.loader.checkpoint import (
     state_to_json,
 )
 from vlm_data_plugin.loader.outages import waiting_out_outages
-from vlm_data_plugin.loader.pack_stream import PackStream
+from vlm_data_plugin.loader.pack_stream import PackStream, open_packs, warn_of_rows_not_reached
 from vlm_data_plugin.loader.prefetcher import Prefetcher, Stage, unchanged
 from vlm_data_plugin.loader.ranks import Ranks, process_group_size
 from vlm_data_plugin.loader.repairs import describe_files
 from vlm_data_plugin.loader.run_stats import RunStats
-from vlm_data_plugin.loader.scanner import estimate_packs
 from vlm_data_plugin.loader.selfcheck import choose_decoding
 from vlm_data_plugin.loader.streams import BatchStream
 from vlm_data_plugin.log import announce, counted, logger, show_messages
 from vlm_data_plugin.packing.builder import PackBuilder
-from vlm_data_plugin.packing.planner import PackPlanner, packs_per_epoch
 from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchResult
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.sampling.rank_slice import RankSlice
 from vlm_data_plugin.types import Batch, Collate
@@ -73,6 +70,7 @@ class DataLoader:
 
     _accumulation = 1
     _balancing = Balancing()
+    _epochs: float | None = math.inf  # that the run may have; None if it is counted in steps
 
     # Where the run stands. `_go_to` sets them all.
     _resumed: DataState
@@ -250,6 +248,8 @@ class DataLoader:
         )
         self._loaded = {number: result.batch for number, result in zip(numbers, results, strict=True)}
         self._is_summary_due = True
+        if self._epochs is not None and batch + count == len(self) and len(windows) == self._ranks.data_size:
+            warn_of_rows_not_reached(epoch, windows, len(self.dataset))
 
     def _in_order_of_cost(self, results: list[BatchResult], ends_epoch: bool) -> list[BatchResult]:
         """So that all ranks take their largest together. An epoch's last batch may be short, and stays last on all."""
@@ -316,8 +316,9 @@ class DataLoader:
         self._files = waiting_out_outages(describe, self.dataset.config.outage_timeout)
 
     def _state_at(self, step: int) -> dict[str, Any]:
-        packs = self._stream.packs if isinstance(self._stream, PackStream) else 0
-        state = replace(self._agreed, step=step, steps_per_epoch=self._steps_per_epoch, packs_per_epoch=packs)
+        state = replace(self._agreed, step=step, steps_per_epoch=self._steps_per_epoch)
+        if isinstance(self._stream, PackStream):
+            state = replace(state, packs_per_epoch=self._stream.schedule.packs, pace=self._stream.schedule.pace)
         return state_to_json(state, self._order(), self._files)
 
     # Setting up
@@ -340,15 +341,9 @@ class DataLoader:
         return self._open_stream
 
     def _open_packs(self) -> PackStream:
-        if not self._ranks.sees_all:
-            raise StreamError("Ranks that pack must agree on an epoch's length. Call init_process_group first.")
-        planner = PackPlanner(self.dataset, self._rank_slice)
-        packs = self._resumed.packs_per_epoch
-        if not packs:
-            visitor = RowVisitor.measuring(self.dataset)
-            packs = packs_per_epoch(self._ranks.gather(estimate_packs(planner, visitor, self._workers)))
-        window = self._resumed.windows[self._rank_slice.rank] if self._resumed.windows else None
-        return PackStream(self.prefetcher, self._rank_slice, planner, packs, window)
+        return open_packs(
+            self.dataset, self.prefetcher, self._ranks, self._rank_slice, self._resumed, self._epochs, self._workers
+        )
 
     def _fork(self) -> None:
         """The fork server keeps an image of the rank, so all that the rank rewrites after this is held twice.

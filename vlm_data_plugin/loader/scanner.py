@@ -4,9 +4,10 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 
 from vlm_data_plugin.loader.prefetcher import Prefetcher
-from vlm_data_plugin.packing.planner import PackEstimate, PackPlanner
+from vlm_data_plugin.packing.estimate import affordable, sample_positions
 from vlm_data_plugin.rows.batch_builder import BatchTask
 from vlm_data_plugin.rows.row_visitor import ROWS_PER_TASK, RowVisitor, Visit
+from vlm_data_plugin.types import Outcome
 
 _TASKS_PER_WORKER = 4  # at least, so that a short pass keeps all of them busy
 
@@ -22,7 +23,7 @@ def scan_rows(
             yield from visits
 
 
-def estimate_packs(planner: PackPlanner, visitor: RowVisitor, workers: int) -> PackEstimate:
-    """Measures a sample of one rank's rows."""
-    with closing(scan_rows(visitor, planner.sample_positions(), workers)) as visits:
-        return planner.estimate(visit.outcome for visit in visits)
+def measure_sample(visitor: RowVisitor, positions: range, workers: int) -> list[Outcome]:
+    """Those of one rank's `positions` from which its packs are estimated."""
+    with closing(scan_rows(visitor, sample_positions(visitor.dataset.sampler, positions), workers)) as visits:
+        return affordable(visit.outcome for visit in visits)

@@ -37,11 +37,16 @@ class Packer:
     rows_per_epoch: int
     length_of: Callable[[int], int]  # 0 for an unusable row, which still joins a pack so that it is accounted for
 
-    def pack(self, window: Window) -> tuple[list[int], Window]:
-        """The next pack, which is the oldest usable row and those that best fill the rest, and the window after it."""
-        window = self._refilled(window)
+    def pack(
+        self, window: Window, most_tokens: int | None = None, most_rows: int | None = None
+    ) -> tuple[list[int], Window]:
+        """The next pack, which is the oldest usable row and those that best fill the rest, and the window after it.
+
+        The limits make it smaller than it could be. The oldest row goes even if it is over `most_tokens`.
+        """
+        window = self.refilled(window)
         usable = list(filter(self.length_of, window.waiting))
-        chosen = self._choose(usable)
+        chosen = self._choose(usable, most_tokens or self.capacity)[:most_rows]
         if len(chosen) == len(usable):  # unusable rows go too, or they might make a pack of their own
             return list(window.waiting), Window(window.next)
         leading_unusable = takewhile(lambda row: not self.length_of(row), window.waiting)
@@ -49,15 +54,15 @@ class Packer:
         still_waiting = sorted(set(window.waiting) - set(rows))
         return rows, Window(window.next, tuple(still_waiting))
 
-    def _choose(self, usable: Sequence[int]) -> list[int]:
+    def _choose(self, usable: Sequence[int], most_tokens: int) -> list[int]:
         if not usable:
             return []
         oldest, *others = usable
-        token_budget = self.capacity - self.length_of(oldest)
+        token_budget = max(most_tokens - self.length_of(oldest), 0)
         places = _best_fill(list(map(self.length_of, others)), token_budget)
         return [oldest, *(others[place] for place in places)]
 
-    def _refilled(self, window: Window) -> Window:
+    def refilled(self, window: Window) -> Window:
         """With enough rows to choose from, all of one epoch."""
         rows, next_row = list(window.waiting), window.next
         tokens = sum(map(self.length_of, rows))
@@ -75,14 +80,27 @@ class Packer:
 
 def count_packs(lengths: Sequence[int], capacity: int) -> float:
     """The packs that these rows make, with the last counted by how full it is."""
-    packer = Packer(capacity, len(lengths), lengths.__getitem__)
-    window, finished = Window(), Window(len(lengths))
-    packs = 0
-    while True:
+    packs = _all_packs(lengths, capacity)
+    return len(packs) - 1 + sum(lengths[row] for row in packs[-1]) / capacity if packs else 0
+
+
+def pack_shares(lengths: Sequence[int], capacity: int) -> list[float]:
+    """How much of a pack each row takes, with its part of the room that stays empty. They add up to `count_packs`."""
+    shares = [length / capacity for length in lengths]
+    for rows in _all_packs(lengths, capacity)[:-1]:
+        tokens = sum(lengths[row] for row in rows)
+        for row in rows:
+            shares[row] = lengths[row] / tokens if tokens else 1 / len(rows)
+    return shares
+
+
+def _all_packs(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    packer, window = Packer(capacity, len(lengths), lengths.__getitem__), Window()
+    packs = []
+    while window != Window(len(lengths)):
         rows, window = packer.pack(window)
-        if window == finished:
-            return packs + sum(lengths[row] for row in rows) / capacity
-        packs += 1
+        packs.append(rows)
+    return packs
 
 
 def _best_fill(lengths: Sequence[int], token_budget: int) -> list[int]:

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.dry_run import DryRun
-from vlm_data_plugin.loader.scanner import estimate_packs, scan_rows
+from vlm_data_plugin.loader.scanner import measure_sample, scan_rows
+from vlm_data_plugin.packing.estimate import estimate_packs, schedule_for
 from vlm_data_plugin.packing.packer import Packer, Window
-from vlm_data_plugin.packing.planner import PackPlanner, packs_in_batch, packs_per_epoch
+from vlm_data_plugin.packing.planner import packed_positions
+from vlm_data_plugin.packing.schedule import PackSchedule
 from vlm_data_plugin.report.source_stats import never_stopping
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_visitor import RowVisitor
@@ -78,15 +80,21 @@ class Steps:
 
     @cached_property
     def _batches_per_epoch(self) -> int:
-        rank_slice = self.rank_slices[0]
         if self.dataset.encoder.pack_length:
-            return math.ceil(self._packs_per_epoch / rank_slice.batch_size)
-        return rank_slice.batch_count(len(self.dataset))
+            return len(self._schedule)
+        return self.rank_slices[0].batch_count(len(self.dataset))
 
     @cached_property
-    def _packs_per_epoch(self) -> int:
-        planners = [PackPlanner(self.dataset, rank_slice) for rank_slice in self.rank_slices]
-        return packs_per_epoch([estimate_packs(planner, self._measuring, self._workers) for planner in planners])
+    def _schedule(self) -> PackSchedule:
+        run, dataset = self._run, self.dataset
+        estimates = [
+            estimate_packs(dataset, positions, measure_sample(self._measuring, positions, self._workers))
+            for positions in map(self._packed_positions, self.rank_slices)
+        ]
+        return schedule_for(estimates, dataset.sampler, run.batch_size, None if run.max_steps > 0 else run.epochs)
+
+    def _packed_positions(self, rank_slice: RankSlice) -> range:
+        return packed_positions(len(self.dataset), rank_slice.rank, rank_slice.ranks)
 
     def _plain(self, rank_slice: RankSlice) -> Batches:
         for epoch in itertools.count():
@@ -98,7 +106,7 @@ class Steps:
 
     def _packed(self, rank_slice: RankSlice, length_of: Callable[[Draw], int]) -> Batches:
         assert self.dataset.encoder.pack_length
-        positions = PackPlanner(self.dataset, rank_slice).positions
+        positions = self._packed_positions(rank_slice)
 
         def draw_of(row: int) -> Draw:
             epoch, index = divmod(row, len(positions))
@@ -107,15 +115,12 @@ class Steps:
         # The packer asks for each length many times, and only for those in its window.
         remembered = lru_cache(maxsize=2**13)(lambda row: length_of(draw_of(row)))
         packer, window = Packer(self.dataset.encoder.pack_length, len(positions), remembered), Window()
-        for batch in itertools.cycle(range(self._batches_per_epoch)):
-            draws: list[Draw] = []
-            for _ in range(packs_in_batch(batch, rank_slice.batch_size, self._packs_per_epoch)):
-                rows, window = packer.pack(window)
-                draws += map(draw_of, rows)
-            yield draws
+        for number in itertools.count():
+            packs, window = self._schedule.batch(number, packer, window)
+            yield [draw_of(row) for rows in packs for row in rows]
 
     def _measured(self, rank_slice: RankSlice) -> Generator[tuple[Draw, int], None, None]:
-        positions = PackPlanner(self.dataset, rank_slice).positions
+        positions = self._packed_positions(rank_slice)
         for epoch in itertools.count():
             with closing(scan_rows(self._measuring, positions, self._workers, epoch)) as visits:
                 for outcome, _ in visits:

@@ -63,6 +63,14 @@ class Files:
         number, row = self._find(row)
         return self._files[number].home(row)
 
+    def record_sizes(self, rows: Sequence[int]) -> list[int]:
+        places = list(map(self._find, rows))
+        sizes: dict[tuple[int, int], int] = {}
+        for number, group in itertools.groupby(sorted(places), key=lambda place: place[0]):
+            own = list(group)
+            sizes.update(zip(own, record_sizes(self._files[number], [row for _, row in own]), strict=True))
+        return [sizes[place] for place in places]
+
     @property
     def has_known_features(self) -> bool:
         """Whether its records are sure to be those that `datasets` would give."""
@@ -95,6 +103,12 @@ class Files:
         """The number of the file that has the row, and the row's number in it."""
         number = bisect.bisect_right(self._starts, row) - 1
         return number, row - self._starts[number]
+
+
+def record_sizes(source: Source, rows: Sequence[int]) -> list[int]:
+    """The bytes of each of these records, without reading them. It is 0 where no index tells."""
+    sizes: list[int] = source.record_sizes(rows) if hasattr(source, "record_sizes") else [0] * len(rows)
+    return sizes
 
 
 def files_at(address: str) -> list[str]:
@@ -230,6 +244,9 @@ class Slices:
 
     def home(self, row: int) -> str:
         return self._source.home(self._find(row))
+
+    def record_sizes(self, rows: Sequence[int]) -> list[int]:
+        return record_sizes(self._source, list(map(self._find, rows)))
 
     def _find(self, row: int) -> int:
         """The row's number in the whole source."""

@@ -7,6 +7,7 @@ import errno
 import json
 import math
 import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -50,6 +51,13 @@ class JsonFile:
 
     def home(self, row: int) -> str:
         return os.path.dirname(self._place.base)
+
+    def record_sizes(self, rows: Sequence[int]) -> list[int]:
+        try:
+            return self._index.sizes(rows)
+        except FileNotFoundError:
+            self._reopen()
+            return self._index.sizes(rows)
 
     def _fetch(self, row: int, most_bytes: int) -> tuple[bytes, Span]:
         """The record's bytes, or only the first few if it has more than `most_bytes`."""

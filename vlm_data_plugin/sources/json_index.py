@@ -9,6 +9,7 @@ import codecs
 import json
 import os
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -73,6 +74,13 @@ class Index:
         if self.is_array:
             stop -= 1  # the comma or the closing bracket
         return Span(start, stop, line)
+
+    def sizes(self, rows: Sequence[int]) -> list[int]:
+        """The bytes from the start of each of these records to that of the next."""
+        with self.path.open("rb", buffering=0) as file:
+            entries = b"".join(os.pread(file.fileno(), 4 * self.width, _offset_of(row, self.width)) for row in rows)
+        starts, _, stops, _ = np.frombuffer(entries, f"<u{self.width}").reshape(-1, 4).T
+        return list(map(int, stops - starts))
 
 
 def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:

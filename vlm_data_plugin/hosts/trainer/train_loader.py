@@ -36,6 +36,7 @@ class TrainerLoader(DataLoader):
         self._context = context
         self._accumulation = args.gradient_accumulation_steps
         self._balancing = balancing
+        self._epochs = None if args.max_steps > 0 else args.num_train_epochs
         self._skipped = 0
         super().__init__(
             trainer.train_dataset,
