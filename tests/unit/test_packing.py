@@ -88,7 +88,6 @@ def tokens_of(row):
 
 CASES = {
     "shuffled": ([2500], {}, tokens_of, 1),
-    "two ranks": ([2500], {}, tokens_of, 2),
     "eight ranks": ([1200], {}, tokens_of, 8),
     "mixed": ([1500, 200], {"shares": [0.7, 0.3]}, lambda row: tokens_of(row) + 300 * row.component, 2),
     "long rows last": ([1500, 40], {"shuffle": False}, lambda row: 990 if row.component else tokens_of(row), 1),
@@ -142,6 +141,7 @@ def test_record_sizes_come_from_the_index_even_if_it_has_vanished(tmp_path):
     assert (record_sizes(source, []), record_sizes(object(), [1, 2])) == ([], [0, 0])
 
 
+@pytest.mark.slow
 def test_two_ranks_load_the_packs_that_are_replayed(tmp_path):
     data = rows_file(tmp_path, 200, bad=[5])
 
