@@ -3,6 +3,8 @@ PYTHON ?= python3
 HOSTS := llamafactory swift
 BENCHMARKS ?= throughput balancing start indexing fitting packing memory optimizer latency
 ON_PREVIOUS := parity resume fitting labels videos overflow packing preferences reading accounting compare differential releases
+KERNELS := vlm_data_plugin/media/kernels.c
+FUZZ_SECONDS ?= 1800
 UV := .envs/uv/bin/uv
 TOOLS := .envs/llamafactory/bin
 IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory
@@ -11,7 +13,8 @@ IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-dir
 unexport PYTHONDONTWRITEBYTECODE
 export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/.cache/torch-extensions
 
-.PHONY: test test-unit test-slow test-gpu test-oldest test-previous test-integrations bench lint demo smolvlm environments
+.PHONY: test test-unit test-slow test-gpu test-oldest test-previous test-integrations fuzz-kernels
+.PHONY: bench lint demo smolvlm environments
 .PRECIOUS: .envs/%/ready
 
 test: environments lint
@@ -49,6 +52,14 @@ slow-%: .envs/%/ready
 gpu-%: .envs/%/ready
 	.envs/$*/bin/python -m pytest -q -rfEs -m gpu tests/gpu
 
+# Python is not built with the sanitizers, so their runtime is preloaded, and what Python leaks is not reported.
+fuzz-kernels: .envs/unit/ready
+	mkdir -p .cache
+	gcc -std=c11 -O2 -g -ffp-contract=off -shared -fPIC -Wall -Wextra -Werror -fno-sanitize-recover=all \
+		-fsanitize=address,undefined,float-cast-overflow,float-divide-by-zero $(KERNELS) -o .cache/sanitized.so -lm
+	LD_PRELOAD=$$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
+		.envs/unit/bin/python -m scripts.fuzz_kernels .cache/sanitized.so $(FUZZ_SECONDS)
+
 bench: environments
 	$(IN_PARALLEL) $(HOSTS:%=bench-%)
 
@@ -78,7 +89,7 @@ $(UV):
 	$(PYTHON) -m venv .envs/uv
 	.envs/uv/bin/pip install --quiet uv
 
-.envs/%/ready: environments/%.txt environments/common.txt pyproject.toml | $(UV)
+.envs/%/ready: environments/%.txt environments/common.txt pyproject.toml hatch_build.py $(KERNELS) | $(UV)
 	$(UV) venv --quiet --allow-existing --python .envs/uv/bin/python .envs/$*
-	$(UV) pip install --quiet --python .envs/$* --requirements $< --editable .
+	$(UV) pip install --quiet --python .envs/$* --requirements $< --editable . --reinstall-package vlm-data-plugin
 	touch $@

@@ -7,12 +7,23 @@ from hypothesis import HealthCheck, settings
 from tests.support.cache import cached_models
 from tests.support.jobs import HOST, Job
 from tests.support.warm import run_warm
+from vlm_data_plugin.media import kernels
 
 collect_ignore = [host for host in ("llamafactory", "swift") if host != HOST] + ["integrations"]
 if HOST is None:
     collect_ignore += ["hosts", "gpu"]
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--without-kernels", action="store_true", help="as if the package was installed with no compiler")
+
+
+def pytest_configure(config):
+    if config.getoption("without_kernels"):
+        os.environ["PROBE_KERNELS"] = "0"  # for the hosts that the tests start
+        kernels.compiled = lambda: None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -3,9 +3,11 @@
     finding.py       from the name in a record to a file, bytes or a download
     render.py        the shape of any media, and what to hand the host for a video
     images.py        an image's header, pixels and orientation
-    lazy_image.py    decoding an image late, and resizing it fast
     blank_image.py   a black image, for counting tokens
     sound.py         a sound's length, and silence
+    lazy_image.py    decoding an image late, and at half size where that is safe
+    resizing.py      Pillow's resize, to the bit and sooner
+    kernels.py       calls kernels.c, the optional compiled code
     video_reader.py  a video's header, and chosen frames of it
     video_writer.py  thinned, blank and seekable copies of a video
     faults.py        which errors are a row's fault, and their wording

@@ -7,6 +7,7 @@ PROBE_EVERY     Adds CPU time, memory and open files to the first step and every
 PROBE_ROOT      The process that launched the run, whose descendants' CPU time is added up.
 PROBE_RAY       The number of workers for LLaMA-Factory's Ray mode, which does not start on CPUs by itself.
 PROBE_GLOO      1 makes DeepSpeed runs use the CPU backend, which accelerate would not pick.
+PROBE_KERNELS   0 does without the compiled kernels, as an install with no compiler does.
 PROBE_DEVICE    1 also records what happens on the device. See `device_probe`.
 """
 
@@ -53,6 +54,10 @@ def install(trainer_class):
 
     batch_samples, trainer_class.get_batch_samples = trainer_class.get_batch_samples, probed_batch_samples
     trainer_class.training_step, trainer_class.prediction_step = probed_training_step, probed_prediction_step
+    if os.environ.get("PROBE_KERNELS") == "0":
+        from vlm_data_plugin.media import kernels
+
+        kernels.compiled = lambda: None
     if os.environ.get("PROBE_DEVICE"):
         import device_probe
 
