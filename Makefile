@@ -58,7 +58,7 @@ fuzz-kernels: .envs/unit/ready
 	gcc -std=c11 -O2 -g -ffp-contract=off -shared -fPIC -Wall -Wextra -Werror -fno-sanitize-recover=all \
 		-fsanitize=address,undefined,float-cast-overflow,float-divide-by-zero $(KERNELS) -o .cache/sanitized.so -lm
 	LD_PRELOAD=$$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
-		.envs/unit/bin/python -m scripts.fuzz_kernels .cache/sanitized.so $(FUZZ_SECONDS)
+		.envs/unit/bin/python -m scripts.fuzz_kernels $(FUZZ_SECONDS) .cache/sanitized.so
 
 bench: environments
 	$(IN_PARALLEL) $(HOSTS:%=bench-%)

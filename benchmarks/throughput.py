@@ -1,7 +1,12 @@
-"""The plugin side by side with each stock mode, with the model's step skipped."""
+"""The plugin side by side with each stock mode, with the model's step skipped.
+
+A comparison gives the median of three runs. RUNS=1 takes one.
+"""
 
 import json
 import math
+import os
+import statistics
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +26,7 @@ if LLAMAFACTORY:
 else:
     STOCK = {"lazy": {"lazy_tokenize": True}, "streaming": {"streaming": True, "shuffle_buffer_size": 1}}
 USUAL = next(iter(STOCK))
+RUNS = int(os.environ.get("RUNS", "3"))
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,11 @@ class Work:
         )
         return measure(run)
 
-    def compare(self, short: int, long: int, exact: float, fast: float) -> None:
+    def one_round(self, short: int, long: int) -> dict[str, dict[str, float]]:
         """CPU per row is the slope between two runs, so that start-up cancels."""
-        table, totals = {"decoding alone": {"cpu_ms": self.floor()}}, {}
+        table = {"decoding alone": {"cpu_ms": self.floor()}}
         for mode in [*STOCK, "exact", "fast"]:
             first, second = self.run(mode, short), self.run(mode, long)
-            totals[mode] = second.cpu
             table[mode] = {
                 "cpu_ms": 1000 * (second.cpu - first.cpu) / (long - short),
                 "rows_per_s": second.rows_per_second,
@@ -52,12 +57,21 @@ class Work:
                 "peak_gib": second.peak / 2**30,
                 "whole_run_s": second.cpu,
             }
+        return table
+
+    def compare(self, short: int, long: int, exact: float, fast: float) -> None:
+        """A ratio is taken within each round, whose runs saw much the same load on the machine."""
+        rounds = [self.one_round(short, long) for _ in range(RUNS)]
+        table = {
+            mode: {key: statistics.median(each[mode][key] for each in rounds) for key in figures}
+            for mode, figures in rounds[0].items()
+        }
         for mode, figures in table.items():
-            report(f"{self.name}, {mode}", ", ".join(f"{key} {value:.1f}" for key, value in figures.items()))
+            report(f"{self.name}, {mode}", ", ".join(f"{key} {value:.2f}" for key, value in figures.items()))
         for mode, target in ("exact", exact), ("fast", fast):
-            ratio = table[USUAL]["cpu_ms"] / table[mode]["cpu_ms"]
-            report(f"{self.name}, {mode} against {USUAL}", f"{ratio:.2f}x", ratio >= target)
-        self.judge_whole_run(totals)
+            ratio = statistics.median(each[USUAL]["cpu_ms"] / each[mode]["cpu_ms"] for each in rounds)
+            report(f"{self.name}, {mode} against {USUAL}", f"{ratio:.2f}x, target {target}", ratio >= target)
+        self.judge_whole_run({mode: table[mode]["whole_run_s"] for mode in [*STOCK, "exact"]})
         (CACHE / "benchmarks" / f"{HOST}-{self.name}.json").write_text(json.dumps(table, indent=2))
 
     def judge_whole_run(self, totals: dict[str, float]) -> None:
@@ -80,12 +94,12 @@ class Work:
 
 
 def big() -> None:
-    Work("big").compare(8, 300, *(2.5, 5) if LLAMAFACTORY else (1.5, 3))
+    Work("big").compare(8, 300, *(4.5, 6) if LLAMAFACTORY else (2.5, 3.5))
 
 
 def qa() -> None:
     if not LLAMAFACTORY:
-        Work("qa", "internvl").compare(8, 300, exact=1, fast=2)
+        Work("qa", "internvl").compare(8, 300, exact=2.2, fast=2.2)
 
 
 def video() -> None:

@@ -1,6 +1,6 @@
 """Fuzzes a build of kernels.c for longer than the tests do. `make fuzz-kernels` runs it under the sanitizers.
 
-python -m scripts.fuzz_kernels LIBRARY SECONDS [SEED]
+python -m scripts.fuzz_kernels SECONDS [LIBRARY [SEED]]
 """
 
 import sys
@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from tests.support.kernel_fuzzing import check_look_up, check_resize, try_bad_arguments
-from vlm_data_plugin.media.kernels import Kernels
+from vlm_data_plugin.media.kernels import LIBRARY, Kernels
 
 if __name__ == "__main__":
-    kernels = [Kernels(Path(sys.argv[1]).resolve(), portable) for portable in (False, True)]
-    deadline = time.monotonic() + float(sys.argv[2])
+    library = Path(sys.argv[2]).resolve() if len(sys.argv) > 2 else LIBRARY
+    kernels = [Kernels(library, portable) for portable in (False, True)]
+    deadline = time.monotonic() + float(sys.argv[1])
     random = np.random.default_rng(int(sys.argv[3]) if len(sys.argv) > 3 else 0)
     rounds = 0
     while time.monotonic() < deadline:

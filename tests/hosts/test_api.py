@@ -5,9 +5,11 @@ import os
 import runpy
 import subprocess
 import sys
+from contextlib import closing
 from functools import cache
 
 import pytest
+import transformers
 from accelerate import ParallelismConfig
 from torch.utils.data import default_collate
 from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainerCallback, TrainingArguments
@@ -17,6 +19,7 @@ from tests.support.data import chat, clip, dialogue, photo, sound, tags, texts, 
 from tests.support.installs import ROOT
 from tests.support.jobs import HOST, free_port, read_lines
 from vlm_data_plugin import ChatEncoder, Config, DataLoader, Encoded, Encoder, StreamError, attach, open_dataset, scan
+from vlm_data_plugin.rows.matching import mismatches
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
@@ -61,6 +64,32 @@ def test_only_the_answers_are_labelled(encoder_for, tmp_path, family):
     encoder.verify(batch)
     assert batch["attention_mask"].sum(-1).tolist() == [dataset[i]["input_ids"].shape[1] for i in (0, 1)]
     assert batch["labels"][1, -1] == -100
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "internvl"])
+def test_the_faster_paths_give_the_processors_tensors(encoder_for, tmp_path, family):
+    encoder, records = encoder_for(family), [chat("a-0", images=[photo(tmp_path / "a.jpg", (500, 300))] * 2)]
+    if family == "qwen3_vl":
+        records.append(chat("a-1", videos=[clip(tmp_path / "a.mp4", 2.5, (160, 120), 4)]))
+    dataset = open_dataset(write(tmp_path / "a.jsonl", records), encoder, shuffle=False)
+    expected = [encoder.collate([dataset[row]]) for row in range(len(records))]
+    with closing(DataLoader(dataset, 1, encoder.collate, workers=1)) as loader:
+        assert list(mismatches(list(loader), expected)) == []
+    assert encoder.decoding_of("image") == "exact"
+    assert family != "qwen3_vl" or encoder.decoding_of("video") == "exact"
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its processors turn images into tensors by another name")
+def test_fast_reaches_the_processors_own_resize(encoder_for, tmp_path):
+    encoder = encoder_for("qwen3_vl")
+    encoder.processor.image_processor.size = {"shortest_edge": 32**2, "longest_edge": 160**2}
+    data = write(tmp_path / "a.jsonl", [chat("a-0", images=[photo(tmp_path / "a.jpg", (800, 800))])])
+    dataset = open_dataset(data, encoder, config=Config(decode="fast"))
+    expected = encoder.collate([dataset[0]])
+    with closing(DataLoader(dataset, 1, encoder.collate, workers=1)) as loader:
+        (found,) = mismatches(next(iter(loader)), expected)
+    assert found.key == "pixel_values"
+    assert found.is_slight
 
 
 def test_a_long_clip_is_fitted(encoder_for, tmp_path):

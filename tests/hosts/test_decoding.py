@@ -49,7 +49,7 @@ def test_a_path_that_does_not_match_steps_aside_and_says_so(models, tmp_path, mo
     monkeypatch.setattr(host.encoder, "limit", 10**6)
     monkeypatch.setattr(logger, "propagate", True)
     if is_broken:
-        monkeypatch.setattr(normalising, "_apply", lambda normalise, pixels: pixels.float())
+        monkeypatch.setattr(normalising, "write_tiles", lambda images, tables, target: target.fill(0))
     part = MixtureComponent("a", Files([str(data)], Cache(str(tmp_path))), host.read, Subset.of(1))
     with caplog.at_level(logging.INFO, logger.name):
         choose_decoding(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate)
@@ -63,7 +63,7 @@ def test_a_kind_that_the_trial_does_not_meet_gets_no_shortcut(models, tmp_path, 
     expected = load(host, picture, 10**6)[1]["pixel_values"]
     monkeypatch.setattr(host.encoder, "decoding", None)
     monkeypatch.setattr(host.encoder, "untried_kinds", frozenset())
-    monkeypatch.setattr(normalising, "_apply", lambda normalise, pixels: pixels.float())
+    monkeypatch.setattr(normalising, "write_tiles", lambda images, tables, target: target.fill(0))
     data = write(tmp_path / "a.jsonl", [chat("a-1")] * 70 + [picture])
     part = MixtureComponent("a", Files([str(data)], Cache(str(tmp_path))), host.read, Subset.of(71))
     builder = BatchBuilder(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)

@@ -39,6 +39,7 @@ def test_every_tensor_equals_stock(train, tmp_path, family):
     assert ours.tags() == tags("a", len(rows))
     assert ours.tensors() == stock.tensors()
     assert ours.ledger() == []
+    assert "does not match" not in ours.log
     assert "vlm-stream" not in stock.log
 
 

@@ -58,9 +58,34 @@ def test_exact_is_exact_and_fast_stays_above_38_decibels(name):
         assert np.mean((np.asarray(open_image(data, "fast").resize(size)) - expected) ** 2) < 255**2 / 10**3.8
 
 
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}, {"keep_rgb": True}])
+def test_a_damaged_jpeg_gives_pillows_pixels_or_its_error(options):
+    random, whole = np.random.default_rng(0), jpeg(photo("chelsea.png").resize((150, 99)), **options)
+
+    def pixels(data, how):
+        try:
+            return open_image(data, how).resize((60, 40)).tobytes()
+        except BadRow as error:
+            return error.reason
+
+    for _ in range(40):
+        data = bytearray(whole)
+        data[random.integers(700, len(data))] = random.choice([0, 255, random.integers(256)])
+        data = bytes(data[: random.choice([len(data), len(data), len(data) - 2, len(data) // 2])])
+        assert pixels(data, "exact") == pixels(data, "host")
+
+
+def test_a_change_to_one_copy_shows_in_no_other():
+    image = open_image(IMAGES["portrait"](), "exact").resize((90, 90))
+    before, changed = image.pixels().copy(), image.copy()
+    changed.paste("red", (0, 0, 90, 90))
+    assert np.array_equal(image.pixels(), before)
+    assert changed.pixels()[5, 5, :3].tolist() == [255, 0, 0]
+
+
 def test_a_photo_is_decoded_at_half_size_and_print_is_not():
-    assert lazy_image.jpeg_pixels(IMAGES["portrait"](), (512, 512), (160, 160)).shape == (256, 256, 4)
-    assert lazy_image.jpeg_pixels(IMAGES["small print"](), (800, 800), (250, 250)).shape == (800, 800, 4)
+    assert lazy_image.at_half_size(IMAGES["portrait"](), (512, 512), (160, 160)).shape == (256, 256, 4)
+    assert lazy_image.at_half_size(IMAGES["small print"](), (800, 800), (250, 250)) is None
 
 
 @pytest.mark.parametrize("how", ["host", "exact", "fast"])

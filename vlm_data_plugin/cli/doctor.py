@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     except StreamError as error:
         findings.append(Finding("options", "a VLM_STREAM_ variable is wrong", str(error)))
         config = Config()
-    findings += [*_machine(config), _cache(config)]
+    findings += [_kernels(), *_machine(config), _cache(config)]
     for finding in findings:
         print(f"{'PROBLEM' if finding.remedy else 'ok':<8}{finding.topic:<14}{finding.seen}")
         if finding.remedy:
@@ -105,6 +105,23 @@ def _version_of(distribution: str) -> str | None:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _kernels() -> Finding:
+    """Their lack is no problem, since the tensors are the same."""
+    import PIL
+
+    from vlm_data_plugin.media import kernels
+    from vlm_data_plugin.media.resizing import pass_order
+
+    compiled = kernels.compiled()
+    if not compiled:
+        seen = "not compiled, so images load more slowly. Install a C compiler, and then the plugin again with no cache"
+    elif not pass_order():
+        seen = f"their resize does not match Pillow {PIL.__version__}, whose slower one is used. Upgrade the plugin"
+    else:
+        seen = f"{'AVX2' if compiled.uses_avx2 else 'portable C'}, and their resize matches Pillow {PIL.__version__}"
+    return Finding("kernels", seen)
 
 
 def _machine(config: Config) -> Iterator[Finding]:

@@ -1,76 +1,64 @@
-"""Lets an image processor tile and reorder in uint8, a quarter of the bytes, and normalise last.
+"""Cuts pixels into an image processor's tiles or patches and normalises them, in one pass.
 
-Normalising treats each value by itself, so the result is the same to the bit. That would not hold for a
-processor that pads afterwards, so only those that have been read and tested take this path.
+By itself a processor copies an image five or six times, mostly as floats. Here it is given an outline of the image: a
+tensor of its size with no channels, and so no values. It still decides everything, and each resize is done on
+the real pixels, by its own code. A byte has only 256 values, so its normalising is asked for a table of those. What
+is ours is the order of the values, so only processors that have been read and tested take this path.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
 from vlm_data_plugin.hosts.patches import TransformersPatches
+from vlm_data_plugin.media.lazy_image import LazyImage
+from vlm_data_plugin.media.resizing import pixels_of
+from vlm_data_plugin.media.tiling import Frames, Tables, UnevenSize, write_patches, write_tiles
 
 if TYPE_CHECKING:
     from transformers import BaseImageProcessor, BatchFeature
 
-_Normalise = Callable[[torch.Tensor], torch.Tensor]
+# A JPEG stays an image until its new size is known, if `decode: fast` may then halve it.
+_Input: TypeAlias = torch.Tensor | LazyImage
 
-_KNOWN = {"GotOcr2ImageProcessor", "Qwen2VLImageProcessor", "Qwen2VLVideoProcessor", "Qwen3VLVideoProcessor"}
+_RESIZES_ONCE = "Qwen2VLImageProcessor"
+_TILED = {"GotOcr2ImageProcessor"}  # InternVL's
+_PATCHED = {"Qwen2VLImageProcessor", "Qwen2VLVideoProcessor", "Qwen3VLVideoProcessor"}
 _CHANNELS = 3
-_VALUES_AT_ONCE = 2**17  # few enough for every pass over them to stay in the CPU's cache
+_JOINS = (torch.cat, torch.concat)
+_WORTH_NOT_COPYING = 2**18  # values
 
 
 @contextmanager
 def normalising_late(*processors: object) -> Iterator[None]:
     """Takes image and video processors. One that is None or not known is left as it is."""
+    classes = {type(processor) for processor in processors if hasattr(processor, "rescale_and_normalize")}
+    known = [each for each in classes if _name_of(each) in _TILED | _PATCHED]
     with ExitStack() as patches:
-        for processor_class in {type(processor) for processor in processors}:
-            is_known = processor_class.__name__.removesuffix("Fast") in _KNOWN
-            if is_known and hasattr(processor_class, "rescale_and_normalize"):
-                patches.enter_context(TransformersPatches.PREPROCESS.wrapped(_preprocess, on=processor_class))
+        if known:
+            patches.enter_context(_SkipsLoneJoins())
+        for each in known:
+            patches.enter_context(TransformersPatches.IMAGE_TO_TENSOR.wrapped(_image_to_tensor, on=each))
+            patches.enter_context(TransformersPatches.VIDEOS_TO_TENSORS.wrapped(_videos_to_tensors, on=each))
+            patches.enter_context(TransformersPatches.PREPROCESS.wrapped(_preprocess, on=each))
         yield
 
 
-def _preprocess(
-    stock: Callable[..., "BatchFeature"], processor: "BaseImageProcessor", *args: Any, **kwargs: Any
-) -> "BatchFeature":
-    if args:
-        inputs = args[0]
-    elif kwargs.get("images"):
-        inputs = kwargs["images"]
-    else:
-        inputs = kwargs["videos"]
-    if not all(pixels.dtype == torch.uint8 and not pixels.is_meta for pixels in inputs):
-        return stock(processor, *args, **kwargs)
-    normalise = processor.rescale_and_normalize
-    postponed: list[_Normalise] = []
-
-    def postpone(pixels: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        postponed.append(lambda values: normalise(values, *args, **kwargs))
-        return pixels
-
-    with TransformersPatches.NORMALISE.replaced(staticmethod(postpone), on=type(processor)), _CheapCopies():
-        output = stock(processor, *args, **kwargs)
-    for name, value in output.items():
-        if postponed and name.startswith("pixel_values"):
-            if torch.is_tensor(value):
-                output[name] = _apply(postponed[0], value)
-            else:
-                output[name] = [_apply(postponed[0], pixels) for pixels in value]
-    return output
+def _name_of(processor_class: type) -> str:
+    return processor_class.__name__.removesuffix("Fast")
 
 
-class _CheapCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Inside a `with` block, `stack` and `reshape` give the same values sooner.
+class _SkipsLoneJoins(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Inside a `with` block, joining one large tensor gives that tensor, and no copy.
 
-    torch copies bytes one at a time unless their layout is plain, so numpy does the copying.
+    Templates join a row's images and collators a batch's rows, and often there is just one. For these processors,
+    neither writes to what it has joined.
     """
-
-    has_stacked = False
 
     def __torch_function__(
         self,
@@ -80,39 +68,153 @@ class _CheapCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        is_plain_stack = function is torch.stack and len(args) == 1 and not kwargs.get("dim")
-        if is_plain_stack and all(map(_is_bytes, args[0])):
-            tensors = args[0]
-            is_first = not self.has_stacked
-            self.has_stacked = True
-            # The first stack feeds the resizing, which is three times as fast while the channels stay interleaved.
-            if is_first and len(tensors) == 1:
-                return tensors[0][None]
-            return torch.from_numpy(_stack(tensors))
-        if function is torch.Tensor.reshape and _is_bytes(args[0]) and not args[0].is_contiguous():
-            contiguous = torch.from_numpy(_stack([args[0]])[0])
-            args = (contiguous, *args[1:])
+        if function in _JOINS and args and len(args[0]) == 1 and "out" not in kwargs:
+            (only,) = args[0]
+            if only.is_floating_point() and only.is_contiguous() and only.numel() >= _WORTH_NOT_COPYING:
+                return only
         return function(*args, **kwargs)
 
 
-def _is_bytes(tensor: torch.Tensor) -> bool:
-    return bool(tensor.dtype == torch.uint8 and tensor.is_cpu and tensor.dim() > 1)
+def _image_to_tensor(
+    stock: Callable[..., torch.Tensor], processor: "BaseImageProcessor", image: object, **kwargs: Any
+) -> _Input:
+    """A view of an RGB image's pixels, where the processor would make three copies."""
+    is_plain = not kwargs.get("input_data_format") and not kwargs.get("device")
+    if not (is_plain and isinstance(image, Image.Image) and image.mode == "RGB"):
+        return stock(processor, image, **kwargs)
+    if isinstance(image, LazyImage) and image.may_be_halved and _name_of(type(processor)) == _RESIZES_ONCE:
+        return image
+    return _tensor_of(image)
 
 
-def _stack(tensors: Sequence[torch.Tensor]) -> NDArray[np.uint8]:
-    stacked = np.empty((len(tensors), *tensors[0].shape), np.uint8)
-    for target, tensor in zip(stacked, tensors, strict=True):
-        run = f"V{tensor.shape[-1]}" if tensor.stride(-1) == 1 else np.uint8  # a whole row moves as one item
-        np.copyto(target.view(run), tensor.numpy().view(run), casting="no")
-    return stacked
+def _tensor_of(image: Image.Image | torch.Tensor) -> torch.Tensor:
+    if not isinstance(image, Image.Image):
+        return image
+    pixels = image.pixels() if isinstance(image, LazyImage) else pixels_of(image)
+    return torch.from_numpy(pixels).permute(2, 0, 1)[:_CHANNELS]
 
 
-def _apply(normalise: _Normalise, pixels: torch.Tensor) -> torch.Tensor:
-    """Normalises a few values at a time. A row of patches and a stack of tiles both keep each channel together."""
-    values_per_channel = pixels.shape[-1] // _CHANNELS if pixels.dim() == 2 else pixels.shape[-2] * pixels.shape[-1]
-    planes = pixels.reshape(-1, _CHANNELS, 1, values_per_channel)
-    step = max(_VALUES_AT_ONCE // planes[0].numel(), 1)
-    result = torch.empty(planes.shape, dtype=normalise(planes[:1, ..., :1]).dtype)
-    for start in range(0, len(planes), step):
-        result[start : start + step] = normalise(planes[start : start + step])
-    return result.view(pixels.shape)
+def _videos_to_tensors(
+    stock: Callable[..., list[torch.Tensor]], processor: "BaseImageProcessor", videos: list[Any], **kwargs: Any
+) -> list[torch.Tensor]:
+    """Keeps their channels interleaved, which saves a copy and makes resizing three times as fast."""
+    if not kwargs.get("input_data_format") and all(map(_is_interleaved_video, videos)):
+        videos = [torch.from_numpy(np.ascontiguousarray(video)).permute(0, 3, 1, 2) for video in videos]
+    return stock(processor, videos, **kwargs)
+
+
+def _is_interleaved_video(video: object) -> bool:
+    """A height of 1 or 3 would be taken for the channels."""
+    return isinstance(video, np.ndarray) and video.shape[3:] == (_CHANNELS,) and video.shape[1] > _CHANNELS
+
+
+def _preprocess(
+    stock: Callable[..., "BatchFeature"], processor: "BaseImageProcessor", *args: Any, **settings: Any
+) -> "BatchFeature":
+    inputs, *more = args or [settings.pop("images" if "images" in settings else "videos")]
+    gives_floats = settings.get("do_normalize") and settings.get("return_tensors") == "pt"
+    if gives_floats and inputs and not more and all(map(_is_rgb_bytes, inputs)):
+        outlines = [_Outline(stock, processor, pixels, settings) for pixels in inputs]
+        with suppress(UnevenSize):  # the processor will say what is wrong, and the row gets the blame
+            return _filled_in(outlines)
+    return stock(processor, list(map(_tensor_of, inputs)), *more, **settings)
+
+
+def _is_rgb_bytes(pixels: _Input) -> bool:
+    if isinstance(pixels, LazyImage):
+        return True
+    return bool(pixels.dtype == torch.uint8 and pixels.is_cpu and pixels.shape[-3] == _CHANNELS)
+
+
+def _filled_in(outlines: list["_Outline"]) -> "BatchFeature":
+    """What the processor would have made of them all."""
+    output = outlines[0].output
+    for name in output:
+        parts = [outline.output[name] for outline in outlines]
+        if not name.startswith("pixel_values"):
+            output[name] = torch.cat(parts)
+            continue
+        lengths = [len(part) for part in parts]
+        output[name] = torch.empty((sum(lengths), *outlines[0].item_shape(parts[0])), dtype=torch.float32)
+        for outline, target in zip(outlines, output[name].split(lengths), strict=True):
+            outline.write(target.numpy())
+    return output
+
+
+class _Outline:
+    """What a processor makes of one image or video. In `output`, the pixel values have no channels."""
+
+    def __init__(
+        self,
+        preprocess: Callable[..., "BatchFeature"],
+        processor: "BaseImageProcessor",
+        pixels: _Input,
+        settings: Mapping[str, Any],
+    ) -> None:
+        self._pixels = pixels
+        self._settings = settings
+        self._is_tiled = _name_of(type(processor)) in _TILED
+        self._resized: list[torch.Tensor] = []  # InternVL's are a sheet of tiles, and then a thumbnail
+        self._tables: Tables | None = None
+        with (
+            TransformersPatches.RESIZE.wrapped(self._resize, on=processor),
+            TransformersPatches.NORMALISE.wrapped(self._normalise, on=processor),
+        ):
+            self.output = preprocess(processor, [_outline_of(pixels, torch.uint8)], **settings)
+
+    def item_shape(self, values: torch.Tensor) -> tuple[int, ...]:
+        """That of one tile or patch of `values`, were the channels there."""
+        if self._is_tiled:
+            return _CHANNELS, *values.shape[2:]
+        return (_CHANNELS * self._settings["temporal_patch_size"] * self._settings["patch_size"] ** 2,)
+
+    def write(self, target: NDArray[np.float32]) -> None:
+        """Fills in the pixel values."""
+        assert self._tables is not None
+        sheets = [_frames_of(sheet) for sheet in self._resized or [_tensor_of(self._pixels)]]
+        if self._is_tiled:
+            write_tiles(sheets, self._tables, target)
+        else:
+            (frames,) = sheets
+            sizes = (self._settings[name] for name in ("patch_size", "merge_size", "temporal_patch_size"))
+            write_patches(frames, self._tables, target, *sizes)
+
+    def _resize(self, stock: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        """The outline that comes back has floats, which tells what was cut from it apart from the input."""
+        given = args[0] if args else kwargs.pop(next(name for name in kwargs if torch.is_tensor(kwargs[name])))
+        if given.dtype != torch.uint8:
+            return given  # a tile, which has its size already
+        if isinstance(self._pixels, LazyImage):
+            height, width = stock(given, *args[1:], **kwargs).shape[-2:]
+            resized = _tensor_of(self._pixels.resize((width, height), self._settings["resample"]))[None]
+        else:
+            pixels = _with_padding(self._pixels)[(None,) * (given.dim() - self._pixels.dim())]
+            resized = stock(pixels, *args[1:], **kwargs)[..., :_CHANNELS, :, :]
+        self._resized.append(resized)
+        return _outline_of(resized, torch.float32)
+
+    def _normalise(
+        self, stock: Callable[..., torch.Tensor], given: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        if self._tables is None:
+            every_byte = torch.arange(256, dtype=torch.uint8).repeat(1, _CHANNELS, 1, 1)
+            self._tables = stock(every_byte, *args, **kwargs).view(_CHANNELS, -1).numpy()
+        return given
+
+
+def _outline_of(pixels: _Input, dtype: torch.dtype) -> torch.Tensor:
+    """A `meta` tensor would do, but costs milliseconds, since its operations are written in Python."""
+    shape = (_CHANNELS, pixels.height, pixels.width) if isinstance(pixels, LazyImage) else pixels.shape
+    return torch.empty((*shape[:-3], 0, *shape[-2:]), dtype=dtype)
+
+
+def _with_padding(pixels: torch.Tensor) -> torch.Tensor:
+    """All four channels, if it is a view of RGBX. torch resizes those where they lie, and would repack three."""
+    if pixels.dim() == 3 and pixels.stride() == (1, 4 * pixels.shape[2], 4):
+        return pixels.as_strided((4, *pixels.shape[1:]), pixels.stride())
+    return pixels
+
+
+def _frames_of(pixels: torch.Tensor) -> Frames:
+    frames: Frames = pixels.numpy().reshape(-1, *pixels.shape[-3:])
+    return frames

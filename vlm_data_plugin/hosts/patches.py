@@ -19,8 +19,11 @@ class TransformersPatches(PatchTable):
     EVALUATION_LOOP = Patch(_TRAINER, "evaluation_loop", "Has every usable row count once, on any number of ranks.")
 
     # Around each batch, in a worker.
-    PREPROCESS = Patch(_PROCESSOR, "_preprocess", "Tiles pixels as bytes, and normalises them last.", is_optional=True)
-    NORMALISE = Patch(_PROCESSOR, "rescale_and_normalize", "Is put off until then.", is_optional=True)
+    IMAGE_TO_TENSOR = Patch(_PROCESSOR, "process_image", "Views the pixels, with no copy.", is_optional=True)
+    VIDEOS_TO_TENSORS = Patch(_PROCESSOR, "_prepare_input_videos", "The same, for videos.", is_optional=True)
+    PREPROCESS = Patch(_PROCESSOR, "_preprocess", "Runs on shapes, and one pass writes the values.", is_optional=True)
+    RESIZE = Patch(_PROCESSOR, "resize", "Meanwhile gets the real pixels.", is_optional=True)
+    NORMALISE = Patch(_PROCESSOR, "rescale_and_normalize", "Meanwhile gives a table of all bytes.", is_optional=True)
 
     IMAGE_TO_BYTES = Patch(
         "datasets.features.image",

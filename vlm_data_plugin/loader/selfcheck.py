@@ -3,8 +3,12 @@
 import logging
 from contextlib import closing
 
+import PIL
+
 from vlm_data_plugin.loader.prefetcher import Prefetcher
 from vlm_data_plugin.log import announce, logger
+from vlm_data_plugin.media import kernels
+from vlm_data_plugin.media.resizing import pass_order
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.decoding_check import DecodingCheck, DecodingChoice
 from vlm_data_plugin.types import Collate
@@ -18,6 +22,9 @@ def choose_decoding(dataset: LazyDataset, collate: Collate) -> None:
     if not encoder.faster_kinds:
         encoder.decoding = wanted
         return
+    if kernels.compiled() and not pass_order():
+        message = f"The compiled resize does not match Pillow {PIL.__version__}. Using Pillow's own, which is slower."
+        announce(message, logging.WARNING)
     # In a worker, where a row that crashes its decoder does no harm.
     with closing(Prefetcher(dataset, DecodingCheck(dataset, collate), workers=1, name="Self-check")) as prefetcher:
         prefetcher.start([wanted])

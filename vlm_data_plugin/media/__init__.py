@@ -7,6 +7,7 @@
     sound.py         a sound's length, and silence
     lazy_image.py    decoding an image late, and at half size where that is safe
     resizing.py      Pillow's resize, to the bit and sooner
+    tiling.py        from bytes to a model's tiles or patches of floats
     kernels.py       calls kernels.c, the optional compiled code
     video_reader.py  a video's header, and chosen frames of it
     video_writer.py  thinned, blank and seekable copies of a video

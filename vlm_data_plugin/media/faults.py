@@ -115,7 +115,9 @@ def blaming_the_row(reason: str, media: str | None = None) -> Iterator[None]:
         path = getattr(error, "filename", None)
         if isinstance(path, str):
             _require_storage(path, error)
-        origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        # A `__torch_function__` of ours only passes the host's call on.
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name != "__torch_function__"]
+        origin = Path(frames[-1].filename)
         if origin.is_relative_to(_PACKAGE) or is_transient(error) or is_never_the_rows_fault(error):
             raise
         detail = f"{type(error).__name__} in {origin.name}: {error}"

@@ -10,8 +10,9 @@ from transformers.video_utils import VideoMetadata
 
 from vlm_data_plugin.errors import Reason, StreamError
 from vlm_data_plugin.hosts.chat.labels import labels_for, unmarked, with_answers_marked
-from vlm_data_plugin.hosts.chat.rows import chat_messages, with_system_prompt
+from vlm_data_plugin.hosts.chat.rows import messages_with, open_media, with_system_prompt
 from vlm_data_plugin.hosts.feature_check import FeatureCheck
+from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row
 from vlm_data_plugin.media.video_reader import FrameReader, frame_rate, open_video
 from vlm_data_plugin.protocols import Encoder
@@ -33,6 +34,7 @@ class ChatEncoder(Encoder):
 
     frame_list_fps = _FPS
     most_video_seconds = _MOST_FRAMES / _FPS
+    faster_kinds = ("image", "video")
 
     def __init__(self, processor: "ProcessorMixin", max_length: int) -> None:
         if not getattr(processor, "chat_template", None):
@@ -47,11 +49,14 @@ class ChatEncoder(Encoder):
     def encode(self, row: Row) -> Encoded:
         row = with_system_prompt(row)
         self._check.check_text(row)
-        messages = chat_messages(row)
+        messages = messages_with(row, lambda media: open_media(media, self.decoding_of(media.kind)))
         parts = [part for message in messages for part in message["content"]]
         images, videos, sounds = ([part[kind] for part in parts if part["type"] == kind] for kind in KINDS)
         media = self._media_inputs(images, videos, sounds)
-        with blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
+        faster = [kind for kind in self.faster_kinds if self.decoding_of(kind) in ("exact", "fast")]
+        processors = [getattr(self._processor, f"{kind}_processor", None) for kind in faster]
+        # Here and not in `shortcuts`, so that a script's own collator meets nothing that is patched.
+        with normalising_late(*processors), blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
             marked = self._processor.apply_chat_template(with_answers_marked(messages), tokenize=False)
             text = unmarked(marked)
             bos = self._tokenizer.bos_token

@@ -13,7 +13,7 @@ from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.storage.scratch import ScratchPath
-from vlm_data_plugin.types import KINDS, Kind, Media, MediaSource, Record, Row, text_of
+from vlm_data_plugin.types import KINDS, Decoding, Kind, Media, MediaSource, Record, Row, text_of
 
 _PLACEHOLDERS: dict[Kind, str] = {kind: f"<{kind}>" for kind in KINDS}
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
@@ -65,13 +65,18 @@ def chat_messages(row: Row, *, image_paths: bool = False) -> list[dict[str, Any]
     Images are PIL images, or paths with `image_paths`. A path may name a temporary file, which lasts only as long
     as that string is kept.
     """
+    return messages_with(row, partial(open_media, image_paths=image_paths))
+
+
+def messages_with(row: Row, opener: Callable[[Media], MediaSource]) -> list[dict[str, Any]]:
+    """The same, with what `opener` makes of each medium."""
     media = {placeholder: iter(row.of_kind(kind)) for kind, placeholder in _PLACEHOLDERS.items()}
 
     def part(piece: str) -> dict[str, Any]:
         if piece not in media:
             return {"type": "text", "text": reveal_placeholders(piece)}
         item = next(media[piece])
-        return {"type": item.kind, item.kind: _open(item, image_paths)}
+        return {"type": item.kind, item.kind: opener(item)}
 
     splitter = re.compile(f"({'|'.join(media)})")
     return [
@@ -80,13 +85,13 @@ def chat_messages(row: Row, *, image_paths: bool = False) -> list[dict[str, Any]
     ]
 
 
-def _open(media: Media, image_paths: bool) -> MediaSource:
+def open_media(media: Media, how: Decoding | None = None, *, image_paths: bool = False) -> MediaSource:
     if media.kind == "video":
         return render_video(media)
     if media.kind == "audio":
         return as_path(media.source)
     if not image_paths:
-        return render_image(media).convert("RGB")
+        return render_image(media, how).convert("RGB")
     if isinstance(media.source, str) and not media.target and not media.blank:
         return media.source
     path = ScratchPath(on_disk=True)

@@ -18,6 +18,7 @@ from vlm_data_plugin.hosts.api import (
     KINDS,
     Decoding,
     Kind,
+    LazyImage,
     Media,
     MediaSource,
     Shape,
@@ -105,7 +106,8 @@ class Decoder:
         if media.kind == "image":
             if item is media.source:  # the row's own image must not get the mark
                 item = item.copy()
-            item.load()
+            if isinstance(item, LazyImage):
+                item.pixels()  # so that a bad file fails here, and not in the collator
             setattr(item, _PREPARED, True)
         return item
 
