@@ -46,6 +46,7 @@ class Config:
     exif_rotation: Literal["host", "apply"] = "host"
     cache_dir: str | None = None
     cache_limit: str = "20GiB"
+    cache_frames: bool = True
     log_level: Literal["info", "debug"] = "info"
     per_dataset: OptionsByDataset = field(default_factory=dict, hash=False)
 

@@ -36,6 +36,21 @@ def clip(path, seconds=2, size=(96, 64), rate=10, codec="libx264", options=None,
     return str(path)
 
 
+def colourful_clip(path, seconds=3, size=(96, 64), rate=10, codec="libx264", options=None, seed=0, **stream_settings):
+    """Moving blocks of every colour, in which a wrong frame or a wrong conversion shows."""
+    blocks = np.random.default_rng(seed).integers(0, 256, (size[1] // 4, size[0] // 4, 3), np.uint8)
+    scene = np.asarray(Image.fromarray(blocks).resize(size))
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, options={"g": "12"} | (options or {}))
+        stream.width, stream.height = size
+        for name, value in stream_settings.items():
+            setattr(stream.codec_context, name, value)
+        for number in range(seconds * rate):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(scene, number, 1), "rgb24")))
+        container.mux(stream.encode())
+    return str(path)
+
+
 def cut_by_stream_copy(source, path, start, end):
     """As `ffmpeg -ss START -to END -c copy` does: an edit list hides the frames since the last key frame."""
     with av.open(source) as whole, av.open(str(path), "w") as part:

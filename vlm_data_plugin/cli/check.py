@@ -34,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     processes = int(os.environ.get("WORLD_SIZE", "1"))
 
     with dry_run_of(arguments) as dry_run:
+        from vlm_data_plugin.loader.selfcheck import choose_decoding
         from vlm_data_plugin.report import balance, examples, forecast, page, summary, words
         from vlm_data_plugin.report.source_stats import Inspection
         from vlm_data_plugin.report.steps import Steps
@@ -42,6 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
         workers = arguments.workers or default_workers()
         ranks = max(arguments.ranks, dry_run.peers)
         datasets = dry_run.datasets()
+        if arguments.deep:  # as in training, which then finds the frames of videos in the cache
+            for _, dataset in datasets:
+                choose_decoding(dataset, dry_run.collate)
         steps = Steps(dry_run, dry_run.training, ranks, workers) if dry_run.training else None
         inspection = Inspection(
             collate=dry_run.collate if arguments.deep else None,

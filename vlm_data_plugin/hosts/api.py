@@ -43,14 +43,17 @@ from vlm_data_plugin.hosts.trainer.settings import balancing_of
 from vlm_data_plugin.log import announce, logger, show_messages
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row, naming_unreadable_sound
 from vlm_data_plugin.media.finding import MediaFinder, fetched, remotes_in
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache, Frames, Unplannable
 from vlm_data_plugin.media.images import SizeOnly, is_16_bit, open_header, open_image, render_image, upright
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.media.render import as_path, is_copied, probe, render_video
 from vlm_data_plugin.media.video_reader import (
     FrameReader,
+    SkimmingFailed,
     frame_rate,
     has_reliable_frame_count,
     open_video,
+    rotation_of,
     starts_hidden,
 )
 from vlm_data_plugin.media.video_writer import seekable, write_blank_video
@@ -118,6 +121,8 @@ __all__ = [  # noqa: RUF022
     "open_image", "render_image", "upright", "LazyImage", "as_path", "is_copied", "probe", "render_video",
     "FrameReader", "frame_rate", "has_reliable_frame_count", "open_video", "starts_hidden", "seekable",
     "write_blank_video", "FeatureCheck", "normalising_late",
+    # Decoding a video once
+    "FrameCache", "Frames", "NO_FRAME_CACHE", "Draws", "Unplannable", "SkimmingFailed", "rotation_of",
     # Stepping into the host
     "assigned", "require", "attach_with", "replace_loaders", "Evaluation", "Moves", "balancing_of",
     # For `check`, `preview` and `compare`

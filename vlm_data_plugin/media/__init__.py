@@ -11,6 +11,7 @@
     kernels.py       calls kernels.c, the optional compiled code
     video_reader.py  a video's header, and chosen frames of it
     video_writer.py  thinned, blank and seekable copies of a video
+    frame_cache.py   sampled, resized frames, kept for later epochs
     faults.py        which errors are a row's fault, and their wording
     patches.py       what we change in Pillow and PyAV
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache
 from vlm_data_plugin.media.images import probe_image, render_image
 from vlm_data_plugin.media.video_reader import probe_video
 from vlm_data_plugin.media.video_writer import write_blank_video, write_thinned_video, write_video_of_images
@@ -40,7 +41,7 @@ def stretched_for_host(media: Media) -> Media:
     return media if target == shape else media.resized(target)
 
 
-def render_video(media: Media) -> MediaSource:
+def render_video(media: Media, cache: FrameCache = NO_FRAME_CACHE) -> MediaSource:
     """A path or a list of frames.
 
     Hosts take the frames of a list to be a fixed time apart. So one that is thinned becomes a file, which tells the
@@ -55,7 +56,7 @@ def render_video(media: Media) -> MediaSource:
     if media.blank:
         write_blank_video(path.file, target)
     elif media.is_video_file:
-        write_thinned_video(path.file, target, media.source)
+        write_thinned_video(path.file, target, media.source, cache)
     else:
         write_video_of_images(path.file, target, _listed_frames(media))
     return path

@@ -11,7 +11,7 @@ import itertools
 import math
 import re
 import struct
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -109,9 +109,33 @@ def starts_hidden(stream: VideoStream) -> bool:
     return any(packet.is_discard for packet in itertools.islice(_packets(stream.container), 1))
 
 
+def is_plain_mp4(container: InputContainer) -> bool:
+    """Whether it is an MP4 with a true count, no hidden frames, and its last packet. Only the last group is read.
+
+    The container must be freshly opened, and is used up.
+    """
+    stream = container.streams.video[0]
+    if "mp4" not in container.format.name or not has_reliable_frame_count(stream, starts_hidden(stream)):
+        return False
+    end = (stream.start_time or 0) + stream.duration
+    try:
+        container.seek(end, stream=stream)
+        tail = [_PacketFacts.of(packet) for packet in _packets(container)]
+    except av.FFmpegError:
+        return False
+    if not tail or any(packet.is_hidden or packet.is_corrupt or packet.pts is None for packet in tail):
+        return False
+    frames_short = (end - max(packet.pts for packet in tail)) * stream.time_base * stream.average_rate
+    return bool(abs(frames_short - 1) < 0.5)  # the last frame lasts until the end
+
+
 def cut_off(source: str | bytes) -> BadRow:
     name = describe(source)
     return BadRow(Reason.TRUNCATED_MEDIA, f"{name} is cut off or damaged before the end that its header states.", name)
+
+
+class SkimmingFailed(Exception):
+    """A video is damaged, or its frames do not come as its packets say."""
 
 
 class _PacketFacts(NamedTuple):
@@ -119,6 +143,10 @@ class _PacketFacts(NamedTuple):
     is_key: bool
     is_hidden: bool  # by an edit list
     is_corrupt: bool
+
+    @classmethod
+    def of(cls, packet: av.Packet) -> "_PacketFacts":
+        return cls(packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt)
 
 
 class FrameReader:
@@ -163,6 +191,10 @@ class FrameReader:
             return True
         return bool(stream.duration and stream.frames >= len(self.times) and not self.hidden)
 
+    def has_closed_groups(self) -> bool:
+        """Whether it is whole, and decoding may start at any key frame. Readers that seek then agree on its frames."""
+        return self._can_skip and self._clean_starts() == self._key_places
+
     def read_all(self, numbers: Iterable[int]) -> Iterator[NumberedFrame]:
         """As `read`, but the last frame stands in for a short tail that is missing. A long one raises BadRow."""
         wanted = set(numbers)
@@ -185,10 +217,8 @@ class FrameReader:
         wanted = sorted(set(numbers), reverse=True)  # the next is at the end
         if self._can_skip:
             wanted = [number for number in wanted if number < len(self._shown)]
-            with contextlib.suppress(av.FFmpegError), contextlib.closing(self._skim(list(wanted))) as frames:
-                for frame in frames:
-                    if frame.pts != self._shown[wanted[-1]] or frame.is_corrupt:
-                        break
+            with contextlib.suppress(av.FFmpegError, SkimmingFailed):
+                for _, frame in self.skim(wanted):
                     yield wanted.pop(), frame
             if wanted:
                 logger.debug("Skipping frames failed in %s, so it is decoded in full.", describe(self._source))
@@ -200,9 +230,10 @@ class FrameReader:
                     if not wanted:
                         return
 
-    def _skim(self, numbers: list[int]) -> Generator[av.VideoFrame, None, None]:
-        """Decodes only from a key frame to the last wanted frame after it. It stops short when in doubt."""
-        stamps = {self._shown[number] for number in numbers}
+    def skim(self, numbers: Iterable[int]) -> Iterator[NumberedFrame]:
+        """Decodes only from a key frame to the last wanted frame after it. Raises SkimmingFailed when in doubt."""
+        wanted = sorted(set(numbers), reverse=True)
+        stamps = {self._shown[number] for number in wanted}
         runs = self._runs_for(stamps)
         decoder = self._stream.codec_context
         decoder.thread_count = 1
@@ -218,14 +249,19 @@ class FrameReader:
             if place == last:
                 frames += decoder.decode(None)  # those that it was holding back
             for frame in frames:
-                if frame.pts == self._stamps[start] and frame.pict_type != _INTRA:
-                    return  # a gradual refresh, whose first frames are not whole
+                is_refreshing = frame.pts == self._stamps[start] and frame.pict_type != _INTRA  # and so is not whole
+                if is_refreshing or frame.is_corrupt:
+                    raise SkimmingFailed
                 if frame.pts in stamps:
-                    yield frame
+                    if not wanted or frame.pts != self._shown[wanted[-1]]:
+                        raise SkimmingFailed
+                    yield wanted.pop(), frame
             if place == last:
                 decoder.flush_buffers()
                 if not runs:
-                    return
+                    break
+        if wanted:
+            raise SkimmingFailed
 
     def _runs_for(self, stamps: set[int]) -> dict[int, int]:
         """The runs of packets that lead to these frames, as the place of the last by the place of the first."""
@@ -253,7 +289,7 @@ def _list_packets(container: InputContainer) -> tuple[list[_PacketFacts], list[a
     facts, held, size = [], [], 0
     with contextlib.suppress(av.InvalidDataError):
         for packet in _packets(container):
-            facts.append(_PacketFacts(packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt))
+            facts.append(_PacketFacts.of(packet))
             size += packet.size
             if size <= _MOST_HELD_BYTES:
                 held.append(packet)

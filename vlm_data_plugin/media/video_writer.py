@@ -26,9 +26,11 @@ from PIL import Image
 
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.media.faults import blaming_the_file
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache, Frames
 from vlm_data_plugin.media.video_reader import (
     FrameReader,
     frame_rate,
+    is_plain_mp4,
     open_video,
     require_whole,
     rotation_of,
@@ -44,23 +46,25 @@ _MOST_HIDDEN_SECONDS = 0.2  # less shifts no frame by enough to be worth encodin
 _NEARLY_LOSSLESS = {"preset": "ultrafast", "crf": "10"}
 
 
-def write_thinned_video(out: BinaryIO, shape: Shape, source: str | bytes) -> None:
+def write_thinned_video(out: BinaryIO, shape: Shape, source: str | bytes, cache: FrameCache = NO_FRAME_CACHE) -> None:
     """Frames of `source` at even times over the span of `shape`.
 
     Some readers turn a phone's video upright and others do not. The copy keeps the display matrix and leaves its
     pixels as they lie, so each reader treats it as it does the original.
     """
-    rotations = []
 
-    def frames() -> Iterator[av.VideoFrame]:
+    def thin() -> Frames:
+        pixels, rotations = np.empty((shape.frames, shape.height, shape.width, 3), np.uint8), []
         with blaming_the_file(source), open_video(source) as container:
-            for frame in _sample(source, container, shape):
+            for place, frame in enumerate(_sample(source, container, shape)):
                 rotations.append(rotation_of(container, frame))
-                yield frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC")
+                pixels[place] = frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC").to_ndarray()
+        return Frames(pixels, {"rotation": rotations[0]})
 
-    _write_raw(out, shape, frames())
-    if rotations[0]:
-        set_rotation(out, rotations[0])
+    pixels, facts = cache.frames(source, ("thinned", shape), thin)
+    _write_raw(out, shape, (av.VideoFrame.from_ndarray(frame, "rgb24") for frame in pixels))
+    if facts["rotation"]:
+        set_rotation(out, facts["rotation"])
 
 
 def write_video_of_images(out: BinaryIO, shape: Shape, images: Iterable[Image.Image]) -> None:
@@ -132,6 +136,9 @@ def _sample(source: str | bytes, container: InputContainer, shape: Shape) -> Ite
 
 def seekable(source: str | bytes, shape: Shape) -> str | bytes:
     """A video in which seeking by frame number works: `source` itself, or a copy. Raises if its tail is missing."""
+    with blaming_the_file(source), open_video(source) as container:
+        if is_plain_mp4(container):
+            return source
     with blaming_the_file(source), open_video(source) as container:
         reader = FrameReader(source, container)
         require_whole(source, reader, shape)

@@ -6,12 +6,14 @@ import logging
 import os
 import random
 import re
+import shutil
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 import xxhash
@@ -26,6 +28,9 @@ _IN_USE_SECONDS = 120  # a file that was used this lately may be about to be ope
 _KEEP_STALE_SECONDS = 24 * 3600  # another node may be using the same path for its own copy
 _SWEEPS_PER_FILLING = 20  # on average, while as many bytes as the limit are written
 _FULL_AFTER_SWEEP = 0.8  # as a share of the limit
+_COUNTS_PER_FILLING = 100  # as the sweeps, but of the room for optional files
+_FULL_SECONDS = 600  # for which a count that found no room holds
+_SPARE_DISK_BYTES, _SPARE_DISK_SHARE = 50 * 2**30, 0.1  # optional files leave the less of these, for checkpoints
 _BUILDS = 3  # of one file, while the folder keeps being deleted
 _UNFINISHED = (".lock", ".part")
 _CACHED = re.compile(r".*/(pieces/[0-9a-f]{32}|indexes/[0-9a-f]{16}-[0-9a-f]{16})[^/]*")
@@ -35,9 +40,20 @@ class Evicted(Outage):
     """A file left the cache just as it was needed. Asking for it again brings it back, with no need to wait."""
 
 
+class _File(NamedTuple):
+    last_used: float
+    size: int
+    path: str
+
+
+def is_cached(path: str) -> bool:
+    """Whether it names a download or an index in a cache."""
+    return bool(_CACHED.fullmatch(path))
+
+
 def require_cached(path: str) -> None:
     """For a file that could not be opened. Raises Evicted if it was one of the cache's."""
-    if _CACHED.fullmatch(path):
+    if is_cached(path):
         raise Evicted(f"{path} was deleted from the cache while it was in use") from None
 
 
@@ -45,12 +61,13 @@ class Cache:
     """Files that are built on first use, and shared by all the processes that see the folder.
 
     One process builds a file while the others wait, and none sees it half written. A file may vanish at any time, so
-    ask for it again rather than keep its path. `limit` is in bytes, and covers only the files from `evictable`.
+    ask for it again rather than keep its path. `limit` is in bytes, and covers all but the files from `derived`.
     """
 
     def __init__(self, folder: str | None = None, limit: int = 2**62) -> None:
         self._chosen = folder
         self._limit = limit
+        self._opened = time.time()
 
     def derived(self, origin: str, version: str, suffix: str, build: Build) -> Path:
         """A file that is made from `origin`, such as its index, and kept until that changes.
@@ -76,12 +93,63 @@ class Cache:
             os.utime(path)  # marks it as used, if it is there
             return path
         if self._make(path, build):
-            # Sweeping by chance needs no count that all the workers of a node would have to share.
-            draw = random.SystemRandom().random()  # the global generator is seeded for the row
             with contextlib.suppress(FileNotFoundError):  # the cache has just been deleted
-                if draw * self._limit < _SWEEPS_PER_FILLING * path.stat().st_size:
-                    self._sweep(path.parent)
+                if self._is_due(_SWEEPS_PER_FILLING, path.stat().st_size):
+                    self._sweep()
         return path
+
+    def optional(self, key: str) -> Path:
+        """Where the file is, if `offer` has kept it. Asking marks it as used."""
+        path = self.root / "frames" / xxhash.xxh3_128_hexdigest(os.fsencode(key))
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return path
+
+    def offer(self, key: str, size: int, build: Build) -> None:
+        """Keeps a file of about this size that only saves time, if there is room. Failing to is no error.
+
+        It evicts nothing that is in use. Each epoch reads all of a dataset, so if the least recently used gave way in
+        one that does not fit, nearly every file would be gone before its next turn.
+        """
+        path = self.optional(key)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if self._disk_can_spare(size) and self._make_room(size):
+                _make_once(path, build)
+        except (OSError, Evicted) as error:
+            logger.debug("%s is not kept: %s", path, error)
+
+    def _disk_can_spare(self, size: int) -> bool:
+        disk = shutil.disk_usage(self.root)
+        return disk.free - size >= min(_SPARE_DISK_BYTES, _SPARE_DISK_SHARE * disk.total)
+
+    def _make_room(self, size: int) -> bool:
+        """Whether there is room for an optional file, once what was stale when this run began has given way."""
+        full = self.root / f"full-at-{self._limit}"  # tells the other workers
+        try:
+            if time.time() - full.stat().st_mtime < _FULL_SECONDS:
+                return False
+        except FileNotFoundError:
+            if not self._is_due(_COUNTS_PER_FILLING, size):
+                return True
+        files = sorted(self._files_in("frames") + self._files_in("pieces"))
+        stale = [file for file in files if file.last_used < self._opened - _KEEP_STALE_SECONDS]
+        room = _FULL_AFTER_SWEEP * self._limit - _size_of(files)
+        most_room = room + _size_of(stale)
+        if most_room < self._limit / _COUNTS_PER_FILLING:  # a larger file is always counted for, and needs no mark
+            logger.debug("The cache in %s is full, so no more frames are kept.", self.root)
+            full.touch()
+            return False
+        full.unlink(missing_ok=True)
+        if most_room < size:
+            return False
+        _evict(stale, size - room)
+        return True
+
+    def _is_due(self, times_per_filling: int, size: int) -> bool:
+        """Going by chance needs no count that all the workers of a node would have to share."""
+        draw = random.SystemRandom().random()  # the global generator is seeded for the row
+        return draw * self._limit < times_per_filling * size
 
     def _make(self, path: Path, build: Build) -> bool:
         """Returns whether this process built it. Starts again if the cache is deleted meanwhile."""
@@ -108,22 +176,24 @@ class Cache:
                 families[path.name.partition("-")[0]].append(path)
         return families
 
-    def _sweep(self, folder: Path) -> None:
-        """Evicts the least recently used files. A lock or a draft stays until its process must be long dead."""
+    def _sweep(self) -> None:
+        """Evicts optional files, and then the others, each starting with the least recently used."""
+        optional, needed = self._files_in("frames"), self._files_in("pieces")
+        total = _size_of(optional + needed)
+        idle = [file for file in needed if time.time() - file.last_used >= _IN_USE_SECONDS]
+        freed = _evict(sorted(optional) + sorted(idle), total - _FULL_AFTER_SWEEP * self._limit)
+        logger.debug("Evicted %d of the %d bytes in %s, whose limit is %d.", freed, total, self.root, self._limit)
+
+    def _files_in(self, folder: str) -> list[_File]:
+        """A lock or a draft is left out until its process must be long dead."""
         files = []
-        for entry in os.scandir(folder):
-            with contextlib.suppress(OSError):
-                status = entry.stat()
-                if not entry.name.endswith(_UNFINISHED) or time.time() - status.st_mtime > _KEEP_STALE_SECONDS:
-                    files.append((status.st_mtime, status.st_size, entry.path))
-        total = sum(size for _, size, _ in files)
-        freed = 0
-        for last_used, size, path in sorted(files):
-            if total - freed <= _FULL_AFTER_SWEEP * self._limit or time.time() - last_used < _IN_USE_SECONDS:
-                break
-            Path(path).unlink(missing_ok=True)
-            freed += size
-        logger.debug("Evicted %d of the %d bytes in %s, whose limit is %d.", freed, total, folder, self._limit)
+        with contextlib.suppress(FileNotFoundError):
+            for entry in os.scandir(self.root / folder):
+                with contextlib.suppress(OSError):
+                    status = entry.stat()
+                    if not entry.name.endswith(_UNFINISHED) or time.time() - status.st_mtime > _KEEP_STALE_SECONDS:
+                        files.append(_File(status.st_mtime, status.st_size, entry.path))
+        return files
 
     @cached_property
     def root(self) -> Path:
@@ -167,6 +237,21 @@ def _make_once(path: Path, build: Build) -> bool:
                 raise Evicted(f"{draft} was deleted") from None
             raise
         return True
+
+
+def _evict(files: list[_File], wanted_bytes: float) -> int:
+    """In the order given, until so many bytes are freed. Returns how many were."""
+    freed = 0
+    for file in files:
+        if freed >= wanted_bytes:
+            break
+        Path(file.path).unlink(missing_ok=True)
+        freed += file.size
+    return freed
+
+
+def _size_of(files: list[_File]) -> int:
+    return sum(file.size for file in files)
 
 
 def _digest(text: str) -> str:

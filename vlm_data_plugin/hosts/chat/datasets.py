@@ -12,6 +12,7 @@ from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.log import logger, show_messages
 from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.media.frame_cache import FrameCache
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
@@ -47,6 +48,8 @@ def open_dataset(
     config = config or read_config()
     show_messages(config.log_level)
     cache = Cache(config.cache_dir, config.cache_bytes)
+    if hasattr(encoder, "_frame_cache"):  # a ChatEncoder, which takes torch to import
+        encoder._frame_cache = FrameCache.of(config)
     reader = partial(read_row, MediaFinder(cache), os.fspath(media_dir), convert)
     addresses = list(map(str, [data] if isinstance(data, str | os.PathLike) else data))
     options = options_by_dataset(config, {address: [address] for address in addresses}, lists_all=False)

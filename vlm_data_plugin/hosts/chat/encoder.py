@@ -2,19 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from transformers.audio_utils import load_audio
-from transformers.video_utils import VideoMetadata
 
 from vlm_data_plugin.errors import Reason, StreamError
 from vlm_data_plugin.hosts.chat.labels import labels_for, unmarked, with_answers_marked
 from vlm_data_plugin.hosts.chat.rows import messages_with, open_media, with_system_prompt
+from vlm_data_plugin.hosts.chat.videos import sampled
 from vlm_data_plugin.hosts.feature_check import FeatureCheck
 from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row
-from vlm_data_plugin.media.video_reader import FrameReader, frame_rate, open_video
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.types import IGNORED_LABEL, KINDS, Batch, Encoded, Features, Media, MediaSource, Row
 
@@ -35,6 +33,7 @@ class ChatEncoder(Encoder):
     frame_list_fps = _FPS
     most_video_seconds = _MOST_FRAMES / _FPS
     faster_kinds = ("image", "video")
+    _frame_cache = NO_FRAME_CACHE  # until `open_dataset` gives it that of its options
 
     def __init__(self, processor: "ProcessorMixin", max_length: int) -> None:
         if not getattr(processor, "chat_template", None):
@@ -89,7 +88,8 @@ class ChatEncoder(Encoder):
         """The processor's arguments for them."""
         inputs: dict[str, Any] = {"images": [images]} if images else {}
         if videos:
-            frames, metadata = zip(*map(_sampled, videos), strict=True)
+            cache = self._frame_cache if self.decoding_of("video") in ("exact", "fast") else NO_FRAME_CACHE
+            frames, metadata = zip(*(sampled(video, _FPS, _MOST_FRAMES, cache) for video in videos), strict=True)
             inputs |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
         for sound in sounds:
             with blaming_the_file(sound):
@@ -97,23 +97,6 @@ class ChatEncoder(Encoder):
                     load_audio(sound, self._processor.feature_extractor.sampling_rate)
                 )
         return inputs
-
-
-def _sampled(video: MediaSource) -> tuple[NDArray[np.uint8], VideoMetadata]:
-    """Frames at even times over the whole video, and the metadata that gives them their timestamps."""
-    if isinstance(video, list):
-        frames = [np.asarray(frame.convert("RGB")) for frame in video]
-        total, rate = len(video), float(_FPS)
-        numbers = list(range(total))
-    else:
-        with blaming_the_file(video), open_video(video) as container:
-            reader = FrameReader(video, container)
-            rate = float(frame_rate(container.streams.video[0]))
-            total = len(reader.times)
-            count = min(max(round(total / rate * _FPS), 2), total, _MOST_FRAMES)
-            numbers = np.linspace(0, total - 1, count).round().astype(int).tolist()
-            frames = [frame.to_ndarray(format="rgb24") for _, frame in reader.read_all(numbers)]
-    return np.stack(frames), VideoMetadata(total_num_frames=total, fps=rate, frames_indices=numbers)
 
 
 def _joined(tensors: list[torch.Tensor], filler: int) -> torch.Tensor:

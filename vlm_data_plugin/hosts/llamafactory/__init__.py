@@ -23,6 +23,7 @@ Made in the rank, and then used by its workers:
 
 Run in a worker:
     video_loop.py   only the chosen frames of a video decoded
+    frame_plan.py   that choice learnt beforehand, for the frame cache
     versions.py     what differs between the host's versions
 
 Run by the command-line tools:

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from vlm_data_plugin.hosts.api import (
     KINDS,
     Cache,
+    FrameCache,
     Holdout,
     LazyDataset,
     MediaFinder,
@@ -63,7 +64,8 @@ class Datasets:
         if self._holds_out:
             training, validation = hold_out(training, self._validation_counts(training))
 
-        encoder = TemplateEncoder(self.template, tokenizer, processor, data_args, self.stage)
+        frame_cache = FrameCache.of(self.request.config)
+        encoder = TemplateEncoder(self.template, tokenizer, processor, data_args, self.stage, frame_cache)
         datasets: dict[str, Any] = {}
         if training:
             datasets["train_dataset"] = self._for_training(training, encoder)

@@ -5,8 +5,8 @@ plugin's own code opens it ahead of time, and a subclass lets what is already pr
 """
 
 import copy
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,18 +16,25 @@ from transformers import ProcessorMixin
 
 from vlm_data_plugin.hosts.api import (
     KINDS,
+    NO_FRAME_CACHE,
     Decoding,
+    Draws,
+    FrameCache,
     Kind,
     LazyImage,
     Media,
     MediaSource,
     Shape,
+    Unplannable,
     as_path,
     blaming_the_file,
+    describe,
+    logger,
     naming_unreadable_sound,
     render_image,
     render_video,
 )
+from vlm_data_plugin.hosts.llamafactory.frame_plan import Prepared, prepare_by_plan
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.video_loop import choose_by_true_header, decoding_chosen_frames
 
@@ -40,13 +47,28 @@ class VideoPath(str):
     path: str  # keeps a scratch file alive
     how: Decoding | None
     thinned: Shape | None  # what fitting made of it
-    frames: Mapping[str, list[Any]] | None = None
+    cache: FrameCache
+    source: MediaSource  # what the cache knows it by
+    frames: Prepared | None = None
 
     @classmethod
-    def at(cls, path: str, how: Decoding | None, thinned: Shape | None) -> "VideoPath":
+    def at(cls, path: str, media: Media, how: Decoding | None, cache: FrameCache) -> "VideoPath":
         video = cls(path)
-        video.path, video.how, video.thinned = path, how, thinned
+        video.path, video.how, video.thinned, video.cache = path, how, media.target, cache
+        video.source = path if media.target else media.source
         return video
+
+    def prepare(self, plugin: BasePlugin, run_loop: Callable[[], Prepared]) -> Prepared:
+        """What the plugin's loop makes of it."""
+        if self.how in ("exact", "fast"):
+            draws = Draws()
+            try:
+                return prepare_by_plan(plugin, run_loop, self.path, self.cache, self.source)
+            except Unplannable as reason:
+                logger.debug("The frames of %s are not cached: %s", describe(self.source), reason)
+                draws.undo()
+        with decoding_chosen_frames(plugin, self.path, self.how):
+            return run_loop()
 
 
 class _DecodesOnce:
@@ -63,8 +85,8 @@ class _DecodesOnce:
             return stock(videos, **settings)
         for video in videos:
             if not video.frames:
-                with blaming_the_file(video.path), decoding_chosen_frames(self, video.path, video.how):
-                    video.frames = stock([video], **settings)
+                with blaming_the_file(video.path):
+                    video.frames = video.prepare(self, partial(stock, [video], **settings))
         # Each key, such as `videos` or `durations`, has a list with an item for each video.
         return {key: [copy.copy(value) for video in videos for value in video.frames[key]] for key in videos[0].frames}
 
@@ -86,16 +108,18 @@ def extended(plugin: BasePlugin, mixin: type) -> BasePlugin:
 class Decoder:
     """Prepares media with the plugin's own code and limits. `plugin` is the copy that takes what was prepared."""
 
-    def __init__(self, plugin: BasePlugin, processor: ProcessorMixin | None) -> None:
+    def __init__(self, plugin: BasePlugin, processor: ProcessorMixin | None, frame_cache: FrameCache) -> None:
         self.plugin = extended(plugin, _DecodesOnce)
         self._processor = processor
+        self._frame_cache = frame_cache
         self._settings = cache(self._capture_settings)
 
     def open(self, media: Media, how: Decoding | None) -> MediaSource:
         """What the plugin is given. A video is not decoded until it is asked for."""
         if media.kind == "video":
-            video = render_video(media)
-            return VideoPath.at(video, how, media.target) if isinstance(video, str) else video
+            kept = self._frame_cache if how in ("exact", "fast") else NO_FRAME_CACHE
+            video = render_video(media, kept)
+            return VideoPath.at(video, media, how, kept) if isinstance(video, str) else video
         item = render_image(media, how) if media.kind == "image" else as_path(media.source)
         settings = self._settings(media.kind)
         if settings is None:

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from vlm_data_plugin.hosts.api import (
     KINDS,
+    NO_FRAME_CACHE,
     SIDES,
     BadRow,
     Batch,
@@ -22,6 +23,7 @@ from vlm_data_plugin.hosts.api import (
     Encoder,
     FeatureCheck,
     Features,
+    FrameCache,
     Media,
     MediaSource,
     Reason,
@@ -59,6 +61,7 @@ class TemplateEncoder(Encoder):
         processor: ProcessorMixin | None,
         data_args: DataArguments,
         stage: str = "sft",
+        frame_cache: FrameCache = NO_FRAME_CACHE,
     ) -> None:
         """Gives `template`, which the collator shares, a plugin that takes prepared media."""
         self.limit = data_args.cutoff_len
@@ -67,7 +70,7 @@ class TemplateEncoder(Encoder):
         self.most_video_seconds = getattr(processor, "video_maxlen", math.inf) / (self.frame_list_fps or 1)
         self.takes_pairs = stage == "rm"
         self._processor = processor
-        self._decoder = Decoder(keeping_tile_order(template.mm_plugin), processor)
+        self._decoder = Decoder(keeping_tile_order(template.mm_plugin), processor, frame_cache)
         template.mm_plugin = self._decoder.plugin
         self._check = FeatureCheck(processor, (getattr(template.mm_plugin, f"{kind}_token") for kind in KINDS))
         self._dummy_tokens = cache(partial(dummy_tokens, template.mm_plugin, tokenizer, processor))

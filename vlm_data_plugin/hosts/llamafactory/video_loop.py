@@ -5,12 +5,12 @@ Here it gets a true count, and only the frames that it chose.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from av import VideoFrame
 from av.video.stream import VideoStream
@@ -29,11 +29,26 @@ from vlm_data_plugin.hosts.api import (
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 
 _ChooseFrames = Callable[..., Sequence[int]]  # the plugin's `_get_video_sample_indices`
+_ReadFrames = Callable[[list[int]], Iterable[tuple[int, Callable[[], Image.Image]]]]  # each with its number, in order
 
 
 @contextmanager
 def decoding_chosen_frames(plugin: BasePlugin, path: str, how: Decoding | None) -> Iterator[None]:
-    """Inside a `with` block, the plugin's `av.open` gives a stand-in for the container of this one video."""
+    """Inside a `with` block, the plugin's loop gets the real frames of this one video."""
+
+    def read(chosen: list[int]) -> Iterator[tuple[int, Callable[[], Image.Image]]]:
+        for number, frame in reader.read_all(chosen or range(len(reader.times))):
+            yield number, partial(to_image, frame, how)
+
+    with open_video(path) as container:
+        reader = FrameReader(path, container, may_skip=how in ("exact", "fast"))
+        with feeding_the_loop(plugin, with_true_header(container.streams.video[0], reader), read):
+            yield
+
+
+@contextmanager
+def feeding_the_loop(plugin: BasePlugin, stream: VideoStream | SimpleNamespace, read: _ReadFrames) -> Iterator[None]:
+    """Inside a `with` block, the plugin's `av.open` gives a stand-in for a container that has this one stream."""
     chosen: list[int] = []
 
     def note_choice(stock: _ChooseFrames, *args: Any, **kwargs: Any) -> Sequence[int]:
@@ -44,18 +59,15 @@ def decoding_chosen_frames(plugin: BasePlugin, path: str, how: Decoding | None) 
     def decode(stream: object) -> Iterator[SimpleNamespace | None]:
         """The loop counts frames, and looks only at those that it chose. So it gets None for the others."""
         given = 0
-        for number, frame in reader.read_all(chosen or range(len(reader.times))):
+        for number, make_image in read(chosen):
             yield from itertools.repeat(None, number - given)
-            yield SimpleNamespace(to_image=partial(_to_image, frame, how == "fast"))
+            yield SimpleNamespace(to_image=make_image)
             given = number + 1
 
-    with open_video(path) as container:
-        reader = FrameReader(path, container, may_skip=how in ("exact", "fast"))
-        stream = _with_true_header(container.streams.video[0], reader)
-        opened = SimpleNamespace(streams=[stream], seek=lambda offset: None, decode=decode)
-        library = SimpleNamespace(open=lambda *args, **kwargs: opened)
-        with Patches.VIDEO_LIBRARY.replaced(library), Patches.CHOOSE_FRAMES.wrapped(note_choice, on=plugin):
-            yield
+    opened = SimpleNamespace(streams=[stream], seek=lambda offset: None, decode=decode)
+    library = SimpleNamespace(open=lambda *args, **kwargs: opened)
+    with Patches.VIDEO_LIBRARY.replaced(library), Patches.CHOOSE_FRAMES.wrapped(note_choice, on=plugin):
+        yield
 
 
 def choose_by_true_header(stock: _ChooseFrames, stream: VideoStream, **settings: Any) -> Sequence[int] | None:
@@ -63,7 +75,7 @@ def choose_by_true_header(stock: _ChooseFrames, stream: VideoStream, **settings:
     return stock(stream, **settings) if has_reliable_frame_count(stream, starts_hidden(stream)) else None
 
 
-def _with_true_header(stream: VideoStream, reader: FrameReader) -> VideoStream | SimpleNamespace:
+def with_true_header(stream: VideoStream, reader: FrameReader) -> VideoStream | SimpleNamespace:
     """The stream, or a stand-in with the frame count and the duration that its packets show."""
     if reader.agrees_with_header():
         return stream
@@ -73,6 +85,7 @@ def _with_true_header(stream: VideoStream, reader: FrameReader) -> VideoStream |
     return SimpleNamespace(type="video", frames=frames, average_rate=rate, duration=seconds, time_base=1)
 
 
-def _to_image(frame: VideoFrame, is_fast: bool) -> Image.Image:
-    image: Image.Image = frame.to_image()
-    return LazyImage(image, is_fast=True) if is_fast else image
+def to_image(frame: VideoFrame, how: Decoding | None) -> Image.Image:
+    if how not in ("exact", "fast"):
+        return cast(Image.Image, frame.to_image())
+    return LazyImage(frame.to_ndarray(format="rgb24"))

@@ -16,6 +16,10 @@ Made in the rank, and then used by its workers:
     boxes.py      grounding boxes, which follow their images
     videos.py     a row's own settings for its videos
 
+Run in a worker:
+    frame_plan.py    each video decoded once, and its frames cached
+    decord_video.py  the frames that decord would give, sooner
+
 The rank encodes by itself for generation, and for a template that may run a network.
 
 Run by the command-line tools:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from vlm_data_plugin.hosts.api import (
     Cache,
+    FrameCache,
     Holdout,
     LazyDataset,
     MediaFinder,
@@ -58,6 +60,7 @@ class Datasets:
     def load(self, template: Template) -> list[LazyDataset | None]:
         """The datasets for training and for validation, as `_prepare_dataset` returns them."""
         args, config = self._args, self._config
+        encoder_for = partial(TemplateEncoder, template, frame_cache=FrameCache.of(config))
         training = [self._component(name, args.dataset_shuffle) for name in args.dataset]
         validation = [self._component(name, args.val_dataset_shuffle) for name in args.val_dataset]
         if args.split_dataset_ratio:
@@ -67,7 +70,7 @@ class Datasets:
         if training:
             datasets[0] = LazyDataset(
                 training,
-                TemplateEncoder(template, pack_length=args.packing_length if args.packing else None),
+                encoder_for(pack_length=args.packing_length if args.packing else None),
                 config,
                 seed=args.data_seed,
                 shuffle=args.dataset_shuffle or args.train_dataloader_shuffle,
@@ -75,7 +78,7 @@ class Datasets:
                 weights=args.interleave_prob,
             )
         if validation:
-            encoder = TemplateEncoder(template, for_generation=args.predict_with_generate)
+            encoder = encoder_for(for_generation=args.predict_with_generate)
             datasets[1] = LazyDataset(validation, encoder, config, seed=args.data_seed)
         if datasets[0] and datasets[1] and args.split_dataset_ratio:
             datasets[0].holdout = Holdout(datasets[1], self._validation_counts)

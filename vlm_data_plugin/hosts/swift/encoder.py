@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,12 +11,15 @@ from typing import Any
 from vlm_data_plugin.hosts.api import (
     IGNORED_LABEL,
     KINDS,
+    NO_FRAME_CACHE,
     SIDES,
     Batch,
     Encoded,
     Encoder,
     FeatureCheck,
     Features,
+    FrameCache,
+    Kind,
     Media,
     MediaSource,
     OverlongRow,
@@ -42,6 +45,7 @@ from vlm_data_plugin.hosts.api import (
     text_of,
     write_blank_video,
 )
+from vlm_data_plugin.hosts.swift.frame_plan import RowVideos
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
@@ -65,12 +69,19 @@ class TemplateEncoder(Encoder):
     """
 
     most_video_seconds = _USUAL_MOST_FRAMES / _USUAL_FPS
-    faster_kinds = ("image",)
+    faster_kinds = ("image", "video")
 
-    def __init__(self, template: Template, for_generation: bool = False, pack_length: int | None = None) -> None:
+    def __init__(
+        self,
+        template: Template,
+        for_generation: bool = False,
+        pack_length: int | None = None,
+        frame_cache: FrameCache = NO_FRAME_CACHE,
+    ) -> None:
         require(Patches.library(), template, "encode", "_tokenize", "max_length", "use_model")
         follow_copies(template.__class__)
         self._template = template
+        self._frame_cache = frame_cache
         self._for_generation = for_generation
         self.limit = min(template.max_length or _NO_LIMIT, pack_length or _NO_LIMIT)
         if pack_length:
@@ -92,7 +103,8 @@ class TemplateEncoder(Encoder):
         takes_pairs = self._template.mode == "rlhf"
         if takes_pairs and not row.rejected and not has_second_prompt(row):  # one that was made up to measure media
             row = replace(row, rejected=row.messages[-1:])
-        features = self._run_template(row, to_inputs(row, media))
+        with self._decoding_once(row.of_kind("video"), media["video"]):
+            features = self._run_template(row, to_inputs(row, media))
         if self._for_generation:
             plain = to_inputs(row.with_text(lambda message: reveal_placeholders(text_of(message))), media)
             return Encoded(features["input_ids"], True, lambda: plain)
@@ -100,6 +112,19 @@ class TemplateEncoder(Encoder):
             return self._pair(row, features)
         has_labels = _has_labels(features.get("labels", ()))
         return Encoded(features["input_ids"], has_labels, lambda: features, sides=[self._side(features, "")])
+
+    def _decoding_once(self, videos: list[Media], opened: list[MediaSource]) -> AbstractContextManager[None]:
+        sources = {
+            path: path if video.target else video.source
+            for video, path in zip(videos, opened, strict=True)
+            if isinstance(path, str)
+        }
+        if not sources or not self._is_faster("video"):
+            return nullcontext()
+        return RowVideos(self._template, sources, self._frame_cache).decoded_once()
+
+    def _is_faster(self, kind: Kind) -> bool:
+        return self.decoding_of(kind) in ("exact", "fast")
 
     def _run_template(self, row: Row, inputs: Record) -> Features:
         """With no length limit, and with what it raises blamed on the row."""
@@ -160,7 +185,7 @@ class TemplateEncoder(Encoder):
         if media.is_video_file and media.shape and media.shape.seconds and not media.target:
             return as_path(seekable(media.source, media.shape))
         if media.kind == "video":
-            return render_video(media)
+            return render_video(media, self._frame_cache if self._is_faster("video") else NO_FRAME_CACHE)
         if media.kind == "audio":
             return as_path(media.source)
         if not self._for_generation and self._template.load_images:
@@ -170,8 +195,8 @@ class TemplateEncoder(Encoder):
         return media.source if is_unchanged_file else image
 
     def shortcuts(self) -> AbstractContextManager[None]:
-        is_on = self.decoding_of("image") in ("exact", "fast")
-        return normalising_late(getattr(self._template.processor, "image_processor", None) if is_on else None)
+        kinds = [kind for kind in self.faster_kinds if self._is_faster(kind)]
+        return normalising_late(*(getattr(self._template.processor, f"{kind}_processor", None) for kind in kinds))
 
     def footprint(self, media: Media) -> int:
         shape = media.shape

@@ -3,6 +3,9 @@
 from vlm_data_plugin.patching import Patch, PatchTable
 
 _HOST = "vlm_data_plugin.hosts.swift.versions"  # which knows where each version keeps these classes
+_QWEN = "qwen_vl_utils.vision_process"
+
+_ONCE = "Decodes a video once for both sides of a pair, and for all epochs."
 
 
 class Patches(PatchTable):
@@ -24,6 +27,16 @@ class Patches(PatchTable):
     CHECK_MESSAGES = Patch(f"{_HOST}:dataset.RowPreprocessor", "_check_messages", "Gives a wrong role its own reason.")
     REPLACE_TAG = Patch(f"{_HOST}:Template", "replace_tag", "Keeps a row's video settings true for a thinned copy.")
     TOKENIZE = Patch(f"{_HOST}:Template", "_tokenize", "Lets a placeholder that is only text stay text.")
+
+    # While a row with a video file is encoded.
+    FETCH_VIDEO = Patch("qwen_vl_utils", "fetch_video", _ONCE, is_optional=True)
+    VIDEO_TO_IMAGES = Patch(f"{_HOST}:Template", "replace_video2image", _ONCE, is_optional=True)
+    LOAD_WHOLE_VIDEOS = Patch(
+        f"{_HOST}:vision_utils", "load_video_hf", "Decodes a video once for both sides of a pair.", is_optional=True
+    )
+    DECORD_READER = Patch("decord", "VideoReader", "Learns which frames are wanted.", is_optional=True)
+    QWEN_READERS = Patch(_QWEN, "VIDEO_READER_BACKENDS", "Gives frames that have no pixels.", is_optional=True)
+    QWEN_TRANSFORMS = Patch(_QWEN, "transforms", "Learns how those are resized.", is_optional=True)
 
     @classmethod
     def library(cls) -> str:

@@ -15,14 +15,24 @@ if IS_3:
     from swift.llm import TrainArguments as SftArguments
     from swift.llm.argument.base_args.data_args import DataArguments
     from swift.llm.argument.base_args.template_args import TemplateArguments
+    from swift.llm.template import vision_utils
     from swift.llm.train import SwiftSft
 else:
     from swift import dataset
     from swift.arguments import DataArguments, RLHFArguments, SftArguments, TemplateArguments
     from swift.pipelines import SwiftSft
-    from swift.template import Template
+    from swift.template import Template, vision_utils
 
-__all__ = ["DataArguments", "RLHFArguments", "SftArguments", "SwiftSft", "Template", "TemplateArguments", "dataset"]
+__all__ = [
+    "DataArguments",
+    "RLHFArguments",
+    "SftArguments",
+    "SwiftSft",
+    "Template",
+    "TemplateArguments",
+    "dataset",
+    "vision_utils",
+]
 
 REGISTER_FILE = "vlm_stream_register.py"
 

@@ -1,0 +1,196 @@
+"""Has a template decode each video once: for both sides of a pair, and with the frame cache for all epochs.
+
+The template's own code for sampling and resizing runs on stand-ins. It thus tells which frames it wants and at which
+size, which is their key in the cache. If it does anything else with them, it runs again on the real video.
+"""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vlm_data_plugin.hosts.api import (
+    NO_FRAME_CACHE,
+    Draws,
+    FrameCache,
+    MediaSource,
+    ScratchPath,
+    Unplannable,
+    describe,
+    logger,
+)
+from vlm_data_plugin.hosts.swift.decord_video import DecordVideo, Pixels
+from vlm_data_plugin.hosts.swift.patches import Patches
+from vlm_data_plugin.hosts.swift.versions import Template
+
+_Function = Callable[..., Any]
+_Fill = Callable[[FrameCache], Any]  # gives a function's real result, once it has run on stand-ins
+
+
+class _PlannedTensor:
+    """Stands for the frames in qwen-vl-utils, which reads their shape, resizes them and makes them floats."""
+
+    def __init__(self, video: DecordVideo) -> None:
+        height, width, channels = video.frame_shape
+        self.shape = len(video.marks()), channels, height, width
+
+    def resized(self, *args: Any, **kwargs: Any) -> "_ResizedTensor":
+        return _ResizedTensor(args, kwargs)
+
+
+class _ResizedTensor:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs, self.is_float = args, kwargs, False
+
+    def float(self) -> "_ResizedTensor":
+        self.is_float = True
+        return self
+
+
+class RowVideos:
+    """The video files of one row, while a template encodes it. `sources` has what the cache knows each path by."""
+
+    def __init__(self, template: Template, sources: Mapping[str, MediaSource], cache: FrameCache) -> None:
+        self._template, self._sources, self._cache = template, sources, cache
+        self._results: dict[str, Any] = {}
+
+    @contextmanager
+    def decoded_once(self) -> Iterator[None]:
+        with ExitStack() as patches:
+            patches.enter_context(Patches.VIDEO_TO_IMAGES.wrapped(self._video_to_images, on=self._template))
+            patches.enter_context(Patches.LOAD_WHOLE_VIDEOS.wrapped(self._load_whole_videos))
+            if "qwen_vl_utils" in sys.modules:  # the host imports it with the processor of a model that needs it
+                patches.enter_context(Patches.FETCH_VIDEO.wrapped(self._fetch_video))
+            yield
+
+    def _fetch_video(self, stock: _Function, ele: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """`ele` is the video with its settings."""
+
+        def fetch() -> Any:
+            return stock(dict(ele), *args, **kwargs)
+
+        def fetch_by_plan() -> Any:
+            # Qwen-VL's template goes straight back to bytes, so it is spared the floats.
+            takes_bytes = getattr(self._template.replace_tag, "__qualname__", "") == "Qwen2VLTemplate.replace_tag"
+            result = self._by_plan(ele["video"], lambda video: _plan_fetch(video, fetch, takes_bytes))
+            result = fetch() if result is None else result
+            return _map_frames(result, torch.Tensor, torch.Tensor.byte) if takes_bytes else result
+
+        return self._once([ele["video"]], (ele, args, kwargs), fetch_by_plan, fetch)
+
+    def _video_to_images(self, stock: _Function, load_video_func: _Function, *args: Any, **kwargs: Any) -> Any:
+        def load(path: MediaSource) -> Any:
+            def load_by_plan() -> Any:
+                return self._by_plan(path, lambda video: _plan_images(video, load_video_func)) or load_video_func(path)
+
+            return self._once([path], (path, load_video_func), load_by_plan, partial(load_video_func, path))
+
+        return stock(load, *args, **kwargs)
+
+    def _load_whole_videos(self, stock: _Function, videos: list[MediaSource], *args: Any, **kwargs: Any) -> Any:
+        """Every frame at full size is too much to be worth caching."""
+        load = partial(stock, videos, *args, **kwargs)
+        return self._once(videos, (videos, args, kwargs), load, load)
+
+    def _once(self, paths: list[MediaSource], call: object, run: Callable[[], Any], stock: Callable[[], Any]) -> Any:
+        """The second side of a pair gets the first's frames, unless those were drawn at random."""
+        if not all(isinstance(path, str) and path in self._sources for path in paths):
+            return stock()
+        key = repr(call)
+        if key not in self._results:
+            draws = Draws()
+            result = run()
+            if self._template.mode != "rlhf" or draws.were_made():
+                return result
+            self._results[key] = result
+            return _sharing_frames(result)
+        return self._results.pop(key)
+
+    def _by_plan(self, path: str, plan: Callable[[DecordVideo], _Fill]) -> Any:
+        """None if the template has to read the video itself."""
+        source, draws = self._sources[path], Draws()
+        if isinstance(source, ScratchPath):  # a blank or a thinned copy, which is cheap to read
+            return None
+        try:
+            fill = plan(DecordVideo(path, source, self._cache))
+            return fill(NO_FRAME_CACHE if draws.were_made() else self._cache)
+        except Exception as error:  # a true fault shows again, as the template's own
+            logger.debug("The frames of %s are not cached: %r", describe(source), error)
+            draws.undo()
+            return None
+
+
+def _plan_fetch(video: DecordVideo, fetch: Callable[[], Any], takes_bytes: bool) -> _Fill:
+    """For `fetch_video` of qwen-vl-utils. Each frame is resized as it is decoded, so only one is held at full size."""
+    library = Patches.QWEN_READERS.owner
+    if library.get_video_reader_backend() != "decord":
+        raise Unplannable("qwen-vl-utils does not read with decord")
+    read, resize = library.VIDEO_READER_BACKENDS["decord"], library.transforms.functional.resize
+    _require_unreplaced(read, library._read_video_decord, resize)
+
+    def read_marks(settings: dict[str, Any]) -> tuple[Any, ...]:
+        with Patches.DECORD_READER.replaced(video.as_reader):
+            marks, *rest = read({**settings, "video": video})
+        if not np.array_equal(marks.permute(0, 2, 3, 1), video.marks()):
+            raise Unplannable("the reader changes its frames")
+        return _PlannedTensor(video), *rest
+
+    transforms = SimpleNamespace(functional=SimpleNamespace(resize=_PlannedTensor.resized))
+    with Patches.QWEN_READERS.replaced({"decord": read_marks}), Patches.QWEN_TRANSFORMS.replaced(transforms):
+        result = fetch()
+    planned = result
+    while isinstance(planned, tuple):
+        planned = planned[0]
+    args, kwargs = planned.args, planned.kwargs
+
+    def finish(frame: Pixels) -> Pixels:
+        batch_of_one = torch.from_numpy(frame)[None].permute(0, 3, 1, 2)
+        return np.asarray(resize(batch_of_one, *args, **kwargs)[0])
+
+    resizer = torch.__version__, library.torchvision.__version__, torch.backends.cpu.get_cpu_capability()
+
+    def fill(cache: FrameCache) -> Any:
+        frames = torch.from_numpy(video.frames(finish, (resizer, args, kwargs), cache))
+        return _map_frames(
+            result, _ResizedTensor, lambda _: frames.float() if planned.is_float and not takes_bytes else frames
+        )
+
+    return fill
+
+
+def _plan_images(video: DecordVideo, load: _Function) -> _Fill:
+    """For the templates that show a video as images, such as InternVL's and MiniCPM-V's. They resize those later."""
+    _require_unreplaced(load.func if isinstance(load, partial) else load)
+    with Patches.DECORD_READER.replaced(video.as_reader):
+        marks = load(video)
+    if not all(isinstance(mark, Image.Image) for mark in marks) or not np.array_equal(np.stack(marks), video.marks()):
+        raise Unplannable("the template changes its frames")
+    return lambda cache: list(map(Image.fromarray, video.frames(np.asarray, (), cache)))
+
+
+def _require_unreplaced(*functions: _Function) -> None:
+    """Another's function might leave tiny marks alone and still change real frames, as by shrinking large ones."""
+    for function in functions:
+        if function.__module__.partition(".")[0] not in ("swift", "qwen_vl_utils", "torchvision"):
+            raise Unplannable(f"{function} is not the host's own")
+
+
+def _map_frames(result: Any, kind: type, change: _Function) -> Any:
+    """`fetch_video` gives its frames first, alone or in nested pairs."""
+    if isinstance(result, tuple):
+        return _map_frames(result[0], kind, change), *result[1:]
+    return change(result) if isinstance(result, kind) else result
+
+
+def _sharing_frames(result: Any) -> Any:
+    """A copy of all but the pixels. Templates change lists and metadata in place."""
+    if isinstance(result, list | tuple):
+        return type(result)(map(_sharing_frames, result))
+    return result if isinstance(result, torch.Tensor | np.ndarray | Image.Image) else copy.deepcopy(result)
