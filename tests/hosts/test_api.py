@@ -79,6 +79,16 @@ def test_the_faster_paths_give_the_processors_tensors(encoder_for, tmp_path, fam
     assert family != "qwen3_vl" or encoder.decoding_of("video") == "exact"
 
 
+def test_a_videos_frames_are_cached(encoder_for, tmp_path, monkeypatch):
+    encoder, record = encoder_for("qwen3_vl"), chat("a-0", videos=[clip(tmp_path / "a.mp4", 2.5, (160, 120), 4)])
+    dataset = open_dataset(write(tmp_path / "a.jsonl", [record]), encoder, config=Config(cache_dir=str(tmp_path)))
+    expected = dataset[0]
+    encoder.decoding = "exact"
+    cold = dataset[0]
+    monkeypatch.delattr("vlm_data_plugin.hosts.chat.videos.FrameReader")
+    assert list(mismatches([cold, dataset[0]], [expected] * 2)) == []
+
+
 @pytest.mark.skipif(transformers.__version__ < "5", reason="its processors turn images into tensors by another name")
 def test_fast_reaches_the_processors_own_resize(encoder_for, tmp_path):
     encoder = encoder_for("qwen3_vl")

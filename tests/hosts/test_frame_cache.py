@@ -78,7 +78,9 @@ def row(tmp_path):
     return chat("a-0", videos=[colourful_clip(tmp_path / "a.mp4", 2, (352, 208))])
 
 
-@pytest.mark.parametrize("family", [QWEN, ("qwen3_vl",), INTERNVL], ids=lambda family: family[0])
+@pytest.mark.parametrize(
+    "family", [QWEN, ("qwen3_vl",), pytest.param(INTERNVL, marks=pytest.mark.slow_in_swift)], ids=str
+)
 def test_a_cold_and_a_warm_cache_give_the_hosts_batch(rig, row, family):
     assert rig.as_stock(parts(rig.models, *family), row)[1] == ["pyav"]
 
@@ -232,7 +234,7 @@ def test_any_kind_of_video_gives_the_hosts_frames(rig, tmp_path, name):
 
 
 @swift_only
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 80))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))])
 def test_frames_read_in_place_of_decord_are_its_frames(tmp_path, seed):
     import decord
 

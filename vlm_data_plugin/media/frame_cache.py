@@ -32,7 +32,7 @@ from vlm_data_plugin.storage.cache import Cache, is_cached
 from vlm_data_plugin.storage.scratch import ScratchPath
 from vlm_data_plugin.types import describe
 
-_FORMAT = 1
+_FORMAT = 1  # of an entry, and of what our own code makes of a recipe
 _MAKERS = __version__, av.__version__, sorted(av.library_versions.items()), PIL.__version__, platform.machine()
 _LENGTH_BYTES, _DIGEST_BYTES = 4, 16
 _END_BYTES = 2**16  # that are read of each end of a local file
