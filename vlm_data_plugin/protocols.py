@@ -59,6 +59,7 @@ class Encoder(ABC):
     takes_pairs = False  # whether each row is a chosen and a rejected sequence
     pads = True  # whether the rows of a batch are padded to the longest, or else lie end to end
     pad_multiple = 1  # that the longest is rounded up to
+    decodes_to_count = False  # whether `encode` works on the pixels, so that a long row is better told by its headers
     drop_oldest = False  # which end of a conversation goes first
     in_process = False  # whether encoding needs something that a worker cannot use, such as the model
     keeps_prompts = False  # whether the host writes the prompts next to its predictions

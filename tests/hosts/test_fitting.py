@@ -83,6 +83,22 @@ def test_small_images_stay_whole_and_large_ones_share_the_rest(models, tmp_path)
     assert sample.tokens > 0.95 * 800
 
 
+@pytest.mark.skipif(HOST != "swift", reason="LLaMA-Factory counts every row from its headers")
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "internvl"])
+def test_a_long_row_is_never_encoded_at_full_size(models, tmp_path, monkeypatch, family):
+    host, record = parts(models, family), chat("a-0", images=[photo(tmp_path / "a.jpg", (1000, 700))])
+    monkeypatch.setattr(host.encoder, "decodes_to_count", False)
+    expected_sample, expected = load(host, record, 600)
+    monkeypatch.undo()
+
+    seen, encode = [], host.encoder.encode
+    monkeypatch.setattr(host.encoder, "encode", lambda row: seen.extend(row.media) or encode(row))
+    sample, batch = load(host, record, 600)
+    assert [media.target for media in seen if not media.blank] == [sample.row.media[0].target] != [None]
+    assert (sample.tokens_before, digest(dict(batch))) == (expected_sample.tokens_before, digest(dict(expected)))
+    assert load(host, record, sample.tokens_before)[0].changes == []
+
+
 @pytest.mark.parametrize("floor", [64, 200])
 def test_turns_go_before_an_image_falls_below_its_floor(models, tmp_path, floor):
     picture = photo(tmp_path / "a.jpg", (760, 760))

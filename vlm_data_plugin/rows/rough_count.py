@@ -1,6 +1,7 @@
 """Counts a row's tokens for a small part of what loading it costs, from its text and the headers of its media."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from vlm_data_plugin.types import Media, Row, Shape
 
 _SPANS = 4, 8  # of the blanks, in seconds or in listed frames. The cost of any other span is drawn through theirs
 _BLANK_FPS = 4
-_SIDES_PER_DOUBLING = 4  # that blank videos come in
+_SIDES_PER_DOUBLING = 4  # that rounded blanks come in
+_CHARACTERS_PER_TOKEN = 3
 
 
 class RoughCount(NamedTuple):
@@ -46,6 +48,18 @@ class RoughCounter:
             text.paired_tokens + media_tokens if text.paired_tokens else 0,
             text.is_estimate or not self._counter.can_add_up(row),
         )
+
+    def looks_too_long(self, row: Row) -> bool:
+        """A guess for a row with images, which costs nothing once a few sizes have been seen."""
+        if not row.media or not self._counter.can_add_up(row):
+            return False
+        tokens = row.characters() / _CHARACTERS_PER_TOKEN
+        with suppress(UnusableRow):
+            for image in row.media:
+                if image.shape:
+                    rounded = Shape(_rounded(image.shape.width), _rounded(image.shape.height))
+                    tokens += self._cost(replace(image, shape=rounded), row)
+        return tokens > self._encoder.limit
 
     def _count_text(self, row: Row) -> RoughCount:
         huge = self._counter.estimate(row, self._encoder.limit)
@@ -84,6 +98,6 @@ class RoughCounter:
 
 
 def _rounded(side: int) -> int:
-    """To one of a few even sizes, so that videos share their blanks."""
+    """To one of a few even sizes, so that media share their blanks."""
     nearest = 2 ** (round(math.log2(max(side, 2)) * _SIDES_PER_DOUBLING) / _SIDES_PER_DOUBLING)
     return 2 * round(nearest / 2)

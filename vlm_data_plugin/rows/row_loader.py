@@ -1,6 +1,5 @@
 """Takes one row from its record to features that fit: read, probe, encode, fit. No other code does."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -22,8 +21,7 @@ from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
 from vlm_data_plugin.types import Encoded, Features, Row, describe, format_tokens
 
 _FITTING_ROUNDS = 4
-_LONG_SHARE = 0.25  # of the latest rows with media, from which on their headers are looked at first
-_CLOSE_TOKENS = 16
+_CLOSE_TOKENS = 16  # a row that its headers put so near the limit is left to the real encoding
 # What a row looks like if its file was away for a moment, or came down damaged. A host's reader may raise anything.
 _DOUBTFUL = (Reason.MISSING_MEDIA, Reason.TRUNCATED_MEDIA, Reason.UNDECODABLE_MEDIA, Reason.REJECTED_BY_TEMPLATE)
 
@@ -78,7 +76,6 @@ class RowLoader:
         self._config = config
         self._counter = TokenCounter(encoder)
         self._rough_counter = RoughCounter(encoder, self._counter)
-        self._were_too_long: deque[bool] = deque(maxlen=32)
         self.has_downloaded = False
 
     def load(self, read: Callable[[], Row], seed: int, options: LoadOptions) -> Sample:
@@ -119,17 +116,15 @@ class RowLoader:
         size = self._counter.estimate(probed, limit)
         if size is None and not options.decode:
             size = self._counter.add_up(probed)
-        elif size is None:
+        elif size is None and self._encoder.decodes_to_count:
             size = self._size_if_too_long(probed)
+            seed_globals(seed)  # measuring draws numbers too, and how many depends on what is cached
         if size is None:
             version = self._encode(probed)
             tokens_before = len(version.encoded.tokens)
         else:
             version = _Version(probed, Encoded(range(size.tokens), size.has_labels, load=dict))
             tokens_before = size.tokens
-
-        if probed.media:
-            self._were_too_long.append(tokens_before > limit)
 
         whole = version.row
         for budget in limit, options.token_budget or limit:
@@ -156,11 +151,8 @@ class RowLoader:
         )
 
     def _size_if_too_long(self, row: Row) -> RowSize | None:
-        """From the headers, which saves decoding it at full size. That pays only where many rows are too long.
-
-        It depends on the rows before, so it leaves any close case to the real encoding.
-        """
-        if self._encoder.takes_pairs or sum(self._were_too_long) < _LONG_SHARE * max(len(self._were_too_long), 1):
+        """From the headers, which saves encoding its images at full size."""
+        if self._encoder.takes_pairs or not self._rough_counter.looks_too_long(row):
             return None
         size = self._counter.add_up(row)
         return size if size and size.tokens > self._encoder.limit + _CLOSE_TOKENS else None

@@ -33,6 +33,7 @@ class ChatEncoder(Encoder):
     frame_list_fps = _FPS
     most_video_seconds = _MOST_FRAMES / _FPS
     faster_kinds = ("image", "video")
+    decodes_to_count = True
     _frame_cache = NO_FRAME_CACHE  # until `open_dataset` gives it that of its options
 
     def __init__(self, processor: "ProcessorMixin", max_length: int) -> None:

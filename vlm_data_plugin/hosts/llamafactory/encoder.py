@@ -85,6 +85,7 @@ class TemplateEncoder(Encoder):
         data_args.cutoff_len = _NO_CUTOFF
         template.mm_plugin = counting_plugin(template.mm_plugin, processor)
         self.counting_method = template.mm_plugin.method
+        self.decodes_to_count = self.counting_method == "pixels"
         self._dataset_processor_arguments = data_args, stage, template, tokenizer, processor
         self._dataset_processor = loader._get_dataset_processor(*self._dataset_processor_arguments)
 

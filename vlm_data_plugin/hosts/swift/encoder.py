@@ -70,6 +70,7 @@ class TemplateEncoder(Encoder):
 
     most_video_seconds = _USUAL_MOST_FRAMES / _USUAL_FPS
     faster_kinds = ("image", "video")
+    decodes_to_count = True
 
     def __init__(
         self,
