@@ -1,4 +1,4 @@
-"""Draws docs/throughput.svg from the latest results of `benchmarks.throughput`."""
+"""Draws docs/throughput.svg from the latest results of `benchmarks.throughput` and `benchmarks.video`."""
 
 import json
 
@@ -7,12 +7,15 @@ from tests.support.cache import CACHE, ROOT
 _PANELS = {
     "llamafactory-big": "LLaMA-Factory, 2048 x 2048 photos",
     "swift-big": "ms-swift, 2048 x 2048 photos",
-    "llamafactory-video": "LLaMA-Factory, clips",
+    "llamafactory-video": "LLaMA-Factory, video",
+    "swift-video": "ms-swift, video",
     "swift-qa": "ms-swift, InternVL tiles",
+    "swift-ocr": "ms-swift, page scans that are fitted",
 }
-_COLOURS = {"exact": "#2f6fd0", "fast": "#2f6fd0", "decoding alone": "#c9ced6"}
-_STOCK_COLOUR = "#7d8590"
-_PANEL_WIDTH, _PANEL_HEIGHT, _LONGEST_BAR = 440, 160, 240
+_OURS, _FLOOR, _STOCK = "#2f6fd0", "#c9ced6", "#7d8590"
+_COLOURS = {"exact": _OURS, "fast": _OURS, "first epoch": _OURS, "later epoch": _OURS, "stock": _STOCK}
+_COLOURS |= {"decoding alone": _FLOOR, "decoding every frame": _FLOOR}
+_PANEL_WIDTH, _PANEL_HEIGHT, _LONGEST_BAR = 440, 160, 215
 
 
 def panel(title: str, modes: dict[str, dict[str, float]]) -> str:
@@ -21,16 +24,16 @@ def panel(title: str, modes: dict[str, dict[str, float]]) -> str:
         top, width = 28 + 23 * place, round(_LONGEST_BAR * modes[name]["cpu_ms"] / most)
         label = name if name in _COLOURS else f"stock {name}"
         shapes += [
-            f'<text x="112" y="{top + 13}" text-anchor="end">{label}</text>',
-            f'<rect x="120" y="{top}" width="{width}" height="17" fill="{_COLOURS.get(name, _STOCK_COLOUR)}"/>',
-            f'<text x="{126 + width}" y="{top + 13}">{modes[name]["cpu_ms"]:,.0f} ms</text>',
+            f'<text x="137" y="{top + 13}" text-anchor="end">{label}</text>',
+            f'<rect x="145" y="{top}" width="{width}" height="17" fill="{_COLOURS.get(name, _STOCK)}"/>',
+            f'<text x="{151 + width}" y="{top + 13}">{modes[name]["cpu_ms"]:,.0f} ms</text>',
         ]
     return "\n".join(shapes)
 
 
 def main() -> None:
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * _PANEL_WIDTH + 20} {2 * _PANEL_HEIGHT + 10}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * _PANEL_WIDTH + 20} {3 * _PANEL_HEIGHT + 10}" '
         'font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
     ]

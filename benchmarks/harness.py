@@ -1,6 +1,7 @@
 """What the benchmarks share: jobs on the reference workloads, and a report against targets."""
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from tests.support.jobs import HOST, Job, Result
 
 MIB = 2**20
 LLAMAFACTORY = HOST == "llamafactory"
+RUNS = int(os.environ.get("RUNS", "3"))
 
 _missed: list[str] = []
 
@@ -35,6 +37,10 @@ def run_capped(capped: Job, gib: float, shm_mib: int = 64) -> tuple[Result, dict
     ]
     result = capped.run(*tool, seconds=3600).ok()
     return result, json.loads(result.log.splitlines()[-1])
+
+
+def keep_for_chart(name: str, modes: dict[str, dict[str, float]]) -> None:
+    (CACHE / "benchmarks" / f"{HOST}-{name}.json").write_text(json.dumps(modes, indent=2))
 
 
 def report(what: str, figure: str, target_met: bool = True) -> None:

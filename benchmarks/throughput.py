@@ -5,19 +5,16 @@ A comparison gives the median of three runs. RUNS=1 takes one.
 
 import json
 import math
-import os
 import statistics
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from PIL import Image
 
-from benchmarks.harness import LLAMAFACTORY, job, main, report
+from benchmarks.harness import LLAMAFACTORY, RUNS, job, keep_for_chart, main, report
 from benchmarks.meter import Measured, measure
-from tests.support.cache import CACHE, cached_workload
-from tests.support.jobs import HOST
-from vlm_data_plugin.media.video_reader import open_video
+from tests.support.cache import cached_workload
 
 # Streaming gets the settings that start soonest, which all but turn its shuffling off.
 if LLAMAFACTORY:
@@ -26,24 +23,24 @@ if LLAMAFACTORY:
 else:
     STOCK = {"lazy": {"lazy_tokenize": True}, "streaming": {"streaming": True, "shuffle_buffer_size": 1}}
 USUAL = next(iter(STOCK))
-RUNS = int(os.environ.get("RUNS", "3"))
+_FITS_ALL = 16384
 
 
 @dataclass(frozen=True)
 class Work:
+    """`limit` is the plugin's. Stock encodes a row whole before it drops it, so its limit lets every row through."""
+
     name: str
     family: str = "qwen2_5_vl"
-    settings: dict[str, Any] = field(default_factory=dict)
+    limit: int = _FITS_ALL
 
     def run(self, mode: str, rows: int, **more: Any) -> Measured:
-        settings = {"max_steps": rows, "logging_steps": 50, **self.settings, **STOCK.get(mode, {}), **more}
+        settings = {"max_steps": rows, "logging_steps": 50, **STOCK.get(mode, {}), **more}
         env = {"PROBE_EVERY": "1000000", "PROBE_DIGESTS": "0", "MAX_PIXELS": "1003520"}
-        fields = {"plugin": False} if mode in STOCK else {"options": {"decode": mode}}
+        ours = {"options": {"decode": mode}, "length": self.limit}
+        fields = {"plugin": False, "length": _FITS_ALL} if mode in STOCK else ours
         label = f"{mode}-{rows}{'-resumed' * ('resume_from_checkpoint' in more)}"
-        run = job(
-            self.name, rows, label, family=self.family, length=16384, workers=1, settings=settings, env=env, **fields
-        )
-        return measure(run)
+        return measure(job(self.name, rows, label, family=self.family, workers=1, settings=settings, env=env, **fields))
 
     def one_round(self, short: int, long: int) -> dict[str, dict[str, float]]:
         """CPU per row is the slope between two runs, so that start-up cancels."""
@@ -72,7 +69,7 @@ class Work:
             ratio = statistics.median(each[USUAL]["cpu_ms"] / each[mode]["cpu_ms"] for each in rounds)
             report(f"{self.name}, {mode} against {USUAL}", f"{ratio:.2f}x, target {target}", ratio >= target)
         self.judge_whole_run({mode: table[mode]["whole_run_s"] for mode in [*STOCK, "exact"]})
-        (CACHE / "benchmarks" / f"{HOST}-{self.name}.json").write_text(json.dumps(table, indent=2))
+        keep_for_chart(self.name, table)
 
     def judge_whole_run(self, totals: dict[str, float]) -> None:
         stock = min(totals.get(mode, math.inf) for mode in STOCK)
@@ -84,12 +81,8 @@ class Work:
         records = json.loads(text) if text.startswith("[") else list(map(json.loads, text.splitlines()))
         started = time.process_time()
         for record in records:
-            for path in record.get("images", ()):
+            for path in record["images"]:
                 Image.open(path).load()
-            for path in record.get("videos", ()):
-                with open_video(path) as container:
-                    for _ in container.decode(video=0):
-                        pass
         return 1000 * (time.process_time() - started) / len(records)
 
 
@@ -102,22 +95,23 @@ def qa() -> None:
         Work("qa", "internvl").compare(8, 300, exact=2.2, fast=2.2)
 
 
-def video() -> None:
-    if LLAMAFACTORY:
-        Work("video", settings={"video_maxlen": 16}).compare(2, 32, exact=1.8, fast=1.8)
+def ocr() -> None:
+    if not LLAMAFACTORY:
+        Work("ocr", "qwen3_vl", limit=8192).compare(2, 40, exact=1, fast=1)
 
 
 def others() -> None:
     workloads = [(Work("text"), 200), (Work("mixed"), 200), (Work("multi"), 48), (Work("ocr", "qwen3_vl"), 24)]
-    workloads += [(Work("qa", "internvl"), 200) if LLAMAFACTORY else (Work("video"), 16)]
+    workloads += [(Work("qa", "internvl"), 200)] * LLAMAFACTORY
     for work, rows in workloads:
-        totals = {"exact": work.run("exact", rows).cpu}
+        runs = {"exact": work.run("exact", rows)}
         for mode in STOCK:
             try:
-                totals[mode] = work.run(mode, rows).cpu
+                runs[mode] = work.run(mode, rows)
             except RuntimeError:
                 report(f"{work.name}, {mode}", "stock fails here")
-        work.judge_whole_run(totals)
+        work.judge_whole_run({mode: run.cpu for mode, run in runs.items()})
+        report(f"{work.name}, peak GiB", ", ".join(f"{mode} {run.peak / 2**30:.2f}" for mode, run in runs.items()))
 
 
 def resume() -> None:
@@ -136,4 +130,4 @@ def rank() -> None:
 
 
 if __name__ == "__main__":
-    main(big, qa, video, others, resume, rank)
+    main(big, qa, ocr, others, resume, rank)

@@ -1,16 +1,14 @@
 """The first and a later epoch of `video`, against stock. Each figure is the median of three rounds, or of RUNS."""
 
 import json
-import os
 import statistics
 import time
 
-from benchmarks.harness import LLAMAFACTORY, job, main, report
+from benchmarks.harness import LLAMAFACTORY, RUNS, job, keep_for_chart, main, report
 from benchmarks.meter import Measured, measure
 from tests.support.cache import cached_workload
 from vlm_data_plugin.media.video_reader import open_video
 
-RUNS = int(os.environ.get("RUNS", "3"))
 TARGETS = {"first epoch": 2.2 if LLAMAFACTORY else 1, "later epoch": 10}
 ROWS, EPOCHS = 20, 4
 MARGIN = 4  # rows at each end of a span, where the worker is further ahead of the trainer or less far than in between
@@ -61,6 +59,8 @@ def epochs() -> None:
     for name, target in TARGETS.items():
         ratio = statistics.median(each["stock"] / each[name] for each in rounds)
         report(f"video, {name}", f"{1000 * median[name]:.0f} CPU ms a row, {ratio:.2f}x", ratio >= target)
+    modes = "stock", *TARGETS, "decoding every frame"
+    keep_for_chart("video", {mode: {"cpu_ms": 1000 * median[mode]} for mode in modes})
     report("video, peak memory", f"{median['peak']:.2f} GiB, stock {median['stock peak']:.2f}")
 
 
