@@ -1,12 +1,13 @@
 """The plugin side by side with each stock mode, with the model's step skipped.
 
-A comparison gives the median of three runs. RUNS=1 takes one.
+A comparison gives the median of three runs, or of RUNS. Stock streaming, which no target is set against, runs once.
 """
 
 import json
 import math
 import statistics
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,10 +43,10 @@ class Work:
         label = f"{mode}-{rows}{'-resumed' * ('resume_from_checkpoint' in more)}"
         return measure(job(self.name, rows, label, family=self.family, workers=1, settings=settings, env=env, **fields))
 
-    def one_round(self, short: int, long: int) -> dict[str, dict[str, float]]:
+    def one_round(self, modes: Iterable[str], short: int, long: int) -> dict[str, dict[str, float]]:
         """CPU per row is the slope between two runs, so that start-up cancels."""
         table = {"decoding alone": {"cpu_ms": self.floor()}}
-        for mode in [*STOCK, "exact", "fast"]:
+        for mode in [*modes, "exact", "fast"]:
             first, second = self.run(mode, short), self.run(mode, long)
             table[mode] = {
                 "cpu_ms": 1000 * (second.cpu - first.cpu) / (long - short),
@@ -58,9 +59,9 @@ class Work:
 
     def compare(self, short: int, long: int, exact: float, fast: float) -> None:
         """A ratio is taken within each round, whose runs saw much the same load on the machine."""
-        rounds = [self.one_round(short, long) for _ in range(RUNS)]
+        rounds = [self.one_round([USUAL] if number else STOCK, short, long) for number in range(RUNS)]
         table = {
-            mode: {key: statistics.median(each[mode][key] for each in rounds) for key in figures}
+            mode: {key: statistics.median(each[mode][key] for each in rounds if mode in each) for key in figures}
             for mode, figures in rounds[0].items()
         }
         for mode, figures in table.items():
