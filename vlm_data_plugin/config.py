@@ -2,12 +2,13 @@
 
 import difflib
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
-from typing import Any, Literal, TypeGuard, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeGuard, get_args, get_origin
 
 import yaml
 
@@ -15,7 +16,6 @@ from vlm_data_plugin.errors import StreamError
 
 YAML_PREFIX = "vlm_stream_"
 ENVIRONMENT_PREFIX = "VLM_STREAM_"
-PER_DATASET = ("overflow", "coordinates", "min_image_tokens", "min_image_scale")  # what one dataset can set
 
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*(?P<power>[KMGT])(?P<suffix>iB?|B)?", re.IGNORECASE)
 _SHARE = re.compile(r"(\d+(\.\d+)?)\s*%")
@@ -23,6 +23,34 @@ _TRUTH_OF = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["fa
 _TABLE_WANTED = 'datasets with their options, such as {"ocr": {"overflow": "skip"}}'
 
 OptionsByDataset = Mapping[str, Mapping[str, Any]]
+TransformFunction = Callable[[dict[str, Any], Any], Any]  # takes a sample and a numpy Generator, and returns the sample
+
+
+class MediaLimits(NamedTuple):
+    """What one dataset sets in place of the host's own limits. None leaves the host's."""
+
+    image_max_pixels: int | None = None
+    video_max_pixels: int | None = None
+    video_fps: float | None = None
+    video_max_frames: int | None = None
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> "MediaLimits":
+        """Raises StreamError for a bad value."""
+        limits = {}
+        for name in cls._fields:
+            if options.get(name) is not None:
+                limits[name] = _convert(name, str(options[name]), float if name == "video_fps" else int)
+                if not 0 < limits[name] < math.inf:
+                    raise StreamError(f"{name} cannot be {options[name]!r}. It must be above 0.")
+        return cls(**limits)
+
+    def given(self) -> dict[str, float]:
+        return {name: value for name, value in self._asdict().items() if value}
+
+
+# What one dataset can set.
+PER_DATASET = ("overflow", "coordinates", "min_image_tokens", "min_image_scale", "transform", *MediaLimits._fields)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +64,7 @@ class Config:
     min_image_tokens: int = 64
     min_image_scale: float = 0
     coordinates: Literal["auto", "pixels", "relative"] = "auto"
+    transform: str | TransformFunction | None = field(default=None, hash=False)
     balance: Literal["auto", "rows", "none"] = "auto"
     max_bad_fraction: float = 0.05
     row_timeout: float = 300
@@ -62,6 +91,7 @@ class Config:
                 self._require(option.name, isinstance(value, bool), "True or False")
             if option.type is str:
                 self._require(option.name, isinstance(value, str), f'text, such as "{option.default}"')
+        self._require("transform", _is_transform(self.transform), "module:function or file.py:function")
         self._require("min_image_tokens", self.min_image_tokens >= 1, "1 or more")
         self._require("min_image_scale", 0 <= self.min_image_scale <= 1, "from 0 to 1, such as 0.5")
         self._require("max_bad_fraction", 0 <= self.max_bad_fraction <= 1, "from 0 to 1, such as 0.05")
@@ -81,7 +111,8 @@ class Config:
         for name in options:
             if name not in PER_DATASET:
                 raise StreamError(f"{name} cannot be set for one dataset. {suggest(str(name), PER_DATASET)}")
-        values = {name: _convert(name, str(value), _TYPES[name]) for name, value in options.items()}
+        MediaLimits.among(options)  # only to validate them
+        values = {name: _value_of(name, name, value) for name, value in options.items() if name in _TYPES}
         return replace(self, per_dataset={}, **values)
 
     @property
@@ -109,7 +140,7 @@ def read_config(keys: Mapping[str, Any] | None = None, **defaults: Any) -> Confi
             for dataset, options in _read_table(key, value).items():
                 values["per_dataset"].setdefault(str(dataset), {}).update(options)
         else:
-            values[name] = _convert(key, str(value), _TYPES[name])
+            values[name] = _value_of(name, key, value)
     return Config(**values)
 
 
@@ -140,6 +171,18 @@ def _read_table(key: str, value: object) -> OptionsByDataset:
 
 def _is_table(value: object) -> TypeGuard[OptionsByDataset]:
     return isinstance(value, Mapping) and all(isinstance(options, Mapping) for options in value.values())
+
+
+def _is_transform(value: object) -> bool:
+    return all(value.rpartition(":")) if isinstance(value, str) else value is None or callable(value)
+
+
+def _value_of(name: str, key: str, value: object) -> Any:
+    """For the field of that name, from what was given as `key`."""
+    if name != "transform":
+        return _convert(key, str(value), _TYPES[name])
+    text = str(value).strip()
+    return value if callable(value) else None if text.lower() in ("none", "") else text
 
 
 def _convert(key: str, text: str, field_type: object) -> Any:

@@ -56,7 +56,8 @@ class UnusableRow(Exception):
     the file at fault, and `tokens` is the length of a row that is too long.
     """
 
-    def __init__(self, reason: str, detail: str, media: str | None = None, tokens: int | None = None) -> None:
+    def __init__(self, reason: str, detail: str = "", media: str | None = None, tokens: int | None = None) -> None:
+        detail = detail or reason
         super().__init__(reason, detail, media, tokens)
         self.reason = reason
         self.detail = detail

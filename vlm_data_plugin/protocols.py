@@ -8,9 +8,12 @@ what they change in a worker is never seen by the rank.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
+from vlm_data_plugin.config import MediaLimits
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.types import Batch, Decoding, Encoded, Features, Kind, Location, Media, Record, Row, Shape
 
 _DECODED_BYTES = 8  # per pixel: Pillow's four, and one copy while resizing
@@ -45,6 +48,20 @@ class RowReader(Protocol):
     """Turns a record into a row, or raises BadRow. It finds the media, starting from `home`, and opens none of it."""
 
     def __call__(self, record: Record, home: str, /) -> Row: ...
+
+
+class SampleFormat(Protocol):
+    """How a user's transform sees the rows of a reader: as records in the host's standard form."""
+
+    @property
+    def optional_keys(self) -> Collection[str]:
+        """Those that a transform may add."""
+
+    def to_sample(self, row: Row) -> Record:
+        """All but its media."""
+
+    def to_row(self, sample: Record, home: str) -> Row:
+        """As a `RowReader`. The sample has its media again, some of it as `Media`."""
 
 
 class Encoder(ABC):
@@ -95,6 +112,11 @@ class Encoder(ABC):
         if not media.shape:
             return 0
         return image_bytes(media.shape.width * media.shape.height, math.inf)
+
+    def limited_to(self, limits: MediaLimits) -> AbstractContextManager[None]:
+        """It holds while a row of a dataset with limits of its own is loaded, but not while that is collated."""
+        names = ", ".join(limits.given())
+        raise StreamError(f"A {type(self).__name__} cannot obey {names} in per_dataset. A transform can resize images.")
 
     def shortcuts(self) -> AbstractContextManager[None]:
         """Turns on the faster paths that the self-check allowed. It holds while rows are encoded and collated."""

@@ -115,15 +115,10 @@ def test_a_changed_setting_gets_its_own_frames(rig, row, monkeypatch):
     batches = [rig.as_stock(host, row)[0]]
     for name, value in changes.items():
         monkeypatch.setattr(owner, name, value)
-        if not IS_SWIFT:
-            host.encoder._decoder._settings.cache_clear()
         batches.append(rig.as_stock(host, row)[0])
     if IS_SWIFT and not IS_SWIFT_3:
         for settings in {"nframes": 4}, {"video_start": 1}, {"max_pixels": 20_000}:
             batches.append(rig.as_stock(host, row | {"chat_template_kwargs": settings})[0])
-    monkeypatch.undo()
-    if not IS_SWIFT:
-        host.encoder._decoder._settings.cache_clear()
     assert len({batch["pixel_values_videos"] for batch in batches}) == len(batches)
 
 

@@ -3,8 +3,10 @@
 import argparse
 import os
 import sys
+from pathlib import Path
 
 from vlm_data_plugin.cli.config_arguments import add_config_arguments, dry_run_of, positive
+from vlm_data_plugin.errors import StreamError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,10 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     choice.add_argument("--row", type=int, default=0, metavar="N", help="from 0, as in the ledger")
     choice.add_argument("--step", type=positive, metavar="N", help="from 1, as in the trainer's log")
     parser.add_argument("--source", metavar="NAME", help="the dataset or file of --row; by default the first")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="also write the images of --row there")
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Exits with 1 for a row that would be skipped."""
+    if arguments.save and arguments.step:
+        raise StreamError("--save writes the images of one row. Give --row in place of --step.")
     in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     with dry_run_of(arguments) as dry_run:
         from vlm_data_plugin.report.previews import describe_row, describe_step
@@ -27,6 +32,6 @@ def run(arguments: argparse.Namespace) -> int:
             text = describe_step(dry_run, arguments.step, arguments.ranks, workers)
             is_usable = True
         else:
-            text, is_usable = describe_row(dry_run, arguments.source, arguments.row, in_colour)
+            text, is_usable = describe_row(dry_run, arguments.source, arguments.row, in_colour, arguments.save)
     print(text)
     return 0 if is_usable else 1

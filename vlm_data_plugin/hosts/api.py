@@ -14,7 +14,7 @@ every run must not import it. The adapter's table of patches takes `PatchTable` 
 """
 
 from vlm_data_plugin.balancing.moves import Moves
-from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX, Config, read_config, suggest
+from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX, Config, MediaLimits, read_config, suggest
 from vlm_data_plugin.errors import BadRow, MissingMedia, Outage, OverlongRow, Reason, StreamError, UnusableRow
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.differences import LLAMAFACTORY, SWIFT, Difference
@@ -106,7 +106,7 @@ __all__ = [  # noqa: RUF022
     "Config", "read_config", "suggest", "PER_DATASET", "YAML_PREFIX", "options_by_dataset", "Settings", "is_on",
     "mention_workarounds", "refuse", "refuse_download", "take", "tensor_parallel_size", "warn_of_unknown",
     "why_not_stage", "ALREADY_TOKENIZED", "HARDWARE_SETTINGS", "MEGATRON", "announce",
-    "show_messages", "logger", "Arguments",
+    "show_messages", "logger", "Arguments", "MediaLimits",
     # Opening sources
     "Files", "Slices", "correction_of", "entries_at", "files_at", "announce_unused_files", "data_files", "is_media",
     "is_readable", "legacy_data_files", "Table", "Cache", "is_url", "redact", "with_retries", "ScratchPath",

@@ -78,6 +78,9 @@ def read_media(kind: Kind, column: object, inline: Columns, placeholder: str, lo
         raise BadRow(Reason.MALFORMED_RECORD, f"it has {kind}s both in its messages and in a column.")
     found = []
     for number, item in enumerate(in_column or in_messages):
+        if isinstance(item, Media):  # as a transform has left it
+            found.append(replace(item, number=number))
+            continue
         media = Media(kind, _source(kind, item, locate), placeholder, number)
         cell = _listed(item)[0]  # of a list of frames, the first
         if isinstance(cell, ImageCell):

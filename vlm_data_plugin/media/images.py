@@ -51,9 +51,12 @@ def probe_image(source: ImageSource) -> Shape:
 def open_image(source: ImageSource, how: Decoding | None = None) -> Image.Image:
     """In the file's own mode: hosts differ in whether they resize or convert first, and it shows in the pixels."""
     with blaming_the_file(source):
+        if isinstance(source, LazyImage) and source.is_lazy:
+            return source.copy()
         if isinstance(source, Image.Image):
             source.load()
-            return _in_eight_bits(source)
+            is_faster = how in ("exact", "fast") and source.mode == "RGB"
+            return LazyImage(source, is_fast=how == "fast") if is_faster else _in_eight_bits(source)
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
         image = open_header(data)
         if how in ("exact", "fast") and image.mode == "RGB" and image.format in _TRUE_TO_HEADER:

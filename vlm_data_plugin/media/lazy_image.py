@@ -58,6 +58,11 @@ class LazyImage(Image.Image):
         self.info = dict(image.info) if isinstance(image, Image.Image) else {}
 
     @property
+    def is_lazy(self) -> bool:
+        """Whether it still shares its pixels, and so cannot have been changed."""
+        return self._shared is not None
+
+    @property
     def may_be_halved(self) -> bool:
         """Whether resizing it could still save on decoding."""
         return bool(self._shared and self._shared.may_be_halved)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from vlm_data_plugin.config import suggest
 from vlm_data_plugin.errors import StreamError
@@ -13,23 +14,33 @@ from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.log import counted, printable
 from vlm_data_plugin.report.balance import positions_by_rank
-from vlm_data_plugin.report.sample_text import full_text, start_of_answer
+from vlm_data_plugin.report.sample_text import full_text, save_images, start_of_answer
 from vlm_data_plugin.report.steps import Draw, Steps
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.row_loader import Sample
 from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.types import Location, Outcome, format_tokens
 
 
-def describe_row(run: DryRun, source: str | None, row: int, in_colour: bool) -> tuple[str, bool]:
-    """The text, and whether the row is usable. `source` names a dataset or a file, and None is the first dataset."""
+def describe_row(
+    run: DryRun, source: str | None, row: int, in_colour: bool, folder: Path | None = None
+) -> tuple[str, bool]:
+    """The text, and whether the row is usable. `source` names a dataset or a file, and None is the first dataset.
+
+    Its images are written to `folder`, if there is one.
+    """
     datasets = [dataset for dataset in (run.training, *run.evaluation) if dataset]
     dataset, component, number = _find_row(datasets, source, row)
     component = replace(component, subset=Subset(len(component.source), number, number + 1, 1))
     only_row = LazyDataset([component], dataset.encoder, dataset.config, seed=dataset.sampler.seed)
 
-    show = partial(full_text, dataset=only_row, collate=run.collate, tokenizer=run.tokenizer, in_colour=in_colour)
+    def show(sample: Sample) -> str:
+        text = full_text(sample, dataset=only_row, collate=run.collate, tokenizer=run.tokenizer, in_colour=in_colour)
+        saved = save_images(sample, folder, f"row{row}") if folder else []
+        return "\n".join([*(printable(f"saved: {path}") for path in saved), text])
+
     [(outcome, text)] = scan_rows(RowVisitor(only_row, show), [0], workers=1)
     heading = printable(_describe_outcome(component.source.locate(number), outcome))
     if not text:

@@ -3,8 +3,15 @@
 Both collate the row first, so that one which only the collator refuses is unusable here, as it is in training.
 """
 
+import itertools
+from pathlib import Path
+
+from PIL import Image
+
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.log import printable
+from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.report.token_text import render_tokens
 from vlm_data_plugin.report.tokenizer import Tokenizer
 from vlm_data_plugin.rows.batch_builder import collate_alone
@@ -40,8 +47,26 @@ def start_of_answer(sample: Sample, *, dataset: LazyDataset, collate: Collate) -
     return " ".join(answer.split())[:_CHARACTERS_SHOWN]
 
 
+def save_images(sample: Sample, folder: Path, stem: str) -> list[Path]:
+    """As the host is given them, after any transform and fitting. No file is overwritten."""
+    paths = []
+    for number, image in enumerate(sample.row.of_kind("image")):
+        names = (folder / f"{stem}-image{number}{f'-{copy}' if copy else ''}.png" for copy in itertools.count())
+        paths.append(next(name for name in names if not name.exists()))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            render_image(image).convert("RGB").save(paths[-1])
+        except OSError as error:
+            raise StreamError(
+                f"{paths[-1]} cannot be written ({error.strerror}). Give --save another folder."
+            ) from None
+    return paths
+
+
 def _media_line(media: Media) -> str:
     name = "a list of frames" if media.is_frame_list else describe(media.source)
+    if isinstance(media.source, Image.Image):
+        name = "in memory"
     sizes = " -> ".join(_size(shape) for shape in (media.shape, media.target) if shape)
     return f"{media.kind}: {name} {sizes}"
 

@@ -2,7 +2,7 @@
 
 Training, evaluation, packing, `check`, `preview`, `scan` and `dataset[i]` all take a row down the same path:
 
-    RowAttempts.fill -> LazyDataset.load -> RowLoader.load (read, probe, encode, fit)
+    RowAttempts.fill -> LazyDataset.load -> RowLoader.load (read, transform, probe, encode, fit)
 
 Made in the rank, and then used by its workers:
     component.py      one of the datasets that the user lists
@@ -10,6 +10,7 @@ Made in the rank, and then used by its workers:
 
 Run in a worker:
     row_loader.py     one row, from its record to features that fit
+    transform.py      the user's own function for it
     rough_count.py    its tokens alone, for far less
     attempts.py       one position, and the substitutes that are tried for a bad row
     batch_builder.py  the task of training and evaluation

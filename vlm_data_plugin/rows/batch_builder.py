@@ -8,13 +8,14 @@ from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.rows.attempts import RowAttempts, begin_attempt
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.row_loader import Sample
+from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
 from vlm_data_plugin.types import Batch, Collate, Features, Outcome
 from vlm_data_plugin.workers.task import NO_ATTEMPT, Progress
 
 Arrange = Callable[[Sequence[RowAttempts]], list[Any]]  # makes the collator's input from filled positions
 
 _COLLATING = NO_ATTEMPT - 1  # the id of the attempt to collate a whole batch
+_FOR_EVALUATION = LoadOptions(transform=False)
 
 
 class BatchTask(NamedTuple):
@@ -62,7 +63,7 @@ class BatchBuilder:
     def attempts_at(self, epoch: int, position: int, index: int) -> RowAttempts:
         if self.training:
             return RowAttempts.in_training(self.dataset, epoch, position, index=index)
-        return RowAttempts(self.dataset, epoch, position, index=index)
+        return RowAttempts(self.dataset, epoch, position, _FOR_EVALUATION, index=index)
 
     def assemble(
         self,
@@ -107,7 +108,7 @@ class BatchBuilder:
 def filler(dataset: LazyDataset, index: int = 0) -> RowAttempts:
     """The first usable row. Every rank must evaluate something, and the caller gives it no weight."""
     others = (dataset.sampler.row_at(0, position) for position in range(1, len(dataset)))
-    return RowAttempts(dataset, 0, 0, substitutes=others, index=index)
+    return RowAttempts(dataset, 0, 0, _FOR_EVALUATION, substitutes=others, index=index)
 
 
 def checked_batch(dataset: LazyDataset, collate: Collate, rows: list[Any]) -> Batch:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlm_data_plugin.errors import MissingMedia, StreamError, UnusableRow
 from vlm_data_plugin.media.finding import fetched
-from vlm_data_plugin.protocols import RowReader, Source
+from vlm_data_plugin.protocols import RowReader, SampleFormat, Source
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.storage.retries import with_retries
 from vlm_data_plugin.types import Correction, Row
@@ -32,6 +32,7 @@ class MixtureComponent:
     correction: Correction | None = None
     listed_as: str | None = None  # in the config, where that is not safe to show
     select: Callable[[Source], Subset] = all_rows_of  # how `subset` was chosen, before any rows were held out
+    sample_format: SampleFormat | None = None  # without one, it can have no transform
 
     @property
     def key(self) -> str:
@@ -41,6 +42,10 @@ class MixtureComponent:
     def on(self, source: Source) -> "MixtureComponent":
         """As it would have been listed if this were its source."""
         return replace(self, source=source, subset=self.select(source))
+
+    def without(self, *options: str) -> "MixtureComponent":
+        """With these options turned off, whether they are its own or the run's."""
+        return replace(self, options={**self.options, **dict.fromkeys(options)})
 
     def row(self, number: int) -> Row:
         return self.reader(self.source.read(number), self.source.home(number))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from vlm_data_plugin.config import Config
+from vlm_data_plugin.config import Config, MediaLimits, TransformFunction
 from vlm_data_plugin.errors import StreamError, UnusableRow
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.protocols import Encoder, Source
@@ -17,6 +17,7 @@ from vlm_data_plugin.rows.component import MixtureComponent, hold_out
 from vlm_data_plugin.rows.row_loader import LoadOptions, RowLoader, Sample
 from vlm_data_plugin.rows.seeding import keeping_random_state
 from vlm_data_plugin.rows.stats import RowStats
+from vlm_data_plugin.rows.transform import Transform, import_function
 from vlm_data_plugin.sampling.mixture import MixtureSampler, RowId, Strategy
 from vlm_data_plugin.sampling.permutation import derive_key
 from vlm_data_plugin.storage.retries import with_retries
@@ -68,9 +69,11 @@ class LazyDataset:
             strategy=self._strategy,
             weights=self._weights,
         )
+        self._transforms = list(map(_transform_of, components, self.configs))
         # Components with the same options share what has been measured.
-        loader_for = {options: RowLoader(self.encoder, options) for options in self.configs}
-        self._loaders = [loader_for[options] for options in self.configs]
+        options = list(zip(self.configs, (MediaLimits.among(each.options) for each in components), strict=True))
+        loader_for = {each: RowLoader(self.encoder, *each) for each in options}
+        self._loaders = [loader_for[each] for each in options]
         if not len(self):
             sizes = ", ".join(f"{component.name} gives {len(component.subset):,}" for component in components)
             raise StreamError(f"No rows are left ({sizes}). Check the files, the validation split and the mixing.")
@@ -95,9 +98,14 @@ class LazyDataset:
         return attempts.sample.features
 
     def load(self, row: RowId, epoch: int, position: int, options: LoadOptions) -> Sample:
-        """Raises UnusableRow. The place in the run seeds whatever the encoder draws at random."""
-        read = partial(self.components[row.component].row, row.row)
-        return with_retries(partial(self._loaders[row.component].load, read, self.seed_at(epoch, position), options))
+        """Raises UnusableRow. The place in the run seeds whatever the transform and the encoder draw at random."""
+        component, function = self.components[row.component], self._transforms[row.component]
+        seed, transform = self.seed_at(epoch, position), None
+        if function is not None and component.sample_format and options.transform:
+            home = component.source.home(row.row)
+            transform = Transform(function, component.sample_format, seed, home, partial(self.locate, row))
+        read = partial(component.row, row.row)
+        return with_retries(partial(self._loaders[row.component].load, read, seed, options, transform))
 
     def locate(self, row: RowId) -> Location:
         return with_retries(partial(self.components[row.component].source.locate, row.row))
@@ -132,6 +140,12 @@ class LazyDataset:
             components, held_out = hold_out(components, self.holdout.counts(components))
             self.holdout.dataset._set_components(held_out)
         self._set_components(components)
+
+
+def _transform_of(component: MixtureComponent, config: Config) -> TransformFunction | None:
+    if config.transform is not None and not component.sample_format:
+        raise StreamError(f"The rows of {component.name} cannot be given to a transform. Turn it off for that dataset.")
+    return import_function(config.transform) if isinstance(config.transform, str) else config.transform
 
 
 def lazy_datasets(given: object) -> list[LazyDataset]:

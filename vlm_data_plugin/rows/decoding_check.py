@@ -63,7 +63,7 @@ class DecodingCheck:
     def _batch(self, row: RowId, decoding: Decoding, progress: Progress) -> Batch:
         self.dataset.encoder.decoding = decoding
         with self.dataset.encoder.shortcuts():
-            sample = self.dataset.load(row, 0, 0, LoadOptions(reserve=progress.reserve))
+            sample = self.dataset.load(row, 0, 0, LoadOptions(transform=False, reserve=progress.reserve))
             return self.collate([sample.features])
 
     def _matches(self, row: RowId, decoding: Decoding, expected: Batch, progress: Progress) -> bool:

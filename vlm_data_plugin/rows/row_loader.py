@@ -1,10 +1,11 @@
-"""Takes one row from its record to features that fit: read, probe, encode, fit. No other code does."""
+"""Takes one row from its record to features that fit: read, transform, probe, encode, fit. No other code does."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from vlm_data_plugin.config import Config
+from vlm_data_plugin.config import Config, MediaLimits
 from vlm_data_plugin.errors import BadRow, OverlongRow, Reason
 from vlm_data_plugin.fitting.fitter import Fitter
 from vlm_data_plugin.fitting.token_counter import RowSize, TokenCounter, encode_flat
@@ -16,11 +17,13 @@ from vlm_data_plugin.media.render import probe, stretched_for_host
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.rough_count import RoughCounter
 from vlm_data_plugin.rows.seeding import seed_globals
+from vlm_data_plugin.rows.transform import Transform
 from vlm_data_plugin.storage.cache import Evicted
 from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
 from vlm_data_plugin.types import Encoded, Features, Row, describe, format_tokens
 
 _FITTING_ROUNDS = 4
+_HOSTS_OWN = MediaLimits()
 _CLOSE_TOKENS = 16  # a row that its headers put so near the limit is left to the real encoding
 # What a row looks like if its file was away for a moment, or came down damaged. A host's reader may raise anything.
 _DOUBTFUL = (Reason.MISSING_MEDIA, Reason.TRUNCATED_MEDIA, Reason.UNDECODABLE_MEDIA, Reason.REJECTED_BY_TEMPLATE)
@@ -32,6 +35,7 @@ class LoadOptions:
 
     decode: bool = True  # if not, only the headers of images are read, and there are no features
     is_rough: bool = False  # no media is decoded and nothing is fitted, so the length may be an estimate
+    transform: bool = True  # whether the dataset's transform is applied, as it is in training
     count_text: bool = False
     token_budget: int | None = None  # that its pack has kept for it, in case it was measured wrongly
     reserve: Callable[[int], None] = lambda size: None  # is told the bytes that it needs, before any are decoded
@@ -70,33 +74,46 @@ class RowLoader:
     storage is away raises Outage. No file is blamed before it has failed twice, nor a download kept that has failed.
     """
 
-    def __init__(self, encoder: Encoder, config: Config) -> None:
+    def __init__(self, encoder: Encoder, config: Config, limits: MediaLimits = _HOSTS_OWN) -> None:
+        """Raises StreamError for limits that the encoder cannot obey."""
         patches.install()
         self._encoder = encoder
         self._config = config
         self._counter = TokenCounter(encoder)
         self._rough_counter = RoughCounter(encoder, self._counter)
+        self._limits = limits
         self.has_downloaded = False
-
-    def load(self, read: Callable[[], Row], seed: int, options: LoadOptions) -> Sample:
-        paths: list[str] = []
-        try:
-            return self._load_once(read, seed, options, paths)
-        except BadRow as fault:
-            if not paths or fault.reason not in _DOUBTFUL:
-                raise
-        except Evicted:
+        with self._limited():
             pass
-        return self._load_once(read, seed, options, [])
 
-    def _load_once(self, read: Callable[[], Row], seed: int, options: LoadOptions, paths: list[str]) -> Sample:
+    def load(
+        self, read: Callable[[], Row], seed: int, options: LoadOptions, transform: Transform | None = None
+    ) -> Sample:
+        paths: list[str] = []
+        with self._limited():
+            try:
+                return self._load_once(read, seed, options, transform, paths)
+            except BadRow as fault:
+                if not paths or fault.reason not in _DOUBTFUL:
+                    raise
+            except Evicted:
+                pass
+            return self._load_once(read, seed, options, transform, [])
+
+    def _limited(self) -> AbstractContextManager[None]:
+        return self._encoder.limited_to(self._limits) if self._limits.given() else nullcontext()
+
+    def _load_once(
+        self, read: Callable[[], Row], seed: int, options: LoadOptions, transform: Transform | None, paths: list[str]
+    ) -> Sample:
         """Adds the files of the row's media to `paths`, once they have all been found."""
         seed_globals(seed)
-        row = read()
-        self.start_downloads(row)
-        row = replace(row, media=tuple(replace(item, source=fetched(item.source)) for item in row.media))
+        row = self._fetch(read())
         paths += [path for media in row.media for path in paths_in(media.source)]
         try:
+            if transform:  # it gets real pixels even to measure a row, since its result may depend on them
+                upright_row = self._probe(row, LoadOptions(reserve=options.reserve))
+                row = self._fetch(transform(upright_row, self._encoder.decoding_of("image")))
             return self._sample_of(row, seed, options)
         except (BadRow, OSError) as error:
             named = [path for path in paths if describe(path) == getattr(error, "media", None)]
@@ -177,6 +194,10 @@ class RowLoader:
             for remote in remotes_in(media.source):
                 self.has_downloaded = True
                 remote.start()
+
+    def _fetch(self, row: Row) -> Row:
+        self.start_downloads(row)
+        return replace(row, media=tuple(replace(item, source=fetched(item.source)) for item in row.media))
 
     def _probe(self, row: Row, options: LoadOptions) -> Row:
         """With the shapes of its media, read from the headers."""

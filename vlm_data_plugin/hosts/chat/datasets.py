@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from vlm_data_plugin.config import Config, read_config
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.chat.rows import read_row
+from vlm_data_plugin.hosts.chat.rows import Samples, read_row
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.log import logger, show_messages
@@ -16,6 +16,7 @@ from vlm_data_plugin.media.frame_cache import FrameCache
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.row_loader import LoadOptions
 from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.mixture import Strategy
 from vlm_data_plugin.sampling.subset import Subset
@@ -50,7 +51,9 @@ def open_dataset(
     cache = Cache(config.cache_dir, config.cache_bytes)
     if hasattr(encoder, "_frame_cache"):  # a ChatEncoder, which takes torch to import
         encoder._frame_cache = FrameCache.of(config)
-    reader = partial(read_row, MediaFinder(cache), os.fspath(media_dir), convert)
+    finder = MediaFinder(cache)
+    reader = partial(read_row, finder, os.fspath(media_dir), convert)
+    samples = Samples(finder, os.fspath(media_dir))
     addresses = list(map(str, [data] if isinstance(data, str | os.PathLike) else data))
     options = options_by_dataset(config, {address: [address] for address in addresses}, lists_all=False)
     components = []
@@ -60,7 +63,7 @@ def open_dataset(
             raise StreamError(f"{redact(address)} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
         source = Files(files, cache, parses_json=False)  # `convert` may do that itself
         subset = Subset.of(len(source), blocks=source.blocks)
-        component = MixtureComponent(redact(address), source, reader, subset, options[address])
+        component = MixtureComponent(redact(address), source, reader, subset, options[address], sample_format=samples)
         if config.max_bad_fraction < 1:
             component.require_media("Set media_dir to the folder that the paths start from.")
         components.append(component)
@@ -71,10 +74,10 @@ def open_dataset(
 def scan(dataset: LazyDataset, function: Callable[[Features], T], *, workers: int | None = None) -> Iterator[T]:
     """What `function` makes of each row, once and in the order of the files. It runs in the workers.
 
-    Rows are fitted as in training. An unusable one is logged and left out.
+    Rows are fitted as in training, but not transformed. An unusable one is logged and left out.
     """
     rows = dataset.each_row_once()
-    visitor = RowVisitor(rows, lambda sample: function(sample.features))
+    visitor = RowVisitor(rows, lambda sample: function(sample.features), LoadOptions(transform=False))
     for outcome, result in scan_rows(visitor, range(len(rows)), workers or default_workers()):
         if outcome.tokens:
             yield result

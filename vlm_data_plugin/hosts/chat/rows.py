@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,21 @@ def read_row(
         column = record.pop(f"{kind}s", None) or record.pop(kind, None)
         media += read_media(kind, column, inline, placeholder, locate)
     return match_placeholders(Row(messages, tuple(media), fields=record), _PLACEHOLDERS)
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A `SampleFormat`, which has the rest of the record beside its messages."""
+
+    finder: MediaFinder
+    media_dir: str
+    optional_keys = ("system", "tools")
+
+    def to_sample(self, row: Row) -> Record:
+        return {**row.fields, "messages": list(map(dict, row.messages))}
+
+    def to_row(self, sample: Record, home: str) -> Row:
+        return read_row(self.finder, self.media_dir, dict, sample, home)
 
 
 def _message(turn: Mapping[str, Any], inline: Columns) -> dict[str, Any]:

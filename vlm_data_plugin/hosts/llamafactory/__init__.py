@@ -15,6 +15,7 @@ Run in the rank:
 
 Made in the rank, and then used by its workers:
     rows.py         from a record to a row, by the host's converter
+    samples.py      a row as a user's transform gets it
     encoder.py      from a row to features, by the host's template
     counting.py     the tokens of images, without their pixels
     decoding.py     each media file decoded once

@@ -40,7 +40,7 @@ class _Counts:
 
     method: Method
     processor: ProcessorMixin
-    inputs_for_sizes: Callable[[tuple[Size, ...]], MediaInputs]  # `_inputs_for_sizes`, memoised
+    inputs_for_sizes: Callable[[tuple[Size, ...], int | None], MediaInputs]  # `_inputs_for_sizes`, memoised
 
     def process_messages(
         self,
@@ -81,10 +81,12 @@ class _Counts:
             stock = super()._get_mm_inputs  # type: ignore[misc]
             with assigned(self, "method", "blanks" if videos else self.method):  # InternVL joins them to real frames
                 return stock(images, videos, audios, processor, *args, **kwargs)
-        memoised = self.inputs_for_sizes(tuple(image.size for image in images))
+        sizes = tuple(image.size for image in images)
+        memoised = self.inputs_for_sizes(sizes, getattr(processor, "image_max_pixels", None))
         return _without_pixels(memoised)  # a copy, since plugins pop keys
 
-    def _inputs_for_sizes(self, sizes: tuple[Size, ...]) -> Any:
+    def _inputs_for_sizes(self, sizes: tuple[Size, ...], max_pixels: int | None) -> Any:
+        """`max_pixels` is the processor's at the moment, and is there to be part of the key."""
         stock = super()._get_mm_inputs  # type: ignore[misc]
         images = [SizeOnly(size) for size in sizes]
         try:

@@ -32,6 +32,7 @@ from vlm_data_plugin.hosts.llamafactory.arguments import Request
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import ConverterReader
+from vlm_data_plugin.hosts.llamafactory.samples import Samples
 from vlm_data_plugin.hosts.llamafactory.settings import review_entry
 from vlm_data_plugin.hosts.llamafactory.sources import open_in_place, open_table
 
@@ -92,6 +93,7 @@ class Datasets:
         self, components: list[MixtureComponent], encoder: TemplateEncoder
     ) -> LazyDataset | dict[str, LazyDataset]:
         config, seed = self.request.config, self.training_args.seed
+        components = [component.without("transform") for component in components]
         if self.training_args.predict_with_generate:
             encoder = encoder.for_generation()
         if self.data_args.eval_on_each_dataset and self.data_args.eval_dataset:
@@ -137,14 +139,16 @@ class Datasets:
                 name, attributes, self.model_args, self.data_args, self.training_args, self.request.streaming
             )
         is_multimodal = any(getattr(self.template.mm_plugin, f"{kind}_token") for kind in KINDS)
+        reading = attributes, self.data_args, MediaFinder(self._cache), is_multimodal
         component = MixtureComponent(
             name,
             source,
-            ConverterReader(attributes, self.data_args, MediaFinder(self._cache), is_multimodal),
+            ConverterReader(*reading),
             self._subset(source, attributes),
             self._options[name],
             correction,
             select=partial(self._subset, attributes=attributes),
+            sample_format=Samples(*reading),
         )
         if self.request.spot_checks:
             component.require_media("Set media_dir to the folder that the paths start from.")

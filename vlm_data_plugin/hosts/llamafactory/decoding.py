@@ -6,7 +6,7 @@ plugin's own code opens it ahead of time, and a subclass lets what is already pr
 
 import copy
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from vlm_data_plugin.hosts.api import (
     Kind,
     LazyImage,
     Media,
+    MediaLimits,
     MediaSource,
     Shape,
     Unplannable,
@@ -39,6 +40,8 @@ from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.video_loop import choose_by_true_header, decoding_chosen_frames
 
 _PREPARED = "_vlm_stream_prepared"  # an attribute of the images that the plugin has already resized
+# The processor's attribute for each of `MediaLimits`.
+LIMITS = {name: name for name in MediaLimits._fields} | {"video_max_frames": "video_maxlen"}
 
 
 class VideoPath(str):
@@ -71,8 +74,18 @@ class VideoPath(str):
             return run_loop()
 
 
+class FrameList(list[Image.Image]):
+    """A video that is a list of images. It keeps them as they were resized under its dataset's limits."""
+
+    path = "a list of frames"
+    frames: Prepared | None = None
+
+    def prepare(self, plugin: BasePlugin, run_loop: Callable[[], Prepared]) -> Prepared:
+        return run_loop()
+
+
 class _DecodesOnce:
-    """A mixin for the host's multimodal plugin. Prepared images pass through, and a `VideoPath` is decoded once."""
+    """A mixin for the host's multimodal plugin. Prepared images pass through, and a video is prepared once."""
 
     def _regularize_images(self, images: list[MediaSource], **settings: Any) -> dict[str, list[MediaSource]]:
         stock = super()._regularize_images  # type: ignore[misc]
@@ -81,7 +94,7 @@ class _DecodesOnce:
 
     def _regularize_videos(self, videos: list[MediaSource], **settings: Any) -> Any:
         stock = super()._regularize_videos  # type: ignore[misc]
-        if not videos or not all(isinstance(video, VideoPath) for video in videos):
+        if not videos or not all(isinstance(video, VideoPath | FrameList) for video in videos):
             return stock(videos, **settings)
         for video in videos:
             if not video.frames:
@@ -112,16 +125,16 @@ class Decoder:
         self.plugin = extended(plugin, _DecodesOnce)
         self._processor = processor
         self._frame_cache = frame_cache
-        self._settings = cache(self._capture_settings)
+        self._captured: dict[object, dict[str, Any] | None] = {}
 
     def open(self, media: Media, how: Decoding | None) -> MediaSource:
         """What the plugin is given. A video is not decoded until it is asked for."""
         if media.kind == "video":
             kept = self._frame_cache if how in ("exact", "fast") else NO_FRAME_CACHE
             video = render_video(media, kept)
-            return VideoPath.at(video, media, how, kept) if isinstance(video, str) else video
+            return VideoPath.at(video, media, how, kept) if isinstance(video, str) else FrameList(video)
         item = render_image(media, how) if media.kind == "image" else as_path(media.source)
-        settings = self._settings(media.kind)
+        settings = self.settings(media.kind)
         if settings is None:
             return item
         with naming_unreadable_sound([media]), blaming_the_file(media.source):
@@ -137,14 +150,20 @@ class Decoder:
 
     def finish(self, video: MediaSource) -> MediaSource:
         """Decodes a video that `open` gave, unless counting has already."""
-        if isinstance(video, VideoPath):
-            settings = self._settings("video")
+        if isinstance(video, VideoPath | FrameList):
+            settings = self.settings("video")
             if settings is not None:
                 self.plugin._regularize_videos([video], **settings)
         return video
 
-    def _capture_settings(self, kind: Kind) -> dict[str, Any] | None:
+    def settings(self, kind: Kind) -> dict[str, Any] | None:
         """The limits that the plugin passes to its own decoding step, or None if it takes another route."""
+        key = kind, *(getattr(self._processor, name, None) for name in LIMITS.values())
+        if key not in self._captured:
+            self._captured[key] = self._capture_settings(kind)
+        return self._captured[key]
+
+    def _capture_settings(self, kind: Kind) -> dict[str, Any] | None:
         captured: list[dict[str, Any]] = []
 
         def capture(items: object, **settings: Any) -> None:

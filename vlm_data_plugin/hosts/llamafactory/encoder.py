@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -24,18 +24,22 @@ from vlm_data_plugin.hosts.api import (
     FeatureCheck,
     Features,
     FrameCache,
+    Kind,
     Media,
+    MediaLimits,
     MediaSource,
     Reason,
     Row,
     SizeOnly,
+    StreamError,
     Tokenized,
+    assigned,
     blaming_the_row,
     image_bytes,
     normalising_late,
 )
 from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin, dummy_tokens
-from vlm_data_plugin.hosts.llamafactory.decoding import Decoder
+from vlm_data_plugin.hosts.llamafactory.decoding import LIMITS, Decoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
 from vlm_data_plugin.hosts.llamafactory.tile_order import keeping_tile_order, visual_features
@@ -66,8 +70,7 @@ class TemplateEncoder(Encoder):
         """Gives `template`, which the collator shares, a plugin that takes prepared media."""
         self.limit = data_args.cutoff_len
         self.drop_oldest = data_args.mask_history
-        self.frame_list_fps = getattr(processor, "video_fps", None)
-        self.most_video_seconds = getattr(processor, "video_maxlen", math.inf) / (self.frame_list_fps or 1)
+        self.frame_list_fps, self.most_video_seconds = _video_sampling(processor)
         self.takes_pairs = stage == "rm"
         self._processor = processor
         self._decoder = Decoder(keeping_tile_order(template.mm_plugin), processor, frame_cache)
@@ -154,6 +157,20 @@ class TemplateEncoder(Encoder):
         return self._decoder.open(media, self.decoding_of(media.kind))
 
     @contextmanager
+    def limited_to(self, limits: MediaLimits) -> Iterator[None]:
+        """The plugin reads them from the processor. What it has prepared by them passes through the collator."""
+        with ExitStack() as settings:
+            for name, value in limits.given().items():
+                kind: Kind = "image" if name.startswith("image") else "video"
+                if not getattr(self._decoder.plugin, f"{kind}_token") or self._decoder.settings(kind) is None:
+                    raise StreamError(f"This template cannot obey {name} for one dataset. Take it out of per_dataset.")
+                settings.enter_context(assigned(self._processor, LIMITS[name], value))
+            fps, most_seconds = _video_sampling(self._processor)
+            settings.enter_context(assigned(self, "frame_list_fps", fps))
+            settings.enter_context(assigned(self, "most_video_seconds", most_seconds))
+            yield
+
+    @contextmanager
     def shortcuts(self) -> Iterator[None]:
         kinds = [kind for kind in self.faster_kinds if self.decoding_of(kind) in ("exact", "fast")]
         processors = [getattr(self._processor, f"{kind}_processor", None) for kind in kinds]
@@ -172,6 +189,12 @@ class TemplateEncoder(Encoder):
 
     def verify(self, batch: Batch) -> None:
         self._check.check_batch(batch)
+
+
+def _video_sampling(processor: ProcessorMixin | None) -> tuple[float | None, float]:
+    """The frames a second, and the seconds beyond which a video gets no more."""
+    fps = getattr(processor, "video_fps", None)
+    return fps, getattr(processor, "video_maxlen", math.inf) / (fps or 1)
 
 
 def _has_labels(labels: list[int]) -> bool:

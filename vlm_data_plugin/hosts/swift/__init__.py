@@ -12,6 +12,8 @@ Run in the rank:
 Made in the rank, and then used by its workers:
     rows.py       from a record to a row, by the host's preprocessor
     encoder.py    from a row to features, by the host's template
+    samples.py    a row as a user's transform gets it
+    media_limits.py  one dataset's own limits for pixels and frames
     pairs.py      the two sides of a preference pair
     boxes.py      grounding boxes, which follow their images
     videos.py     a row's own settings for its videos

@@ -25,6 +25,7 @@ from vlm_data_plugin.hosts.api import (
 )
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
+from vlm_data_plugin.hosts.swift.samples import Samples
 from vlm_data_plugin.hosts.swift.sources import open_source
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
@@ -79,6 +80,7 @@ class Datasets:
             )
         if validation:
             encoder = encoder_for(for_generation=args.predict_with_generate)
+            validation = [component.without("transform") for component in validation]
             datasets[1] = LazyDataset(validation, encoder, config, seed=args.data_seed)
         if datasets[0] and datasets[1] and args.split_dataset_ratio:
             datasets[0].holdout = Holdout(datasets[1], self._validation_counts)
@@ -102,7 +104,9 @@ class Datasets:
         place = redact(syntax.dataset) if is_url(name) else HostDataset(syntax, args).place.dataset
         reader = PreprocessorReader(preprocessor, place, args, MediaFinder(self._cache))
         options = self._options[name]
-        component = MixtureComponent(redact(name), source, reader, select(source), options, correction, name, select)
+        component = MixtureComponent(
+            redact(name), source, reader, select(source), options, correction, name, select, Samples(reader)
+        )
         if self._spot_checks:
             component.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
         return component

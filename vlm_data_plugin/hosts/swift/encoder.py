@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from vlm_data_plugin.hosts.api import (
     FrameCache,
     Kind,
     Media,
+    MediaLimits,
     MediaSource,
     OverlongRow,
     Reason,
@@ -28,6 +29,7 @@ from vlm_data_plugin.hosts.api import (
     Row,
     ScratchPath,
     Shape,
+    StreamError,
     Tokenized,
     as_path,
     assigned,
@@ -46,6 +48,7 @@ from vlm_data_plugin.hosts.api import (
     write_blank_video,
 )
 from vlm_data_plugin.hosts.swift.frame_plan import RowVideos
+from vlm_data_plugin.hosts.swift.media_limits import Limiter
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
@@ -84,6 +87,8 @@ class TemplateEncoder(Encoder):
         self._template = template
         self._frame_cache = frame_cache
         self._for_generation = for_generation
+        self._limiter = Limiter(template, lambda row: len(self.encode(row).tokens))
+        self._limits = MediaLimits()
         self.limit = min(template.max_length or _NO_LIMIT, pack_length or _NO_LIMIT)
         if pack_length:
             self.pack_length = pack_length
@@ -166,7 +171,7 @@ class TemplateEncoder(Encoder):
         if media.shape and media.is_video_file and settings.keys() & SEGMENT and self._reads_segments:
             return segment_of(media.shape, settings)
         if media.shape and media.is_frame_list:
-            rate = settings.get("raw_fps") or os.environ.get("FPS") or _USUAL_FPS
+            rate = settings.get("raw_fps") or self._limits.video_fps or os.environ.get("FPS") or _USUAL_FPS
             return media.shape.sampled_at(float(rate))
         return media.shape
 
@@ -195,6 +200,16 @@ class TemplateEncoder(Encoder):
         is_unchanged_file = isinstance(media.source, str) and not media.target and not media.blank
         return media.source if is_unchanged_file else image
 
+    @contextmanager
+    def limited_to(self, limits: MediaLimits) -> Iterator[None]:
+        if self._for_generation:  # the trainer encodes such a row again by itself
+            raise StreamError(
+                f"--predict_with_generate cannot obey {', '.join(limits.given())} in per_dataset. "
+                "Give --val_dataset a dataset that has no limits of its own."
+            )
+        with self._limiter.applying(limits), assigned(self, "_limits", limits):
+            yield
+
     def shortcuts(self) -> AbstractContextManager[None]:
         kinds = [kind for kind in self.faster_kinds if self._is_faster(kind)]
         return normalising_late(*(getattr(self._template.processor, f"{kind}_processor", None) for kind in kinds))
@@ -203,14 +218,15 @@ class TemplateEncoder(Encoder):
         shape = media.shape
         if not shape:
             return 0
-        pixels = shape.width * shape.height
+        pixels, limits = shape.width * shape.height, self._limits
         if media.kind == "image":
-            return image_bytes(pixels, self._template.max_pixels or float(os.environ.get("MAX_PIXELS", "inf")))
-        frames = min(shape.frames, _USUAL_MOST_FRAMES)
-        sampled = math.ceil(shape.seconds * _USUAL_FPS)
+            most = limits.image_max_pixels or self._template.max_pixels or float(os.environ.get("MAX_PIXELS", "inf"))
+            return image_bytes(pixels, most)
+        frames = min(shape.frames, limits.video_max_frames or _USUAL_MOST_FRAMES)
+        sampled = math.ceil(shape.seconds * (limits.video_fps or _USUAL_FPS))
         if sampled:
             frames = min(frames, sampled)
-        return frames * image_bytes(pixels, _USUAL_FRAME_PIXELS)
+        return frames * image_bytes(pixels, limits.video_max_pixels or _USUAL_FRAME_PIXELS)
 
     def verify(self, batch: Batch) -> None:
         self._check.check_batch(batch)

@@ -74,7 +74,10 @@ class PreprocessorReader:
         self._choose = cache(self._preprocessor_for)
 
     def __call__(self, record: Record, home: str = "") -> Row:
-        fields = self.standardise(record)
+        return self.row_of(self.standardise(record), home)
+
+    def row_of(self, fields: Record, home: str) -> Row:
+        """From a record in the standard form, which it uses up."""
         is_multimodal = self._args.model_meta.is_multimodal
         inline: Columns = {}
         rejected = take_rejected(fields) if hasattr(self._args, "rlhf_type") else ()
@@ -157,7 +160,7 @@ class PreprocessorReader:
         if isinstance(preprocessor, host.AutoPreprocessor):
             preprocessor = preprocessor._get_preprocessor(SimpleNamespace(features=columns))
         if "_check_messages" not in vars(preprocessor):  # one may serve several sets of columns
-            Patches.CHECK_MESSAGES.wrap(_check_messages, on=preprocessor)
+            Patches.CHECK_MESSAGES.wrap(check_messages, on=preprocessor)
         preprocessor.random_state = np.random  # which is seeded for each row, whatever worker loads it
         return preprocessor
 
@@ -171,7 +174,7 @@ def _opened(media: Media) -> MediaSource:
     return render_video(media) if media.kind == "video" else as_path(media.source)
 
 
-def _check_messages(stock: Callable[[Record], None], record: Record) -> None:
+def check_messages(stock: Callable[[Record], None], record: Record) -> None:
     """The host's check, after one that gives a wrong role its own reason in the ledger."""
     for message in record.get("messages", ()):
         if message.get("role") not in _ROLES:

@@ -2,15 +2,18 @@
 
 from tqdm import tqdm
 
+from vlm_data_plugin.config import MediaLimits
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.hosts.stock import StockProcess
 from vlm_data_plugin.loader.selfcheck import choose_decoding
+from vlm_data_plugin.log import logger
 from vlm_data_plugin.report.comparison.findings import Findings, SourceFindings, Verdict
 from vlm_data_plugin.report.comparison.rows import RowComparison
 from vlm_data_plugin.report.comparison.splits import split_differences, split_problems
 from vlm_data_plugin.report.source_stats import all_rows, sampled_positions
+from vlm_data_plugin.rows.dataset import LazyDataset
 
 
 def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
@@ -23,8 +26,8 @@ def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
         examples=dict.fromkeys(split_differences(components, splits), ""),
     )
     for split, dataset in datasets:
-        choose_decoding(dataset, dry_run.collate)
-        rows = all_rows(dataset)
+        rows = all_rows(_as_in_stock(dataset))
+        choose_decoding(rows, dry_run.collate)
         comparison = RowComparison(rows, split == "eval", dry_run.collate, dry_run.tokenizer, stock)
         sources = [SourceFindings(component.name, split, len(component.subset)) for component in rows.components]
         findings.sources += sources
@@ -39,6 +42,15 @@ def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
         why = next((reason for reason in reasons if reason), "")
         raise StreamError(f"No row is usable both by stock and here, so there is nothing to compare. {why}")
     return findings
+
+
+def _as_in_stock(dataset: LazyDataset) -> LazyDataset:
+    """Stock has no transform, and no limits for one dataset."""
+    for component, config in zip(dataset.components, dataset.configs, strict=True):
+        names = [*MediaLimits.among(component.options).given(), *["transform"] * (config.transform is not None)]
+        if names:
+            logger.warning(f"{component.name} is compared without its {', '.join(names)}, which stock does not have.")
+    return dataset.with_components([each.without("transform", *MediaLimits._fields) for each in dataset.components])
 
 
 def _unreadable_in_stock(error: str) -> Verdict:

@@ -1,0 +1,75 @@
+"""One dataset's own limits for media, set where ms-swift keeps those of the run."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+
+from vlm_data_plugin.hosts.api import Media, MediaLimits, Row, Shape, StreamError, assigned
+from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS
+from vlm_data_plugin.hosts.swift.versions import Template
+
+_QWEN = "qwen_vl_utils.vision_process"  # where MAX_PIXELS, VIDEO_MAX_PIXELS, FPS and FPS_MAX_FRAMES end up
+
+
+class Limiter:
+    """Applies limits to a template. `count` gives the tokens that the template makes of a row."""
+
+    def __init__(self, template: Template, count: Callable[[Row], int]) -> None:
+        self._template = template
+        self._count = count
+
+    @contextmanager
+    def applying(self, limits: MediaLimits) -> Iterator[None]:
+        """Raises StreamError for one that the template has no setting for."""
+        template = self._template
+        with ExitStack() as settings:
+            if self._uses_qwen_vl_utils:
+                for name, value in self._in_qwens_terms(limits).items():
+                    settings.enter_context(assigned(sys.modules[_QWEN], name, value))
+                if limits.image_max_pixels:  # --max_pixels would shrink it first
+                    settings.enter_context(assigned(template, "max_pixels", None))
+            elif limits._replace(image_max_pixels=None).given():
+                raise StreamError(
+                    f"The template {template.template_meta.template_type} has no setting for the size, the rate or "
+                    "the frames of a video. Take those out of per_dataset."
+                )
+            else:
+                settings.enter_context(assigned(template, "max_pixels", limits.image_max_pixels))
+            yield
+
+    def _in_qwens_terms(self, limits: MediaLimits) -> dict[str, float]:
+        images = self._template.processor.image_processor
+        pixels_per_token = (images.patch_size * images.merge_size) ** 2
+        values = {
+            "IMAGE_MAX_TOKEN_NUM": limits.image_max_pixels and limits.image_max_pixels // pixels_per_token,
+            "VIDEO_MAX_TOKEN_NUM": limits.video_max_pixels and limits.video_max_pixels // pixels_per_token,
+            "FPS": limits.video_fps,
+            "FPS_MAX_FRAMES": limits.video_max_frames,
+        }
+        library = sys.modules[_QWEN]
+        least = library.IMAGE_MIN_TOKEN_NUM
+        if limits.image_max_pixels and limits.image_max_pixels < least * pixels_per_token:
+            raise StreamError(f"image_max_pixels in per_dataset is below MIN_PIXELS, {least * pixels_per_token:,}.")
+        least = library.VIDEO_MIN_TOKEN_NUM
+        if limits.video_max_pixels and limits.video_max_pixels < least * pixels_per_token:
+            raise StreamError(
+                f"video_max_pixels in per_dataset is below VIDEO_MIN_PIXELS, {least * pixels_per_token:,}. Lower that."
+            )
+        return {name: value for name, value in values.items() if value}
+
+    @cached_property
+    def _uses_qwen_vl_utils(self) -> bool:
+        """Found by trial, since templates do not tell."""
+        library = sys.modules.get(_QWEN)
+        if not hasattr(library, "IMAGE_MAX_TOKEN_NUM"):
+            return False
+        shape = Shape(320, 320)
+        image = Media("image", None, PLACEHOLDERS["image"], shape=shape, target=shape, blank=True)
+        row = Row(({"role": "user", "content": image.placeholder}, {"role": "assistant", "content": "Yes."}), (image,))
+
+        def count_at(tokens: int) -> int:
+            with assigned(library, "IMAGE_MIN_TOKEN_NUM", tokens), assigned(library, "IMAGE_MAX_TOKEN_NUM", tokens):
+                return self._count(row)
+
+        return count_at(16) != count_at(64)

@@ -1,0 +1,153 @@
+"""The option `transform`: a function of the user's, called on each training row before it is encoded."""
+
+import copy
+import importlib.util
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vlm_data_plugin.config import TransformFunction, suggest
+from vlm_data_plugin.errors import BadRow, Outage, StreamError, UnusableRow
+from vlm_data_plugin.fitting.placeholders import reveal_placeholders
+from vlm_data_plugin.media.images import open_image
+from vlm_data_plugin.media.lazy_image import LazyImage
+from vlm_data_plugin.protocols import SampleFormat
+from vlm_data_plugin.rows.seeding import seed_globals
+from vlm_data_plugin.types import KINDS, Decoding, Location, Media, MediaSource, Record, Row, text_of
+
+
+@cache
+def import_function(name: str) -> TransformFunction:
+    """From `module:function` or `file.py:function`. Raises StreamError, with the cause."""
+    place, _, attribute = name.rpartition(":")
+    try:
+        if place.endswith(".py"):
+            place = _import_file(Path(place).expanduser())
+        else:
+            _search_last(os.getcwd())  # which the hosts' commands do not search
+        function: TransformFunction = pkgutil.resolve_name(f"{place}:{attribute}")
+    except Exception as error:  # it runs the user's module
+        raise StreamError(f"The transform {name} cannot be imported. {type(error).__name__}: {error}") from error
+    if not callable(function) or isinstance(function, type):
+        raise StreamError(f"The transform {name} is no function. It must take a sample and an rng.")
+    return function
+
+
+def _import_file(path: Path) -> str:
+    """Returns the name of its module, which no other has."""
+    name = f"vlm_stream_transform_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec
+    assert spec.loader
+    _search_last(str(path.resolve().parent))  # for the files beside it
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return name
+
+
+def _search_last(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+@dataclass(frozen=True)
+class Transform:
+    """The user's function, for one row at one place in the run.
+
+    What it returns is read again as a record is, so it meets the same checks. If those fail, or if it raises BadRow,
+    the row is bad. Any other error is a StreamError.
+    """
+
+    function: TransformFunction
+    sample_format: SampleFormat
+    seed: int
+    home: str
+    locate: Callable[[], Location]
+
+    def __call__(self, row: Row, how: Decoding | None) -> Row:
+        """An image is decoded only if the function looks at its pixels, or if `how` allows no shortcut."""
+        given = [(_opened(media, how), media) for media in row.media]
+        sample = copy.deepcopy(self.sample_format.to_sample(_with_plain_text(row)))
+        sample |= {f"{kind}s": [item for item, media in given if media.kind == kind] for kind in KINDS}
+        known = {*sample, *self.sample_format.optional_keys}
+
+        result = self._call(sample)
+        problem = _problem_with(result, known)
+        if problem:
+            raise StreamError(f"{self.locate()}: the transform {problem}")
+        columns = {f"{kind}s": [_as_read(item, given) for item in result.get(f"{kind}s") or ()] for kind in KINDS}
+        try:
+            return self.sample_format.to_row({**result, **columns}, self.home)
+        except BadRow as fault:
+            raise type(fault)(fault.reason, f"after the transform, {fault.detail}", fault.media) from None
+
+    def _call(self, sample: Record) -> Any:
+        seed_globals(self.seed)  # torchvision draws from torch's
+        try:
+            return self.function(sample, np.random.default_rng(self.seed))
+        except (UnusableRow, Outage, MemoryError):
+            raise
+        except Exception as error:
+            own_frames = error.__traceback__.tb_next if error.__traceback__ else None
+            trace = "".join(traceback.format_exception(type(error), error, own_frames))
+            raise StreamError(
+                f"{self.locate()}: the transform failed.\n{trace}Mend it, or have it raise BadRow to skip such a row."
+            ) from None
+
+
+def _with_plain_text(row: Row) -> Row:
+    def revealed(row: Row) -> Row:
+        return row.with_text(lambda message: reveal_placeholders(text_of(message)))
+
+    return replace(revealed(row), rejected=revealed(Row(row.rejected)).messages)
+
+
+def _opened(media: Media, how: Decoding | None) -> MediaSource:
+    """A copy, so that changing it in place changes nothing else."""
+    return open_image(media.source, how).convert("RGB") if media.kind == "image" else copy.copy(media.source)
+
+
+def _as_read(item: MediaSource, given: Sequence[tuple[MediaSource, Media]]) -> MediaSource:
+    """What came back untouched is the row's own medium again, and so keeps its name and its faster decoding."""
+    for original, media in given:
+        if item is not original:
+            continue
+        is_untouched = isinstance(item, LazyImage) and item.is_lazy if media.kind == "image" else item == media.source
+        if np.all(is_untouched):
+            return media
+    return item
+
+
+def _problem_with(result: object, known: set[str]) -> str | None:
+    """In words that follow "the transform"."""
+    if not isinstance(result, Mapping):
+        return f"returned {type(result).__name__}. It must return the sample."
+    messages = result.get("messages")
+    if not isinstance(messages, list) or not all(map(_is_message, messages)):
+        return "must leave `messages` a list of dictionaries, each with a `role` and a `content`."
+    for key in result:
+        if key not in known:
+            return f"added `{key}`, which nothing reads. {suggest(str(key), sorted(known))}"
+    for kind in KINDS:
+        if not isinstance(result.get(f"{kind}s"), list | tuple | None):
+            return f"must leave `{kind}s` a list."
+    for image in result.get("images") or ():
+        if not isinstance(image, Image.Image):
+            return (
+                f"returned a {type(image).__name__} among `images`. They must stay PIL images, since the model's "
+                "processor makes the tensors."
+            )
+    return None
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and {"role", "content"} <= message.keys()
