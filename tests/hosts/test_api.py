@@ -347,7 +347,7 @@ def test_the_data_state_is_written_before_the_rest_of_a_checkpoint(encoder_for, 
 
 
 @in_a_plain_trainer
-def test_the_rank_is_forked_once_and_before_its_optimizer_is_built(encoder_for, tmp_path, monkeypatch):
+def test_the_rank_is_forked_only_before_its_optimizer_is_built(encoder_for, tmp_path, monkeypatch):
     trainer = attached(encoder_for("internvl"), tmp_path, max_steps=4, eval_strategy="steps", eval_steps=2)
     fork, optimizers = os.fork, []
 
@@ -357,5 +357,5 @@ def test_the_rank_is_forked_once_and_before_its_optimizer_is_built(encoder_for, 
 
     monkeypatch.setattr(os, "fork", noting_the_optimizer)
     trainer.train()
-    assert optimizers == [None]
+    assert optimizers == [None, None]  # for the self-check, which ends at once, and for the whole run
     assert sum("eval_loss" in entry for entry in trainer.state.log_history) == 2

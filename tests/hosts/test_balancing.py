@@ -60,7 +60,8 @@ def test_auto_moves_rows_and_leaves_the_loss_and_the_gradient(train, tmp_path, s
     none, auto = train(data, options={"balance": "none"}, **fields), train(data, **fields)
     assert auto.log.count("Steps are balanced by") == 1
     assert rows_of_steps(auto) == rows_of_steps(none)
-    assert set(auto.tags()[::2]) != set(none.tags()[::2])
+    on_first_rank = [{tag for batch in run.batches()[::2] for tag in batch["tags"]} for run in (auto, none)]
+    assert on_first_rank[0] != on_first_rank[1]
     assert (micro_batches(auto) == micro_batches(none)) == (not SWIFT or stage == "dpo")
     for figure in "loss", "grad_norm":
         assert len(none.logged(figure)) == 3
