@@ -35,10 +35,10 @@ def show_messages(log_level: str = "info") -> None:
         logger.setLevel(logging.INFO)
 
 
-def announce(message: str, level: int = logging.INFO) -> None:
-    """Log something that every rank knows, on the first rank only."""
+def announce(message: str, level: int = logging.INFO, headline: str | None = None) -> None:
+    """Log something that every rank knows, on the first rank only. `headline` names a kind that must not be missed."""
     if os.environ.get("RANK", "0") == "0":
-        logger.log(level, message)
+        logger.log(level, message, extra={"headline": headline} if headline else None)
 
 
 def counted(number: int, noun: str) -> str:

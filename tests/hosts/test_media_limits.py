@@ -58,7 +58,10 @@ def test_each_dataset_gets_the_tensors_of_stock_at_its_limits(train, tmp_path, f
 
     shared = {"family": family, "shuffle": False, "length": 8192}
     ours = train(a, b, options=own(Path(b), high), workers=1, **shared, **for_the_run(family, LOW))
-    assert ours.tensors() == stock(Path(a), LOW) + stock(Path(b), high)
+    found, expected = ours.tensors(), stock(Path(a), LOW) + stock(Path(b), high)
+    for batch in found + expected:
+        batch.pop("video_metadata", None)  # no tensor, and the model does not read it
+    assert found == expected
     assert ours.ledger() == []
     assert "does not match" not in ours.log
 

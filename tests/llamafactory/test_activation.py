@@ -26,6 +26,15 @@ def test_the_patch_trains_where_pth_files_are_not_read(train, tmp_path):
     assert sorted(run.tags()) == tags("a", 3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("variable", ["USE_V1", "USE_MEGATRON_BRIDGE"])
+def test_another_trainer_is_refused_by_name(attempt, tmp_path, variable):
+    env = {variable: "1", "ALLOW_EXTRA_KEYS": "1"}
+    run = attempt(texts(tmp_path, "a", 1), env=env, command_line=variable == "USE_V1")
+    assert run.status
+    assert f"vlm-stream cannot run with {variable}" in run.log
+
+
 def test_flags_are_taken_like_yaml_keys():
     flags = ["--dataset_loader", "vlm_stream", "--streaming", "--lr", "-1", "--buffer-size=8", "--do_train"]
     taken, rest = take(flags, ("dataset_loader", "streaming", "buffer_size").__contains__)

@@ -38,7 +38,7 @@ class Job:
     datasets: list[Path | str]
     family: str = "qwen2_5_vl"
     plugin: bool = True
-    stage: str = "sft"  # or dpo, orpo, simpo, rm
+    stage: str = "sft"  # or pt, dpo, orpo, simpo, rm
     length: int = 2048
     batch: int = 1
     accumulation: int = 1
@@ -102,7 +102,7 @@ class Job:
         program = (
             ["llamafactory-cli", "train"]
             if HOST == "llamafactory"
-            else ["swift", "sft" if self.stage == "sft" else "rlhf"]
+            else ["swift", self.stage if self.stage in ("sft", "pt") else "rlhf"]
         )
         return [str(self.bin / program[0]), program[1], *self.arguments()]
 
@@ -153,7 +153,7 @@ class Job:
             "split_dataset_ratio": self.validation, "interleave_prob": self.shares, "gradient_checkpointing": False,
             "eval_strategy": "epoch" if self.validation else "no", "use_cpu": self.zero != 3,
             "ddp_backend": "gloo" if self.ranks > 1 else None,
-            "rlhf_type": None if self.stage == "sft" else self.stage,
+            "rlhf_type": None if self.stage in ("sft", "pt") else self.stage,
         }  # fmt: skip
         if self.plugin:
             printed = subprocess.check_output([self.bin / "vlm-stream", "register-path"], text=True, cwd=self.out)

@@ -11,6 +11,7 @@ from typing import Any
 from tests.support.jobs import HOST, IS_SWIFT_3, PROBE, Job, Result
 
 _SWIFT = "swift.llm" if IS_SWIFT_3 else "swift.pipelines"
+_MAINS = {"sft": "sft_main", "pt": "pt_main" if IS_SWIFT_3 else "pretrain_main"}
 _TRAINERS = ["swift.trainers.trainers" if IS_SWIFT_3 else "swift.trainers.trainer", f"{_SWIFT}.train.sft"]
 
 _context = multiprocessing.get_context("forkserver")
@@ -21,7 +22,7 @@ def run_warm(job: Job, seconds: float = 240) -> Result:
     arguments, environment = job.arguments(), job.environment()
     (job.out / "log.txt").write_text("")
     environments = [environment | _as_torchrun(rank, job.ranks) for rank in range(job.ranks)]
-    ranks = [_context.Process(target=_train, args=(arguments, each, job.out)) for each in environments]
+    ranks = [_context.Process(target=_train, args=(arguments, each, job.out, job.stage)) for each in environments]
     return Result(job.out, _finish(ranks, seconds))
 
 
@@ -30,11 +31,14 @@ def run_tool(job: Job, *words: object, before: Callable[[], None] | None = None)
     return run_command(job.tool_arguments(*words), job, before)
 
 
-def run_command(arguments: list[str], job: Job, before: Callable[[], None] | None = None) -> tuple[int, str]:
+def run_command(
+    arguments: list[str], job: Job, before: Callable[[], None] | None = None, shows_log: bool = True
+) -> tuple[int, str]:
     """The same for any arguments, in the job's environment and folder."""
     process = _context.Process(target=_tool, args=(arguments, job.environment(), job.out, before))
     status = _finish([process], 900)
-    print((job.out / "log.txt").read_text()[-3000:], file=sys.stderr)  # for when a test fails
+    if shows_log:
+        print((job.out / "log.txt").read_text()[-3000:], file=sys.stderr)  # for when a test fails
     return status, (job.out / "printed.txt").read_text()
 
 
@@ -68,7 +72,7 @@ def _enter(environment: dict[str, str], out: Path) -> None:
     multiprocessing.set_start_method("fork", force=True)
 
 
-def _train(arguments: list[str], environment: dict[str, str], out: Path) -> None:
+def _train(arguments: list[str], environment: dict[str, str], out: Path, stage: str) -> None:
     _enter(environment, out)
     sys.path.append(str(PROBE))
     sys.argv[1:] = arguments
@@ -80,7 +84,7 @@ def _train(arguments: list[str], environment: dict[str, str], out: Path) -> None
     if HOST == "llamafactory":
         import_module("llamafactory.train.tuner").run_exp()
     else:
-        getattr(import_module(_SWIFT), "rlhf_main" if "--rlhf_type" in arguments else "sft_main")()
+        getattr(import_module(_SWIFT), _MAINS.get(stage, "rlhf_main"))()
 
 
 def _tool(arguments: list[str], environment: dict[str, str], out: Path, before: Callable[[], None] | None) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from vlm_data_plugin.cli.swift_command import CONFIG_SUFFIXES, expand_command, read_config_file
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import logger, show_messages
 
@@ -30,11 +31,25 @@ def positive(text: str) -> int:
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "For ms-swift, give no CONFIG, and end with -- and the flags that you train with."
-    parser.add_argument("config", nargs="*", metavar="CONFIG", help="LLaMA-Factory's yaml, then any key=value")
-    ranks = int(os.environ.get("NPROC_PER_NODE", "1")) * int(os.environ.get("NNODES", "1"))
-    parser.add_argument("--ranks", type=positive, default=ranks, metavar="N", help="GPUs of the run, on all nodes")
+    parser.epilog = "For ms-swift without a CONFIG, end with -- and the command or the flags that you train with."
+    parser.add_argument("config", nargs="*", metavar="CONFIG", help="a yaml, then any key=value of LLaMA-Factory's")
+    parser.add_argument("--ranks", type=positive, metavar="N", help="GPUs of the run, on all nodes")
     parser.add_argument("--workers", type=positive, metavar="N", help="a ceiling; by default from the CPUs")
+
+
+def settle_host(arguments: argparse.Namespace) -> None:
+    """Leaves either `config` for LLaMA-Factory or `flags` for ms-swift, whose command may set the environment."""
+    config = arguments.config
+    if config and not (Path(config[0]).is_file() and config[0].endswith(CONFIG_SUFFIXES)):
+        raise StreamError(f"{config[0]} is not a yaml or JSON file. Give the one that you train with.")
+    if len(config) == 1 and "model" in read_config_file(config[0]) and importlib.util.find_spec("swift"):
+        arguments.config, arguments.flags = [], [*config, *arguments.flags]
+    if bool(arguments.config) == bool(arguments.flags):
+        raise StreamError("Give either a trainer's yaml, or -- and then ms-swift's flags.")
+    if arguments.flags:
+        arguments.flags = expand_command(arguments.flags)
+    launched = int(os.environ.get("NPROC_PER_NODE", "1")) * int(os.environ.get("NNODES", "1"))
+    arguments.ranks = arguments.ranks or launched
 
 
 @contextmanager
@@ -73,12 +88,7 @@ def set_up_dry_run(arguments: argparse.Namespace, scratch: str) -> "DryRun":
 
 def host_module(arguments: argparse.Namespace, name: str) -> ModuleType:
     """That module of the adapter for the host that the arguments are for."""
-    config = arguments.config
-    if bool(config) == bool(arguments.flags):
-        raise StreamError("Give either LLaMA-Factory's yaml, or -- and then ms-swift's flags.")
-    if config and not (Path(config[0]).is_file() and config[0].endswith((".yaml", ".yml", ".json"))):
-        raise StreamError(f"{config[0]} is not a yaml or JSON file. Give the one that `llamafactory-cli train` takes.")
-    package, host = ("llamafactory", "LLaMA-Factory") if config else ("swift", "ms-swift")
+    package, host = ("llamafactory", "LLaMA-Factory") if arguments.config else ("swift", "ms-swift")
     if not importlib.util.find_spec(package):
         raise StreamError(f"{host} is not installed for {sys.executable}. Run this where you train.")
     with _blaming_the_config():

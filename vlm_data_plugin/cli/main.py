@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from vlm_data_plugin import __version__
 from vlm_data_plugin.cli import check, compare, doctor, preview, register_path
+from vlm_data_plugin.cli.config_arguments import settle_host
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import printable
 
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
     name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
+        if "config" in arguments:
+            settle_host(arguments)
         status: int = _COMMANDS[name].run(arguments)
     except StreamError as error:
         print(printable(f"vlm-stream {name}: {error}"), file=sys.stderr)

@@ -12,7 +12,7 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import announce
 
 _NOT_ROW_BY_ROW = {
-    "pt": "pre-training joins rows end to end, which needs a pass over all of them",
+    "pt": "its pre-training joins rows end to end, which needs a pass over all of them",
     "kto": "KTO pairs each row with its neighbour's answer, which goes wrong when rows are loaded one by one",
     "ppo": "PPO builds its own loader around generation",
     "grpo": "GRPO builds its own loader around generation",

@@ -400,7 +400,7 @@ def announce_loading(dataset: LazyDataset, what: str, workers: int) -> None:
         with_whom = "no workers, as in_process asks"
     elif dataset.in_process:
         with_whom = "no workers (these rows must be encoded beside the model)"
-    announce(f"Loading lazily: {len(dataset):,} rows{what}, {with_whom}.")
+    announce(f"Loading lazily: {len(dataset):,} rows{what}, {with_whom}.", headline="start")
 
 
 def _checked_ranks(rank: int, world_size: int, peers: int) -> Ranks:

@@ -170,4 +170,4 @@ class RunStats:
             summary |= self._earlier_summary | {split: stats.to_json() for split, stats in self.totals.items()}
             (self.folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
             sentences.append(f"Details are in {self.folder}.")
-        logger.info(" ".join(sentences))
+        logger.info(" ".join(sentences), extra={"headline": "summary"})

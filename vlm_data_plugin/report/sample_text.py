@@ -6,6 +6,7 @@ Both collate the row first, so that one which only the collator refuses is unusa
 import itertools
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from vlm_data_plugin.errors import StreamError
@@ -29,7 +30,9 @@ def full_text(sample: Sample, *, dataset: LazyDataset, collate: Collate, tokeniz
     def rendered(prefix: str) -> str:
         tokens = sample.features.get(f"{prefix}input_ids", ())
         labels = sample.features.get(f"{prefix}labels", ())
-        return render_tokens(tokens, labels, tokenizer, in_colour)
+        if np.shape(labels) in (np.shape(tokens), (0,)):
+            return render_tokens(tokens, labels, tokenizer, in_colour)
+        return f"{render_tokens(tokens, (), tokenizer, in_colour)}\n\nlabel: {labels}"
 
     lines = [printable(_media_line(media)) for media in sample.row.media]
     if "chosen_input_ids" in sample.features:

@@ -79,9 +79,10 @@ def allow_ray_on_cpus(tuner):
 def record(trainer, split, inputs):
     processor = trainer.processing_class or trainer.target_model.tokenizer  # AngelSlim keeps it there
     tokenizer = getattr(processor, "tokenizer", processor)
-    answers = [
-        tokenizer.decode(row[row >= 0]) for row in inputs.get("labels", inputs["input_ids"])
-    ]  # rewards have none
+    labels = inputs.get("labels")
+    if labels is None or labels.dim() == 1 or labels.is_floating_point():  # rewards have none, and classes are no text
+        labels = inputs["input_ids"]
+    answers = [tokenizer.decode(row[row >= 0]) for row in labels]
     mask = inputs.get("attention_mask")
     line = {
         "split": split,

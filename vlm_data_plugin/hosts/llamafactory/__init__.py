@@ -11,6 +11,7 @@ Run in the rank:
     settings.py     what becomes of each of the host's settings
     datasets.py     from its dataset options to lazy datasets
     sources.py      the records behind an entry of dataset_info.json
+    board.py        our messages in LlamaBoard's log pane
     predictions.py  generating and saving predictions
 
 Made in the rank, and then used by its workers:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
-_PARSER = "llamafactory.hparams.parser"
+_PARSERS = ("llamafactory.hparams.parser", "llamafactory.v1.config.arg_parser")
 
 
 class _ParserFinder:
@@ -21,7 +21,7 @@ class _ParserFinder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name != _PARSER:
+        if name not in _PARSERS:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -30,7 +30,7 @@ class _ParserFinder:
 
             def execute_and_extend(module: "ModuleType") -> None:
                 execute(module)
-                if module.__name__ == _PARSER:  # one loader may serve many modules
+                if module.__name__ == name:  # one loader may serve many modules
                     _extend(module)
 
             spec.loader.exec_module = execute_and_extend  # type: ignore[method-assign]

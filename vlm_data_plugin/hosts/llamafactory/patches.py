@@ -19,6 +19,7 @@ class Patches(PatchTable):
 
     # In every run. Without it, LLaMA-Factory itself rejects `dataset_loader` as an unknown key.
     TRAIN_ARGS = Patch("llamafactory.hparams.parser", "get_train_args", "Takes our keys out of the config.")
+    V1_ARGS = Patch("llamafactory.v1.config.arg_parser", "get_args", "Says why USE_V1 is refused.", is_optional=True)
 
     # For the stage of a run that asks for the plugin.
     SFT_DATASET = Patch(_SFT, "get_dataset", _LAZY)

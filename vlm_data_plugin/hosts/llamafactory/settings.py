@@ -55,8 +55,9 @@ def refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
     stage = settings.get("stage", "sft")
     if stage not in ("sft", "dpo", "rm"):
         _refuse(f"stage: {stage}", why_not_stage(stage))
-    if is_env_enabled("USE_MCA"):
-        _refuse("USE_MCA", MEGATRON)
+    for variable in "USE_MCA", "USE_MEGATRON_BRIDGE":
+        if is_env_enabled(variable):
+            _refuse(variable, MEGATRON)
     if is_on(settings.get("use_hyper_parallel")):
         _refuse("use_hyper_parallel", "HyperParallel has its own trainer")
     if settings.get("tokenized_path"):

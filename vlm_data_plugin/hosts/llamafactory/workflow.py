@@ -16,11 +16,13 @@ from vlm_data_plugin.hosts.api import (
     attach_with,
     lazy_datasets,
     require,
+    show_messages,
     suggest,
     take,
     tensor_parallel_size,
 )
 from vlm_data_plugin.hosts.llamafactory.arguments import ON, ParsedArguments, Parser, is_option, parse, request_of
+from vlm_data_plugin.hosts.llamafactory.board import board_handler
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH, Patches
 from vlm_data_plugin.hosts.llamafactory.predictions import patch_predictions
@@ -37,6 +39,8 @@ def set_up(arguments: Arguments, stock: Parser) -> ParsedArguments:
         return stock(without_options)
     if value != ON:
         raise StreamError(f"{SWITCH} cannot be {value!r}. {suggest(str(value), [ON])}")
+    show_messages()
+    board_handler()
     parsed = parse(rest, stock)
     _, _, _, finetuning_args, _ = parsed
     _install(finetuning_args.stage)
@@ -82,6 +86,9 @@ def _get_dataset(
     request = request_of(data_args)
     if not request:
         return stock(template, model_args, data_args, training_args, **kwargs)
+    board = board_handler()
+    if board:
+        board.open()
     datasets = Datasets(request, model_args, data_args, training_args, template, kwargs["stage"])
     return datasets.load(kwargs["tokenizer"], kwargs.get("processor"))
 

@@ -7,6 +7,7 @@ Run in the rank:
     datasets.py   from its dataset options to lazy datasets
     sources.py    the records behind a dataset's name
     tables.py     that name and its table, as the host understands them
+    cached.py     the table of a --cached_dataset
     held_out.py   saves the validation split for `swift infer`
 
 Made in the rank, and then used by its workers:

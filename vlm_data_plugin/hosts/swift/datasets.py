@@ -15,6 +15,7 @@ from vlm_data_plugin.hosts.api import (
     Source,
     Strategy,
     Subset,
+    Table,
     derive_key,
     hold_out,
     is_url,
@@ -23,10 +24,11 @@ from vlm_data_plugin.hosts.api import (
     redact,
     show_messages,
 )
+from vlm_data_plugin.hosts.swift.cached import cached_names, load_cached, parse_cached_name
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
 from vlm_data_plugin.hosts.swift.samples import Samples
-from vlm_data_plugin.hosts.swift.sources import open_source
+from vlm_data_plugin.hosts.swift.sources import Opened, open_source
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
 
@@ -53,6 +55,7 @@ class Datasets:
         config = read_config(overflow="skip" if typed.deletes_long_rows else "fit")
         show_messages(config.log_level)
         listed = {name: [name, parse_name(name).dataset] for name in (*args.dataset, *args.val_dataset)}
+        listed |= {name: [name, parse_cached_name(name).dataset] for name in cached_names(args)}
         self._options = options_by_dataset(config, listed)
         self._cache = Cache(config.cache_dir, config.cache_bytes)
         self._config = replace(config, max_bad_fraction=0) if args.strict else config
@@ -62,9 +65,11 @@ class Datasets:
         """The datasets for training and for validation, as `_prepare_dataset` returns them."""
         args, config = self._args, self._config
         encoder_for = partial(TemplateEncoder, template, frame_cache=FrameCache.of(config))
-        training = [self._component(name, args.dataset_shuffle) for name in args.dataset]
-        validation = [self._component(name, args.val_dataset_shuffle) for name in args.val_dataset]
-        if args.split_dataset_ratio:
+        training = [self._component(name, args.dataset_shuffle) for name in (*args.cached_dataset, *args.dataset)]
+        validation = [self._component(name, args.dataset_shuffle) for name in args.cached_val_dataset]
+        validation += [self._component(name, args.val_dataset_shuffle) for name in args.val_dataset]
+        holds_out = bool(args.dataset and args.split_dataset_ratio)
+        if holds_out:
             training, validation = hold_out(training, self._validation_counts(training))
 
         datasets: list[LazyDataset | None] = [None, None]
@@ -82,18 +87,27 @@ class Datasets:
             encoder = encoder_for(for_generation=args.predict_with_generate)
             validation = [component.without("transform") for component in validation]
             datasets[1] = LazyDataset(validation, encoder, config, seed=args.data_seed)
-        if datasets[0] and datasets[1] and args.split_dataset_ratio:
+        if datasets[0] and datasets[1] and holds_out:
             datasets[0].holdout = Holdout(datasets[1], self._validation_counts)
         return datasets
 
     def _validation_counts(self, components: Sequence[MixtureComponent]) -> list[int]:
-        return [max(int(component.subset.distinct * self._args.split_dataset_ratio), 1) for component in components]
+        """A cached dataset was split when it was exported."""
+        ratio, cached = self._args.split_dataset_ratio, self._args.cached_dataset
+        return [0 if each.key in cached else max(int(each.subset.distinct * ratio), 1) for each in components]
 
     def _component(self, name: str, shuffle: bool) -> MixtureComponent:
         args = self._args
-        syntax = parse_name(name)
-        source, preprocessor, correction = open_source(syntax, args, self._cache, self._streaming)
-        is_drawn = any((syntax.dataset_sample, args.split_dataset_ratio, name in args.val_dataset))
+        if name in cached_names(args):
+            syntax = parse_cached_name(name)
+            opened, place = Opened(Table(load_cached(syntax.dataset), syntax.dataset), None), syntax.dataset
+            is_drawn = bool(syntax.dataset_sample)
+        else:
+            syntax = parse_name(name)
+            opened = open_source(syntax, args, self._cache, self._streaming)
+            place = redact(syntax.dataset) if is_url(name) else HostDataset(syntax, args).place.dataset
+            is_drawn = any((syntax.dataset_sample, args.split_dataset_ratio, name in args.val_dataset))
+        source, preprocessor, correction = opened
         key = derive_key(args.data_seed, "selection") if shuffle and is_drawn else None
 
         def select(source: Source) -> Subset:
@@ -101,7 +115,6 @@ class Datasets:
                 syntax.dataset_sample or len(source)
             )
 
-        place = redact(syntax.dataset) if is_url(name) else HostDataset(syntax, args).place.dataset
         reader = PreprocessorReader(preprocessor, place, args, MediaFinder(self._cache))
         options = self._options[name]
         component = MixtureComponent(

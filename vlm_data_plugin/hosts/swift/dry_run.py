@@ -10,7 +10,7 @@ from vlm_data_plugin.hosts.swift.workflow import install, typed_flags
 
 
 def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
-    """`words` are the flags of `swift sft` or `swift rlhf`, with or without those two words."""
+    """`words` are a subcommand and its flags."""
     install()
     args, hardware = parse_flags(words, scratch)
     template = load_template(args)

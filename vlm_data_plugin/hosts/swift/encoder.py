@@ -13,6 +13,7 @@ from vlm_data_plugin.hosts.api import (
     KINDS,
     NO_FRAME_CACHE,
     SIDES,
+    BadRow,
     Batch,
     Encoded,
     Encoder,
@@ -116,8 +117,20 @@ class TemplateEncoder(Encoder):
             return Encoded(features["input_ids"], True, lambda: plain)
         if takes_pairs:
             return self._pair(row, features)
+        if self._template.task_type == "seq_cls":
+            self._check_classes(features.get("labels"))
+            return Encoded(features["input_ids"], "labels" in features, lambda: features)
         has_labels = _has_labels(features.get("labels", ()))
         return Encoded(features["input_ids"], has_labels, lambda: features, sides=[self._side(features, "")])
+
+    def _check_classes(self, label: object) -> None:
+        """One that the model lacks would crash the step, or if it is negative, count from the end."""
+        config = self._template.config
+        if label is not None and config.problem_type != "regression":
+            classes = label if isinstance(label, list) else [label]
+            if not all(each in range(config.num_labels) for each in classes):
+                detail = f"its label is {label!r:.50}, but --num_labels gives 0 to {config.num_labels - 1}."
+                raise BadRow(Reason.MALFORMED_RECORD, detail)
 
     def _decoding_once(self, videos: list[Media], opened: list[MediaSource]) -> AbstractContextManager[None]:
         sources = {

@@ -10,17 +10,22 @@ from vlm_data_plugin.hosts.api import HARDWARE_SETTINGS, Batch, Collate, Feature
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, RLHFArguments, SftArguments, Template
 
-_HARDWARE_FLAGS = {*HARDWARE_SETTINGS, "sequence_parallel_size"}
+_HARDWARE_FLAGS = {
+    *HARDWARE_SETTINGS, "sequence_parallel_size", "use_liger_kernel", "quant_method", "quant_bits", "optim",
+    "use_flash_ckpt", "device_groups", "ray_exp_name", "torch_compile", "experts_impl", "max_memory",
+}  # fmt: skip
+_PRETRAINING = ["--use_chat_template", "false", "--loss_scale", "all"]  # all that `swift pt` changes
 _ON_ANY_CPU = ["--use_cpu", "true", "--torch_dtype", "float32", "--bf16", "false", "--fp16", "false"]
 
 
 def parse_flags(words: Sequence[str], scratch: str) -> tuple[SftArguments, dict[str, Any]]:
-    """The arguments, and the flags about hardware. `words` may start with `swift sft` or `swift rlhf`."""
-    first = next((place for place, word in enumerate(words) if word.startswith("--")), 0)
-    hardware, flags = take(list(words[first:]), lambda key: key in _HARDWARE_FLAGS)
-    takes_pairs = "rlhf" in words[:first] or any(flag.startswith("--rlhf_type") for flag in flags)
-    flags += [*_ON_ANY_CPU, "--report_to", "none", "--output_dir", scratch]
-    args, unknown = parse_args(RLHFArguments if takes_pairs else SftArguments, flags)
+    """The arguments, and the flags about hardware. `words` are a subcommand and its flags."""
+    command, *given = words
+    hardware, flags = take(given, lambda key: key in _HARDWARE_FLAGS)
+    defaults = _PRETRAINING if command == "pt" else []
+    flags = [*defaults, *flags, *_ON_ANY_CPU, "--report_to", "none", "--output_dir", scratch]
+    args, unknown = parse_args(RLHFArguments if command == "rlhf" else SftArguments, flags)
+    args.attn_impl = "eager"  # only now, since ms-swift checks that packing has flash attention
     if unknown and not args.ignore_args_error:
         raise StreamError(f"ms-swift does not know {' '.join(unknown)}. Give the flags that you train with.")
     return args, hardware
@@ -45,7 +50,7 @@ def load_template(args: SftArguments) -> Template:
 
 def _model_without_weights(args: SftArguments) -> torch.nn.Module:
     try:
-        with torch.device("meta"), assigned(args, "attn_impl", "eager"):
+        with torch.device("meta"):
             return args.get_model_processor(return_dummy_model=True)[0]
     except Exception as error:  # it runs the model's own code, which may raise anything
         reason = f"It reads the model, which could not be built without weights ({type(error).__name__}: {error})."

@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from vlm_data_plugin.hosts.api import ALREADY_TOKENIZED, MEGATRON, Moves, Settings, refuse, why_not_stage
-from vlm_data_plugin.hosts.swift.versions import SftArguments, SwiftSft, Template, stage_of
+from vlm_data_plugin.hosts.api import MEGATRON, Moves, Settings, refuse, why_not_stage
+from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
 
 # Its data and template arguments, and those about loading among the rest.
 DATA = Settings(
     honoured="""
+        cached_dataset cached_val_dataset
         columns custom_dataset_info data_seed dataset dataset_shuffle disable_auto_column_mapping download_mode
         interleave_prob model_author model_name remove_unused_columns split_dataset_ratio stopping_strategy strict
         val_dataset val_dataset_shuffle
@@ -17,7 +18,7 @@ DATA = Settings(
         sequence_parallel_size system template template_backend use_chat_template
         group_by_length load_data_args new_special_tokens packing packing_length train_dataloader_shuffle
     """,
-    refused="cached_dataset cached_val_dataset packing_strategy truncation_strategy",
+    refused="packing_strategy truncation_strategy",
     no_effect_on_data="""
         dataset_num_proc lazy_tokenize load_from_cache_file packing_num_proc shuffle_buffer_size streaming
         adapter_length eval_dataset eval_dataset_args lora_ga_batch_size lora_ga_max_length max_new_tokens
@@ -37,18 +38,20 @@ _STAGES = ("sft", "dpo", "orpo", "simpo", "cpo", "rm")
 _refuse = partial(refuse, how_to_leave="remove its register path")
 
 
-def refuse_what_cannot_be_done(args: SftArguments, pipeline: SwiftSft | None = None) -> None:
-    """Called while the arguments are parsed, and again once there is a pipeline to tell the stage by."""
-    stage = stage_of(args, pipeline)
+def refuse_what_cannot_be_done(args: SftArguments) -> None:
+    """`swift pt` is SFT with other defaults for its template."""
+    stage = getattr(args, "rlhf_type", "sft")
     packing_strategy = getattr(args, "packing_strategy", "binpack")
     if not isinstance(args, SftArguments):
         _refuse("Megatron", MEGATRON)
     if stage not in _STAGES:
         _refuse(f"{stage} training", why_not_stage(stage))
-    if args.task_type != "causal_lm" and stage != "rm":
-        _refuse(f"--task_type {args.task_type}", "only causal_lm is supported")
+    if args.task_type not in ("causal_lm", "seq_cls"):
+        _refuse(f"--task_type {args.task_type}", "only causal_lm and seq_cls are supported")
     if args.truncation_strategy == "split":
         _refuse("--truncation_strategy split", "it turns one row into several")
+    if args.packing and args.task_type == "seq_cls" and stage != "rm":
+        _refuse("--packing with --task_type seq_cls", "a pack has no place for a label of each row")
     if args.packing and stage != "sft":
         _refuse(f"--packing in {stage} training", "preference pairs are not packed")
     if args.packing and packing_strategy != "binpack":
@@ -56,8 +59,10 @@ def refuse_what_cannot_be_done(args: SftArguments, pipeline: SwiftSft | None = N
             f"--packing_strategy {packing_strategy}",
             "packs are filled from a window of rows, and do not keep their order",
         )
-    if args.cached_dataset or args.cached_val_dataset:
-        _refuse("--cached_dataset", ALREADY_TOKENIZED)
+    if args.cached_dataset and args.interleave_prob:
+        _refuse("--cached_dataset and --interleave_prob", "the shares would leave out the cached rows")
+    if args.cached_val_dataset and args.dataset and args.split_dataset_ratio:
+        _refuse("--cached_val_dataset and --split_dataset_ratio", "evaluation takes one or the other")
 
 
 def safe_moves(args: SftArguments, template: Template) -> Moves:
@@ -65,6 +70,8 @@ def safe_moves(args: SftArguments, template: Template) -> Moves:
     if template.mode == "rlhf":
         has_running_mean = "bco_pair" in str(args.loss_type)  # which each micro-batch moves for the next
         return Moves.NONE if has_running_mean else Moves.MICRO_BATCHES
+    if args.task_type == "seq_cls":  # each micro-batch is averaged by itself
+        return Moves.MICRO_BATCHES
     has_own_loss = any("compute_sft_loss" in vars(base) for base in type(template).__mro__ if base is not Template)
     if has_own_loss or args.loss_type or getattr(template, "model_accepts_loss_kwargs", None) is not None:
         return Moves.WITHIN_RANK

@@ -7,6 +7,7 @@ import numpy as np
 from datasets import Dataset
 
 from vlm_data_plugin.hosts.api import KINDS, SWIFT, Difference, Stock, StockRow, take
+from vlm_data_plugin.hosts.swift.cached import cached_names, load_cached, parse_cached_name
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.hosts.swift.versions import IS_3, REGISTER_FILE, preprocess_table
@@ -16,7 +17,7 @@ _REGISTER_FLAGS = ("--custom_register_path", "--external_plugins")
 
 
 class HostStock(Stock):
-    """`words` are the flags of `swift sft` or `swift rlhf`. Truncation is turned off."""
+    """`words` are a subcommand and its flags. Truncation is turned off."""
 
     host = SWIFT
 
@@ -31,6 +32,8 @@ class HostStock(Stock):
         self._datasets: dict[str, HostDataset] = {}
 
     def load(self, name: str) -> Dataset:
+        if name in cached_names(self._args):
+            return load_cached(parse_cached_name(name).dataset)
         if "://" in name:
             raise ValueError("ms-swift reads no dataset from a URL.")
         self._datasets[name] = dataset = HostDataset(parse_name(name), self._args)
@@ -39,6 +42,8 @@ class HostStock(Stock):
     def split(self, numbers: Mapping[str, Dataset]) -> None:
         args, found = self._args, self.found
         lists = (
+            (args.cached_dataset, 0, args.dataset_shuffle),
+            (args.cached_val_dataset, 1, args.dataset_shuffle),
             (args.dataset, args.split_dataset_ratio, args.dataset_shuffle),
             (args.val_dataset, 1, args.val_dataset_shuffle),
         )
@@ -46,7 +51,7 @@ class HostStock(Stock):
             for name in names:
                 if name not in numbers:
                     continue
-                sample = parse_name(name).dataset_sample
+                sample = (parse_cached_name if name in cached_names(args) else parse_name)(name).dataset_sample
                 tables = host.loader.DatasetLoader.post_process(
                     numbers[name],
                     dataset_sample=sample,
@@ -57,19 +62,21 @@ class HostStock(Stock):
                 for split, table in zip(("train", "eval"), tables, strict=True):
                     if table is not None:
                         found.rows.setdefault((split, name), []).extend(table.to_dict()["row"])
-                if shuffle and (sample or args.split_dataset_ratio):
+                if shuffle and (sample or (args.split_dataset_ratio and name in args.dataset)):
                     found.sampled.add(name)
-        found.holds_out = args.split_dataset_ratio > 0
+        found.holds_out = bool(args.dataset and args.split_dataset_ratio)
         if args.interleave_prob:
             found.differences.add(Difference.MIXING)
 
     def encode(self, name: str, table: Dataset, is_evaluation: bool, found: StockRow) -> None:
-        dataset = self._datasets[name]
-        if dataset.is_row_by_row:
+        dataset = self._datasets.get(name)  # None for a cached one, whose rows are ready
+        if dataset and dataset.is_row_by_row:
             table = preprocess_table(table, dataset.meta, self._args)
         if not len(table):
             raise ValueError("ms-swift drops it.")
-        row = table[0] if IS_3 else table[0] | {"dataset": dataset.place.dataset}  # as `load_dataset` tags it
+        row = table[0]
+        if dataset and not IS_3:
+            row["dataset"] = dataset.place.dataset  # as `load_dataset` tags it
         found.messages = row["messages"]
         found.media = {kind: len(row.get(f"{kind}s") or ()) for kind in KINDS}
         if not (is_evaluation and self._args.predict_with_generate):

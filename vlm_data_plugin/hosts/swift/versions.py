@@ -37,12 +37,6 @@ __all__ = [
 REGISTER_FILE = "vlm_stream_register.py"
 
 
-def stage_of(args: SftArguments, pipeline: SwiftSft | None = None) -> str:
-    """In 3.12 only the pipeline tells pre-training from fine-tuning."""
-    names = {base.__name__ for base in (*type(args).__mro__, *type(pipeline).__mro__)}
-    return "pt" if names & {"PretrainArguments", "SwiftPt"} else str(getattr(args, "rlhf_type", "sft"))
-
-
 def maps_columns(args: SftArguments) -> bool:
     """Whether columns such as `question` get their standard names without being asked."""
     return not getattr(args, "disable_auto_column_mapping", False)

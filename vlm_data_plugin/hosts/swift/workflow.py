@@ -73,7 +73,6 @@ def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> An
     args = pipeline.args
     if not _is_training(args):
         return stock(pipeline)
-    refuse_what_cannot_be_done(args, pipeline)
     for name in "external_plugins", "custom_register_path":
         # They go into args.json, and `swift infer` fails wherever such a path does not exist.
         paths = getattr(args, name, None) or []
@@ -87,7 +86,7 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
     args = pipeline.args
     peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args.deepspeed))
     evaluation = replace_loaders(trainer, safe_moves(args, pipeline.template), args.dataloader_num_workers or 0, peers)
-    if args.split_dataset_ratio and trainer.eval_dataset:
+    if args.dataset and args.split_dataset_ratio and trainer.eval_dataset:
         trainer.add_callback(HeldOutWriter(trainer.eval_dataset, held_out_path(args)))
     if args.predict_with_generate:
         Patches.WRITE_PREDICTIONS.wrap(partial(_write_predictions, evaluation), on=trainer.jsonl_writer)
