@@ -38,7 +38,7 @@ test-previous: $(UV)
 previous-%: .envs/%-previous/ready
 	.envs/$*-previous/bin/python -m pytest -q -m "not slow" $(ON_PREVIOUS:%=tests/hosts/test_%.py)
 
-test-integrations: integration-angelslim integration-ray
+test-integrations: integration-angelslim integration-ray integration-trl
 
 integration-%: .envs/%/ready
 	.envs/$*/bin/python -m pytest -q tests/integrations/test_$*.py

@@ -5,14 +5,14 @@ import os
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from tests.hosts.test_api import CHAT_TEMPLATE
+from tests.support.chat_templates import template_for
 from tests.support.data import chat, photo, tags, write
 from vlm_data_plugin import ChatEncoder, DataLoader, open_dataset
 
 
 def test_workers_forked_beside_a_model_give_the_rows_of_the_dataset(device, models, tmp_path):
     processor = AutoProcessor.from_pretrained(models / "internvl")
-    processor.chat_template = CHAT_TEMPLATE.replace("MEDIA", '{"image": "<IMG_CONTEXT>"}')
+    processor.chat_template = template_for("internvl")
     model = AutoModelForImageTextToText.from_pretrained(models / "internvl").to(device)
     assert torch.cuda.is_initialized() == (device.type == "cuda")
 

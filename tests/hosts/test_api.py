@@ -15,19 +15,12 @@ from torch.utils.data import default_collate
 from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainerCallback, TrainingArguments
 
 import vlm_data_plugin
+from tests.support.chat_templates import template_for
 from tests.support.data import chat, clip, dialogue, photo, sound, tags, texts, write
 from tests.support.installs import ROOT
 from tests.support.jobs import HOST, free_port, read_lines
 from vlm_data_plugin import ChatEncoder, Config, DataLoader, Encoded, Encoder, StreamError, attach, open_dataset, scan
 from vlm_data_plugin.rows.matching import mismatches
-
-CHAT_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ part.text | trim if part.type == 'text' else MEDIA[part.type] }}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
-)
-QWEN = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
-MEDIA = {"qwen3_vl": QWEN, "internvl": {"image": "<IMG_CONTEXT>"}, "qwen2_audio": {"audio": "<|audio_bos|><|AUDIO|>"}}
 
 
 @pytest.fixture
@@ -36,7 +29,7 @@ def encoder_for(models):
     def make(family, limit=4096):
         (folder,) = models.glob(f"{family}*")
         processor = AutoProcessor.from_pretrained(folder)
-        processor.chat_template = CHAT_TEMPLATE.replace("MEDIA", json.dumps(MEDIA[family]))
+        processor.chat_template = template_for(family)
         encoder = ChatEncoder(processor, limit)
         encoder.folder, encoder.processor = folder, processor
         return encoder

@@ -60,6 +60,6 @@ def test_loss_equals_stock_step_for_step(train, tmp_path, tuning):
     data = write(tmp_path / "a.json", [chat(tag, images=[picture] * (i % 3)) for i, tag in enumerate(tags("a", 11))])
     settings = {"num_train_epochs": 2, "finetuning_type" if HOST == "llamafactory" else "tuner_type": tuning}
     shared = {"shuffle": False, "step_seconds": None, "batch": 2, "accumulation": 2, "settings": settings}
-    ours, stock = train(data, **shared), train(data, plugin=False, **shared)
+    ours, stock = train(data, options={"balance": "none"}, **shared), train(data, plugin=False, **shared)
     assert len(set(ours.logged("loss"))) == 6
     assert ours.logged("loss") == stock.logged("loss")

@@ -21,6 +21,11 @@ def rows_after(run, step):
     return [tag for batch in run.batches() if batch["step"] > step for tag in batch["tags"]]
 
 
+def rows_by_step(run, after=0):
+    """Another layout of the same global batch balances a step's rows in another way."""
+    return sorted((batch["step"], tag) for batch in run.batches() if batch["step"] > after for tag in batch["tags"])
+
+
 @pytest.fixture
 def data(tmp_path):
     return texts(tmp_path, "a", 6), texts(tmp_path, "b", 4)
@@ -32,17 +37,18 @@ def test_from_every_step_with_other_workers_and_accumulation(train, data):
     for step in range(1, 6):
         batch = [1, 2, 4][step % 3]
         resumed = train(*data, batch=batch, accumulation=4 // batch, workers=step % 4, settings=resuming(whole, step))
-        assert resumed.tags() == rows_after(whole, step)
+        assert rows_by_step(resumed) == rows_by_step(whole, after=step)
         assert resumed.summary()["train"]["rows"] == 20
 
 
 @pytest.mark.parametrize("steps", [[2], pytest.param([1, 3, 4, 5], marks=pytest.mark.slow)])
 def test_on_another_number_of_ranks(train, data, steps):
     one, two = train(*data, batch=2, accumulation=2, settings=SAVING), train(*data, batch=2, ranks=2, settings=SAVING)
-    assert one.tags() == two.tags()
+    assert rows_by_step(one) == rows_by_step(two)
     for step in steps:
-        assert train(*data, batch=4, workers=3, settings=resuming(two, step)).tags() == rows_after(one, step)
-        assert train(*data, accumulation=2, ranks=2, settings=resuming(one, step)).tags() == rows_after(one, step)
+        rest = rows_by_step(one, after=step)
+        assert rows_by_step(train(*data, batch=4, workers=3, settings=resuming(two, step))) == rest
+        assert rows_by_step(train(*data, accumulation=2, ranks=2, settings=resuming(one, step))) == rest
 
 
 def test_skipped_rows_are_not_loaded_and_the_ledger_has_each_line_once(train, tmp_path):

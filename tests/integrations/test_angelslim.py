@@ -5,8 +5,8 @@ import sys
 
 from transformers import AutoConfig, AutoProcessor
 
-from tests.hosts.test_api import CHAT_TEMPLATE, QWEN
 from tests.support.cache import cached_workload
+from tests.support.chat_templates import template_for
 from tests.support.installs import ROOT
 from tests.support.jobs import read_lines
 
@@ -14,7 +14,7 @@ from tests.support.jobs import read_lines
 def tiny_target_and_draft(models, folder):
     target = shutil.copytree(models / "qwen3_vl", folder / "target")
     processor, config = AutoProcessor.from_pretrained(target), AutoConfig.from_pretrained(target).text_config
-    processor.chat_template = CHAT_TEMPLATE.replace("MEDIA", json.dumps(QWEN))
+    processor.chat_template = template_for("qwen3_vl")
     processor.image_processor.max_pixels = processor.image_processor.size["longest_edge"] = 4096**2
     processor.save_pretrained(target)
     sizes = ["hidden_size", "intermediate_size", "head_dim", "num_attention_heads", "num_key_value_heads", "vocab_size"]

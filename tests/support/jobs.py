@@ -28,7 +28,7 @@ FAMILIES = {
 
 
 def model_folder(family: str) -> str:
-    return family if HOST == "llamafactory" else FAMILIES[family][1]
+    return FAMILIES[family][1] if HOST == "swift" else family
 
 
 @dataclass(frozen=True)

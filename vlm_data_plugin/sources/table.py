@@ -21,8 +21,10 @@ class Table:
     Images come decoded, and sound and video as they are stored. `name` is the path or hub name that the user gave.
     """
 
-    def __init__(self, dataset: "Dataset", name: str) -> None:
+    def __init__(self, dataset: "Dataset", name: str, keeps_transform: bool = False) -> None:
         self._dataset = dataset.with_format(None)  # a copy
+        if keeps_transform and dataset.format["type"] == "custom":
+            self._dataset.set_format(**dataset.format)
         _leave_undecoded(self._dataset.info.features)
         self._name = name
 

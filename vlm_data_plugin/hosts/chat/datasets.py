@@ -3,23 +3,23 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vlm_data_plugin.config import Config, read_config
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.chat.rows import Samples, read_row
+from vlm_data_plugin.hosts.chat.tables import ScriptsTable, is_table
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.log import logger, show_messages
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.frame_cache import FrameCache
-from vlm_data_plugin.protocols import Encoder
-from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.protocols import Encoder, Source
+from vlm_data_plugin.rows.component import MixtureComponent, all_rows_of
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import LoadOptions
 from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.mixture import Strategy
-from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files, files_at
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import redact
@@ -28,10 +28,11 @@ from vlm_data_plugin.workers.cpus import default_workers
 
 T = TypeVar("T")
 Address = str | os.PathLike[str]
+Data = Any  # an Address, or a `datasets.Dataset`
 
 
 def open_dataset(
-    data: Address | Sequence[Address],
+    data: Data | Sequence[Data],
     encoder: Encoder,
     *,
     shares: Sequence[float] | None = None,
@@ -41,7 +42,7 @@ def open_dataset(
     convert: Callable[[Record], Record] = dict,
     config: Config | None = None,
 ) -> LazyDataset:
-    """Files, folders or URLs of conversations, mixed. docs/api.md describes each argument."""
+    """Files, folders, URLs or Hugging Face datasets of conversations, mixed. docs/api.md describes each argument."""
     if not hasattr(encoder, "pack_length"):
         raise StreamError(
             f"A {type(encoder).__name__} is no Encoder. For a processor, use ChatEncoder(processor, max_length)."
@@ -54,21 +55,26 @@ def open_dataset(
     finder = MediaFinder(cache)
     reader = partial(read_row, finder, os.fspath(media_dir), convert)
     samples = Samples(finder, os.fspath(media_dir))
-    addresses = list(map(str, [data] if isinstance(data, str | os.PathLike) else data))
-    options = options_by_dataset(config, {address: [address] for address in addresses}, lists_all=False)
+    items = [data] if isinstance(data, str | os.PathLike) or is_table(data) else list(data)
+    names = [f"dataset {place}" if is_table(item) else str(item) for place, item in enumerate(items)]
+    options = options_by_dataset(config, {name: [name] for name in names}, lists_all=False)
     components = []
-    for address in addresses:
-        files = files_at(address)
-        if not files:
-            raise StreamError(f"{redact(address)} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
-        source = Files(files, cache, parses_json=False)  # `convert` may do that itself
-        subset = Subset.of(len(source), blocks=source.blocks)
-        component = MixtureComponent(redact(address), source, reader, subset, options[address], sample_format=samples)
+    for name, item in zip(names, items, strict=True):
+        source = ScriptsTable(item, name) if is_table(item) else _open_files(name, cache)
+        rows = all_rows_of(source)
+        component = MixtureComponent(redact(name), source, reader, rows, options[name], sample_format=samples)
         if config.max_bad_fraction < 1:
             component.require_media("Set media_dir to the folder that the paths start from.")
         components.append(component)
     strategy: Strategy = "under" if shares else "concat"
     return LazyDataset(components, encoder, config, seed=seed, shuffle=shuffle, strategy=strategy, weights=shares)
+
+
+def _open_files(address: str, cache: Cache) -> Source:
+    files = files_at(address)
+    if not files:
+        raise StreamError(f"{redact(address)} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
+    return Files(files, cache, parses_json=False)  # `convert` may do that itself
 
 
 def scan(dataset: LazyDataset, function: Callable[[Features], T], *, workers: int | None = None) -> Iterator[T]:

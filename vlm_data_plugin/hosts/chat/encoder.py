@@ -1,33 +1,38 @@
 """An encoder and a collator for any Hugging Face processor that has a chat template."""
 
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers.audio_utils import load_audio
 
-from vlm_data_plugin.errors import Reason, StreamError
-from vlm_data_plugin.hosts.chat.labels import labels_for, unmarked, with_answers_marked
+from vlm_data_plugin.errors import BadRow, Reason, StreamError
+from vlm_data_plugin.hosts.chat import labels
+from vlm_data_plugin.hosts.chat.collating import PER_TOKEN, Packer, end_to_end, side_by_side
 from vlm_data_plugin.hosts.chat.rows import messages_with, open_media, with_system_prompt
+from vlm_data_plugin.hosts.chat.turns import COMPLETION, PLACEHOLDERS, parsed_json
 from vlm_data_plugin.hosts.chat.videos import sampled
 from vlm_data_plugin.hosts.feature_check import FeatureCheck
 from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row
 from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE
 from vlm_data_plugin.protocols import Encoder
-from vlm_data_plugin.types import IGNORED_LABEL, KINDS, Batch, Encoded, Features, Media, MediaSource, Row
+from vlm_data_plugin.types import IGNORED_LABEL, KINDS, Batch, Encoded, Features, Media, MediaSource, Row, Shape
 
 if TYPE_CHECKING:
-    from transformers import ProcessorMixin
+    from transformers import PreTrainedModel, ProcessorMixin
 
 _FPS = 2
 _MOST_FRAMES = 64
+_DUMMY = Shape(64, 64)
 
 
 class ChatEncoder(Encoder):
     """Encodes a row with the processor's chat template. `collate` makes a batch of such rows.
 
-    The answers are labelled, each with the token that ends its turn. A video file is sampled at 2 frames a second,
-    and at most 64 in all.
+    The answers are labelled, each with the token that ends its turn, or else a record's completion, as TRL labels it.
+    A video file is sampled at 2 frames a second, and at most 64 in all. docs/api.md describes the arguments.
     """
 
     frame_list_fps = _FPS
@@ -35,11 +40,23 @@ class ChatEncoder(Encoder):
     faster_kinds = ("image", "video")
     decodes_to_count = True
     _frame_cache = NO_FRAME_CACHE  # until `open_dataset` gives it that of its options
+    chat_template: str | None = None  # in place of the processor's
+    adds_special_tokens = True  # such as a BOS token that the template does not write
 
-    def __init__(self, processor: "ProcessorMixin", max_length: int) -> None:
+    def __init__(
+        self,
+        processor: "ProcessorMixin",
+        max_length: int,
+        *,
+        pack_for: "PreTrainedModel | None" = None,
+        dummy_image: bool = False,
+    ) -> None:
         if not getattr(processor, "chat_template", None):
             raise StreamError(f"{type(processor).__name__} has no chat template. Set `chat_template` on it.")
         self.limit = max_length
+        self.pack_length = None if pack_for is None else max_length
+        self._packer = None if pack_for is None else Packer(pack_for)
+        self._adds_dummy = dummy_image
         self._processor = processor
         self._tokenizer = processor.tokenizer
         self._check = FeatureCheck(processor)
@@ -57,24 +74,28 @@ class ChatEncoder(Encoder):
         processors = [getattr(self._processor, f"{kind}_processor", None) for kind in faster]
         # Here and not in `shortcuts`, so that a script's own collator meets nothing that is patched.
         with normalising_late(*processors), blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
-            marked = self._processor.apply_chat_template(with_answers_marked(messages), tokenize=False)
-            text = unmarked(marked)
-            bos = self._tokenizer.bos_token
-            has_bos = bool(bos) and text.startswith(bos)  # some templates write it themselves
-            features = dict(self._processor(text=[text], **media, add_special_tokens=not has_bos, return_tensors="pt"))
-        tokens = features["input_ids"][0].tolist()
-        labels = labels_for(tokens, marked, self._tokenizer, self._media_tokens)
-        features["labels"] = torch.tensor([labels])
-        return Encoded(tokens, any(label != IGNORED_LABEL for label in labels), lambda: features, labels=labels)
+            has_completion = any(COMPLETION in message for message in row.messages)
+            features = (self._completion if has_completion else self._conversation)(row, messages, media)
+        learnt = features["labels"][0].tolist()
+        has_labels = any(label != IGNORED_LABEL for label in learnt)
+        return Encoded(features["input_ids"][0].tolist(), has_labels, lambda: features, labels=learnt)
 
-    def collate(self, rows: list[Features]) -> dict[str, Any]:
-        """For the trainer's `data_collator`. It pads on the right."""
+    def collate(self, rows: list[Any]) -> dict[str, Any]:
+        """For the trainer's `data_collator`. It pads rows on the right, and joins packs into one sequence."""
+        is_packed = isinstance(rows[0], list)
+        rows = [row for pack in rows for row in pack] if is_packed else list(rows)
+        needs_dummy = self._adds_dummy and not any("pixel_values" in name for row in rows for name in row)
+        if is_packed and self._packer:
+            return self._packer([*rows, self._dummy] if needs_dummy else rows)
+        if needs_dummy:  # at the end of a row, where no token that is learnt can see it
+            shortest = min(range(len(rows)), key=lambda number: rows[number]["input_ids"].shape[1])
+            rows[shortest] = end_to_end([rows[shortest], self._dummy])
         fillers = {"input_ids": self._tokenizer.pad_token_id or 0, "labels": IGNORED_LABEL}
-        names = dict.fromkeys(name for row in rows for name in row)
-        return {
-            name: _joined([torch.as_tensor(row[name]) for row in rows if name in row], fillers.get(name, 0))
-            for name in names
-        }
+        return side_by_side(rows, fillers, self.pad_multiple)
+
+    def added_tokens(self, row: Row) -> int:
+        is_visual = any(media.kind != "audio" for media in row.media)
+        return self._dummy["input_ids"].shape[1] if self._adds_dummy and not is_visual else 0
 
     def footprint(self, media: Media) -> int:
         frames = media.shape.frames if media.shape else 1
@@ -82,6 +103,55 @@ class ChatEncoder(Encoder):
 
     def verify(self, batch: Batch) -> None:
         self._check.check_batch(batch)
+
+    def _conversation(self, row: Row, messages: list[dict[str, Any]], media: dict[str, Any]) -> Features:
+        render = self._renderer(row)
+        marked = render(labels.with_answers_marked(messages))
+        if labels.has_whole_turns(messages):
+            marked = labels.with_whole_turns_marked(marked, messages, labels.TurnFrame.of(render))
+        text, bos = labels.unmarked(marked), self._tokenizer.bos_token
+        has_bos = bool(bos) and text.startswith(bos)  # some templates write it themselves
+        features = self._process(text, media, self.adds_special_tokens and not has_bos)
+        learnt = labels.labels_for(features["input_ids"][0].tolist(), marked, self._tokenizer, self._media_tokens)
+        return features | {"labels": torch.tensor([learnt])}
+
+    def _completion(self, row: Row, messages: list[dict[str, Any]], media: dict[str, Any]) -> Features:
+        """The prompt is tokenized by itself, as it will be for generation."""
+        start = next(number for number, message in enumerate(row.messages) if COMPLETION in message)
+        if any(part["type"] != "text" for message in messages[start:] for part in message["content"]):
+            raise BadRow(Reason.MALFORMED_RECORD, "its completion has media.")
+        if row.messages[start][COMPLETION] == "text":
+            if media or start > 1:
+                raise BadRow(Reason.MALFORMED_RECORD, "with media or a `system`, its prompt must be messages.")
+            prompt, completion = ("".join(part["text"] for part in message["content"]) for message in messages)
+        else:
+            render = partial(self._renderer(row), **row.fields.get("chat_template_kwargs", {}))
+            ending = "continue_final_message" if messages[start - 1]["role"] == "assistant" else "add_generation_prompt"
+            whole = render(messages)
+            prompt = labels.common_start(render(messages[:start], **{ending: True}), whole)
+            completion = whole[len(prompt) :]
+        features = self._process(prompt, media, add_special_tokens=False)
+        tokens = torch.tensor([self._tokenizer.encode(completion, add_special_tokens=False)], dtype=torch.long)
+        if self._media_tokens.intersection(tokens[0].tolist()):
+            raise BadRow(Reason.REJECTED_BY_TEMPLATE, "the chat template rewrites its prompt once it has a completion.")
+        features["labels"] = torch.full_like(features["input_ids"], IGNORED_LABEL)
+        learnt = {"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones_like(tokens)}
+        return features | end_to_end([{name: features[name] for name in PER_TOKEN if name in features}, learnt])
+
+    def _renderer(self, row: Row) -> Callable[..., str]:
+        tools = parsed_json(row.fields.get("tools") or None, "its `tools`") or None
+        return partial(
+            self._processor.apply_chat_template, chat_template=self.chat_template, tools=tools, tokenize=False
+        )
+
+    def _process(self, text: str, media: dict[str, Any], add_special_tokens: bool) -> Features:
+        return dict(self._processor(text=[text], **media, add_special_tokens=add_special_tokens, return_tensors="pt"))
+
+    @cached_property
+    def _dummy(self) -> Features:
+        """A question of one black image, with nothing to learn."""
+        image = Media("image", None, PLACEHOLDERS["image"], shape=_DUMMY, blank=True)
+        return self.encode(Row(({"role": "user", "content": image.placeholder},), (image,))).load()
 
     def _media_inputs(
         self, images: list[MediaSource], videos: list[MediaSource], sounds: list[MediaSource]
@@ -98,18 +168,3 @@ class ChatEncoder(Encoder):
                     load_audio(sound, self._processor.feature_extractor.sampling_rate)
                 )
         return inputs
-
-
-def _joined(tensors: list[torch.Tensor], filler: int) -> torch.Tensor:
-    """End to end along the first axis, and padded along the others."""
-    if len(tensors) == 1:
-        return tensors[0]
-    shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
-    joined = tensors[0].new_full((sum(map(len, tensors)), *shape), filler)
-    start = 0
-    for tensor in tensors:
-        stop = start + len(tensor)
-        unpadded = [slice(size) for size in tensor.shape[1:]]
-        joined[(slice(start, stop), *unpadded)] = tensor
-        start = stop
-    return joined

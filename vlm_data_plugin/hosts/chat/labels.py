@@ -1,8 +1,9 @@
 """Finds the answers among a processor's tokens, for chat templates that do not say where they are."""
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.types import IGNORED_LABEL
@@ -11,8 +12,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _OPEN, _CLOSE = "\ufdd1", "\ufdd2"  # noncharacters, which no text holds
+_TURN = "\ufdd3"  # anywhere in a turn that is learnt whole, since the template writes more of it than its content
 # Templates strip answers and cut their reasoning out, so each place where one may come to start is marked.
 _STARTS = re.compile(r"\A\s*(<think>\s*)?|</think>\s*")
+_REASONING = ("reasoning_content", "thinking")
+_TRIAL = ("user", "?"), ("assistant", _TURN)
 _CONTEXT_TOKENS = 3
 _TOKENS_TO_END_OF_TURN = 2
 
@@ -23,6 +27,9 @@ def with_answers_marked(messages: Sequence[dict[str, Any]]) -> list[dict[str, An
     for message in messages:
         if message["role"] == "assistant":
             message = message | {"content": [_marked(part) for part in message["content"]]}
+            message |= {key: _TURN + message[key].lstrip() for key in _REASONING if isinstance(message.get(key), str)}
+            if "tool_calls" in message:
+                message["tool_calls"] = list(map(_marked_call, message["tool_calls"]))
         marked.append(message)
     return marked
 
@@ -36,8 +43,51 @@ def _marked(part: dict[str, Any]) -> dict[str, Any]:
     return part | {"text": opened + _CLOSE + trailing_space}
 
 
+def _marked_call(call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": call["function"] | {"name": _TURN + call["function"]["name"]}}
+
+
+class TurnFrame(NamedTuple):
+    """What a chat template writes before and after each answer."""
+
+    opening: str
+    closing: str
+
+    @classmethod
+    def of(cls, render: Callable[..., str]) -> "TurnFrame":
+        """`render` applies the template."""
+        question, answer = ({"role": role, "content": [{"type": "text", "text": text}]} for role, text in _TRIAL)
+        whole, asked = render([question, answer]), render([question])
+        opening = common_start(render([question], add_generation_prompt=True), whole)[len(asked) :]
+        return cls(opening.partition("<think>")[0], whole.partition(_TURN)[2].strip())
+
+
+def common_start(one: str, other: str) -> str:
+    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+    return one[: sum(1 for _ in pairs)]
+
+
+def has_whole_turns(messages: Sequence[dict[str, Any]]) -> bool:
+    """Whether `with_whole_turns_marked` has anything to do."""
+    return any(key in message for message in messages for key in ("tool_calls", *_REASONING))
+
+
+def with_whole_turns_marked(text: str, messages: Sequence[dict[str, Any]], frame: TurnFrame) -> str:
+    """The marked text, in which a turn with tool calls or reasoning is one answer from its opening to its closing."""
+    if text.count(_TURN) < sum(len(message.get("tool_calls", ())) for message in messages):
+        raise BadRow(Reason.REJECTED_BY_TEMPLATE, "the chat template leaves out its tool calls. Use one that has them.")
+    while _TURN in text:
+        mark = text.index(_TURN)
+        start, stop = text.rfind(frame.opening, 0, mark) + len(frame.opening), text.find(frame.closing, mark)
+        turn = text[start:stop]
+        if not all(frame) or not len(frame.opening) <= start <= mark < stop or frame.opening in turn:
+            raise BadRow(Reason.REJECTED_BY_TEMPLATE, "it is not clear where a turn with tool calls or reasoning ends.")
+        text = f"{text[:start]}{_OPEN}{unmarked(turn)}{_CLOSE}{text[stop:]}"
+    return text
+
+
 def unmarked(text: str) -> str:
-    return text.replace(_OPEN, "").replace(_CLOSE, "")
+    return text.replace(_OPEN, "").replace(_CLOSE, "").replace(_TURN, "")
 
 
 def labels_for(

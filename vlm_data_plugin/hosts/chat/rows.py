@@ -1,22 +1,20 @@
 """Conversations outside a host: from a record to a row, and from a row to the messages of a chat template."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
+from vlm_data_plugin.hosts.chat.turns import PLACEHOLDERS, TEMPLATE_KEYS, take_messages
 from vlm_data_plugin.hosts.records import Columns, flatten_content, read_media, without_gaps
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.storage.scratch import ScratchPath
-from vlm_data_plugin.types import KINDS, Decoding, Kind, Media, MediaSource, Record, Row, text_of
-
-_PLACEHOLDERS: dict[Kind, str] = {kind: f"<{kind}>" for kind in KINDS}
-_ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+from vlm_data_plugin.types import Decoding, Media, MediaSource, Record, Row, text_of
 
 
 def read_row(
@@ -24,17 +22,14 @@ def read_row(
 ) -> Row:
     """A `RowReader`, once its first three arguments are bound."""
     record = without_gaps(convert(record))
-    turns = record.pop("messages", None) or record.pop("conversations", None)
-    if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
-        raise BadRow(Reason.MALFORMED_RECORD, "it has no list of messages in 'messages' or 'conversations'.")
     inline: Columns = {}
-    messages = tuple(_message(turn, inline) for turn in turns)
+    messages = take_messages(record, inline)
     locate = partial(finder.find, roots=[media_dir, home])
     media = []
-    for kind, placeholder in _PLACEHOLDERS.items():
+    for kind, placeholder in PLACEHOLDERS.items():
         column = record.pop(f"{kind}s", None) or record.pop(kind, None)
         media += read_media(kind, column, inline, placeholder, locate)
-    return match_placeholders(Row(messages, tuple(media), fields=record), _PLACEHOLDERS)
+    return match_placeholders(_with_images_in_front(Row(messages, tuple(media), fields=record)), PLACEHOLDERS)
 
 
 @dataclass(frozen=True)
@@ -52,14 +47,14 @@ class Samples:
         return read_row(self.finder, self.media_dir, dict, sample, home)
 
 
-def _message(turn: Mapping[str, Any], inline: Columns) -> dict[str, Any]:
-    role = turn.get("role", turn.get("from"))
-    if not isinstance(role, str) or role not in _ROLES:
-        raise BadRow(Reason.WRONG_ROLES, f"a message has the role {role!r:.50}, not one of {', '.join(_ROLES)}.")
-    content = flatten_content(turn.get("content", turn.get("value")), _PLACEHOLDERS, inline)
-    if not isinstance(content, str):
-        raise BadRow(Reason.MALFORMED_RECORD, "the content of a message is not text.")
-    return {"role": _ROLES[role], "content": content}
+def _with_images_in_front(row: Row) -> Row:
+    """Of the first question, if the text has no place for any of them. TRL puts them there."""
+    placeholder, messages = PLACEHOLDERS["image"], list(row.messages)
+    first = next((number for number, message in enumerate(messages) if message["role"] == "user"), None)
+    if first is None or row.count(placeholder):
+        return row
+    messages[first] = {**messages[first], "content": placeholder * len(row.of_kind("image")) + row.texts()[first]}
+    return replace(row, messages=tuple(messages))
 
 
 def with_system_prompt(row: Row) -> Row:
@@ -67,10 +62,10 @@ def with_system_prompt(row: Row) -> Row:
     system = row.fields.get("system")
     if not system or row.messages[0]["role"] == "system":
         return row
-    text = flatten_content(system, _PLACEHOLDERS, {})
+    text = flatten_content(system, PLACEHOLDERS, {})
     if not isinstance(text, str):
         raise BadRow(Reason.MALFORMED_RECORD, "its `system` is not text.")
-    prompt = match_placeholders(Row(({"role": "system", "content": text},)), _PLACEHOLDERS, never_in="system")
+    prompt = match_placeholders(Row(({"role": "system", "content": text},)), PLACEHOLDERS, never_in="system")
     return replace(row, messages=(*prompt.messages, *row.messages))
 
 
@@ -85,7 +80,7 @@ def chat_messages(row: Row, *, image_paths: bool = False) -> list[dict[str, Any]
 
 def messages_with(row: Row, opener: Callable[[Media], MediaSource]) -> list[dict[str, Any]]:
     """The same, with what `opener` makes of each medium."""
-    media = {placeholder: iter(row.of_kind(kind)) for kind, placeholder in _PLACEHOLDERS.items()}
+    media = {placeholder: iter(row.of_kind(kind)) for kind, placeholder in PLACEHOLDERS.items()}
 
     def part(piece: str) -> dict[str, Any]:
         if piece not in media:
@@ -96,6 +91,7 @@ def messages_with(row: Row, opener: Callable[[Media], MediaSource]) -> list[dict
     splitter = re.compile(f"({'|'.join(media)})")
     return [
         {"role": message["role"], "content": [part(piece) for piece in splitter.split(text_of(message)) if piece]}
+        | {key: message[key] for key in TEMPLATE_KEYS if key in message}
         for message in row.messages
     ]
 

@@ -2,6 +2,7 @@
 
 attach.py        the entry point
 settings.py      what becomes of each of the Trainer's settings
+trl.py           lazy datasets for TRL's `SFTTrainer`
 context.py       what training and evaluation share
 training.py      follows a run: resuming, logging and saving
 train_loader.py  our DataLoader, as a Trainer drives it

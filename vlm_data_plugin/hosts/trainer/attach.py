@@ -7,6 +7,7 @@ from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import balancing_of, review_sampling, review_trainer
 from vlm_data_plugin.hosts.trainer.training import Training
+from vlm_data_plugin.hosts.trainer.trl import is_sft_trainer, take_over_datasets
 from vlm_data_plugin.log import show_messages
 from vlm_data_plugin.patching import require
 from vlm_data_plugin.rows.dataset import LazyDataset
@@ -18,6 +19,9 @@ def attach(trainer: Trainer, *, workers: int | None = None, peers: int = 1) -> E
     `workers` defaults to `dataloader_num_workers`. `peers` is the size of a tensor- or sequence-parallel group.
     What it returns is for the host adapters, and no part of the public API.
     """
+    if is_sft_trainer(trainer):
+        show_messages()
+        take_over_datasets(trainer)
     return attach_with(trainer, Moves.WITHIN_RANK, workers, peers)
 
 
