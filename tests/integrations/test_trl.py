@@ -45,7 +45,11 @@ def table(folder, count, form="messages", typed=False):
 
 
 def trainer_for(model, folder, dataset, **settings):
-    settings = {"train_sampling_strategy": "sequential", "per_device_train_batch_size": 3, **settings}
+    settings = {
+        "train_sampling_strategy": "sequential",
+        "per_device_train_batch_size": 3,
+        "max_length": None,
+    } | settings
     args = SFTConfig(folder / "out", use_cpu=True, bf16=False, report_to="none", save_strategy="no", **settings)
     return SFTTrainer(model, args, train_dataset=dataset, eval_dataset=dataset)
 
