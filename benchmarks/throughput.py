@@ -25,6 +25,8 @@ else:
     STOCK = {"lazy": {"lazy_tokenize": True}, "streaming": {"streaming": True, "shuffle_buffer_size": 1}}
 USUAL = next(iter(STOCK))
 _FITS_ALL = 16384
+_SPANS = 10  # of a run, between which its CPU time is read
+_FEW_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -37,29 +39,36 @@ class Work:
 
     def run(self, mode: str, rows: int, **more: Any) -> Measured:
         settings = {"max_steps": rows, "logging_steps": 50, **STOCK.get(mode, {}), **more}
-        env = {"PROBE_EVERY": "1000000", "PROBE_DIGESTS": "0", "MAX_PIXELS": "1003520"}
+        env = {"PROBE_EVERY": str(max(rows // _SPANS, 1)), "PROBE_DIGESTS": "0", "MAX_PIXELS": "1003520"}
         ours = {"options": {"decode": mode}, "length": self.limit}
         fields = {"plugin": False, "length": _FITS_ALL} if mode in STOCK else ours
         label = f"{mode}-{rows}{'-resumed' * ('resume_from_checkpoint' in more)}"
         return measure(job(self.name, rows, label, family=self.family, workers=1, settings=settings, env=env, **fields))
 
-    def one_round(self, modes: Iterable[str], short: int, long: int) -> dict[str, dict[str, float]]:
-        """CPU per row is the slope between two runs, so that start-up cancels."""
+    def one_round(self, modes: Iterable[str], rows: int) -> dict[str, dict[str, float]]:
         table = {"decoding alone": {"cpu_ms": self.floor()}}
         for mode in [*modes, "exact", "fast"]:
-            first, second = self.run(mode, short), self.run(mode, long)
+            run = self.run(mode, rows)
             table[mode] = {
-                "cpu_ms": 1000 * (second.cpu - first.cpu) / (long - short),
-                "rows_per_s": second.rows_per_second,
-                "first_step_s": second.first_step,
-                "peak_gib": second.peak / 2**30,
-                "whole_run_s": second.cpu,
+                "cpu_ms": 1000 * self.cpu_per_row(mode, run, rows),
+                "rows_per_s": run.rows_per_second,
+                "first_step_s": run.first_step,
+                "peak_gib": run.peak / 2**30,
+                "whole_run_s": run.cpu,
             }
         return table
 
-    def compare(self, short: int, long: int, exact: float, fast: float) -> None:
+    def cpu_per_row(self, mode: str, run: Measured, rows: int) -> float:
+        """Over the middle of the run. Stock's pass before step 1 is what that takes longer than for a few rows."""
+        _, first, *_, last = (batch for batch in run.result.batches() if "cpu" in batch)
+        seconds = (last["cpu"] - first["cpu"]) / (last["step"] - first["step"])
+        if mode == "eager":
+            seconds += (run.first_step - self.run(mode, _FEW_ROWS).first_step) / (rows - _FEW_ROWS)
+        return seconds
+
+    def compare(self, rows: int, exact: float, fast: float) -> None:
         """A ratio is taken within each round, whose runs saw much the same load on the machine."""
-        rounds = [self.one_round([USUAL] if number else STOCK, short, long) for number in range(RUNS)]
+        rounds = [self.one_round([USUAL] if number else STOCK, rows) for number in range(RUNS)]
         table = {
             mode: {key: statistics.median(each[mode][key] for each in rounds if mode in each) for key in figures}
             for mode, figures in rounds[0].items()
@@ -88,17 +97,17 @@ class Work:
 
 
 def big() -> None:
-    Work("big").compare(8, 300, *(4.5, 6) if LLAMAFACTORY else (2.5, 3.5))
+    Work("big").compare(300, *(4.5, 6) if LLAMAFACTORY else (2.5, 3.5))
 
 
 def qa() -> None:
     if not LLAMAFACTORY:
-        Work("qa", "internvl").compare(8, 300, exact=2.2, fast=2.2)
+        Work("qa", "internvl").compare(300, exact=2.2, fast=2.2)
 
 
 def ocr() -> None:
     if not LLAMAFACTORY:
-        Work("ocr", "qwen3_vl", limit=8192).compare(2, 40, exact=1, fast=1)
+        Work("ocr", "qwen3_vl", limit=8192).compare(40, exact=1, fast=1)
 
 
 def others() -> None:
