@@ -1,6 +1,7 @@
 """Pre-training, classification, cached datasets, and runs that are written for GPUs."""
 
 import json
+import subprocess
 
 import pytest
 from datasets import Dataset
@@ -30,7 +31,7 @@ def test_pretraining_gives_stocks_tensors_and_cuts_a_long_document_with_no_end(t
 
     arguments = job(data, stage="pt", length=400)
     text = run_command(["preview", "--", "swift", "pt", *arguments.arguments()], arguments)[1]
-    assert "a-2:" in text
+    assert "word word⟧" in text
     assert "<|im_start|>" not in text
 
 
@@ -66,19 +67,21 @@ def test_a_class_that_is_missing_or_unknown_is_a_bad_row_and_a_long_row_keeps_it
     assert "label: 0" in run_tool(job(data, **fields), "preview", "--row", 3)[1]
 
 
-def export(folder, rows):
-    """As `swift export --to_cached_dataset` leaves it."""
-    rows = [
-        row | {"images": [{"bytes": None, "path": path} for path in row["images"]], "lengths": [50]} for row in rows
-    ]
-    Dataset.from_list(rows).save_to_disk(folder)
-    return folder
+def exported(job, training, validation):
+    """The two folders that `swift export --to_cached_dataset` writes."""
+    made = job(training)
+    words, out = made.arguments(), made.out / "cached"
+    flags = [word for name in ("--model", "--model_type", "--template") for word in words[words.index(name) :][:2]]
+    flags += ["--dataset", training, "--val_dataset", validation, "--dataset_shuffle", "false", "--output_dir", out]
+    command = [made.bin / "swift", "export", "--to_cached_dataset", "true", *flags]
+    subprocess.run(command, env=made.environment(), check=True)
+    return out / "train", out / "val"
 
 
 def test_a_cached_dataset_gives_stocks_tensors_and_its_long_rows_follow_overflow(train, job, tmp_path):
     small, large = photo(tmp_path / "a.jpg"), photo(tmp_path / "b.jpg", (700, 700))
-    cached = export(tmp_path / "train", [chat(tag, images=[small]) for tag in tags("a", 3)])
-    held_out = export(tmp_path / "val", [chat("v-0", images=[large])])
+    training = write(tmp_path / "a.jsonl", [chat(tag, images=[small]) for tag in tags("a", 3)])
+    cached, held_out = exported(job, training, write(tmp_path / "v.jsonl", [chat("v-0", images=[large])]))
     data = write(tmp_path / "b.jsonl", [chat("b-0", images=[small])])
     settings = {"cached_dataset": cached, "cached_val_dataset": held_out, "eval_strategy": "epoch"}
     stock, ours = (train(data, plugin=plugin, shuffle=False, settings=settings) for plugin in (False, True))
