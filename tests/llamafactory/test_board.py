@@ -1,5 +1,6 @@
 """A run that is started from LlamaBoard, in a real browser."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -35,9 +36,11 @@ def board(job, tmp_path):
         try:
             while server.poll() is None and not is_open(port):
                 time.sleep(0.5)
+            assert server.poll() is None
             yield f"http://127.0.0.1:{port}", settings
         finally:
-            os.killpg(server.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
 
 
 def is_open(port):
@@ -55,7 +58,7 @@ def test_the_log_pane_has_our_first_line_our_warnings_and_the_summary(board):
     assert chromium, "This test needs Chromium."
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.set_default_timeout(300_000)
+        page.set_default_timeout(60_000)
         page.route(lambda url: not url.startswith(address), lambda route: route.abort())  # such as web fonts
         page.goto(address)
         page.wait_for_function("[...document.querySelectorAll('input')].some(each => each.value.startsWith('train_'))")
@@ -65,7 +68,7 @@ def test_the_log_pane_has_our_first_line_our_warnings_and_the_summary(board):
         page.get_by_label("Extra arguments").fill(json.dumps(settings | {"bf16": False, "plot_loss": False}))
         page.get_by_role("button", name="Start", exact=True).first.click()
         pane = page.locator(".prose:has(pre)", has_text="Finished.").or_(page.locator(".prose", has_text="Exit code"))
-        text = pane.last.inner_text()
+        text = pane.last.inner_text(timeout=240_000)
         for line in "No longer needed", "Loading lazily: 5 rows", "a.jsonl row 4", "Summary. train: 5 rows":
             assert line in text
         assert page.locator(".prose b").count() == 0
