@@ -65,7 +65,9 @@ def test_the_log_pane_has_our_first_line_our_warnings_and_the_summary(board):
         page.get_by_label("Dataset", exact=True).first.click()
         page.get_by_role("option", name="a", exact=True).click()
         page.keyboard.press("Escape")
-        page.get_by_label("Extra arguments").fill(json.dumps(settings | {"bf16": False, "plot_loss": False}))
+        if not (extra := page.get_by_label("Extra arguments").first).is_visible():
+            page.get_by_role("button", name="Extra configurations").first.click()
+        extra.fill(json.dumps(settings | {"bf16": False, "plot_loss": False}))
         page.get_by_role("button", name="Start", exact=True).first.click()
         pane = page.locator(".prose:has(pre)", has_text="Finished.").or_(page.locator(".prose", has_text="Exit code"))
         text = pane.last.inner_text(timeout=240_000)

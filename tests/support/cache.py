@@ -17,10 +17,11 @@ CACHE = ROOT / ".cache"
 def cached_models() -> Path:
     recipe = xxhash.xxh32_hexdigest((ROOT / "tests" / "support" / "tiny_models.py").read_bytes())
     folder = CACHE / f"models-{HOST}-{version('transformers')}-{recipe}"
-    if not folder.exists():
-        draft = folder.with_name(f"{folder.name}.part")
-        _run("tests.support.tiny_models", draft, *map(model_folder, FAMILIES))
-        draft.rename(folder)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            draft = folder.with_name(f"{folder.name}.part")
+            _run("tests.support.tiny_models", draft, *map(model_folder, FAMILIES))
+            draft.rename(folder)
     return folder
 
 
