@@ -57,6 +57,10 @@ class SampleFormat(Protocol):
     def optional_keys(self) -> Collection[str]:
         """Those that a transform may add."""
 
+    @property
+    def optional_message_keys(self) -> Collection[str]:
+        """Those that it may add to a message."""
+
     def to_sample(self, row: Row) -> Record:
         """All but its media."""
 

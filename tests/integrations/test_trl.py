@@ -29,7 +29,7 @@ def model_for(models, tmp_path):
 
 
 def table(folder, count, form="messages", typed=False):
-    """Every third row has no image."""
+    """Every third row has no image. TRL does not read the column `system`."""
     rows = []
     for number, tag in enumerate(tags("a", count)):
         images = [photo(folder / f"{tag}-{each}.jpg", (64 + 32 * number, 64)) for each in range(number % 3)]
@@ -40,7 +40,7 @@ def table(folder, count, form="messages", typed=False):
         if typed:
             turns[2]["content"] += [{"type": "image"}] * len(images)
         split = {"messages": turns} if form == "messages" else {"prompt": turns[:3], "completion": turns[3:]}
-        rows.append(split | {"images": images})
+        rows.append(split | {"images": images, "system": "linux"})
     return Dataset.from_list(rows).cast_column("images", List(Image()))
 
 

@@ -60,10 +60,12 @@ def test_classification_gives_stocks_tensors_and_losses(train, tmp_path, problem
 def test_a_class_that_is_missing_or_unknown_is_a_bad_row_and_a_long_row_keeps_its_class(train, job, tmp_path):
     rows = [dialogue("One?", label=1), dialogue("Two?", label=2), dialogue("Three?")]
     rows.append(dialogue("<image>Four?", images=[photo(tmp_path / "a.jpg", (700, 700))], label=0))
-    data = write(tmp_path / "a.jsonl", rows)
+    data = write(tmp_path / "a.jsonl", rows + [dialogue("Five?", label=label) for label in (0.7, "cat", [0, 1], "1")])
     fields = {"length": 200, "settings": {"task_type": "seq_cls", "num_labels": 2}, "options": {"max_bad_fraction": 1}}
-    reasons = {line["row"]: line["reason"] for line in train(data, **fields).ledger()}
-    assert reasons == {1: "malformed record", 2: "no labels", 3: "media shrunk"}
+    lines = {line["row"]: line for line in train(data, **fields).ledger()}
+    reasons = {row: line["reason"] for row, line in lines.items()}
+    assert reasons == {2: "no labels", 3: "media shrunk"} | dict.fromkeys([1, 4, 5, 6], "malformed record")
+    assert all("label" in lines[row]["detail"] for row in (1, 2, 4, 5, 6))
     assert "label: 0" in run_tool(job(data, **fields), "preview", "--row", 3)[1]
 
 

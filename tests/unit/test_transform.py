@@ -81,6 +81,26 @@ def test_it_may_change_add_and_drop_images_and_sees_placeholders_that_are_text(t
     assert (features["row"].media[0].source == images[2]) == (decoding == "exact")
 
 
+@pytest.mark.parametrize("key", ["images", "tools"])
+def test_only_none_drops_what_the_row_has(tmp_path, key):
+    data = write(tmp_path / "a.jsonl", [dialogue("Why?", "So.", images=[photo(tmp_path / "a.jpg")], tools="[{}]")])
+    emptied = {"messages": dialogue("Why?", "So.")["messages"], "images": None, "tools": None}
+    row = open_dataset(data, Pictures(), config=Config(transform=lambda sample, rng: emptied))[0]["row"]
+    assert (row.media, row.fields.get("tools")) == ((), None)
+    del emptied[key]
+    with pytest.raises(StreamError, match=f"the transform left out `{key}`"):
+        open_dataset(data, Pictures(), config=Config(transform=lambda sample, rng: emptied))[0]
+
+
+def test_a_row_that_the_template_rejects_points_to_the_transform(tmp_path):
+    class Strict(Letters):
+        def encode(self, row):
+            raise BadRow("rejected by the template", "it cannot be read.")
+
+    with pytest.raises(StreamError, match="after the transform, it cannot be read"):
+        open_dataset(rows_file(tmp_path, 1), Strict(), config=Config(transform=stamp, max_bad_fraction=0))[0]
+
+
 def test_a_bad_row_is_ledgered_and_replaced(tmp_path):
     def refuse(sample, rng):
         if sample["messages"][-1]["content"] == "a-1":
@@ -116,6 +136,7 @@ def test_a_broken_image_is_the_rows_fault(tmp_path):
         (lambda sample, rng: sample | {"images": [rng.random(3)]}, "returned a ndarray among `images`"),
         (lambda sample, rng: sample | {"images": Image.new("RGB", (1, 1))}, "must leave `images` a list"),
         (lambda sample, rng: sample | {"messages": ["Hi"]}, "must leave `messages` a list of dictionaries"),
+        (lambda sample, rng: sample["messages"][0].update(contents="Hi") or sample, "added `contents`.*mean content"),
     ],
 )
 def test_any_other_error_stops_the_run_and_names_the_row(tmp_path, function, message):
@@ -138,7 +159,8 @@ def test_it_is_imported_from_the_working_folder(tmp_path, monkeypatch, name):
     [
         ({"transform": "augment.py"}, "must be module:function or file.py:function"),
         ({"transform": "gone.py:f"}, "cannot be imported. FileNotFoundError"),
-        ({"transform": "json:nothing"}, "cannot be imported. AttributeError"),
+        ({"transform": "json:nothing"}, "does not exist. Did you mean"),
+        ({"transform": "tests/support/transforms.py:rotat"}, "does not exist. Did you mean rotate"),
         ({"transform": "math:pi"}, "is no function"),
         ({"video_fps": 0}, "video_fps cannot be 0. It must be above 0"),
         ({"image_max_pixels": "512*512"}, "must be a whole number"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from vlm_data_plugin.errors import LENGTH_REASONS
 from vlm_data_plugin.loader.ledger import Line
 from vlm_data_plugin.log import counted
 from vlm_data_plugin.report.summary import PERCENTILES, SourceSummary, Summary
@@ -34,6 +35,8 @@ def _source_lines(source: SourceSummary) -> Iterator[str]:
     yield "  tokens " + "".join(f"{heading:>10}" for heading in PERCENTILE_HEADINGS)
     for kind, percentiles in source["tokens"].items():
         yield f"    {kind:<5}" + "".join(f"{tokens:>10,}" for tokens in percentiles.values())
+    if any(reason in source["skipped"] for reason in LENGTH_REASONS):
+        yield "    (text and media leave out the rows that are skipped)"
     yield f"  fitted   {format_reasons(source['fitted'])}"
     yield f"  skipped  {format_reasons(source['skipped'])}"
 

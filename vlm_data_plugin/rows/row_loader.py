@@ -17,7 +17,7 @@ from vlm_data_plugin.media.render import probe, stretched_for_host
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.rough_count import RoughCounter
 from vlm_data_plugin.rows.seeding import seed_globals
-from vlm_data_plugin.rows.transform import Transform
+from vlm_data_plugin.rows.transform import Transform, after_the_transform
 from vlm_data_plugin.storage.cache import Evicted
 from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
 from vlm_data_plugin.types import Encoded, Features, Row, describe, format_tokens
@@ -121,6 +121,8 @@ class RowLoader:
                 if isinstance(error, BadRow) and error.reason in _DOUBTFUL:
                     discard_download(path)
                 require_folders(path, is_watched)
+            if transform and isinstance(error, BadRow) and error.reason == Reason.REJECTED_BY_TEMPLATE:
+                raise after_the_transform(error) from None
             raise
 
     def _sample_of(self, row: Row, seed: int, options: LoadOptions) -> Sample:

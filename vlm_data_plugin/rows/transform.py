@@ -2,15 +2,16 @@
 
 import copy
 import importlib.util
+import inspect
 import os
-import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -34,9 +35,15 @@ def import_function(name: str) -> TransformFunction:
             place = _import_file(Path(place).expanduser())
         else:
             _search_last(os.getcwd())  # which the hosts' commands do not search
-        function: TransformFunction = pkgutil.resolve_name(f"{place}:{attribute}")
+        module = importlib.import_module(place)
     except Exception as error:  # it runs the user's module
         raise StreamError(f"The transform {name} cannot be imported. {type(error).__name__}: {error}") from error
+    try:
+        function: TransformFunction = attrgetter(attribute)(module)
+    except AttributeError:
+        functions = [found for found, _ in inspect.getmembers(module, inspect.isfunction)]
+        hint = suggest(attribute, functions) if functions else "That module has no functions."
+        raise StreamError(f"The transform {name} does not exist. {hint}") from None
     if not callable(function) or isinstance(function, type):
         raise StreamError(f"The transform {name} is no function. It must take a sample and an rng.")
     return function
@@ -78,17 +85,18 @@ class Transform:
         given = [(_opened(media, how), media) for media in row.media]
         sample = copy.deepcopy(self.sample_format.to_sample(_with_plain_text(row)))
         sample |= {f"{kind}s": [item for item, media in given if media.kind == kind] for kind in KINDS}
-        known = {*sample, *self.sample_format.optional_keys}
+        keys = _Keys.of(sample, self.sample_format)  # before it is changed in place
 
         result = self._call(sample)
-        problem = _problem_with(result, known)
+        problem = _problem_with(result, keys)
         if problem:
             raise StreamError(f"{self.locate()}: the transform {problem}")
         columns = {f"{kind}s": [_as_read(item, given) for item in result.get(f"{kind}s") or ()] for kind in KINDS}
+        fields = {key: value for key, value in result.items() if value is not None}
         try:
-            return self.sample_format.to_row({**result, **columns}, self.home)
+            return self.sample_format.to_row(fields | columns, self.home)
         except BadRow as fault:
-            raise type(fault)(fault.reason, f"after the transform, {fault.detail}", fault.media) from None
+            raise after_the_transform(fault) from None
 
     def _call(self, sample: Record) -> Any:
         seed_globals(self.seed)  # torchvision draws from torch's
@@ -102,6 +110,11 @@ class Transform:
             raise StreamError(
                 f"{self.locate()}: the transform failed.\n{trace}Mend it, or have it raise BadRow to skip such a row."
             ) from None
+
+
+def after_the_transform(fault: BadRow) -> BadRow:
+    prefix = "after the transform, "
+    return type(fault)(fault.reason, prefix + fault.detail.removeprefix(prefix), fault.media)
 
 
 def _with_plain_text(row: Row) -> Row:
@@ -127,16 +140,36 @@ def _as_read(item: MediaSource, given: Sequence[tuple[MediaSource, Media]]) -> M
     return item
 
 
-def _problem_with(result: object, known: set[str]) -> str | None:
+class _Keys(NamedTuple):
+    """What a result must have, what it may have, and what its messages may have."""
+
+    required: list[str]
+    known: set[str]
+    of_messages: set[str]
+
+    @classmethod
+    def of(cls, sample: Record, sample_format: SampleFormat) -> "_Keys":
+        return cls(
+            [key for key, value in sample.items() if not isinstance(value, str | list | dict | None) or value],
+            {*sample, *sample_format.optional_keys},
+            {"role", "content", *sample_format.optional_message_keys}.union(*sample["messages"]),
+        )
+
+
+def _problem_with(result: object, keys: _Keys) -> str | None:
     """In words that follow "the transform"."""
     if not isinstance(result, Mapping):
         return f"returned {type(result).__name__}. It must return the sample."
     messages = result.get("messages")
     if not isinstance(messages, list) or not all(map(_is_message, messages)):
         return "must leave `messages` a list of dictionaries, each with a `role` and a `content`."
-    for key in result:
-        if key not in known:
-            return f"added `{key}`, which nothing reads. {suggest(str(key), sorted(known))}"
+    for part, known in (result, keys.known), *((message, keys.of_messages) for message in messages):
+        for key in part:
+            if key not in known:
+                return f"added `{key}`, which nothing reads. {suggest(str(key), sorted(known))}"
+    for key in keys.required:
+        if key not in result:
+            return f"left out `{key}`. It must return the whole sample, with None for what is to be dropped."
     for kind in KINDS:
         if not isinstance(result.get(f"{kind}s"), list | tuple | None):
             return f"must leave `{kind}s` a list."

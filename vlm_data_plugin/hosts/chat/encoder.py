@@ -65,6 +65,9 @@ class ChatEncoder(Encoder):
 
     def encode(self, row: Row) -> Encoded:
         row = with_system_prompt(row)
+        is_plain_text = any(message.get(COMPLETION) == "text" for message in row.messages)
+        if is_plain_text and (row.media or len(row.messages) > 2):
+            raise BadRow(Reason.MALFORMED_RECORD, "with media or a `system`, its prompt must be messages.")
         self._check.check_text(row)
         messages = messages_with(row, lambda media: open_media(media, self.decoding_of(media.kind)))
         parts = [part for message in messages for part in message["content"]]
@@ -121,8 +124,6 @@ class ChatEncoder(Encoder):
         if any(part["type"] != "text" for message in messages[start:] for part in message["content"]):
             raise BadRow(Reason.MALFORMED_RECORD, "its completion has media.")
         if row.messages[start][COMPLETION] == "text":
-            if media or start > 1:
-                raise BadRow(Reason.MALFORMED_RECORD, "with media or a `system`, its prompt must be messages.")
             prompt, completion = ("".join(part["text"] for part in message["content"]) for message in messages)
         else:
             render = partial(self._renderer(row), **row.fields.get("chat_template_kwargs", {}))

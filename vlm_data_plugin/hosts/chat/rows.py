@@ -39,6 +39,7 @@ class Samples:
     finder: MediaFinder
     media_dir: str
     optional_keys = ("system", "tools")
+    optional_message_keys = TEMPLATE_KEYS
 
     def to_sample(self, row: Row) -> Record:
         return {**row.fields, "messages": list(map(dict, row.messages))}

@@ -13,7 +13,7 @@ _COLUMNS = ("messages", "images", "videos", "audios", "tools", "chosen", "reject
 class Samples:
     """A `SampleFormat`. In a pair, `messages` ends with the chosen answer, and `rejected` is the other message."""
 
-    optional_keys = ()
+    optional_keys = optional_message_keys = ()
 
     def __init__(self, listed: DatasetAttr, data_args: DataArguments, finder: MediaFinder, is_multimodal: bool) -> None:
         attributes = DatasetAttr(

@@ -106,6 +106,8 @@ class TemplateEncoder(Encoder):
 
     def encode(self, row: Row) -> Encoded:
         self._check.check_text(row)
+        if self._template.task_type == "seq_cls":
+            self._check_classes(row.fields.get("label"))
         media = {kind: [self._open(item) for item in row.of_kind(kind)] for kind in KINDS}
         takes_pairs = self._template.mode == "rlhf"
         if takes_pairs and not row.rejected and not has_second_prompt(row):  # one that was made up to measure media
@@ -118,16 +120,17 @@ class TemplateEncoder(Encoder):
         if takes_pairs:
             return self._pair(row, features)
         if self._template.task_type == "seq_cls":
-            self._check_classes(features.get("labels"))
             return Encoded(features["input_ids"], "labels" in features, lambda: features)
         has_labels = _has_labels(features.get("labels", ()))
         return Encoded(features["input_ids"], has_labels, lambda: features, sides=[self._side(features, "")])
 
     def _check_classes(self, label: object) -> None:
-        """One that the model lacks would crash the step, or if it is negative, count from the end."""
+        """One that the model lacks would crash the step, count from the end if negative, or be rounded down."""
         config = self._template.config
         if label is not None and config.problem_type != "regression":
             classes = label if isinstance(label, list) else [label]
+            if config.problem_type == "single_label_classification":
+                classes = [int(label) if isinstance(label, str) and label.strip().isdecimal() else label]
             if not all(each in range(config.num_labels) for each in classes):
                 detail = f"its label is {label!r:.50}, but --num_labels gives 0 to {config.num_labels - 1}."
                 raise BadRow(Reason.MALFORMED_RECORD, detail)

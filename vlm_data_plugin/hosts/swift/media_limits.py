@@ -48,14 +48,16 @@ class Limiter:
             "FPS_MAX_FRAMES": limits.video_max_frames,
         }
         library = sys.modules[_QWEN]
-        least = library.IMAGE_MIN_TOKEN_NUM
-        if limits.image_max_pixels and limits.image_max_pixels < least * pixels_per_token:
-            raise StreamError(f"image_max_pixels in per_dataset is below MIN_PIXELS, {least * pixels_per_token:,}.")
-        least = library.VIDEO_MIN_TOKEN_NUM
-        if limits.video_max_pixels and limits.video_max_pixels < least * pixels_per_token:
-            raise StreamError(
-                f"video_max_pixels in per_dataset is below VIDEO_MIN_PIXELS, {least * pixels_per_token:,}. Lower that."
-            )
+        for option, pixels, variable, least_tokens in (
+            ("image_max_pixels", limits.image_max_pixels, "MIN_PIXELS", library.IMAGE_MIN_TOKEN_NUM),
+            ("video_max_pixels", limits.video_max_pixels, "VIDEO_MIN_PIXELS", library.VIDEO_MIN_TOKEN_NUM),
+        ):
+            least = least_tokens * pixels_per_token
+            if pixels and pixels < least:
+                raise StreamError(
+                    f"per_dataset has {option}: {pixels}, but ms-swift gives this model at least {least}. "
+                    f"Raise it, or set the variable {variable} to {pixels} or less."
+                )
         return {name: value for name, value in values.items() if value}
 
     @cached_property

@@ -79,6 +79,8 @@ class PreprocessorReader:
     def row_of(self, fields: Record, home: str) -> Row:
         """From a record in the standard form, which it uses up."""
         is_multimodal = self._args.model_meta.is_multimodal
+        if self._args.task_type == "seq_cls" and fields.get("label") is None:
+            raise BadRow(Reason.NO_LABELS, "it has no `label`.")
         inline: Columns = {}
         rejected = take_rejected(fields) if hasattr(self._args, "rlhf_type") else ()
         messages = tuple(_flattened(message, inline) for message in fields.pop("messages"))

@@ -14,6 +14,7 @@ class Samples:
 
     reader: PreprocessorReader
     optional_keys = tuple(host.RowPreprocessor.standard_keys)
+    optional_message_keys = ("loss", "loss_scale", "name")
 
     def to_sample(self, row: Row) -> Record:
         sample = {**row.fields, "messages": list(map(dict, row.messages))}

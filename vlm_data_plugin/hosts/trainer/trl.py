@@ -11,6 +11,7 @@ from vlm_data_plugin.hosts.chat.encoder import ChatEncoder
 from vlm_data_plugin.hosts.settings import refuse
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
+from vlm_data_plugin.types import Record
 
 _NO_LIMIT = 2**40
 
@@ -44,13 +45,19 @@ def take_over_datasets(trainer: Trainer) -> None:
             return dataset
         if "input_ids" in (dataset.column_names or ()):
             _refuse("a dataset that is tokenized", "TRL does that to one whose first row has no `image` or `images`")
-        return open_dataset(dataset, encoder, shuffle=shuffle, seed=seed, config=config)
+        convert = dict if given else _as_trl_reads_it
+        return open_dataset(dataset, encoder, shuffle=shuffle, seed=seed, convert=convert, config=config)
 
     trainer.train_dataset = lazy(trainer.train_dataset, getattr(args, "train_sampling_strategy", "") != "sequential")
     if isinstance(trainer.eval_dataset, dict):
         trainer.eval_dataset = {name: lazy(dataset) for name, dataset in trainer.eval_dataset.items()}
     else:
         trainer.eval_dataset = lazy(trainer.eval_dataset)
+
+
+def _as_trl_reads_it(record: Record) -> Record:
+    """To TRL a `system` column is no system prompt."""
+    return {column: value for column, value in record.items() if column != "system"}
 
 
 def _encoder_for(trainer: Trainer) -> ChatEncoder:
@@ -70,6 +77,8 @@ def _follow_settings(encoder: ChatEncoder, trainer: Trainer) -> None:
         _refuse("packing or padding_free in SFTConfig", "it is ChatEncoder that packs, given `pack_for`")
     if not args.assistant_only_loss and not trainer.completion_only_loss:
         announce("Only the answers are learnt, as with assistant_only_loss. TRL by itself would learn every token.")
+    if args.max_length not in (None, encoder.limit):
+        announce(f"Rows are fitted to the encoder's {encoder.limit:,} tokens, not to max_length={args.max_length}.")
     encoder.pad_multiple = args.pad_to_multiple_of or 1
     encoder.chat_template = getattr(trainer, "chat_template", None)
     encoder.adds_special_tokens = False
