@@ -84,7 +84,9 @@ class Config:
             value = getattr(self, option.name)
             choices = get_args(option.type)
             if get_origin(option.type) is Literal and value not in choices:
-                raise StreamError(f"{option.name} cannot be {value!r}. {suggest(str(value), choices)}")
+                is_off = "none" in choices and not _TRUTH_OF.get(str(value).lower(), True)
+                hint = suggest("none" if is_off else str(value), choices)
+                raise StreamError(f"{option.name} cannot be {value!r}. {hint}")
             if option.type in (int, float):
                 self._require(option.name, isinstance(value, Real), "a number")
             if option.type is bool:

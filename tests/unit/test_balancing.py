@@ -14,11 +14,14 @@ from hypothesis import strategies as st
 
 from tests.support.data import dialogue, sound, tags, write
 from tests.support.letters import BROKEN, Letters, batches_until, dataset_of, flat, on_ranks, rows_file
-from vlm_data_plugin import Config, DataLoader, StreamError, open_dataset
+from vlm_data_plugin import Config, DataLoader, Encoded, StreamError, open_dataset
 from vlm_data_plugin.balancing.cost import Length, Usage, usage_of_step
+from vlm_data_plugin.balancing.measuring import Measurer, MeasureTask
 from vlm_data_plugin.balancing.moves import Balancing, Moves
 from vlm_data_plugin.balancing.planner import STEPS_IN_WINDOW, StepPlanner
+from vlm_data_plugin.rows.batch_builder import BatchBuilder
 from vlm_data_plugin.sampling.rank_slice import RankSlice
+from vlm_data_plugin.workers.task import Progress
 
 
 class Rows:
@@ -164,6 +167,17 @@ def test_sound_is_estimated_from_its_header_and_decoded_once(tmp_path):
     dataset = open_dataset(data, encoder, shuffle=False, config=Config(balance="rows", in_process=True))
     assert list(Accumulating(dataset, 2)) == [["a-30", "a-40"], ["a-11", "a-13"]]
     assert sorted(encoder.opened) == sorted(paths.values())
+
+
+def test_a_row_with_no_answer_is_measured_as_its_substitute(tmp_path):
+    class Answers(Letters):
+        def encode(self, row):
+            return Encoded(super().encode(row).tokens, len(row.messages) > 1, dict)
+
+    rows = [{"messages": [{"role": "user", "content": "?"}]}, dialogue("?" * 39, "!")]
+    dataset = open_dataset(write(tmp_path / "a.jsonl", rows), Answers(), shuffle=False)
+    lengths = Measurer(BatchBuilder(dataset, list, training=True))(MeasureTask(0, [0]), Progress())
+    assert lengths[0].tokens == 40
 
 
 def test_a_row_stops_the_run_at_its_own_step_and_not_when_it_is_measured(tmp_path):

@@ -16,6 +16,8 @@ def test_the_environment_overrides_the_yaml(monkeypatch):
     [
         ("overflw", "fit", "Did you mean vlm_stream_overflow"),
         ("overflow", "skipp", "Did you mean skip"),
+        ("balance", False, "Did you mean none"),
+        ("balance", "off", "Did you mean none"),
         ("min_image_tokens", "many", "whole number"),
         ("max_bad_fraction", 5, "from 0 to 1"),
         ("row_timeout", "nan", "above 0"),

@@ -24,6 +24,7 @@ class RoughCount(NamedTuple):
     tokens: int
     paired_tokens: int
     is_estimate: bool
+    has_labels: bool = True
 
 
 class RoughCounter:
@@ -47,6 +48,7 @@ class RoughCounter:
             text.tokens + media_tokens,
             text.paired_tokens + media_tokens if text.paired_tokens else 0,
             text.is_estimate or not self._counter.can_add_up(row),
+            text.has_labels,
         )
 
     def looks_too_long(self, row: Row) -> bool:
@@ -66,7 +68,7 @@ class RoughCounter:
         if huge:
             return RoughCount(huge.tokens, 0, is_estimate=True)
         encoded = encode_flat(self._encoder, row)
-        return RoughCount(len(encoded.tokens), encoded.paired_tokens, is_estimate=False)
+        return RoughCount(len(encoded.tokens), encoded.paired_tokens, is_estimate=False, has_labels=encoded.has_labels)
 
     def _cost(self, media: Media, row: Row) -> int:
         seed_globals(0)  # costs are remembered, so they must not depend on the row that first asked for one

@@ -23,6 +23,7 @@ from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
 from vlm_data_plugin.types import Encoded, Features, Row, describe, format_tokens
 
 _FITTING_ROUNDS = 4
+_NO_ANSWER = "the row has no answer to learn from."
 _HOSTS_OWN = MediaLimits()
 _CLOSE_TOKENS = 16  # a row that its headers put so near the limit is left to the real encoding
 # What a row looks like if its file was away for a moment, or came down damaged. A host's reader may raise anything.
@@ -151,7 +152,7 @@ class RowLoader:
                 del version  # it may hold pixels at full size
                 version = self._fit(whole, tokens_before, budget, seed)
         if not version.encoded.has_labels:
-            raise BadRow(Reason.NO_LABELS, "the row has no answer to learn from.")
+            raise BadRow(Reason.NO_LABELS, _NO_ANSWER)
 
         features = version.encoded.load() if options.decode else {}
         text_tokens = 0
@@ -182,6 +183,8 @@ class RowLoader:
         is_long = count.tokens > limit
         if is_long and self._config.overflow != "fit" and not count.is_estimate:
             raise OverlongRow(Reason.TOO_LONG, "it is over the limit.", tokens=count.tokens)
+        if not count.has_labels:
+            raise BadRow(Reason.NO_LABELS, _NO_ANSWER)
         return Sample(
             row,
             features={},
