@@ -68,9 +68,8 @@ def _swift(folder, family, template_name, pairs, settings):
     template.set_mode("rlhf" if pairs else "train")
     if template.use_model:
         template.model = AutoModelForImageTextToText.from_pretrained(folder)
-    args = SimpleNamespace(
-        model_meta=template.model_meta, columns=None, remove_unused_columns=True, disable_auto_column_mapping=False
-    )
+    args = SimpleNamespace(model_meta=template.model_meta, task_type=template.task_type, columns=None)
+    args.remove_unused_columns, args.disable_auto_column_mapping = True, False
     if pairs:
         args.rlhf_type = "dpo"
     reader = PreprocessorReader(dataset.AutoPreprocessor(), "test", args, MediaFinder(Cache()))

@@ -106,10 +106,10 @@ class TemplateEncoder(Encoder):
 
     def encode(self, row: Row) -> Encoded:
         self._check.check_text(row)
-        if self._template.task_type == "seq_cls":
+        takes_pairs = self._template.mode == "rlhf"
+        if self._template.task_type == "seq_cls" and not takes_pairs:
             self._check_classes(row.fields.get("label"))
         media = {kind: [self._open(item) for item in row.of_kind(kind)] for kind in KINDS}
-        takes_pairs = self._template.mode == "rlhf"
         if takes_pairs and not row.rejected and not has_second_prompt(row):  # one that was made up to measure media
             row = replace(row, rejected=row.messages[-1:])
         with self._decoding_once(row.of_kind("video"), media["video"]):

@@ -79,10 +79,11 @@ class PreprocessorReader:
     def row_of(self, fields: Record, home: str) -> Row:
         """From a record in the standard form, which it uses up."""
         is_multimodal = self._args.model_meta.is_multimodal
-        if self._args.task_type == "seq_cls" and fields.get("label") is None:
+        takes_pairs = hasattr(self._args, "rlhf_type")  # a reward model is seq_cls too, and needs no label
+        if not takes_pairs and self._args.task_type == "seq_cls" and fields.get("label") is None:
             raise BadRow(Reason.NO_LABELS, "it has no `label`.")
         inline: Columns = {}
-        rejected = take_rejected(fields) if hasattr(self._args, "rlhf_type") else ()
+        rejected = take_rejected(fields) if takes_pairs else ()
         messages = tuple(_flattened(message, inline) for message in fields.pop("messages"))
         columns = {kind: fields.pop(f"{kind}s", None) for kind in PLACEHOLDERS}
         row = Row(messages, media_settings=fields.pop("chat_template_kwargs", None) or {}, fields=fields)
