@@ -12,10 +12,9 @@ from tests.support.jobs import HOST, IS_SWIFT_3, PROBE, Job, Result
 
 _SWIFT = "swift.llm" if IS_SWIFT_3 else "swift.pipelines"
 _MAINS = {"sft": "sft_main", "pt": "pt_main" if IS_SWIFT_3 else "pretrain_main"}
-_TRAINERS = ["swift.trainers.trainers" if IS_SWIFT_3 else "swift.trainers.trainer", f"{_SWIFT}.train.sft"]
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["llamafactory.train.tuner"] if HOST == "llamafactory" else _TRAINERS)
+_context.set_forkserver_preload(["tests.support.warm_imports"])
 
 
 def run_warm(job: Job, seconds: float = 240) -> Result:
