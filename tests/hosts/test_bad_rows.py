@@ -56,6 +56,7 @@ def with_missing(folder, name, count, is_bad):
     return write(folder / f"{name}.jsonl", rows)
 
 
+@pytest.mark.slow_in_swift
 def test_substitutes_come_from_the_same_source_and_never_from_validation(train, tmp_path):
     data = with_missing(tmp_path, "a", 20, lambda i: i % 2), with_missing(tmp_path, "b", 20, lambda i: False)
     shared = {"validation": 0.25, "batch": 5, "options": {"max_bad_fraction": 1}}
@@ -88,6 +89,7 @@ def evaluating(train, folder, held_out, **fields):
     return train(training, *[held_out] * (not SWIFT), step_seconds=None, settings=settings, **fields)
 
 
+@pytest.mark.slow_in_swift
 def test_evaluation_leaves_bad_rows_out_of_the_loss(train, tmp_path):
     dirty = with_missing(tmp_path, "b", 7, lambda i: i in (0, 4))
     clean = write(tmp_path / "c.jsonl", [row for i, row in enumerate(read_lines(dirty)) if i not in (0, 4)])
@@ -96,7 +98,8 @@ def test_evaluation_leaves_bad_rows_out_of_the_loss(train, tmp_path):
     assert sorted((line["row"], line["split"]) for line in run.ledger()) == [(0, "eval"), (4, "eval")]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_prediction_file_gets_an_empty_result(train, tmp_path, ranks):
     held_out = with_missing(tmp_path, "b", 5, lambda i: i in (1, 4))
     settings = {"predict_with_generate": True, "max_new_tokens": 8, "temperature": 1.0}

@@ -43,7 +43,7 @@ def test_evaluation_is_judged_apart_from_training(job, tmp_path, bad, stops):
 
 
 @pytest.mark.slow_in_swift
-@pytest.mark.parametrize("packing", [{}, PACKING], ids=["rows", "packs"])
+@pytest.mark.parametrize("packing", [{}, pytest.param(PACKING, marks=pytest.mark.slow)], ids=["rows", "packs"])
 def test_training_is_judged_on_the_running_count_of_its_own_order_and_steps(job, tmp_path, packing):
     """Six bad rows of 220 are within the limit, but the mix draws them in every epoch, and often."""
     data = with_cut_images(tmp_path, "a", 20, range(1, 18, 3)), texts(tmp_path, "b", 200)

@@ -22,6 +22,7 @@ def data(tmp_path):
     )
 
 
+@pytest.mark.slow_in_swift
 def test_fit_keeps_every_row_and_warns_once(train, data):
     run = train(data, length=300, batch=4, step_seconds=None)
     assert sorted(run.tags()) == sorted(tags("a", 24))
@@ -46,6 +47,7 @@ def test_error_names_the_row(attempt, data):
     assert f"{data} row 1 (line 2): it has " in run.log
 
 
+@pytest.mark.slow_in_swift
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl"])
 def test_a_long_clip_is_thinned(train, tmp_path, family):
     data = write(tmp_path / "a.jsonl", [chat("a-0", videos=[clip(tmp_path / "a.mp4", 30, (320, 240), rate=4)])])
@@ -125,6 +127,7 @@ def test_a_typed_delete_skips_unless_overflow_is_given(train, data, options, act
     assert [line["action"] for line in run.ledger()] == [action] * 12
 
 
+@pytest.mark.slow_in_swift
 def test_each_dataset_has_its_own_rules(job, train, tmp_path):
     page = photo(tmp_path / "page.jpg", (760, 760))
     own = {

@@ -73,6 +73,7 @@ def test_a_cut_answer_is_packed_with_nothing_added(train, tmp_path):
     assert answer.startswith(learnt)
 
 
+@pytest.mark.slow_in_swift
 @pytest.mark.parametrize("steps", [[2], pytest.param([1, 3, 4, 5], marks=pytest.mark.slow)])
 def test_two_ranks_resume_to_the_same_packs(train, attempt, tmp_path, steps):
     data, shared = write(tmp_path / "a.jsonl", varied(tmp_path, 30)), {"length": 512, "ranks": 2}

@@ -19,6 +19,7 @@ def assert_every_row_once(seen):
     assert len(seen) == 12
 
 
+@pytest.mark.slow_in_swift
 @pytest.mark.parametrize("zero", [0, pytest.param(2, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow)])
 def test_an_uneven_epoch_holds_every_row_once(train, tmp_path, eleven_rows, zero):
     run = train(eleven_rows, ranks=2, batch=4, zero=zero, step_seconds=None, command_line=True)
@@ -38,6 +39,7 @@ def test_two_nodes_with_separate_caches(job, tmp_path, eleven_rows):
     assert_every_row_once(Result(tmp_path, 0).tags())
 
 
+@pytest.mark.slow_in_swift
 @pytest.mark.parametrize("zero", [0, pytest.param(3, marks=pytest.mark.slow)])
 def test_validation_never_trains_and_its_loss_is_the_same_on_two_ranks(train, tmp_path, zero):
     data = texts(tmp_path, "a", 50)

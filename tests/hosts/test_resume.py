@@ -41,6 +41,7 @@ def test_from_every_step_with_other_workers_and_accumulation(train, data):
         assert resumed.summary()["train"]["rows"] == 20
 
 
+@pytest.mark.slow_in_swift
 @pytest.mark.parametrize("steps", [[2], pytest.param([1, 3, 4, 5], marks=pytest.mark.slow)])
 def test_on_another_number_of_ranks(train, data, steps):
     one, two = train(*data, batch=2, accumulation=2, settings=SAVING), train(*data, batch=2, ranks=2, settings=SAVING)
@@ -65,6 +66,7 @@ def test_skipped_rows_are_not_loaded_and_the_ledger_has_each_line_once(train, tm
     assert resumed.ledger() == ledger
 
 
+@pytest.mark.slow_in_swift
 def test_a_changed_order_is_refused_with_a_way_to_go_on(train, attempt, tmp_path, data):
     whole = train(*data, batch=4, settings=SAVING)
     seed = attempt(*data, batch=4, settings=resuming(whole, 1, seed=7, data_seed=7))
@@ -89,6 +91,7 @@ def test_a_stock_checkpoint_resumes_with_a_warning(train, data):
     assert [batch["step"] for batch in resumed.batches()] == [5, 6]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_exports_where_the_plugin_is_not_installed(train, models, tmp_path, data):
     checkpoint = train(*data, family="internvl", batch=10, settings=SAVING).out / "checkpoint-2"
     assert not [path for path in checkpoint.iterdir() if b"vlm_data_plugin" in path.read_bytes()]
@@ -111,6 +114,7 @@ def test_a_checkpoint_exports_where_the_plugin_is_not_installed(train, models, t
     assert list((tmp_path / "merged").glob("*.safetensors"))
 
 
+@pytest.mark.slow_in_swift
 def test_a_repaired_and_longer_file_resumes_on_the_rows_that_the_run_began_with(train, tmp_path):
     rows = [chat(tag) for tag in tags("a", 20)]
     data = write(tmp_path / "a.jsonl", rows), texts(tmp_path, "b", 10)

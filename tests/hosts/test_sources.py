@@ -16,6 +16,7 @@ def rows(tmp_path):
     return [chat(tag, images=[photo(tmp_path / f"{tag}.png")]) for tag in tags("a", 4)]
 
 
+@pytest.mark.slow_in_swift
 def test_an_array_and_a_folder_equal_jsonl(train, tmp_path, rows):
     write(tmp_path / "folder" / "0.jsonl", rows[:1])
     write(tmp_path / "folder" / "1.jsonl", rows[1:])

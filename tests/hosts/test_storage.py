@@ -18,6 +18,7 @@ def rows(tmp_path):
     return rows
 
 
+@pytest.mark.slow_in_swift
 def test_jsonl_parquet_tar_and_s3(train, tmp_path, rows):
     expected = train(tmp_path / "data" / "a.jsonl", settings={"num_train_epochs": 2}).tensors()
     parquet = write_parquet(tmp_path / "a.parquet", rows, row_group_size=2)
@@ -28,6 +29,7 @@ def test_jsonl_parquet_tar_and_s3(train, tmp_path, rows):
             assert train(data, env=env, settings=resuming(whole, 7)).tensors() == expected[7:]
 
 
+@pytest.mark.slow_in_swift
 def test_a_faltering_server_changes_nothing_and_no_signature_is_shown(train, tmp_path, rows):
     expected = train(tmp_path / "data" / "a.jsonl", shuffle=False).tensors()
     with serving(tmp_path / "data", delay=0.02, faults=["short", "error"]) as server:

@@ -34,6 +34,7 @@ def essentials(ledger):
     return sorted(json.dumps({key: line[key] for key in line if key not in when}) for line in own)
 
 
+@pytest.mark.slow_in_swift
 def test_a_deep_check_predicts_the_ledger_of_an_epoch(job, tmp_path, untidy):
     training = job(*untidy, length=400, batch=4, validation=0.1, options={"max_bad_fraction": 1})
     status, printed = run_tool(training, "check", "--deep", "--json", "--ledger", tmp_path / "predicted.jsonl")
@@ -62,6 +63,7 @@ def test_headers_alone_from_a_config_for_gpus_and_a_model_with_no_weights(job, m
     assert "An epoch is 15 steps on 4 ranks." in printed
 
 
+@pytest.mark.slow_in_swift
 def test_a_clean_sample_exits_with_0_and_a_wrong_call_with_2(job, tmp_path):
     data = texts(tmp_path, "a", 500)
     status, printed = run_tool(job(data), "check", "--sample", 20, "--json")
@@ -107,6 +109,7 @@ def test_a_preview_marks_what_is_learnt_folds_media_and_disarms_control_codes(jo
     assert "assistant\n⟦Yes.<|im_end|>" in printed
 
 
+@pytest.mark.slow_in_swift
 @pytest.mark.parametrize("settings", [{}, pytest.param(PACKING, marks=pytest.mark.slow)], ids=["rows", "packs"])
 def test_a_preview_names_the_rows_of_a_step_on_two_ranks(job, tmp_path, settings):
     rows = varied(tmp_path, 21)

@@ -104,6 +104,7 @@ def test_a_video_with_coordinates_gets_fewer_frames_of_the_same_size(models, tmp
     assert batch["video_grid_thw"][0, 1:].equal(whole["video_grid_thw"][0, 1:])
 
 
+@pytest.mark.slow_in_swift
 def test_frames_are_not_made_smaller_than_the_host_would_enlarge_them_to(models, tmp_path):
     record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 20, (640, 360), rate=2)])
     for limit in range(230, 500, 45):
@@ -153,6 +154,7 @@ def test_a_video_and_an_image_keep_half_of_the_limit_beside_a_long_answer(models
     assert 500 <= (batch["image_grid_thw"].prod() + batch["video_grid_thw"].prod()) / 4 < 650
 
 
+@pytest.mark.slow_in_swift
 def test_all_kinds_train(train, models, tmp_path):
     wide = flag_video(tmp_path / "wide.mp4", 8, (640, 360))
     videos = [flag_video(tmp_path / "square.mp4", 60, (224, 224)), flag_video(tmp_path / "phone.mp4", 8, (640, 360), 1)]

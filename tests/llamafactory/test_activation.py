@@ -14,6 +14,7 @@ from tests.support.jobs import PROBE, Result
 from vlm_data_plugin.hosts.flags import take
 
 
+@pytest.mark.slow
 def test_the_patch_trains_where_pth_files_are_not_read(train, tmp_path):
     (package,) = importlib.util.find_spec("llamafactory").submodule_search_locations
     shutil.copytree(package, tmp_path / "src" / "llamafactory")
