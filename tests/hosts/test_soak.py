@@ -29,7 +29,7 @@ class Cluster:
         arguments, environment = job.arguments(), job.environment() | {"MASTER_PORT": str(free_port())}
         self.ranks = [
             warm._context.Process(
-                target=warm._train, args=(arguments, environment | warm._as_torchrun(rank, 2), job.out)
+                target=warm._train, args=(arguments, environment | warm._as_torchrun(rank, 2), job.out, job.stage)
             )
             for rank in range(2)
         ]
