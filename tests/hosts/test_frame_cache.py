@@ -253,7 +253,8 @@ def test_two_epochs_reach_the_model_as_in_stock(train, tmp_path, family):
     videos = [colourful_clip(tmp_path / f"{seed}.mp4", 2, (352, 208), 3, seed=seed) for seed in range(3)]
     data = write(tmp_path / "a.jsonl", [chat(tag, videos=[videos[n]]) for n, tag in enumerate(tags("a", 3))])
     shared = {"family": family, "shuffle": False, "settings": {"num_train_epochs": 2}}
-    stock, ours = train(data, plugin=False, **shared), train(data, **shared)
+    stock = train(data, plugin=False, workers=0, **shared)  # its workers can hang in PyAV's threads after the fork
+    ours = train(data, **shared)
     assert "does not match" not in ours.log
     assert ours.tensors() == stock.tensors()
     assert bool(list(ours.out.glob("cache/frames/*"))) == ((HOST, family) != ("swift", "internvl"))
