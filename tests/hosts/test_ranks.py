@@ -15,8 +15,9 @@ def eleven_rows(tmp_path):
 
 
 def assert_every_row_once(seen):
-    assert sorted(seen[:11]) == sorted(tags("a", 11))
-    assert len(seen) == 12
+    """The last step, of four rows, is filled up with a repeat. Balancing may put that anywhere in it."""
+    assert set(seen) == set(tags("a", 11))
+    assert (len(set(seen[:8])), len(seen)) == (8, 12)
 
 
 @pytest.mark.slow_in_swift
