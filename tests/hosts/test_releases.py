@@ -130,15 +130,21 @@ def parsed(name, text):
     return content
 
 
+def rows_with_their_steps(batches):
+    return sorted((step, row) for step, *rows in batches for row in rows)
+
+
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.slow_in_swift
 def test_a_run_of_the_release_gives_the_same_steps_and_files_and_resumes(job, tmp_path, name):
+    """Unbalanced, its very batches. The resumed run is balanced, which moves rows only within their step."""
     stored = {path.name: parsed(path.name, path.read_text()) for path in (STORED / HOST / name).iterdir()}
     settings = {}
     if name == "packed":  # a new run has the release's full packs only if it is counted in steps
         settings["max_steps"] = stored["steps.json"]["train"][-1][0]
         stored["vlm_stream_state.json"] |= {"format": 2, "pace": None}
     datasets, fields = job_fields(name, tmp_path, **settings)
+    fields["options"]["balance"] = "none"
     whole = job(*datasets, out=tmp_path / "run", **fields)
     results = {file: parsed(file, text) for file, text in results_of(whole, tmp_path).items()}
     assert results.keys() == stored.keys()
@@ -150,7 +156,6 @@ def test_a_run_of_the_release_gives_the_same_steps_and_files_and_resumes(job, tm
     shutil.copy(STORED / HOST / name / "vlm_stream_state.json", checkpoint)
     datasets, fields = job_fields(name, tmp_path, resume_from_checkpoint=str(checkpoint))
     resumed = run_warm(job(*datasets, **fields)).ok()
-    assert steps_of(resumed)["train"] == [
-        batch for batch in stored["steps.json"]["train"] if batch[0] > CHECKPOINT_STEP
-    ]
+    rest = [batch for batch in stored["steps.json"]["train"] if batch[0] > CHECKPOINT_STEP]
+    assert rows_with_their_steps(steps_of(resumed)["train"]) == rows_with_their_steps(rest)
     assert has_all_of(resumed.summary()["train"], stored["summary.json"]["train"])
