@@ -26,7 +26,7 @@ def photos(folder, count):
 
 @pytest.mark.slow
 def test_a_rotation_differs_by_epoch_alone_and_leaves_evaluation(train, tmp_path):
-    data, fields = photos(tmp_path, 6), {"validation": 0.33, "shuffle": False}
+    data, fields = photos(tmp_path, 8), {"validation": 0.25, "shuffle": False}
     epochs = {"num_train_epochs": 2}
     plain = train(data, **fields)
     saving = epochs | {"save_strategy": "steps", "save_steps": 3}

@@ -10,7 +10,8 @@ def copies(sample, rng):
 
 
 def rotate(sample, rng):
-    sample["images"] = [image.rotate(rng.uniform(-30, 30)) for image in sample["images"]]
+    """An angle near zero would move no pixel of a small image."""
+    sample["images"] = [image.rotate(rng.uniform(5, 355)) for image in sample["images"]]
     return sample
 
 
