@@ -12,7 +12,7 @@ from tests.support.jobs import HOST, read_lines
 from tests.support.releases import CHECKPOINT_STEP, RUNS, job_fields, results_of, steps_of
 from tests.support.warm import run_warm
 
-STORED = Path(__file__).parents[1] / "released" / "0.1.0"
+STORED = Path(__file__).parents[1] / "released" / "b6c5c86"
 RELEASED = STORED / "fitted"
 SETTINGS = {"length": 128, "batch": 2, "options": {"max_bad_fraction": 1}}
 
@@ -134,17 +134,23 @@ def rows_with_their_steps(batches):
     return sorted((step, row) for step, *rows in batches for row in rows)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in RUNS for name in RUNS[release]])
 @pytest.mark.slow_in_swift
-def test_a_run_of_the_release_gives_the_same_steps_and_files_and_resumes(job, tmp_path, name):
+def test_a_run_of_the_release_gives_the_same_steps_and_files_and_resumes(job, tmp_path, release, name):
     """Unbalanced, its very batches. The resumed run is balanced, which moves rows only within their step."""
-    stored = {path.name: parsed(path.name, path.read_text()) for path in (STORED / HOST / name).iterdir()}
+    stored = {
+        path.name: parsed(path.name, path.read_text()) for path in (STORED.parent / release / HOST / name).iterdir()
+    }
     settings = {}
-    if name == "packed":  # a new run has the release's full packs only if it is counted in steps
+    if (release, name) == (
+        "b6c5c86",
+        "packed",
+    ):  # a new run has the release's full packs only if it is counted in steps
         settings["max_steps"] = stored["steps.json"]["train"][-1][0]
         stored["vlm_stream_state.json"] |= {"format": 2, "pace": None}
-    datasets, fields = job_fields(name, tmp_path, **settings)
-    fields["options"]["balance"] = "none"
+    datasets, fields = job_fields(release, name, tmp_path, **settings)
+    if release == "b6c5c86":
+        fields["options"]["balance"] = "none"
     whole = job(*datasets, out=tmp_path / "run", **fields)
     results = {file: parsed(file, text) for file, text in results_of(whole, tmp_path).items()}
     assert results.keys() == stored.keys()
@@ -153,8 +159,8 @@ def test_a_run_of_the_release_gives_the_same_steps_and_files_and_resumes(job, tm
         assert has_all_of(results[file], stored[file]), f"{file} was {stored[file]} and is {results[file]}"
 
     checkpoint = whole.out / f"checkpoint-{CHECKPOINT_STEP}"
-    shutil.copy(STORED / HOST / name / "vlm_stream_state.json", checkpoint)
-    datasets, fields = job_fields(name, tmp_path, resume_from_checkpoint=str(checkpoint))
+    shutil.copy(STORED.parent / release / HOST / name / "vlm_stream_state.json", checkpoint)
+    datasets, fields = job_fields(release, name, tmp_path, resume_from_checkpoint=str(checkpoint))
     resumed = run_warm(job(*datasets, **fields)).ok()
     rest = [batch for batch in stored["steps.json"]["train"] if batch[0] > CHECKPOINT_STEP]
     assert rows_with_their_steps(steps_of(resumed)["train"]) == rows_with_their_steps(rest)

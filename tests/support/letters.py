@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from tests.support.data import dialogue, tags, write
-from vlm_data_plugin import Config, Encoded, Encoder, StreamError, open_dataset
+from vlm_data_plugin import Config, DataLoader, Encoded, Encoder, StreamError, open_dataset
 
 BROKEN = '{"messages": [{"role": "us'
 
@@ -67,3 +67,9 @@ def batches_until(loader, epochs):
     for epoch in range(epochs):
         loader.set_epoch(epoch)
         yield from loader
+
+
+def released_loader(folder, pack_length):
+    """The loader whose state and batches are in tests/released. The state is the one after three batches."""
+    data = rows_file(folder, 60, bad=[2, 7])
+    return DataLoader(dataset_of(data, pack_length, max_bad_fraction=1), 2, workers=1)

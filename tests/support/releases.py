@@ -1,6 +1,7 @@
 """Runs whose stored files and order of rows every later version has to reproduce.
 
-`scripts/record_release.py` runs them with a release installed, and keeps the results under tests/released.
+`scripts/record_release.py` runs them with a release installed, and keeps the results in
+tests/released/COMMIT.
 """
 
 import json
@@ -16,19 +17,34 @@ _PACKING = {"packing": True}
 if HOST == "swift":
     _PACKING["external_plugins"] = PROBE / "without_flash_attention.py"
 
-# For each run, the sizes of its datasets and the fields of its job.
+_GROUPED = {"batch": 2, "workers": 1, "settings": {"group_by_length": True}}
+_PACKED = {"batch": 2, "ranks": 2, "settings": _PACKING}
+
+# For each release, by its commit: the sizes of each run's datasets, the long part of row 1, and the fields of the job.
+# Both releases trimmed a long prompt, and such a row is now skipped. A long answer is cut as it always was.
 RUNS = {
-    "plain": ({"a": 21}, {"batch": 2, "accumulation": 2}),
-    "mixed": ({"a": 30, "b": 9}, {"batch": 2, "ranks": 2, "shares": [0.6, 0.4]}),
-    "held_out": ({"a": 20, "b": 12}, {"batch": 3, "validation": 0.25}),
-    "packed": ({"a": 70}, {"batch": 2, "ranks": 2, "settings": _PACKING}),
+    "b6c5c86": {
+        "plain": ({"a": 21}, "prompt", {"batch": 2, "accumulation": 2}),
+        "mixed": ({"a": 30, "b": 9}, "prompt", {"batch": 2, "ranks": 2, "shares": [0.6, 0.4]}),
+        "held_out": ({"a": 20, "b": 12}, "prompt", {"batch": 3, "validation": 0.25}),
+        "packed": ({"a": 70}, "prompt", _PACKED),
+    },
+    "63d496b": {
+        "balanced": ({"a": 40}, "answer", {"batch": 2, "accumulation": 2, "ranks": 2}),
+        "grouped": ({"a": 24}, "answer", _GROUPED),
+        "grouped_long_prompt": ({"a": 24}, "prompt", _GROUPED),
+        "packed": ({"a": 70}, "answer", _PACKED),
+        "packed_long_prompt": ({"a": 70}, "prompt", _PACKED),
+    },
 }
 
 
-def job_fields(name, folder, **settings):
+def job_fields(release, name, folder, **settings):
     """The datasets of a run, written into `folder`, and the other fields of its job."""
-    sizes, fields = RUNS[name]
-    datasets = [write(folder / f"{source}.jsonl", _rows(folder, source, size)) for source, size in sizes.items()]
+    sizes, long_part, fields = RUNS[release][name]
+    datasets = [
+        write(folder / f"{source}.jsonl", _rows(folder, source, size, long_part)) for source, size in sizes.items()
+    ]
     saving = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": CHECKPOINT_STEP, "save_only_model": False}
     settings = saving | fields.get("settings", {}) | settings
     return datasets, fields | {"length": 256, "options": {"max_bad_fraction": 1}, "settings": settings}
@@ -52,13 +68,16 @@ def steps_of(run):
     return {split: [[batch["step"], *batch["tags"]] for batch in run.batches(split)] for split in ("train", "eval")}
 
 
-def _rows(folder, source, size):
+def _rows(folder, source, size, long_part):
     """Media has relative paths, so that the files have the same bytes wherever they are."""
     photo(folder / "small.png", (56, 84))
     photo(folder / "large.png", (560, 560))
     chance = random.Random(source)
     rows = [dialogue("why " * chance.randrange(1, 30), f"{tag}: so") for tag in tags(source, size)]
-    rows[1] = dialogue("Long " * 400, f"{source}-1: so")
+    if long_part == "prompt":
+        rows[1] = dialogue("Long " * 400, f"{source}-1: so")
+    else:
+        rows[1] = dialogue("Why?", f"{source}-1: " + "long " * 400)
     rows[2] = chat(f"{source}-2", images=["small.png"])
     rows[4] = chat(f"{source}-4", images=["gone.png"])
     rows[6] = chat(f"{source}-6", images=["large.png"])
