@@ -50,7 +50,10 @@ class MediaLimits(NamedTuple):
 
 
 # What one dataset can set.
-PER_DATASET = ("overflow", "coordinates", "min_image_tokens", "min_image_scale", "transform", *MediaLimits._fields)
+PER_DATASET = (
+    *("overflow", "coordinates", "min_image_tokens", "min_image_scale", "max_bad_fraction", "transform"),
+    *MediaLimits._fields,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +63,9 @@ class Config:
     Making one with a bad value raises StreamError, which says what would be valid.
     """
 
-    overflow: Literal["fit", "skip", "error"] = "fit"
+    overflow: Literal["fit", "left", "skip", "error"] = "fit"
     min_image_tokens: int = 64
-    min_image_scale: float = 0
+    min_image_scale: float | Literal["auto"] = "auto"
     coordinates: Literal["auto", "pixels", "relative"] = "auto"
     transform: str | TransformFunction | None = field(default=None, hash=False)
     balance: Literal["auto", "rows", "none"] = "auto"
@@ -95,7 +98,9 @@ class Config:
                 self._require(option.name, isinstance(value, str), f'text, such as "{option.default}"')
         self._require("transform", _is_transform(self.transform), "module:function or file.py:function")
         self._require("min_image_tokens", self.min_image_tokens >= 1, "1 or more")
-        self._require("min_image_scale", 0 <= self.min_image_scale <= 1, "from 0 to 1, such as 0.5")
+        scale = self.min_image_scale
+        is_share = isinstance(scale, Real) and 0 <= float(scale) <= 1
+        self._require("min_image_scale", is_share or scale == "auto", "auto, or from 0 to 1, such as 0.5")
         self._require("max_bad_fraction", 0 <= self.max_bad_fraction <= 1, "from 0 to 1, such as 0.05")
         self._require("row_timeout", self.row_timeout > 0, "a number of seconds above 0")
         self._require("outage_timeout", self.outage_timeout >= 0, "a number of seconds, 0 or more")
@@ -116,6 +121,10 @@ class Config:
         MediaLimits.among(options)  # only to validate them
         values = {name: _value_of(name, name, value) for name, value in options.items() if name in _TYPES}
         return replace(self, per_dataset={}, **values)
+
+    @property
+    def fits_long_rows(self) -> bool:
+        return self.overflow in ("fit", "left")
 
     @property
     def cache_bytes(self) -> int:
@@ -181,6 +190,8 @@ def _is_transform(value: object) -> bool:
 
 def _value_of(name: str, key: str, value: object) -> Any:
     """For the field of that name, from what was given as `key`."""
+    if name == "min_image_scale":
+        return "auto" if str(value).strip().lower() == "auto" else _convert(key, str(value), float)
     if name != "transform":
         return _convert(key, str(value), _TYPES[name])
     text = str(value).strip()

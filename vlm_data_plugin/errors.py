@@ -32,7 +32,7 @@ class Reason:
     MEDIA_SHRUNK: Final = "media shrunk"
     MEDIA_STRETCHED: Final = "media stretched"
     TURNS_DROPPED: Final = "turns dropped"
-    TEXT_TRIMMED: Final = "text trimmed"
+    ANSWER_CUT: Final = "answer cut"
 
 
 LENGTH_REASONS = (Reason.TOO_LONG, Reason.CANNOT_BE_FITTED)

@@ -45,7 +45,10 @@ class Source(Protocol):
 
 
 class RowReader(Protocol):
-    """Turns a record into a row, or raises BadRow. It finds the media, starting from `home`, and opens none of it."""
+    """Turns a record into a row, or raises BadRow. It finds the media, starting from `home`, and opens none of it.
+
+    The reader of a host that writes predictions also has `reference(record)`, which gives the last answer or None.
+    """
 
     def __call__(self, record: Record, home: str, /) -> Row: ...
 
@@ -81,10 +84,11 @@ class Encoder(ABC):
     pads = True  # whether the rows of a batch are padded to the longest, or else lie end to end
     pad_multiple = 1  # that the longest is rounded up to
     decodes_to_count = False  # whether `encode` works on the pixels, so that a long row is better told by its headers
-    drop_oldest = False  # which end of a conversation goes first
+    drop_oldest = False  # whether the user has asked for left truncation, as `overflow: left` does
+    grounds_in_pixels = True  # whether the model may give positions in pixels, and not on a scale up to 1000
     in_process = False  # whether encoding needs something that a worker cannot use, such as the model
     keeps_prompts = False  # whether the host writes the prompts next to its predictions
-    frame_list_fps: float | None = None  # the rate at which the host takes a list of frames to have been sampled
+    frame_limit_setting: str | None = None  # the name of the host's limit on the frames of a video, if it has one
     most_video_seconds = math.inf  # beyond which a video gets no more frames
     faster_kinds: tuple[Kind, ...] = ()  # the media that `shortcuts` and `decoding` make a difference to
     decoding: Decoding | None = None  # set by the self-check; until then, the host's own
@@ -93,6 +97,10 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, row: Row) -> Encoded:
         """The row's true tokens, however many. It never truncates, and raises BadRow for a row that it cannot use."""
+
+    def limit_setting(self, tokens: int) -> str:
+        """Returns the setting and the value that give a row this many tokens, to follow "set" in a message."""
+        return f"the length limit to {tokens}"
 
     def verify(self, batch: Batch) -> None:  # noqa: B027
         """Raises BadRow if the media tokens of a collated batch do not match its features."""
@@ -107,8 +115,6 @@ class Encoder(ABC):
 
     def shown_shape(self, media: Media, row: Row) -> Shape | None:
         """The shape from its header, with the span of time that the host would show of it."""
-        if media.shape and media.is_frame_list and self.frame_list_fps:
-            return media.shape.sampled_at(self.frame_list_fps)
         return media.shape
 
     def footprint(self, media: Media) -> int:
@@ -121,6 +127,10 @@ class Encoder(ABC):
         """It holds while a row of a dataset with limits of its own is loaded, but not while that is collated."""
         names = ", ".join(limits.given())
         raise StreamError(f"A {type(self).__name__} cannot obey {names} in per_dataset. A transform can resize images.")
+
+    def showing_at_most(self, frames: int) -> AbstractContextManager[None]:
+        """Sets the host's `frame_limit_setting`, to find a value to suggest. No row is trained on meanwhile."""
+        return nullcontext()
 
     def shortcuts(self) -> AbstractContextManager[None]:
         """Turns on the faster paths that the self-check allowed. It holds while rows are encoded and collated."""

@@ -4,7 +4,6 @@ A `Record` is read and becomes a `Row` with its `Media`. That is `Encoded`, and 
 `Outcome` tells the rank what became of it, with a `LedgerEntry` if it was changed or skipped.
 """
 
-import bisect
 import itertools
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -17,7 +16,6 @@ Features = dict[str, Any]  # one row as the host's collator takes it
 Batch: TypeAlias = Any  # whatever the collator returns, as a rule a dictionary of tensors
 Collate = Callable[[list[Any]], Batch]
 MediaSource: TypeAlias = Any  # a path, bytes, a PIL image, a list of frames, or anything else that the host takes
-LabelSpan = list[tuple[int, float]]  # a run of learnt labels, each with its weight
 Kind = Literal["image", "video", "audio"]
 Split = Literal["train", "eval"]
 Decoding = Literal["host", "exact", "fast"]  # `host` takes no shortcut at all
@@ -71,10 +69,11 @@ class Shape(NamedTuple):
     frames: int = 1
     seconds: float = 0  # from the first frame to the last
     start: float = 0  # the time of the first frame, where a row asks for a segment of the file
+    has_audio: bool = False  # which some models hear
 
-    def sampled_at(self, fps: float) -> "Shape":
-        """With the span of time that its frames cover at this rate."""
-        return self._replace(seconds=(self.frames - 1) / fps)
+    def share_of(self, original: "Shape") -> float:
+        """Returns the share of the original's width or height that this has, whichever is less."""
+        return min(self.width / original.width, self.height / original.height)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,9 +85,9 @@ class Media:
     placeholder: str  # what stands for it in the text
     number: int = 0  # among the record's media of this kind
     shape: Shape | None = None  # from its header; None for what cannot be resized, such as audio
-    target: Shape | None = None  # None leaves it as it is
+    target: Shape | None = None  # None leaves it as it is; a video keeps all its frames
     blank: bool = False  # it is only being measured, so any pixels will do
-    scale: float = 1  # the share of each side that `target` leaves, of the size that the host would have used
+    scale: float = 1  # the share of each side that `target` leaves, of the file or of the host's size if smaller
     follows_exif: bool = False  # whatever the options say, since its dataset has it decoded so
     mode: str | None = None  # that such a dataset converts it to
 
@@ -99,6 +98,11 @@ class Media:
     @property
     def is_video_file(self) -> bool:
         return self.kind == "video" and not self.is_frame_list
+
+    @property
+    def max_pixels(self) -> int | None:
+        """The limit for each frame that gives a video its target. The host applies it as it reads the video."""
+        return self.target.width * self.target.height if self.target else None
 
     def resized(self, target: Shape) -> "Media":
         return replace(self, target=target)
@@ -156,33 +160,32 @@ class Row:
         return any(placeholder in text_of(self.messages[i]) for i in turn for placeholder in placeholders)
 
     def keeping(self, turns: Sequence[range]) -> "Row":
-        """The system message and these turns, with the media and marks that they refer to.
+        """Returns the system message and these turns, with the media and marks that they hold."""
+        numbers = [*range(self.turns()[0].start), *itertools.chain(*turns)]
+        return replace(self._with_media_of(set(numbers)), messages=tuple(self.messages[i] for i in numbers))
 
-        A turn with no media of its own is likely to be about the latest that was shown. If that was in a turn which
-        is dropped, it moves to the front of this one.
-        """
-        texts, start = self.texts(), self.turns()[0].start
-        placeholders = dict.fromkeys(item.placeholder for item in self.media)
-        with_media = [i for i, text in enumerate(texts) if any(placeholder in text for placeholder in placeholders)]
-        messages = {i: self.messages[i] for i in itertools.chain(range(start), *turns)}
-        lenders = set()
-        for turn in turns:
-            earlier = with_media[: bisect.bisect_left(with_media, turn.stop)]
-            if earlier and earlier[-1] not in messages and earlier[-1] not in lenders:
-                lenders.add(earlier[-1])
-                moved = "".join(re.findall("|".join(map(re.escape, placeholders)), texts[earlier[-1]]))
-                messages[turn.start] = {**messages[turn.start], "content": moved + texts[turn.start]}
+    def without_media_from(self, first: int, stand_in: str) -> "Row":
+        """Returns the row with `stand_in` in place of the media and marks of message `first` and all later ones."""
+        placeholders = {*self.marks, *(item.placeholder for item in self.media)}
+        if not placeholders:
+            return self
+        pattern = re.compile("|".join(map(re.escape, placeholders)))
+        later = Row(self.messages[first:]).with_text(lambda message: pattern.sub(stand_in, text_of(message)))
+        return replace(self._with_media_of(range(first)), messages=(*self.messages[:first], *later.messages))
 
-        def surviving(placeholder: str, values: Sequence[Any], kept: Container[int]) -> list[Any]:
+    def _with_media_of(self, numbers: Container[int]) -> "Row":
+        """Returns the same text with only the media and marks of these messages. The caller fixes the text."""
+        texts = self.texts()
+
+        def surviving(placeholder: str, values: Sequence[Any]) -> list[Any]:
             owners = [i for i, text in enumerate(texts) for _ in range(text.count(placeholder))]
-            return [value for value, owner in zip(values, owners, strict=False) if owner in kept]
+            return [value for value, owner in zip(values, owners, strict=False) if owner in numbers]
 
         media: list[Media] = []
-        for placeholder in placeholders:
-            items = [item for item in self.media if item.placeholder == placeholder]
-            media += surviving(placeholder, items, lenders.union(messages))
-        marks = {placeholder: surviving(placeholder, values, messages) for placeholder, values in self.marks.items()}
-        return replace(self, messages=tuple(messages.values()), media=tuple(media), marks=marks)
+        for placeholder in dict.fromkeys(item.placeholder for item in self.media):
+            media += surviving(placeholder, [item for item in self.media if item.placeholder == placeholder])
+        marks = {placeholder: surviving(placeholder, values) for placeholder, values in self.marks.items()}
+        return replace(self, media=tuple(media), marks=marks)
 
     def without_media(self) -> "Row":
         """The text alone."""
@@ -198,10 +201,6 @@ class Row:
         return replace(self, messages=tuple(changed))
 
 
-def is_answer(message: Message) -> bool:
-    return message["role"] in ("assistant", *CALL_ROLES)
-
-
 def text_of(message: Message) -> str:
     content = message.get("content")
     return content if isinstance(content, str) else ""
@@ -214,26 +213,18 @@ class Tokenized(NamedTuple):
     labels: Sequence[int] | None = None  # one for each token; None where they cannot be seen
     weights: Sequence[float] | None = None  # None weighs every label as 1
 
-    def weight(self, place: int) -> float:
-        """0 for a token that is not learnt. Nothing predicts the first."""
-        if self.labels is None or place == 0 or self.labels[place] == IGNORED_LABEL:
+    def weight(self, position: int) -> float:
+        """Returns the weight of a token in the loss, which is 0 if it is masked. Nothing predicts the first token."""
+        if self.labels is None or position == 0 or self.labels[position] == IGNORED_LABEL:
             return 0
-        return 1 if self.weights is None else self.weights[place]
+        return 1 if self.weights is None else self.weights[position]
 
-    def learnt_places(self) -> list[int]:
-        return [place for place in range(len(self.tokens)) if self.weight(place)]
-
-    def spans(self) -> Iterator[tuple[int, LabelSpan]]:
-        """Each with the place where it starts."""
-        labels = self.labels or ()
-        for is_learnt, group in itertools.groupby(range(len(labels)), lambda place: bool(self.weight(place))):
-            if is_learnt:
-                places = list(group)
-                yield places[0], [(labels[place], self.weight(place)) for place in places]
+    def labelled_positions(self) -> Iterator[int]:
+        return filter(self.weight, range(len(self.tokens)))
 
 
 class Encoded(NamedTuple):
-    """What an encoder made of a row. Only with `labels` or `sides` can its answers be cut, or its fitting checked."""
+    """What an encoder made of a row. Only a single sequence with labels can be cut."""
 
     tokens: Sequence[int]  # all that count against the length limit
     has_labels: bool
@@ -284,6 +275,7 @@ class LedgerEntry:
 class Outcome(NamedTuple):
     """What became of one position of an epoch."""
 
+    dataset: str  # the name of the dataset that has this position
     position: int
     tokens: int  # 0 if it was left out
     entry: LedgerEntry | None = None
@@ -293,7 +285,7 @@ class Outcome(NamedTuple):
     has_video_or_audio: bool = False
     substitute_entry: LedgerEntry | None = None  # if the row that took its place was itself fitted
     image_scales: Sequence[float] = ()  # of each image and video that reaches the model; 1 is the host's own size
-    unusable_dataset: str | None = None  # the name of its own, if the substitute had to come from another
+    failed_substitutes: Sequence[LedgerEntry] = ()  # these are counted, but get their lines when their own turn comes
 
     @property
     def blurred(self) -> int:

@@ -122,7 +122,7 @@ def test_record_sizes_tighten_the_bound_and_a_run_in_steps_has_none(tmp_path):
     def schedule(name, padded_to, epochs):
         rows = [dialogue("?" * length, "!") | {"unused": " " * (padded_to - length)} for length in lengths]
         dataset = dataset_of(write(tmp_path / name, rows), 1000)
-        sample = [Outcome(position, lengths[dataset.sampler.row_at(0, position).row]) for position in range(1024)]
+        sample = [Outcome("a", number, lengths[dataset.sampler.row_at(0, number).row]) for number in range(1024)]
         return schedule_for([estimate_packs(dataset, range(3000), sample)], dataset.sampler, 1, epochs)
 
     needed = count_packs(lengths, 1000)

@@ -1,22 +1,22 @@
-"""Finds the least lossy version of an over-long row that fits the limit. It knows no model: it measures candidates.
+"""Fits an over-long row to the length limit. It knows no model: it measures versions of the row.
 
-A row gives up first what changes its meaning least, and stops as soon as it fits:
+There is one rule. A fitted row is a prefix of the whole row, with media that may be smaller:
 
-1. The resolution of its media, and then the frames of its videos. All the text stays.
-2. Whole turns, which leaves those that stay as they were written.
-3. The middle of its prompts, since the question is usually at one end.
-4. The end of its answer. This is cut from the tokens, so that no end token teaches the model to stop there.
-5. Its place. A row is skipped rather than teach something that the whole row did not.
+1. Shrink the media, and keep all the text.
+2. If that is not enough, cut the tokens at the last label within the limit.
+3. Otherwise, skip the row.
 
-    fitter.py          takes a row through those steps
+So no label is ever trained on without everything that came before it. The one exception is left truncation, which
+drops the oldest turns, and which the user has to ask for.
+
+    fitter.py          applies the rule to one row
     token_counter.py   counts tokens by running the host's encoder on blank media
+    excerpts.py        shortens a huge row, so that it can be measured quickly
     budget.py          step 1: shares a token budget between the media of a row
     candidates.py      step 1: the smaller sizes of one image or video
-    coordinates.py     step 1: finds pixel coordinates, which forbid resizing
-    shortening.py      steps 2 and 3: chooses the text to give up
-    text.py            step 3: takes the middle out of messages; excerpts of huge rows
-    truncation.py      step 4: cuts encoded features
-    labels.py          step 5: compares the labels with those of the whole row
+    legibility.py      step 1: finds print, which limits shrinking
+    coordinates.py     step 1: finds pixel coordinates, which forbid shrinking
+    truncation.py      step 2: cuts encoded features
     search.py          bisection
     placeholders.py    for the hosts' readers: matches placeholders to media
 

@@ -3,38 +3,38 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
-from vlm_data_plugin.fitting.candidates import Floor, ResizeCandidates, resize_candidates
+from vlm_data_plugin.config import Config
+from vlm_data_plugin.fitting.candidates import Candidates, find_candidates
+from vlm_data_plugin.fitting.legibility import least_legible_scale
 from vlm_data_plugin.fitting.search import last_where
 from vlm_data_plugin.fitting.token_counter import Cost, TokenCounter
 from vlm_data_plugin.types import Media, Row, Shape
 
-_MOST_FOR_MEDIA = 0.8  # of the limit, where the next size above half is a large step
-_STEPS_PER_LIMIT = 40  # how finely the budget for media is raised towards that
-
-
-class Allocation(NamedTuple):
-    """The version of an image, video or sound that was chosen, and what it costs."""
-
-    media: Media
-    cost: Cost
+_MOST_FOR_MEDIA = 0.8  # of the tokens that the first prompt leaves, when the answers have to be cut
+_STEPS_PER_LIMIT = 40  # how finely the budget for media is raised from half of the limit towards that
 
 
 class MediaSizes:
-    """The versions of one image, video or sound that fitting can choose from. With no `floor` it keeps its size.
+    """The versions of one image, video or audio file that fitting can choose from.
 
-    A version that is not resized is the very object `media`, so `is` tells whether it was.
+    Attributes:
+        media: The version that is not resized. `best` returns this very object, so `is` tells whether it resized.
+        is_held: Whether print, coordinates or `min_image_scale` rule out sizes that would have fewer tokens.
     """
 
-    def __init__(self, media: Media, row: Row, counter: TokenCounter, floor: Floor | None) -> None:
+    def __init__(self, media: Media, row: Row, counter: TokenCounter, config: Config, keeps_size: bool) -> None:
         self.media = media
-        self._original = media.target or media.shape  # one that had to be stretched has a target already
         self._row = row
         self._counter = counter
-        self._candidates: ResizeCandidates | None = None
-        if self._original and floor:
-            self._candidates = resize_candidates(media, self._original, self._measure, floor)
+        self._versions = [media]  # from the fewest tokens to the most
+        self._original = media.target or media.shape  # media that had to be stretched has a target already
+        self.is_held = False
+        if self._original:
+            self._candidates = find_candidates(media, self._original, row, counter, config.min_image_tokens)
+            shapes = [] if keeps_size else self._allowed_shapes(self._candidates, self._original, config)
+            self._versions[:0] = map(media.resized, shapes)
+            self.is_held = self._candidates.shapes[:1] != shapes[:1]
 
     @property
     def pixels(self) -> int:
@@ -43,71 +43,80 @@ class MediaSizes:
             return 0
         return self._original.width * self._original.height * self._original.frames
 
-    @cached_property
+    @property
     def floor(self) -> Media:
         """The smallest version that is allowed."""
-        if self._candidates:
-            return self.media.resized(self._candidates.floor)
-        return self.measurable(self.media)
+        return self._versions[0]
 
     @cached_property
     def floor_tokens(self) -> int:
         return self.cost(self.floor).tokens
 
-    def measurable(self, version: Media) -> Media:
-        """The version with a target, so that a blank can stand in for it. A whole video file has to be read."""
-        if version.target or not self._original or version.is_video_file:
-            return version
-        return version.resized(self._original)
-
     def cost(self, version: Media) -> Cost:
-        return self._counter.cost(version, self._row) if version.target else self._whole_cost
+        return self._whole_cost if version is self.media else self._counter.cost(version, self._row)
 
-    def best(self, token_budget: int) -> Allocation:
-        """The most faithful version within the budget, or the floor."""
-        version = self.media
-        if self._candidates:
-            shape = self._candidates.best(token_budget)
-            if shape != self._original:
-                version = replace(self.media, target=shape, scale=self._candidates.scale(shape))
-        return Allocation(version, self.cost(version))
+    def best(self, token_budget: int) -> Media:
+        """Returns the largest version within the budget, or the floor."""
+        versions = self._versions
+        version = versions[last_where(0, len(versions) - 1, lambda i: self.cost(versions[i]).tokens <= token_budget)]
+        if version is self.media:
+            return version
+        assert version.target
+        return replace(version, scale=self._candidates.scale(version.target))
 
     @cached_property
     def _whole_cost(self) -> Cost:
-        return self._counter.cost(self.measurable(self.media), self._row)
+        """The counter remembers only what blanks cost, and audio has no blank."""
+        return self._counter.cost(self.media, self._row)
 
-    def _measure(self, shape: Shape) -> Cost:
-        return self._counter.cost(self.media.resized(shape), self._row)
+    def _allowed_shapes(self, candidates: Candidates, original: Shape, config: Config) -> list[Shape]:
+        if config.min_image_scale != "auto":
+            return candidates.with_scale_from(config.min_image_scale)
+        if not candidates.shapes:
+            return []
+        smallest = candidates.shapes[0]
+        shown = min(smallest.share_of(original) / candidates.scale(smallest), 1)  # of the file, without fitting
+        least = least_legible_scale(self.media, shown)
+        return [shape for shape in candidates.shapes if shape.share_of(original) >= least]
 
 
-def share_budget(items: Sequence[MediaSizes], token_budget: int) -> list[Allocation]:
-    """An equal share for each, or its floor if that is more. What one leaves unused goes to the others."""
+def share_budget(items: Sequence[MediaSizes], token_budget: int) -> tuple[Media, ...]:
+    """Gives each item an equal share, or its floor if that is more. What one leaves unused goes to the others."""
     # The small ones go first, since they are the likeliest to leave some of their share.
     smallest_first = sorted(items, key=lambda item: item.pixels)
-    chosen: dict[MediaSizes, Allocation] = {}
+    chosen: dict[MediaSizes, Media] = {}
+
+    def tokens(item: MediaSizes) -> int:
+        return item.cost(chosen[item]).tokens
+
     left = token_budget
     for served, item in enumerate(smallest_first):
         share = _equal_share([waiting.floor_tokens for waiting in smallest_first[served:]], left)
         chosen[item] = item.best(max(share, item.floor_tokens))
-        left -= chosen[item].cost.tokens
+        left -= tokens(item)
 
     # Sizes come in steps, so the last may have left enough for an earlier one to grow.
-    for item in sorted(smallest_first[:-1], key=lambda item: chosen[item].cost.tokens):
-        if left > 0 and chosen[item].media is not item.media:
-            left += chosen[item].cost.tokens
+    for item in sorted(smallest_first[:-1], key=tokens):
+        if left > 0 and chosen[item] is not item.media:
+            left += tokens(item)
             chosen[item] = item.best(left)
-            left -= chosen[item].cost.tokens
-    return [chosen[item] for item in items]
+            left -= tokens(item)
+    return tuple(chosen[item] for item in items)
 
 
-def reserve_half(items: Sequence[MediaSizes], limit: int) -> list[Allocation]:
-    """The least that media keeps when text has to go anyway: half of the limit, or its full size if that is less."""
-    for token_budget in range(limit // 2, int(limit * _MOST_FOR_MEDIA), limit // _STEPS_PER_LIMIT + 1):
+def reserve_half(items: Sequence[MediaSizes], limit: int, prompt_tokens: int = 0) -> tuple[Media, ...]:
+    """Returns the media for a row that has to lose text: at half of the limit, or at its full size if that is less.
+
+    The media gets less where the `prompt_tokens` before the first answer would otherwise leave that answer too few.
+    """
+    most = int((limit - prompt_tokens) * _MOST_FOR_MEDIA)
+    for token_budget in range(limit // 2, most, limit // _STEPS_PER_LIMIT + 1):
         chosen = share_budget(items, token_budget)
-        is_whole = all(allocation.media is item.media for allocation, item in zip(chosen, items, strict=True))
-        if is_whole or sum(allocation.cost.features for allocation in chosen) >= limit / 2:
+        pairs = list(zip(items, chosen, strict=True))
+        is_whole = all(version is item.media for item, version in pairs)
+        if is_whole or sum(item.cost(version).features for item, version in pairs) >= limit / 2:
             return chosen
-    return share_budget(items, limit // 2)
+    return share_budget(items, min(limit // 2, most))
 
 
 def _equal_share(floors: Sequence[int], token_budget: int) -> int:

@@ -1,184 +1,218 @@
-"""Takes one over-long row through the steps of fitting: its media first, then its text, and last the row itself.
+"""Applies the rule of fitting to one over-long row: shrink its media, or else keep a prefix of it, or else skip it.
 
-`Fitter.plan` counts with blank media, which is cheap enough to try many versions:
+`Fitter.plan` counts with blank media, which is cheap enough to try many versions. The caller encodes the version that
+it chose, and `Fitter.confirm` finds where that real encoding ends.
 
-- If all the text fits beside the smallest media, it stays, and the media grows into what is left. Resolution goes
-  first because it is the one loss that keeps every word of the row.
-- If not, the media is promised up to half of the limit, so that a long text cannot leave the model nothing to see.
-  The `Shortener` then drops turns and trims prompts. If that is not enough, the plan is to cut the answer.
-
-`Fitter.confirm` then looks at the host's real encoding of that version. Only the labels can show whether a shorter
-text teaches something new, so they decide where an answer ends, and whether the row is skipped.
+A prefix is cut from the tokens of the whole conversation, and never made by leaving messages out. A template that was
+given fewer messages would take another turn for the last one, and might label it or show its reasoning differently.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from functools import cache
+from typing import NamedTuple
 
 from vlm_data_plugin.config import Config
-from vlm_data_plugin.errors import OverlongRow, Reason
+from vlm_data_plugin.errors import BadRow, OverlongRow, Reason
 from vlm_data_plugin.fitting.budget import MediaSizes, reserve_half, share_budget
-from vlm_data_plugin.fitting.candidates import Floor
 from vlm_data_plugin.fitting.coordinates import find_pixel_coordinates
-from vlm_data_plugin.fitting.labels import faithful_length
-from vlm_data_plugin.fitting.shortening import Shortened, Shortener
-from vlm_data_plugin.fitting.text import excerpt
-from vlm_data_plugin.fitting.token_counter import TokenCounter, excerpt_size
+from vlm_data_plugin.fitting.excerpts import GAP, excerpt, excerpt_size
+from vlm_data_plugin.fitting.search import first_where, last_where
+from vlm_data_plugin.fitting.token_counter import Measurement, TokenCounter
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.types import Media, Row, Tokenized
+from vlm_data_plugin.protocols import Encoder
+from vlm_data_plugin.types import Encoded, Media, Row, Tokenized
 
-# A template may close a conversation otherwise than it closes a turn within one. No closing has more tokens than this.
-_LONGEST_CLOSING = 8
+_OTHER_GAP = "Q"  # two excerpts with different gaps agree only as far as both are true to the whole row
+_MOST_FRAME_DOUBLINGS = 10
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A version of a row that fits as far as blanks can tell, or will once its answer is cut."""
+    """A version of a row that fits as far as blanks can tell, or that will fit once its tokens are cut."""
 
     row: Row
+    tokens: int  # that it is expected to have in the end
+    needs_cut: bool = False
+    # The tokens at its end that the whole row does not have, since media or text was taken out there. They are counted
+    # from the end because real media may have a few more tokens than its blank.
+    false_tokens: int = 0
+
+
+class Fit(NamedTuple):
+    """What is kept of the real encoding of a plan."""
+
+    end: int  # the number of tokens
     changes: list[str]  # the reasons for the ledger
-    keeps_all_text: bool = False
-    cuts_answer: bool = False
+    explanation: str | None  # why text was lost while the media could have had fewer tokens
 
 
 class Fitter:
     """Fits one row. `plan` proposes a version, the caller encodes it, and `confirm` judges what the host made of it.
 
-    If that is still too long, the caller may plan again for a lower limit. Both raise OverlongRow when no version is
-    both short enough and true to the whole row. Its detail is the second half of a sentence.
+    If that is still too long, the caller may plan again for a lower limit. Both methods raise OverlongRow for a row
+    that has to be skipped. The detail of that error is the second half of a sentence.
     """
 
-    def __init__(self, row: Row, counter: TokenCounter, config: Config, drop_oldest: bool) -> None:
+    def __init__(self, row: Row, encoder: Encoder, counter: TokenCounter, config: Config) -> None:
         self._row = row
+        self._encoder = encoder
         self._counter = counter
         self._config = config
-        self._drop_oldest = drop_oldest
-        self._coordinates = find_pixel_coordinates(row) if row.media and config.coordinates == "auto" else None
-        keeps_resolution = bool(self._coordinates) or config.coordinates == "pixels"
-        floor = Floor(config.min_image_tokens, scale=1 if keeps_resolution else config.min_image_scale)
-        self._sizes: dict[tuple[str, int], MediaSizes] = {}
-        for media in row.media:
-            # Fewer frames of the same size move no coordinate. The frames of a list may each have their own.
-            is_fixed = keeps_resolution and not media.is_video_file
-            self._sizes[_key(media)] = MediaSizes(media, row, counter, None if is_fixed else floor)
+        self._coordinates = None
+        if config.coordinates == "auto" and any(media.shape for media in row.media):
+            self._coordinates = find_pixel_coordinates(row, encoder.grounds_in_pixels)
+        keeps_size = bool(self._coordinates) or config.coordinates == "pixels"
+        self._sizes = {_key(media): MediaSizes(media, row, counter, config, keeps_size) for media in row.media}
+        self._smallest = replace(row, media=tuple(sizes.floor for sizes in self._sizes.values()))
 
     def plan(self, limit: int) -> Plan:
-        """The least lossy version within `limit` tokens."""
-        smallest = replace(self._row, media=tuple(sizes.floor for sizes in self._sizes.values()))
-        measured = self._counter.measure(smallest, limit)
-        if len(measured.tokens) <= limit:
-            plan = self._plan_with_all_text(smallest, spare=limit - len(measured.tokens))
-        else:
-            plan = self._plan_with_less_text(smallest, limit, sees_labels=measured.labels is not None)
-        logger.debug(
-            "Plan for a limit of %d tokens: %s; keeps %d of %d messages; answer cut: %s; pixel coordinates: %s",
-            limit,
-            plan.changes,
-            len(plan.row.messages),
-            len(self._row.messages),
-            plan.cuts_answer,
-            self._coordinates,
-        )
-        return plan
+        """Returns the version within `limit` tokens that loses the least."""
+        row = self._smallest
+        measured = self._counter.measure(row, limit)
+        if measured.tokens > limit and (self._encoder.drop_oldest or self._config.overflow == "left"):
+            row = self._without_oldest_turns(row, limit)
+            measured = self._counter.measure(row, limit)
+        if measured.tokens <= limit:
+            return self._grow_media(Plan(row, measured.tokens), limit)
+        if len(measured.sides) > 1:
+            raise self._refusal(f"a preference pair cannot lose text to come within {limit:,}", limit)
+        if measured.sides[0].labels is None:
+            raise self._refusal(f"it has no labelled answer that could be cut to come within {limit:,}", limit)
+        return self._grow_media(self._plan_prefix(row, measured, limit), limit)
 
-    def confirm(self, plan: Plan, sides: Sequence[Tokenized], limit: int) -> list[int]:
-        """The tokens to keep of each side of the encoded plan. They can be over `limit` only if it cuts no answer."""
-        if plan.keeps_all_text or sides[0].labels is None:
-            return [len(side.tokens) for side in sides]
-        wholes = self._counter.sides(self._whole_row_like(plan.row, limit))
-        ends = [self._end_of(side, whole, plan, limit) for side, whole in zip(sides, wholes, strict=True)]
-        if len(sides) == 2 and sides[0].tokens[: ends[0]] == sides[1].tokens[: ends[1]]:
-            self._refuse(f"its two answers do not differ within {limit:,}")
-        return ends
+    def confirm(self, plan: Plan, encoded: Encoded, limit: int) -> Fit:
+        """Returns what to keep of the encoded plan. That can be over `limit` only if the plan needs no cut."""
+        end, changes = len(encoded.tokens), []
+        drops_turns = len(plan.row.messages) < len(self._row.messages)
+        cuts_answer = False
+        if plan.needs_cut:
+            (side,) = encoded.tokenized()
+            end = self._find_end(plan.row, side, min(end - plan.false_tokens, limit))
+            later = [position for position in side.labelled_positions() if position >= end]
+            cuts_answer = end in later[:1]
+            drops_turns = drops_turns or not cuts_answer or later[-1] - end >= len(later)
+        if not end or (drops_turns and not encoded.has_labels):
+            raise self._refusal(f"no answer starts within {limit:,}", limit)
 
-    def _plan_with_all_text(self, smallest: Row, spare: int) -> Plan:
-        media = self._grown_media(smallest, spare)
-        return Plan(replace(smallest, media=media), self._media_changes(media), keeps_all_text=True)
+        if any(media is not self._sizes[_key(media)].media for media in plan.row.media):
+            changes.append(Reason.MEDIA_SHRUNK)
+        changes += [Reason.TURNS_DROPPED] * drops_turns + [Reason.ANSWER_CUT] * cuts_answer
+        logger.debug("Fitting keeps %d of %d tokens for a limit of %d: %s", end, len(encoded.tokens), limit, changes)
+        return Fit(end, changes, self._explain_sizes(plan.row.media) if drops_turns or cuts_answer else None)
 
-    def _plan_with_less_text(self, smallest: Row, limit: int, sees_labels: bool) -> Plan:
-        def token_budget(version: Row) -> int:
-            """Its media is measured at the floor, so the tokens that this is to grow by are held back."""
-            items = self._sizes_in(version)
-            reserved = sum(allocation.cost.tokens for allocation in reserve_half(items, limit))
-            return limit - (reserved - _floor_tokens(items))
+    def _grow_media(self, plan: Plan, limit: int) -> Plan:
+        """Gives the media of a plan the tokens that the plan leaves unused."""
+        tokens = self._tokens_of(plan.row.media)
+        media = share_budget(self._sizes_in(plan.row), tokens + limit - plan.tokens)
+        if plan.needs_cut and self._tokens_of(media) <= tokens:
+            return plan
+        return replace(plan, row=replace(plan.row, media=media), tokens=plan.tokens + self._tokens_of(media) - tokens)
 
-        shortened = Shortener(self._counter, limit, token_budget, self._drop_oldest, sees_labels).shorten(smallest)
-        if shortened.needs_cut and not sees_labels:
-            self._refuse(f"trimming its prompts does not bring it within {limit:,}")
-        return self._plan_for(shortened, limit)
+    def _without_oldest_turns(self, row: Row, limit: int) -> Row:
+        """Drops turns that hold no media until the text leaves the media half of the limit. The last turn stays."""
+        turns = row.turns()
+        droppable = [turn for turn in turns[:-1] if not row.has_media_in(turn)]
+        growth = self._tokens_of(reserve_half(self._sizes_in(row), limit)) - self._tokens_of(row.media)
 
-    def _plan_for(self, shortened: Shortened, limit: int) -> Plan:
-        """Gives the media its half of the limit, and whatever more the shortened text leaves."""
-        row = shortened.row
-        media = tuple(allocation.media for allocation in reserve_half(self._sizes_in(row), limit))
-        if shortened.needs_cut:
-            row = excerpt(row, excerpt_size(limit))  # what this takes out of an answer lies far beyond the cut
-        else:
-            spare = limit - len(self._counter.measure(row, limit).tokens)
-            media = self._grown_media(row, spare, at_least=media)
-        changes = self._media_changes(media)
-        if len(row.messages) < len(self._row.messages):
-            changes.append(Reason.TURNS_DROPPED)
-        if shortened.is_trimmed or shortened.needs_cut:
-            changes.append(Reason.TEXT_TRIMMED)
-        return Plan(replace(row, media=media), changes, cuts_answer=shortened.needs_cut)
+        def without(count: int) -> Row:
+            dropped = set(droppable[:count])
+            return row.keeping([turn for turn in turns if turn not in dropped])
 
-    def _grown_media(self, row: Row, spare: int, at_least: Sequence[Media] = ()) -> tuple[Media, ...]:
-        """The media of `row`, which is at its floor, with `spare` more tokens in all. Or `at_least`, if larger."""
-        items = self._sizes_in(row)
-        grown = share_budget(items, _floor_tokens(items) + spare)
-        least_tokens = sum(item.cost(media).tokens for item, media in zip(items, at_least, strict=False))
-        if sum(allocation.cost.tokens for allocation in grown) < least_tokens:
-            return tuple(at_least)
-        return tuple(allocation.media for allocation in grown)
+        def fits(count: int) -> bool:
+            shorter = without(count)
+            is_huge = shorter.characters() > excerpt_size(limit)
+            return not is_huge and self._counter.measure(shorter, limit).tokens + growth <= limit
 
-    def _whole_row_like(self, fitted: Row, limit: int) -> Row:
-        """The whole conversation with the media of `fitted`, whose size shows in boxes and in learnt prompts.
+        return without(first_where(1, len(droppable), fits))
 
-        An excerpt of a huge one is larger than any that is fitted, so the gaps of the two never agree.
-        """
-        chosen = {_key(media): media for media in fitted.media}
-        media = tuple(sizes.measurable(chosen.get(key, sizes.floor)) for key, sizes in self._sizes.items())
-        return excerpt(replace(self._row, media=media), 2 * excerpt_size(limit))
+    def _plan_prefix(self, smallest: Row, measured: Measurement, limit: int) -> Plan:
+        """Keeps the media of as many messages as have a label after them within the limit."""
+        if _first_label(measured.sides[0]) >= limit:
+            raise self._refusal(f"no answer starts within {limit:,}", limit)
+        whole = measured.row
+        starts = [number for number in range(len(whole.messages)) if whole.has_media_in(range(number, number + 1))]
+        starts.append(len(whole.messages))
+        prompt_tokens = _first_label(self._side_of(whole.without_media_from(0, GAP))) if whole.media else 0
 
-    def _end_of(self, side: Tokenized, whole: Tokenized, plan: Plan, limit: int) -> int:
-        """How many tokens of `side` to keep: all, or up to the last label that agrees with `whole` and fits."""
-        end = faithful_length(side, whole)
-        if end < min(len(side.tokens) - _LONGEST_CLOSING, limit):
-            self._refuse(f"a version within {limit:,} would be given other labels than the whole row")
-        if plan.cuts_answer:
-            end = min(end, limit)
-        learnt = [place for place in side.learnt_places() if place < end]
-        if not learnt:
-            self._refuse(f"no answer starts within {limit:,} once its prompt and any media have their least room")
-        if end == len(side.tokens):
-            return end
+        @cache
+        def version(count: int) -> tuple[Row, Tokenized]:
+            """Returns the row with the media of only its first `count` messages that have any, and its tokens."""
+            row = whole.without_media_from(starts[count], GAP)
+            row = replace(row, media=reserve_half(self._sizes_in(row), limit, prompt_tokens))
+            return row, self._side_of(row) if whole.media else measured.sides[0]
+
+        most = last_where(0, len(starts) - 1, lambda count: self._find_end(*version(count), limit) > 0)
+        for count in range(most, -1, -1):  # fewer, if the label after the last media comes after dropped media too
+            row, side = version(count)
+            true_tokens = len(side.tokens)
+            if whole is not smallest or len(row.media) < len(whole.media):
+                chosen = {_key(media): media for media in (*smallest.media, *row.media)}
+                reference = excerpt(replace(smallest, media=tuple(chosen.values())), measured.characters, _OTHER_GAP)
+                true_tokens = _common_prefix_length(side, self._side_of(reference))
+            end = self._find_end(row, side, min(true_tokens, limit))
+            if end:
+                return Plan(row, end, needs_cut=True, false_tokens=len(side.tokens) - true_tokens)
+            if _first_label(side) >= true_tokens:
+                break
+        raise self._refusal(f"no answer starts within {limit:,} with all the media that comes before it", limit)
+
+    def _find_end(self, row: Row, side: Tokenized, limit: int) -> int:
+        """Returns the length of the longest prefix within `limit` that has all the media and ends on a label, or 0."""
+        last = max((position for position in side.labelled_positions() if position < limit), default=None)
         # Cutting off media tokens would leave features that have no place in the text.
-        media_tokens = {item.cost(item.floor).feature_token for item in self._sizes_in(plan.row)}
-        if media_tokens.intersection(side.tokens[learnt[-1] :]):
-            self._refuse(f"its media does not end within {limit:,}")
-        return learnt[-1] + 1
+        media_tokens = {sizes.cost(sizes.floor).feature_token for sizes in self._sizes_in(row)}
+        return 0 if last is None or media_tokens.intersection(side.tokens[last:]) else last + 1
+
+    def _side_of(self, row: Row) -> Tokenized:
+        return self._counter.sides(row)[0]
 
     def _sizes_in(self, row: Row) -> list[MediaSizes]:
         return [self._sizes[_key(media)] for media in row.media]
 
-    def _media_changes(self, media: Sequence[Media]) -> list[str]:
-        is_shrunk = any(version is not self._sizes[_key(version)].media for version in media)
-        return [Reason.MEDIA_SHRUNK] if is_shrunk else []
+    def _tokens_of(self, versions: Iterable[Media]) -> int:
+        return sum(self._sizes[_key(version)].cost(version).tokens for version in versions)
 
-    def _refuse(self, why: str) -> NoReturn:
-        """Skips the row, and names any option that kept its media from shrinking further."""
+    def _refusal(self, why: str, limit: int) -> OverlongRow:
+        """Returns the error that skips the row, and that names the settings that would keep it."""
+        sentences = [f"{why}.", self._explain_sizes(self._smallest.media), self._suggest_frame_limit(limit)]
+        return OverlongRow(Reason.CANNOT_BE_FITTED, " ".join(filter(None, sentences)))
+
+    def _explain_sizes(self, versions: Sequence[Media]) -> str | None:
+        """Returns a sentence on what keeps any of these versions from being smaller, with the option behind that."""
+        pairs = ((self._sizes[_key(version)], version) for version in versions)
+        if not any(sizes.is_held and sizes.cost(version).tokens <= sizes.floor_tokens for sizes, version in pairs):
+            return None
         if self._coordinates:
-            why += (
-                f". Its media keeps its size, since the text holds pixel coordinates such as {self._coordinates} "
-                "(option `coordinates`)"
+            return (
+                f"Its media keeps its size, since the text holds pixel coordinates such as {self._coordinates}. "
+                "If those are no pixels, set the option `coordinates` to relative."
             )
-        elif self._row.media and self._config.coordinates == "pixels":
-            why += ". Its media keeps its size, since the text holds pixel coordinates (option `coordinates`)"
-        elif self._row.media and self._config.min_image_scale:
-            scale = self._config.min_image_scale
-            why += f". Its media keeps at least {scale:g} of each side (option `min_image_scale`)"
-        raise OverlongRow(Reason.CANNOT_BE_FITTED, f"{why}.")
+        if self._config.coordinates == "pixels":
+            return "Its media keeps its size, since the option `coordinates` says that the text holds pixels."
+        if self._config.min_image_scale == "auto":
+            return (
+                "Its media shows print that would blur at a smaller size. A number for `min_image_scale` allows that."
+            )
+        return f"Its media keeps at least {self._config.min_image_scale:g} of each side (option `min_image_scale`)."
+
+    def _suggest_frame_limit(self, limit: int) -> str | None:
+        """Returns a sentence with the highest value of the host's frame limit at which the whole row can be fitted."""
+        setting = self._encoder.frame_limit_setting
+        if not setting or not any(media.is_video_file for media in self._row.media):
+            return None
+
+        def fits(pairs: int) -> bool:
+            try:
+                with self._encoder.showing_at_most(2 * pairs):
+                    return self._counter.measure(self._smallest, limit).tokens <= limit
+            except BadRow:
+                return False
+
+        # Doubling comes first, so that no more than twice the frames that fit are ever measured.
+        too_many = next((2**power for power in range(_MOST_FRAME_DOUBLINGS) if not fits(2**power)), 1)
+        pairs = last_where(too_many // 2, too_many - 1, fits)
+        return f"Setting {setting} to {2 * pairs} would keep it, with fewer frames." if pairs else None
 
 
 def _key(media: Media) -> tuple[str, int]:
@@ -186,5 +220,14 @@ def _key(media: Media) -> tuple[str, int]:
     return media.kind, media.number
 
 
-def _floor_tokens(items: Sequence[MediaSizes]) -> int:
-    return sum(item.floor_tokens for item in items)
+def _first_label(side: Tokenized) -> int:
+    """Returns the position of the first label, or the length if there is none."""
+    return next(side.labelled_positions(), len(side.tokens))
+
+
+def _common_prefix_length(one: Tokenized, other: Tokenized) -> int:
+    """Returns how far two sequences have the same tokens with the same weights in the loss."""
+    for position, (token, other_token) in enumerate(zip(one.tokens, other.tokens, strict=False)):
+        if token != other_token or one.weight(position) != other.weight(position):
+            return position
+    return min(len(one.tokens), len(other.tokens))

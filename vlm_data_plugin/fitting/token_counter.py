@@ -11,13 +11,10 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from vlm_data_plugin.errors import BadRow, UnusableRow
-from vlm_data_plugin.fitting.text import excerpt
+from vlm_data_plugin.errors import UnusableRow
+from vlm_data_plugin.fitting.excerpts import excerpt, excerpt_size
 from vlm_data_plugin.protocols import Encoder
-from vlm_data_plugin.types import CALL_ROLES, Encoded, EstimatedTokens, Kind, Media, Message, Row, Shape, Tokenized
-
-_CHARACTERS_PER_TOKEN = 16  # four times what prose has
-_ALWAYS_TOKENIZED = 2**17  # characters
+from vlm_data_plugin.types import Encoded, EstimatedTokens, Kind, Media, Row, Shape, Tokenized
 
 _TINY = Shape(56, 56)
 _UNLIKE_SHAPES = Shape(230, 470), Shape(640, 90)
@@ -39,8 +36,21 @@ class RowSize(NamedTuple):
     has_labels: bool
 
 
+class Measurement(NamedTuple):
+    """A row as it was tokenized with blank media. For a huge row, that is an excerpt which is itself too long."""
+
+    row: Row
+    characters: int  # that `excerpt` was given
+    sides: Sequence[Tokenized]
+
+    @property
+    def tokens(self) -> int:
+        """The length of the longer side."""
+        return max(len(side.tokens) for side in self.sides)
+
+
 class TokenCounter:
-    """Measures rows and single media for one encoder. It opens no medium that has a `target`."""
+    """Measures rows and single media for one encoder. It opens no image or video."""
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
@@ -48,27 +58,29 @@ class TokenCounter:
         self._costs_add_up = lru_cache(maxsize=None)(self._try_adding_up)
 
     def sides(self, row: Row) -> Sequence[Tokenized]:
-        """One sequence for a row, and two for a preference pair, with blanks for all media that has a target."""
-        media = tuple(replace(item, blank=item.target is not None) for item in row.media)
+        """Returns one sequence for a row, and two for a preference pair, with blanks for its images and videos."""
+        media = tuple(replace(item, blank=item.shape is not None) for item in row.media)
         return self._tokenize(replace(row, media=media))
 
-    def measure(self, row: Row, limit: int) -> Tokenized:
-        """The row's longer side. Of a huge row, that of an excerpt which is itself over `limit`."""
-        size = excerpt_size(limit)
+    def measure(self, row: Row, limit: int) -> Measurement:
+        """Tokenizes the row, or as much of a huge row as shows that it is over `limit`."""
+        characters = excerpt_size(limit)
         while True:
-            part = excerpt(row, size)
-            side = longest(self.sides(part))
-            if part is row or len(side.tokens) > limit:
-                return side
-            size *= 4
+            part = excerpt(row, characters)
+            measured = Measurement(part, characters, self.sides(part))
+            if part is row or measured.tokens > limit:
+                return measured
+            characters *= 4
 
     def cost(self, media: Media, row: Row) -> Cost:
-        """What `media` adds to `row`."""
+        """Returns the tokens that `media` adds to `row`."""
         settings = json.dumps(row.media_settings, sort_keys=True, default=str)
-        if media.target is None:
+        if media.shape is None:
             return self._measure_media(media, settings)
-        listed_frames = len(media.source) if media.is_frame_list else 0
-        return self._blank_cost(media.kind, media.placeholder, media.target, listed_frames, settings)
+        if media.kind == "image":  # the size of its file makes no difference, so more images share a measurement
+            size = media.target or media.shape
+            return self._blank_cost("image", media.placeholder, size, size, False, settings)
+        return self._blank_cost("video", media.placeholder, media.shape, media.target, media.is_frame_list, settings)
 
     def can_add_up(self, row: Row) -> bool:
         """Not so for video and sound, nor for boxes, whose digits depend on the size of their image."""
@@ -87,6 +99,14 @@ class TokenCounter:
         except UnusableRow:
             return None
 
+    def size_with_blanks(self, row: Row) -> RowSize | None:
+        """Returns the size of a row from one encoding with blanks. None if it has to be encoded as it is."""
+        try:
+            (side,) = self.sides(row)
+        except UnusableRow:
+            return None
+        return RowSize(len(side.tokens), self._tokens_without_media(row), has_labels=True)
+
     def estimate(self, row: Row, limit: int) -> RowSize | None:
         """For a row that is far too long to be worth tokenizing, from an excerpt. None for any other."""
         part = excerpt(row, excerpt_size(limit))
@@ -96,7 +116,7 @@ class TokenCounter:
         if excerpt_tokens <= limit:
             return None
         text_tokens = round(excerpt_tokens * row.characters() / part.characters())
-        media_tokens = sum(self.cost(_measurable(media), row).tokens for media in row.media)
+        media_tokens = sum(self.cost(media, row).tokens for media in row.media)
         return RowSize(EstimatedTokens(text_tokens + media_tokens), text_tokens, has_labels=True)
 
     def text_tokens(self, row: Row, tokens: int) -> int:
@@ -105,27 +125,6 @@ class TokenCounter:
             return tokens
         size = self.add_up(row)
         return size.text_tokens if size else self._tokens_without_media(row)
-
-    def learnt_messages(self, row: Row) -> list[bool] | None:
-        """Whether the host learns each message. None if the template leaves out, repeats or rejects some.
-
-        Every message becomes one digit. Encoding with two different digits shows where each lands.
-        """
-        bare = row.without_media()
-
-        def with_digit(digit: str) -> Tokenized:
-            messages = tuple(_as_digit(message, digit) for message in bare.messages)
-            return self._tokenize(replace(bare, messages=messages))[0]
-
-        try:
-            ones, twos = with_digit("1"), with_digit("2")
-        except BadRow:
-            return None
-        if len(ones.tokens) != len(twos.tokens) or ones.labels is None:
-            return None
-        places = [place for place, token in enumerate(ones.tokens) if token != twos.tokens[place]]
-        learnt = [bool(ones.weight(place)) and ones.labels[place] == ones.tokens[place] for place in places]
-        return learnt if len(learnt) == len(row.messages) else None
 
     def _tokenize(self, row: Row) -> Sequence[Tokenized]:
         return encode_flat(self._encoder, row).tokenized()
@@ -141,7 +140,7 @@ class TokenCounter:
         tiny = [replace(media, target=_TINY, blank=True) for media in row.media]
         encoded = encode_flat(self._encoder, replace(row, media=tuple(tiny)))
         text_tokens = len(encoded.tokens) - sum(self.cost(media, row).tokens for media in tiny)
-        media_tokens = sum(self.cost(replace(media, target=media.shape), row).tokens for media in row.media)
+        media_tokens = sum(self.cost(media, row).tokens for media in row.media)
         return RowSize(text_tokens + media_tokens, text_tokens, encoded.has_labels)
 
     def _try_adding_up(self, placeholder: str) -> bool:
@@ -156,9 +155,11 @@ class TokenCounter:
         except UnusableRow:
             return False
 
-    def _measure_blank(self, kind: Kind, placeholder: str, shape: Shape, listed_frames: int, settings: str) -> Cost:
-        source = [None] * listed_frames if listed_frames else None
-        return self._measure_media(Media(kind, source, placeholder, target=shape, blank=True), settings)
+    def _measure_blank(
+        self, kind: Kind, placeholder: str, shape: Shape, target: Shape | None, is_frame_list: bool, settings: str
+    ) -> Cost:
+        source = [None] * shape.frames if is_frame_list else None
+        return self._measure_media(Media(kind, source, placeholder, shape=shape, target=target, blank=True), settings)
 
     def _measure_media(self, media: Media, settings: str) -> Cost:
         """`settings` are the row's, as JSON, so that they can be part of a cache's key."""
@@ -178,15 +179,6 @@ def encode_flat(encoder: Encoder, row: Row) -> Encoded:
     )
 
 
-def excerpt_size(limit: int) -> int:
-    """So many characters are far more than `limit` tokens in any ordinary text, and still quick to tokenize."""
-    return max(_CHARACTERS_PER_TOKEN * limit, _ALWAYS_TOKENIZED)
-
-
-def longest(sides: Sequence[Tokenized]) -> Tokenized:
-    return max(sides, key=lambda side: len(side.tokens))
-
-
 def _flat(values: Any) -> Any:
     if hasattr(values, "tolist"):
         values = values.tolist()
@@ -198,13 +190,3 @@ def _row_about(media: Sequence[Media], settings: str = "{}") -> Row:
     question = "".join(item.placeholder for item in media) + "Why?"
     messages = {"role": "user", "content": question}, {"role": "assistant", "content": "Yes."}
     return Row(messages, tuple(media), media_settings=json.loads(settings))
-
-
-def _as_digit(message: Message, digit: str) -> Message:
-    text = f"({digit})"  # the brackets keep it from merging with its neighbours
-    is_call = message["role"] in CALL_ROLES
-    return {**message, "content": json.dumps({"name": text, "arguments": {}}) if is_call else text}
-
-
-def _measurable(media: Media) -> Media:
-    return media.resized(media.shape) if media.kind == "image" and media.shape else media

@@ -21,6 +21,7 @@ from vlm_data_plugin.hosts.differences import LLAMAFACTORY, SWIFT, Difference
 from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.hosts.feature_check import FeatureCheck
 from vlm_data_plugin.hosts.flags import Arguments, is_on, take
+from vlm_data_plugin.hosts.grounding import grounds_in_pixels
 from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
@@ -46,7 +47,7 @@ from vlm_data_plugin.media.finding import MediaFinder, fetched, remotes_in
 from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache, Frames, Unplannable
 from vlm_data_plugin.media.images import SizeOnly, is_16_bit, open_header, open_image, render_image, upright
 from vlm_data_plugin.media.lazy_image import LazyImage
-from vlm_data_plugin.media.render import as_path, is_copied, probe, render_video
+from vlm_data_plugin.media.render import as_path, probe, render_video
 from vlm_data_plugin.media.video_reader import (
     FrameReader,
     SkimmingFailed,
@@ -87,6 +88,7 @@ from vlm_data_plugin.types import (
     Media,
     MediaSource,
     Message,
+    Outcome,
     Record,
     Row,
     Shape,
@@ -118,13 +120,13 @@ __all__ = [  # noqa: RUF022
     "MediaFinder", "fetched", "remotes_in",
     # Encoding a row
     "blaming_the_file", "blaming_the_row", "naming_unreadable_sound", "SizeOnly", "is_16_bit", "open_header",
-    "open_image", "render_image", "upright", "LazyImage", "as_path", "is_copied", "probe", "render_video",
+    "open_image", "render_image", "upright", "LazyImage", "as_path", "probe", "render_video",
     "FrameReader", "frame_rate", "has_reliable_frame_count", "open_video", "starts_hidden", "seekable",
-    "write_blank_video", "FeatureCheck", "normalising_late",
+    "write_blank_video", "FeatureCheck", "normalising_late", "grounds_in_pixels",
     # Decoding a video once
     "FrameCache", "Frames", "NO_FRAME_CACHE", "Draws", "Unplannable", "SkimmingFailed", "rotation_of",
     # Stepping into the host
-    "assigned", "require", "attach_with", "replace_loaders", "Evaluation", "Moves", "balancing_of",
+    "assigned", "require", "attach_with", "replace_loaders", "Evaluation", "Outcome", "Moves", "balancing_of",
     # For `check`, `preview` and `compare`
     "DryRun", "Stock", "StockRow", "Difference", "LLAMAFACTORY", "SWIFT",
 ]

@@ -27,6 +27,7 @@ class DryRun:
     epochs: float
     max_steps: int  # beats `epochs` when it is above 0
     max_epochs: int | None = None  # ends the run early, whatever those two say
+    trains: bool = True  # a host may open `training` only to hold rows out of it
     evaluates: bool  # whether anything ever goes through `evaluation`
 
     def datasets(self) -> list[tuple[Split, LazyDataset]]:

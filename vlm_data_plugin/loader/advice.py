@@ -1,49 +1,72 @@
-"""Warnings about what the length limit costs a run."""
+"""Warnings about what the length limit and the skipped rows cost each dataset."""
 
 import logging
+from collections.abc import Iterator
 
 from vlm_data_plugin.errors import Reason
 from vlm_data_plugin.log import announce
-from vlm_data_plugin.rows.stats import RowStats
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.stats import RowStats, count_cut_answers
+from vlm_data_plugin.types import Split
 
 _FEWEST_EARLY = 8  # rows or images, before a share of them means anything
+_FEWEST_REPLACED = 5
 _LARGE_SHARE = 0.25
 _LARGE_SKIPPED_SHARE = 0.05  # a smaller one is told when the run ends
+_LARGE_REPLACED_SHARE = 0.1
 
 
 class Advice:
-    """Gives each warning at most once, as soon as the counts of all ranks call for it."""
+    """Gives each warning at most once for each dataset, as soon as the counts of all ranks call for it."""
 
     def __init__(self) -> None:
-        self._given: set[str] = set()
+        self._given: set[tuple[Split, str, str]] = set()
 
-    def give(self, total: RowStats, limit: int, is_final: bool = False) -> None:
-        def is_due(topic: str, part: int, whole: int, large_share: float) -> bool:
-            means_something = is_final or whole >= _FEWEST_EARLY
-            return topic not in self._given and means_something and part > 0 and part >= whole * large_share
+    def give(self, split: Split, dataset: LazyDataset, total: RowStats, is_final: bool = False) -> None:
+        for name in (component.name for component in dataset.components):
+            stats = total.datasets.get(name)
+            if stats is None or not (stats.fitted or stats.skipped):
+                continue
+            for topic, warning in _due_warnings(stats, dataset.encoder.limit, is_final):
+                if (split, name, topic) not in self._given:
+                    self._given.add((split, name, topic))
+                    announce(f"{name} ({split}): {warning}", logging.WARNING)
 
-        of = "of" if is_final else "of the first"
-        fitted = total.fitted.total() - total.fitted[Reason.MEDIA_STRETCHED]  # which is not for length
-        if is_due("fitted", fitted, total.rows, _LARGE_SHARE):
-            self._warn(
-                "fitted",
-                f"{fitted:,} {of} {total.rows:,} rows were over the length limit of {limit:,} and have been fitted. "
-                f"A limit of {total.longest:,} would have kept them whole.",
-            )
-        if is_due("skipped", total.too_long, total.rows, 0 if is_final else _LARGE_SKIPPED_SHARE):
-            self._warn(
-                "skipped",
-                f"{total.too_long:,} {of} {total.rows:,} rows ({total.too_long / total.rows:.1%}) were skipped for "
-                f"their length, and do not count as bad. A limit of {total.longest_skipped:,}, not {limit:,}, "
-                "would keep them.",
-            )
-        if is_due("blurred", total.blurred, total.images, _LARGE_SHARE):
-            self._warn(
-                "blurred",
-                f"{total.blurred:,} {of} {total.images:,} images and videos lost over half of each side to fitting, "
-                "so small print in them may be unreadable. Raise the length limit, or set min_image_scale.",
-            )
 
-    def _warn(self, topic: str, message: str) -> None:
-        self._given.add(topic)
-        announce(message, logging.WARNING)
+def _due_warnings(stats: RowStats, limit: int, is_final: bool) -> Iterator[tuple[str, str]]:
+    """Yields the topic and the text of each warning that the counts of one dataset call for."""
+
+    def is_due(part: int, whole: int, large_share: float) -> bool:
+        return (is_final or whole >= _FEWEST_EARLY) and part > 0 and part >= whole * large_share
+
+    of = "of" if is_final else "of the first"
+    fitted = stats.fitted.total() - stats.fitted[Reason.MEDIA_STRETCHED]  # which is not for length
+    if is_due(fitted, stats.rows, _LARGE_SHARE):
+        cut = count_cut_answers(stats.fitted)
+        with_cut = f", {cut:,} of them with the answer cut" if cut else ""
+        yield (
+            "fitted",
+            f"{fitted:,} {of} {stats.rows:,} rows were over the length limit of {limit:,} and have been "
+            f"fitted{with_cut}. A limit of {stats.longest:,} would have kept them whole.",
+        )
+    if is_due(stats.too_long, stats.rows, 0 if is_final else _LARGE_SKIPPED_SHARE):
+        yield (
+            "skipped",
+            f"{stats.too_long:,} {of} {stats.rows:,} rows ({stats.too_long / stats.rows:.1%}) were skipped for "
+            f"their length. A limit of {stats.longest_skipped:,}, not {limit:,}, would keep them.",
+        )
+    lost = stats.long_draws + stats.bad_draws.total()
+    is_replaced = stats.substitutes > 0 and (is_final or lost >= _FEWEST_REPLACED)
+    if is_replaced and is_due(lost, stats.draws, _LARGE_REPLACED_SHARE):
+        yield (
+            "repeats",
+            f"{lost / stats.draws:.0%} of the rows that were drawn have been skipped. Other rows of this dataset take "
+            f"their places, so each remaining row trains about {stats.draws / max(stats.draws - lost, 1):.1f} times "
+            "in place of once.",
+        )
+    if is_due(stats.blurred, stats.images, _LARGE_SHARE):
+        yield (
+            "blurred",
+            f"{stats.blurred:,} {of} {stats.images:,} images and videos lost over half of each side to fitting. "
+            "If the answers need fine detail, raise the length limit or set min_image_scale.",
+        )

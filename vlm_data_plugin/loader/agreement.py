@@ -29,7 +29,7 @@ class Place(NamedTuple):
 class RankReport(NamedTuple):
     """One rank's part in a review."""
 
-    stats: RowStats  # all its rows so far
+    stats: RowStats  # of its rows since the last review
     rows: Mapping[int, LoadedRow]  # of this step, by position; only where there are peers
     place: Place | None  # these two in training
     window: Window | None

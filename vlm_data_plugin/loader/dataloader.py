@@ -20,6 +20,7 @@ from vlm_data_plugin.balancing.moves import Balancing, Moves
 from vlm_data_plugin.balancing.planner import StepPlanner
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.agreement import Place
+from vlm_data_plugin.loader.background_sample import BackgroundSample
 from vlm_data_plugin.loader.balanced_stream import BalancedStream
 from vlm_data_plugin.loader.checkpoint import (
     DataState,
@@ -130,7 +131,8 @@ class DataLoader:
             burst=self._accumulation,
             stage=self._stage(),
         )
-        weakref.finalize(self, _end_workers, self.prefetcher)
+        self._sample = BackgroundSample(dataset)
+        weakref.finalize(self, _end_workers, self.prefetcher, self._sample)
         self._go_to(DataState())
         self._describe_files()
         self._fork()
@@ -169,7 +171,7 @@ class DataLoader:
         """Ends the workers and brings the summary up to date. Another pass would start new workers."""
         if self._open_stream is not None:
             self._open_stream.close()
-        _end_workers(self.prefetcher)
+        _end_workers(self.prefetcher, self._sample)
         self._summarise()
         for key, writer in list(_ledger_writers.items()):
             if writer is self:
@@ -202,6 +204,7 @@ class DataLoader:
         """Cuts the ledger back to where the run goes on from, so it must wait until that is known."""
         self._stats.start_training(self._resumed.step, self._resumed.stats, self._resumed.since_repair)
         self._has_begun = True
+        self._sample.start(self._stats.ranks, self.prefetcher.fork_server)
         pack_length = self.dataset.encoder.pack_length
         packed = f" packed by {pack_length:,} tokens" if pack_length else ""
         announce_loading(self.dataset, f"{packed}, {counted(self._steps_per_epoch, 'step')} per epoch", self._workers)
@@ -230,7 +233,7 @@ class DataLoader:
                 "train",
                 self.dataset,
                 [outcome for result in results for outcome in result.outcomes],
-                failure=failure,
+                failure=failure or self._sample.failure(),
                 place=Place(self._ranks.rank, first, self._order_digest, plan),
                 window=self._stream.window,
                 usages=list(map(self._usage_of, results)),
@@ -350,9 +353,10 @@ class DataLoader:
 
         That is why it is forked now, before an optimizer has any state, and not at the first batch.
         """
-        _end_workers(self.prefetcher)
+        _end_workers(self.prefetcher, self._sample)
         if not self.dataset.in_process:
-            self.prefetcher.fork_server = SharedForkServer([self.prefetcher.work, *self._other_works()])
+            works: list[Work] = [self.prefetcher.work, self._sample.work, *self._other_works()]
+            self.prefetcher.fork_server = SharedForkServer(works)
 
     def _other_works(self) -> list[Work]:
         """That other pools will want workers for, while this loader is open."""
@@ -386,7 +390,8 @@ class DataLoader:
         _ledger_writers[key] = self
 
 
-def _end_workers(prefetcher: Prefetcher) -> None:
+def _end_workers(prefetcher: Prefetcher, sample: BackgroundSample) -> None:
+    sample.close()
     prefetcher.close()
     if prefetcher.fork_server:
         prefetcher.fork_server.close()

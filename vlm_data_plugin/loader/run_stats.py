@@ -14,8 +14,8 @@ from vlm_data_plugin.loader.ledger import FORMAT, Ledger, Line
 from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.packing.packer import Window
-from vlm_data_plugin.rows import policy
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.policy import why_split_stops_the_run
 from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.types import LedgerEntry, Outcome, Split
 
@@ -38,20 +38,17 @@ class RunStats:
         self.has_stopped_together = False  # so that the ranks can still save
         self.ranks = ranks
         self._ledger = Ledger(self.folder, ranks.rank, ranks.size) if self.folder else None
-        self._own: dict[Split, RowStats] = {}  # this rank's, since the run started or resumed
-        self._resumed = self._resumed_since_repair = RowStats()
-        self._limits: dict[Split, int] = {}
+        self._unreviewed: dict[Split, RowStats] = {}  # this rank's rows since the last review
+        self._reviewed: dict[LazyDataset, Split] = {}
         self._earlier_summary: dict[str, Any] = {}
         self._advice = Advice()
         self._skips_logged = 0
-        self._unusable_datasets: set[str] = set()
+        self._explained: set[str] = set()  # the datasets of which a fitted row has been logged
 
     def start_training(self, step: int, resumed: RowStats, since_repair: RowStats) -> None:
         """The ledger keeps its lines up to `step`, whose counts are `resumed`."""
         self._start(keep=lambda line: line.get("split") == "train" and line.get("step", 0) <= step)
-        self._own, self.totals = {"train": RowStats()}, {"train": resumed}
-        self._resumed = resumed
-        self._resumed_since_repair = self.since_repair = since_repair
+        self._unreviewed, self.totals, self.since_repair = {}, {"train": resumed}, since_repair
 
     def start_without_training(self) -> None:
         """An evaluation that writes to the folder of a finished run leaves the record of its training."""
@@ -63,7 +60,7 @@ class RunStats:
             self._earlier_summary = {}
 
     def record(self, split: Split, outcomes: Sequence[Outcome], **when: int) -> None:
-        own = self._own.setdefault(split, RowStats())
+        own = self._unreviewed.setdefault(split, RowStats())
         for outcome in outcomes:
             own.count(outcome)
         if not self.ranks.leads:
@@ -75,7 +72,7 @@ class RunStats:
             if entry.action == "skipped":
                 self._log_skip(entry)
         for outcome in outcomes:
-            self._log_unusable_dataset(outcome)
+            self._explain_fitting(outcome)
 
     def review(
         self,
@@ -95,7 +92,7 @@ class RunStats:
         Without `judges`, the share of bad rows is left for a later review, except in strict mode.
         """
         own = RankReport(
-            self._own.get(split, RowStats()),
+            self._unreviewed.pop(split, RowStats()),
             rows_in(outcomes) if self.ranks.peers > 1 else {},
             place,
             window,
@@ -105,31 +102,29 @@ class RunStats:
         reports = self.ranks.gather(own)
         leaders = reports[:: self.ranks.peers]
         shares = [report.stats for report in leaders]
-        judged = self.totals[split] = RowStats.merge(shares)
+        judged = self.totals[split] = RowStats.merge([self.totals.get(split, RowStats()), *shares])
         if split == "train":
-            self.totals[split] = RowStats.merge([*shares, self._resumed])
-            judged = self.since_repair = RowStats.merge([*shares, self._resumed_since_repair])
-        self._limits[split] = dataset.encoder.limit
+            judged = self.since_repair = RowStats.merge([self.since_repair, *shares])
+        self._reviewed[dataset] = split
 
         problem = why_ranks_cannot_go_on(reports, self.ranks.peers)
-        max_bad_fraction = dataset.config.max_bad_fraction
-        if problem is None and (judges or policy.is_strict(max_bad_fraction)):
-            ledger = self._ledger.pattern if self._ledger else None
-            problem = policy.why_split_stops_the_run(judged, max_bad_fraction, ledger)
+        if problem is None:
+            policies = [policy for policy in dataset.policies if judges or policy.is_strict]
+            problem = why_split_stops_the_run(policies, judged, self._ledger.pattern if self._ledger else None)
         if problem:
             self.summarise()
             self.has_stopped_together = True
             raise failure or StreamError(problem)
         self.usage = total([self.usage, usage_of_step([report.usages for report in leaders])])
         if judges:
-            self._advice.give(self.totals[split], dataset.encoder.limit)
+            self._advice.give(split, dataset, self.totals[split])
         return [report.window for report in leaders if report.window]
 
     def summarise(self) -> None:
         """As of the latest reviews."""
-        for split, limit in self._limits.items():
+        for dataset, split in self._reviewed.items():
             if split in self.totals:
-                self._advice.give(self.totals[split], limit, is_final=True)
+                self._advice.give(split, dataset, self.totals[split], is_final=True)
         self._write_summary()
 
     def summarise_after_crash(self) -> None:
@@ -150,14 +145,12 @@ class RunStats:
         elif self._skips_logged == _SKIPS_LOGGED:
             logger.warning(f"Skipped {entry} Further ones go only to {self._ledger.path}.")
 
-    def _log_unusable_dataset(self, outcome: Outcome) -> None:
-        name = outcome.unusable_dataset
-        if name and name not in self._unusable_datasets:
-            self._unusable_datasets.add(name)
-            logger.error(
-                f"NO USABLE ROW WAS FOUND IN {name}, so the model is not learning from it. Rows of the other datasets "
-                f"take its places, since it is under max_bad_fraction of the mix. One of its faults: {outcome.entry}"
-            )
+    def _explain_fitting(self, outcome: Outcome) -> None:
+        """Logs the first row of each dataset that lost text because its media had to stay large."""
+        for entry in outcome.entries:
+            if entry.action == "fitted" and "detail" in entry.facts and outcome.dataset not in self._explained:
+                self._explained.add(outcome.dataset)
+                logger.warning(f"Fitted ({entry.reason}) {entry}")
 
     def _write_summary(self) -> None:
         if self.ranks.rank != 0:

@@ -10,7 +10,7 @@
     tiling.py        from bytes to a model's tiles or patches of floats
     kernels.py       calls kernels.c, the optional compiled code
     video_reader.py  a video's header, and chosen frames of it
-    video_writer.py  thinned, blank and seekable copies of a video
+    video_writer.py  blank videos, and seekable copies of real ones
     frame_cache.py   sampled, resized frames, kept for later epochs
     faults.py        which errors are a row's fault, and their wording
     patches.py       what we change in Pillow and PyAV

@@ -1,6 +1,7 @@
 """Reads an image: its size from the header, and its pixels, turned upright or resized where that is asked for."""
 
 import io
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -64,6 +65,17 @@ def open_image(source: ImageSource, how: Decoding | None = None) -> Image.Image:
             return LazyImage(image, is_fast=how == "fast", source=source, jpeg=jpeg)
         image.load()
         return _in_eight_bits(image)
+
+
+def open_grey(source: ImageSource, reduction: int) -> Image.Image:
+    """Returns an image in grey, with each side divided by at most `reduction`, for as little decoding as possible."""
+    with blaming_the_file(source):
+        image = source if isinstance(source, Image.Image) else open_header(source)
+        width = image.width
+        if image is not source:
+            image.draft("L", (math.ceil(width / reduction), math.ceil(image.height / reduction)))  # for a JPEG
+        image.load()
+        return _in_eight_bits(image).convert("L").reduce(max(reduction * image.width // width, 1))
 
 
 def is_16_bit(image: Image.Image) -> bool:

@@ -1,20 +1,16 @@
 """Media of any kind: what its header says, and what to hand the host for it."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-from PIL import Image
-
-from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache
 from vlm_data_plugin.media.images import probe_image, render_image
-from vlm_data_plugin.media.video_reader import probe_video
-from vlm_data_plugin.media.video_writer import write_blank_video, write_thinned_video, write_video_of_images
+from vlm_data_plugin.media.video_reader import key_frames, probe_video
+from vlm_data_plugin.media.video_writer import write_blank_video
 from vlm_data_plugin.storage.scratch import ScratchPath
 from vlm_data_plugin.types import Media, MediaSource, Shape
 
 _MOST_ELONGATION = 100  # Qwen-VL refuses more than 200, after rounding
+_BLANK_MARGIN = 1.5
 
 
 def probe(media: Media) -> Shape | None:
@@ -33,47 +29,35 @@ def stretched_for_host(media: Media) -> Media:
     shape = media.shape
     if not shape:
         return media
+    if media.is_video_file:
+        frames = list(key_frames(media.source, shape, 1)) if shape.frames == 1 else []
+        if not frames:
+            return media
+        shape = Shape(*frames[0].size, frames=2)
+        return replace(media, source=frames * 2, shape=shape, target=shape)
     least_side = math.ceil(max(shape.width, shape.height) / _MOST_ELONGATION)
-    frames = max(shape.frames, 2) if media.is_video_file else shape.frames
-    added_frames = frames - shape.frames
-    seconds = shape.seconds if shape.seconds else added_frames / 2
-    target = Shape(max(shape.width, least_side), max(shape.height, least_side), frames, seconds, shape.start)
+    target = shape._replace(width=max(shape.width, least_side), height=max(shape.height, least_side))
     return media if target == shape else media.resized(target)
 
 
-def render_video(media: Media, cache: FrameCache = NO_FRAME_CACHE) -> MediaSource:
-    """A path or a list of frames.
+def render_video(media: Media) -> MediaSource:
+    """Returns a list of frames at their target size, or the path of a file.
 
-    Hosts take the frames of a list to be a fixed time apart. So one that is thinned becomes a file, which tells the
-    true times, unless that rate is not known.
+    A file is never resized here. An encoder whose host can limit the pixels of a frame gives it `media.max_pixels`.
     """
-    target = media.target
-    if not media.is_video_file and not is_copied(media):
-        return list(_listed_frames(media))
-    if target is None:
+    if media.is_frame_list:
+        return [render_image(replace(media, kind="image", source=frame)) for frame in media.source]
+    if not media.blank or not media.shape:
         return as_path(media.source)
+    shape = media.shape
+    # A limit on pixels gives one result for all larger frames of the same proportions, so a long blank can be small.
+    # A pair of frames keeps its size, and so shows whether the host obeys such a limit at all.
+    if media.target and shape.frames > 2:
+        share = min(_BLANK_MARGIN * media.target.share_of(shape), 1)
+        shape = shape._replace(width=round(shape.width * share), height=round(shape.height * share))
     path = ScratchPath()
-    if media.blank:
-        write_blank_video(path.file, target)
-    elif media.is_video_file:
-        write_thinned_video(path.file, target, media.source, cache)
-    else:
-        write_video_of_images(path.file, target, _listed_frames(media))
+    write_blank_video(path.file, shape)
     return path
-
-
-def is_copied(video: Media) -> bool:
-    """Whether the host gets a file that was written for it."""
-    if not video.target:
-        return False
-    return video.is_video_file or (video.target.frames < len(video.source) and video.target.seconds > 0)
-
-
-def _listed_frames(media: Media) -> Iterator[Image.Image]:
-    """Of a list of frames, as many as its target has, evenly spread."""
-    count = media.target.frames if media.target else len(media.source)
-    for number in np.linspace(0, len(media.source) - 1, count).round().astype(int):
-        yield render_image(replace(media, kind="image", source=media.source[number]))
 
 
 def as_path(source: MediaSource) -> MediaSource:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import av
 from av.container import InputContainer
 from av.video.stream import VideoStream
+from PIL import Image
 
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.log import logger
@@ -58,7 +59,8 @@ def probe_video(source: str | bytes) -> Shape:
             times = FrameReader(source, container).times
             if times:
                 frames, seconds = len(times), times[-1] + 1 / rate
-        return Shape(stream.codec_context.width, stream.codec_context.height, frames, max(seconds - 1 / rate, 0))
+        width, height = stream.codec_context.width, stream.codec_context.height
+        return Shape(width, height, frames, max(seconds - 1 / rate, 0), has_audio=bool(container.streams.audio))
 
 
 def _stated_seconds(container: InputContainer, stream: VideoStream) -> float:
@@ -299,6 +301,26 @@ def _list_packets(container: InputContainer) -> tuple[list[_PacketFacts], list[a
 def _packets(container: InputContainer) -> Iterator[av.Packet]:
     """Without the empty one that PyAV adds at the end."""
     return (packet for packet in container.demux(video=0) if packet.size)
+
+
+def key_frames(source: str | bytes, shape: Shape, count: int) -> Iterator[Image.Image]:
+    """Yields the key frames before `count` even times of the span of `shape`, each only once and upright.
+
+    They need no other frame decoded, and encoders put one wherever the scene changes.
+    """
+    with blaming_the_file(source), open_video(source) as container:
+        stream, seen = container.streams.video[0], set()
+        for part in range(count):
+            time = start_seconds(stream) + shape.start + shape.seconds * part / max(count - 1, 1)
+            if part:
+                with contextlib.suppress(av.FFmpegError):  # where seeking fails, the next frame has to do
+                    container.seek(int(time / stream.time_base), stream=stream)
+            frame = next(container.decode(stream), None)
+            if frame is not None and frame.pts not in seen:
+                seen.add(frame.pts)
+                yield Image.fromarray(frame.to_ndarray(format="rgb24")).rotate(
+                    rotation_of(container, frame), expand=True
+                )
 
 
 def rotation_of(container: InputContainer, frame: av.VideoFrame) -> int:

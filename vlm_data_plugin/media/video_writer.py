@@ -1,10 +1,10 @@
-"""Writes copies of a video, in memory, that the host reads like any other file.
+"""Writes videos in memory, which the host reads like any other file.
 
-A thinned copy is lossless, has fewer or smaller frames, and spans the same time. So the host's frame rates and
-timestamps come out true for every model family, without us knowing how they are derived.
+A blank video has the size and the timing of a real one. It shows how many tokens the host makes of that video, without
+us knowing how the host samples frames.
 
 A seekable copy is for readers that seek by frame number, and so take the wrong frames from some containers. It keeps
-the sound, which some models hear.
+the audio, which some models hear.
 """
 
 import contextlib
@@ -12,8 +12,6 @@ import itertools
 import math
 import mmap
 import struct
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import BinaryIO
 
@@ -21,12 +19,9 @@ import av
 import numpy as np
 from av.container import InputContainer, OutputContainer
 from av.stream import Stream
-from av.video.stream import VideoStream
-from PIL import Image
 
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.media.faults import blaming_the_file
-from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache, Frames
 from vlm_data_plugin.media.video_reader import (
     FrameReader,
     frame_rate,
@@ -39,67 +34,25 @@ from vlm_data_plugin.media.video_reader import (
 from vlm_data_plugin.storage.scratch import ScratchPath
 from vlm_data_plugin.types import Shape, describe
 
-_NARROWEST_PNG = 384  # below this, decord can take the padding of a decoded line for another channel, and fails
+_SILENCE_RATE = 8000  # samples a second
 
 _UNINDEXED = ("asf", "mpeg", "mpegts")  # containers without a seek index
 _MOST_HIDDEN_SECONDS = 0.2  # less shifts no frame by enough to be worth encoding it again
 _NEARLY_LOSSLESS = {"preset": "ultrafast", "crf": "10"}
 
 
-def write_thinned_video(out: BinaryIO, shape: Shape, source: str | bytes, cache: FrameCache = NO_FRAME_CACHE) -> None:
-    """Frames of `source` at even times over the span of `shape`.
-
-    Some readers turn a phone's video upright and others do not. The copy keeps the display matrix and leaves its
-    pixels as they lie, so each reader treats it as it does the original.
-    """
-
-    def thin() -> Frames:
-        pixels, rotations = np.empty((shape.frames, shape.height, shape.width, 3), np.uint8), []
-        with blaming_the_file(source), open_video(source) as container:
-            for place, frame in enumerate(_sample(source, container, shape)):
-                rotations.append(rotation_of(container, frame))
-                pixels[place] = frame.reformat(shape.width, shape.height, "rgb24", interpolation="BICUBIC").to_ndarray()
-        return Frames(pixels, {"rotation": rotations[0]})
-
-    pixels, facts = cache.frames(source, ("thinned", shape), thin)
-    _write_raw(out, shape, (av.VideoFrame.from_ndarray(frame, "rgb24") for frame in pixels))
-    if facts["rotation"]:
-        set_rotation(out, facts["rotation"])
-
-
-def write_video_of_images(out: BinaryIO, shape: Shape, images: Iterable[Image.Image]) -> None:
-    _write_raw(out, shape, (av.VideoFrame.from_ndarray(np.asarray(image), "rgb24") for image in images))
-
-
 def write_blank_video(out: BinaryIO, shape: Shape) -> None:
-    """One black frame, compressed once and repeated, so that a video of any size costs next to nothing."""
-
-    def packets(stream: VideoStream) -> list[bytes]:
-        black = av.VideoFrame.from_ndarray(np.zeros((shape.height, shape.width, 3), np.uint8), "rgb24")
-        encoded = [*stream.encode(black), *stream.encode()]  # the second call flushes the encoder
-        return [bytes(encoded[0])] * shape.frames
-
-    _write(out, shape, "png" if shape.width >= _NARROWEST_PNG else "rawvideo", packets)
-
-
-def _write_raw(out: BinaryIO, shape: Shape, frames: Iterable[av.VideoFrame]) -> None:
-    def packets(stream: VideoStream) -> Iterator[bytes]:
-        for frame in frames:
-            frame.pts = None
-            yield bytes(stream.encode(frame)[0])
-
-    _write(out, shape, "rawvideo", packets)
-
-
-def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[VideoStream], Iterable[bytes]]) -> None:
-    """`encode` gives one packet for each frame. Their rate makes the first and the last `shape.seconds` apart."""
+    """Writes one black frame, compressed once and repeated, so that a video of any size costs next to nothing."""
     rate = Fraction(max(shape.frames - 1, 1) / max(shape.seconds, 0.01)).limit_denominator(10_000)
     with av.open(out, "w", format="mov") as container:
-        stream = container.add_stream(codec, rate)
+        stream = container.add_stream("mjpeg", rate)
         stream.width, stream.height = shape.width, shape.height
-        stream.pix_fmt = "rgb24"
+        stream.pix_fmt = "yuvj420p"
         stream.thread_count = 1
-        for number, data in enumerate(encode(stream)):
+        audio = container.add_stream("pcm_s16le", _SILENCE_RATE, layout="mono") if shape.has_audio else None
+        black = av.VideoFrame.from_ndarray(np.zeros((shape.height, shape.width), np.uint8), "gray")
+        data = bytes(next(iter([*stream.encode(black), *stream.encode()])))  # the second call flushes the encoder
+        for number in range(shape.frames):
             packet = av.Packet(data)
             packet.stream = stream
             packet.time_base = 1 / rate
@@ -107,6 +60,11 @@ def _write(out: BinaryIO, shape: Shape, codec: str, encode: Callable[[VideoStrea
             packet.pts = packet.dts = number
             packet.duration = 1
             container.mux(packet)
+        if audio:
+            samples = np.zeros((1, math.ceil(shape.frames / rate * _SILENCE_RATE)), np.int16)
+            silence = av.AudioFrame.from_ndarray(samples, "s16", "mono")
+            silence.sample_rate = _SILENCE_RATE
+            container.mux([*audio.encode(silence), *audio.encode()])
     out.flush()
 
 
@@ -118,20 +76,6 @@ def set_rotation(out: BinaryIO, degrees: float) -> None:
         header = file.find(b"tkhd", file.rfind(b"moov"))
         matrix = header + (56 if file[header + 4] else 44)  # version 1 has longer times before it
         file[matrix : matrix + 20] = struct.pack(">5i", cosine, -sine, 0, sine, cosine)
-
-
-def _sample(source: str | bytes, container: InputContainer, shape: Shape) -> Iterator[av.VideoFrame]:
-    """The nearest frame to each of `shape.frames` even times. One frame can be the nearest to several."""
-    rate = frame_rate(container.streams.video[0])
-    reader = FrameReader(source, container)
-    require_whole(source, reader, shape)
-    times = np.array(reader.times)
-    # Hosts find the ends of a span by counting frames at the average rate, even where the rate varies.
-    first, last = (min(round(time * rate), len(times) - 1) for time in (shape.start, shape.start + shape.seconds))
-    even_times = np.linspace(times[first], times[last], shape.frames)
-    repeats = Counter(int(abs(times - time).argmin()) for time in even_times)
-    for number, frame in reader.read_all(repeats):
-        yield from [frame] * repeats[number]
 
 
 def seekable(source: str | bytes, shape: Shape) -> str | bytes:

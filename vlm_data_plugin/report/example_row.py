@@ -33,15 +33,14 @@ class ExampleRow(NamedTuple):
     tokens_before: int
     tokens_after: int
     changes: Sequence[str]  # empty for a row that is kept whole
-    excerpts: Sequence[str]  # of its last two messages
+    excerpts: Sequence[str]  # of its first question and answer
     figures: Sequence[Figure]
 
 
 def make_example(sample: Sample) -> ExampleRow:
-    excerpts = [_excerpt(text) for text in sample.row.texts()[-2:]]
-    changes = [*sample.changes, "answer cut short"] if sample.is_answer_cut else sample.changes
+    excerpts = [_excerpt(text) for text in sample.row.texts()[sample.row.turns()[0].start :][:2]]
     figures = [figure for media in sample.row.media[:_MEDIA_SHOWN] for figure in _figures(media)]
-    return ExampleRow(sample.tokens_before, sample.tokens, changes, excerpts, figures)
+    return ExampleRow(sample.tokens_before, sample.tokens, sample.changes, excerpts, figures)
 
 
 def _excerpt(text: str) -> str:

@@ -47,6 +47,7 @@ class SourceStats:
     faults: dict[int, UnusableRow] = field(default_factory=dict)  # by the number of the record
     unusable_positions: list[int] = field(default_factory=list)
     first_skipped: list[tuple[int, LedgerEntry]] = field(default_factory=list)  # with their positions
+    first_explained: LedgerEntry | None = None  # a row that lost text because its media had to stay large
     longest: list[tuple[int, int]] = field(default_factory=list)  # a heap of tokens and position
     entries: list[LedgerEntry] = field(default_factory=list)  # all of them, if they are kept
 
@@ -70,6 +71,8 @@ class SourceStats:
             self.entries.append(entry)
         if entry.action == "fitted":
             self.fitted[entry.reason] += 1
+            if "detail" in entry.facts:
+                self.first_explained = self.first_explained or entry
             return
         self.skipped[entry.reason] += 1
         kind = OverlongRow if entry.reason in LENGTH_REASONS else BadRow
@@ -94,6 +97,7 @@ class SourceStats:
         self.unusable_positions += other.unusable_positions
         self.entries += other.entries
         self.first_skipped = sorted(self.first_skipped + other.first_skipped, key=lambda row: row[0])[:ROWS_LISTED]
+        self.first_explained = self.first_explained or other.first_explained
         self.longest = heapq.nlargest(ROWS_LISTED, self.longest + other.longest)
 
     def _count_length(self, outcome: Outcome) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from vlm_data_plugin.loader.ledger import line_of
 from vlm_data_plugin.report.source_stats import ROWS_LISTED, SourceStats
+from vlm_data_plugin.rows.stats import count_cut_answers
 
 FORMAT = 1  # of the JSON
 PERCENTILES = (50, 95, 99, 100)
@@ -37,6 +38,7 @@ def summarise(
         "rows": sum(source.rows for source in sources),
         "checked": sum(source.checked for source in sources),
         "fitted": sum(sum(source["fitted"].values()) for source in source_summaries),
+        "answers_cut": sum(source["answers_cut"] for source in source_summaries),
         "skipped": sum(sum(source["skipped"].values()) for source in source_summaries),
         "images": sum(round(source.images * source.scale) for source in sources),
         "images_under_half_scale": sum(round(source.blurred * source.scale) for source in sources),
@@ -92,6 +94,8 @@ def _summarise_source(source: SourceStats, rows_per_epoch: int, tokens_per_epoch
             "media": percentiles(source.media_lengths),
         },
         "fitted": scaled_up(source.fitted),
+        "answers_cut": count_cut_answers(scaled_up(source.fitted)),
+        "first_explained": line_of(source.first_explained) if source.first_explained else None,
         "skipped": scaled_up(source.skipped),
         "share_of_rows": source.rows_per_epoch / rows_per_epoch if trains else None,
         "share_of_tokens": _tokens_per_epoch(source) / max(tokens_per_epoch, 1) if trains else None,

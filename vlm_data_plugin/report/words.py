@@ -38,6 +38,8 @@ def _source_lines(source: SourceSummary) -> Iterator[str]:
     if any(reason in source["skipped"] for reason in LENGTH_REASONS):
         yield "    (text and media leave out the rows that are skipped)"
     yield f"  fitted   {format_reasons(source['fitted'])}"
+    if source["first_explained"]:
+        yield f"           such as {location_of(source['first_explained'])}: {source['first_explained']['detail']}"
     yield f"  skipped  {format_reasons(source['skipped'])}"
 
 
@@ -48,6 +50,8 @@ def conclusions(summary: Summary) -> Iterator[str]:
         f"{about}{summary['fitted']:,} of {summary['rows']:,} rows would be fitted to the limit of "
         f"{summary['limit']:,} tokens, and {summary['skipped']:,} skipped."
     )
+    if summary["answers_cut"]:
+        yield f"{about}{summary['answers_cut']:,} of the fitted rows would have their answer cut."
     blurred = summary["images_under_half_scale"]
     if blurred:
         yield f"{about}{blurred:,} of {summary['images']:,} images and videos would lose over half of each side."

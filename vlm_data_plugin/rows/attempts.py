@@ -2,16 +2,14 @@
 
 import itertools
 import logging
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError, UnusableRow
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.rows import policy
+from vlm_data_plugin.rows.policy import MOST_ATTEMPTS
 from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
-from vlm_data_plugin.rows.stats import commonest
 from vlm_data_plugin.sampling.mixture import RowId
 from vlm_data_plugin.types import LedgerEntry, Location, Outcome
 from vlm_data_plugin.workers.task import NO_ATTEMPT, FatalAttempt, Progress
@@ -23,7 +21,7 @@ _FOR_FEATURES = LoadOptions()
 
 
 class RowAttempts:
-    """Tries the row at a position, and then any `substitutes`, under the rules of `policy`.
+    """Tries the row at a position, and then any `substitutes`, under its dataset's `Policy`.
 
     `fill` leaves the first usable row in `sample`. If a later stage finds fault with it, `reject` it and fill again.
     Both raise StreamError when the run has to stop. `outcome` is what the rank is told.
@@ -36,34 +34,31 @@ class RowAttempts:
         position: int,
         options: LoadOptions = _FOR_FEATURES,
         *,
+        row: RowId | None = None,
         substitutes: Iterable[RowId] = (),
-        last_resort: Iterable[RowId] = (),
         index: int = 0,
     ) -> None:
-        """`last_resort` is searched if `substitutes` are hopeless. `index` is its place among those of its task."""
+        """`row` takes the place of the one that the position has. `index` is its number among those of its task."""
         self.epoch = epoch
         self.position = position
-        self.row = dataset.sampler.row_at(epoch, position)  # the latest that was tried
+        self.row = row or dataset.sampler.row_at(epoch, position)  # the latest that was tried
         self.attempt_id = NO_ATTEMPT
         self.sample: Sample | None = None
         self._dataset = dataset
         self._options = options
         self._candidates: Iterator[RowId] = itertools.chain([self.row], substitutes)
-        self._last_resort = iter(last_resort)
-        self._attempt_ids = itertools.count(index * 2 * policy.MOST_ATTEMPTS)
+        self._attempt_ids = itertools.count(index * MOST_ATTEMPTS)
         self._own_row = self.row
-        self._faults: list[UnusableRow] = []  # that of its own row comes first
-        self._search_start = 0  # in `_faults`
+        self._faults: list[tuple[RowId, UnusableRow]] = []  # that of its own row comes first
         self._reserved_bytes = 0
 
     @classmethod
     def in_training(
         cls, dataset: "LazyDataset", epoch: int, position: int, options: LoadOptions = _FOR_FEATURES, index: int = 0
     ) -> "RowAttempts":
-        """With substitutes from its own dataset, and for a small dataset from the others too."""
+        """With substitutes from its own dataset."""
         substitutes = dataset.sampler.substitutes(epoch, position)
-        last_resort = _rows_to_borrow(dataset, epoch, position)
-        return cls(dataset, epoch, position, options, substitutes=substitutes, last_resort=last_resort, index=index)
+        return cls(dataset, epoch, position, options, substitutes=substitutes, index=index)
 
     def fill(self, progress: Progress, batch: Iterable["RowAttempts"] = ()) -> None:
         """`sample` stays None if no candidate is usable. The memory that it asks for includes what `batch` holds."""
@@ -73,7 +68,7 @@ class RowAttempts:
             progress.reserve(size + sum(other._reserved_bytes for other in batch if other is not self))
 
         while self.sample is None:
-            row = self._next_candidate()
+            row = next(self._candidates, None)
             if row is None:
                 return
             self.row, self.attempt_id = row, next(self._attempt_ids)
@@ -87,36 +82,28 @@ class RowAttempts:
 
     def reject(self, fault: UnusableRow) -> None:
         """Gives up the row that was tried last."""
-        config = self._dataset.configs[self.row.component]
+        policy = self._dataset.policies[self.row.component]
         self._trace(f"is unusable: {fault}")
-        remedy = policy.why_row_stops_the_run(fault, config)
-        if remedy:
-            raise StreamError(f"{self._dataset.locate(self.row)}: {fault}\n{remedy}")
+        if policy.stops_at(fault):
+            raise StreamError(policy.describe_long_row(self._dataset.locate(self.row), fault))
         self.sample, self._reserved_bytes = None, 0
-        self._faults.append(type(fault)(*fault.args))  # without the traceback, which holds pixels
-        is_hopeless = policy.is_search_hopeless(self._faults[self._search_start :], config.max_bad_fraction)
-        if is_hopeless and not self._turn_to_last_resort():
+        self._faults.append((self.row, type(fault)(*fault.args)))  # without the traceback, which holds pixels
+        if policy.is_search_hopeless([fault for _, fault in self._faults]):
             self.give_up()
 
     def give_up(self) -> NoReturn:
         """For a position that must not stay empty, and has."""
-        reasons = commonest(Counter(fault.reason for fault in self._faults))
-        lengths = [fault.tokens for fault in self._faults if fault.tokens]
-        remedy = "Repair the dataset."
-        if all(fault.reason == Reason.REJECTED_BY_COLLATOR for fault in self._faults):
-            remedy = "The collator fails on every row, so look for the fault there."
-        if lengths:
-            remedy = f"A length limit of {max(lengths):,} would keep the long ones whole."
-        raise StreamError(
-            f"{self._dataset.locate(self._own_row)}: {self._faults[0]}\n"
-            f"No usable row was found to take its place. Reasons: {reasons}. {remedy}"
-        )
+        policy, faults = self._dataset.policies[self._own_row.component], [fault for _, fault in self._faults]
+        raise StreamError(policy.describe_failed_search(self._dataset.locate(self._own_row), faults))
 
     def outcome(self) -> Outcome:
-        sample, skipped = self.sample, self._skipped_entry()
+        name = self._dataset.components[self._own_row.component].name
+        skips = [_skipped_entry(self._dataset.locate(row), fault) for row, fault in self._faults]
+        sample, skipped, fitted = self.sample, next(iter(skips), None), None
         if sample is None:
-            return Outcome(self.position, 0, skipped)
-        own, fitted = self._dataset.components[self._own_row.component], None
+            return Outcome(name, self.position, 0, skipped, failed_substitutes=skips[1:])
+        if skipped:
+            skipped.facts["substitute"] = _pointer(self._dataset.locate(self.row))
         if sample.changes:
             facts = _fitting_facts(sample)
             self._trace(f"went from {sample.tokens_before:,} to {sample.tokens:,} tokens: {', '.join(sample.changes)}.")
@@ -124,6 +111,7 @@ class RowAttempts:
                 facts["substitute_for"] = _pointer(skipped.where)
             fitted = LedgerEntry(self._dataset.locate(self.row), "fitted", ", ".join(sample.changes), facts)
         return Outcome(
+            name,
             self.position,
             sample.tokens,
             entry=skipped or fitted,
@@ -133,7 +121,7 @@ class RowAttempts:
             has_video_or_audio=any(media.kind != "image" for media in sample.row.media),
             substitute_entry=fitted if skipped else None,
             image_scales=[media.scale for media in sample.row.media if media.shape],
-            unusable_dataset=own.name if self._search_start else None,
+            failed_substitutes=skips[1:],
         )
 
     def _trace(self, what: str) -> None:
@@ -141,31 +129,6 @@ class RowAttempts:
             logger.debug(
                 "Epoch %d, position %d: %s %s", self.epoch, self.position, self._dataset.locate(self.row), what
             )
-
-    def _next_candidate(self) -> RowId | None:
-        row = next(self._candidates, None)
-        if row is None and self._turn_to_last_resort():
-            row = next(self._candidates)
-        return row
-
-    def _turn_to_last_resort(self) -> bool:
-        """False if there is none, or if it has been tried."""
-        first = None if self._search_start else next(self._last_resort, None)
-        if first is None:
-            return False
-        self._candidates = itertools.chain([first], self._last_resort)
-        self._search_start = len(self._faults)
-        return True
-
-    def _skipped_entry(self) -> LedgerEntry | None:
-        """Only for the position's own row. A bad substitute gets its line when its own turn comes."""
-        if not self._faults:
-            return None
-        fault = self._faults[0]
-        facts: dict[str, Any] = {"detail": fault.detail, "media": fault.media, "tokens_before": fault.tokens}
-        if self.sample:
-            facts["substitute"] = _pointer(self._dataset.locate(self.row))
-        return LedgerEntry(self._dataset.locate(self._own_row), "skipped", fault.reason, facts)
 
 
 def begin_attempt(progress: Progress, attempt_id: int) -> None:
@@ -176,11 +139,9 @@ def begin_attempt(progress: Progress, attempt_id: int) -> None:
         raise BadRow(Reason.KILLS_WORKERS, f"workers keep ending while they load it. The last {cause}.") from None
 
 
-def _rows_to_borrow(dataset: "LazyDataset", epoch: int, position: int) -> Iterator[RowId]:
-    sampler = dataset.sampler
-    share = sampler.rows_per_epoch[sampler.row_at(epoch, position).component] / len(sampler)
-    if policy.may_borrow_substitutes(share, dataset.config.max_bad_fraction):
-        yield from sampler.rows_of_others(epoch, position)
+def _skipped_entry(where: Location, fault: UnusableRow) -> LedgerEntry:
+    facts = {"detail": fault.detail, "media": fault.media, "tokens_before": fault.tokens}
+    return LedgerEntry(where, "skipped", fault.reason, facts)
 
 
 def _pointer(where: Location) -> dict[str, Any]:
@@ -199,6 +160,7 @@ def _fitting_facts(sample: Sample) -> dict[str, Any]:
         "tokens_before": sample.tokens_before,
         "tokens_after": sample.tokens,
         "sizes": sizes or None,
-        "answer_cut": sample.is_answer_cut or None,
+        "answer_cut": Reason.ANSWER_CUT in sample.changes or None,
+        "detail": sample.explanation,
         "media_dropped": sample.media_dropped or None,
     }

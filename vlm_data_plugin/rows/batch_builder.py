@@ -9,6 +9,7 @@ from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.rows.attempts import RowAttempts, begin_attempt
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
+from vlm_data_plugin.sampling.permutation import permute
 from vlm_data_plugin.types import Batch, Collate, Features, Outcome
 from vlm_data_plugin.workers.task import NO_ATTEMPT, Progress
 
@@ -106,8 +107,9 @@ class BatchBuilder:
 
 
 def filler(dataset: LazyDataset, index: int = 0) -> RowAttempts:
-    """The first usable row. Every rank must evaluate something, and the caller gives it no weight."""
-    others = (dataset.sampler.row_at(0, position) for position in range(1, len(dataset)))
+    """Any usable row. Every rank must evaluate something, and the caller gives it no weight."""
+    # In a scattered order, since the rows of a sorted file may be unusable for a long stretch.
+    others = (dataset.sampler.row_at(0, 1 + permute(number, len(dataset) - 1, 0)) for number in range(len(dataset) - 1))
     return RowAttempts(dataset, 0, 0, _FOR_EVALUATION, substitutes=others, index=index)
 
 

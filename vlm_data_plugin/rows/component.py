@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import MissingMedia, StreamError, UnusableRow
 from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.protocols import RowReader, SampleFormat, Source
@@ -50,8 +51,18 @@ class MixtureComponent:
     def row(self, number: int) -> Row:
         return self.reader(self.source.read(number), self.source.home(number))
 
-    def require_media(self, remedy: str) -> None:
+    def reference(self, number: int) -> str | None:
+        """Returns the last answer of a record, whatever is wrong with its media. A malformed record has none."""
+        read_reference = getattr(self.reader, "reference", lambda record: None)
+        try:
+            return read_reference(with_retries(partial(self.source.read, number)))
+        except UnusableRow:
+            return None
+
+    def require_media(self, config: Config, remedy: str) -> None:
         """Looks for the files of a few rows, so that a wrong folder is reported before the model is loaded."""
+        if config.overridden(self.options).max_bad_fraction == 1:
+            return
         rows = self.subset.distinct
         if self.subset.blocks_at_once:  # only the first block is cheap to reach
             rows = min(rows, self.subset.block)

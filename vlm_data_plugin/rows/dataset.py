@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,9 +12,9 @@ from vlm_data_plugin.config import Config, MediaLimits, TransformFunction
 from vlm_data_plugin.errors import StreamError, UnusableRow
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.protocols import Encoder, Source
-from vlm_data_plugin.rows import policy
 from vlm_data_plugin.rows.attempts import RowAttempts
 from vlm_data_plugin.rows.component import MixtureComponent, hold_out
+from vlm_data_plugin.rows.policy import Policy, why_split_stops_the_run
 from vlm_data_plugin.rows.row_loader import LoadOptions, RowLoader, Sample
 from vlm_data_plugin.rows.seeding import keeping_random_state
 from vlm_data_plugin.rows.stats import RowStats
@@ -62,6 +63,13 @@ class LazyDataset:
     def _set_components(self, components: Sequence[MixtureComponent]) -> None:
         self.components = components
         self.configs = [self.config.overridden(component.options) for component in components]
+        sizes: Counter[str] = Counter()  # a dataset that is listed twice is judged as one
+        for component in components:
+            sizes[component.name] += len(component.subset)
+        self.policies = [
+            Policy(component.name, sizes[component.name], config, self.encoder)
+            for component, config in zip(components, self.configs, strict=True)
+        ]
         self.sampler = MixtureSampler(
             [component.subset for component in components],
             seed=self._seed,
@@ -75,8 +83,8 @@ class LazyDataset:
         loader_for = {each: RowLoader(self.encoder, *each) for each in options}
         self._loaders = [loader_for[each] for each in options]
         if not len(self):
-            sizes = ", ".join(f"{component.name} gives {len(component.subset):,}" for component in components)
-            raise StreamError(f"No rows are left ({sizes}). Check the files, the validation split and the mixing.")
+            given = ", ".join(f"{component.name} gives {len(component.subset):,}" for component in components)
+            raise StreamError(f"No rows are left ({given}). Check the files, the validation split and the mixing.")
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -90,7 +98,7 @@ class LazyDataset:
             attempts.give_up()
         outcome, stats = attempts.outcome(), RowStats()
         stats.count(outcome)
-        problem = policy.why_split_stops_the_run(stats, self.config.max_bad_fraction)
+        problem = why_split_stops_the_run(self.policies, stats)
         if problem:
             raise StreamError(problem)
         if stats.skipped:

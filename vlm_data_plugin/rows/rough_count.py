@@ -52,15 +52,17 @@ class RoughCounter:
         )
 
     def looks_too_long(self, row: Row) -> bool:
-        """A guess for a row with images, which costs nothing once a few sizes have been seen."""
-        if not row.media or not self._counter.can_add_up(row):
+        """A guess for a row with images or videos, which costs nothing once a few sizes have been seen."""
+        if not row.of_kind("video") and not (row.media and self._counter.can_add_up(row)):
             return False
         tokens = row.characters() / _CHARACTERS_PER_TOKEN
         with suppress(UnusableRow):
-            for image in row.media:
-                if image.shape:
-                    rounded = Shape(_rounded(image.shape.width), _rounded(image.shape.height))
-                    tokens += self._cost(replace(image, shape=rounded), row)
+            for media in row.media:
+                if media.shape:
+                    rounded = media.shape._replace(
+                        width=_rounded(media.shape.width), height=_rounded(media.shape.height)
+                    )
+                    tokens += self._cost(replace(media, shape=rounded), row)
         return tokens > self._encoder.limit
 
     def _count_text(self, row: Row) -> RoughCount:
@@ -73,7 +75,7 @@ class RoughCounter:
     def _cost(self, media: Media, row: Row) -> int:
         seed_globals(0)  # costs are remembered, so they must not depend on the row that first asked for one
         if media.kind == "image":
-            return self._counter.cost(replace(media, target=media.shape), row).tokens
+            return self._counter.cost(media, row).tokens
         short, long = (self._cost_of_span(media, span, row) for span in _SPANS)
         per_unit = (long - short) / (_SPANS[1] - _SPANS[0])
         return max(round(short + per_unit * (self._span_of(media) - _SPANS[0])), 1)
@@ -93,10 +95,10 @@ class RoughCounter:
             return 0
         width, height = _rounded(media.shape.width), _rounded(media.shape.height)
         if media.is_frame_list:
-            blank = replace(media, source=[None] * span, target=Shape(width, height, frames=span))
+            shape = Shape(width, height, frames=span)
         else:
-            blank = media.resized(Shape(width, height, frames=span * _BLANK_FPS + 1, seconds=span))
-        return self._counter.cost(blank, row).tokens
+            shape = Shape(width, height, frames=span * _BLANK_FPS + 1, seconds=span)
+        return self._counter.cost(replace(media, shape=shape), row).tokens
 
 
 def _rounded(side: int) -> int:

@@ -46,14 +46,14 @@ class LoadOptions:
 class Sample:
     """A usable row, within the length limit."""
 
-    row: Row  # as it was fitted, but for the cut in its answer
+    row: Row  # with the media that was kept, and still with any text whose tokens were cut off
     features: Features
     tokens: int
     tokens_before: int  # fitting
     changes: Sequence[str] = ()  # the ledger's reasons
     paired_tokens: int = 0
     text_tokens: int = 0  # before fitting, if they were counted
-    is_answer_cut: bool = False
+    explanation: str | None = None  # of why it lost text while its media stayed large
     media_dropped: int = 0
     is_estimate: bool = False  # of a rough count
 
@@ -64,7 +64,7 @@ class _Version(NamedTuple):
     row: Row
     encoded: Encoded
     changes: Sequence[str] = ()
-    is_answer_cut: bool = False
+    explanation: str | None = None
     media_dropped: int = 0
 
 
@@ -136,7 +136,7 @@ class RowLoader:
         size = self._counter.estimate(probed, limit)
         if size is None and not options.decode:
             size = self._counter.add_up(probed)
-        elif size is None and self._encoder.decodes_to_count:
+        if size is None and self._encoder.decodes_to_count:
             size = self._size_if_too_long(probed)
             seed_globals(seed)  # measuring draws numbers too, and how many depends on what is cached
         if size is None:
@@ -166,22 +166,22 @@ class RowLoader:
             changes=list(version.changes),
             paired_tokens=version.encoded.paired_tokens,
             text_tokens=text_tokens,
-            is_answer_cut=version.is_answer_cut,
+            explanation=version.explanation,
             media_dropped=version.media_dropped,
         )
 
     def _size_if_too_long(self, row: Row) -> RowSize | None:
-        """From the headers, which saves encoding its images at full size."""
+        """From the headers, which saves encoding its media at full size."""
         if self._encoder.takes_pairs or not self._rough_counter.looks_too_long(row):
             return None
-        size = self._counter.add_up(row)
+        size = self._counter.size_with_blanks(row) if row.of_kind("video") else self._counter.add_up(row)
         return size if size and size.tokens > self._encoder.limit + _CLOSE_TOKENS else None
 
     def _rough_sample_of(self, row: Row) -> Sample:
         """A row that will be fitted is taken to fill the limit."""
         count, limit = self._rough_counter.count(row), self._encoder.limit
         is_long = count.tokens > limit
-        if is_long and self._config.overflow != "fit" and not count.is_estimate:
+        if is_long and not self._config.fits_long_rows and not count.is_estimate:
             raise OverlongRow(Reason.TOO_LONG, "it is over the limit.", tokens=count.tokens)
         if not count.has_labels:
             raise BadRow(Reason.NO_LABELS, _NO_ANSWER)
@@ -229,7 +229,7 @@ class RowLoader:
 
     def _fit(self, row: Row, tokens: int, limit: int, seed: int) -> _Version:
         length = f"it has {format_tokens(tokens)} tokens"
-        if self._config.overflow != "fit":
+        if not self._config.fits_long_rows:
             raise OverlongRow(Reason.TOO_LONG, f"{length}, over the limit of {limit:,}.", tokens=tokens)
         try:
             return self._plan_and_confirm(row, limit, seed)
@@ -237,19 +237,18 @@ class RowLoader:
             raise OverlongRow(error.reason, f"{length}, and {error.detail}", tokens=tokens) from None
 
     def _plan_and_confirm(self, row: Row, limit: int, seed: int) -> _Version:
-        fitter = Fitter(row, self._counter, self._config, self._encoder.drop_oldest)
+        fitter = Fitter(row, self._encoder, self._counter, self._config)
         budget = limit
         for _ in range(_FITTING_ROUNDS):
             plan = fitter.plan(budget)
             seed_globals(seed)  # measuring draws numbers too, and how many depends on what is cached
             encoded = encode_flat(self._encoder, plan.row)
-            ends = fitter.confirm(plan, encoded.tokenized(), limit)
-            if max(ends) <= limit:
-                is_answer_cut = len(encoded.tokens) > limit and plan.cuts_answer
+            fit = fitter.confirm(plan, encoded, limit)
+            if fit.end <= limit:
                 media_dropped = len(row.media) - len(plan.row.media)
-                return _Version(plan.row, truncated(encoded, ends), plan.changes, is_answer_cut, media_dropped)
+                return _Version(plan.row, truncated(encoded, fit.end), fit.changes, fit.explanation, media_dropped)
             # Media can cost more together than apart, as when a processor pads images to a common size.
-            budget -= max(ends) - limit
+            budget = min(budget - (fit.end - limit), plan.tokens - 1)
             if budget <= 0:
                 break
         raise OverlongRow(Reason.CANNOT_BE_FITTED, f"no version within {limit:,} was found.")

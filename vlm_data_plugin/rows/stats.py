@@ -5,25 +5,32 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlm_data_plugin.errors import LENGTH_REASONS
-from vlm_data_plugin.types import Outcome
+from vlm_data_plugin.errors import LENGTH_REASONS, Reason
+from vlm_data_plugin.types import LedgerEntry, Outcome
 
 _REASONS_SHOWN = 4
 
 
 @dataclass
 class RowStats:
-    """The counts of one split, on one rank or merged from all. The summary and the data state store `to_json`."""
+    """The counts of one split, with those of each of its `datasets`. The summary and the data state store `to_json`.
+
+    `rows` and `skipped` count positions of the epoch. The draws also include every row that was tried as a substitute.
+    """
 
     rows: int = 0
     tokens: int = 0
     longest: int = 0  # before fitting
-    fitted: Counter[str] = field(default_factory=Counter)  # these two by reason
+    fitted: Counter[str] = field(default_factory=Counter)  # by reason, like the other counters
     skipped: Counter[str] = field(default_factory=Counter)
+    substitutes: int = 0  # that were tried, usable or not
+    skipped_substitutes: Counter[str] = field(default_factory=Counter)
     longest_skipped: int = 0
     images: int = 0  # and videos
     blurred: int = 0
-    latest_bad_row: str = ""  # its place and its fault, for a message
+    latest_bad_row: str = ""  # its location and its fault, for a message
+    latest_long_row: str = ""
+    datasets: dict[str, "RowStats"] = field(default_factory=dict)  # by name
 
     @property
     def too_long(self) -> int:
@@ -35,28 +42,28 @@ class RowStats:
         return self.skipped.total() - self.too_long
 
     @property
-    def bad_reasons(self) -> Counter[str]:
-        return Counter({reason: count for reason, count in self.skipped.items() if reason not in LENGTH_REASONS})
+    def draws(self) -> int:
+        return self.rows + self.substitutes
+
+    @property
+    def long_draws(self) -> int:
+        return self.too_long + sum(self.skipped_substitutes[reason] for reason in LENGTH_REASONS)
+
+    @property
+    def bad_draws(self) -> Counter[str]:
+        lost = self.skipped + self.skipped_substitutes
+        return Counter({reason: count for reason, count in lost.items() if reason not in LENGTH_REASONS})
 
     def count(self, outcome: Outcome) -> None:
-        self.rows += 1
-        self.tokens += outcome.tokens + outcome.paired_tokens
-        self.longest = max(self.longest, outcome.tokens)
-        self.images += len(outcome.image_scales)
-        self.blurred += outcome.blurred
-        for entry in outcome.entries:
-            self.longest = max(self.longest, entry.tokens_before)
-            if entry.action == "fitted":
-                self.fitted[entry.reason] += 1
-                continue
-            self.skipped[entry.reason] += 1
-            if entry.reason in LENGTH_REASONS:
-                self.longest_skipped = max(self.longest_skipped, entry.tokens_before)
-            else:
-                self.latest_bad_row = str(entry)
+        """Adds the outcome to these counts, and to those of its dataset."""
+        if outcome.dataset not in self.datasets:
+            self.datasets[outcome.dataset] = RowStats()
+        self._add(outcome)
+        self.datasets[outcome.dataset]._add(outcome)
 
     @classmethod
     def merge(cls, shares: Iterable["RowStats"]) -> "RowStats":
+        """Returns the sum. It shares the counts of unchanged datasets with `shares`, so count no more rows in it."""
         total = cls()
         for share in shares:
             total.rows += share.rows
@@ -64,16 +71,23 @@ class RowStats:
             total.longest = max(total.longest, share.longest)
             total.fitted += share.fitted
             total.skipped += share.skipped
+            total.substitutes += share.substitutes
+            total.skipped_substitutes += share.skipped_substitutes
             total.longest_skipped = max(total.longest_skipped, share.longest_skipped)
             total.images += share.images
             total.blurred += share.blurred
-            total.latest_bad_row = total.latest_bad_row or share.latest_bad_row
+            total.latest_bad_row = share.latest_bad_row or total.latest_bad_row
+            total.latest_long_row = share.latest_long_row or total.latest_long_row
+            for name, stats in share.datasets.items():
+                total.datasets[name] = cls.merge([total.datasets[name], stats]) if name in total.datasets else stats
         return total
 
     def to_json(self) -> dict[str, Any]:
+        datasets = {name: self.datasets[name].to_json() for name in sorted(self.datasets)}
         return {
             "rows": self.rows,
             "fitted": self.fitted.total(),
+            "answers_cut": count_cut_answers(self.fitted),
             "skipped": self.skipped.total(),
             "tokens": self.tokens,
             "longest_row": self.longest,
@@ -81,20 +95,26 @@ class RowStats:
             "images": self.images,
             "images_under_half_scale": self.blurred,
             "reasons": {"fitted": dict(self.fitted.most_common()), "skipped": dict(self.skipped.most_common())},
+            "substitutes": {"tried": self.substitutes, "skipped": dict(self.skipped_substitutes.most_common())},
+            **({"datasets": datasets} if datasets else {}),
         }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "RowStats":
         """The keys with a default are not in every file of this format."""
+        substitutes = data.get("substitutes", {"tried": 0, "skipped": {}})
         return cls(
             rows=data["rows"],
             tokens=data["tokens"],
             longest=data["longest_row"],
             fitted=Counter(data["reasons"]["fitted"]),
             skipped=Counter(data["reasons"]["skipped"]),
+            substitutes=substitutes["tried"],
+            skipped_substitutes=Counter(substitutes["skipped"]),
             longest_skipped=data.get("longest_skipped_row", data["longest_row"]),
             images=data.get("images", 0),
             blurred=data.get("images_under_half_scale", 0),
+            datasets={name: cls.from_json(stats) for name, stats in data.get("datasets", {}).items()},
         )
 
     def __str__(self) -> str:
@@ -103,6 +123,36 @@ class RowStats:
             why = f" ({commonest(reasons)})" if reasons else ""
             phrases.append(f"{reasons.total():,} {action}{why}")
         return ", ".join(phrases)
+
+    def _add(self, outcome: Outcome) -> None:
+        self.rows += 1
+        self.tokens += outcome.tokens + outcome.paired_tokens
+        self.longest = max(self.longest, outcome.tokens)
+        self.images += len(outcome.image_scales)
+        self.blurred += outcome.blurred
+        for entry in outcome.failed_substitutes:
+            self.substitutes += 1
+            self._add_skipped(entry, self.skipped_substitutes)
+        for entry in outcome.entries:
+            self.longest = max(self.longest, entry.tokens_before)
+            if entry.action == "fitted":
+                self.fitted[entry.reason] += 1
+            else:
+                self.substitutes += outcome.tokens > 0
+                self._add_skipped(entry, self.skipped)
+
+    def _add_skipped(self, entry: LedgerEntry, reasons: Counter[str]) -> None:
+        reasons[entry.reason] += 1
+        if entry.reason in LENGTH_REASONS:
+            self.longest_skipped = max(self.longest_skipped, entry.tokens_before)
+            self.latest_long_row = str(entry)
+        else:
+            self.latest_bad_row = str(entry)
+
+
+def count_cut_answers(fitted: Mapping[str, int]) -> int:
+    """Returns how many of the fitted rows, which are counted by their reasons, end in the middle of an answer."""
+    return sum(count for reasons, count in fitted.items() if Reason.ANSWER_CUT in reasons)
 
 
 def commonest(reasons: Counter[str]) -> str:

@@ -74,15 +74,6 @@ class MixtureSampler:
             if row != original.row:
                 yield RowId(original.component, row)
 
-    def rows_of_others(self, epoch: int, position: int) -> Iterator[RowId]:
-        """The rows that the other components give to this epoch, in an order fixed by the position."""
-        own = self.row_at(epoch, position).component
-        key = derive_key(self.seed, "borrowed", epoch, position)
-        for index in range(len(self)):
-            row = self.row_at(epoch, permute(index, len(self), key))
-            if row.component != own:
-                yield row
-
     def _locate(self, epoch: int, position: int) -> tuple[int, int]:
         """The source at `position`, and how many earlier positions of the epoch it has."""
         offset = position

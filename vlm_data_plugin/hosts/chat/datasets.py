@@ -63,8 +63,7 @@ def open_dataset(
         source = ScriptsTable(item, name) if is_table(item) else _open_files(name, cache)
         rows = all_rows_of(source)
         component = MixtureComponent(redact(name), source, reader, rows, options[name], sample_format=samples)
-        if config.max_bad_fraction < 1:
-            component.require_media("Set media_dir to the folder that the paths start from.")
+        component.require_media(config, "Set media_dir to the folder that the paths start from.")
         components.append(component)
     strategy: Strategy = "under" if shares else "concat"
     return LazyDataset(components, encoder, config, seed=seed, shuffle=shuffle, strategy=strategy, weights=shares)

@@ -14,6 +14,7 @@ from vlm_data_plugin.hosts.chat.rows import messages_with, open_media, with_syst
 from vlm_data_plugin.hosts.chat.turns import COMPLETION, PLACEHOLDERS, parsed_json
 from vlm_data_plugin.hosts.chat.videos import sampled
 from vlm_data_plugin.hosts.feature_check import FeatureCheck
+from vlm_data_plugin.hosts.grounding import grounds_in_pixels
 from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row
 from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE
@@ -35,7 +36,6 @@ class ChatEncoder(Encoder):
     A video file is sampled at 2 frames a second, and at most 64 in all. docs/api.md describes the arguments.
     """
 
-    frame_list_fps = _FPS
     most_video_seconds = _MOST_FRAMES / _FPS
     faster_kinds = ("image", "video")
     decodes_to_count = True
@@ -57,6 +57,7 @@ class ChatEncoder(Encoder):
         self.pack_length = None if pack_for is None else max_length
         self._packer = None if pack_for is None else Packer(pack_for)
         self._adds_dummy = dummy_image
+        self.grounds_in_pixels = grounds_in_pixels(processor)
         self._processor = processor
         self._tokenizer = processor.tokenizer
         self._check = FeatureCheck(processor)
@@ -72,7 +73,7 @@ class ChatEncoder(Encoder):
         messages = messages_with(row, lambda media: open_media(media, self.decoding_of(media.kind)))
         parts = [part for message in messages for part in message["content"]]
         images, videos, sounds = ([part[kind] for part in parts if part["type"] == kind] for kind in KINDS)
-        media = self._media_inputs(images, videos, sounds)
+        media = self._media_inputs(images, videos, sounds, row)
         faster = [kind for kind in self.faster_kinds if self.decoding_of(kind) in ("exact", "fast")]
         processors = [getattr(self._processor, f"{kind}_processor", None) for kind in faster]
         # Here and not in `shortcuts`, so that a script's own collator meets nothing that is patched.
@@ -155,13 +156,16 @@ class ChatEncoder(Encoder):
         return self.encode(Row(({"role": "user", "content": image.placeholder},), (image,))).load()
 
     def _media_inputs(
-        self, images: list[MediaSource], videos: list[MediaSource], sounds: list[MediaSource]
+        self, images: list[MediaSource], videos: list[MediaSource], sounds: list[MediaSource], row: Row
     ) -> dict[str, Any]:
         """The processor's arguments for them."""
         inputs: dict[str, Any] = {"images": [images]} if images else {}
         if videos:
             cache = self._frame_cache if self.decoding_of("video") in ("exact", "fast") else NO_FRAME_CACHE
-            frames, metadata = zip(*(sampled(video, _FPS, _MOST_FRAMES, cache) for video in videos), strict=True)
+            sized = zip(videos, (video.target for video in row.of_kind("video")), strict=True)
+            frames, metadata = zip(
+                *(sampled(video, _FPS, _MOST_FRAMES, size, cache) for video, size in sized), strict=True
+            )
             inputs |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
         for sound in sounds:
             with blaming_the_file(sound):

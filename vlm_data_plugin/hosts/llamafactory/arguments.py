@@ -65,7 +65,7 @@ def parse(arguments: Arguments, stock: Parser, spot_checks: bool = True) -> Pars
         config,
         shuffle=not finetuning_args.disable_shuffling,
         streaming=is_on(dropped.get("streaming")),
-        spot_checks=spot_checks and config.max_bad_fraction < 1,
+        spot_checks=spot_checks,
     )
     setattr(data_args, ON, request)
     return parsed

@@ -18,7 +18,6 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from vlm_data_plugin.hosts.api import KINDS, Kind, MediaSource, Message, SizeOnly, assigned, logger, reveal_placeholders
 from vlm_data_plugin.hosts.llamafactory.decoding import extended
 from vlm_data_plugin.hosts.llamafactory.rows import PLACEHOLDERS
-from vlm_data_plugin.hosts.llamafactory.versions import true_timestamps
 
 Method = Literal["shapes", "blanks", "pixels"]
 Size = tuple[int, int]  # width and height
@@ -153,8 +152,7 @@ def _expand_images(plugin: BasePlugin, images: list[MediaSource], processor: Pro
 def _expand_video(video: MediaSource, process_messages: Callable[..., list[Message]], processor: ProcessorMixin) -> str:
     """The text that takes the place of its placeholder."""
     alone = [{"role": "user", "content": PLACEHOLDERS["video"]}]
-    with true_timestamps(processor, getattr(video, "thinned", None)):
-        text: str = process_messages(alone, [], [video], [], processor)[0]["content"]
+    text: str = process_messages(alone, [], [video], [], processor)[0]["content"]
     return text
 
 

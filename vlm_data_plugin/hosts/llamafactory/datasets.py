@@ -151,7 +151,7 @@ class Datasets:
             sample_format=Samples(*reading),
         )
         if self.request.spot_checks:
-            component.require_media("Set media_dir to the folder that the paths start from.")
+            component.require_media(self.request.config, "Set media_dir to the folder that the paths start from.")
         return component
 
     def _subset(self, source: Source, attributes: DatasetAttr) -> Subset:

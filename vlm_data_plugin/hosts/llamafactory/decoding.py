@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from llamafactory.data.mm_plugin import BasePlugin
 from PIL import Image
 from transformers import ProcessorMixin
@@ -25,9 +26,9 @@ from vlm_data_plugin.hosts.api import (
     Media,
     MediaLimits,
     MediaSource,
-    Shape,
     Unplannable,
     as_path,
+    assigned,
     blaming_the_file,
     describe,
     logger,
@@ -49,7 +50,7 @@ class VideoPath(str):
 
     path: str  # keeps a scratch file alive
     how: Decoding | None
-    thinned: Shape | None  # what fitting made of it
+    max_pixels: int | None  # of a frame, if fitting has lowered the limit of the run
     cache: FrameCache
     source: MediaSource  # what the cache knows it by
     frames: Prepared | None = None
@@ -57,8 +58,8 @@ class VideoPath(str):
     @classmethod
     def at(cls, path: str, media: Media, how: Decoding | None, cache: FrameCache) -> "VideoPath":
         video = cls(path)
-        video.path, video.how, video.thinned, video.cache = path, how, media.target, cache
-        video.source = path if media.target else media.source
+        video.path, video.how, video.max_pixels, video.cache = path, how, media.max_pixels, cache
+        video.source = path if media.blank else media.source
         return video
 
     def prepare(self, plugin: BasePlugin, run_loop: Callable[[], Prepared]) -> Prepared:
@@ -80,6 +81,10 @@ class FrameList(list[Image.Image]):
     path = "a list of frames"
     frames: Prepared | None = None
 
+    def __init__(self, frames: list[Image.Image], max_pixels: int | None) -> None:
+        super().__init__(frames)
+        self.max_pixels = max_pixels
+
     def prepare(self, plugin: BasePlugin, run_loop: Callable[[], Prepared]) -> Prepared:
         return run_loop()
 
@@ -99,15 +104,39 @@ class _DecodesOnce:
         for video in videos:
             if not video.frames:
                 with blaming_the_file(video.path):
-                    video.frames = video.prepare(self, partial(stock, [video], **settings))
+                    video.frames = video.prepare(self, partial(stock, [video], **_lowered_for(video, settings)))
         # Each key, such as `videos` or `durations`, has a list with an item for each video.
         return {key: [copy.copy(value) for video in videos for value in video.frames[key]] for key in videos[0].frames}
+
+    def _get_qwen_video_grid_metadata(self, videos: list[MediaSource], processor: ProcessorMixin) -> Any:
+        """Counting from the headers has to go by the limits of each video, as decoding does."""
+        stock = super()._get_qwen_video_grid_metadata  # type: ignore[misc]
+        if not any(getattr(video, "max_pixels", None) for video in videos):
+            return stock(videos, processor)
+        parts = []
+        for video in videos:
+            own = {"image_max_pixels": processor.video_max_pixels, "image_min_pixels": processor.video_min_pixels}
+            most, least = _lowered_for(video, own).values()
+            with assigned(processor, "video_max_pixels", most), assigned(processor, "video_min_pixels", least):
+                parts.append(stock([video], processor))
+        if None in parts:
+            return None
+        grids = torch.cat([part["video_grid_thw"] for part in parts])
+        return parts[0] | {"video_grid_thw": grids, "frames_indices": [part["frames_indices"][0] for part in parts]}
 
     def _get_qwen_video_stream_metadata(self, *args: Any, **kwargs: Any) -> Any:
         """Qwen-VL counts tokens from the header. Given None, it counts the frames that were decoded."""
         with Patches.CHOOSE_FRAMES.wrapped(choose_by_true_header, on=self):
             metadata = super()._get_qwen_video_stream_metadata(*args, **kwargs)  # type: ignore[misc]
         return metadata if metadata and metadata["sample_indices"] is not None else None
+
+
+def _lowered_for(video: VideoPath | FrameList, settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the plugin's settings with the pixel limits of one video. The minimum must not enlarge it again."""
+    if not video.max_pixels:
+        return settings
+    limits = {"image_max_pixels": video.max_pixels, "image_min_pixels": video.max_pixels // 2}
+    return {name: min(value, limits[name]) if name in limits else value for name, value in settings.items()}
 
 
 def extended(plugin: BasePlugin, mixin: type) -> BasePlugin:
@@ -131,8 +160,10 @@ class Decoder:
         """What the plugin is given. A video is not decoded until it is asked for."""
         if media.kind == "video":
             kept = self._frame_cache if how in ("exact", "fast") else NO_FRAME_CACHE
-            video = render_video(media, kept)
-            return VideoPath.at(video, media, how, kept) if isinstance(video, str) else FrameList(video)
+            video = render_video(media)
+            if isinstance(video, str):
+                return VideoPath.at(video, media, how, kept)
+            return FrameList(video, media.max_pixels)
         item = render_image(media, how) if media.kind == "image" else as_path(media.source)
         settings = self.settings(media.kind)
         if settings is None:

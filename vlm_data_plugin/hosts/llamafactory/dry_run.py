@@ -33,5 +33,6 @@ def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
         peers=tensor_parallel_size(hardware.get("deepspeed")),
         epochs=args.num_train_epochs,
         max_steps=args.max_steps,
+        trains=args.do_train,
         evaluates=args.do_eval or args.do_predict or args.eval_on_start,
     )

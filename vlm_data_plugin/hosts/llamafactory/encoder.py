@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -35,6 +35,7 @@ from vlm_data_plugin.hosts.api import (
     Tokenized,
     assigned,
     blaming_the_row,
+    grounds_in_pixels,
     image_bytes,
     normalising_late,
 )
@@ -56,6 +57,7 @@ class TemplateEncoder(Encoder):
     """
 
     pad_multiple = 8
+    frame_limit_setting = LIMITS["video_max_frames"]
     faster_kinds = ("image", "video")
 
     def __init__(
@@ -69,8 +71,9 @@ class TemplateEncoder(Encoder):
     ) -> None:
         """Gives `template`, which the collator shares, a plugin that takes prepared media."""
         self.limit = data_args.cutoff_len
-        self.drop_oldest = data_args.mask_history
-        self.frame_list_fps, self.most_video_seconds = _video_sampling(processor)
+        self.grounds_in_pixels = grounds_in_pixels(processor)
+        self.most_video_seconds = _most_video_seconds(processor)
+        self._reserved_tokens = int(bool(data_args.packing))  # the host lowers cutoff_len by one when it packs
         self.takes_pairs = stage == "rm"
         self._processor = processor
         self._decoder = Decoder(keeping_tile_order(template.mm_plugin), processor, frame_cache)
@@ -97,7 +100,6 @@ class TemplateEncoder(Encoder):
         encoder = copy.copy(self)
         encoder._dataset_processor = loader._get_dataset_processor(*self._dataset_processor_arguments, do_generate=True)
         encoder.keeps_prompts = True
-        encoder.drop_oldest = True  # the last question is the one being asked
         return encoder
 
     def encode(self, row: Row) -> Encoded:
@@ -127,6 +129,9 @@ class TemplateEncoder(Encoder):
         if self.keeps_prompts:
             return Encoded(features["input_ids"], True, load)
         return Encoded(features["input_ids"], _has_labels(features["labels"]), load, labels=features["labels"])
+
+    def limit_setting(self, tokens: int) -> str:
+        return f"cutoff_len to {tokens + self._reserved_tokens}"
 
     def added_tokens(self, row: Row) -> int:
         """The collator gives a dummy image to a batch with no image or video, and a dummy sound to one with none."""
@@ -165,10 +170,11 @@ class TemplateEncoder(Encoder):
                 if not getattr(self._decoder.plugin, f"{kind}_token") or self._decoder.settings(kind) is None:
                     raise StreamError(f"This template cannot obey {name} for one dataset. Take it out of per_dataset.")
                 settings.enter_context(assigned(self._processor, LIMITS[name], value))
-            fps, most_seconds = _video_sampling(self._processor)
-            settings.enter_context(assigned(self, "frame_list_fps", fps))
-            settings.enter_context(assigned(self, "most_video_seconds", most_seconds))
+            settings.enter_context(assigned(self, "most_video_seconds", _most_video_seconds(self._processor)))
             yield
+
+    def showing_at_most(self, frames: int) -> AbstractContextManager[None]:
+        return assigned(self._processor, self.frame_limit_setting, frames)
 
     @contextmanager
     def shortcuts(self) -> Iterator[None]:
@@ -191,10 +197,9 @@ class TemplateEncoder(Encoder):
         self._check.check_batch(batch)
 
 
-def _video_sampling(processor: ProcessorMixin | None) -> tuple[float | None, float]:
-    """The frames a second, and the seconds beyond which a video gets no more."""
-    fps = getattr(processor, "video_fps", None)
-    return fps, getattr(processor, "video_maxlen", math.inf) / (fps or 1)
+def _most_video_seconds(processor: ProcessorMixin | None) -> float:
+    """Returns the length beyond which a video gets no more frames."""
+    return float(getattr(processor, "video_maxlen", math.inf) / (getattr(processor, "video_fps", None) or 1))
 
 
 def _has_labels(labels: list[int]) -> bool:

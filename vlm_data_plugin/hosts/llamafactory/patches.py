@@ -53,6 +53,13 @@ class Patches(PatchTable):
         f"{_PLUGINS}:BasePlugin", "process_messages", "Gives each video of Qwen3-VL its own frames and times."
     )
     TILE_ORDER = Patch(f"{_PLUGINS}:InternVLPlugin", "get_mm_inputs", "Keeps tiles in the order of their tokens.")
+    VIDEO_GRID = Patch(
+        f"{_PLUGINS}:Qwen2VLPlugin",
+        "_get_qwen_video_grid_metadata",
+        "Counts a fitted video by its own limit on pixels.",
+        versions=">=0.9.5",
+        is_optional=True,
+    )
     VIDEO_HEADER = Patch(
         f"{_PLUGINS}:Qwen2VLPlugin",
         "_get_qwen_video_stream_metadata",
@@ -63,12 +70,6 @@ class Patches(PatchTable):
     VIDEO_LIBRARY = Patch(_PLUGINS, "av", "Gives the plugin's loop only the frames that it chose.")
     CHOOSE_FRAMES = Patch(
         f"{_PLUGINS}:BasePlugin", "_get_video_sample_indices", "Learns that choice, and distrusts a wrong header."
-    )
-    TIMESTAMPS = Patch(
-        "transformers:Qwen3VLProcessor",
-        "_calculate_timestamps",
-        "Frames are taken to be video_fps apart, however few there are.",
-        versions="==0.9.4",
     )
     ENCODE_FOR_PACK = Patch(
         "llamafactory.data.processor:PackedSupervisedDatasetProcessor",

@@ -1,27 +1,29 @@
 """Keeps the host's generation and its files of predictions right when rows are fitted or skipped."""
 
-from collections.abc import Callable
+import json
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from llamafactory.extras.constants import IGNORE_INDEX
-from numpy.typing import NDArray
 from transformers import Trainer
 from transformers.trainer_utils import PredictionOutput
 
-from vlm_data_plugin.hosts.api import Batch, Evaluation, assigned
+from vlm_data_plugin.hosts.api import Batch, Evaluation, Outcome, Record, assigned
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 
 
 def patch_predictions(trainer: Trainer, evaluation: Evaluation, stage: str) -> None:
+    evaluation.is_whole_run = not trainer.args.do_train
     if getattr(trainer.args, "predict_with_generate", False):
         Patches.PREDICTION_STEP.wrap(partial(_leave_room_to_generate, trainer), on=trainer)
+        evaluation.keep_predictions = partial(_keep_predictions, trainer)
     if stage == "sft":
-        Patches.SAVE_PREDICTIONS.wrap(partial(_save_predictions, evaluation), on=trainer)
+        Patches.SAVE_PREDICTIONS.wrap(partial(_save_predictions, trainer, evaluation), on=trainer)
     elif stage == "rm":
-        Patches.SAVE_SCORES.wrap(partial(_save_scores, evaluation), on=trainer)
+        Patches.SAVE_SCORES.wrap(partial(_save_scores, trainer, evaluation), on=trainer)
 
 
 def _leave_room_to_generate(
@@ -36,26 +38,37 @@ def _leave_room_to_generate(
         return stock(model, inputs, *args, **kwargs)
 
 
+def _keep_predictions(trainer: Trainer, output: PredictionOutput, prefix: str) -> None:
+    """Generation takes long, so a run that is about to fail for its skipped rows still writes what it generated."""
+    if prefix == "predict":
+        trainer.save_predictions(None, output)
+
+
 def _save_predictions(
-    evaluation: Evaluation, stock: Callable[..., None], _dataset: object, results: PredictionOutput, *args: Any
+    trainer: Trainer, evaluation: Evaluation, stock: Callable[..., None], _dataset: object, *args: Any
 ) -> None:
-    """Keeps one line for each row, an empty one where the row was unusable."""
-    prompts = evaluation.usable_rows()
-    rows = len(evaluation.latest.dataset)
-
-    def for_every_row(values: NDArray[Any]) -> NDArray[Any]:
-        full = np.full((rows, *values.shape[1:]), IGNORE_INDEX, values.dtype)
-        full[list(prompts)] = values
-        return full
-
-    results = results._replace(
-        predictions=for_every_row(results.predictions), label_ids=for_every_row(results.label_ids)
-    )
-    stock({"input_ids": [prompts.get(position, []) for position in range(rows)]}, results, *args)
+    outcomes = evaluation.outcomes()
+    stock({"input_ids": [outcome.prompt for outcome in outcomes if outcome.tokens]}, *args)
+    _add_skipped_rows(trainer, outcomes, lambda row: {"prompt": "", "predict": "", "label": evaluation.reference(row)})
 
 
-def _save_scores(evaluation: Evaluation, stock: Callable[..., None], results: PredictionOutput) -> None:
-    """Keeps one line for each pair, with NaN where it was unusable."""
-    scores = np.full((2, len(evaluation.latest.dataset)), np.nan)
-    scores[:, list(evaluation.usable_rows())] = results.predictions
-    stock(results._replace(predictions=scores))
+def _save_scores(
+    trainer: Trainer, evaluation: Evaluation, stock: Callable[..., None], results: PredictionOutput
+) -> None:
+    stock(results)
+    _add_skipped_rows(trainer, evaluation.outcomes(), lambda row: {"chosen": math.nan, "rejected": math.nan})
+
+
+def _add_skipped_rows(trainer: Trainer, outcomes: Sequence[Outcome], line_for: Callable[[Outcome], Record]) -> None:
+    """Gives the file that the host has written one line for each row, with the reason under `skipped`."""
+    if not trainer.is_world_process_zero() or all(outcome.tokens for outcome in outcomes):
+        return
+    path = Path(trainer.args.output_dir, "generated_predictions.jsonl")
+    written = iter(path.read_bytes().splitlines())
+    with path.open("wb") as file:
+        for outcome in outcomes:
+            if outcome.entry and not outcome.tokens:
+                line = line_for(outcome) | {"skipped": outcome.entry.reason}
+                file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+            else:
+                file.write(next(written) + b"\n")

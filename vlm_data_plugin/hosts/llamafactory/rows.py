@@ -75,6 +75,10 @@ class ConverterReader:
             return row
         return match_placeholders(row, PLACEHOLDERS, never_in="system")
 
+    def reference(self, record: Record) -> str | None:
+        answers = self._convert(self._tidied(record, {}))["_response"]
+        return str(answers[0]["content"]) if answers else None
+
     def _tidied(self, record: Record, inline: Columns) -> Record:
         """The record as the converter needs it, with plain text for content. The media in that goes to `inline`."""
         attributes = self._attributes

@@ -1,30 +1,16 @@
 """All that differs between LLaMA-Factory 0.9.5 and 0.9.4. The format of a pack does too, but the host builds those."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
-from transformers import ProcessorMixin
-
-from vlm_data_plugin.hosts.api import Batch, Shape
+from vlm_data_plugin.hosts.api import Batch
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 
 
 def mending_packs() -> AbstractContextManager[None]:
     """0.9.5 lengthens the mask of a pack with no images twice, and gives no positions to the collator's padding."""
     return Patches.PACK_POSITIONS.wrapped(_mend)
-
-
-def true_timestamps(processor: ProcessorMixin, thinned: Shape | None) -> AbstractContextManager[None]:
-    """For Qwen3-VL, 0.9.4 takes frames to be `video_fps` apart, however few there are."""
-    if not thinned:
-        return nullcontext()
-    true_fps = max(thinned.frames - 1, 1) / max(thinned.seconds, 0.01)
-
-    def at_true_rate(stock: Callable[..., Any], frames: list[int], fps: float, *rest: Any) -> Any:
-        return stock(frames, min(fps, true_fps), *rest)
-
-    return Patches.TIMESTAMPS.wrapped(at_true_rate, on=processor)
 
 
 def _mend(

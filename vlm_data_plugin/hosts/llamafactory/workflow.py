@@ -60,6 +60,7 @@ def _install(stage: str) -> None:
         Patches.EXPAND_MEDIA,
         Patches.TILE_ORDER,
         Patches.VIDEO_HEADER,
+        Patches.VIDEO_GRID,
     ):
         overridden.require()
     if stage == "sft":

@@ -59,7 +59,7 @@ class Datasets:
         self._options = options_by_dataset(config, listed)
         self._cache = Cache(config.cache_dir, config.cache_bytes)
         self._config = replace(config, max_bad_fraction=0) if args.strict else config
-        self._spot_checks = spot_checks and self._config.max_bad_fraction < 1
+        self._spot_checks = spot_checks
 
     def load(self, template: Template) -> list[LazyDataset | None]:
         """The datasets for training and for validation, as `_prepare_dataset` returns them."""
@@ -121,5 +121,5 @@ class Datasets:
             redact(name), source, reader, select(source), options, correction, name, select, Samples(reader)
         )
         if self._spot_checks:
-            component.require_media("Set ROOT_IMAGE_DIR to the folder that the paths start from.")
+            component.require_media(self._config, "Set ROOT_IMAGE_DIR to the folder that the paths start from.")
         return component

@@ -55,7 +55,15 @@ from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, to_inputs
 from vlm_data_plugin.hosts.swift.templates import need_of
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, Template
-from vlm_data_plugin.hosts.swift.videos import SEGMENT, follow_copies, naming_missing_frames, segment_of
+from vlm_data_plugin.hosts.swift.videos import (
+    SEGMENT,
+    frame_limit_setting,
+    naming_missing_frames,
+    obey_pixel_limits,
+    segment_of,
+    showing_at_most,
+    with_pixel_limit,
+)
 
 _NO_LIMIT = 2**40
 
@@ -84,7 +92,7 @@ class TemplateEncoder(Encoder):
         frame_cache: FrameCache = NO_FRAME_CACHE,
     ) -> None:
         require(Patches.library(), template, "encode", "_tokenize", "max_length", "use_model")
-        follow_copies(template.__class__)
+        obey_pixel_limits()
         self._template = template
         self._frame_cache = frame_cache
         self._for_generation = for_generation
@@ -96,7 +104,9 @@ class TemplateEncoder(Encoder):
             template.packing = template.padding_free = True
         self.takes_pairs = template.mode == "rlhf"
         self.pads = not template.padding_free
-        self.drop_oldest = for_generation or template.truncation_strategy == "left"
+        self.drop_oldest = template.truncation_strategy == "left"
+        self.grounds_in_pixels = template.norm_bbox == "none"
+        self.frame_limit_setting = frame_limit_setting(template)
         self.in_process = for_generation or need_of(template).rules_out_workers
         if self.in_process:
             reason = "they are for generation" if for_generation else "it may run a network"
@@ -124,6 +134,9 @@ class TemplateEncoder(Encoder):
         has_labels = _has_labels(features.get("labels", ()))
         return Encoded(features["input_ids"], has_labels, lambda: features, sides=[self._side(features, "")])
 
+    def limit_setting(self, tokens: int) -> str:
+        return f"--max_length {'and --packing_length ' if self.pack_length else ''}to {tokens}"
+
     def _check_classes(self, label: object) -> None:
         """One that the model lacks would crash the step, count from the end if negative, or be rounded down."""
         config = self._template.config
@@ -137,7 +150,7 @@ class TemplateEncoder(Encoder):
 
     def _decoding_once(self, videos: list[Media], opened: list[MediaSource]) -> AbstractContextManager[None]:
         sources = {
-            path: path if video.target else video.source
+            path: path if video.blank else video.source
             for video, path in zip(videos, opened, strict=True)
             if isinstance(path, str)
         }
@@ -159,9 +172,6 @@ class TemplateEncoder(Encoder):
             settings.enter_context(blaming_the_row(Reason.REJECTED_BY_TEMPLATE, unread))
             settings.enter_context(assigned(template, "max_length", None))
             settings.enter_context(Patches.TOKENIZE.wrapped(_tokenize, on=template))
-            thinned = [item.target.frames for item in row.of_kind("video") if item.target]
-            if thinned and hasattr(template, "video_segments"):  # it takes that many frames, however few there are
-                settings.enter_context(assigned(template, "video_segments", min(template.video_segments, *thinned)))
             if self._for_generation:  # as the trainer will encode it: the prompt alone
                 settings.enter_context(assigned(template, "mode", INFERENCE_MODE))
                 if inputs["messages"][-1]["role"] == "assistant":
@@ -186,9 +196,6 @@ class TemplateEncoder(Encoder):
         settings = row.media_settings
         if media.shape and media.is_video_file and settings.keys() & SEGMENT and self._reads_segments:
             return segment_of(media.shape, settings)
-        if media.shape and media.is_frame_list:
-            rate = settings.get("raw_fps") or self._limits.video_fps or os.environ.get("FPS") or _USUAL_FPS
-            return media.shape.sampled_at(float(rate))
         return media.shape
 
     @cached_property
@@ -204,10 +211,10 @@ class TemplateEncoder(Encoder):
 
     def _open(self, media: Media) -> MediaSource:
         """What the template is given."""
-        if media.is_video_file and media.shape and media.shape.seconds and not media.target:
-            return as_path(seekable(media.source, media.shape))
+        if media.is_video_file and media.shape and media.shape.seconds and not media.blank:
+            return with_pixel_limit(as_path(seekable(media.source, media.shape)), media.max_pixels)
         if media.kind == "video":
-            return render_video(media, self._frame_cache if self._is_faster("video") else NO_FRAME_CACHE)
+            return with_pixel_limit(render_video(media), media.max_pixels)
         if media.kind == "audio":
             return as_path(media.source)
         if not self._for_generation and self._template.load_images:
@@ -225,6 +232,9 @@ class TemplateEncoder(Encoder):
             )
         with self._limiter.applying(limits), assigned(self, "_limits", limits):
             yield
+
+    def showing_at_most(self, frames: int) -> AbstractContextManager[None]:
+        return showing_at_most(self._template, frames)
 
     def shortcuts(self) -> AbstractContextManager[None]:
         kinds = [kind for kind in self.faster_kinds if self._is_faster(kind)]

@@ -116,7 +116,7 @@ class RowVideos:
     def _by_plan(self, path: str, plan: Callable[[DecordVideo], _Fill]) -> Any:
         """None if the template has to read the video itself."""
         source, draws = self._sources[path], Draws()
-        if isinstance(source, ScratchPath):  # a blank or a thinned copy, which is cheap to read
+        if isinstance(source, ScratchPath):  # a blank, which is cheap to read
             return None
         try:
             fill = plan(DecordVideo(path, source, self._cache))

@@ -5,6 +5,7 @@ from vlm_data_plugin.patching import Patch, PatchTable
 _HOST = "vlm_data_plugin.hosts.swift.versions"  # which knows where each version keeps these classes
 _QWEN = "qwen_vl_utils.vision_process"
 
+_LIMIT = "Gives a fitted video its own limit on pixels."
 _ONCE = "Decodes a video once for both sides of a pair, and for all epochs."
 
 
@@ -25,11 +26,13 @@ class Patches(PatchTable):
         "swift.utils:JsonlWriter", "append", "Keeps one line for each row, also for an unusable one."
     )
     CHECK_MESSAGES = Patch(f"{_HOST}:dataset.RowPreprocessor", "_check_messages", "Gives a wrong role its own reason.")
-    REPLACE_TAG = Patch(f"{_HOST}:Template", "replace_tag", "Keeps a row's video settings true for a thinned copy.")
     TOKENIZE = Patch(f"{_HOST}:Template", "_tokenize", "Lets a placeholder that is only text stay text.")
 
+    # From when an encoder is made. They change only a video that carries a limit, or whose row is being encoded.
+    FETCH_VIDEO = Patch("qwen_vl_utils", "fetch_video", f"{_LIMIT} {_ONCE}", is_optional=True)
+    FETCH_OMNI_VIDEO = Patch("qwen_omni_utils", "fetch_video", _LIMIT, is_optional=True)
+
     # While a row with a video file is encoded.
-    FETCH_VIDEO = Patch("qwen_vl_utils", "fetch_video", _ONCE, is_optional=True)
     VIDEO_TO_IMAGES = Patch(f"{_HOST}:Template", "replace_video2image", _ONCE, is_optional=True)
     LOAD_WHOLE_VIDEOS = Patch(
         f"{_HOST}:vision_utils", "load_video_hf", "Decodes a video once for both sides of a pair.", is_optional=True

@@ -76,6 +76,10 @@ class PreprocessorReader:
     def __call__(self, record: Record, home: str = "") -> Row:
         return self.row_of(self.standardise(record), home)
 
+    def reference(self, record: Record) -> str | None:
+        last = self.standardise(record)["messages"][-1]
+        return text_of(_flattened(last, {})) if last["role"] == "assistant" else None
+
     def row_of(self, fields: Record, home: str) -> Row:
         """From a record in the standard form, which it uses up."""
         is_multimodal = self._args.model_meta.is_multimodal

@@ -1,22 +1,90 @@
-"""A row's own settings for its videos (`chat_template_kwargs`), kept true when the template gets a thinned copy."""
+"""How a template reads a video: within the pixel limit that fitting chose, and by the row's `chat_template_kwargs`."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
 
-from vlm_data_plugin.hosts.api import BadRow, Reason, Row, Shape, assigned, describe, is_copied
+from vlm_data_plugin.hosts.api import BadRow, MediaSource, Reason, Row, Shape, assigned, describe
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import Template
 
-if TYPE_CHECKING:
-    from swift.template import StdTemplateInputs
-
 SEGMENT = ("video_start", "video_end")
 
-_COPIES = "vlm_stream_copies"  # kept among the settings, since generation encodes a row again long after we did
-_TICKS_PER_SECOND = 1000
+_LIBRARIES = {"qwen_vl_utils": Patches.FETCH_VIDEO, "qwen_omni_utils": Patches.FETCH_OMNI_VIDEO}
+_FRAME_LIMITS = ("video_segments", "max_num_frames", "num_frames")  # attributes of the templates that use neither
+_LEAST_PIXELS = 56 * 56  # four tokens
+
+
+class LimitedPath(str):
+    """The path of a video with a limit on the pixels of its frames.
+
+    The limit travels with the video, since generation encodes a row again long after we did.
+    """
+
+    path: str  # keeps a scratch file alive
+    max_pixels: int
+
+    def __repr__(self) -> str:
+        return f"{self.path!r} within {self.max_pixels} pixels"  # so that it differs as a key from the whole video
+
+
+def with_pixel_limit(video: MediaSource, max_pixels: int | None) -> MediaSource:
+    """Returns a path or a list of frames that carries the limit to `fetch_video`."""
+    if not max_pixels:
+        return video
+    if isinstance(video, list):
+        video[0].info["max_pixels"] = max_pixels  # the host makes new lists, but keeps the frames
+        return video
+    limited = LimitedPath(video)
+    limited.path, limited.max_pixels = video, max_pixels
+    return limited
+
+
+def obey_pixel_limits() -> None:
+    """Patches the libraries that templates read videos with. The host has imported them with the processor."""
+    for name in _LIBRARIES.keys() & sys.modules.keys():
+        _patch_library(name)
+
+
+@cache
+def _patch_library(name: str) -> None:
+    _LIBRARIES[name].wrap(partial(_fetch_within_limit, sys.modules[name].vision_process))
+
+
+def _fetch_within_limit(
+    library: ModuleType, stock: Callable[..., Any], ele: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    """`ele` is the video with its settings. The library's minimum must not enlarge the frames again."""
+    video = ele["video"]
+    first = video[0] if isinstance(video, list) and video else None
+    most = video.max_pixels if isinstance(video, LimitedPath) else getattr(first, "info", {}).get("max_pixels")
+    if not most:
+        return stock(ele, *args, **kwargs)
+    limits = {"max_pixels": min(most, ele.get("max_pixels", most)), "min_pixels": min(most, _LEAST_PIXELS)}
+    with assigned(library.logger, "disabled", True):  # it warns of each limit that is above its own, and keeps its own
+        return stock(ele | limits, *args, **kwargs)
+
+
+def frame_limit_setting(template: Template) -> str | None:
+    """Returns the environment variable that limits the frames of a video for this template."""
+    own = next((name.upper() for name in _FRAME_LIMITS if hasattr(template, name)), None)
+    return own or ("FPS_MAX_FRAMES" if _LIBRARIES.keys() & sys.modules.keys() else None)
+
+
+@contextmanager
+def showing_at_most(template: Template, frames: int) -> Iterator[None]:
+    """Has the effect of giving the variable of `frame_limit_setting` this value."""
+    with ExitStack() as settings:
+        for name in _FRAME_LIMITS:
+            if hasattr(template, name):
+                settings.enter_context(assigned(template, name, frames))
+        for name in _LIBRARIES.keys() & sys.modules.keys():
+            settings.enter_context(assigned(sys.modules[name].vision_process, "FPS_MAX_FRAMES", frames))
+        yield
 
 
 def segment_of(shape: Shape, settings: Mapping[str, Any]) -> Shape:
@@ -34,13 +102,13 @@ def segment_of(shape: Shape, settings: Mapping[str, Any]) -> Shape:
 
 
 def settings_of(row: Row) -> dict[str, Any]:
-    """The row's settings, with the frame count and the start of each video that is a thinned copy."""
-    settings, videos = dict(row.media_settings), row.of_kind("video")
-    copies = [
-        [video.target.frames, video.target.start] if video.target and is_copied(video) else None for video in videos
-    ]
-    if any(copies) and settings.keys() & {"nframes", *SEGMENT}:
-        settings[_COPIES] = copies
+    """Returns the row's settings. A blank video is already the segment, and may be a pair of frames."""
+    blanks = [video.shape.frames for video in row.media if video.is_video_file and video.blank and video.shape]
+    if not blanks:
+        return dict(row.media_settings)
+    settings = {name: value for name, value in row.media_settings.items() if name not in SEGMENT}
+    if max(blanks) == 2:
+        settings.pop("nframes", None)
     return settings
 
 
@@ -62,31 +130,3 @@ def naming_missing_frames(row: Row) -> Iterator[None]:
                 detail = f"nframes is {wanted}, but {name} has only {video.shape.frames} frames to show. Lower it."
                 raise BadRow(Reason.REJECTED_BY_TEMPLATE, detail, name) from error
         raise
-
-
-@cache
-def follow_copies(template_class: type[Template]) -> None:
-    """Has such templates obey what `settings_of` says about copies. Each class is patched once."""
-    Patches.REPLACE_TAG.wrap(_replace_tag, on=template_class)
-
-
-def _replace_tag(
-    stock: Callable[..., Any], template: Template, media_type: str, index: int, inputs: "StdTemplateInputs"
-) -> Any:
-    """A copy is already the segment, and may have fewer frames than the row asks for."""
-    settings = dict(getattr(inputs, "chat_template_kwargs", None) or {})
-    copies = settings.pop(_COPIES, None)
-    if media_type != "video" or not copies or not copies[index]:
-        return stock(template, media_type, index, inputs)
-    frames, start = copies[index]
-    settings = {name: value for name, value in settings.items() if name not in SEGMENT}
-    if "nframes" in settings:
-        settings["nframes"] = min(settings["nframes"], frames - frames % 2)
-    with assigned(inputs, "chat_template_kwargs", settings):
-        tokens = stock(template, media_type, index, inputs)
-    metadata = inputs.mm_processor_kwargs.get("video_metadata", [None])[-1]
-    # All readers but torchvision's count timestamps from the start of the file, and not of the segment.
-    if start and metadata and metadata.get("video_backend") != "torchvision":
-        times = (start + int(number) / metadata["fps"] for number in metadata["frames_indices"])
-        metadata.update(frames_indices=[round(time * _TICKS_PER_SECOND) for time in times], fps=_TICKS_PER_SECOND)
-    return tokens

@@ -96,7 +96,11 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
 def _write_predictions(
     evaluation: Evaluation, stock: Callable[..., None], results: list[Record], **kwargs: Any
 ) -> None:
-    """Keeps one line for each row, an empty one where the row was unusable."""
-    generated = iter(results)
-    empty = {"response": "", "labels": ""}
-    stock([next(generated) if row.tokens else empty for row in evaluation.latest.current], **kwargs)
+    """Keeps one line for each row. That of a skipped row has the reference, and the reason under `skipped`."""
+    generated, lines = iter(results), []
+    for outcome in evaluation.latest.current:
+        if outcome.entry and not outcome.tokens:
+            lines.append({"response": "", "labels": evaluation.reference(outcome), "skipped": outcome.entry.reason})
+        else:
+            lines.append(next(generated))
+    stock(lines, **kwargs)

@@ -1,6 +1,6 @@
 """The evaluation loader of one rank, and the gathering that makes every usable row count exactly once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class EvalLoader:
         self.is_in_loop = False  # whether the Trainer is going through it, and so every rank is
         self.records_rows = False  # whether this pass goes into the ledger
         self.current: list[Outcome] = []  # of the latest batch
-        self.usable: dict[int, Sequence[int] | None] = {}  # positions, each with its prompt if the encoder keeps those
+        self.outcomes: list[Outcome] = []  # of the latest pass
         # What accelerate reads from the loader that is running.
         self.end_of_dataloader, self.remainder = False, -1
 
@@ -47,6 +47,7 @@ class EvalLoader:
     def __iter__(self) -> Iterator[Batch]:
         trainer, rows = self._context.trainer, len(self.dataset)
         trainer.gather_function = self._gather  # the Trainer puts its own back after each loop
+        self.outcomes = []
         training = self._context.training_prefetcher
         self.prefetcher.fork_server = training.fork_server if training else None
         self.prefetcher.start_batches(
@@ -79,7 +80,7 @@ class EvalLoader:
 
     def _deliver(self, result: BatchResult) -> Batch:
         self.current = result.outcomes
-        self.usable.update((outcome.position, outcome.prompt) for outcome in self.current if outcome.tokens)
+        self.outcomes += result.outcomes
         if not self._usable_in_batch() and "labels" in result.batch:
             result.batch["labels"].fill_(IGNORED_LABEL)  # for metrics that a host keeps by itself
         return self._context.transfer.send(result.batch)

@@ -1,34 +1,50 @@
 """Gives a Trainer our loader for each evaluation or prediction, and counts each dataset's rows once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.eval_loader import EvalLoader
 from vlm_data_plugin.loader.dataloader import announce_loading
 from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.policy import why_scores_would_mislead
+from vlm_data_plugin.rows.stats import RowStats
+from vlm_data_plugin.types import Outcome
 
 
 class Evaluation:
-    """Patches the trainer when it is made. Adapters ask it which rows were usable, to line predictions up."""
+    """Patches the trainer when it is made. Adapters ask it which rows were skipped, to line predictions up.
+
+    Attributes:
+        is_whole_run: Whether the run only evaluates or predicts. Such a run fails if it leaves too many rows out.
+        keep_predictions: Is given the output of a pass just before that failure, and the prefix of its metrics.
+    """
 
     latest: EvalLoader
 
     def __init__(self, context: TrainerContext) -> None:
         self._context = context
+        self.is_whole_run = context.trainer.train_dataset is None
+        self.keep_predictions: Callable[[Any, str], None] = lambda output, prefix: None
         TransformersPatches.EVAL_LOADER.wrap(self._loader, on=context.trainer)
         TransformersPatches.TEST_LOADER.wrap(self._loader, on=context.trainer)
         TransformersPatches.EVALUATION_LOOP.wrap(self._loop, on=context.trainer)
 
-    def usable_rows(self) -> dict[int, Sequence[int] | None]:
-        """Of the latest pass on all ranks, by position, each with its prompt if that is kept. A collective."""
-        prompts = {}
-        for share in self._context.ranks.gather(self.latest.usable):
-            prompts.update(share)
-        return {position: prompts[position] for position in sorted(prompts)}
+    def outcomes(self) -> list[Outcome]:
+        """Returns what became of each row of the latest pass, in the order of the dataset. All ranks must call it."""
+        ranks = self._context.ranks
+        shares = ranks.gather(self.latest.outcomes)[:: ranks.peers]
+        return sorted((outcome for share in shares for outcome in share), key=lambda outcome: outcome.position)
+
+    def reference(self, outcome: Outcome) -> str | None:
+        """Returns the answer that the dataset has for a row of the latest pass, even for a row that was skipped."""
+        dataset = self.latest.dataset
+        row = dataset.sampler.row_at(0, outcome.position)
+        return dataset.components[row.component].reference(row.row)
 
     def _loader(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context = self._context
@@ -67,9 +83,25 @@ class Evaluation:
             closing(dataloader.prefetcher),
         ):
             output = stock(dataloader, *args, **kwargs)
+        is_whole_run = self.is_whole_run and not trainer.is_in_train
         if is_first_pass:
             context.evaluated.append(dataloader.dataset)
-            context.stats.review("eval", dataloader.dataset)
+            context.stats.review("eval", dataloader.dataset, judges=not is_whole_run)
             if not trainer.is_in_train:
                 context.stats.summarise()
+
+        stats, prefix = self._count_pass(dataloader), kwargs.get("metric_key_prefix", "eval")
+        problem = why_scores_would_mislead(dataloader.dataset.policies, stats) if is_whole_run else None
+        if problem:
+            self.keep_predictions(output, prefix)
+            raise StreamError(problem)
+        counts = {"rows": stats.rows, "skipped": stats.skipped.total(), "fitted": stats.fitted.total()}
+        output.metrics.update({f"{prefix}_{name}": count for name, count in counts.items()})
         return output
+
+    def _count_pass(self, loader: EvalLoader) -> RowStats:
+        """Returns the counts of all ranks."""
+        ranks, own = self._context.ranks, RowStats()
+        for outcome in loader.outcomes:
+            own.count(outcome)
+        return RowStats.merge(ranks.gather(own)[:: ranks.peers])
