@@ -2,7 +2,7 @@
 PYTHON ?= python3
 HOSTS := llamafactory swift
 BENCHMARKS ?= throughput video balancing start indexing fitting packing memory optimizer latency
-ON_PREVIOUS := parity resume fitting labels videos overflow packing preferences reading accounting compare differential releases
+ON_PREVIOUS := parity resume fitting prefix videos overflow packing preferences reading accounting compare differential releases
 KERNELS := vlm_data_plugin/media/kernels.c
 FUZZ_SECONDS ?= 1800
 UV := .envs/uv/bin/uv

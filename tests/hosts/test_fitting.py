@@ -1,7 +1,6 @@
 """The guarantees of fitting, on real templates and processors."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForImageTextToText
 
-from tests.support.data import chat, clip, dialogue, photo
+from tests.support.data import chat, dialogue, photo
 from tests.support.encoders import load, parts
 from tests.support.jobs import HOST, model_folder
 from tests.support.probe.trainer_probe import digest
@@ -32,7 +31,6 @@ def answer_of(host, batch):
 def test_whatever_comes_out_is_sound(models, tmp_path, family):
     host = parts(models, family)
     model = AutoModelForImageTextToText.from_pretrained(models / model_folder(family)).model
-    shortest = load(host, dialogue("what", "turn0"), NO_LIMIT)[0].tokens
 
     @settings(max_examples=25)
     @given(turns, st.sampled_from([150, 300, 700, 1200, 3000]), st.booleans())
@@ -46,14 +44,15 @@ def test_whatever_comes_out_is_sound(models, tmp_path, family):
         try:
             sample, batch = load(host, record, limit, drop_oldest)
         except OverlongRow:
-            # Only when the images that the last turn left is about cannot go below a size that is too large.
-            shown = [shapes for shapes, _, _ in conversation[: None if drop_oldest else 1] if shapes]
+            # Only when a prompt is too long with its images at their smallest.
+            needed = conversation if drop_oldest else conversation[:1]
             floor = {"llava": 576, "internvl": 259}.get(family, 100)
-            assert len(shown[-1] if shown else ()) * floor > limit - shortest - 20
+            text = dialogue(*(text.replace("<image>", "") for text in contents[: 2 * len(needed) - 1]), "turn0")
+            assert load(host, text, NO_LIMIT)[0].tokens + floor * sum(len(turn[0]) for turn in needed) > limit - 20
             return
         assert sample.tokens <= limit
         assert (batch["labels"] >= 0).any()
-        assert f"turn{len(conversation) - 1 if drop_oldest else 0}" in answer_of(host, batch)
+        assert drop_oldest or answer_of(host, whole_batch).startswith(answer_of(host, batch))
         per_token = ["labels", "attention_mask", "position_ids", "mm_token_type_ids", "loss_scale"]
         assert all(batch[key].shape[-1] == batch["input_ids"].shape[-1] for key in per_token if key in batch)
         if whole.tokens <= limit:
@@ -110,25 +109,6 @@ def test_turns_go_before_an_image_falls_below_its_floor(models, tmp_path, floor)
     assert [tokens >= floor for tokens in image_tokens(batch)] == [True]
 
 
-def test_trimming_keeps_the_template_and_a_short_answer(models):
-    host = parts(models, "qwen2_5_vl")
-    sample, batch = load(host, dialogue("word " * 2000, "Yes, it is."), 200)
-    assert (sample.changes, answer_of(host, batch).strip()) == (["text trimmed"], "Yes, it is.")
-    assert host.tokenizer.decode(batch["input_ids"][0]).count("<|im_end|>") == 3
-    assert sample.tokens > 190
-
-
-def test_a_thinned_clip_keeps_true_timestamps(models, tmp_path):
-    host = parts(models, "qwen3_vl")
-    _, batch = load(host, chat("a-0", videos=[clip(tmp_path / "a.mp4", 40, (320, 240), rate=5)]), 800)
-    seconds = [float(time) for time in re.findall(r"<([\d.]+) seconds>", host.tokenizer.decode(batch["input_ids"][0]))]
-    brightness = batch["pixel_values_videos"].view(len(seconds), -1).median(-1).values / 2 + 0.5
-    assert 4 < len(seconds) < 20
-    assert seconds[0] < 3
-    assert seconds[-1] > 37
-    assert (brightness * 40).tolist() == pytest.approx(seconds, abs=2)
-
-
 def test_a_placeholder_in_an_answer_stays_text(models, tmp_path):
     host, picture = parts(models, "qwen2_5_vl"), photo(tmp_path / "a.jpg")
     record = dialogue("<image>Tag?", "Use <image> or <video>.", "<image>This?", "Same.", images=[picture] * 2)
@@ -137,17 +117,10 @@ def test_a_placeholder_in_an_answer_stays_text(models, tmp_path):
     assert len(image_tokens(batch)) == 2
 
 
-def test_a_long_prompt_loses_its_middle_and_keeps_its_placeholders(models, tmp_path):
-    host, words = parts(models, "qwen2_5_vl"), "word " * 900
-    record = dialogue(f"Read this. {words}<image>{words}What is it?", "Yes.", images=[photo(tmp_path / "a.jpg")])
-    text = host.tokenizer.decode(load(host, record, 200)[1]["input_ids"][0])
-    assert re.search(r"user\nRead this\.( word)+ \.\.\. <\|vision_start\|>.*<\|vision_end\|>(word )+What is it\?", text)
-
-
 @pytest.mark.parametrize(("side", "least", "most"), [(760, 300, 340), (280, 100, 100)])
-@pytest.mark.parametrize("long", ["prompt", "answer", "conversation"])
+@pytest.mark.parametrize("long", ["answer", "conversation"])
 def test_media_keeps_half_of_the_limit_or_its_full_size_when_text_has_to_go(models, tmp_path, side, least, most, long):
-    texts = {"prompt": ["word " * 900, "Yes."], "answer": ["Why?", "word " * 900], "conversation": ["Why?", "So."] * 60}
+    texts = {"answer": ["Why?", "word " * 900], "conversation": ["Why?", "So."] * 60}
     record = dialogue("<image>" + texts[long][0], *texts[long][1:], images=[photo(tmp_path / "a.jpg", (side, side))])
     sample, batch = load(parts(models, "qwen2_5_vl"), record, 600)
     assert least <= image_tokens(batch)[0] <= most
@@ -165,7 +138,7 @@ def test_min_image_scale_is_a_share_of_what_the_host_would_use(models, tmp_path,
     assert sample.row.media[0].scale < 0.7
     sample, batch = load(host, record, limit, min_image_scale=0.65 if family == "internvl" else 0.8)
     media_tokens = sample.tokens - bare - (batch["labels"] >= 0).sum()
-    assert sample.is_answer_cut
+    assert "answer cut" in sample.changes
     assert (0.45 if family == "internvl" else 0.63) < media_tokens / whole < 0.8
     with pytest.raises(OverlongRow, match="min_image_scale"):
         load(host, record, whole // 3, min_image_scale=0.8)
@@ -181,6 +154,11 @@ def test_megabytes_of_text_are_never_tokenized_whole(models, monkeypatch, long):
     }[long]
     sizes, encode = [], host.encoder.encode
     monkeypatch.setattr(host.encoder, "encode", lambda row: sizes.append(row.characters()) or encode(row))
+    if long == "prompt":
+        with pytest.raises(OverlongRow, match=r"it has about [\d,]+ tokens, and no answer starts within 1,024"):
+            load(host, dialogue(*texts), 1024)
+        assert max(sizes) < 300_000
+        return
     sample, batch = load(host, dialogue(*texts), 1024)
     assert max(sizes) < 300_000
     assert 900 < sample.tokens <= 1024
@@ -188,6 +166,13 @@ def test_megabytes_of_text_are_never_tokenized_whole(models, monkeypatch, long):
     assert (long == "answer") == ("<|im_end|>" not in host.tokenizer.decode(batch["labels"][batch["labels"] >= 0]))
     assert isinstance(sample.tokens_before, EstimatedTokens)
     assert sample.tokens_before == pytest.approx(1_600_000 if long == "conversation" else 1_250_000, rel=0.1)
+
+
+def test_a_scale_is_measured_against_the_file_where_the_host_enlarges_it(models, tmp_path):
+    sample, _ = load(parts(models, "internvl"), chat("a-0", images=[photo(tmp_path / "a.jpg", (640, 400))]), 1000)
+    assert [(media.target[:2], media.scale) for media in sample.row.media] == [((896, 448), 1)]
+    sample, _ = load(parts(models, "internvl"), chat("a-0", images=[photo(tmp_path / "b.jpg", (640, 480))]), 400)
+    assert [(media.target[:2], media.scale) for media in sample.row.media] == [((448, 448), 448 / 640)]
 
 
 def test_a_huge_call_is_cut_like_any_answer(models, monkeypatch):

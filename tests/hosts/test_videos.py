@@ -1,16 +1,18 @@
-"""A fitted video shows the span that the host would have shown, the same way up and at its true times."""
+"""A fitted video has every frame that the host would have shown, the same way up and at its true time."""
 
 import re
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import av
 import pytest
 import torch
 
-from tests.support.data import chat, cut_by_stream_copy, flag, flag_frames, flag_video, photo, tags, write
+from tests.support.data import chat, cut_by_stream_copy, flag, flag_frames, flag_video, photo, still_video, tags, write
 from tests.support.encoders import load, parts
-from tests.support.jobs import HOST, IS_SWIFT_3
-from vlm_data_plugin.errors import BadRow
+from tests.support.jobs import FAMILIES, HOST, IS_SWIFT_3
+from tests.support.print import page, prose
+from vlm_data_plugin.errors import BadRow, OverlongRow
 
 NO_LIMIT = 10**6
 PATCH = {"qwen2_5_vl": 14, "qwen3_vl": 16}
@@ -49,9 +51,9 @@ def timestamps(host, batch):
 
 def assert_same_view(ours, theirs):
     assert ours.sides == theirs.sides
-    assert ours.proportions == pytest.approx(theirs.proportions, rel=0.3)
-    assert [ours.times[0], ours.times[-1]] == pytest.approx([theirs.times[0], theirs.times[-1]], abs=0.03)
-    assert ours.times == sorted(ours.times)
+    assert ours.proportions == pytest.approx(theirs.proportions, rel=0.6)  # a side may be only two patches
+    assert ours.times == pytest.approx(theirs.times, abs=0.01)
+    assert ours.pixels < theirs.pixels
 
 
 def fitted_and_whole(host, record, limit):
@@ -65,22 +67,22 @@ def fitted_and_whole(host, record, limit):
     ("name", "size", "quarter_turns"),
     [
         ("phone.mp4", (320, 180), 1),
-        ("upside down.mp4", (96, 144), 2),
+        ("upside down.mp4", (192, 288), 2),
         ("phone.mkv", (320, 180), 3),
         ("square.mp4", (224, 224), 0),
-        ("strip.mp4", (640, 48), 0),
+        ("strip.mp4", (640, 96), 0),
     ],
 )
 def test_any_size_is_fitted_the_same_way_up(models, tmp_path, name, size, quarter_turns):
-    record = chat("a-0", videos=[flag_video(tmp_path / name, 30, size, quarter_turns, rate=2)])
+    record = chat("a-0", videos=[flag_video(tmp_path / name, 8, size, quarter_turns, rate=2)])
     _, *batches = fitted_and_whole(parts(models, "qwen2_5_vl"), record, 400)
     (ours,), (theirs,) = (seen(batch, "qwen2_5_vl") for batch in batches)
     assert_same_view(ours, theirs)
 
 
-@pytest.mark.parametrize("size", [(640, 96), (32, 900)])
+@pytest.mark.parametrize("size", [(640, 128), (96, 900)])
 def test_a_strip_is_fitted_though_its_smallest_sizes_are_refused(models, tmp_path, size):
-    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 20, size, rate=2)])
+    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 12, size, rate=2)])
     _, *batches = fitted_and_whole(parts(models, "qwen3_vl"), record, 700)
     (ours,), (theirs,) = (seen(batch, "qwen3_vl") for batch in batches)
     assert_same_view(ours, theirs)
@@ -97,29 +99,73 @@ def test_a_header_that_does_not_tell_the_length_never_shortens_the_span(models, 
         assert [ours.times[0], ours.times[-1]] == pytest.approx([0, 0.975], abs=0.03)
 
 
-def test_a_video_with_coordinates_gets_fewer_frames_of_the_same_size(models, tmp_path):
-    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 20, (560, 336), rate=2)])
-    record["messages"][1]["content"] = "From [12.5, 15.0] seconds, at (400, 300)."
-    _, batch, whole = fitted_and_whole(parts(models, "qwen2_5_vl"), record, 700)
-    assert batch["video_grid_thw"][0, 1:].equal(whole["video_grid_thw"][0, 1:])
+def test_a_video_with_coordinates_keeps_its_size_or_is_skipped(models, tmp_path):
+    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 8, (560, 336), rate=2)])
+    record["messages"][1]["content"] = "At (400, 300)."
+    with pytest.raises(OverlongRow, match="pixel coordinates such as 400, 300"):
+        load(parts(models, "qwen2_5_vl"), record, 400)
 
 
-@pytest.mark.slow_in_swift
-def test_frames_are_not_made_smaller_than_the_host_would_enlarge_them_to(models, tmp_path):
-    record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 20, (640, 360), rate=2)])
-    for limit in range(230, 500, 45):
-        sample, batch = load(parts(models, "qwen2_5_vl"), record, limit)
-        ((width, height, *_),), (ours,) = (media.target for media in sample.row.media), seen(batch, "qwen2_5_vl")
-        assert width * height > 0.6 * ours.pixels
+def test_a_pair_of_frames_goes_down_to_a_quarter_of_min_image_tokens(models, tmp_path):
+    host, record = parts(models, "qwen2_5_vl"), chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 20, (448, 448))])
+    assert load(host, record, 400)[1]["video_grid_thw"].tolist() == [[20, 8, 8]]
+    with pytest.raises(OverlongRow):
+        load(host, record, 400, min_image_tokens=100)
 
 
-def test_a_long_list_of_frames_is_thinned_with_true_timestamps(models, tmp_path):
-    host, record = parts(models, "qwen3_vl"), chat("a-0", videos=[flag_frames(tmp_path, 40, (320, 256))])
-    _, batch, whole = fitted_and_whole(host, record, 600)
-    (ours,), (theirs,) = seen(batch, "qwen3_vl"), seen(whole, "qwen3_vl")
-    assert_same_view(ours, theirs)
-    pairs = [(first + second) / 2 * 20 for first, second in zip(ours.times[::2], ours.times[1::2], strict=True)]
-    assert timestamps(host, batch) == pytest.approx(pairs, abs=0.6)
+@pytest.mark.parametrize("is_list", [False, True], ids=["file", "list of frames"])
+def test_timestamps_are_those_of_the_whole_video(models, tmp_path, is_list):
+    video = flag_frames(tmp_path, 40, (320, 256)) if is_list else flag_video(tmp_path / "a.mp4", 20, (320, 256))
+    host = parts(models, "qwen3_vl")
+    _, batch, whole = fitted_and_whole(host, chat("a-0", videos=[video]), 900)
+    assert_same_view(*seen(batch, "qwen3_vl"), *seen(whole, "qwen3_vl"))
+    assert timestamps(host, batch) == timestamps(host, whole)
+
+
+def test_a_fitted_video_leaves_the_others_of_its_batch_as_they_are(models, tmp_path):
+    host = parts(models, "qwen2_5_vl")
+    records = [chat("a-0", videos=[flag_video(tmp_path / f"{span}.mp4", span, (224, 168))]) for span in (2, 12)]
+    (small, alone), (fitted, shrunk) = (load(host, record, 400) for record in records)
+    assert (small.changes, fitted.changes) == ([], ["media shrunk"])
+    batch = host.collate([dict(small.features), dict(fitted.features)])
+    for name in "video_grid_thw", "pixel_values_videos":
+        assert batch[name].equal(torch.cat([alone[name], shrunk[name]]))
+
+
+def test_a_screen_recording_stays_legible(models, tmp_path):
+    host, screen = parts(models, "qwen2_5_vl"), page(prose(60), (336, 192), font_size=12)
+    recording, clip = still_video(tmp_path / "a.mp4", screen, 8), flag_video(tmp_path / "b.mp4", 8, screen.size)
+    assert load(host, chat("a-0", videos=[clip]), 300)[0].changes == ["media shrunk"]
+    with pytest.raises(OverlongRow, match="print that would blur"):
+        load(host, chat("a-0", videos=[recording]), 300)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "internvl", *["gemma4"] * ("gemma4" in FAMILIES)])
+def test_a_video_that_cannot_fit_is_skipped_with_a_frame_limit_that_keeps_it(models, tmp_path, family):
+    host, video = parts(models, family), flag_video(tmp_path / "a.mp4", 70, (224, 224), rate=2)
+    if family == "gemma4" and not find_spec("torchcodec"):  # its processor reads files with nothing else
+        video = flag_frames(tmp_path, 40, (224, 224))
+    record = chat("a-0", videos=[video])
+    with pytest.raises(OverlongRow) as skipped:
+        load(host, record, 1000)
+    suggestion = re.search(r"Setting (\w+) to (\d+) would keep it", skipped.value.detail)
+    if HOST == "swift" and family != "qwen2_5_vl":  # these templates have no such limit
+        assert not suggestion
+        return
+    assert suggestion[1] == ("FPS_MAX_FRAMES" if HOST == "swift" else "video_maxlen")
+    with host.encoder.showing_at_most(int(suggestion[2])):
+        assert load(host, record, 1000)[0].tokens <= 1000
+
+
+@pytest.mark.skipif("qwen2_5_omni" not in FAMILIES, reason="only ms-swift 4 runs this model here")
+def test_a_fitted_video_keeps_its_audio(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("USE_AUDIO_IN_VIDEO", "1")
+    monkeypatch.setenv("SWIFT_AUDIO_LOAD_BACKEND", "soundfile_pyav")
+    record = chat("a-0", videos=[still_video(tmp_path / "a.mp4", flag((448, 336)), 6, has_audio=True)])
+    _, batch, whole = fitted_and_whole(parts(models, "qwen2_5_omni"), record, 500)
+    assert batch["video_grid_thw"][0, 0] == whole["video_grid_thw"][0, 0]
+    assert batch["input_features"].equal(whole["input_features"])
+    assert batch["input_features"].std() > 0
 
 
 @row_settings
@@ -141,7 +187,9 @@ def test_a_rows_own_settings_hold_for_each_of_its_videos(models, tmp_path, setti
 def test_a_template_that_ignores_a_segment_still_gets_the_whole_video(models, tmp_path):
     record = chat("a-0", videos=[flag_video(tmp_path / "a.mp4", 20, (96, 64))])
     host, bounded = parts(models, "internvl", "internvl2_5"), record | {"chat_template_kwargs": {"video_end": 3}}
-    assert load(host, bounded, 1300)[1]["pixel_values"].equal(load(host, record, 1300)[1]["pixel_values"])
+    assert load(host, bounded, NO_LIMIT)[1]["pixel_values"].equal(load(host, record, NO_LIMIT)[1]["pixel_values"])
+    with pytest.raises(OverlongRow, match="Setting VIDEO_SEGMENTS to 4 would keep it"):
+        load(host, bounded, 1300)
 
 
 def test_a_video_and_an_image_keep_half_of_the_limit_beside_a_long_answer(models, tmp_path):
@@ -157,7 +205,7 @@ def test_a_video_and_an_image_keep_half_of_the_limit_beside_a_long_answer(models
 @pytest.mark.slow_in_swift
 def test_all_kinds_train(train, models, tmp_path):
     wide = flag_video(tmp_path / "wide.mp4", 8, (640, 360))
-    videos = [flag_video(tmp_path / "square.mp4", 60, (224, 224)), flag_video(tmp_path / "phone.mp4", 8, (640, 360), 1)]
+    videos = [flag_video(tmp_path / "square.mp4", 20, (224, 224)), flag_video(tmp_path / "phone.mp4", 8, (640, 360), 1)]
     videos += [flag_frames(tmp_path, 40, (224, 168)), wide, wide]
     rows = [chat(tag, videos=[video]) for tag, video in zip(tags("a", 5), videos, strict=True)]
     rows[3]["chat_template_kwargs"] = {"nframes": 16}

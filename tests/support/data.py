@@ -98,6 +98,22 @@ def flag_video(path, seconds, size, quarter_turns=0, rate=5, start=0, muxing=Non
     return str(path)
 
 
+def still_video(path, image, seconds, has_audio=False, rate=2):
+    """Shows one image, and may play a tone."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate, options={"preset": "ultrafast"})
+        stream.width, stream.height = image.size
+        audio = container.add_stream("aac", 16000, layout="mono") if has_audio else None
+        for _ in range(seconds * rate):
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+        container.mux(stream.encode())
+        if audio:
+            tone = av.AudioFrame.from_ndarray(np.sin(np.arange(16000 * seconds, dtype="f")[None] / 9), "fltp", "mono")
+            tone.sample_rate = 16000
+            container.mux([*audio.encode(tone), *audio.encode()])
+    return str(path)
+
+
 def flag_frames(folder, count, size):
     paths = [str(folder / f"frame{number}.jpg") for number in range(count)]
     for number, path in enumerate(paths):

@@ -45,7 +45,7 @@ def _llamafactory(folder, family, template_name, pairs, settings):
 
 def _swift(folder, family, template_name, pairs, settings):
     import torch
-    from transformers import AutoModelForImageTextToText
+    from transformers import AutoModelForImageTextToText, Qwen2_5OmniForConditionalGeneration
 
     from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
     from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
@@ -67,7 +67,8 @@ def _swift(folder, family, template_name, pairs, settings):
     template = get_template(processor=processor, template_type=template_type, max_length=2048, **settings)
     template.set_mode("rlhf" if pairs else "train")
     if template.use_model:
-        template.model = AutoModelForImageTextToText.from_pretrained(folder)
+        model_class = Qwen2_5OmniForConditionalGeneration if "omni" in family else AutoModelForImageTextToText
+        template.model = model_class.from_pretrained(folder)
     args = SimpleNamespace(model_meta=template.model_meta, task_type=template.task_type, columns=None)
     args.remove_unused_columns, args.disable_auto_column_mapping = True, False
     if pairs:

@@ -25,6 +25,8 @@ FAMILIES = {
     "llava": ("llava", "llava", "llava1_5_hf", "llava1_5_hf"),
     "qwen2_audio": ("qwen2_audio", "qwen2_audio", "qwen2_audio", "qwen2_audio"),
 }
+if HOST == "swift" and not IS_SWIFT_3:
+    FAMILIES |= {name: (None, name, name, name) for name in ("gemma4", "qwen2_5_omni")}
 
 
 def model_folder(family: str) -> str:

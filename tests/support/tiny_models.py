@@ -14,9 +14,11 @@ counts are those of the full-size models. Only widths, depths and the text vocab
 | pixtral         | pixtral                | pixtral / pixtral                  |
 | llava           | llava                  | llava1_5_hf / llava1_5_hf          |
 | qwen2_audio     | qwen2_audio            | qwen2_audio / qwen2_audio          |
+| gemma4          | gemma4                 | gemma4 / gemma4                    |
+| qwen2_5_omni    | qwen2_omni             | qwen2_5_omni / qwen2_5_omni        |
 
 ms-swift hard-codes Qwen's token ids, so the _ids variants pad the vocabulary to 151,936.
-Their logits are large: keep sequences short with them.
+Their logits are large: keep sequences short with them. The last two models need transformers 5.
 """
 
 import json
@@ -158,6 +160,82 @@ def qwen2_audio() -> Parts:
     return tf.Qwen2AudioForConditionalGeneration(config), processor
 
 
+def gemma4() -> Parts:
+    media = {
+        "image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>", "video_token": "<|video|>",
+        "audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>",
+    }  # fmt: skip
+    marks = [
+        mark
+        for name in ("turn", "channel", "tool", "tool_call", "tool_response")
+        for mark in (f"<|{name}>", f"<{name}|>")
+    ]
+    tokenizer = make_tokenizer(
+        ["<pad>", "<eos>", "<bos>"], [*marks, "<|think|>", '<|"|>', *media.values()],
+        bos_token="<bos>", eos_token="<eos>", pad_token="<pad>", extra_special_tokens=media,
+    )  # fmt: skip
+    ids = {
+        f"{name}_token_id": tokenizer.convert_tokens_to_ids(media[f"{name}_token"])
+        for name in ("image", "video", "audio", "boi", "eoi")
+    }
+    text = TEXT | {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "head_dim": 16,
+        "global_head_dim": 16,
+    }
+    text |= {
+        "vocab_size": len(tokenizer),
+        "vocab_size_per_layer_input": len(tokenizer),
+        "hidden_size_per_layer_input": 8,
+    }
+    vision = VISION | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 512}
+    config = tf.Gemma4Config(text_config=text, vision_config=vision, audio_config=None, **ids)
+    processor = tf.Gemma4Processor(
+        tf.Gemma4AudioFeatureExtractor(), tf.Gemma4ImageProcessor(), tokenizer, tf.Gemma4VideoProcessor()
+    )
+    return tf.Gemma4ForConditionalGeneration(config), processor
+
+
+def qwen_omni() -> Parts:
+    named = {f"{kind}_token": f"<|{kind.upper()}|>" for kind in ("image", "video", "audio")}
+    named |= {f"{kind}_{edge}_token": f"<|{kind}_{edge}|>" for kind in ("vision", "audio") for edge in ("bos", "eos")}
+    tokenizer = make_tokenizer(
+        [],
+        [*QWEN_TOKENS[:9], *named.values()],
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        extra_special_tokens=named,
+    )
+    ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
+    thinker: dict[str, Any] = {f"{kind}_token_index": ids[f"{kind}_token"] for kind in ("image", "video", "audio")}
+    for kind in "vision", "audio":
+        thinker |= {
+            f"{kind}_start_token_id": ids[f"{kind}_bos_token"],
+            f"{kind}_end_token_id": ids[f"{kind}_eos_token"],
+        }
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 10000.0}
+    thinker["text_config"] = TEXT | {"vocab_size": len(tokenizer), "rope_parameters": rope}
+    thinker["vision_config"] = {
+        "depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32,
+        "fullatt_block_indexes": [],
+    }  # fmt: skip
+    thinker["audio_config"] = {
+        "d_model": 32,
+        "encoder_layers": 1,
+        "encoder_attention_heads": 2,
+        "encoder_ffn_dim": 32,
+        "output_dim": 32,
+    }
+    config = tf.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False)
+    size = {"shortest_edge": 3136, "longest_edge": 12845056}
+    audio = tf.WhisperFeatureExtractor(feature_size=128, chunk_length=300)
+    processor = tf.Qwen2_5OmniProcessor(
+        tf.Qwen2VLImageProcessor(size=size), tf.Qwen2VLVideoProcessor(size=size), audio, tokenizer
+    )
+    return tf.Qwen2_5OmniForConditionalGeneration(config), processor
+
+
 BUILDERS: dict[str, Callable[[], Parts]] = {
     "qwen2_5_vl": partial(qwen, 2, False),
     "qwen2_5_vl_ids": partial(qwen, 2, True),
@@ -167,6 +245,8 @@ BUILDERS: dict[str, Callable[[], Parts]] = {
     "pixtral": pixtral,
     "llava": llava,
     "qwen2_audio": qwen2_audio,
+    "gemma4": gemma4,
+    "qwen2_5_omni": qwen_omni,
 }
 
 
@@ -175,6 +255,8 @@ def main(out: str, *names: str) -> None:
         torch.manual_seed(0)
         for part in BUILDERS[name]():
             part.save_pretrained(Path(out, name))
+        if name == "qwen2_5_omni":
+            torch.save({}, Path(out, name, "spk_dict.pt"))  # the voices, which it loads even if it never speaks
         print(Path(out, name))
 
 

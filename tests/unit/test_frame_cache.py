@@ -13,11 +13,10 @@ from tests.support.data import clip, cut_by_stream_copy
 from vlm_data_plugin import BadRow, Config
 from vlm_data_plugin.media import video_reader, video_writer
 from vlm_data_plugin.media.frame_cache import Draws, FrameCache, Frames
-from vlm_data_plugin.media.render import as_path, render_video
+from vlm_data_plugin.media.render import as_path
 from vlm_data_plugin.media.video_reader import probe_video
 from vlm_data_plugin.storage import cache as cache_module
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.types import Media, Shape
 
 
 class Maker:
@@ -161,21 +160,6 @@ def test_a_draw_is_seen_and_can_be_undone(draw):
     assert draws.were_made()
     draws.undo()
     assert draw() == first
-
-
-def test_a_thinned_copy_is_the_same_from_the_cache(tmp_path, monkeypatch):
-    path, cache = clip(tmp_path / "a.mp4"), FrameCache(Cache(str(tmp_path / "cache")))
-    with open(path, "r+b") as file:
-        video_writer.set_rotation(file, 90)
-
-    def copy(frames, *cache):
-        scratch = render_video(Media("video", path, "<video>", target=Shape(50, 34, frames, 1.9)), *cache)
-        return Path(scratch).read_bytes()
-
-    expected = [copy(4), copy(6)]
-    assert [copy(4, cache), copy(6, cache)] == expected
-    monkeypatch.delattr(video_writer, "open_video")
-    assert [copy(4, cache), copy(6, cache)] == expected
 
 
 def test_only_a_whole_plain_mp4_is_passed_without_reading_its_packets(tmp_path, monkeypatch):

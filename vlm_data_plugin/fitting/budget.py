@@ -13,6 +13,7 @@ from vlm_data_plugin.types import Media, Row, Shape
 
 _MOST_FOR_MEDIA = 0.8  # of the tokens that the first prompt leaves, when the answers have to be cut
 _STEPS_PER_LIMIT = 40  # how finely the budget for media is raised from half of the limit towards that
+_PATCH = 28  # pixels that a side can lose, as a host rounds down to whole patches to keep a limit on pixels
 
 
 class MediaSizes:
@@ -77,7 +78,12 @@ class MediaSizes:
         smallest = candidates.shapes[0]
         shown = min(smallest.share_of(original) / candidates.scale(smallest), 1)  # of the file, without fitting
         least = least_legible_scale(self.media, shown)
-        return [shape for shape in candidates.shapes if shape.share_of(original) >= least]
+        lost = _PATCH if least and self.media.kind == "video" else 0
+        return [
+            shape
+            for shape in candidates.shapes
+            if Shape(shape.width - lost, shape.height - lost).share_of(original) >= least
+        ]
 
 
 def share_budget(items: Sequence[MediaSizes], token_budget: int) -> tuple[Media, ...]:

@@ -119,8 +119,8 @@ class TiledCandidates:
         hosts_grid = next((grid for grid in grids if measure(grid).tokens == tokens), original)
         self._unfitted = Shape(min(hosts_grid.width, original.width), min(hosts_grid.height, original.height))
         cheaper = [grid for grid in grids if measure(grid).tokens < tokens and measure(grid).features >= least_features]
-        # Of the grids that cost the same, the last is chosen. So the least stretched comes last.
-        self.shapes = sorted(cheaper[::-1], key=lambda grid: measure(grid).tokens)
+        cheaper.reverse()  # of the grids that cost the same, the last is chosen, and it should be the least stretched
+        self.shapes = sorted(cheaper, key=lambda grid: measure(grid).tokens)
 
     def scale(self, shape: Shape) -> float:
         return min(shape.share_of(self._unfitted), 1)

@@ -5,7 +5,9 @@ plugin's own code opens it ahead of time, and a subclass lets what is already pr
 """
 
 import copy
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -108,6 +110,25 @@ class _DecodesOnce:
         # Each key, such as `videos` or `durations`, has a list with an item for each video.
         return {key: [copy.copy(value) for video in videos for value in video.frames[key]] for key in videos[0].frames}
 
+    def _get_mm_inputs(
+        self,
+        images: list[MediaSource],
+        videos: list[MediaSource],
+        audios: list[MediaSource],
+        processor: ProcessorMixin,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """The video processor has one minimum for each call, so a video that has to go below it needs its own call."""
+        stock = super()._get_mm_inputs  # type: ignore[misc]
+        if not any(_lowered_minimum(video, processor) for video in videos):
+            return stock(images, videos, audios, processor, *args, **kwargs)
+        parts = [stock(images, [], audios, processor, *args, **kwargs)]
+        for video in videos:
+            with _within_limits_of(video, processor):
+                parts.append(stock([], [video], [], processor, *args, **kwargs))
+        return _joined(parts)
+
     def _get_qwen_video_grid_metadata(self, videos: list[MediaSource], processor: ProcessorMixin) -> Any:
         """Counting from the headers has to go by the limits of each video, as decoding does."""
         stock = super()._get_qwen_video_grid_metadata  # type: ignore[misc]
@@ -115,14 +136,9 @@ class _DecodesOnce:
             return stock(videos, processor)
         parts = []
         for video in videos:
-            own = {"image_max_pixels": processor.video_max_pixels, "image_min_pixels": processor.video_min_pixels}
-            most, least = _lowered_for(video, own).values()
-            with assigned(processor, "video_max_pixels", most), assigned(processor, "video_min_pixels", least):
+            with _within_limits_of(video, processor):
                 parts.append(stock([video], processor))
-        if None in parts:
-            return None
-        grids = torch.cat([part["video_grid_thw"] for part in parts])
-        return parts[0] | {"video_grid_thw": grids, "frames_indices": [part["frames_indices"][0] for part in parts]}
+        return None if None in parts else _joined(parts)
 
     def _get_qwen_video_stream_metadata(self, *args: Any, **kwargs: Any) -> Any:
         """Qwen-VL counts tokens from the header. Given None, it counts the frames that were decoded."""
@@ -137,6 +153,43 @@ def _lowered_for(video: VideoPath | FrameList, settings: dict[str, Any]) -> dict
         return settings
     limits = {"image_max_pixels": video.max_pixels, "image_min_pixels": video.max_pixels // 2}
     return {name: min(value, limits[name]) if name in limits else value for name, value in settings.items()}
+
+
+def _lowered_minimum(video: MediaSource, processor: ProcessorMixin) -> int | None:
+    """Returns the pixels that replace the video processor's own minimum, if that would enlarge a fitted video."""
+    least = (getattr(video, "max_pixels", None) or 0) // 2
+    size = getattr(getattr(processor, "video_processor", None), "size", None) or {}
+    counts_pixels = size.get("shortest_edge") and size.get("longest_edge")  # either one alone is the length of a side
+    return least if counts_pixels and 0 < least < size["shortest_edge"] else None
+
+
+@contextmanager
+def _within_limits_of(video: MediaSource, processor: ProcessorMixin) -> Iterator[None]:
+    """Gives the processor the pixel limits of one video."""
+    with ExitStack() as settings:
+        if getattr(video, "max_pixels", None):
+            own = {"image_max_pixels": processor.video_max_pixels, "image_min_pixels": processor.video_min_pixels}
+            for name, value in _lowered_for(video, own).items():
+                settings.enter_context(assigned(processor, name.replace("image", "video"), value))
+        if least := _lowered_minimum(video, processor):
+            size = copy.copy(processor.video_processor.size)
+            size["shortest_edge"] = least
+            settings.enter_context(assigned(processor.video_processor, "size", size))
+            if getattr(processor.video_processor, "min_pixels", None):  # transformers 4 goes by this
+                settings.enter_context(assigned(processor.video_processor, "min_pixels", least))
+        yield
+
+
+def _joined(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns what one call of the plugin would have made of the media of several calls."""
+    joined = {}
+    for name in dict.fromkeys(itertools.chain(*parts)):
+        values = [part[name] for part in parts if name in part]
+        if torch.is_tensor(values[0]):
+            joined[name] = torch.cat(values)
+        else:
+            joined[name] = list(itertools.chain(*values)) if isinstance(values[0], list) else values[0]
+    return joined
 
 
 def extended(plugin: BasePlugin, mixin: type) -> BasePlugin:
