@@ -1,30 +1,34 @@
-"""How much of the length limit fitted rows use, with the model really running on them, and what a huge row costs."""
+"""What fitted rows keep, with the model really running on them, and what fitting a video or a huge row costs."""
 
 import json
 import multiprocessing
 import resource
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from statistics import mean
 from typing import Any
 
 from benchmarks.harness import LLAMAFACTORY, MIB, job, main, report
-from tests.support.cache import cached_models
+from tests.support.cache import cached_models, cached_workload
 from tests.support.data import dialogue
 from tests.support.encoders import load, parts
 from tests.support.workloads import WORDS
+from vlm_data_plugin.errors import OverlongRow
+from vlm_data_plugin.media.video_reader import probe_video
 
+_NO_LIMIT = 2**30
 _FULL_RESOLUTION = {"image_max_pixels": 16777216} if LLAMAFACTORY else {"use_logits_to_keep": True}
 
 
 def fill(name: str, rows: int, family: str, length: int, target: float, **settings: Any) -> None:
     training = job(name, rows, family, family=family, length=length, step_seconds=None, settings=settings)
-    batches, text = training.run().ok().batches(), training.datasets[0].read_text()
+    run, text = training.run().ok(), training.datasets[0].read_text()
     records = json.loads(text) if text.startswith("[") else map(json.loads, text.splitlines())
-    learnt = "".join(batch["answers"][0] for batch in batches)
-    whole = sum(record["messages"][-1]["content"] in learnt for record in records)
-    lengths = [batch["lengths"][0] for batch in batches]
+    labelled = "".join(batch["answers"][0] for batch in run.batches())
+    whole = sum(record["messages"][-1]["content"] in labelled for record in records)
+    lengths = [batch["lengths"][0] for batch in run.batches()]
     figure = f"{whole} of {rows} answers whole, {mean(lengths) / length:.0%} of the limit used"
     report(f"{name} on {family} at {length}", figure, whole == rows and target * length <= mean(lengths) <= length)
 
@@ -44,6 +48,34 @@ def qa() -> None:
 def video() -> None:
     for family in "qwen2_5_vl", "qwen3_vl":
         fill("video", 16, family, 2048, 0, **{} if LLAMAFACTORY else _FULL_RESOLUTION)
+        host = parts(cached_models(), family)
+        for seconds, record in _one_video_of_each_length().items():
+            ours, stock = (int(load(host, record, limit)[1]["video_grid_thw"][0, 0]) for limit in (2048, _NO_LIMIT))
+            report(f"{seconds} s on {family} at 2048", f"{ours} of {stock} pairs of frames", ours == stock)
+
+
+def video_cost() -> None:
+    """Fitting a video of 20 seconds to 2048 tokens, against the template's own encoding of all of it. Best of three."""
+    if LLAMAFACTORY:
+        return
+    record = _one_video_of_each_length()[20]
+    for family in "qwen2_5_vl", "qwen3_vl":
+        host = parts(cached_models(), family)
+        stock = min(_cost(partial(_encode_as_stock, host, record)) for _ in range(3))[0]
+        first = min(_cost(partial(load, host, record, 2048)) for _ in range(3))[0]
+        figure = f"{first:.2f} CPU s with nothing measured before, {first / stock:.2f}x stock's {stock:.2f}"
+        report(f"fitting 20 s on {family}", figure, first <= stock)
+
+
+def _one_video_of_each_length() -> dict[int, dict[str, Any]]:
+    records = map(json.loads, cached_workload("video", 16).read_text().splitlines())
+    return {round(probe_video(record["videos"][0]).seconds): record for record in records}
+
+
+def _encode_as_stock(host: Any, record: dict[str, Any]) -> None:
+    template = host.encoder._template
+    template.max_length = None  # this runs in a fork
+    host.collate([template.encode(record)])
 
 
 def huge() -> None:
@@ -51,8 +83,8 @@ def huge() -> None:
     host, prose = parts(cached_models(), "qwen2_5_vl"), " ".join(WORDS)
     text = (prose * (5_000_000 // len(prose) + 1))[:5_000_000]
     turns = [text[start : start + 250] for start in range(0, len(text), 250)]
-    load(host, dialogue("Warm " * 3000, "up."), 2048)
-    stock = min(_cost(partial(load, host, dialogue(text, "Yes."), 2**30)) for _ in range(3))
+    load(host, dialogue("Warm?", "up " * 3000), 2048)
+    stock = min(_cost(partial(load, host, dialogue(text, "Yes."), _NO_LIMIT)) for _ in range(3))
     for name, texts in {"a prompt": [text, "Yes."], "an answer": ["Why?", text], "20,000 messages": turns}.items():
         for limit in 2048, 32768:
             seconds, mib = min(_cost(partial(load, host, dialogue(*texts), limit)) for _ in range(3))
@@ -65,7 +97,8 @@ def _cost(work: Callable[[], object]) -> tuple[float, float]:
 
     def measure() -> None:
         before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
-        work()
+        with suppress(OverlongRow):  # as a long prompt is skipped
+            work()
         added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / MIB
         sender.send((time.process_time() - started, added))
 
@@ -79,4 +112,4 @@ def _cost(work: Callable[[], object]) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    main(ocr, multi, qa, video, huge)
+    main(ocr, multi, qa, video, video_cost, huge)

@@ -16,6 +16,7 @@ from PIL import Image
 from benchmarks.harness import LLAMAFACTORY, RUNS, job, keep_for_chart, main, report
 from benchmarks.meter import Measured, measure
 from tests.support.cache import cached_workload
+from tests.support.jobs import PROBE
 
 # Streaming gets the settings that start soonest, which all but turn its shuffling off.
 if LLAMAFACTORY:
@@ -110,6 +111,21 @@ def ocr() -> None:
         Work("ocr", "qwen3_vl", limit=8192).compare(40, exact=1, fast=1)
 
 
+def fitted() -> None:
+    """Whole runs in which most rows are fitted, with and without packing. Stock gets a limit that keeps every row."""
+    full_size = {"image_max_pixels": 16777216, "crop_to_patches": True} if LLAMAFACTORY else {}
+    packing = {"packing": True}
+    if not LLAMAFACTORY:
+        packing["external_plugins"] = PROBE / "without_flash_attention.py"
+    for work, rows in (Work("qa", "internvl", limit=2048), 200), (Work("ocr", "qwen3_vl", limit=8192), 48):
+        for label, settings in ("unpacked", full_size), ("packed", full_size | packing):
+            # Stock cannot pack lazily, and a number of steps would mean other rows with packing.
+            settings = settings | {"max_steps": None} | ({"lazy_tokenize": None} if "packing" in settings else {})
+            ours, stock = (min(work.run(mode, rows, **settings).cpu for _ in range(RUNS)) for mode in ("exact", USUAL))
+            figure = f"{ours:.1f} CPU s, {ours / stock:.2f}x stock's {stock:.1f}"
+            report(f"{work.name} at {work.limit}, {label}", figure, ours < stock)
+
+
 def others() -> None:
     workloads = [(Work("text"), 200), (Work("mixed"), 200), (Work("multi"), 48), (Work("ocr", "qwen3_vl"), 24)]
     workloads += [(Work("qa", "internvl"), 200)] * LLAMAFACTORY
@@ -140,4 +156,4 @@ def rank() -> None:
 
 
 if __name__ == "__main__":
-    main(big, qa, ocr, others, resume, rank)
+    main(big, qa, ocr, fitted, others, resume, rank)

@@ -11,7 +11,7 @@ import torch
 from tests.support.data import chat, cut_by_stream_copy, flag, flag_frames, flag_video, photo, still_video, tags, write
 from tests.support.encoders import load, parts
 from tests.support.jobs import FAMILIES, HOST, IS_SWIFT_3
-from tests.support.print import page, prose
+from tests.support.pages import page, prose
 from vlm_data_plugin.errors import BadRow, OverlongRow
 
 NO_LIMIT = 10**6

@@ -3,7 +3,7 @@
     python -m tests.support.workloads OUT_DIR NAME[:ROWS] ...        (needs scikit-image for its bundled photos)
 
 | name  | rows      | shape                                                          |
-| ocr   | 947       | one page scan, 8,000 to 12,500 Qwen3-VL tokens when uncapped   |
+| ocr   | 947       | one scan, 8,000 to 12,500 Qwen3-VL tokens uncapped; a table    |
 | qa    | 78,170    | one photo of mixed size, one-word answer; indented JSON array  |
 | big   | 30,000    | one 2048x2048 photo; indented JSON array                       |
 | video | 150,000   | one 720p H.264 clip of 20 or 60 s                              |
@@ -65,6 +65,20 @@ def write_photo(path: Path, size: tuple[int, int], rng: random.Random) -> None:
     mosaic(size, rng).save(path, quality=90)
 
 
+def page_text(rng: random.Random) -> str:
+    """Prose with a citation, a date, an amount and a telephone number, and then a table."""
+    number = rng.randint
+    facts = [
+        f"[{number(1, 40)}, {number(41, 80)}]",
+        f"on 12 May {number(1990, 2030)}",
+        f"{number(1200, 90_000):,} units",
+    ]
+    facts.append(f"Tel. 555 {number(100, 9999):04}")
+    sentences = " ".join(f"{prose(rng, number(12, 55))} {fact}." for fact in facts)
+    table = [f"| {prose(rng, 1)} | {number(10, 2500)} | {number(10, 2500)} | {number(10, 99)}% |" for _ in range(4)]
+    return "\n".join([sentences, "| Name | 2024 | 2025 | Share |", *table])
+
+
 def write_page(path: Path, size: tuple[int, int], rng: random.Random) -> None:
     page = Image.new("RGB", size, "white")
     draw, font = ImageDraw.Draw(page), ImageFont.load_default(40)
@@ -115,7 +129,7 @@ def chat(*contents: str, **media: list[str]) -> Row:
 
 def ocr(tag: str, media: Media, rng: random.Random) -> Row:
     page = media.take(write_page, rng.choice(PAGE_SIZES))
-    return chat("<image>Transcribe this page.", f"{tag} {prose(rng, rng.randint(60, 250))}", images=[page])
+    return chat("<image>Transcribe this page.", f"{tag} {page_text(rng)}", images=[page])
 
 
 def qa(tag: str, media: Media, rng: random.Random) -> Row:

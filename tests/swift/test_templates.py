@@ -50,8 +50,8 @@ def test_boxes_follow_their_image(models, tmp_path, family, patch):
 def test_audio_is_never_cut(models, tmp_path):
     host, audios = parts(models, "qwen2_audio"), [sound(tmp_path / "a.wav", 4)]
     whole = load(host, chat("a-0", audios=audios), 10**6)[1]
-    sample, batch = load(host, dialogue("<audio>" + "word " * 300, "Yes.", audios=audios), 200)
-    assert sample.changes == ["text trimmed"]
+    sample, batch = load(host, dialogue("<audio>What?", "word " * 300, audios=audios), 200)
+    assert sample.changes == ["answer cut"]
     assert batch["input_features"].equal(whole["input_features"])
     with pytest.raises(OverlongRow):
         load(host, chat("a-0", audios=audios), 20)
