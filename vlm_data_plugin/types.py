@@ -269,7 +269,7 @@ class LedgerEntry:
         return self.facts.get("tokens_before") or 0
 
     def __str__(self) -> str:
-        return f"{self.where}: {self.facts.get('detail', self.reason)}"
+        return f"{self.where}: {self.facts.get('detail') or self.reason}"
 
 
 class Outcome(NamedTuple):

@@ -96,9 +96,10 @@ def test_fast_reaches_the_processors_own_resize(encoder_for, tmp_path):
 
 
 def test_a_long_clip_is_fitted(encoder_for, tmp_path):
-    encoder, record = encoder_for("qwen3_vl", 600), chat("a-0", videos=[clip(tmp_path / "a.mp4", 20, (320, 240), 4)])
+    encoder, record = encoder_for("qwen3_vl", 900), chat("a-0", videos=[clip(tmp_path / "a.mp4", 20, (320, 240), 4)])
     features = open_dataset(write(tmp_path / "a.jsonl", [record]), encoder)[0]
-    assert 400 < features["input_ids"].shape[1] <= 600
+    assert 700 < features["input_ids"].shape[1] <= 900
+    assert features["video_grid_thw"][0, 0] == 20
     assert "<18." in (text := encoder.processor.tokenizer.decode(features["input_ids"][0])) or "<19." in text
 
 
@@ -127,11 +128,11 @@ def test_answers_are_cut_only_where_their_labels_can_be_seen(encoder_for, tmp_pa
         assert all(170 < row["input_ids"].shape[1] <= 200 for row in found)
         return [learnt(encoder, row) for row in found]
 
-    first, cut, last = answers(encoder)
-    assert (first, last) == ("a-0: so<|im_end|>", "a-2: a test<|im_end|>")
+    cut, last = answers(encoder)  # the long prompt is skipped
+    assert last == "a-2: a test<|im_end|>"
     assert f"a-1: {words}".startswith(cut)
-    assert answers(OwnEncoder(encoder)) == [first, last]
-    assert answers(OwnEncoder(encoder, shows_labels=True)) == [first, cut, last]
+    assert answers(OwnEncoder(encoder)) == [last]
+    assert answers(OwnEncoder(encoder, shows_labels=True)) == [cut, last]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,7 @@ def test_features_are_cut_all_together_or_the_row_is_skipped(encoder_for, tmp_pa
 def test_a_file_has_its_own_rules_however_its_path_is_spelt(encoder_for, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     encoder = encoder_for("qwen3_vl", 200)
-    data = [write(tmp_path / f"{name}.jsonl", [dialogue("So " * 400, f"{name}-0: so")]) for name in "ab"]
+    data = [write(tmp_path / f"{name}.jsonl", [dialogue("So?", f"{name}-0: " + "so " * 400)]) for name in "ab"]
     config = Config(overflow="skip", per_dataset={"./b.jsonl": {"overflow": "fit"}})
     assert list(scan(open_dataset(data, encoder, config=config), lambda row: learnt(encoder, row)[:3])) == ["b-0"]
     assert len(open_dataset(data[0], encoder, config=config)) == 1  # as a script opens its validation set

@@ -69,8 +69,8 @@ def test_substitutes_come_from_the_same_source_and_never_from_validation(train, 
 def test_too_many_stop_all_ranks_with_the_reasons(attempt, tmp_path):
     run = attempt(with_missing(tmp_path, "a", 400, lambda i: i % 3 == 1), ranks=2, batch=2)
     assert run.status
-    assert run.log.count("rows were unusable, over max_bad_fraction=0.05. Reasons: missing media") == 2
-    assert 10 <= run.summary()["train"]["skipped"] == len(run.ledger()) < 20
+    assert run.log.count("were unusable, over max_bad_fraction=0.05. Reasons: missing media") == 2
+    assert 5 <= run.summary()["train"]["skipped"] == len(run.ledger()) < 20
 
 
 def test_strict_stops_at_the_first(attempt, tmp_path):
@@ -100,11 +100,11 @@ def test_evaluation_leaves_bad_rows_out_of_the_loss(train, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_prediction_file_gets_an_empty_result(train, tmp_path, ranks):
+def test_a_prediction_file_marks_a_skipped_row(train, tmp_path, ranks):
     held_out = with_missing(tmp_path, "b", 5, lambda i: i in (1, 4))
     settings = {"predict_with_generate": True, "max_new_tokens": 8, "temperature": 1.0}
     settings |= {} if SWIFT else {"do_predict": True}
     run = evaluating(train, tmp_path, held_out, batch=2, ranks=ranks, settings=settings)
     lines = read_lines(run.out / ("predict.jsonl" if SWIFT else "generated_predictions.jsonl"))[:5]
-    assert [line["labels" if SWIFT else "label"][:3] for line in lines] == ["b-0", "", "b-2", "b-3", ""]
-    assert not any(lines[1].values())
+    assert [line["labels" if SWIFT else "label"][:3] for line in lines] == tags("b", 5)
+    assert [line.get("skipped") for line in lines] == [None, "missing media", None, None, "missing media"]

@@ -71,7 +71,8 @@ def test_a_fault_in_a_reader_is_caught_and_located(job, tmp_path):
     assert f"{data[1]} row 1 (line 2): input_ids" in lines[2]
     assert f"{data[2]} row 0 (line 1): row: stock trains on it, and it is skipped here" in lines[3]
     assert f"{data[3]} row 0: pixel_values: at [" in lines[4]
-    assert "10 rows: 5 identical, 1 fitted, 0 different on purpose, 4 unexplained. The splits differ." in printed
+    assert "10 rows: 5 identical, 0 fitted, 0 different on purpose, 1 too long, 4 unexplained." in printed
+    assert "The splits differ." in printed
 
 
 @pytest.mark.slow_in_swift

@@ -171,7 +171,7 @@ def test_megabytes_of_text_are_never_tokenized_whole(models, monkeypatch, long):
 def test_a_scale_is_measured_against_the_file_where_the_host_enlarges_it(models, tmp_path):
     sample, _ = load(parts(models, "internvl"), chat("a-0", images=[photo(tmp_path / "a.jpg", (640, 400))]), 1000)
     assert [(media.target[:2], media.scale) for media in sample.row.media] == [((896, 448), 1)]
-    sample, _ = load(parts(models, "internvl"), chat("a-0", images=[photo(tmp_path / "b.jpg", (640, 480))]), 400)
+    sample, _ = load(parts(models, "internvl"), chat("a-0", images=[photo(tmp_path / "b.jpg", (640, 480))]), 500)
     assert [(media.target[:2], media.scale) for media in sample.row.media] == [((448, 448), 448 / 640)]
 
 

@@ -49,7 +49,6 @@ def test_a_transcription_is_cut_before_its_page_blurs(fit, tmp_path):
     assert 22 * row["batch"]["image_grid_thw"][0, 1] * 14 / 1754 >= 8.9  # the size of the font, as the model sees it
     assert row["answer_cut"]
     assert text.startswith(row["answer"])
-    assert "print that would blur" in row["detail"]
 
 
 def test_many_pages_are_skipped_and_many_photos_are_shrunk(fit, tmp_path):

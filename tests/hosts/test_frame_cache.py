@@ -89,8 +89,8 @@ def test_a_fitted_video_is_the_same_from_the_cache_and_no_blank_is_kept(rig, tmp
     host, record = parts(rig.models, *QWEN), chat("a-0", videos=[colourful_clip(tmp_path / "a.mp4", 4, (352, 208))])
     expected, cold, warm = (rig.batch(host, record, how, limit=300) for how in ("host", "exact", "exact"))
     assert expected == cold == warm
-    assert "pyav" not in rig.decoders  # decord still reads the copy
-    assert 1 <= len(rig.pixel_entries()) <= 2  # the copy, and the whole if that was encoded to measure it
+    assert "pyav" not in rig.decoders  # decord still reads the header
+    assert 1 <= len(rig.pixel_entries()) <= 2  # the fitted frames, and the whole if that was encoded to measure it
 
 
 def test_a_replaced_file_is_decoded_again(rig, row, tmp_path):

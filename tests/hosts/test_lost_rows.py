@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.hosts.test_resume import SAVING, resuming
 from tests.support.data import chat, dialogue, photo, tags, texts, write
 from tests.support.jobs import HOST, read_lines
 
@@ -26,13 +27,22 @@ def test_a_mostly_skipped_dataset_stops_the_run_early_with_the_limit_that_keeps_
     assert sorted(attempt(data, length=limit, batch=10).ok().tags()) == sorted(tags("a", 60))
 
 
-def test_a_rare_dataset_stops_the_run_long_before_its_rows_come_up_and_the_stop_saves(attempt, tmp_path):
+def test_a_rare_dataset_stops_the_run_long_before_its_rows_come_up(attempt, tmp_path):
     lost = write(tmp_path / "b.jsonl", [dialogue("Long " * 300, tag) for tag in tags("b", 40)])
     run = attempt(texts(tmp_path, "a", 2000), lost, length=256, shuffle=False, step_seconds=0.05)
     assert run.status
     assert re.search(r"drawn from \S*b(\.jsonl)? \(100%\) were skipped for their length", run.log)
-    assert 0 < len(run.batches()) < 500
-    assert list(run.out.glob("checkpoint-*/vlm_stream_state.json"))
+    assert run.summary()["train"]["rows"] < 500
+
+
+def test_a_stop_for_long_rows_saves_first_and_resumes_with_the_limit_that_it_names(attempt, train, tmp_path):
+    rows = [chat(tag) if i < 36 else dialogue("Long " * 300, f"{tag}: so") for i, tag in enumerate(tags("a", 72))]
+    data, fields = write(tmp_path / "a.jsonl", rows), {"batch": 4, "shuffle": False}
+    stopped = attempt(data, length=256, settings=SAVING | {"num_train_epochs": 1, "save_steps": 1000}, **fields)
+    step = int(re.search(r"Its last finished step is saved in \S+checkpoint-(\d+)", stopped.log)[1])
+    limit = int(re.search(r"set (?:cutoff_len|--max_length) to (\d+)", stopped.log)[1])
+    resumed = train(data, length=limit, settings=resuming(stopped, step, num_train_epochs=1), **fields)
+    assert resumed.tags() == tags("a", 72)[4 * step :]
 
 
 @pytest.fixture

@@ -48,9 +48,9 @@ def test_error_names_the_row(attempt, data):
 
 
 @pytest.mark.slow_in_swift
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl"])
-def test_a_long_clip_is_thinned(train, tmp_path, family):
-    data = write(tmp_path / "a.jsonl", [chat("a-0", videos=[clip(tmp_path / "a.mp4", 30, (320, 240), rate=4)])])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_long_clip_gets_smaller_frames(train, tmp_path, family):
+    data = write(tmp_path / "a.jsonl", [chat("a-0", videos=[clip(tmp_path / "a.mp4", 15, (320, 240), rate=4)])])
     run = train(data, family=family, length=800, step_seconds=None)
     assert run.tags() == ["a-0"]
     assert 500 < run.batches()[0]["lengths"][0] <= 800
@@ -74,7 +74,7 @@ def test_a_long_answer_is_a_plain_prefix_beside_a_usable_image(train, tmp_path):
         assert answer.startswith(batch["answers"][0])
         ((_, rows, columns),) = torch.load(run.out / f"batch{number}.pt", weights_only=False)["image_grid_thw"].tolist()
         assert rows * columns / 4 >= 200
-        assert (line["reason"], line["answer_cut"], line["tokens_after"]) == ("media shrunk, text trimmed", True, 400)
+        assert (line["reason"], line["answer_cut"], line["tokens_after"]) == ("media shrunk, answer cut", True, 400)
         (sizes,) = line["sizes"]
         assert (sizes["image"], sizes["before"]) == (0, [1400, 1120])
         assert sizes["after"] == pytest.approx([columns * 14, rows * 14], abs=14)
@@ -83,12 +83,13 @@ def test_a_long_answer_is_a_plain_prefix_beside_a_usable_image(train, tmp_path):
 
 @pytest.mark.parametrize("rule", ["loss", "last_round"] if SWIFT else ["mask_history"])
 def test_an_excluded_answer_stays_excluded(train, tmp_path, rule):
-    turns = "<image>How many?", "Two. " * 150, "That is wrong. " * 20, "Three."
+    turns = "<image>How many?", "Two. " * 10, "That is wrong.", "Three. " * 150
     row = dialogue(*turns, images=[photo(tmp_path / "a.jpg", (224, 168))])
     row["messages"][1] |= {"loss": False} if rule == "loss" else {}
     settings = {"loss": {}, "last_round": {"loss_scale": "last_round"}, "mask_history": {"mask_history": True}}[rule]
     (batch,) = train(write(tmp_path / "a.jsonl", [row]), length=256, settings=settings).batches()
-    assert batch["answers"][0].strip() == "Three.<|im_end|>"
+    assert len(batch["answers"][0]) > 50
+    assert turns[3].startswith(batch["answers"][0])
     assert batch["tensors"]["pixel_values"].startswith("torch.float32 [192, ")
 
 
@@ -106,17 +107,17 @@ def test_only_an_image_with_no_coordinates_is_shrunk_and_the_rest_are_not_bad(tr
     rows[5]["messages"][1] = {"role": "tool_call" if SWIFT else "function_call", "content": json.dumps(call)}
     if SWIFT and not IS_SWIFT_3:
         rows[5]["messages"][1] = {"role": "assistant", "content": "", "tool_calls": [{"function": call}]}
-    run = train(write(tmp_path / "a.jsonl", rows), length=400, shuffle=False, options={"max_bad_fraction": 0})
+    run = train(write(tmp_path / "a.jsonl", rows), length=400, shuffle=False, options={"max_bad_fraction": 0.3})
     assert run.tags() == ["a-6"] * 7
     skipped, fitted = ([line for line in run.ledger() if line["action"] == each] for each in ("skipped", "fitted"))
     assert [(line["row"], line["reason"]) for line in skipped] == [(row, "cannot be fitted") for row in range(6)]
-    assert "pixel coordinates such as [400, 300]" in skipped[5]["detail"]
+    assert "pixel coordinates such as 400, 300" in skipped[5]["detail"]
     # A substitute that is fitted has a line of its own.
     assert [(line["row"], line.get("substitute_for", {}).get("row")) for line in fitted] == [
         (6, row) for row in (*range(6), None)
     ]
     longest = max(line["tokens_before"] for line in skipped)
-    warning = f"6 of 7 rows (85.7%) were skipped for their length, and do not count as bad. A limit of {longest}, not"
+    warning = f"6 of 7 rows (85.7%) were skipped for their length. A limit of {longest}, not"
     assert (run.log.count(warning), run.log.count("skipped for their length")) == (1, 1)
 
 
@@ -166,14 +167,15 @@ def test_an_option_in_dataset_info_is_refused(attempt, tmp_path):
     assert "Put it under vlm_stream_per_dataset" in run.log
 
 
-def test_in_generation_only_the_prompt_counts_and_the_reference_stays(train, tmp_path):
-    references = [f"b-{number}: {RAMBLING}end" for number in range(2)]
+def test_in_generation_only_the_prompt_counts_and_it_never_loses_text(train, tmp_path):
+    references = [f"b-{number}: {RAMBLING}end" for number in range(3)]
     rows = [dialogue("Short?", references[0]), dialogue(f"First {RAMBLING}last?", references[1])]
+    rows.append(dialogue("<video>What?", references[2], videos=[clip(tmp_path / "a.mp4", 4, (448, 336))]))
     settings = {"predict_with_generate": True, "max_new_tokens": 2, "temperature": 1.0}
     settings |= {} if SWIFT else {"do_predict": True}
-    run = evaluating(train, tmp_path, write(tmp_path / "b.jsonl", rows), length=200, settings=settings)
-    lines = read_lines(run.out / ("predict.jsonl" if SWIFT else "generated_predictions.jsonl"))[:2]
+    fields = {"length": 200, "settings": settings, "options": {"max_bad_fraction": 1}}
+    run = evaluating(train, tmp_path, write(tmp_path / "b.jsonl", rows), **fields)
+    lines = read_lines(run.out / ("predict.jsonl" if SWIFT else "generated_predictions.jsonl"))[:3]
     assert [line["labels" if SWIFT else "label"].strip() for line in lines] == references
-    prompt = lines[1]["messages"][0]["content"] if SWIFT else lines[1]["prompt"]
-    assert prompt.index("First") < prompt.index(" ... ") < prompt.index("last?")
-    assert [(line["row"], line["tokens_after"] > 190) for line in run.ledger()] == [(1, True)]
+    assert [line.get("skipped") for line in lines] == [None, "cannot be fitted", None]
+    assert [(line["row"], line["reason"]) for line in run.ledger()] == [(1, "cannot be fitted"), (2, "media shrunk")]

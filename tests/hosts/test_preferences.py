@@ -54,20 +54,29 @@ def test_pages_are_fitted_for_both_answers_on_two_ranks(train, tmp_path, stage):
         assert all(" ." in answer for answer in batch["answers"])
 
 
-def test_the_last_question_stays_and_a_row_that_is_no_pair_is_ledgered(train, tmp_path, rows):
+def test_left_truncation_keeps_the_last_question_and_a_row_that_is_no_pair_is_ledgered(train, tmp_path, rows):
     long = pair(dialogue("First " * 400, "One.", "Second?", "a-4: two"), "b-4: <image>")
     same = pair(dialogue("Go on.", "same " * 400 + "yes"), "same " * 400 + "no")
-    run = train(write(tmp_path / "a.jsonl", [*rows, long, same, chat("a-6")]), stage="dpo", shuffle=False, length=300)
+    data = write(tmp_path / "a.jsonl", [*rows, long, same, chat("a-6")])
+    run = train(data, stage="dpo", shuffle=False, length=300, options={"overflow": "left"})
     assert run.batches()[4]["tags"] == ["a-4", "b-4"]
     assert "b-4: <image>" in run.batches()[4]["answers"][1]
-    assert [line["reason"] for line in run.ledger()] == ["turns dropped", "cannot be fitted", "malformed record"]
+    reasons = [line["reason"] for line in run.ledger() if "substitute_for" not in line]
+    assert reasons == ["turns dropped", "cannot be fitted", "malformed record"]
 
 
 @pytest.mark.skipif(SWIFT, reason="only LLaMA-Factory writes the scores")
 def test_a_file_of_rewards_keeps_a_line_for_an_unusable_pair(train, tmp_path, rows):
     rows[1]["images"][0] += ".gone"
     settings = {"do_train": False, "do_predict": True, "dataset": None, "eval_dataset": "a"}
-    run = train(write(tmp_path / "a.jsonl", rows), stage="rm", batch=3, step_seconds=None, settings=settings)
+    run = train(
+        write(tmp_path / "a.jsonl", rows),
+        stage="rm",
+        batch=3,
+        step_seconds=None,
+        settings=settings,
+        options={"max_bad_fraction": 0.25},
+    )
     scores = [line["chosen"] for line in read_lines(run.out / "generated_predictions.jsonl")]
     assert list(map(math.isnan, scores)) == [False, True, False, False]
 

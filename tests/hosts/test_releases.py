@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ SETTINGS = {"length": 128, "batch": 2, "options": {"max_bad_fraction": 1}}
 
 def rows():
     made = [chat(tag) for tag in tags("a", 8)]
-    made[1] = dialogue("Long " * 300, "a-1: so")
+    made[1] = dialogue("Long " * 300, "a-1: so")  # the release trimmed this prompt, and the row is now skipped
     made[4] = chat("a-4", images=["gone.jpg"])
     return made
 
@@ -32,14 +33,17 @@ def test_a_checkpoint_and_its_ledger_resume_with_the_same_rows(train, tmp_path):
     (run.out / "rank0.jsonl").unlink()
     resumed = train(data, out=run.out, settings=resuming(run, 5), **SETTINGS)
 
-    assert resumed.tags() == json.loads((RELEASED / "rows.json").read_text())[10:]
+    then = json.loads((RELEASED / "rows.json").read_text())[10:]
+    assert [now for now, tag in zip(resumed.tags(), then, strict=True) if tag != "a-1"] == [
+        t for t in then if t != "a-1"
+    ]
     stored = read_lines(RELEASED / "rows-rank0.jsonl")
     kept = [line for line in stored if line["step"] <= 5]
     assert resumed.ledger()[: len(kept)] == kept
     again = [line for line in resumed.ledger() if "substitute_for" not in line]
-    for name in "row", "line", "action", "reason", "epoch", "step", "format":
+    for name in "row", "line", "epoch", "step", "format":
         assert [line[name] for line in again] == [line[name] for line in stored]
-    assert (resumed.summary()["train"]["rows"], resumed.summary()["train"]["skipped"]) == (16, 2)
+    assert (resumed.summary()["train"]["rows"], resumed.summary()["train"]["skipped"]) == (16, 3)
 
 
 def plain(folder):
@@ -116,11 +120,14 @@ def has_all_of(now, then, name=""):
         return isinstance(now, dict) and all(key in now and has_all_of(now[key], then[key], key) for key in then)
     if isinstance(then, list):
         return isinstance(now, list) and len(now) == len(then) and all(map(has_all_of, now, then))
+    if name == "scale":  # it was judged by the tokens alone
+        return now == pytest.approx(then, abs=0.02)
     return now == (pytest.approx(then, rel=0.005) if then and name in AFTER_FITTING else then)
 
 
 def parsed(name, text):
     """Without what counts a substitute that was itself fitted, which version 0.1.0 failed to note."""
+    text = text.replace("text trimmed", "answer cut")
     if name.endswith(".jsonl"):
         return [line for line in map(json.loads, text.splitlines()) if "substitute_for" not in line]
     content = json.loads(text)
@@ -134,34 +141,65 @@ def rows_with_their_steps(batches):
     return sorted((step, row) for step, *rows in batches for row in rows)
 
 
-@pytest.mark.parametrize(("release", "name"), [(release, name) for release in RUNS for name in RUNS[release]])
-@pytest.mark.slow_in_swift
-def test_a_run_of_the_release_gives_the_same_steps_and_files_and_resumes(job, tmp_path, release, name):
-    """Unbalanced, its very batches. The resumed run is balanced, which moves rows only within their step."""
-    stored = {
+def runs_with_a_long(part):
+    return [(release, name) for release in RUNS for name in RUNS[release] if RUNS[release][name][1] == part]
+
+
+def stored_by(release, name):
+    return {
         path.name: parsed(path.name, path.read_text()) for path in (STORED.parent / release / HOST / name).iterdir()
     }
+
+
+def whole_and_resumed(job, folder, release, name):
+    """Returns the files of a new run, and the run that resumes the release's checkpoint with that run's weights."""
     settings = {}
-    if (release, name) == (
-        "b6c5c86",
-        "packed",
-    ):  # a new run has the release's full packs only if it is counted in steps
-        settings["max_steps"] = stored["steps.json"]["train"][-1][0]
-        stored["vlm_stream_state.json"] |= {"format": 2, "pace": None}
-    datasets, fields = job_fields(release, name, tmp_path, **settings)
-    if release == "b6c5c86":
+    if (release, name) == ("b6c5c86", "packed"):  # a new run has such full packs only if it is counted in steps
+        settings["max_steps"] = stored_by(release, name)["steps.json"]["train"][-1][0]
+    datasets, fields = job_fields(release, name, folder, **settings)
+    if release == "b6c5c86":  # which did not balance. The resumed run does, and so moves rows within their step
         fields["options"]["balance"] = "none"
-    whole = job(*datasets, out=tmp_path / "run", **fields)
-    results = {file: parsed(file, text) for file, text in results_of(whole, tmp_path).items()}
+    whole = job(*datasets, out=folder / "run", **fields)
+    results = {file: parsed(file, text) for file, text in results_of(whole, folder).items()}
+
+    checkpoint = whole.out / f"checkpoint-{CHECKPOINT_STEP}"
+    shutil.copy(STORED.parent / release / HOST / name / "vlm_stream_state.json", checkpoint)
+    datasets, fields = job_fields(release, name, folder, resume_from_checkpoint=str(checkpoint))
+    return results, run_warm(job(*datasets, **fields)).ok()
+
+
+def after_the_checkpoint(batches):
+    return [batch for batch in batches if batch[0] > CHECKPOINT_STEP]
+
+
+@pytest.mark.parametrize(("release", "name"), runs_with_a_long("answer"))
+@pytest.mark.slow_in_swift
+def test_a_run_of_the_release_gives_the_same_steps_and_files_and_resumes(job, tmp_path, release, name):
+    stored, (results, resumed) = stored_by(release, name), whole_and_resumed(job, tmp_path, release, name)
     assert results.keys() == stored.keys()
     assert results["steps.json"] == stored["steps.json"]
     for file in stored:
         assert has_all_of(results[file], stored[file]), f"{file} was {stored[file]} and is {results[file]}"
-
-    checkpoint = whole.out / f"checkpoint-{CHECKPOINT_STEP}"
-    shutil.copy(STORED.parent / release / HOST / name / "vlm_stream_state.json", checkpoint)
-    datasets, fields = job_fields(release, name, tmp_path, resume_from_checkpoint=str(checkpoint))
-    resumed = run_warm(job(*datasets, **fields)).ok()
-    rest = [batch for batch in stored["steps.json"]["train"] if batch[0] > CHECKPOINT_STEP]
-    assert rows_with_their_steps(steps_of(resumed)["train"]) == rows_with_their_steps(rest)
+    assert steps_of(resumed)["train"] == after_the_checkpoint(stored["steps.json"]["train"])
     assert has_all_of(resumed.summary()["train"], stored["summary.json"]["train"])
+
+
+@pytest.mark.parametrize(("release", "name"), runs_with_a_long("prompt"))
+@pytest.mark.slow_in_swift
+def test_a_row_that_is_now_skipped_changes_no_other_row_of_a_resumed_run(job, tmp_path, release, name):
+    """Row 1 of each dataset had its prompt trimmed. Now a substitute takes its place, or its pack lacks it."""
+    stored, (results, resumed) = stored_by(release, name), whole_and_resumed(job, tmp_path, release, name)
+    then = stored["steps.json"]["train"]
+    for ours, theirs in (
+        (results["steps.json"]["train"], then),
+        (steps_of(resumed)["train"], after_the_checkpoint(then)),
+    ):
+        if "packed" in name or "grouped" in name:  # rows may move to other steps
+            ours, theirs = ([[0, *batch[1:]] for batch in batches] for batches in (ours, theirs))
+        now, before = Counter(rows_with_their_steps(ours)), Counter(rows_with_their_steps(theirs))
+        lost, new = before - now, now - before
+        assert {tag for _, tag in lost} <= {"a-1", "b-1"}
+        if "packed" not in name:
+            assert Counter(step for step, _ in new.elements()) == Counter(step for step, _ in lost.elements())
+        elif release != "b6c5c86":  # whose run is counted in steps, and so reaches some rows of a further epoch
+            assert not new

@@ -139,15 +139,15 @@ def test_bad_rows_save_the_last_finished_step_and_a_repair_goes_on_from_it(attem
     saving = SAVING | {"num_train_epochs": 1, "save_steps": 1000}
     stopped = attempt(data, settings=saving, **fields)
     assert stopped.status
-    assert stopped.batches()[-1]["step"] == 4  # the next would bring the tenth bad row
-    assert f"Its last finished step is saved in {stopped.out / 'checkpoint-4'}" in stopped.log
+    assert stopped.batches()[-1]["step"] == 3  # the next would bring the tenth bad row, counting the substitutes
+    assert f"Its last finished step is saved in {stopped.out / 'checkpoint-3'}" in stopped.log
 
     photo(tmp_path / "late.jpg")
-    rows[16:20] = ["broken"] * 4  # with the eight before them, these would stop it again
+    rows[12:16] = ["broken"] * 4  # with those before them, these would stop it again
     write(data, rows)
-    resumed = train(data, settings=resuming(stopped, 4, num_train_epochs=1), **fields)
-    assert resumed.tags()[4:] == tags("a", 60)[20:]
-    assert resumed.summary()["train"]["skipped"] == 12
+    resumed = train(data, settings=resuming(stopped, 3, num_train_epochs=1), **fields)
+    assert resumed.tags()[4:] == tags("a", 60)[16:]
+    assert resumed.summary()["train"]["skipped"] == 8
 
 
 @pytest.mark.slow_in_swift

@@ -24,7 +24,7 @@ FOR_GPUS = {"bf16": True, "deepspeed": "zero3" if HOST == "swift" else "zero3.js
 def untidy(tmp_path):
     small, large = photo(tmp_path / "small.jpg"), photo(tmp_path / "large.jpg", (760, 700))
     rows = [chat(tag, images=[large if i % 10 == 3 else small]) for i, tag in enumerate(tags("a", 40))]
-    rows += [dialogue("Long " * 500, "a-40: so"), *(row for row, _ in bad_rows(tmp_path))]
+    rows += [dialogue("Why?", "a-40: " + "long " * 500), *(row for row, _ in bad_rows(tmp_path))]
     return write(tmp_path / "a.jsonl", rows), texts(tmp_path, "b", 9)
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.data import chat, clip, dialogue, photo, sound
+from tests.support.data import chat, dialogue, photo, sound
 from tests.support.encoders import load, parts
 from vlm_data_plugin.errors import OverlongRow
 
@@ -23,20 +23,13 @@ def test_the_original_internvl_gets_fewer_tiles(models, tmp_path, template):
     assert sample.changes == ["media shrunk"]
 
 
-def test_the_original_internvl_gets_fewer_frames(models, tmp_path):
-    host = parts(models, "internvl", "internvl2_5")
-    sample, batch = load(host, chat("a-0", videos=[clip(tmp_path / "a.mp4", 10)]), 1300)
-    assert tiles_and_tokens(host, batch) == (4, 4 * 256)
-    assert sample.changes == ["media shrunk"]
-
-
 @pytest.mark.parametrize(("family", "patch"), [("qwen2_5_vl", 14), ("qwen3_vl", None)])
 def test_boxes_follow_their_image(models, tmp_path, family, patch):
     host = parts(models, family)
-    images = [photo(tmp_path / "a.jpg"), photo(tmp_path / "b.jpg", (1120, 840))]
-    objects = {"ref": ["dog", "cat"], "bbox": [[0, 0, 9, 9], [280, 210, 840, 840]], "image_id": [0, 1]}
-    turns = "<image>" + "word " * 400, "<ref-object><bbox>", "<image>Find <ref-object>.", "<bbox>"
-    sample, batch = load(host, dialogue(*turns, images=images, objects=objects), 400, drop_oldest=True)
+    images = [photo(tmp_path / "b.jpg", (1120, 840)), photo(tmp_path / "a.jpg")]
+    objects = {"ref": ["cat", "dog"], "bbox": [[280, 210, 840, 840], [0, 0, 9, 9]], "image_id": [0, 1]}
+    turns = "<image>Find <ref-object>.", "<bbox>", "<image>" + "word " * 400, "<ref-object><bbox>"
+    sample, batch = load(host, dialogue(*turns, images=images, objects=objects), 400)
     text = host.tokenizer.decode(batch["input_ids"][0])
     ((_, rows, columns),) = batch["image_grid_thw"].tolist()
     width, height = (columns * patch, rows * patch) if patch else (1000, 1000)

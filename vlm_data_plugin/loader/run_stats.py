@@ -148,7 +148,7 @@ class RunStats:
     def _explain_fitting(self, outcome: Outcome) -> None:
         """Logs the first row of each dataset that lost text because its media had to stay large."""
         for entry in outcome.entries:
-            if entry.action == "fitted" and "detail" in entry.facts and outcome.dataset not in self._explained:
+            if entry.action == "fitted" and entry.facts.get("detail") and outcome.dataset not in self._explained:
                 self._explained.add(outcome.dataset)
                 logger.warning(f"Fitted ({entry.reason}) {entry}")
 

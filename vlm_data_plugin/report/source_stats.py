@@ -71,7 +71,7 @@ class SourceStats:
             self.entries.append(entry)
         if entry.action == "fitted":
             self.fitted[entry.reason] += 1
-            if "detail" in entry.facts:
+            if entry.facts.get("detail"):
                 self.first_explained = self.first_explained or entry
             return
         self.skipped[entry.reason] += 1

@@ -150,9 +150,9 @@ class TemplateEncoder(Encoder):
 
     def _decoding_once(self, videos: list[Media], opened: list[MediaSource]) -> AbstractContextManager[None]:
         sources = {
-            path: path if video.blank else video.source
+            path: video.source
             for video, path in zip(videos, opened, strict=True)
-            if isinstance(path, str)
+            if isinstance(path, str) and not video.blank  # a blank is cheap to read, and not worth caching
         }
         if not sources or not self._is_faster("video"):
             return nullcontext()
