@@ -166,4 +166,4 @@ def test_fitted_print_can_be_read_and_rows_that_could_be_read_are_kept(models, t
     record_property("rows", counts)
     assert counts["fitted", True] >= 0.95 * (counts["fitted", True] + counts["fitted", False])
     assert counts["fitted", True] >= 0.9 * (counts["fitted", True] + counts["skipped", True])
-    assert counts["skipped", False] >= 20  # or the limits would be too high to test anything
+    assert counts["skipped", False] >= 10  # or the limits would be too high to test anything

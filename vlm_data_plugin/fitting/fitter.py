@@ -37,6 +37,7 @@ class Plan:
     # The tokens at its end that the whole row does not have, since media or text was taken out there. They are counted
     # from the end because real media may have a few more tokens than its blank.
     false_tokens: int = 0
+    media_ids: frozenset[int] = frozenset()  # the token ids that only its media has, which no cut may remove
 
 
 class Fit(NamedTuple):
@@ -88,7 +89,7 @@ class Fitter:
         cuts_answer = False
         if plan.needs_cut:
             (side,) = encoded.tokenized()
-            end = self._find_end(plan.row, side, min(end - plan.false_tokens, limit))
+            end = _find_end(side, plan.media_ids, min(end - plan.false_tokens, limit))
             later = [position for position in side.labelled_positions() if position >= end]
             cuts_answer = end in later[:1]
             drops_turns = drops_turns or not cuts_answer or later[-1] - end >= len(later)
@@ -133,16 +134,19 @@ class Fitter:
         whole = measured.row
         starts = [number for number in range(len(whole.messages)) if whole.has_media_in(range(number, number + 1))]
         starts.append(len(whole.messages))
-        prompt_tokens = _first_label(self._side_of(whole.without_media_from(0, GAP))) if whole.media else 0
+        text = self._side_of(whole.without_media_from(0, GAP)) if whole.media else measured.sides[0]
+        prompt_tokens = _first_label(text)
+        added_ids = (sizes.cost(sizes.floor).token_ids for sizes in self._sizes_in(whole))
+        media_ids = frozenset[int]().union(*added_ids).difference(text.tokens)
 
         @cache
         def version(count: int) -> tuple[Row, Tokenized]:
             """Returns the row with the media of only its first `count` messages that have any, and its tokens."""
             row = whole.without_media_from(starts[count], GAP)
             row = replace(row, media=reserve_half(self._sizes_in(row), limit, prompt_tokens))
-            return row, self._side_of(row) if whole.media else measured.sides[0]
+            return row, self._side_of(row) if count else text
 
-        most = last_where(0, len(starts) - 1, lambda count: self._find_end(*version(count), limit) > 0)
+        most = last_where(0, len(starts) - 1, lambda count: _find_end(version(count)[1], media_ids, limit) > 0)
         for count in range(most, -1, -1):  # fewer, if the label after the last media comes after dropped media too
             row, side = version(count)
             true_tokens = len(side.tokens)
@@ -150,19 +154,12 @@ class Fitter:
                 chosen = {_key(media): media for media in (*smallest.media, *row.media)}
                 reference = excerpt(replace(smallest, media=tuple(chosen.values())), measured.characters, _OTHER_GAP)
                 true_tokens = _common_prefix_length(side, self._side_of(reference))
-            end = self._find_end(row, side, min(true_tokens, limit))
+            end = _find_end(side, media_ids, min(true_tokens, limit))
             if end:
-                return Plan(row, end, needs_cut=True, false_tokens=len(side.tokens) - true_tokens)
+                return Plan(row, end, needs_cut=True, false_tokens=len(side.tokens) - true_tokens, media_ids=media_ids)
             if _first_label(side) >= true_tokens:
                 break
         raise self._refusal(f"no answer starts within {limit:,} with all the media that comes before it", limit)
-
-    def _find_end(self, row: Row, side: Tokenized, limit: int) -> int:
-        """Returns the length of the longest prefix within `limit` that has all the media and ends on a label, or 0."""
-        last = max((position for position in side.labelled_positions() if position < limit), default=None)
-        # Cutting off media tokens would leave features that have no place in the text.
-        media_tokens = {sizes.cost(sizes.floor).feature_token for sizes in self._sizes_in(row)}
-        return 0 if last is None or media_tokens.intersection(side.tokens[last:]) else last + 1
 
     def _side_of(self, row: Row) -> Tokenized:
         return self._counter.sides(row)[0]
@@ -218,6 +215,13 @@ class Fitter:
 def _key(media: Media) -> tuple[str, int]:
     """The same for every version of it."""
     return media.kind, media.number
+
+
+def _find_end(side: Tokenized, media_ids: frozenset[int], limit: int) -> int:
+    """Returns the length of the longest prefix within `limit` that has all the media and ends on a label, or 0."""
+    last = max((position for position in side.labelled_positions() if position < limit), default=None)
+    # Cutting off media tokens would leave features that have no place in the text.
+    return 0 if last is None or media_ids.intersection(side.tokens[last + 1 :]) else last + 1
 
 
 def _first_label(side: Tokenized) -> int:

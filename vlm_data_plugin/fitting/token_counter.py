@@ -21,11 +21,11 @@ _UNLIKE_SHAPES = Shape(230, 470), Shape(640, 90)
 
 
 class Cost(NamedTuple):
-    """What one image, video or sound adds to a row."""
+    """What one image, video or audio file adds to a row."""
 
     tokens: int
     features: int  # those tokens without delimiters, line breaks and timestamps
-    feature_token: int | None = None
+    token_ids: frozenset[int]  # of all the tokens
 
 
 class RowSize(NamedTuple):
@@ -166,8 +166,7 @@ class TokenCounter:
         with_media = self._tokenize(_row_about([media], settings))[0].tokens
         without = self._tokenize(_row_about([], settings))[0].tokens
         added = Counter(with_media) - Counter(without)
-        feature_token = max(added, key=added.__getitem__, default=None)
-        return Cost(len(with_media) - len(without), max(added.values(), default=0), feature_token)
+        return Cost(len(with_media) - len(without), max(added.values(), default=0), frozenset(added))
 
 
 def encode_flat(encoder: Encoder, row: Row) -> Encoded:
