@@ -61,8 +61,10 @@ def video_cost() -> None:
     record = _one_video_of_each_length()[20]
     for family in "qwen2_5_vl", "qwen3_vl":
         host = parts(cached_models(), family)
+        host.encoder.decoding = "exact"  # the default, once the self-check has passed
         stock = min(_cost(partial(_encode_as_stock, host, record)) for _ in range(3))[0]
-        first = min(_cost(partial(load, host, record, 2048)) for _ in range(3))[0]
+        with host.encoder.shortcuts():
+            first = min(_cost(partial(load, host, record, 2048)) for _ in range(3))[0]
         figure = f"{first:.2f} CPU s with nothing measured before, {first / stock:.2f}x stock's {stock:.2f}"
         report(f"fitting 20 s on {family}", figure, first <= stock)
 

@@ -171,6 +171,8 @@ class _Outline:
     def write(self, target: NDArray[np.float32]) -> None:
         """Fills in the pixel values."""
         assert self._tables is not None
+        if not isinstance(self._pixels, LazyImage) and not any(self._pixels.stride()):
+            return  # only a blank takes no memory, and nothing reads the values of a blank
         sheets = [_frames_of(sheet) for sheet in self._resized or [_tensor_of(self._pixels)]]
         if self._is_tiled:
             write_tiles(sheets, self._tables, target)

@@ -58,11 +58,11 @@ from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, Template
 from vlm_data_plugin.hosts.swift.videos import (
     SEGMENT,
     frame_limit_setting,
+    marked,
     naming_missing_frames,
     obey_pixel_limits,
     segment_of,
     showing_at_most,
-    with_pixel_limit,
 )
 
 _NO_LIMIT = 2**40
@@ -212,9 +212,9 @@ class TemplateEncoder(Encoder):
     def _open(self, media: Media) -> MediaSource:
         """What the template is given."""
         if media.is_video_file and media.shape and media.shape.seconds and not media.blank:
-            return with_pixel_limit(as_path(seekable(media.source, media.shape)), media.max_pixels)
+            return marked(as_path(seekable(media.source, media.shape)), media)
         if media.kind == "video":
-            return with_pixel_limit(render_video(media), media.max_pixels)
+            return marked(render_video(media), media)
         if media.kind == "audio":
             return as_path(media.source)
         if not self._for_generation and self._template.load_images:

@@ -39,7 +39,12 @@ class Patches(PatchTable):
     )
     DECORD_READER = Patch("decord", "VideoReader", "Learns which frames are wanted.", is_optional=True)
     QWEN_READERS = Patch(_QWEN, "VIDEO_READER_BACKENDS", "Gives frames that have no pixels.", is_optional=True)
-    QWEN_TRANSFORMS = Patch(_QWEN, "transforms", "Learns how those are resized.", is_optional=True)
+    QWEN_TRANSFORMS = Patch(
+        _QWEN, "transforms", "Learns how those are resized, and spares blanks that.", is_optional=True
+    )
+    OMNI_TRANSFORMS = Patch(
+        "qwen_omni_utils.v2_5.vision_process", "transforms", "Spares blanks their resizing.", is_optional=True
+    )
 
     @classmethod
     def library(cls) -> str:

@@ -5,43 +5,49 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from vlm_data_plugin.hosts.api import BadRow, MediaSource, Reason, Row, Shape, assigned, describe
+import torch
+
+from vlm_data_plugin.hosts.api import BadRow, Media, MediaSource, Reason, Row, Shape, assigned, describe
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import Template
 
 SEGMENT = ("video_start", "video_end")
 
-_LIBRARIES = {"qwen_vl_utils": Patches.FETCH_VIDEO, "qwen_omni_utils": Patches.FETCH_OMNI_VIDEO}
+# The libraries that templates read videos with, each with the patches for its reading and for its resizing.
+_LIBRARIES = {
+    "qwen_vl_utils": (Patches.FETCH_VIDEO, Patches.QWEN_TRANSFORMS),
+    "qwen_omni_utils": (Patches.FETCH_OMNI_VIDEO, Patches.OMNI_TRANSFORMS),
+}
 _FRAME_LIMITS = ("video_segments", "max_num_frames", "num_frames")  # attributes of the templates that use neither
 _LEAST_PIXELS = 56 * 56  # four tokens
 
 
-class LimitedPath(str):
-    """The path of a video with a limit on the pixels of its frames.
+class MarkedPath(str):
+    """The path of a video that `fetch_video` has to read in a special way.
 
-    The limit travels with the video, since generation encodes a row again long after we did.
+    The marks travel with the video, since generation encodes a row again long after we did.
     """
 
     path: str  # keeps a scratch file alive
-    max_pixels: int
+    max_pixels: int | None
+    is_blank: bool
 
     def __repr__(self) -> str:
         return f"{self.path!r} within {self.max_pixels} pixels"  # so that it differs as a key from the whole video
 
 
-def with_pixel_limit(video: MediaSource, max_pixels: int | None) -> MediaSource:
-    """Returns a path or a list of frames that carries the limit to `fetch_video`."""
-    if not max_pixels:
+def marked(video: MediaSource, media: Media) -> MediaSource:
+    """Returns a path or a list of frames that tells `fetch_video` the pixel limit of `media`, and if it is a blank."""
+    if isinstance(video, list) and media.max_pixels:
+        video[0].info["max_pixels"] = media.max_pixels  # the host makes new lists, but keeps the frames
+    if not isinstance(video, str) or not (media.max_pixels or media.blank):
         return video
-    if isinstance(video, list):
-        video[0].info["max_pixels"] = max_pixels  # the host makes new lists, but keeps the frames
-        return video
-    limited = LimitedPath(video)
-    limited.path, limited.max_pixels = video, max_pixels
-    return limited
+    path = MarkedPath(video)
+    path.path, path.max_pixels, path.is_blank = video, media.max_pixels, media.blank
+    return path
 
 
 def obey_pixel_limits() -> None:
@@ -52,21 +58,32 @@ def obey_pixel_limits() -> None:
 
 @cache
 def _patch_library(name: str) -> None:
-    _LIBRARIES[name].wrap(partial(_fetch_within_limit, sys.modules[name].vision_process))
+    fetching, resizing = _LIBRARIES[name]
+    fetching.wrap(partial(_fetch_as_marked, sys.modules[name].vision_process, resizing))
 
 
-def _fetch_within_limit(
-    library: ModuleType, stock: Callable[..., Any], ele: dict[str, Any], *args: Any, **kwargs: Any
+def _fetch_as_marked(
+    library: ModuleType, resizing: Patches, stock: Callable[..., Any], ele: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     """`ele` is the video with its settings. The library's minimum must not enlarge the frames again."""
     video = ele["video"]
     first = video[0] if isinstance(video, list) and video else None
-    most = video.max_pixels if isinstance(video, LimitedPath) else getattr(first, "info", {}).get("max_pixels")
-    if not most:
+    most = video.max_pixels if isinstance(video, MarkedPath) else getattr(first, "info", {}).get("max_pixels")
+    with ExitStack() as patches:
+        if most:
+            ele = ele | {"max_pixels": min(most, ele.get("max_pixels", most)), "min_pixels": min(most, _LEAST_PIXELS)}
+            # The library warns of each limit that is above its own, and keeps its own.
+            patches.enter_context(assigned(library.logger, "disabled", True))
+        if isinstance(video, MarkedPath) and video.is_blank:
+            transforms = SimpleNamespace(functional=SimpleNamespace(resize=_resize_blank))
+            patches.enter_context(resizing.replaced(transforms))
         return stock(ele, *args, **kwargs)
-    limits = {"max_pixels": min(most, ele.get("max_pixels", most)), "min_pixels": min(most, _LEAST_PIXELS)}
-    with assigned(library.logger, "disabled", True):  # it warns of each limit that is above its own, and keeps its own
-        return stock(ele | limits, *args, **kwargs)
+
+
+def _resize_blank(frames: torch.Tensor, size: list[int], **_: Any) -> SimpleNamespace:
+    """Gives frames of the new size that take no memory, and that stay bytes when the library asks for floats."""
+    resized = torch.zeros((), dtype=torch.uint8).expand(*frames.shape[:2], *size)
+    return SimpleNamespace(float=lambda: resized)
 
 
 def frame_limit_setting(template: Template) -> str | None:
