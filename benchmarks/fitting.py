@@ -10,6 +10,8 @@ from functools import partial
 from statistics import mean
 from typing import Any
 
+import torch
+
 from benchmarks.harness import LLAMAFACTORY, MIB, job, main, report
 from tests.support.cache import cached_models, cached_workload
 from tests.support.data import dialogue
@@ -114,4 +116,6 @@ def _cost(work: Callable[[], object]) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    main(ocr, multi, qa, video, video_cost, huge)
+    # A fork hangs once this process has used the threads of PyTorch or decord, so the benchmarks that fork come first.
+    torch.set_num_threads(1)
+    main(video_cost, huge, ocr, multi, qa, video)

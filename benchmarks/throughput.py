@@ -37,10 +37,11 @@ class Work:
     name: str
     family: str = "qwen2_5_vl"
     limit: int = _FITS_ALL
+    max_pixels: int = 1003520  # of Qwen-VL in ms-swift
 
     def run(self, mode: str, rows: int, **more: Any) -> Measured:
         settings = {"max_steps": rows, "logging_steps": 50, **STOCK.get(mode, {}), **more}
-        env = {"PROBE_EVERY": str(max(rows // _SPANS, 1)), "PROBE_DIGESTS": "0", "MAX_PIXELS": "1003520"}
+        env = {"PROBE_EVERY": str(max(rows // _SPANS, 1)), "PROBE_DIGESTS": "0", "MAX_PIXELS": str(self.max_pixels)}
         ours = {"options": {"decode": mode}, "length": self.limit}
         fields = {"plugin": False, "length": _FITS_ALL} if mode in STOCK else ours
         label = f"{mode}-{rows}{'-resumed' * ('resume_from_checkpoint' in more)}"
@@ -117,7 +118,7 @@ def fitted() -> None:
     packing = {"packing": True}
     if not LLAMAFACTORY:
         packing["external_plugins"] = PROBE / "without_flash_attention.py"
-    for work, rows in (Work("qa", "internvl", limit=2048), 200), (Work("ocr", "qwen3_vl", limit=8192), 48):
+    for work, rows in (Work("qa", "internvl", limit=2048), 200), (Work("ocr", "qwen3_vl", 8192, 2**24), 48):
         for label, settings in ("unpacked", full_size), ("packed", full_size | packing):
             # Stock cannot pack lazily, and a number of steps would mean other rows with packing.
             settings = settings | {"max_steps": None} | ({"lazy_tokenize": None} if "packing" in settings else {})

@@ -84,10 +84,11 @@ def _pictures(media: Media, shown: float) -> Iterator[tuple[Image.Image, float]]
 
 
 def _least_scale_of(grey: Image.Image, shown: float) -> float:
-    # A page may have been scanned on its side. The direction of the writing is the one that shows more words.
-    directions = _find_words(grey), _find_words(grey.transpose(Image.Transpose.TRANSPOSE))
-    words = max(directions, key=lambda each: each.weight.sum())
-    if not _is_picture_of_text(grey, words):
+    words, pixels = _find_words(grey), np.asarray(grey)[::4, ::4]
+    if _share_near(pixels, np.median(pixels)) > 0.5:
+        # A page may have been scanned on its side. The direction of the writing is the one that shows more words.
+        words = max(words, _find_words(grey.transpose(Image.Transpose.TRANSPOSE)), key=lambda each: each.weight.sum())
+    if not _is_picture_of_text(pixels, words):
         return 0
     words = _Words(*(values[words.by_band < _UNREADABLE * shown] for values in words))
     if words.weight.sum() < _FEWEST_WORDS:
@@ -96,16 +97,19 @@ def _least_scale_of(grey: Image.Image, shown: float) -> float:
     return max(_quantile(words.by_band, words.weight, 0.85), _quantile(words.by_shape, words.weight, 0.55))
 
 
-def _is_picture_of_text(grey: Image.Image, words: _Words) -> bool:
+def _is_picture_of_text(pixels: NDArray[np.uint8], words: _Words) -> bool:
     """A photo with a sign or a watermark has few words, on one or two lines, and much else to show."""
     count = words.weight.sum()
     if not _FEWEST_WORDS <= count < _MANY_WORDS:
         return bool(count >= _MANY_WORDS)
-    pixels = np.asarray(grey)[::4, ::4]
-    paper = (abs(pixels - np.median(words.ground)) < 20).mean()
+    paper = _share_near(pixels, np.median(words.ground))
     flat = ((pixels[2:, 2:] == pixels[:-2, 2:]) & (pixels[2:, 2:] == pixels[2:, :-2])).mean()  # as only a screen is
     lines = 1 + (np.diff(np.sort(words.line)) > 0.01).sum()
     return bool(paper > 0.9 or (lines >= _FEWEST_LINES and (paper > 0.7 or flat > 0.45)))
+
+
+def _share_near(pixels: NDArray[np.uint8], ground: np.floating[Any]) -> float:
+    return float((abs(pixels - np.float32(ground)) < 20).mean())
 
 
 def _find_words(grey: Image.Image) -> _Words:
