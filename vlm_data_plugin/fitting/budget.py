@@ -13,7 +13,8 @@ from vlm_data_plugin.types import Media, Row, Shape
 
 _MOST_FOR_MEDIA = 0.8  # of the tokens that the first prompt leaves, when the answers have to be cut
 _STEPS_PER_LIMIT = 40  # how finely the budget for media is raised from half of the limit towards that
-_PATCH = 28  # pixels that a side can lose, as a host rounds down to whole patches to keep a limit on pixels
+# The pixels that a side of a frame can lose, as a host rounds down to whole patches to keep a limit on pixels.
+_ROUNDING_OF_FILES, _ROUNDING_OF_FRAME_LISTS = 32, 64
 
 
 class MediaSizes:
@@ -78,7 +79,9 @@ class MediaSizes:
         smallest = candidates.shapes[0]
         shown = min(smallest.share_of(original) / candidates.scale(smallest), 1)  # of the file, without fitting
         least = least_legible_scale(self.media, shown)
-        lost = _PATCH if least and self.media.kind == "video" else 0
+        lost = 0
+        if least and self.media.kind == "video":
+            lost = _ROUNDING_OF_FRAME_LISTS if self.media.is_frame_list else _ROUNDING_OF_FILES
         return [
             shape
             for shape in candidates.shapes
