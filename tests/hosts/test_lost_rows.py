@@ -35,6 +35,18 @@ def test_a_rare_dataset_stops_the_run_long_before_its_rows_come_up(attempt, tmp_
     assert run.summary()["train"]["rows"] < 500
 
 
+def test_long_evaluation_rows_stop_the_run_long_before_it_evaluates(attempt, tmp_path):
+    rows = [dialogue("Long " * (300 if i < 16 else 1), tag) for i, tag in enumerate(tags("b", 40))]
+    training, held_out = texts(tmp_path, "a", 2000), write(tmp_path / "b.jsonl", rows)
+    settings = {"eval_strategy": "epoch"} | (
+        {"val_dataset": held_out} if SWIFT else {"dataset": "a", "eval_dataset": "b"}
+    )
+    run = attempt(training, *[held_out] * (not SWIFT), length=256, step_seconds=0.05, settings=settings)
+    assert run.status
+    assert "16 of the first 40 rows drawn from" in run.log
+    assert run.summary()["train"]["rows"] < 500
+
+
 def test_a_stop_for_long_rows_saves_first_and_resumes_with_the_limit_that_it_names(attempt, train, tmp_path):
     rows = [chat(tag) if i < 36 else dialogue("Long " * 300, f"{tag}: so") for i, tag in enumerate(tags("a", 72))]
     data, fields = write(tmp_path / "a.jsonl", rows), {"batch": 4, "shuffle": False}

@@ -67,10 +67,14 @@ COORDINATES = [
     "It is about 40 px below the logo.",
     "It is in the 305th row.",
     "在第305行",
+    "横坐标412\uff0c纵坐标305。",
+    "About 412 across and 305 down.",
     "See pages 12, 13.",  # any pair counts, since a miss costs more than a false alarm
     "The scores were 12, 15, 18.",
 ]
 PROSE = [
+    "How many cups? Choose from 1, 2, 3 or 4.",
+    "Espresso is strong [1][2].",
     "They met twice (2019, 2020).",
     "In 2019, 300 people came, and in 2020, 450 did.",
     "It opened on May 5, 2020.",
@@ -160,4 +164,4 @@ def test_a_record_that_states_the_size_of_its_image_has_none():
 )
 def test_any_bracketed_pair_or_quadruple_counts(before, values, brackets, comma, after):
     text = before + brackets[0] + comma.join(map(str, values)) + brackets[1] + after
-    assert find(Row(said(text))) or max(map(abs, values)) <= 1 or all(1500 <= abs(v) < 2100 for v in values)
+    assert find(Row(said(text))) or max(map(abs, values)) <= 9 or all(1500 <= abs(v) < 2100 for v in values)

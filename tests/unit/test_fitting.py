@@ -5,7 +5,7 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont
 
 from tests.support.data import photo
 from tests.support.pages import page, prose
@@ -138,6 +138,14 @@ def test_print_may_shrink_to_about_9_pixels(tmp_path, font_size, look):
     sheet = sheet.rotate(90, expand=True) if look == "sideways" else sheet
     sheet = sheet.point(lambda grey: {"dark": 255 - grey, "pale": 170 + grey // 3}.get(look, grey))
     assert 8 <= least_scale(sheet, tmp_path) * font_size <= 10.5
+
+
+@pytest.mark.parametrize("degrees", [4, 14])
+def test_a_tilted_receipt_on_a_photo_is_print(tmp_path, degrees):
+    receipt = page(prose(80), (420, 1200), font_size=30).convert("RGBA").rotate(degrees, Image.BICUBIC, expand=True)
+    picture = mosaic((2016, 1512), random.Random(0))
+    picture.paste(receipt, (600, 100), receipt)
+    assert 7 <= least_scale(picture, tmp_path) * 30 <= 12
 
 
 def test_print_that_the_host_has_made_unreadable_holds_nothing_back(tmp_path):

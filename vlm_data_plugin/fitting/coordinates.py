@@ -16,6 +16,7 @@ from typing import NamedTuple
 from vlm_data_plugin.types import Row
 
 _END_OF_RELATIVE_SCALE = 1000
+_LARGEST_DIGIT = 9  # in "1, 2 or 3" and "[1][2]"
 _YEARS = range(1500, 2100)
 _LONGEST_EXAMPLE = 60  # characters that are quoted in the ledger
 _LONGEST_GAP = 80  # characters between two numbers that stand together, or between a name and its numbers
@@ -49,7 +50,8 @@ _NUMBER_IN_PROSE = _any_of(
     rf"\b(?:pixel|row|column|coordinate)[ :=#]{{1,3}}{_VALUE}",
     rf"(?<![\d.]){_VALUE}(?:[ -]?(?:px|pixels?)\b| ?个?像素)",
     r"(?<!\d)\d+(?:st|nd|rd|th) (?:pixel|row|column)\b",
-    rf"(?<![\d.]){_VALUE} from the (?:left|top|right|bottom)\b",
+    rf"(?<![\d.]){_VALUE} (?:from the (?:left|top|right|bottom)|across)\b",
+    rf"坐标\D?{_VALUE}",
     r"第 ?\d+ ?[行列]",
 )
 # These two match the text that comes just before some numbers.
@@ -72,7 +74,7 @@ def find_pixel_coordinates(row: Row, grounds_in_pixels: bool) -> str | None:
         text = unicodedata.normalize("NFKC", text.replace("\uff0c", ", "))
         text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
         for found in _find_numbers(_NEVER_COORDINATES.sub("#", text)):
-            if found.largest > 1 if grounds_in_pixels else found.is_named and found.largest > _END_OF_RELATIVE_SCALE:
+            if found.are_pixels(grounds_in_pixels):
                 return " ".join(found.text[:_LONGEST_EXAMPLE].split())
     return None
 
@@ -83,6 +85,11 @@ class _Numbers(NamedTuple):
     text: str
     largest: float
     is_named: bool  # as by `x=`, `bbox` or `click`
+
+    def are_pixels(self, grounds_in_pixels: bool) -> bool:
+        if grounds_in_pixels:
+            return self.largest > (1 if self.is_named else _LARGEST_DIGIT)
+        return self.is_named and self.largest > _END_OF_RELATIVE_SCALE
 
 
 def _find_numbers(text: str) -> Iterator[_Numbers]:

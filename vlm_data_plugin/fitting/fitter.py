@@ -79,7 +79,9 @@ class Fitter:
         if len(measured.sides) > 1:
             raise self._refusal(f"a preference pair cannot lose text to come within {limit:,}", limit)
         if measured.sides[0].labels is None:
-            raise self._refusal(f"it has no labelled answer that could be cut to come within {limit:,}", limit)
+            raise self._refusal(
+                f"it does not fit in {limit:,} with all its text, and only a labelled answer may be cut", limit
+            )
         return self._grow_media(self._plan_prefix(row, measured, limit), limit)
 
     def confirm(self, plan: Plan, encoded: Encoded, limit: int) -> Fit:
@@ -130,7 +132,9 @@ class Fitter:
     def _plan_prefix(self, smallest: Row, measured: Measurement, limit: int) -> Plan:
         """Keeps the media of as many messages as have a label after them within the limit."""
         if _first_label(measured.sides[0]) >= limit:
-            raise self._refusal(f"no answer starts within {limit:,}", limit)
+            smallest_media = " with its media at the smallest allowed size" if smallest.media else ""
+            needs = f": the prompt needs {_first_label(measured.sides[0]):,} tokens{smallest_media}"
+            raise self._refusal(f"no answer starts within {limit:,}{needs if measured.row is smallest else ''}", limit)
         whole = measured.row
         starts = [number for number in range(len(whole.messages)) if whole.has_media_in(range(number, number + 1))]
         starts.append(len(whole.messages))
@@ -188,9 +192,7 @@ class Fitter:
         if self._config.coordinates == "pixels":
             return "Its media keeps its size, since the option `coordinates` says that the text holds pixels."
         if self._config.min_image_scale == "auto":
-            return (
-                "Its media shows print that would blur at a smaller size. A number for `min_image_scale` allows that."
-            )
+            return "Its media shows print that would blur at a smaller size. To allow that, set `min_image_scale` to 0."
         return f"Its media keeps at least {self._config.min_image_scale:g} of each side (option `min_image_scale`)."
 
     def _suggest_frame_limit(self, limit: int) -> str | None:

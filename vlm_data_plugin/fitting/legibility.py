@@ -28,6 +28,7 @@ _UNREADABLE = 1.5  # print that would have to be so many times larger is lost al
 
 # What tells a picture of text from a photo with a sign or a watermark.
 _MANY_WORDS = 30
+_MANY_LINES = 12
 _FEWEST_WORDS = 2
 _FEWEST_LINES = 3
 _FRAMES_SAMPLED = 5
@@ -98,13 +99,15 @@ def _least_scale_of(grey: Image.Image, shown: float) -> float:
 
 
 def _is_picture_of_text(pixels: NDArray[np.uint8], words: _Words) -> bool:
-    """A photo with a sign or a watermark has few words, on one or two lines, and much else to show."""
+    """A photo with a sign or a watermark has few words, on a few lines, and much else to show."""
     count = words.weight.sum()
-    if not _FEWEST_WORDS <= count < _MANY_WORDS:
-        return bool(count >= _MANY_WORDS)
+    lines = 1 + (np.diff(np.sort(words.line)) > 0.01).sum()
+    if count >= _MANY_WORDS or min(count, lines) >= _MANY_LINES:  # few words are found on a tilted receipt
+        return True
+    if count < _FEWEST_WORDS:
+        return False
     paper = _share_near(pixels, np.median(words.ground))
     flat = ((pixels[2:, 2:] == pixels[:-2, 2:]) & (pixels[2:, 2:] == pixels[2:, :-2])).mean()  # as only a screen is
-    lines = 1 + (np.diff(np.sort(words.line)) > 0.01).sum()
     return bool(paper > 0.9 or (lines >= _FEWEST_LINES and (paper > 0.7 or flat > 0.45)))
 
 

@@ -131,7 +131,7 @@ class DataLoader:
             burst=self._accumulation,
             stage=self._stage(),
         )
-        self._sample = BackgroundSample(dataset)
+        self._sample = BackgroundSample(dataset, self._evaluation_datasets())
         weakref.finalize(self, _end_workers, self.prefetcher, self._sample)
         self._go_to(DataState())
         self._describe_files()
@@ -357,6 +357,10 @@ class DataLoader:
         if not self.dataset.in_process:
             works: list[Work] = [self.prefetcher.work, self._sample.work, *self._other_works()]
             self.prefetcher.fork_server = SharedForkServer(works)
+
+    def _evaluation_datasets(self) -> Sequence[LazyDataset]:
+        """Returns the datasets that the run will evaluate on."""
+        return []
 
     def _other_works(self) -> list[Work]:
         """That other pools will want workers for, while this loader is open."""

@@ -81,7 +81,11 @@ def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int)
         _stop_on_any_long_row(dataset, sources)  # rows are measured far ahead of their steps
         _measure_unusable_rows(steps.dataset, sources, workers)
 
-    problem = None if dataset.in_process else SampleJudge(dataset)(find_rare_components(dataset), Progress())
+    problem = (
+        None
+        if dataset.in_process
+        else SampleJudge(dataset)(find_rare_components(dataset), Progress(), itertools.count())
+    )
     if problem:
         raise StreamError(f"In its first minutes: {problem}")
 

@@ -81,8 +81,9 @@ class Policy:
         if is_certain or _is_too_many(long, stats.draws, self.max_long_fraction):
             return (
                 f"{stats.latest_long_row}\n{share(long)} were skipped for their length, so over a quarter of the "
-                f"dataset would be lost. {self._how_to_keep(stats.longest_skipped)} To go on without such rows, set "
-                f"max_bad_fraction above {_MAX_LONG_FRACTION}. per_dataset can set it for this dataset alone."
+                f"dataset would be lost. {self._how_to_keep(stats.longest_skipped)} To go on however many rows are "
+                f"too long, set max_bad_fraction above {_MAX_LONG_FRACTION}. per_dataset can set it for this dataset "
+                "alone."
             )
         return None
 

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from vlm_data_plugin.loader.prefetcher import Stage
 from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.loader.run_stats import RunStats
 from vlm_data_plugin.log import announce
-from vlm_data_plugin.rows.dataset import lazy_datasets
+from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
 from vlm_data_plugin.types import Batch
 from vlm_data_plugin.workers.task import Work
 
@@ -122,6 +122,10 @@ class TrainerLoader(DataLoader):
 
     def _open_stats(self, output_dir: str | os.PathLike[str] | None) -> RunStats:
         return RunStats(None, Ranks(rank=0, size=1))
+
+    def _evaluation_datasets(self) -> Sequence[LazyDataset]:
+        trainer = self._context.trainer
+        return lazy_datasets(trainer.eval_dataset) if trainer.args.do_eval else []
 
     def _other_works(self) -> list[Work]:
         datasets = lazy_datasets(self._context.trainer.eval_dataset)
