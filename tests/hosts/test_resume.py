@@ -157,7 +157,8 @@ def test_a_stop_in_evaluation_saves_the_step_before_it(attempt, tmp_path):
     settings = {"val_dataset": held_out} if HOST == "swift" else {"dataset": "a", "eval_dataset": "b"}
     settings |= SAVING | {"save_steps": 1000, "eval_strategy": "steps", "eval_steps": 2}
     datasets = [training] if HOST == "swift" else [training, held_out]
-    run = attempt(*datasets, ranks=2, settings=settings, options={"max_bad_fraction": 0})
+    options = {"max_bad_fraction": 0, "in_process": True}  # or a worker would find the row before the evaluation does
+    run = attempt(*datasets, ranks=2, settings=settings, options=options)
     assert run.log.count("The run stops at the first bad row") == 2
     assert json.loads((run.out / "checkpoint-2" / "vlm_stream_state.json").read_text())["tally"]["rows"] == 4
     assert (run.out / "checkpoint-2" / "trainer_state.json").exists()
