@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlm_data_plugin.hosts.patches import TransformersPatches
+from vlm_data_plugin.media.blank_image import BlankImage
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.media.resizing import pixels_of
 from vlm_data_plugin.media.tiling import Frames, Tables, UnevenSize, write_patches, write_tiles
@@ -82,9 +83,20 @@ def _image_to_tensor(
     is_plain = not kwargs.get("input_data_format") and not kwargs.get("device")
     if not (is_plain and isinstance(image, Image.Image) and image.mode == "RGB"):
         return stock(processor, image, **kwargs)
+    if isinstance(image, BlankImage) and not image.has_pixels:
+        return _blank_tensor(_CHANNELS, image.height, image.width)
     if isinstance(image, LazyImage) and image.may_be_halved and _name_of(type(processor)) == _RESIZES_ONCE:
         return image
     return _tensor_of(image)
+
+
+def _blank_tensor(*shape: int) -> torch.Tensor:
+    """Returns black pixels that take no memory. They are only for counting tokens, and are never normalised."""
+    return torch.zeros((), dtype=torch.uint8).expand(shape)
+
+
+def _is_blank(pixels: _Input) -> bool:
+    return not isinstance(pixels, LazyImage) and not any(pixels.stride())
 
 
 def _tensor_of(image: Image.Image | torch.Tensor) -> torch.Tensor:
@@ -171,8 +183,8 @@ class _Outline:
     def write(self, target: NDArray[np.float32]) -> None:
         """Fills in the pixel values."""
         assert self._tables is not None
-        if not isinstance(self._pixels, LazyImage) and not any(self._pixels.stride()):
-            return  # only a blank takes no memory, and nothing reads the values of a blank
+        if _is_blank(self._pixels):
+            return
         sheets = [_frames_of(sheet) for sheet in self._resized or [_tensor_of(self._pixels)]]
         if self._is_tiled:
             write_tiles(sheets, self._tables, target)
@@ -186,7 +198,9 @@ class _Outline:
         given = args[0] if args else kwargs.pop(next(name for name in kwargs if torch.is_tensor(kwargs[name])))
         if given.dtype != torch.uint8:
             return given  # a tile, which has its size already
-        if isinstance(self._pixels, LazyImage):
+        if _is_blank(self._pixels):
+            resized = _blank_tensor(*given.shape[:-3], _CHANNELS, *stock(given, *args[1:], **kwargs).shape[-2:])
+        elif isinstance(self._pixels, LazyImage):
             height, width = stock(given, *args[1:], **kwargs).shape[-2:]
             resized = _tensor_of(self._pixels.resize((width, height), self._settings["resample"]))[None]
         else:

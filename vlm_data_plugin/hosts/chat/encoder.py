@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from PIL import Image
 from transformers.audio_utils import load_audio
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
@@ -152,7 +153,7 @@ class ChatEncoder(Encoder):
     @cached_property
     def _dummy(self) -> Features:
         """A question of one black image, with nothing to learn."""
-        image = Media("image", None, PLACEHOLDERS["image"], shape=_DUMMY, blank=True)
+        image = Media("image", Image.new("RGB", (_DUMMY.width, _DUMMY.height)), PLACEHOLDERS["image"], shape=_DUMMY)
         return self.encode(Row(({"role": "user", "content": image.placeholder},), (image,))).load()
 
     def _media_inputs(
