@@ -23,7 +23,7 @@ class BlankImage(Image.Image):
         return super().load()
 
     def copy(self) -> Image.Image:
-        return super().copy() if self.has_pixels else BlankImage(self.size)
+        return super().copy() if self.has_pixels else self._like(self.size)
 
     def __deepcopy__(self, memo: object) -> Image.Image:
         return self.copy()
@@ -31,10 +31,16 @@ class BlankImage(Image.Image):
     def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
         if self.has_pixels or mode != self.mode:
             return super().convert(mode, *args, **kwargs)
-        return BlankImage(self.size)
+        return self._like(self.size)
 
     def resize(self, size: tuple[int, int], *args: Any, **kwargs: Any) -> Image.Image:
         width, height = size
         if self.has_pixels or min(width, height) < 1:  # which Pillow refuses
             return super().resize(size, *args, **kwargs)
-        return BlankImage((width, height))
+        return self._like((width, height))
+
+    def _like(self, size: tuple[int, int]) -> "BlankImage":
+        """Returns another blank. It keeps `info`, as Pillow's own copies do."""
+        blank = BlankImage(size)
+        blank.info = dict(self.info)
+        return blank
