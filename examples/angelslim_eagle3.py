@@ -21,8 +21,9 @@ from vlm_data_plugin import BadRow, Encoded, Encoder, attach, chat_messages, ope
 
 
 class AngelSlimEncoder(Encoder):
-    def __init__(self, builder, max_length):
+    def __init__(self, builder, max_length, template):
         self.limit = max_length
+        self.grounds_in_pixels = template != "qwen3_vl"  # whose positions are on a scale up to 1000
         self._builder = builder
 
     def encode(self, row):
@@ -57,7 +58,7 @@ def main():
     # AngelSlim would cut through an image at its own limit, so it gets none.
     template = string_to_chat_template_type(own.template)
     builder = OnlineVLMDatasetBuilder(target.tokenizer, max_length=2**30, chat_template_type=template)
-    dataset = open_dataset(own.data, AngelSlimEncoder(builder, own.max_length), seed=args.seed)
+    dataset = open_dataset(own.data, AngelSlimEncoder(builder, own.max_length, own.template), seed=args.seed)
 
     mapping = Path(args.output_dir, "vocab_mapping_cache.pt")
     with args.main_process_first(local=False):

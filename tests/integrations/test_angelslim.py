@@ -46,6 +46,6 @@ def test_page_scans_load_at_8192_under_4_gib_with_no_row_lost(job, models, tmp_p
 
 
 def test_the_draft_model_really_trains(job, models, tmp_path):
-    batches, _ = train_example(job, models, tmp_path, rows=2, length=1024, step_seconds=None)
+    batches, _ = train_example(job, models, tmp_path, rows=2, length=2048, step_seconds=None)
     assert len(batches) == 2
     assert (tmp_path / "model.safetensors").exists()
