@@ -22,7 +22,7 @@ from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.hosts.feature_check import FeatureCheck
 from vlm_data_plugin.hosts.flags import Arguments, is_on, take
 from vlm_data_plugin.hosts.grounding import grounds_in_pixels
-from vlm_data_plugin.hosts.normalising import normalising_late
+from vlm_data_plugin.hosts.normalising import blank_tensor, normalising_late
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
 from vlm_data_plugin.hosts.settings import (
@@ -122,7 +122,8 @@ __all__ = [  # noqa: RUF022
     "blaming_the_file", "blaming_the_row", "naming_unreadable_sound", "SizeOnly", "is_16_bit", "open_header",
     "open_image", "render_image", "upright", "LazyImage", "as_path", "probe", "render_video",
     "FrameReader", "frame_rate", "has_reliable_frame_count", "open_video", "starts_hidden", "seekable",
-    "write_blank_video", "FeatureCheck", "normalising_late", "grounds_in_pixels",
+    "write_blank_video", "FeatureCheck", "normalising_late",
+    "blank_tensor", "grounds_in_pixels",
     # Decoding a video once
     "FrameCache", "Frames", "NO_FRAME_CACHE", "Draws", "Unplannable", "SkimmingFailed", "rotation_of",
     # Stepping into the host

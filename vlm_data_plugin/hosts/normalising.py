@@ -84,13 +84,13 @@ def _image_to_tensor(
     if not (is_plain and isinstance(image, Image.Image) and image.mode == "RGB"):
         return stock(processor, image, **kwargs)
     if isinstance(image, BlankImage) and not image.has_pixels:
-        return _blank_tensor(_CHANNELS, image.height, image.width)
+        return blank_tensor(_CHANNELS, image.height, image.width)
     if isinstance(image, LazyImage) and image.may_be_halved and _name_of(type(processor)) == _RESIZES_ONCE:
         return image
     return _tensor_of(image)
 
 
-def _blank_tensor(*shape: int) -> torch.Tensor:
+def blank_tensor(*shape: int) -> torch.Tensor:
     """Returns black pixels that take no memory. They are only for counting tokens, and are never normalised."""
     return torch.zeros((), dtype=torch.uint8).expand(shape)
 
@@ -199,7 +199,7 @@ class _Outline:
         if given.dtype != torch.uint8:
             return given  # a tile, which has its size already
         if _is_blank(self._pixels):
-            resized = _blank_tensor(*given.shape[:-3], _CHANNELS, *stock(given, *args[1:], **kwargs).shape[-2:])
+            resized = blank_tensor(*given.shape[:-3], _CHANNELS, *stock(given, *args[1:], **kwargs).shape[-2:])
         elif isinstance(self._pixels, LazyImage):
             height, width = stock(given, *args[1:], **kwargs).shape[-2:]
             resized = _tensor_of(self._pixels.resize((width, height), self._settings["resample"]))[None]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vlm_data_plugin.hosts.api import BadRow, Media, MediaSource, Reason, Row, Shape, assigned, describe
+from vlm_data_plugin.hosts.api import BadRow, Media, MediaSource, Reason, Row, Shape, assigned, blank_tensor, describe
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import Template
 
@@ -82,7 +82,7 @@ def _fetch_as_marked(
 
 def _resize_blank(frames: torch.Tensor, size: list[int], **_: Any) -> SimpleNamespace:
     """Gives frames of the new size that take no memory, and that stay bytes when the library asks for floats."""
-    resized = torch.zeros((), dtype=torch.uint8).expand(*frames.shape[:2], *size)
+    resized = blank_tensor(*frames.shape[:2], *size)
     return SimpleNamespace(float=lambda: resized)
 
 
