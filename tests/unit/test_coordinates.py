@@ -101,7 +101,10 @@ PROSE = [
 
 # For a model that grounds on a scale up to 1000.
 NAMED_ABOVE_1000 = ["click(x=1204, y=636)", '{"bbox": [10, 20, 1300, 400]}', '{"click": [1204, 636]}', "Tap 540 1200."]
+NAMED_ABOVE_1000 += ["The cup is in [120, 340, 1560, 1280]."]
 OTHERS = [
+    "[120, 340, 560, 980]",
+    "[2019, 2020, 2021, 2022]",
     '{"click": [700, 500]}',
     "x=1000, y=1000",
     "as shown before [12, 13].",

@@ -4,7 +4,7 @@ No rule tells coordinates from other numbers by the text alone, so the model dec
 
 - For a model that grounds in pixels, a miss would train on wrong answers, and a false alarm only keeps an image large.
   So any numbers that stand together count, and so does a number beside a word such as "pixel" or "column".
-- Other models ground on a scale that ends at 1000. Only a named coordinate above that can be in pixels.
+- Other models ground on a scale that ends at 1000. Only a box or a named coordinate above that can be in pixels.
 """
 
 import json
@@ -84,7 +84,7 @@ class _Numbers(NamedTuple):
 
     text: str
     largest: float
-    is_named: bool  # as by `x=`, `bbox` or `click`
+    is_named: bool  # as by `x=`, `bbox` or `click`, or by the form of a box: four numbers in brackets
 
     def are_pixels(self, grounds_in_pixels: bool) -> bool:
         if grounds_in_pixels:
@@ -96,8 +96,9 @@ def _find_numbers(text: str) -> Iterator[_Numbers]:
     for group in _groups(text):
         start, end = group[0].start(), group[-1].end()
         before, values = text[max(start - _LONGEST_GAP, 0) : start], [float(number[0]) for number in group]
-        is_named = bool(_NAME_OF_POINT.search(before))
         others = sum(value not in _YEARS for value in values)  # "On May 5, 2020" has one, and "(2019, 2020)" has none
+        is_box = len(group) == 4 and others > 0 and before.rstrip().endswith(("[", "("))
+        is_named = is_box or bool(_NAME_OF_POINT.search(before))
         if is_named or others >= (1 if _OPENING.search(before) else 2):
             yield _Numbers(text[start:end], max(values), is_named)
     for match in _NAMED_NUMBER.finditer(text):
