@@ -104,9 +104,11 @@ def test_deliberate_differences_are_named_and_pass(job, tmp_path):
     status, printed = run_tool(made, "compare", "--json")
     report = json.loads(printed)
     assert (status, report["unexplained"]) == (0, [])
-    expected = {"deep image", "exif rotation", "untidy row", "bad row", "untidy dataset", "video header"}
+    expected = {"deep image", "exif rotation", "bad row", "video header"}
     assert {name: found["rows"] for name, found in report["on_purpose"].items()} == dict.fromkeys(expected, 1)
     assert (report["rows"]["identical"], report["rows"]["unusable_in_both"]) == (1, 1)
+    assert [source["rows"]["not_compared"] for source in report["sources"]] == [1, 1]
+    assert "a.jsonl row 3 (line 4): stock fails: " in report["sources"][0]["first_not_compared"]
 
 
 def change_a_prompt():
@@ -147,7 +149,7 @@ def test_pairs_that_differ_only_in_their_images(job, tmp_path):
     pair = chat("a-0", images=[photo(tmp_path / "a.png")])
     rows = [pair | {"rejected_images": [name]} for name in (photo(tmp_path / "b.png"), "b.png")]
     status, printed = run_tool(job(write(tmp_path / "a.jsonl", rows), stage="dpo"), "compare")
-    assert (status, "1  identical\n        1  different on purpose (untidy row: 1)" in printed) == (0, True)
+    assert (status, "1  identical\n        1  not compared, such as" in printed) == (0, True)
 
 
 @pytest.mark.skipif(SWIFT, reason="it is about LLaMA-Factory")

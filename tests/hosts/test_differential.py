@@ -28,4 +28,5 @@ def test_no_row_differs_from_stock_without_a_reason(job, tmp_path, formats, rows
     beyond_stock = () if SWIFT else ("typed", "openai") if IS_LLAMAFACTORY_094 else ("typed",)
     for source in report["sources"]:
         if not source["name"].startswith(beyond_stock):
-            assert (source["rows"]["unusable_in_both"], "untidy row" in source["on_purpose"]) == (0, False)
+            assert (source["rows"]["unusable_in_both"], source["rows"]["not_compared"]) == (0, 0)
+            assert "untidy row" not in source["on_purpose"]

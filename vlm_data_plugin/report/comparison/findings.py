@@ -11,7 +11,9 @@ from vlm_data_plugin.types import Location
 
 FORMAT = 1  # of the JSON
 
-Result = Literal["identical", "fitted", "different on purpose", "too long", "unexplained", "unusable in both"]
+Result = Literal[
+    "identical", "fitted", "different on purpose", "too long", "unexplained", "unusable in both", "not compared"
+]
 
 _RESULTS: tuple[Result, ...] = get_args(Result)
 _ALWAYS_LISTED: tuple[Result, ...] = ("identical", "fitted", "different on purpose")  # even with no rows
@@ -38,6 +40,7 @@ class SourceFindings:
     results: Counter[Result] = field(default_factory=Counter)
     on_purpose: Counter[str] = field(default_factory=Counter)  # by the label of the difference
     first_unusable: str = ""
+    first_not_compared: str = ""  # with the error of stock
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -46,12 +49,17 @@ class SourceFindings:
             "size": self.rows,
             "rows": _counts_for_json(self.results),
             "on_purpose": dict(self.on_purpose),
+            "first_not_compared": self.first_not_compared or None,
         }
 
     def lines(self) -> Iterator[str]:
         yield f"{self.name} ({self.split}): {self.results.total():,} of {self.rows:,} rows"
         labels = ", ".join(f"{label}: {count:,}" for label, count in self.on_purpose.items())
-        remarks = {"different on purpose": f" ({labels})", "unusable in both": f", such as {self.first_unusable}"}
+        remarks = {
+            "different on purpose": f" ({labels})",
+            "unusable in both": f", such as {self.first_unusable}",
+            "not compared": f", such as {self.first_not_compared}",
+        }
         for result in _RESULTS:
             if self.results[result]:
                 yield f"  {self.results[result]:>7,}  {result}{remarks.get(result, '')}"
@@ -78,8 +86,9 @@ class Findings:
         if verdict.result == "unexplained":
             self.unexplained.append((where, verdict))
         elif verdict.result == "unusable in both":
-            if not source.first_unusable:
-                source.first_unusable = _located(where, verdict)
+            source.first_unusable = source.first_unusable or _located(where, verdict)
+        elif verdict.result == "not compared":
+            source.first_not_compared = source.first_not_compared or _located(where, verdict)
         elif verdict.difference:
             self.rows_on_purpose[verdict.difference] += 1
             if verdict.result == "different on purpose":
@@ -120,8 +129,10 @@ class Findings:
         counts = ", ".join(f"{totals[result]:,} {result}" for result in listed)
         splits = "differ" if self.split_problems else "agree"
         yield f"\n{counted(totals.total(), 'row')}: {counts}. The splits {splits}."
+        if totals["not compared"]:
+            yield "Stock fails on the rows that were not compared. Look at some of them with `vlm-stream preview`."
         if not self.agrees:
-            yield "Please report this. Until it is mended, train these datasets without vlm-stream."
+            yield "Please report this. Until it is fixed, train these datasets without vlm-stream."
 
     def _lines_on_purpose(self) -> Iterator[str]:
         for difference, example in self.examples.items():
@@ -142,6 +153,11 @@ class Findings:
 
     def _totals(self) -> Counter[Result]:
         return sum((source.results for source in self.sources), Counter())
+
+
+def not_compared(stock_error: str) -> Verdict:
+    """Returns the verdict on a row of which stock makes no batch. Nothing shows whether our batch is right."""
+    return Verdict("not compared", detail=f"stock fails: {stock_error}", has_both_batches=False)
 
 
 def _located(where: Location, verdict: Verdict) -> str:

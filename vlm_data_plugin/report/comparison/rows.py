@@ -12,7 +12,7 @@ from vlm_data_plugin.hosts.stock import StockProcess, StockRow
 from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.report.comparison.causes import cause_of, is_bad_in_stock_too
 from vlm_data_plugin.report.comparison.details import describe_mismatch
-from vlm_data_plugin.report.comparison.findings import Result, Verdict
+from vlm_data_plugin.report.comparison.findings import Result, Verdict, not_compared
 from vlm_data_plugin.report.comparison.records import first_change
 from vlm_data_plugin.report.tokenizer import Tokenizer
 from vlm_data_plugin.rows.batch_builder import checked_batch
@@ -158,8 +158,8 @@ def _verdict_on_equal_batches(ours: _OurRow, stock: StockRow) -> Verdict:
 def _verdict_on_failure(ours: _OurRow, stock: StockRow) -> Verdict:
     """For a row of which one side made no batch, or neither did."""
     if not ours.fault:
-        verdict = Verdict("different on purpose", Difference.UNTIDY_ROW, detail=f"stock fails: {stock.error}")
-    elif stock.error:
+        return not_compared(str(stock.error))
+    if stock.error:
         verdict = Verdict("unusable in both", detail=ours.fault.detail)
     elif is_bad_in_stock_too(ours.fault, stock):
         verdict = Verdict("different on purpose", Difference.BAD_ROW, detail=ours.fault.detail)

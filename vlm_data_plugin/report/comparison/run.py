@@ -4,12 +4,11 @@ from tqdm import tqdm
 
 from vlm_data_plugin.config import MediaLimits
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.hosts.stock import StockProcess
 from vlm_data_plugin.loader.selfcheck import choose_decoding
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.report.comparison.findings import Findings, SourceFindings, Verdict
+from vlm_data_plugin.report.comparison.findings import Findings, SourceFindings, not_compared
 from vlm_data_plugin.report.comparison.rows import RowComparison
 from vlm_data_plugin.report.comparison.splits import split_differences, split_problems
 from vlm_data_plugin.report.source_stats import all_rows, sampled_positions
@@ -34,11 +33,12 @@ def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
         for position in tqdm(sampled_positions(rows, sample), f"Comparing {split} rows", delay=1):
             row = rows.sampler.row_at(0, position)
             stock_error = splits.unreadable.get(rows.components[row.component].key)
-            verdict = _unreadable_in_stock(stock_error) if stock_error else comparison.verdict(position)
+            verdict = not_compared(stock_error) if stock_error else comparison.verdict(position)
             findings.count(sources[row.component], rows.locate(row), verdict)
 
     if findings.agrees and not findings.compared:
-        reasons = [*findings.examples.values(), *(source.first_unusable for source in findings.sources)]
+        reasons = [source.first_not_compared or source.first_unusable for source in findings.sources]
+        reasons += findings.examples.values()
         why = next((reason for reason in reasons if reason), "")
         raise StreamError(f"No row is usable both by stock and here, so there is nothing to compare. {why}")
     return findings
@@ -51,9 +51,3 @@ def _as_in_stock(dataset: LazyDataset) -> LazyDataset:
         if names:
             logger.warning(f"{component.name} is compared without its {', '.join(names)}, which stock does not have.")
     return dataset.with_components([each.without("transform", *MediaLimits._fields) for each in dataset.components])
-
-
-def _unreadable_in_stock(error: str) -> Verdict:
-    """For each row of a dataset that stock cannot load at all."""
-    detail = f"stock fails: {error}"
-    return Verdict("different on purpose", Difference.UNTIDY_DATASET, detail=detail, has_both_batches=False)
