@@ -3,10 +3,10 @@
 import io
 import itertools
 import json
-import os
 import random
 import wave
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -204,13 +204,13 @@ def test_ranks_at_different_steps_stop_with_the_cause(tmp_path):
     assert all("rank 0 is at batch 0 of the run" in message for message in on_ranks(train, tmp_path))
 
 
-def test_ranks_that_cannot_connect_by_gloo_still_balance(tmp_path):
+def test_ranks_balance_without_a_process_group_of_their_own(tmp_path):
     data = rows_file(tmp_path, 8)
 
     def train(rank):
-        os.environ["GLOO_SOCKET_IFNAME"] = "none-such"
         dataset = dataset_of(data, balance="rows", in_process=True)
-        return list(DataLoader(dataset, 4, rank=rank, world_size=2))
+        with patch("torch.distributed.new_group", side_effect=AssertionError):
+            return list(DataLoader(dataset, 4, rank=rank, world_size=2))
 
     ranks = on_ranks(train, tmp_path)
     assert sorted(flat(flat(ranks))) == tags("a", 8)

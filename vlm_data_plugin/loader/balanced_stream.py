@@ -66,7 +66,7 @@ class BalancedStream(BatchStream):
                 for of_step in self._measuring.popleft()[1]:
                     measured.setdefault(of_step, {}).update(self._prefetcher.take())
         finally:  # the others are waiting, whatever has gone wrong here
-            for share in ranks.gather_on_cpu(measured):
+            for share in ranks.gather(measured):
                 for of_step, lengths in share.items():
                     self._lengths.setdefault(of_step, {}).update(lengths)
         self._plan_ahead(ranks)
