@@ -6,6 +6,9 @@ import re
 
 logger = logging.getLogger("vlm_data_plugin")
 
+HIDDEN = "***"  # stands for a secret
+
+_URL = re.compile(r"(?P<scheme>://)(?P<password>[^/\s]*@)?(?P<place>[^?\s'\"`]*)(?P<query>\?[^#\s'\"`]*)?")
 _OBEYED = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -20,6 +23,16 @@ class _Formatter(logging.Formatter):
 def printable(text: str) -> str:
     """Dataset text with what a terminal would obey spelt out: control codes, and marks that reverse the direction."""
     return _OBEYED.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def hide_secrets(text: str) -> str:
+    """Returns the text with the user, the password and the query of every URL replaced by `HIDDEN`."""
+
+    def hide(url: re.Match[str]) -> str:
+        password, query = f"{HIDDEN}@" if url["password"] else "", f"?{HIDDEN}" if url["query"] else ""
+        return f"{url['scheme']}{password}{url['place']}{query}"
+
+    return _URL.sub(hide, text)
 
 
 def show_messages(log_level: str = "info") -> None:

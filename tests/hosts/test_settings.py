@@ -64,6 +64,6 @@ def test_figures_reach_the_trainers_loggers(train, tmp_path):
 def test_installed_but_not_asked_for_it_imports_nothing_else(tmp_path):
     script = "import sys; print(*(name for name in sys.modules if name.startswith(('vlm', 'numpy', 'PIL'))))"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=tmp_path).split()
-    hook = "vlm_data_plugin.hosts.llamafactory.hook"
-    assert hook in loaded
-    assert all(hook.startswith(name) for name in loaded)
+    hooks = [f"vlm_data_plugin.hosts.{name}" for name in ("import_hook", "llamafactory.hook", "swift.hook")]
+    assert set(hooks) <= set(loaded)
+    assert all(any(hook.startswith(name) for hook in hooks) for name in loaded)

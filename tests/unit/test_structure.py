@@ -55,13 +55,24 @@ def test_what_every_run_loads_stays_light():
 import sys
 before = set(sys.modules)
 import vlm_data_plugin.hosts.llamafactory.activation, vlm_data_plugin.hosts.llamafactory.hook
+import vlm_data_plugin.hosts.swift.hook
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 print(*(name for name in sys.modules if name.startswith("vlm_data_plugin.")))
 """
     libraries, ours = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).splitlines()
     assert set(libraries.split()) <= {"vlm_data_plugin"}
     names = {name.rpartition(".")[2] for name in ours.split()}
-    assert names == {"hosts", "llamafactory", "hook", "activation", "patches", "patching", "errors"}
+    assert names == {
+        "hosts",
+        "llamafactory",
+        "swift",
+        "hook",
+        "import_hook",
+        "activation",
+        "patches",
+        "patching",
+        "errors",
+    }
 
 
 def imports_of(path):

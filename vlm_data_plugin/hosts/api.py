@@ -41,7 +41,7 @@ from vlm_data_plugin.hosts.stock import Stock, StockRow
 from vlm_data_plugin.hosts.trainer.attach import attach_with, replace_loaders
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import balancing_of
-from vlm_data_plugin.log import announce, logger, printable, show_messages
+from vlm_data_plugin.log import HIDDEN, announce, hide_secrets, logger, printable, show_messages
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row, naming_unreadable_sound
 from vlm_data_plugin.media.finding import MediaFinder, fetched, remotes_in
 from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache, Frames, Unplannable
@@ -108,7 +108,7 @@ __all__ = [  # noqa: RUF022
     "Config", "read_config", "suggest", "PER_DATASET", "YAML_PREFIX", "options_by_dataset", "Settings", "is_on",
     "mention_workarounds", "refuse", "refuse_download", "take", "tensor_parallel_size", "warn_of_unknown",
     "why_not_stage", "ALREADY_TOKENIZED", "HARDWARE_SETTINGS", "MEGATRON", "announce",
-    "show_messages", "logger", "printable", "Arguments", "MediaLimits",
+    "show_messages", "logger", "printable", "Arguments", "MediaLimits", "hide_secrets", "HIDDEN",
     # Opening sources
     "Files", "Slices", "correction_of", "entries_at", "files_at", "announce_unused_files", "data_files", "is_media",
     "is_readable", "legacy_data_files", "Table", "Cache", "is_url", "redact", "with_retries", "ScratchPath",

@@ -1,5 +1,8 @@
 """The adapter for ms-swift. Giving it the file in register/ turns it on.
 
+Run in every interpreter:
+    hook.py       keeps secrets out of the command that the launcher prints
+
 Run in the rank:
     register/     the file that ms-swift imports
     workflow.py   steps into the host's training pipelines
@@ -9,6 +12,7 @@ Run in the rank:
     tables.py     that name and its table, as the host understands them
     cached.py     the table of a --cached_dataset
     held_out.py   saves the validation split for `swift infer`
+    saved_arguments.py  what goes into args.json
 
 Made in the rank, and then used by its workers:
     rows.py       from a record to a row, by the host's preprocessor

@@ -11,7 +11,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -34,7 +34,6 @@ from vlm_data_plugin.hosts.api import (
     ScratchPath,
     UnusableRow,
     announce,
-    assigned,
     describe,
     fetched,
     is_16_bit,
@@ -51,27 +50,13 @@ from vlm_data_plugin.hosts.api import (
 from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
 from vlm_data_plugin.hosts.swift.versions import SftArguments
 
-_FILE_NAME = "val_dataset.jsonl"
+HELD_OUT_FILE = "val_dataset.jsonl"
 _MEDIA_FOLDER = "val_media"
 _SCHEMA_BYTES = 2**20  # `datasets` takes a file's columns from its start, and fails on any that come much later
 
 
 def held_out_path(args: SftArguments) -> Path:
-    return Path(args.output_dir, _FILE_NAME).absolute()
-
-
-def save_args(stock: Callable[..., None], args: SftArguments, *rest: Any, **kwargs: Any) -> None:
-    """Has args.json name the held-out rows, and leaves the run's own arguments as they are."""
-    val_dataset = [str(held_out_path(args))] if args.split_dataset_ratio else args.val_dataset
-    with assigned(args, "val_dataset", val_dataset):
-        stock(args, *rest, **kwargs)
-
-
-def forget_held_out(args: SftArguments) -> None:
-    """A training run that loads those arguments must split again, or the held-out rows would train."""
-    names = [Path(name).name for name in args.val_dataset]
-    if args.load_data_args and args.split_dataset_ratio and names == [_FILE_NAME]:
-        args.val_dataset = []
+    return Path(args.output_dir, HELD_OUT_FILE).absolute()
 
 
 class HeldOutWriter(TrainerCallback):  # type: ignore[misc]

@@ -17,7 +17,7 @@ class Patches(PatchTable):
         f"{_HOST}:TemplateArguments", "__post_init__", "Notes which flags were typed, before defaults replace them."
     )
     DATA_ARGUMENTS = Patch(f"{_HOST}:DataArguments", "__post_init__", "Refuses what cannot be served.")
-    SAVE_ARGUMENTS = Patch(f"{_HOST}:SftArguments", "save_args", "Points `swift infer` to our held-out rows.")
+    SAVE_ARGUMENTS = Patch(f"{_HOST}:SftArguments", "save_args", "Names our held-out rows, and hides secrets.")
     PREPARE_DATASET = Patch(f"{_HOST}:SwiftSft", "_prepare_dataset", "Gives lazy datasets.")
     TRAIN = Patch(f"{_HOST}:SwiftSft", "train", "Attaches our loaders to the trainer.")
 

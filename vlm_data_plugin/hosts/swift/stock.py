@@ -8,9 +8,10 @@ from datasets import Dataset
 
 from vlm_data_plugin.hosts.api import KINDS, SWIFT, Difference, Stock, StockRow, take
 from vlm_data_plugin.hosts.swift.cached import cached_names, load_cached, parse_cached_name
+from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
-from vlm_data_plugin.hosts.swift.versions import IS_3, REGISTER_FILE, preprocess_table
+from vlm_data_plugin.hosts.swift.versions import IS_3, preprocess_table
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 
 _REGISTER_FLAGS = ("--custom_register_path", "--external_plugins")

@@ -34,8 +34,6 @@ __all__ = [
     "vision_utils",
 ]
 
-REGISTER_FILE = "vlm_stream_register.py"
-
 
 def maps_columns(args: SftArguments) -> bool:
     """Whether columns such as `question` get their standard names without being asked."""

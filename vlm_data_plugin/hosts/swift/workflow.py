@@ -20,11 +20,13 @@ from vlm_data_plugin.hosts.api import (
     warn_of_unknown,
 )
 from vlm_data_plugin.hosts.swift.datasets import Datasets, TypedFlags
-from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, forget_held_out, held_out_path, save_args
+from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, held_out_path
+from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
 from vlm_data_plugin.hosts.swift.patches import Patches
+from vlm_data_plugin.hosts.swift.saved_arguments import hide_secrets_in_log, restore_data_args, save_args
 from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done, safe_moves
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
-from vlm_data_plugin.hosts.swift.versions import REGISTER_FILE, DataArguments, SftArguments, SwiftSft
+from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft
 
 _typed: dict[int, TypedFlags] = {}  # by the id of the arguments, where an attribute would be saved in args.json
 
@@ -33,6 +35,7 @@ _typed: dict[int, TypedFlags] = {}  # by the id of the arguments, where an attri
 def install() -> None:
     """Patches ms-swift for the rest of the process. A second call does nothing."""
     show_messages()
+    hide_secrets_in_log()
     Patches.TEMPLATE_ARGUMENTS.wrap(_note_typed_flags)
     Patches.DATA_ARGUMENTS.wrap(_review_arguments)
     Patches.SAVE_ARGUMENTS.wrap(save_args)
@@ -49,7 +52,7 @@ def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments)
     if _is_training(args):
         refuse_what_cannot_be_done(args)
         warn_of_unknown(DATA.unknown_in(args, DataArguments))
-        forget_held_out(args)
+        restore_data_args(args)
         mention_workarounds([f"--{name}" for name in ("streaming", "lazy_tokenize") if getattr(args, name)])
         args.streaming, args.lazy_tokenize = False, None
     stock(args)

@@ -1,0 +1,83 @@
+"""What goes into args.json, which every checkpoint copies, and how `--load_data_args` reads it back.
+
+People publish that file with their weights, so it holds no secret of a URL.
+
+With a validation split, `val_dataset` names the file of our held-out rows, which `swift infer` then scores. Stock
+training would take all of `dataset` beside that file, and has no setting to leave single rows out. So `dataset` names a
+path that does not exist, which stops such a run, and the real list is kept under a key of our own.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from swift.utils import get_logger, is_master
+
+from vlm_data_plugin.hosts.api import HIDDEN, StreamError, assigned, hide_secrets
+from vlm_data_plugin.hosts.swift.held_out import HELD_OUT_FILE, held_out_path
+from vlm_data_plugin.hosts.swift.versions import SftArguments
+
+_REAL_DATASET = "vlm_stream_dataset"
+# ms-swift quotes the path in its error, so the path is the message.
+_STOPS_STOCK = "/vlm-stream must stay on with --load_data_args, or the held-out rows would train"
+_MAY_HOLD_URLS = ("dataset", "val_dataset", "custom_dataset_info", "model_kwargs")
+_CONFIG_FILE = "SWIFT_CONFIG_FILE"  # names the user's yaml, which ms-swift copies next to args.json
+
+
+def save_args(stock: Callable[..., None], args: SftArguments, output_dir: str | None = None) -> None:
+    """Writes args.json, and leaves the arguments of the run itself unchanged."""
+    saved = {name: _without_secrets(getattr(args, name, None)) for name in _MAY_HOLD_URLS}
+    if args.dataset and args.split_dataset_ratio:
+        saved[_REAL_DATASET] = saved["dataset"]
+        saved |= {"dataset": [_STOPS_STOCK], "val_dataset": [str(held_out_path(args))]}
+    config_file = os.environ.pop(_CONFIG_FILE, None)
+    with ExitStack() as changes:
+        for name, value in saved.items():
+            changes.enter_context(assigned(args, name, value))
+        stock(args, output_dir)
+    if config_file:
+        os.environ[_CONFIG_FILE] = config_file
+        _copy_without_secrets(Path(config_file), Path(output_dir or args.output_dir))
+
+
+def restore_data_args(args: SftArguments) -> None:
+    """Undoes `save_args` for a training run that has loaded the data arguments of a checkpoint."""
+    if not args.load_data_args or not args.ckpt_dir:
+        return
+    if args.dataset == [_STOPS_STOCK]:
+        args.dataset = json.loads(Path(args.ckpt_dir, "args.json").read_bytes())[_REAL_DATASET]
+    if args.split_dataset_ratio and [Path(name).name for name in args.val_dataset] == [HELD_OUT_FILE]:
+        args.val_dataset = []
+    for name in *args.dataset, *args.val_dataset:
+        if HIDDEN in name:
+            raise StreamError(
+                f"{args.ckpt_dir} does not keep the password or the query of {name}. "
+                "Turn off --load_data_args, and give the data settings of that run again."
+            )
+
+
+def hide_secrets_in_log() -> None:
+    """Filters the log of ms-swift, which prints all its arguments."""
+
+    def hide(record: logging.LogRecord) -> bool:
+        record.msg, record.args = hide_secrets(record.getMessage()), ()
+        return True
+
+    get_logger().addFilter(hide)
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_without_secrets(key): _without_secrets(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return hide_secrets(value) if isinstance(value, str) else value
+
+
+def _copy_without_secrets(file: Path, folder: Path) -> None:
+    if is_master() and not folder.samefile(file.parent):
+        (folder / file.name).write_text(hide_secrets(file.read_text("utf-8")), "utf-8")
