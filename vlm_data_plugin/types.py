@@ -52,7 +52,7 @@ class Correction(NamedTuple):
     """How a dataset differs from what version 0.1.0 made of it, whose checkpoints must still resume."""
 
     change: str  # for the warning
-    old_fingerprint: Callable[[], str]
+    old_source: Callable[[], Any]  # opens the dataset as that version did
 
 
 class ImageCell(dict[str, Any]):

@@ -140,7 +140,7 @@ def test_a_full_disk_is_named_for_a_download(tmp_path, server, monkeypatch, code
     monkeypatch.setattr("fsspec.implementations.http.open", full, raising=False)
     with pytest.raises(StreamError, match=rf"The cache in {tmp_path} has no room .*{os.strerror(code)}.*cache_dir"):
         fetch(f"{server.url}/a.jpg", tmp_path)
-    assert not list(tmp_path.glob("pieces/*"))
+    assert not list(tmp_path.glob("pieces/*.jpg*"))
 
 
 def test_a_full_disk_is_named_for_an_index(tmp_path, monkeypatch):

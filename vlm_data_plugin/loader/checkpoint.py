@@ -178,7 +178,7 @@ def _corrected_components(stored: Sequence[str], components: Sequence[MixtureCom
     for component, fingerprint in zip(components, stored, strict=True):
         if component.source.fingerprint == fingerprint:
             continue
-        if not component.correction or component.correction.old_fingerprint() != fingerprint:
+        if not component.correction or component.correction.old_source().fingerprint != fingerprint:
             return []
         corrected.append(component)
     return corrected

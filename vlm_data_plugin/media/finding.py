@@ -6,12 +6,12 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
 from vlm_data_plugin.errors import BadRow, MissingMedia, Reason
-from vlm_data_plugin.storage.archive import MOST_MEDIA_BYTES, Archive
+from vlm_data_plugin.storage.archive import MOST_MEDIA_BYTES, Archive, Shard
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.disk_watch import DiskWatch, require_folders
 from vlm_data_plugin.storage.remote import download, fault_of, is_url, redact
@@ -42,9 +42,9 @@ class Remote:
     `fetch()` gives its path in the cache, or raises MissingMedia. `label` is its URL without credentials.
     """
 
-    def __init__(self, url: str, finder: "MediaFinder") -> None:
+    def __init__(self, url: str, finder: "MediaFinder", shard: Shard | None = None) -> None:
         self.label = redact(url)
-        self.fetch = partial(finder.fetch, url)
+        self.fetch = partial(finder.fetch, url, shard)
 
     def start(self) -> None:
         """Downloads it in the background. A failure here is dropped, and met again when its row fetches it."""
@@ -60,7 +60,6 @@ class MediaFinder:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._remote_place = lru_cache(maxsize=4096)(StoredFile.at)
         self._disks = DiskWatch()
         self._servers = ServerWatch()
         self._has_fetched = False
@@ -68,7 +67,8 @@ class MediaFinder:
     def find(self, name: str, roots: Sequence[str]) -> str | bytes | Remote:
         """Raises MissingMedia if it is nowhere. `roots` are where a relative name may start from, in order.
 
-        Local roots come first. Of those that are URLs only the first is used, since trying one takes a request.
+        The members of the row's own shard come first, and then the local roots. Of the roots that are URLs only the
+        first is used, since trying one takes a request.
         """
         if name[:5].lower() == "data:":
             return _embedded(name)
@@ -76,9 +76,14 @@ class MediaFinder:
             return Remote(name, self)
         if name.startswith("file://"):
             name = unquote(name.removeprefix("file://"))
-        local_roots = [root for root in roots if not is_url(root)]
         portable = os.path.expanduser(name.strip().replace("\\", "/"))
         spellings = [name, portable, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable)]
+        shard = next((root for root in roots if isinstance(root, Shard)), None)
+        member = next(filter(shard.archive.has, spellings), None) if shard else None
+        if shard and member:
+            path = f"{shard}/{member}"
+            return Remote(path, self, shard) if is_url(shard) else self._unpack(shard.archive, member)
+        local_roots = [root for root in roots if not is_url(root)]
         paths = dict.fromkeys(os.path.join(root, spelling) for root in local_roots for spelling in spellings)
         remote_roots = [root for root in roots if is_url(root)]
         for _ in range(2):  # a folder may have come back just before it was checked
@@ -116,26 +121,31 @@ class MediaFinder:
             return None
         self._disks.note(inside["archive"])
         try:
-            member = _Unpacked(Archive(StoredFile.at(inside["archive"]), self._cache).read(inside["member"]))
+            archive = Archive(StoredFile.in_this_run(inside["archive"], self._cache), self._cache)
+            return self._unpack(archive, inside["member"])
         except FileNotFoundError:
             return None
+
+    def _unpack(self, archive: Archive, name: str) -> bytes:
+        try:
+            member = _Unpacked(archive.read(name))
         except OSError:
-            require_folders(inside["archive"])
+            require_folders(archive.place.address)
             raise
-        member.label = path
+        member.label = f"{archive.place.address}/{name}"
         return member
 
-    def fetch(self, url: str) -> str:
-        """Its path in the cache, where it is downloaded unless it is there already."""
+    def fetch(self, url: str, shard: Shard | None = None) -> str:
+        """Returns its path in the cache. It is downloaded unless the cache has the version that its server has."""
         inside = _IN_ARCHIVE.fullmatch(url)
-        served = inside["archive"] if inside else url
+        served, member = (inside["archive"], inside["member"]) if inside else (url, "")
         is_first, self._has_fetched = not self._has_fetched, True
         is_downloaded = False
 
         def build(path: Path) -> None:
             nonlocal is_downloaded
-            if inside:
-                path.write_bytes(Archive(self._remote_place(served), self._cache).read(inside["member"]))
+            if member:
+                path.write_bytes((shard.archive if shard else Archive(place, self._cache)).read(member))
             else:
                 download(url, path, MOST_MEDIA_BYTES)
             is_downloaded = True
@@ -143,7 +153,8 @@ class MediaFinder:
         label = redact(url)
         extension = os.path.splitext(label)[1][:8]
         try:
-            path = _Downloaded(self._cache.evictable(url, extension, build))
+            place = shard.archive.place if shard else StoredFile.in_this_run(served, self._cache)
+            path = _Downloaded(self._cache.evictable(f"{place.cache_key} {member}", extension, build))
         except FileNotFoundError:
             raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {label}.", label) from None
         except PermissionError as error:
@@ -153,8 +164,8 @@ class MediaFinder:
                 self._servers.require_server(url)
             raise
         # What another rank or an earlier run has cached says nothing of the server, so the first time it is asked.
-        if is_downloaded or (is_first and not fault_of(served)):
-            self._servers.note(served)
+        if is_downloaded or (is_first and not fault_of(place.address)):
+            self._servers.note(place.address)
         path.label = label
         return path
 

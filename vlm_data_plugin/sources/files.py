@@ -3,22 +3,25 @@
 import bisect
 import copy
 import itertools
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import xxhash
 from tqdm import tqdm
 
 from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
+from vlm_data_plugin.hashing import hash_record
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_readable, listed
 from vlm_data_plugin.sources.json_file import JsonFile
 from vlm_data_plugin.sources.tar_shard import TarShard
-from vlm_data_plugin.storage.cache import Cache, Evicted
+from vlm_data_plugin.storage.cache import Cache, Evicted, require_cached
 from vlm_data_plugin.storage.disk_watch import require_folders
 from vlm_data_plugin.storage.remote import describe_url, is_url, list_url, redact
 from vlm_data_plugin.storage.retries import is_read_failure, with_retries
@@ -26,6 +29,7 @@ from vlm_data_plugin.storage.server_watch import require_answer
 from vlm_data_plugin.storage.stored_file import StoredFile
 from vlm_data_plugin.types import Blocks, Correction, Location, Record
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _SHUFFLE_WINDOW_BYTES = 4 * 2**30
@@ -41,7 +45,10 @@ class Files:
 
     def __init__(self, addresses: Sequence[str], cache: Cache, parses_json: bool = True) -> None:
         """`parses_json` is about the columns of parquet files that hold JSON as text."""
-        self._files = _open_all(addresses, cache, parses_json)
+        opened = _open_all(addresses, cache, parses_json)
+        self._files = [file for _, file in opened]
+        self._cache_keys = [place.cache_key for place, _ in opened]
+        self._cache = cache
         self._addresses = [address if is_url(address) else os.path.abspath(address) for address in addresses]
         self._names = [os.path.basename(redact(address)) for address in addresses]
         self.features = [file.features for file in self._files if hasattr(file, "features")]  # of each parquet file
@@ -70,6 +77,27 @@ class Files:
             own = list(group)
             sizes.update(zip(own, record_sizes(self._files[number], [row for _, row in own]), strict=True))
         return [sizes[place] for place in places]
+
+    def record_hashes(self, rows: Sequence[int]) -> list[int | None]:
+        """Keeps the result in the cache, so that the ranks of a node and later runs do not read the records again."""
+        by_file = itertools.groupby(map(self._find, sorted(rows)), key=lambda place: place[0])
+        wanted = [(number, [row for _, row in places]) for number, places in by_file]
+
+        def hash_file(number: int, own_rows: list[int]) -> list[int | None]:
+            with _reporting(self._addresses[number]), _noticing_outages(self._addresses[number]):
+                return with_retries(partial(record_hashes, self._files[number], own_rows))
+
+        def build(path: Path) -> None:
+            parts = _side_by_side(self._addresses, lambda part: hash_file(*part), wanted, "Hashing records")
+            path.write_text(json.dumps(list(itertools.chain(*parts))))
+
+        path = self._cache.evictable(repr((self._cache_keys, wanted)), ".v1.hashes", build)
+        try:
+            hashes = dict(zip(sorted(rows), json.loads(path.read_bytes()), strict=True))
+        except FileNotFoundError:
+            require_cached(str(path))
+            raise
+        return [hashes[row] for row in rows]
 
     @property
     def has_known_features(self) -> bool:
@@ -111,6 +139,18 @@ def record_sizes(source: Source, rows: Sequence[int]) -> list[int]:
     return sizes
 
 
+def record_hashes(source: Source, rows: Sequence[int]) -> list[int | None]:
+    """Returns the `hash_record` of each of these records. A broken record has None."""
+
+    def read_and_hash(row: int) -> int | None:
+        try:
+            return hash_record(source.read(row))
+        except BadRow:
+            return None
+
+    return source.record_hashes(rows) if hasattr(source, "record_hashes") else list(map(read_and_hash, rows))
+
+
 def files_at(address: str) -> list[str]:
     """The file itself, or the data files of a folder. Empty if there are none that can be read in place."""
     entries = entries_at(address)
@@ -142,7 +182,7 @@ def _is_no_file(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_remote_folder(url: str) -> bool:
-    return bool(with_retries(partial(describe_url, url))["type"] == "directory")
+    return with_retries(partial(describe_url, url)).is_folder
 
 
 def correction_of(before: Sequence[str], now: Sequence[str], cache: Cache, *more: str) -> Correction | None:
@@ -156,23 +196,26 @@ def correction_of(before: Sequence[str], now: Sequence[str], cache: Cache, *more
     changes.extend(more)
     if not before or not changes:
         return None
-    return Correction(", and ".join(changes), lambda: Files(before, cache).fingerprint)
+    return Correction(", and ".join(changes), partial(Files, before, cache))
 
 
-def _open_all(addresses: Sequence[str], cache: Cache, parses_json: bool) -> list[Source]:
-    """URLs are opened side by side, since their time goes in waiting. Threads would only slow files on a disk."""
-
-    def open_one(address: str) -> Source:
+def _open_all(addresses: Sequence[str], cache: Cache, parses_json: bool) -> list[tuple[StoredFile, Source]]:
+    def open_one(address: str) -> tuple[StoredFile, Source]:
         with _reporting(address):
-            return with_retries(partial(_open, address, cache, parses_json))
+            place = with_retries(partial(StoredFile.in_this_run, address, cache))
+            return place, with_retries(partial(_open, place, cache, parses_json))
 
+    return _side_by_side(addresses, open_one, addresses, "Indexing")
+
+
+def _side_by_side(addresses: Sequence[str], action: Callable[[S], T], files: Sequence[S], title: str) -> list[T]:
+    """Uses threads for URLs, whose time goes in waiting. Threads would only slow files on a disk."""
     with ThreadPoolExecutor(_URLS_AT_ONCE, "vlm-stream index") as threads:
-        opened = threads.map(open_one, addresses) if any(map(is_url, addresses)) else map(open_one, addresses)
-        return list(tqdm(opened, "Indexing", len(addresses), unit="file", delay=0.5, disable=len(addresses) < 2))
+        results = threads.map(action, files) if any(map(is_url, addresses)) else map(action, files)
+        return list(tqdm(results, title, len(files), unit="file", delay=0.5, disable=len(files) < 2))
 
 
-def _open(address: str, cache: Cache, parses_json: bool) -> Source:
-    place = StoredFile.at(address)
+def _open(place: StoredFile, cache: Cache, parses_json: bool) -> Source:
     name = place.name.lower()
     if name.endswith(".parquet"):
         from vlm_data_plugin.sources.parquet_file import ParquetFile  # pyarrow is slow to import
@@ -247,6 +290,9 @@ class Slices:
 
     def record_sizes(self, rows: Sequence[int]) -> list[int]:
         return record_sizes(self._source, list(map(self._find, rows)))
+
+    def record_hashes(self, rows: Sequence[int]) -> list[int | None]:
+        return record_hashes(self._source, list(map(self._find, rows)))
 
     def _find(self, row: int) -> int:
         """The row's number in the whole source."""

@@ -70,7 +70,7 @@ class JsonFile:
                 with open(self._data, "rb", buffering=0, opener=_without_blocking) as file:
                     wanted = size if size <= most_bytes else _LEADING_BYTES
                     text = os.pread(file.fileno(), wanted, span.start) if file.seekable() else b""
-                if self._place.now() == self._place:
+                if _now(self._place) == self._place:
                     return text, span
             except FileNotFoundError:
                 pass
@@ -80,7 +80,7 @@ class JsonFile:
     def _reopen(self) -> None:
         """A deleted cache or a mere `touch` does no harm. Other content does."""
         logger.debug("Opening %s again, since it was touched or its index has vanished.", self._place.name)
-        place = self._place.now()
+        place = _now(self._place)
         data, index = self._open(place)
         if index.digest != self.fingerprint:
             raise place.changed("was rewritten")
@@ -90,7 +90,7 @@ class JsonFile:
         """A local file of plain UTF-8, which is the file itself where that will do, and its index."""
         if not is_url(place.address):
             return self._open_local(place, Path(place.address))
-        copy = self._cache.derived(place.name, place.version, ".download", partial(_download, place))
+        copy = self._cache.derived(place.name, place.cache_key, ".download", partial(_download, place))
         try:
             return self._open_local(place, copy)
         except StreamError:  # it may have been cut off, with no length to tell that by
@@ -98,7 +98,7 @@ class JsonFile:
             raise
 
     def _open_local(self, place: StoredFile, data: Path) -> tuple[Path, Index]:
-        derived = partial(self._cache.derived, place.name, place.version)
+        derived = partial(self._cache.derived, place.name, place.cache_key)
         with data.open("rb") as file:
             if not is_plain(file):
                 data = derived(".utf8", partial(write_plain, data, name=place.name))
@@ -107,7 +107,7 @@ class JsonFile:
             logger.debug("Indexing %s.", place.name)
             with data.open("rb") as source, path.open("w+b") as out:
                 write_index(source, out, place.name)
-            if not is_url(place.address) and StoredFile.at(place.address) != place:
+            if not is_url(place.address) and StoredFile.in_this_run(place.address, self._cache) != place:
                 raise StreamError(f"{place.name} changed while it was being indexed. Start again once it is written.")
 
         for _ in range(2):
@@ -121,6 +121,11 @@ class JsonFile:
         raise StreamError(f"The index of {place.name} keeps vanishing. Set cache_dir to a folder that keeps files.")
 
 
+def _now(place: StoredFile) -> StoredFile:
+    """A remote file is read from our copy, so a change on its server does not matter."""
+    return place if is_url(place.address) else place.now()
+
+
 def _download(place: StoredFile, out: Path) -> None:
     """Raises a transient error if what came is not the file, so that it is tried again and never kept."""
     download(place.address, out, math.inf)
@@ -129,8 +134,7 @@ def _download(place: StoredFile, out: Path) -> None:
             raise OSError(errno.EIO, "the server sent a web page in its place", place.name)
     size = out.stat().st_size
     if place.size and size != place.size:
-        if StoredFile.at(place.address).size != place.size:
-            raise place.changed("was rewritten")
+        place.now()  # which raises if the file has been replaced by one of another size
         raise OSError(errno.EIO, f"the server sent {size:,} of its {place.size:,} bytes", place.name)
 
 

@@ -8,7 +8,8 @@ import bisect
 import itertools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -18,6 +19,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
+from vlm_data_plugin.hashing import hash_record
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
@@ -25,6 +27,7 @@ from vlm_data_plugin.types import ImageCell, Location, Record
 
 _SLICE_BYTES = 2**17  # about what is read from the cache for one row
 _MOST_SLICE_ROWS = 256
+_HASHED_AT_ONCE = 256  # rows
 _READ_BYTES = 8 * 2**20
 _FOOTER_END_BYTES = 8  # its length, and the magic word
 
@@ -68,8 +71,8 @@ class ParquetFile:
         return self._starts[-1]
 
     def read(self, row: int) -> Record:
-        group = bisect.bisect_right(self._starts, row) - 1
-        key = f"{self._place.name} {self._place.version} {group}"
+        group = self._group_of(row)
+        key = f"{self._place.cache_key} {group}"
         path = self._cache.evictable(key, ".v1.arrow", partial(self._unpack, group))
         number, offset = divmod(row - self._starts[group], self._slice_rows(group))
         with pa.OSFile(str(path)) as file:
@@ -82,6 +85,25 @@ class ParquetFile:
     def home(self, row: int) -> str:
         return os.path.dirname(self._place.base)
 
+    def record_hashes(self, rows: Sequence[int]) -> list[int | None]:
+        """Reads no column of bytes, so that embedded media costs nothing. `rows` must be in ascending order."""
+        hashes: dict[int, int | None] = {}
+        with self._reading() as parquet:
+            columns = [column.path for column in parquet.schema if not _holds_bytes(column)]
+            for group, wanted in itertools.groupby(rows, self._group_of):
+                batches = parquet.iter_batches(_HASHED_AT_ONCE, [group], columns, use_threads=False)
+                start = stop = self._starts[group]
+                with suppress(BadRow), _blaming_group(group):
+                    for row in wanted:
+                        while row >= stop:
+                            batch = next(batches)
+                            start, stop = stop, stop + len(batch)
+                        hashes[row] = hash_record(batch.slice(row - start, 1).to_pylist()[0])
+        return [hashes.get(row) for row in rows]
+
+    def _group_of(self, row: int) -> int:
+        return bisect.bisect_right(self._starts, row) - 1
+
     def _slice_rows(self, group: int) -> int:
         """How many rows each record batch has in the group's cache file."""
         rows, size = self.groups[group]
@@ -90,21 +112,25 @@ class ParquetFile:
 
     def _unpack(self, group: int, path: Path) -> None:
         logger.debug("Cache miss for row group %d of %s: unpacking it.", group, self._place.name)
-        if self._place.now() != self._place and self._footer_digest() != self.fingerprint:
-            raise self._place.changed("was rewritten")
-        rows = self._slice_rows(group)
+        with (
+            self._reading() as parquet,
+            _blaming_group(group),
+            pa.OSFile(str(path), "wb") as sink,
+            pa.ipc.new_file(sink, parquet.schema_arrow) as out,
+        ):
+            for batch in parquet.iter_batches(self._slice_rows(group), [group], use_threads=False):
+                out.write_batch(batch)
+
+    @contextmanager
+    def _reading(self) -> Iterator[pq.ParquetFile]:
+        """Opens the file. The check for a change comes last, so that it covers all that was read."""
         try:
             with self._place.open() as file:
-                parquet = pq.ParquetFile(file, buffer_size=_READ_BYTES, pre_buffer=False)
-                with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, parquet.schema_arrow) as out:
-                    for batch in parquet.iter_batches(rows, [group], use_threads=False):
-                        out.write_batch(batch)
-        except (pa.ArrowException, OSError) as error:
-            if getattr(error, "errno", None):  # the storage failed, and not the format
-                raise
-            raise BadRow(Reason.MALFORMED_RECORD, f"row group {group} is damaged ({error}).") from None
+                yield pq.ParquetFile(file, buffer_size=_READ_BYTES, pre_buffer=False)
         finally:
             pa.default_memory_pool().release_unused()
+            if self._place.now() != self._place and self._footer_digest() != self.fingerprint:
+                raise self._place.changed("was rewritten")
 
     def _footer_digest(self) -> str:
         """The footer has the size and the range of values of every column in every group."""
@@ -156,6 +182,20 @@ class ParquetFeatures:
             return None
         decode = self._decoder(stored.value_type, feature.get("feature", {}))
         return partial(_each_item, decode) if decode else None
+
+
+@contextmanager
+def _blaming_group(group: int) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if getattr(error, "errno", None):  # the storage failed, and not the format
+            raise
+        raise BadRow(Reason.MALFORMED_RECORD, f"row group {group} is damaged ({error}).") from None
+
+
+def _holds_bytes(column: pq.ColumnSchema) -> bool:
+    return bool(column.physical_type.endswith("BYTE_ARRAY") and column.logical_type.type == "NONE")
 
 
 def _each_field(decoders: dict[str, _Decode | None], values: Record) -> Record:

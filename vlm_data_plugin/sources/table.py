@@ -1,12 +1,14 @@
 """A table that the host loaded (hub, parquet, CSV, a registered dataset), read a row at a time."""
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.hashing import hash_record
 from vlm_data_plugin.types import Location, Record
 
 if TYPE_CHECKING:
@@ -47,6 +49,10 @@ class Table:
             if getattr(error, "errno", None):
                 raise
             raise BadRow(Reason.UNDECODABLE_MEDIA, f"the row's media cannot be decoded ({error}).") from error
+
+    def record_hashes(self, rows: Sequence[int]) -> list[int | None]:
+        undecoded = self._dataset.with_format("arrow")
+        return [hash_record(undecoded[row].to_pylist()[0]) for row in rows]
 
     def locate(self, row: int) -> Location:
         return Location(self._name, row)

@@ -2,13 +2,14 @@
 
 import mimetypes
 import posixpath
+from collections.abc import Sequence
 
 import xxhash
 
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.sources.json_file import parse_record
-from vlm_data_plugin.storage.archive import Archive
+from vlm_data_plugin.storage.archive import Archive, Shard
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
 from vlm_data_plugin.types import KINDS, Location, Record
@@ -21,16 +22,14 @@ class TarShard:
 
     def __init__(self, place: StoredFile, cache: Cache) -> None:
         self._archive = Archive(place, cache)
-        self._cache = cache
         self._rows = int(self._archive.query("SELECT COALESCE(MAX(sample), -1) + 1 FROM members")[0][0])
-        self.fingerprint = _digest(self._archive)
+        self.fingerprint = xxhash.xxh3_128_hexdigest(repr([self._archive.totals[:4]]).encode())
         logger.debug("Reading the %d samples of %s through its index.", self._rows, place.name)
 
     def __len__(self) -> int:
         return self._rows
 
     def read(self, row: int) -> Record:
-        self._require_unchanged()
         found = self._archive.query("SELECT name FROM members WHERE sample = ? ORDER BY start", row)
         names = [name for (name,) in found]
         annotations = [name for name in names if name.lower().endswith(".json")]
@@ -44,17 +43,16 @@ class TarShard:
         return Location(self._archive.place.name, row)
 
     def home(self, row: int) -> str:
-        return self._archive.place.base
+        shard = Shard(self._archive.place.base)
+        shard.archive = self._archive
+        return shard
 
-    def _require_unchanged(self) -> None:
-        place = self._archive.place.now()
-        if place == self._archive.place:
-            return
-        logger.debug("Opening %s again, since it was touched.", place.name)
-        archive = Archive(place, self._cache)
-        if _digest(archive) != self.fingerprint:
-            raise place.changed("was rewritten")
-        self._archive = archive
+    def record_hashes(self, rows: Sequence[int]) -> list[int | None]:
+        samples = ",".join(map(str, rows))
+        found = self._archive.query(
+            f"SELECT sample, MIN(hash) FROM members WHERE sample IN ({samples}) GROUP BY sample"
+        )
+        return list(map(dict(found).get, rows))
 
 
 def _link_media(record: Record, names: list[str]) -> None:
@@ -79,9 +77,3 @@ def _kind_of(name: str) -> str:
         return _KIND_BY_EXTENSION[extension]
     mime_type, _ = mimetypes.guess_type(name)
     return mime_type.partition("/")[0] if mime_type else ""
-
-
-def _digest(archive: Archive) -> str:
-    """Of the number, places and header checksums of the members."""
-    totals = archive.query("SELECT COUNT(*), TOTAL(start), TOTAL(size), TOTAL(crc * (1 + sample % 1009)) FROM members")
-    return xxhash.xxh3_128_hexdigest(repr(totals).encode())

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import posixpath
 import sqlite3
@@ -14,17 +15,26 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
-from vlm_data_plugin.log import format_bytes
+from vlm_data_plugin.hashing import hash_record
+from vlm_data_plugin.log import format_bytes, logger
 from vlm_data_plugin.storage.cache import Cache, require_cached
 from vlm_data_plugin.storage.stored_file import StoredFile
 
 MOST_MEDIA_BYTES = 4 * 2**30
 
+_MOST_HASHED_BYTES = 16 * 2**20
 _ZIP_HEADER = struct.Struct("<26xHH")  # up to the lengths of the name and the extra field
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE members (name TEXT PRIMARY KEY, sample INT, start INT, size INT, packed INT, method INT, crc INT);
+CREATE TABLE members (
+    name TEXT PRIMARY KEY, sample INT, start INT, size INT, packed INT, method INT, crc INT, hash INT
+);
 CREATE INDEX by_sample ON members (sample);
+"""
+_TOTALS = """
+CREATE TABLE totals AS
+SELECT COUNT(*), TOTAL(start), TOTAL(size), TOTAL(crc * (1 + sample % 1009)), TOTAL(hash * (1 + sample % 1009))
+FROM members
 """
 
 
@@ -37,21 +47,23 @@ class _Member(NamedTuple):
     packed: int  # its size as it is stored
     method: int | None  # of compression; None in a tar file
     crc: int  # in a tar file, the checksum of its header
+    hash: int | None = None  # of the record in a .json member of a tar file
 
 
 class Archive:
-    """A zip or uncompressed tar file, on a disk or at a URL. It is indexed on first use, and holds nothing open."""
+    """A zip or uncompressed tar file, on a disk or at a URL. It is indexed when it is made, and holds nothing open."""
 
     def __init__(self, place: StoredFile, cache: Cache) -> None:
         self.place = place
         self._cache = cache
+        (self.totals,) = self.query("SELECT * FROM totals")  # these stay the same when the file is only touched
 
     def query(self, sql: str, *values: str | int) -> list[tuple[Any, ...]]:
-        """Asks the index, whose one table is `members`.
+        """Asks the index, whose main table is `members`.
 
         `sample` numbers the runs of members whose names agree up to the first dot, as in WebDataset.
         """
-        index = self._cache.derived(self.place.name, self.place.version, ".v1.members", self._build)
+        index = self._cache.derived(self.place.name, self.place.cache_key, ".v2.members", self._build)
         try:
             members = sqlite3.connect(f"{index.as_uri()}?immutable=1", uri=True)
         except sqlite3.OperationalError:
@@ -60,16 +72,36 @@ class Archive:
         with contextlib.closing(members):
             return members.execute(sql, values).fetchall()
 
+    def has(self, name: str) -> bool:
+        return self._find(name) is not None
+
     def read(self, name: str) -> bytes:
-        """Raises FileNotFoundError if there is no such member, and BadRow if it is too large or damaged."""
-        label = f"{self.place.name}/{name}"
+        """Returns the bytes of a member.
+
+        Raises FileNotFoundError if there is no such member, BadRow if the member is too large or damaged, and
+        StreamError if the archive has been replaced.
+        """
+        try:
+            return self._read(name)
+        finally:  # so that the check covers all that was read
+            place = self.place.now()
+            if place != self.place:
+                logger.debug("Opening %s again, since it was touched.", place.name)
+                if Archive(place, self._cache).totals != self.totals:
+                    raise place.changed("was rewritten")
+                self.place = place
+
+    def _find(self, name: str) -> _Member | None:
         listed = _normalised(name)
         # Many zip tools write UTF-8 names without saying so, and those are listed as if they were code page 437.
         garbled = listed.encode().decode("cp437")
         found = self.query("SELECT start, size, packed, method, crc FROM members WHERE name IN (?, ?)", listed, garbled)
-        if not found:
+        return _Member(name, *found[0]) if found else None
+
+    def _read(self, name: str) -> bytes:
+        label, member = f"{self.place.name}/{name}", self._find(name)
+        if member is None:
             raise FileNotFoundError(errno.ENOENT, "no such file", label)
-        member = _Member(name, *found[0])
         if member.size > MOST_MEDIA_BYTES:
             raise BadRow(Reason.TOO_LARGE, f"{label} is over the limit of {format_bytes(MOST_MEDIA_BYTES)}.", label)
         with self.place.open() as file:
@@ -91,7 +123,8 @@ class Archive:
         with self.place.open(2**20, retries=True) as file, contextlib.closing(sqlite3.connect(path)) as index:
             try:
                 index.executescript(_SCHEMA)
-                index.executemany("REPLACE INTO members VALUES (?, ?, ?, ?, ?, ?, ?)", _numbered(list_members(file)))
+                index.executemany("REPLACE INTO members VALUES (?, ?, ?, ?, ?, ?, ?, ?)", _numbered(list_members(file)))
+                index.execute(_TOTALS)
                 index.commit()
             except sqlite3.OperationalError as error:
                 if "disk is full" in str(error):  # SQLite gives no errno
@@ -101,6 +134,12 @@ class Archive:
                 raise StreamError(
                     f"{self.place.name} cannot be listed ({error}). It must be a whole zip or uncompressed tar file."
                 ) from None
+
+
+class Shard(str):
+    """The path or URL of the tar file that a record comes from, with that file's members at hand."""
+
+    archive: Archive
 
 
 def _tar_members(file: BinaryIO) -> Iterator[_Member]:
@@ -114,7 +153,18 @@ def _tar_members(file: BinaryIO) -> Iterator[_Member]:
             target = member.linkname if member.islnk() else member.name
             if target in extents:
                 start, size = extents[target]
-                yield _Member(member.name, start, size, size, None, member.chksum)
+                is_record = member.name.lower().endswith(".json") and size <= _MOST_HASHED_BYTES
+                record_hash = _hash_at(file, start, size) if is_record else None
+                yield _Member(member.name, start, size, size, None, member.chksum, record_hash)
+
+
+def _hash_at(file: BinaryIO, start: int, size: int) -> int | None:
+    """Hashing while the headers are scanned saves a request for each record later. Broken JSON gives None."""
+    file.seek(start)
+    try:
+        return hash_record(json.loads(file.read(size)))
+    except (ValueError, RecursionError):
+        return None
 
 
 def _zip_members(file: BinaryIO) -> Iterator[_Member]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import logging
 import os
 import random
@@ -13,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import platformdirs
 import xxhash
@@ -67,7 +68,7 @@ class Cache:
     def __init__(self, folder: str | None = None, limit: int = 2**62) -> None:
         self._chosen = folder
         self._limit = limit
-        self._opened = time.time()
+        self.opened = time.time()  # which counts as the start of the run
 
     def derived(self, origin: str, version: str, suffix: str, build: Build) -> Path:
         """A file that is made from `origin`, such as its index, and kept until that changes.
@@ -98,6 +99,19 @@ class Cache:
                     self._sweep()
         return path
 
+    def once_per_run(self, key: str, ask: Callable[[], Any]) -> Any:
+        """Returns what `ask` gave to any process since this run began, or else calls `ask`. The result must be JSON."""
+        path = self.root / "pieces" / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}.answer"
+        with contextlib.suppress(OSError, ValueError):  # the file may be missing, or half written
+            asked, answer = json.loads(path.read_bytes())
+            if self.opened <= asked <= time.time():
+                return answer
+        asked, answer = time.time(), ask()
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(json.dumps([asked, answer]))
+        return answer
+
     def optional(self, key: str) -> Path:
         """Where the file is, if `offer` has kept it. Asking marks it as used."""
         path = self.root / "frames" / xxhash.xxh3_128_hexdigest(os.fsencode(key))
@@ -113,7 +127,7 @@ class Cache:
         """
         path = self.optional(key)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self._create(self.root)
             if self._disk_can_spare(size) and self._make_room(size):
                 _make_once(path, build)
         except (OSError, Evicted) as error:
@@ -133,7 +147,7 @@ class Cache:
             if not self._is_due(_COUNTS_PER_FILLING, size):
                 return True
         files = sorted(self._files_in("frames") + self._files_in("pieces"))
-        stale = [file for file in files if file.last_used < self._opened - _KEEP_STALE_SECONDS]
+        stale = [file for file in files if file.last_used < self.opened - _KEEP_STALE_SECONDS]
         room = _FULL_AFTER_SWEEP * self._limit - _size_of(files)
         most_room = room + _size_of(stale)
         if most_room < self._limit / _COUNTS_PER_FILLING:  # a larger file is always counted for, and needs no mark
@@ -155,6 +169,9 @@ class Cache:
         """Returns whether this process built it. Starts again if the cache is deleted meanwhile."""
         for _ in range(_BUILDS):
             try:
+                if path.exists():
+                    return False
+                self._create(self.root)
                 return _make_once(path, build)
             except Evicted:
                 logger.debug("Building %s again, since the cache was deleted.", path)
@@ -199,16 +216,32 @@ class Cache:
     def root(self) -> Path:
         """The folder. If none was chosen and the usual one is not writable, a temporary one takes its place."""
         folder = Path(self._chosen or platformdirs.user_cache_dir("vlm-stream")).expanduser().absolute()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            problem = f"The cache cannot be written to {folder} ({error.strerror})."
-            if self._chosen:
-                raise StreamError(f"{problem} Set cache_dir to a writable folder.") from None
+        problem = self._why_not_usable(folder)
+        if problem and not self._chosen:
             folder = Path(tempfile.gettempdir(), f"vlm-stream-{os.getuid()}")
             announce(f"{problem} Using {folder}; set cache_dir to choose.", logging.WARNING)
+            problem = self._why_not_usable(folder)
+        if problem:
+            raise StreamError(f"{problem} Set cache_dir to a writable folder.")
         return folder
+
+    def _why_not_usable(self, folder: Path) -> str | None:
+        try:
+            self._create(folder)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            return f"The cache cannot be written to {folder} ({error.strerror})."
+        return None
+
+    def _create(self, folder: Path) -> None:
+        """Creates the folder if it is missing. It holds copies of private data, so only a chosen one may be shared."""
+        folder.mkdir(0o777 if self._chosen else 0o700, parents=True, exist_ok=True)
+        if self._chosen:
+            return
+        if {folder.lstat().st_uid, folder.stat().st_uid} != {os.geteuid()}:
+            raise PermissionError(errno.EACCES, "it belongs to another user", str(folder))
+        if folder.stat().st_mode & 0o077:
+            folder.chmod(0o700)
 
 
 def _make_once(path: Path, build: Build) -> bool:
@@ -219,7 +252,7 @@ def _make_once(path: Path, build: Build) -> bool:
     draft = Path(f"{path}.{os.urandom(4).hex()}.part")
     with contextlib.ExitStack() as held:
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(exist_ok=True)
             held.enter_context(FileLock(lock).acquire(poll_interval=0.005))
             held.callback(lock.unlink, missing_ok=True)  # at worst a latecomer builds the same file again
             if path.exists():

@@ -5,11 +5,12 @@ import io
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError, UnusableRow
 from vlm_data_plugin.log import format_bytes, logger
@@ -27,6 +28,17 @@ _CONNECT_SECONDS, _READ_SECONDS = 10, 30
 _LEAST_BYTES = 2**15  # in each span of _READ_SECONDS
 _CHUNK_BYTES = 2**16
 _TRY_AGAIN = {408, 429}  # the statuses below 500 that are no refusal
+_TAGS = ("ETag", "etag", "generation", "Content-MD5", "Digest")  # each changes with the content
+_SETTLED_SECONDS = 2  # Last-Modified counts whole seconds, so it hides a second change to a younger file
+
+
+class RemoteStatus(NamedTuple):
+    """What a server says about a file."""
+
+    size: int  # 0 if the server does not say
+    version: str  # its ETag or the like, or else its Last-Modified
+    is_reliable: bool  # whether `version` is sure to change with the content
+    is_folder: bool = False
 
 
 def is_url(name: str) -> bool:
@@ -43,10 +55,41 @@ def server_of(url: str) -> str:
     return "/".join(redact(url).split("/")[:3])
 
 
-def describe_url(url: str) -> dict[str, Any]:
-    """What fsspec knows of it: its `size`, its `type`, and whatever the server gives to tell versions apart."""
+def describe_url(url: str) -> RemoteStatus:
+    """Asks the server about a file, and downloads none of the file."""
     with _talking_to(url) as remote:
-        return dict(remote.info(url))
+        if url.lower().startswith("http"):
+            from fsspec.asyn import sync
+
+            status: RemoteStatus = sync(remote.loop, _describe_over_http, remote, url)
+            return status
+        facts = remote.info(url)
+    tags = _tags_in(facts)
+    return RemoteStatus(facts["size"] or 0, tags, bool(tags), facts["type"] == "directory")
+
+
+async def _describe_over_http(remote: "AbstractFileSystem", url: str) -> RemoteStatus:
+    """fsspec's `info` leaves out the Date header, and in older versions also Last-Modified."""
+    session = await remote.set_session()
+    for method in "HEAD", "GET":  # a signed URL refuses HEAD
+        async with session.request(method, remote.encode_url(url), headers={"Accept-Encoding": "identity"}) as answer:
+            if answer.ok and answer.content_length is not None:
+                break
+    answer.raise_for_status()
+    headers = answer.headers
+    size = (answer.content_length or 0) if headers.get("Content-Encoding", "identity") == "identity" else 0
+    tags, modified = _tags_in(headers), headers.get("Last-Modified", "")
+    try:
+        age = (parsedate_to_datetime(headers.get("Date", "")) - parsedate_to_datetime(modified)).total_seconds()
+    except (TypeError, ValueError):
+        age = 0
+    if age <= 0:  # some servers give the time of the request, which would look like a change each time
+        modified = ""
+    return RemoteStatus(size, tags or modified, bool(tags) or age >= _SETTLED_SECONDS)
+
+
+def _tags_in(facts: Mapping[str, Any]) -> str:
+    return " ".join(dict.fromkeys(str(facts[name]) for name in _TAGS if facts.get(name)))
 
 
 def list_url(url: str) -> list[str]:

@@ -4,16 +4,16 @@ import io
 import os
 import re
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import xxhash
 
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.disk_watch import require_folders
 from vlm_data_plugin.storage.remote import RangedFile, describe_url, is_url, redact
 
-_VERSION_FIELDS = ("ETag", "etag", "generation", "Content-MD5", "Digest", "LastModified")
 _SIGNING = re.compile(r"x-(amz|goog)-", re.IGNORECASE)  # parameters that change from run to run, for the same file
 
 
@@ -26,26 +26,37 @@ class StoredFile:
 
     address: str  # an absolute path, or a URL with whatever credentials it has
     size: int
-    version: str  # changes whenever the content may have
+    version: str  # as the disk or the server gives it
+    run: str = field(default="", compare=False)  # set if `version` may miss a change, so that no later run relies on it
 
     @classmethod
-    def at(cls, address: str) -> "StoredFile":
-        """Asks the disk or the server how the file is now."""
+    def in_this_run(cls, address: str, cache: Cache) -> "StoredFile":
+        """Returns a local file as it is now, and a remote file as it was when this run first asked its server."""
         if not is_url(address):
-            status = os.stat(address)
-            if is_special(status):
-                raise StreamError(f"{address} is a pipe or a device, which cannot be read twice. Save it as a file.")
-            version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-            return cls(os.path.abspath(address), status.st_size, version)
-        facts = describe_url(address)
-        marks = [str(facts[field]) for field in _VERSION_FIELDS if facts.get(field)]
-        if not marks:
-            # With nothing to tell a change by, what was made from it is good for this job only.
-            marks = [str(os.getppid())]
-        query = [part for part in address.partition("?")[2].split("&") if part and not _SIGNING.match(part)]
-        if query:  # it may choose the file, and is not in the name
-            marks.append(xxhash.xxh3_64_hexdigest(ascii(query).encode()))
-        return cls(address, facts["size"] or 0, " ".join([str(facts["size"]), *marks]))
+            return cls._at(address)
+
+        def ask() -> tuple[int, str, str]:
+            place = cls._at(address, run=str(cache.opened))
+            return place.size, place.version, place.run
+
+        return cls(address, *cache.once_per_run(address, ask))
+
+    @classmethod
+    def _at(cls, address: str, run: str = "") -> "StoredFile":
+        if is_url(address):
+            remote = describe_url(address)
+            return cls(address, remote.size, f"{remote.size} {remote.version}", "" if remote.is_reliable else run)
+        status = os.stat(address)
+        if is_special(status):
+            raise StreamError(f"{address} is a pipe or a device, which cannot be read twice. Save it as a file.")
+        version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return cls(os.path.abspath(address), status.st_size, version)
+
+    @property
+    def cache_key(self) -> str:
+        """Differs whenever the content may differ. All that is made from the file is cached under this key."""
+        query = [part for part in self.address.partition("?")[2].split("&") if not _SIGNING.match(part)]
+        return xxhash.xxh3_128_hexdigest(ascii((self.name, query, self.version, self.run)).encode())
 
     @property
     def name(self) -> str:
@@ -64,15 +75,17 @@ class StoredFile:
         return open(self.address, "rb")
 
     def now(self) -> "StoredFile":
-        """Raises if it is gone or has another size, and Outage if its folder is away. A URL is not asked again."""
-        if is_url(self.address):
-            return self
+        """Asks the disk or the server again. Raises if the file is gone or has another size.
+
+        Raises Outage if its folder is away.
+        """
         for _ in range(2):  # the folder may have come back just before it was looked at
             try:
-                current = StoredFile.at(self.address)
+                current = StoredFile._at(self.address, run=self.run or self.version)
                 break
             except FileNotFoundError:
-                require_folders(self.address)
+                if not is_url(self.address):
+                    require_folders(self.address)
         else:
             raise self.changed("was removed")
         if current.size != self.size:
@@ -83,7 +96,7 @@ class StoredFile:
         """The error to raise. `how` follows the file's name, as in "was removed"."""
         return StreamError(
             f"{self.name} {how} during the run, so its rows can no longer be trusted. "
-            "Resume the run. That works as long as every row has kept its place in the file."
+            "Resume the run. That works as long as the rows have kept their positions in the file."
         )
 
 
