@@ -65,7 +65,7 @@ def attempt(job):
 
     def run(*datasets, command_line=False, **fields):
         made = job(*datasets, **fields)
-        return made.run() if command_line or made.zero else run_warm(made)
+        return made.run() if command_line or made.zero or made.fsdp else run_warm(made)
 
     return run
 

@@ -52,6 +52,7 @@ class MediaLimits(NamedTuple):
 # What one dataset can set.
 PER_DATASET = (
     *("overflow", "coordinates", "min_image_tokens", "min_image_scale", "max_bad_fraction", "transform"),
+    "trust_row_order",
     *MediaLimits._fields,
 )
 
@@ -70,6 +71,7 @@ class Config:
     transform: str | TransformFunction | None = field(default=None, hash=False)
     balance: Literal["auto", "rows", "none"] = "auto"
     max_bad_fraction: float = 0.05
+    trust_row_order: bool = False
     row_timeout: float = 300
     outage_timeout: float = 600
     memory_limit: str = "auto"

@@ -282,7 +282,7 @@ class Outcome(NamedTuple):
     prompt: Sequence[int] | None = None
     paired_tokens: int = 0
     text_tokens: int = 0
-    has_video_or_audio: bool = False
+    kinds: frozenset[Kind] = frozenset()  # of the media that reach the model
     substitute_entry: LedgerEntry | None = None  # if the row that took its place was itself fitted
     image_scales: Sequence[float] = ()  # of each image and video that reaches the model; 1 is the host's own size
     failed_substitutes: Sequence[LedgerEntry] = ()  # these are counted, but get their lines when their own turn comes

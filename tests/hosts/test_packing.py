@@ -6,15 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
+from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText, TrainingArguments
 
 from tests.hosts.test_resume import SAVING, resuming
-from tests.support.data import chat, dialogue, photo, tags, write
+from tests.support.data import chat, dialogue, photo, tags, texts, write
 from tests.support.encoders import load, parts
 from tests.support.jobs import HOST, IS_LLAMAFACTORY_094, PROBE
 from tests.support.warm import run_tool
 from vlm_data_plugin.rows.row_loader import LoadOptions
 
+TRANSFORMS = PROBE.parent / "transforms.py"
 SWIFT = HOST == "swift"
 IS_NEAT = not SWIFT and not IS_LLAMAFACTORY_094  # which refuses neat packing on transformers 4.57
 PACKING = {"neat_packing": True} if IS_NEAT else {"packing": True}
@@ -62,6 +64,52 @@ def test_epochs_longer_than_the_sample_have_each_row_once_and_resume(job, train,
     assert "not reached" not in whole.log
     resumed = train(data, **shared, workers=1, settings=settings | resuming(whole, steps - 1))
     assert packs(resumed) == packs(whole, after=steps - 1)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, pytest.param({"ranks": 2, "accumulation": 2, "zero": 2}, marks=pytest.mark.slow)],
+    ids=["alone", "zero"],
+)
+def test_rows_that_the_last_epoch_leaves_train_in_extra_steps_and_those_resume(train, tmp_path, fields):
+    data = write(tmp_path / "a.jsonl", [chat(tag) for tag in tags("a", 60)])
+    fields = fields | {"length": 256, "step_seconds": None, "options": {"transform": f"{TRANSFORMS}:grow_in_training"}}
+    settings = PACKING | SAVING | {"num_train_epochs": 1, "lr_scheduler_type": "linear"}
+    whole = train(data, settings=settings, **fields)
+    scheduled = json.loads((whole.out / "checkpoint-1" / "vlm_stream_state.json").read_text())["steps_per_epoch"]
+    steps = whole.batches()[-1]["step"]
+    assert steps > scheduled + 1
+    assert set(whole.tags()) == set(tags("a", 60))
+    assert len(whole.tags()) - 60 <= (4 if "ranks" in fields else 0)  # a rank that has finished repeats single rows
+    weights = [load_file(whole.out / f"checkpoint-{step}" / "adapter_model.safetensors") for step in (steps - 1, steps)]
+    assert any((weights[0][name] != weights[1][name]).any() for name in weights[0])
+    resumed = train(data, settings=settings | resuming(whole, scheduled + 1, num_train_epochs=1), **fields)
+    assert packs(resumed) == packs(whole, after=scheduled + 1)
+    assert resumed.logged("learning_rate")[-1] == whole.logged("learning_rate")[-1] > 0
+
+
+def test_max_steps_is_never_exceeded(train, tmp_path):
+    options = {"transform": f"{TRANSFORMS}:grow_in_training"}
+    run = train(texts(tmp_path, "a", 60), length=256, options=options, settings=PACKING | {"max_steps": 7})
+    assert (run.batches()[-1]["step"], len(run.tags()) < 60) == (7, True)
+
+
+@pytest.mark.skipif(
+    not hasattr(TrainingArguments, "enable_jit_checkpoint"), reason="transformers 4 has no such setting"
+)
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_sigterm_in_the_middle_of_a_step_loses_no_row(train, tmp_path, ranks):
+    """With two ranks, only the first gets the signal."""
+    data, fields = texts(tmp_path, "a", 100), {"length": 256, "accumulation": 2, "ranks": ranks}
+    settings = PACKING | {"enable_jit_checkpoint": True, "save_only_model": False}
+    stopped = train(data, settings=settings, env={"PROBE_SIGNAL": "TERM 2"}, **fields)
+    (checkpoint,) = stopped.out.glob("checkpoint-*")
+    step = int(checkpoint.name.removeprefix("checkpoint-"))
+    resumed = train(data, settings=settings | {"resume_from_checkpoint": checkpoint}, **fields)
+    saved = [tag for batch in stopped.batches() if batch["step"] <= step for tag in batch["tags"]]
+    assert sorted(saved + resumed.tags()) == sorted(tags("a", 100))
+    assert stopped.summary()["train"]["rows"] == len(saved)
+    assert "Starting another" not in stopped.log
 
 
 def test_a_cut_answer_is_packed_with_nothing_added(train, tmp_path):

@@ -67,13 +67,13 @@ def sliced(folder):
     return texts(folder, "a", 20), {"split": "train[:75%]"}
 
 
-def resumed_from_the_release(train, tmp_path, make):
+def resumed_from_the_release(train, tmp_path, make, **settings):
     """What the release trained on after step 3, and the run that goes on from there now."""
     data, entries = make(tmp_path)
     fields = {"batch": 2, "validation": 0.2, "entries": entries}
     run = train(data, settings=SAVING, **fields)  # for the weights
     shutil.copy(STORED / make.__name__ / "vlm_stream_state.json", run.out / "checkpoint-3")
-    resumed = train(data, settings=resuming(run, 3), **fields)
+    resumed = train(data, settings=resuming(run, 3, **settings), **fields)
     return json.loads((STORED / make.__name__ / "rows.json").read_text()), run, resumed
 
 
@@ -93,13 +93,29 @@ CORRECTIONS += [(sliced, "train[:75%] is now obeyed, which leaves 15 of 20 rows"
 
 @pytest.mark.parametrize(("make", "change"), CORRECTIONS)
 @pytest.mark.slow_in_swift
-def test_corrected_data_resumes_at_the_same_step_and_says_what_changed(train, tmp_path, make, change):
-    _, run, resumed = resumed_from_the_release(train, tmp_path, make)
-    assert resumed.batches()[0]["step"] == 4
+def test_data_that_is_now_read_otherwise_keeps_the_rows_and_the_split_of_its_run(train, tmp_path, make, change):
+    """The corrected data would be split anew, and rows that were held out would train."""
+    then, _, resumed = resumed_from_the_release(train, tmp_path, make, **SAVING)
+    assert resumed.tags() == then["train"][6:]
+    assert resumed.tags("eval")[:4] == then["eval"]
+    assert change in resumed.log
+    data, entries = make(tmp_path)
+    again = train(data, settings=resuming(resumed, 5), batch=2, validation=0.2, entries=entries)
+    assert again.tags() == then["train"][10:]
+
+
+@pytest.mark.parametrize(("make", "change"), CORRECTIONS)
+@pytest.mark.slow_in_swift
+def test_without_a_split_corrected_data_resumes_at_the_same_step_and_says_what_changed(train, tmp_path, make, change):
+    data, entries = make(tmp_path)
+    run = train(data, settings=SAVING, batch=2, entries=entries)
+    state = json.loads((STORED / make.__name__ / "vlm_stream_state.json").read_text())
+    state["order"] |= {"selection": [[20, 0, 20, 20, None, 1, 0]], "mixing": [[20]]}
+    (run.out / "checkpoint-3" / "vlm_stream_state.json").write_text(json.dumps(state))
+    resumed = train(data, settings=resuming(run, 3), batch=2, entries=entries)
     assert resumed.tags() == run.tags()[6:]
     (warning,) = [line for line in resumed.log.splitlines() if "read its data otherwise" in line]
     assert change in warning
-    assert "may have trained" in warning
 
 
 @pytest.mark.slow_in_swift
@@ -132,6 +148,8 @@ def parsed(name, text):
         return [line for line in map(json.loads, text.splitlines()) if "substitute_for" not in line]
     content = json.loads(text)
     counts = {"summary.json": "train", "vlm_stream_state.json": "tally"}.get(name)
+    if name == "vlm_stream_state.json":  # format 3 has other hashes in place of the landmarks
+        content = {key: value for key, value in content.items() if key not in ("format", "landmarks")}
     if counts:
         del content[counts]["fitted"], content[counts]["reasons"]["fitted"]
     return content

@@ -1,6 +1,7 @@
 """A resumed run goes on with the rows that the uninterrupted one saw."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 from tests.support.data import chat, photo, tags, texts, write
+from tests.support.edits import EDITS, FORMATS, MUST_RESUME, edited, record, save
 from tests.support.jobs import HOST, IS_SWIFT_3
 
 SAVING = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1, "save_only_model": False}
@@ -67,7 +69,7 @@ def test_skipped_rows_are_not_loaded_and_the_ledger_has_each_line_once(train, tm
 
 
 @pytest.mark.slow_in_swift
-def test_a_changed_order_is_refused_with_a_way_to_go_on(train, attempt, tmp_path, data):
+def test_a_changed_order_is_refused_unless_the_user_ignores_the_order(train, attempt, tmp_path, data):
     whole = train(*data, batch=4, settings=SAVING)
     seed = attempt(*data, batch=4, settings=resuming(whole, 1, seed=7, data_seed=7))
     batch = attempt(*data, batch=2, settings=resuming(whole, 1))
@@ -80,7 +82,7 @@ def test_a_changed_order_is_refused_with_a_way_to_go_on(train, attempt, tmp_path
     ):
         assert run.status
         assert cause in run.log
-        assert "set ignore_data_skip to true" in run.log
+        assert "set ignore_data_skip" not in run.log
         assert run.batches() == []
     assert "c-0" in train(*data, batch=4, settings=resuming(whole, 1, ignore_data_skip=True)).tags()
 
@@ -89,6 +91,52 @@ def test_a_stock_checkpoint_resumes_with_a_warning(train, data):
     resumed = train(*data, batch=4, settings=resuming(train(*data, batch=4, plugin=False, settings=SAVING), 4))
     assert "was made without this loader" in resumed.log
     assert [batch["step"] for batch in resumed.batches()] == [5, 6]
+
+
+@pytest.mark.parametrize("ignore_data_skip", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_stock_checkpoint_with_a_validation_split_is_refused(train, attempt, data, ignore_data_skip):
+    stock = train(*data, batch=4, validation=0.2, plugin=False, settings=SAVING)
+    resumed = attempt(*data, batch=4, validation=0.2, settings=resuming(stock, 2, ignore_data_skip=ignore_data_skip))
+    assert resumed.status
+    assert "would hold out other rows for validation" in resumed.log
+    assert resumed.batches() == []
+
+
+@pytest.mark.parametrize("only_model", [False, *[pytest.param(True, marks=pytest.mark.slow)] * (HOST == "swift")])
+def test_the_validation_split_holds_when_the_order_is_ignored(train, tmp_path, only_model):
+    whole = train(texts(tmp_path, "a", 20), batch=4, validation=0.2, settings=SAVING)
+    settings = resuming(whole, 4, ignore_data_skip=True, seed=7, data_seed=7, resume_only_model=only_model or None)
+    resumed = train(texts(tmp_path, "a", 30), batch=8, validation=0.2, settings=settings | {"num_train_epochs": 3})
+    assert set(resumed.tags("eval")) == set(whole.tags("eval"))
+    assert set(resumed.tags()) == set(whole.tags())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_after_a_random_edit_a_resume_is_refused_or_trains_no_held_out_record(train, attempt, tmp_path, suffix):
+    rng, records, fields = random.Random(suffix), list(map(record, tags("a", 60))), {"batch": 12, "validation": 0.2}
+    data = save(tmp_path / f"a.{suffix}", records)
+    whole = train(data, settings=SAVING, **fields)
+    for edit in rng.sample(EDITS, len(EDITS)):
+        save(data, edited(records, [edit, "append"][: rng.randint(1, 2)], rng))
+        resumed = attempt(data, settings=resuming(whole, 4, ignore_data_skip=rng.random() < 0.5), **fields)
+        if resumed.status:
+            assert edit not in MUST_RESUME
+            assert "cannot be resumed at the next unseen row" in resumed.log
+        else:
+            assert len(resumed.tags()) == 48
+            assert not set(resumed.tags()) & set(whole.tags("eval"))
+
+
+def test_the_summary_is_current_at_each_checkpoint_and_the_ledger_follows_into_a_new_folder(attempt, train, tmp_path):
+    data = write(
+        tmp_path / "a.jsonl", [chat(tag, images=["gone.png"] * (tag in ("a-1", "a-6"))) for tag in tags("a", 8)]
+    )
+    fields = {"batch": 2, "shuffle": False, "options": {"max_bad_fraction": 1}}
+    killed = attempt(data, settings=SAVING, env={"PROBE_SIGNAL": "KILL 3"}, **fields)
+    assert (killed.summary()["train"]["rows"], killed.summary()["train"]["skipped"]) == (4, 1)
+    resumed = train(data, settings=resuming(killed, 2, num_train_epochs=1), **fields)
+    assert [(line["row"], line["step"]) for line in resumed.ledger()] == [(1, 1), (6, 4)]
 
 
 @pytest.mark.slow
@@ -170,5 +218,5 @@ def test_a_slice_can_be_repaired_but_not_moved(train, attempt, tmp_path):
     whole = train(data, batch=2, entries=first, settings=SAVING)
     assert "has changed" in attempt(data, batch=2, entries=second, settings=resuming(whole, 2)).log.splitlines()[-1]
     write(data, map(chat, tags("b", 8)))
-    resumed = train(data, batch=2, entries=first, settings=resuming(whole, 2))
+    resumed = train(data, batch=2, entries=first, options={"trust_row_order": True}, settings=resuming(whole, 2))
     assert resumed.tags() == [tag.replace("a", "b") for tag in rows_after(whole, 2)]

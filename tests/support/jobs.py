@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -50,6 +51,7 @@ class Job:
     validation: float = 0
     shares: list[float] | None = None
     zero: int = 0
+    fsdp: bool = False
     step_seconds: float | None = 0  # None runs the model
     options: dict[str, Any] = field(default_factory=dict)  # of the plugin
     settings: dict[str, Any] = field(default_factory=dict)  # of the host; None removes one
@@ -68,6 +70,8 @@ class Job:
         }  # fmt: skip
         if self.zero:
             settings["deepspeed"] = self._write("deepspeed.json", _deepspeed_config(self.zero))
+        if self.fsdp:
+            settings |= _fsdp_settings(self._write)
         settings |= (self._for_llamafactory() if HOST == "llamafactory" else self._for_swift()) | self.settings
         settings = {key: value for key, value in settings.items() if value is not None}
         if HOST == "llamafactory":
@@ -95,6 +99,8 @@ class Job:
             env |= {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(self.ranks), "MASTER_PORT": str(free_port())}
         if self.zero == 3 and HOST == "swift":
             env["PROBE_GLOO"] = "1"
+        if self.fsdp:
+            env |= {"PROBE_GLOO": "1", "PROBE_FSDP": "1", "ACCELERATE_USE_FSDP": "true"}
         if HOST == "swift":
             env |= {f"VLM_STREAM_{name.upper()}": str(value) for name, value in self.options.items()}
         inherited = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
@@ -234,6 +240,12 @@ def free_port() -> int:
         return server.getsockname()[1]
 
 
+def _fsdp_settings(write: Callable[[str, Any], str]) -> dict[str, Any]:
+    config = {"version": 2, "fsdp_version": 2, "cpu_ram_efficient_loading": False, "state_dict_type": "FULL_STATE_DICT"}
+    settings = {"fsdp": "full_shard auto_wrap", "fsdp_config": config}
+    return {"fsdp": write("fsdp.json", settings)} if HOST == "swift" else settings
+
+
 def _deepspeed_config(stage: int) -> dict[str, Any]:
     automatic = [
         "train_batch_size",
@@ -242,6 +254,6 @@ def _deepspeed_config(stage: int) -> dict[str, Any]:
         "gradient_clipping",
     ]
     return dict.fromkeys(automatic, "auto") | {
-        "zero_optimization": {"stage": stage},
+        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
         "zero_allow_untested_optimizer": True,
     }

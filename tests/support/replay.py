@@ -13,7 +13,7 @@ def replay(dataset, length_of, ranks=1, epochs=1, are_videos=False):
 
     def estimate(positions):
         outcomes = (
-            Outcome("a", position, length_of(sampler.row_at(0, position)), has_video_or_audio=are_videos)
+            Outcome("a", position, length_of(sampler.row_at(0, position)), kinds=frozenset(["video"] * are_videos))
             for position in sample_positions(sampler, positions)
         )
         return estimate_packs(dataset, positions, affordable(outcomes))

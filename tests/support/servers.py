@@ -28,6 +28,8 @@ class FolderServer(ThreadingHTTPServer):
         self.authorization: str | None = None  # that every request must have
         self.status: int | None = None  # that every request gets, as in an outage
         self.takes_ranges = True
+        self.validator: str | None = "ETag"  # or Last-Modified
+        self.heads: Counter[str] = Counter()
         self.is_closed = False
         self.most_at_once = self.at_once = 0  # requests that wait out `delay`
         self.counting = threading.Lock()
@@ -60,6 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not (path := server.folder / name).is_file():
             return self.send_error(404)
         fault = None
+        server.heads[name] += self.command == "HEAD"
         if self.command == "GET":
             fault = next(iter(server.faults[server.requests[name] :]), None)
             server.requests[name] += 1
@@ -81,7 +84,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(206 if wanted and self.server.takes_ranges else 200)
         if fault != "no length":
             self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", str(path.stat().st_mtime_ns))
+        versions = {"ETag": str(path.stat().st_mtime_ns), "Last-Modified": self.date_time_string(path.stat().st_mtime)}
+        if self.server.validator:
+            self.send_header(self.server.validator, versions[self.server.validator])
         self.end_headers()
         if self.command != "GET":
             return

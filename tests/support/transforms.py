@@ -1,5 +1,12 @@
 """Transforms that the hosts import by the name of this file."""
 
+import functools
+import gc
+import os
+from pathlib import Path
+
+IMPORTED_BY = os.getpid()
+
 
 def nothing(sample, rng):
     return sample
@@ -20,3 +27,30 @@ def enlarge(sample, rng):
     sample["images"] = [image.resize((side, side)) for image in sample["images"]]
     sample["messages"][0]["content"] += " Really?" * int(rng.integers(40))
     return sample
+
+
+def grow_in_training(sample, rng):
+    """Rows are short until training begins, so the sample from which packs are estimated is misleading."""
+    if Path(os.environ["PROBE_OUT"], "vlm_stream").exists():
+        sample["messages"][0]["content"] += " Really?" * 25
+    return sample
+
+
+def report_forked_memory(sample, rng):
+    """A worker sees the rank's memory as it was when the fork server was made."""
+    _write_what_the_fork_holds(os.getpid())
+    return sample
+
+
+@functools.cache
+def _write_what_the_fork_holds(pid):
+    from torch.distributed.tensor import DTensor
+    from transformers import Trainer
+
+    if pid != IMPORTED_BY:
+        gc.unfreeze()
+        (trainer,) = [each for each in gc.get_objects() if Trainer in type(each).__mro__]
+        is_sharded = all(isinstance(weight, DTensor) for weight in trainer.model.parameters())
+        has_state = bool(trainer.optimizer and trainer.optimizer.state)
+        with Path(os.environ["PROBE_OUT"], "forks.txt").open("a") as file:
+            file.write(f"{is_sharded=} {has_state=}\n")

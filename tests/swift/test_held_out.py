@@ -47,6 +47,14 @@ def test_the_checkpoint_names_the_held_out_rows_and_training_from_it_holds_them_
     assert sorted(again.tags()) == sorted(run.tags())
 
 
+def test_training_on_without_the_plugin_stops_before_a_held_out_row_trains(run, attempt):
+    loading = {"adapters": run.out / "checkpoint-3", "load_args": True, "load_data_args": True, "dataset": None}
+    stock = attempt(validation=0.25, batch=6, plugin=False, settings=loading)
+    assert stock.status
+    assert "vlm-stream must stay on with --load_data_args" in stock.log
+    assert stock.batches() == []
+
+
 @pytest.mark.slow
 def test_swift_infer_scores_them_and_no_others(run, job, tmp_path):
     made = job()

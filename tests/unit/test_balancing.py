@@ -75,6 +75,36 @@ def test_a_plan_keeps_the_rows_of_its_step_and_costs_no_more(layout, rows, kind,
             assert list(map(len, flat(after))) == list(map(len, flat(before)))
 
 
+@settings(max_examples=150)
+@given(
+    layout=st.tuples(st.integers(2, 4), st.integers(1, 5), st.integers(1, 4)),
+    pads=st.booleans(),
+    moves=st.sampled_from(Moves),
+    groups=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_ranks_that_called_the_same_encoders_still_do(layout, pads, moves, groups, seed):
+    (ranks, size, accumulation), rng = layout, random.Random(seed)
+    rows, kinds = 3 * ranks * size * accumulation, [frozenset(), *[frozenset(["image"])] * 3, frozenset(["audio"])]
+    balancing = Balancing(moves, groups)
+    planner = StepPlanner.of(Rows(rows, pads), RankSlice(size, ranks=ranks), accumulation, balancing, "auto")
+    lengths = [Length(n, n, n, rng.choice(kinds)) for n in rng.choices(range(1, 500), k=rows)]
+
+    def encoders(plan):
+        return [[sorted({kind for row in batch for kind in lengths[row].kinds}) for batch in each] for each in plan]
+
+    before = [planner.as_sampled(step) for step in range(3)]
+    after = [plan_of(planner, step, lengths) for step in range(3)]
+    assert sorted(map(encoders, after)) == sorted(map(encoders, before))
+    assert sorted(flat(flat(flat(after)))) == list(range(rows))
+
+
+def test_rows_with_like_media_are_still_sorted_by_length():
+    lengths = [Length(n, n, n, frozenset(["image"] * (n >= 100))) for n in (1, 900, 2, 100, 3, 100, 4, 800)]
+    planner = StepPlanner.of(Rows(8), RankSlice(2, ranks=2), 2, Balancing(Moves.ROWS), "auto")
+    assert plan_of(planner, 0, lengths) == [[[6, 1], [4, 7]], [[2, 3], [0, 5]]]
+
+
 def test_one_long_row_gets_a_rank_to_itself():
     lengths = [Length(n, n, n) for n in (10, 10, 10, 70, 10, 10, 10, 10)]
     planner = StepPlanner(Rows(8), RankSlice(4, ranks=2), 1, Moves.ROWS)

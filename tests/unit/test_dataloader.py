@@ -80,7 +80,7 @@ def test_a_state_resumes_on_other_hardware_with_the_same_global_batch(tmp_path):
         (lambda state: state["order"].update(global_batch=8), "was 8 and is now 2"),
         (lambda state: state["order"]["data"].append("other"), "the list of datasets has changed"),
         (lambda state: state.update(steps_per_epoch=2), "steps per epoch was 2 and is now 3"),
-        (lambda state: state.update(format=3), "newer vlm-data-plugin"),
+        (lambda state: state.update(format=4), "newer vlm-data-plugin"),
         (lambda state: state.update(step="1"), "damaged"),
         (lambda state: state.clear(), "damaged"),
     ],
@@ -89,7 +89,7 @@ def test_the_state_of_another_run_is_refused(tmp_path, change, message):
     loader = DataLoader(dataset_of(rows_file(tmp_path, 5)), 2)
     state = loader.state_dict()
     change(state)
-    with pytest.raises(StreamError, match=f"{message}.*leave out load_state_dict"):
+    with pytest.raises(StreamError, match=message):
         loader.load_state_dict(state)
 
 

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import pytest
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -170,6 +171,42 @@ def test_rows_that_an_epoch_does_not_reach_are_counted_and_come_first_in_the_nex
     assert set(flat(flat(loader))[: len(left)]) == left
 
 
+@pytest.mark.parametrize("packs", [7, 20])
+def test_the_remaining_batches_hold_what_the_last_epoch_did_not_reach_on_any_rank(tmp_path, packs):
+    data = rows_file(tmp_path, 200)
+
+    def train(rank):
+        def make():
+            return DataLoader(dataset_of(data, 64, in_process=True), rank=rank, world_size=2)
+
+        loader, resumed = make(), make()
+        loader.load_state_dict(loader.state_dict() | {"packs_per_epoch": packs, "steps_per_epoch": packs})
+        epoch, remaining = list(loader), loader.remaining_batches()
+        first, state, rest = next(remaining), loader.state_dict(), list(remaining)
+        resumed.load_state_dict(state)
+        assert packs < len(rest) or list(resumed.remaining_batches()) == rest
+        return [*epoch, first, *rest]
+
+    ranks = on_ranks(train, tmp_path)
+    seen = flat(flat(flat(ranks)))
+    assert set(seen) == set(tags("a", 200))
+    assert len(seen) - 200 <= 2  # a rank that finishes first repeats one row for each further pack
+    assert len(ranks[0]) == len(ranks[1])
+
+
+def test_one_rank_alone_can_ask_a_packed_loader_for_its_length_and_state(tmp_path):
+    data = rows_file(tmp_path, 40)
+
+    def train(rank):
+        loader = DataLoader(dataset_of(data, 64, in_process=True), rank=rank, world_size=2)
+        asked = None if rank else [len(loader), loader.state_dict()["packs_per_epoch"]]
+        dist.barrier()
+        return asked, len(list(loader))
+
+    (asked, batches), (_, others) = on_ranks(train, tmp_path, timeout=5)
+    assert asked == [batches, others]
+
+
 def test_any_epoch_can_be_chosen(tmp_path, messages):  # noqa: F811
     data = rows_file(tmp_path, 40)
     loader = here(data, pack_length=64)
@@ -186,7 +223,6 @@ def test_any_epoch_can_be_chosen(tmp_path, messages):  # noqa: F811
 def test_a_state_of_format_1_keeps_full_packs_through_any_number_of_resumes(tmp_path):
     data = rows_file(tmp_path, 30)
     state = here(data, pack_length=64, shuffle=False).state_dict()
-    assert (state["format"], here(data).state_dict()["format"]) == (2, 1)
     del state["pace"]
     state |= {"format": 1, "packs_per_epoch": 12, "steps_per_epoch": 6}
     lengths = [1 + row * 7 % 23 + len(f"a-{row}") for row in range(30)]

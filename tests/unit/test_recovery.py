@@ -39,9 +39,8 @@ def rest_of(loader, state):
 
 
 def as_the_first_release_stored_it(state):
-    return {
-        key: value for key, value in state.items() if key not in ("files", "landmarks", "readers", "tally_since_repair")
-    }
+    later = ("files", "record_hashes", "readers", "tally_since_repair")
+    return {key: value for key, value in state.items() if key not in later}
 
 
 @pytest.mark.parametrize("stored", [dict, as_the_first_release_stored_it])
@@ -49,7 +48,7 @@ def as_the_first_release_stored_it(state):
 def test_a_repaired_row_comes_in_its_place(tmp_path, messages, stored, pack_length):
     state = stored(state_after(here(rows_file(tmp_path, 30, bad=[3]), pack_length=pack_length), 2))
     data = rows_file(tmp_path, 30)
-    rest = rest_of(here(data, pack_length=pack_length), state)
+    rest = rest_of(here(data, pack_length=pack_length, trust_row_order=stored is not dict), state)
     if pack_length:  # the packs change with the lengths, but no row is lost or repeated
         assert set(flat(flat(rest))) == set(tags("a", 30))
         assert max(map(flat(flat(rest)).count, tags("a", 30))) == 2
@@ -65,7 +64,9 @@ def test_appended_rows_are_left_out_through_any_number_of_resumes(tmp_path, mess
     data = rows_file(tmp_path, 10)
     whole, state = list(batches_until(here(data), 2)), stored(state_after(here(data), 2))
     for added in 3, 3, 8:
-        with DataLoader(dataset_of(rows_file(tmp_path, 10 + added)), 2, workers=1) as loader:
+        with DataLoader(
+            dataset_of(rows_file(tmp_path, 10 + added), trust_row_order=stored is not dict), 2, workers=1
+        ) as loader:
             loader.load_state_dict(state)
             assert (len(loader), next(batches_until(loader, 2))) == (5, whole[state["step"]])
             state = loader.state_dict()
@@ -103,7 +104,7 @@ def test_rows_that_have_moved_are_refused(tmp_path, edit):
     data = rows_file(tmp_path, 60)
     state = here(data).state_dict()
     write(data, edit(read_lines(data)))
-    with pytest.raises(StreamError, match=r"what was row \d+ of a\.jsonl is now row \d+"):
+    with pytest.raises(StreamError, match=r"in .*a\.jsonl, \d+ of 60 sampled records are no longer at their rows"):
         here(data).load_state_dict(state)
 
 
@@ -113,16 +114,10 @@ def test_a_file_may_be_renamed_only_where_it_keeps_its_place(tmp_path):
     first = write(
         first.rename(tmp_path / "c.jsonl"), [row | {"fixed": True} for row in read_lines(tmp_path / "c.jsonl")]
     )
-    assert rest_of(here(tmp_path), state) == whole[1:]
+    assert rest_of(here(tmp_path, trust_row_order=True), state) == whole[1:]
     first.rename(tmp_path / "e.jsonl")
     with pytest.raises(StreamError, match=r"the file b\.jsonl is gone, or has a name that changes its place"):
         here(tmp_path).load_state_dict(state)
-
-
-def test_a_packed_run_says_that_its_length_was_estimated_before_the_repair(tmp_path, messages):
-    state = state_after(here(rows_file(tmp_path, 30, bad=range(9)), pack_length=64, max_bad_fraction=1), 2)
-    here(rows_file(tmp_path, 30), pack_length=64).load_state_dict(state)
-    assert len(messages("as estimated when bad rows took no room")) == 1
 
 
 def test_fewer_rows_another_order_of_datasets_and_another_mix_are_refused(tmp_path):

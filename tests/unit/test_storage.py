@@ -133,7 +133,7 @@ def test_a_download_over_the_limit_is_refused(tmp_path, served, monkeypatch):
     monkeypatch.setattr(finding, "MOST_MEDIA_BYTES", 1000)
     with serving(served) as server, pytest.raises(BadRow, match="over the limit"):
         fetch(f"{server.url}/a.parquet", tmp_path)
-    assert not list(tmp_path.glob("pieces/*.jpg*"))
+    assert not list(tmp_path.glob("pieces/*.parquet*"))
 
 
 def test_the_cache_stays_within_its_limit(tmp_path, monkeypatch):

@@ -4,15 +4,16 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from vlm_data_plugin.types import Batch, Outcome
+from vlm_data_plugin.types import Batch, Kind, Outcome
 
 
 class Length(NamedTuple):
-    """What is known of a row before it is loaded. All three count both sides of a preference pair."""
+    """What is known of a row before it is loaded. The numbers count both sides of a preference pair."""
 
     tokens: int
     most: int  # that it takes in a batch, with all that the collator may add
     least: int  # that it surely takes. It is 0 where `most` is only an estimate, which the row may exceed
+    kinds: frozenset[Kind] = frozenset()  # of its media
 
 
 class Usage(NamedTuple):

@@ -74,4 +74,5 @@ def _length_of(sample: Sample | None, dataset: LazyDataset) -> Length:
         tokens=sample.tokens + sample.paired_tokens,
         most=in_a_batch(max(sample.tokens + doubt + encoder.added_tokens(sample.row), 1)),
         least=0 if sample.is_estimate else in_a_batch(sample.tokens - doubt),
+        kinds=frozenset(media.kind for media in sample.row.media),
     )

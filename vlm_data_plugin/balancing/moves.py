@@ -18,6 +18,9 @@ class Balancing(NamedTuple):
 
     safe_moves: Moves = Moves.WITHIN_RANK  # that leave the gradient of its loss unchanged
     groups_by_length: bool = False
+    # Ranks that share or train an encoder hang if only some of them call it. So unless the trainer is known to be safe
+    # from that, rows and micro-batches change places only with others that have the same kinds of media.
+    keeps_media: bool = True
 
     def moves(self, balance: str) -> Moves:
         """Under this value of the option."""

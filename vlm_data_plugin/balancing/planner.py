@@ -5,16 +5,17 @@ Steps and batches are numbered through the whole run, from 0.
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from vlm_data_plugin.balancing.cost import Length, Usage, planned_usage, usage_of_step
-from vlm_data_plugin.balancing.moves import Moves
-from vlm_data_plugin.balancing.regroup import regroup_padded, regroup_unpadded
+from vlm_data_plugin.balancing.moves import Balancing, Moves
+from vlm_data_plugin.balancing.regroup import largest_first, regroup_among_like, regroup_padded, regroup_unpadded
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.permutation import derive_key, permute
 from vlm_data_plugin.sampling.rank_slice import RankSlice
+from vlm_data_plugin.types import Kind
 
 STEPS_IN_WINDOW = 32  # of `group_by_length`. Checkpoints depend on it
 
@@ -50,6 +51,17 @@ class StepPlanner:
     accumulation: int
     moves: Moves
     groups_by_length: bool = False
+    keeps_media: bool = False  # see `Balancing`
+    groups_keep_media: bool = False  # the same for `group_by_length`. It bears on the order, so a resume keeps it
+
+    @classmethod
+    def of(
+        cls, dataset: LazyDataset, rank_slice: RankSlice, accumulation: int, balancing: Balancing, balance: str
+    ) -> "StepPlanner":
+        """Returns the planner for what a trainer allows, under that value of the option `balance`."""
+        keeps_media = balancing.keeps_media and rank_slice.ranks > 1
+        moves, groups_by_length = balancing.moves(balance), balancing.groups_by_length
+        return cls(dataset, rank_slice, accumulation, moves, groups_by_length, keeps_media, keeps_media)
 
     @property
     def useful_moves(self) -> Moves:
@@ -76,6 +88,8 @@ class StepPlanner:
         sentences = [f"Rows are grouped by length within {STEPS_IN_WINDOW} steps."] if self.groups_by_length else []
         if self.useful_moves is not Moves.NONE:
             sentences.append(f"Steps are balanced by {_WORDS[self.useful_moves]}.")
+            if self.keeps_media:
+                sentences.append("Each micro-batch keeps its kinds of media, so that no rank skips an encoder.")
         return " ".join(sentences)
 
     def epoch_of(self, step: int) -> int:
@@ -118,7 +132,11 @@ class StepPlanner:
         positions = range(self.positions_of(window[0]).start, self.positions_of(window[-1]).stop)
         if len(window) == 1:
             return SortedWindow(window.start, positions)
-        by_length = sorted(positions, key=lambda position: -lengths[position].tokens)
+        by_length = largest_first(
+            positions,
+            cost=lambda position: lengths[position].tokens,
+            kind=lambda position: self.groups_keep_media and lengths[position].kinds,
+        )
         steps = _cut(by_length, self._global_batch)
         key = derive_key(self.dataset.sampler.seed, "group_by_length", window.start)
         shuffled = (steps[permute(place, len(steps), key)] for place in range(len(steps)))
@@ -137,15 +155,22 @@ class StepPlanner:
         ranks = zip(*plan, strict=True)
         return usage_of_step([[self._usage(batch, lengths) for batch in batches] for batches in ranks])
 
+    def kinds_to_keep(self, rows: Iterable[frozenset[Kind]]) -> frozenset[Kind]:
+        """Returns what a micro-batch must share with another to take its place, given the kinds in each of its rows."""
+        return frozenset(itertools.chain(*rows) if self.keeps_media else ())
+
     def _arranged(self, given: Plan, lengths: Lengths) -> Plan:
         def cost(batch: MicroBatch) -> int:
             return self._usage(batch, lengths).padded
+
+        def kind(batch: MicroBatch) -> frozenset[Kind]:
+            return self.kinds_to_keep(lengths[position].kinds for position in batch)
 
         moves = self.useful_moves
         if moves is Moves.NONE:
             return given
         if moves is Moves.WITHIN_RANK:
-            ranks = [sorted(batches, key=cost, reverse=True) for batches in zip(*given, strict=True)]
+            ranks = [largest_first(batches, cost, kind) for batches in zip(*given, strict=True)]
             return [list(abreast) for abreast in zip(*ranks, strict=True)]
         batches = list(itertools.chain(*given))
         candidates = [batches]
@@ -154,7 +179,7 @@ class StepPlanner:
             if max(map(cost, regrouped)) <= max(map(cost, batches)):
                 candidates.insert(0, regrouped)
         ranks_abreast = self.rank_slice.ranks
-        plans = [_cut(sorted(candidate, key=cost, reverse=True), ranks_abreast) for candidate in candidates]
+        plans = [_cut(largest_first(candidate, cost, kind), ranks_abreast) for candidate in candidates]
         return min(plans, key=lambda plan: self.usage(plan, lengths).padded)
 
     def _regrouped(self, batches: Sequence[MicroBatch], lengths: Lengths) -> list[MicroBatch]:
@@ -163,7 +188,10 @@ class StepPlanner:
         longest_first = [lengths[position] for position in positions]
         groups: Sequence[Sequence[int]]
         keeps_sizes = encoder.takes_pairs  # whose trainers gather a figure for each pair from all ranks
-        if not encoder.pads:
+        if self.keeps_media and any(length.kinds for length in longest_first):
+            given = [[lengths[position] for position in batch] for batch in batches]
+            groups = regroup_among_like(longest_first, given, encoder.pads)
+        elif not encoder.pads:
             groups = regroup_unpadded(longest_first, size, keeps_sizes)
         elif keeps_sizes:
             groups = _cut(range(len(positions)), size)

@@ -1,17 +1,21 @@
 """Makes micro-batches of unequal size: few long rows in one, and many short ones in another.
 
-Both functions take the lengths of a step's rows, longest first, and give the places of the rows of each micro-batch.
-There are as many micro-batches as before, and none is empty. They use integers alone, so that every node agrees.
+The `regroup` functions take the lengths of a step's rows, longest first, and give the indices of the rows of each
+micro-batch. There are as many micro-batches as before, and none is empty. They use integers alone, so that every node
+agrees.
 """
 
 import heapq
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlm_data_plugin.balancing.cost import Length
 
+T = TypeVar("T")
 Integers = NDArray[np.int64]
 
 _BUDGET_STEP = 48  # each budget that is tried is larger than the last by one part in this many
@@ -62,6 +66,31 @@ def regroup_unpadded(lengths: Sequence[Length], batch_size: int, keeps_sizes: bo
         if len(batches[number]) < largest:
             heapq.heappush(with_room, (tokens + length.most, number))
     return batches
+
+
+def regroup_among_like(lengths: Sequence[Length], given: Sequence[Sequence[Length]], pads: bool) -> list[list[int]]:
+    """Each micro-batch keeps as many rows with each kind of media as it has in `given`."""
+    openings = defaultdict(list)  # for each kind, a micro-batch's number for each such row that it still has to take
+    for number, batch in enumerate(given):
+        for length in batch:
+            openings[length.kinds].append(number)
+    batches: list[list[int]] = [[] for _ in given]
+    tokens = [0] * len(given)
+    for place, length in enumerate(lengths):
+        numbers = openings[length.kinds]
+        number = numbers[0] if pads else min(numbers, key=tokens.__getitem__)
+        numbers.remove(number)
+        batches[number].append(place)
+        tokens[number] += length.most
+    return batches
+
+
+def largest_first(items: Sequence[T], cost: Callable[[T], Any], kind: Callable[[T], Hashable]) -> list[T]:
+    """Sorts the items of each kind by themselves, so that every position keeps the kind of item that it had."""
+    by_kind: dict[Hashable, deque[T]] = defaultdict(deque)
+    for item in sorted(items, key=cost, reverse=True):
+        by_kind[kind(item)].append(item)
+    return [by_kind[kind(item)].popleft() for item in items]
 
 
 def _largest_sizes(lengths: Sequence[Length], batch_size: int, cap: int) -> Integers:

@@ -8,6 +8,9 @@ Start with api.py, which is all that an adapter may import, and then read one ad
 
 The files here are what those share.
 
+Run in every interpreter:
+    import_hook.py    calls code of ours when a host imports one of its modules
+
 Run in the rank, while the config is read:
     flags.py          takes settings out of a yaml's keys or command-line flags
     settings.py       has each of a host's settings honoured, refused or warned of

@@ -12,6 +12,8 @@ class TransformersPatches(PatchTable):
     TRAIN = Patch(_TRAINER, "train", "Learns which checkpoint is resumed, and ends the workers after the run.")
     TRAIN_LOADER = Patch(_TRAINER, "get_train_dataloader", "Gives our DataLoader.")
     SKIP_BATCHES = Patch("transformers.trainer", "skip_first_batches", "Resumes without loading what is skipped.")
+    COUNT_STEPS = Patch(_TRAINER, "set_initial_training_values", "Lets extra steps follow the last packed epoch.")
+    LOAD_OPTIMIZER = Patch(_TRAINER, "_load_optimizer_and_scheduler", "Under FSDP, forks the workers' parent first.")
     SAVE_CHECKPOINT = Patch(_TRAINER, "_save_checkpoint", "Writes the data state before the rest.")
     LOG = Patch(_TRAINER, "log", "Adds the data_ figures beside the loss.")
     EVAL_LOADER = Patch(_TRAINER, "get_eval_dataloader", "Gives our loader for a lazy dataset.")

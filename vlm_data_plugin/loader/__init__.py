@@ -15,6 +15,6 @@ ledger.py         a line for each row that was changed or skipped
 advice.py         warnings about what the length limit costs
 checkpoint.py     the data state, and whether a run can resume from it
 repairs.py        resuming on data that has changed
-landmarks.py      tells whether its rows have moved
+record_sample.py  tells whether rows have moved, or differ between ranks
 stall_monitor.py  notices when training waits for data
 """

@@ -5,34 +5,32 @@ and `group_by_length` have a position of their own.
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
 from vlm_data_plugin.balancing.planner import SortedWindow
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.repairs import LostRows, mention_changes, sources_as_they_began
-from vlm_data_plugin.log import announce, counted
+from vlm_data_plugin.log import announce
 from vlm_data_plugin.packing.packer import Window
 from vlm_data_plugin.packing.schedule import Pace
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.stats import RowStats
+from vlm_data_plugin.sampling.subset import Subset
 
-FORMAT = 1
-PACKED_FORMAT = 2  # adds the pace, without which an older version would make other packs
+FORMAT = 3
 READERS = 2  # goes up when a dataset comes to be read otherwise; version 0.1.0 stored none
 
 Order = dict[str, Any]  # all that the rows of each step depend on
 
 _BEFORE_THEY_WERE_STORED = {"group_by_length": False}
 _FOLLOWS_THE_ROWS = ("selection", "mixing")
-_NEW_ORDER = (
-    " The order is new, so in this epoch some rows may come twice and others not at all, "
-    "and rows that are now kept for validation may have trained."
-)
+_NEW_ORDER = " The order is new, so in this epoch some rows may come twice and others not at all."
 
 
 @dataclass(frozen=True)
@@ -47,21 +45,19 @@ class DataState:
     pace: Pace | None = None  # None keeps every pack full, as format 1 did
     windows: Sequence[Window] = ()  # of each data-parallel rank
     sorted_window: SortedWindow | None = None  # a repair changes lengths, and so would sort its rows otherwise
+    readers: int = READERS  # lower in a run that goes on with the rows that an older version read
+    groups_keep_media: bool | None = None  # whether `group_by_length` moves a row only among rows with like media
 
 
-class Origin(NamedTuple):
-    """Where a state comes from, for the messages about it."""
+def cannot_resume(origin: str, change: str, advice: str = "") -> StreamError:
+    """Returns the error for a state whose run had other rows. `origin` names the checkpoint."""
+    return StreamError(
+        f"{origin} cannot be resumed at the next unseen row: {change}. Undo that change. {advice}".strip()
+    )
 
-    name: str
-    way_on: str  # a sentence on how to train on without it
 
-    def cannot_resume(self, change: str) -> StreamError:
-        return StreamError(
-            f"{self.name} cannot be resumed at the next unseen row: {change}. Undo that change. {self.way_on}"
-        )
-
-    def is_damaged(self, error: Exception) -> StreamError:
-        return StreamError(f"{self.name} cannot be resumed: its data state is damaged ({error!r}). {self.way_on}")
+def is_damaged(origin: str, error: Exception) -> StreamError:
+    return StreamError(f"{origin} cannot be resumed: its data state is damaged ({error!r}). Use an earlier checkpoint.")
 
 
 def describe_order(dataset: LazyDataset, global_batch: int, ranks: int, groups_by_length: bool) -> Order:
@@ -80,15 +76,15 @@ def describe_order(dataset: LazyDataset, global_batch: int, ranks: int, groups_b
 
 
 def digest_of(order: Order) -> str:
-    """Equal on all ranks of a run. It leaves fingerprints out, since some hold paths that differ between nodes."""
+    """Equal on all ranks of a run. It leaves fingerprints out, since copies of the same records can differ in those."""
     return xxhash.xxh3_64_hexdigest(repr({**order, "data": None}).encode())
 
 
 def state_to_json(state: DataState, order: Order, files: Mapping[str, Any]) -> dict[str, Any]:
     """`files` is what `describe_files` gave."""
     return {
-        "format": PACKED_FORMAT if state.packs_per_epoch else FORMAT,
-        "readers": READERS,
+        "format": FORMAT,
+        "readers": state.readers,
         "order": order,
         **files,
         "step": state.step,
@@ -96,9 +92,10 @@ def state_to_json(state: DataState, order: Order, files: Mapping[str, Any]) -> d
         "tally": state.stats.to_json(),
         "tally_since_repair": state.since_repair.to_json(),
         "packs_per_epoch": state.packs_per_epoch,
-        **({"pace": list(state.pace) if state.pace else None} if state.packs_per_epoch else {}),
+        "pace": state.pace and list(state.pace),
         "windows": [[window.next, list(window.waiting)] for window in state.windows],
         "sorted_window": state.sorted_window and state.sorted_window._asdict(),
+        "groups_keep_media": state.groups_keep_media,
     }
 
 
@@ -106,58 +103,122 @@ def state_from_json(
     content: Mapping[str, Any],
     describe: Callable[[], Order],
     dataset: LazyDataset,
-    origin: Origin,
+    origin: str,
     evaluated: Sequence[MixtureComponent] = (),
 ) -> DataState:
-    """Raises unless this run has the stored order, which `describe` gives for the dataset as it stands.
+    """Returns the position that `content` stores, and gives `dataset` the rows that the run began with.
 
-    Rows that have been added are taken out of `dataset` again. Data that was read wrongly then gets a new order.
+    Args:
+        describe: Gives the order of `dataset` as it stands.
+        origin: Names the checkpoint in messages.
+        evaluated: The components that the run evaluates on.
+
+    Raises:
+        StreamError: Unless this run has the stored order. Data that was read wrongly may get a new order.
     """
-    order, components = describe(), dataset.components
-    try:
-        if content["format"] > PACKED_FORMAT:
-            raise StreamError(f"{origin.name} was saved by a newer vlm-data-plugin. Upgrade it. {origin.way_on}")
-        stored = {key: (_BEFORE_THEY_WERE_STORED | content["order"])[key] for key in order}
-        state = _parse(content)
-        has_older_readers = content.get("readers", 1) < READERS
-        corrected = _corrected_components(stored["data"], components) if has_older_readers else []
-        sources = [] if corrected else sources_as_they_began(components, content)
-    except LostRows as change:
-        raise origin.cannot_resume(str(change)) from None
-    except (ValueError, LookupError, TypeError) as error:
-        raise origin.is_damaged(error) from None
-
-    has_grown = any(len(source) < len(each.source) for source, each in zip(sources, components, strict=False))
-    if has_grown:
-        dataset.use_sources(sources)
+    with _reading(content, origin), dataset.restored_on_error():
+        state, components = _parse(content), dataset.components
+        corrected, readers = _restore_rows(content, dataset)
         order = describe()
-    changed = [key for key in order if key != "data" and stored[key] != order[key]]
-    for key in changed:
-        if not (corrected and key in _FOLLOWS_THE_ROWS):
-            if has_grown:
-                dataset.use_sources([component.source for component in components])
-            raise origin.cannot_resume(_explain(key, stored[key], order[key]))
+        stored = {key: (_BEFORE_THEY_WERE_STORED | content["order"])[key] for key in order}
+        changed = [key for key in order if key != "data" and stored[key] != order[key]]
+        for key in changed:
+            if not (corrected and key in _FOLLOWS_THE_ROWS):
+                raise LostRows(_explain(key, stored[key], order[key]))
 
-    if has_older_readers:
-        _warn_of_corrections(origin, [*corrected, *evaluated], keeps_order=not changed)
-    if not corrected:
-        mention_changes(components, sources, stored["data"])
-    if stored["data"] != order["data"]:
-        state = replace(state, since_repair=RowStats())
-    if state.packs_per_epoch and state.stats.bad > state.since_repair.bad and not changed:
+    state = replace(state, readers=readers)
+    if readers < READERS:
         announce(
-            f"An epoch stays {counted(state.steps_per_epoch, 'step')}, as estimated when bad rows took no room in the "
-            "packs. If many are repaired, the run ends before it has reached every row. More epochs make up for that.",
+            f"{origin} comes from a version that read its data otherwise. {_list_corrections(components)} This run "
+            "keeps the rows that it began with, because the corrected data would have another validation split.",
             logging.WARNING,
         )
+    elif content.get("readers", 1) < READERS:
+        _warn_of_corrections(origin, [*corrected, *evaluated], keeps_order=not changed)
+    if not corrected and readers == READERS:
+        mention_changes(components, [component.source for component in dataset.components], stored["data"])
+    if stored["data"] != order["data"]:
+        state = replace(state, since_repair=RowStats())
     return DataState(state.step, state.stats) if changed else state
+
+
+def keep_validation_split(content: Mapping[str, Any] | None, dataset: LazyDataset, origin: str) -> DataState:
+    """Has `dataset` hold out the rows that a checkpoint's run held out, for a run that does not go on in its order.
+
+    Args:
+        content: The data state, or None if the checkpoint was made without the plugin.
+
+    Raises:
+        StreamError: If those rows are not known, or cannot be found again.
+    """
+    if content is None:
+        if dataset.holdout:
+            raise StreamError(
+                f"{origin} was made without vlm-stream, which would hold out other rows for validation than that run "
+                "did. Most of those rows have trained. Finish that run without vlm-stream."
+            )
+        return DataState()
+    with _reading(content, origin), dataset.restored_on_error():
+        stored = _stored_subsets(content)
+        if not dataset.holdout and not _holds_out(stored):
+            return DataState()
+        components = dataset.components
+        _, readers = _restore_rows(content, dataset)
+        # How often the training rows are repeated has no bearing on the split.
+        if [replace(each.subset, count=0) for each in dataset.components] != [replace(s, count=0) for s in stored]:
+            raise LostRows(_explain("selection", None, None))
+    if readers == READERS:
+        mention_changes(components, [each.source for each in dataset.components], content["order"]["data"])
+    return DataState(readers=readers)
+
+
+@contextmanager
+def _reading(content: Mapping[str, Any], origin: str) -> Iterator[None]:
+    try:
+        if content["format"] > FORMAT:
+            raise StreamError(f"{origin} was saved by a newer vlm-data-plugin. Upgrade it.")
+        yield
+    except LostRows as change:
+        raise cannot_resume(origin, *change.args) from None
+    except (ValueError, LookupError, TypeError) as error:
+        raise is_damaged(origin, error) from None
+
+
+def _restore_rows(content: Mapping[str, Any], dataset: LazyDataset) -> tuple[list[MixtureComponent], int]:
+    """Takes added rows out of `dataset`, and gives it the stored validation split, whatever the seed is now.
+
+    Returns:
+        The components that go on with corrected data, and the version of the readers that the run goes on with.
+    """
+    stored, components, readers = _stored_subsets(content), dataset.components, READERS
+    corrected = (
+        _corrected_components(content["order"]["data"], components) if content.get("readers", 1) < READERS else []
+    )
+    if not corrected:
+        sources = sources_as_they_began(dataset, content)
+    elif _holds_out(stored) and stored != [component.subset for component in components]:
+        # The corrected data would be split anew, so the run keeps the rows that the older version read.
+        sources = [each.correction.old_source() if each.correction else each.source for each in components]
+        corrected, readers = [], 1
+    else:
+        return corrected, readers
+    dataset.use_sources(sources, [subset.key for subset in stored] if _holds_out(stored) else None)
+    return corrected, readers
+
+
+def _stored_subsets(content: Mapping[str, Any]) -> list[Subset]:
+    return [Subset(*fields) for fields in content["order"]["selection"]]
+
+
+def _holds_out(subsets: Sequence[Subset]) -> bool:
+    return any(subset.stop < subset.population for subset in subsets)
 
 
 def _parse(content: Mapping[str, Any]) -> DataState:
     step = content["step"]
     if not isinstance(step, int) or step < 0:
         raise ValueError(f"the step is {step!r}")
-    pace = content["pace"] if content["format"] >= PACKED_FORMAT else None
+    pace = content["pace"] if content["format"] > 1 else None
     return DataState(
         step=step,
         stats=RowStats.from_json(content["tally"]),
@@ -167,6 +228,7 @@ def _parse(content: Mapping[str, Any]) -> DataState:
         pace=None if pace is None else Pace(*map(float, pace)),
         windows=[Window(first, tuple(waiting)) for first, waiting in content["windows"]],
         sorted_window=SortedWindow(**content["sorted_window"]) if content.get("sorted_window") else None,
+        groups_keep_media=content.get("groups_keep_media", False),
     )
 
 
@@ -184,15 +246,19 @@ def _corrected_components(stored: Sequence[str], components: Sequence[MixtureCom
     return corrected
 
 
-def _warn_of_corrections(origin: Origin, components: Sequence[MixtureComponent], keeps_order: bool) -> None:
-    changes = dict.fromkeys(f"{each.name}: {each.correction.change}." for each in components if each.correction)
+def _warn_of_corrections(origin: str, components: Sequence[MixtureComponent], keeps_order: bool) -> None:
+    changes = _list_corrections(components)
     if changes:
         consequence = "" if keeps_order else _NEW_ORDER
         announce(
-            f"{origin.name} comes from a version that read its data otherwise. {' '.join(changes)} "
+            f"{origin} comes from a version that read its data otherwise. {changes} "
             f"Training goes on from the same step, on the corrected data.{consequence}",
             logging.WARNING,
         )
+
+
+def _list_corrections(components: Sequence[MixtureComponent]) -> str:
+    return " ".join(dict.fromkeys(f"{each.name}: {each.correction.change}." for each in components if each.correction))
 
 
 def _explain(key: str, before: Any, now: Any) -> str:

@@ -18,6 +18,7 @@ from vlm_data_plugin.balancing.cost import Usage, loaded_usage
 from vlm_data_plugin.balancing.measuring import Measurer
 from vlm_data_plugin.balancing.moves import Balancing, Moves
 from vlm_data_plugin.balancing.planner import StepPlanner
+from vlm_data_plugin.balancing.regroup import largest_first
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.agreement import Place
 from vlm_data_plugin.loader.background_sample import BackgroundSample
@@ -25,14 +26,14 @@ from vlm_data_plugin.loader.balanced_stream import BalancedStream
 from vlm_data_plugin.loader.checkpoint import (
     DataState,
     Order,
-    Origin,
+    cannot_resume,
     describe_order,
     digest_of,
     state_from_json,
     state_to_json,
 )
 from vlm_data_plugin.loader.outages import waiting_out_outages
-from vlm_data_plugin.loader.pack_stream import PackStream, open_packs, warn_of_rows_not_reached
+from vlm_data_plugin.loader.pack_stream import PackStream, count_rows_left, estimate_schedule
 from vlm_data_plugin.loader.prefetcher import Prefetcher, Stage, unchanged
 from vlm_data_plugin.loader.ranks import Ranks, process_group_size
 from vlm_data_plugin.loader.repairs import describe_files
@@ -40,18 +41,20 @@ from vlm_data_plugin.loader.run_stats import RunStats
 from vlm_data_plugin.loader.selfcheck import choose_decoding
 from vlm_data_plugin.loader.streams import BatchStream
 from vlm_data_plugin.log import announce, counted, logger, show_messages
-from vlm_data_plugin.packing.builder import PackBuilder
+from vlm_data_plugin.packing.builder import MeasuredRow, PackBuilder
+from vlm_data_plugin.packing.planner import PackPlanner
+from vlm_data_plugin.packing.schedule import PackSchedule
 from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchResult
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.sampling.rank_slice import RankSlice
-from vlm_data_plugin.types import Batch, Collate
+from vlm_data_plugin.types import Batch, Collate, Outcome
 from vlm_data_plugin.workers.cpus import default_workers
 from vlm_data_plugin.workers.fork_server import SharedForkServer
 from vlm_data_plugin.workers.task import Work
 
 _ENDLESS = 2**60
-_GIVEN_STATE = Origin("This run", "To go on anyway, leave out load_state_dict, and call set_epoch.")
+_GIVEN_STATE = "This run"  # what messages call the origin of a state
 
 _ledger_writers: "weakref.WeakValueDictionary[tuple[Path, int], DataLoader]" = weakref.WeakValueDictionary()
 
@@ -62,8 +65,9 @@ class DataLoader:
     Each pass gives `len` batches, the same number on every rank, or raises. They depend only on the dataset, the
     epoch and the layout of the ranks, and a bad row gives way to its substitute. The last batch moves `epoch` on.
 
-    With a process group, taking a batch is a collective, in which the ranks agree to go on. `state_dict` is none, and
-    is the same on all of them. After `load_state_dict`, no pass gives a batch from before that state.
+    With a process group, every rank must make its loader and take every batch, because the ranks then exchange data.
+    `len` and `state_dict` do not communicate, and are the same on all ranks. After `load_state_dict`, no pass gives a
+    batch from before that state.
 
     A subclass whose step is several batches sets `_accumulation`, and `_balancing` for what its loss allows. They are
     then balanced, loaded and agreed on together.
@@ -75,6 +79,7 @@ class DataLoader:
 
     # Where the run stands. `_go_to` sets them all.
     _resumed: DataState
+    _planner: StepPlanner
     _agreed: DataState  # after the latest step that all ranks could load
     _agreed_before: dict[int, DataState]  # the batches at which a pass began
     _order_digest: str
@@ -121,8 +126,6 @@ class DataLoader:
 
         choose_decoding(dataset, collate)
         builder = BatchBuilder(dataset, collate, training=True)
-        moves, groups_by_length = self._balancing.moves(dataset.config.balance), self._balancing.groups_by_length
-        self._planner = StepPlanner(dataset, self._rank_slice, self._accumulation, moves, groups_by_length)
         self.prefetcher = Prefetcher(
             dataset,
             PackBuilder(builder) if dataset.encoder.pack_length else Measurer(builder),
@@ -133,9 +136,10 @@ class DataLoader:
         )
         self._sample = BackgroundSample(dataset, self._evaluation_datasets())
         weakref.finalize(self, _end_workers, self.prefetcher, self._sample)
+        self._estimate: tuple[PackSchedule, list[Outcome]] | None = None
+        self._has_compared_records = False
         self._go_to(DataState())
-        self._describe_files()
-        self._fork()
+        self._set_up()
 
     def __len__(self) -> int:
         return len(self._stream)
@@ -157,13 +161,30 @@ class DataLoader:
         self._next_batch = max(self.epoch * len(self), self._first_to_give())
         self._agreed = self._agreed_before.get(self._next_batch, self._agreed)
 
+    def remaining_batches(self) -> Iterator[Batch]:
+        """Yields the batches that the rows of the finished epochs still need, the same number on every rank.
+
+        Call it after the last epoch. There are such batches only if a packed epoch was estimated too short.
+        """
+        if self.rows_left(self.epoch):
+            self._end_after(self.epoch)
+        while self.rows_left(self.epoch):
+            yield self._deliver(self._next_batch)
+        self._summarise()
+
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON, from which a run goes on with the batch after the latest that was given out."""
-        return self._state_at(self._next_batch)
+        return self._to_json(replace(self._agreed, step=self._next_batch))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raises StreamError unless this loader has the same rows in each step as the one that the state is from."""
-        self._resume_from(state, _GIVEN_STATE)
+        components = self.dataset.components
+        try:
+            self._resume_from(state, _GIVEN_STATE)
+        finally:
+            if self.dataset.components is not components:  # rows were taken out, which the workers must know
+                self._describe_files()
+                self._fork()
         self._next_batch = self._first_to_give()
         self.epoch = self._next_batch // len(self)
 
@@ -202,7 +223,11 @@ class DataLoader:
 
     def _begin(self) -> None:
         """Cuts the ledger back to where the run goes on from, so it must wait until that is known."""
-        self._stats.start_training(self._resumed.step, self._resumed.stats, self._resumed.since_repair)
+        if not self._has_compared_records:
+            self._stats.compare_records([self.dataset, *self._evaluation_datasets()])
+            self._has_compared_records = True
+        resumed = self._resumed
+        self._stats.start_training(resumed.step, resumed.stats, resumed.since_repair, self._earlier_output_dir())
         self._has_begun = True
         self._sample.start(self._stats.ranks, self.prefetcher.fork_server)
         pack_length = self.dataset.encoder.pack_length
@@ -251,15 +276,40 @@ class DataLoader:
         )
         self._loaded = {number: result.batch for number, result in zip(numbers, results, strict=True)}
         self._is_summary_due = True
-        if self._epochs is not None and batch + count == len(self) and len(windows) == self._ranks.data_size:
-            warn_of_rows_not_reached(epoch, windows, len(self.dataset))
+        if batch + count == len(self) and self.rows_left(epoch + 1):
+            self._report_rows_left(epoch + 1)
+
+    def rows_left(self, epochs: int) -> int:
+        """Returns the rows of the first `epochs` that are in no pack yet, on all ranks."""
+        windows = self._agreed.windows
+        return count_rows_left(epochs, windows, len(self.dataset)) if len(windows) == self._ranks.data_size else 0
+
+    def _report_rows_left(self, epochs: int) -> None:
+        announce(
+            f"Epoch {epochs} ends with {counted(self.rows_left(epochs), 'row')} of {len(self.dataset):,} not reached, "
+            "since the rows need more packs than was estimated. They come first in the next epoch. After the last "
+            "epoch, train on loader.remaining_batches().",
+            logging.WARNING,
+        )
+
+    def _end_after(self, epochs: int) -> None:
+        """Has the batches after that many epochs take only the rows that are left."""
+        stream = self._stream
+        assert isinstance(stream, PackStream)
+        stream.close()
+        stream.schedule = replace(stream.schedule, epochs=epochs, accumulation=self._accumulation)
 
     def _in_order_of_cost(self, results: list[BatchResult], ends_epoch: bool) -> list[BatchResult]:
         """So that all ranks take their largest together. An epoch's last batch may be short, and stays last on all."""
         if self._planner.useful_moves is Moves.NONE or self._ranks.data_size == 1:
             return results
         full = results[:-1] if ends_epoch else results
-        return sorted(full, key=lambda result: self._usage_of(result)[::-1], reverse=True) + results[len(full) :]
+        in_order = largest_first(
+            full,
+            cost=lambda result: self._usage_of(result)[::-1],
+            kind=lambda result: self._planner.kinds_to_keep(outcome.kinds for outcome in result.outcomes),
+        )
+        return in_order + results[len(full) :]
 
     def _usage_of(self, result: BatchResult) -> Usage:
         encoder = self.dataset.encoder
@@ -283,6 +333,11 @@ class DataLoader:
     def _go_to(self, state: DataState) -> None:
         self.prefetcher.close()
         self._resumed = self._agreed = state
+        self._planner = StepPlanner.of(
+            self.dataset, self._rank_slice, self._accumulation, self._balancing, self.dataset.config.balance
+        )
+        if state.groups_keep_media is not None:
+            self._planner = replace(self._planner, groups_keep_media=state.groups_keep_media)
         self._agreed_before = {}
         self._order_digest = digest_of(self._order())
         self._next_batch = 0
@@ -291,19 +346,15 @@ class DataLoader:
         self._open_stream = None
         self._has_begun = self._is_summary_due = False
 
-    def _resume_from(self, content: Mapping[str, Any], origin: Origin, evaluated: Sequence[LazyDataset] = ()) -> None:
-        components = self.dataset.components
+    def _resume_from(self, content: Mapping[str, Any], origin: str, evaluated: Sequence[LazyDataset] = ()) -> None:
         others = [component for dataset in evaluated for component in dataset.components]
         state = state_from_json(content, self._order, self.dataset, origin, others)
         logger.debug("Resuming after step %d, with the windows %s.", state.step, state.windows)
         self._go_to(state)
-        if self.dataset.components is not components:  # rows were taken out, which the workers must know
-            self._describe_files()
-            self._fork()
         if state.steps_per_epoch not in (0, self._steps_per_epoch):
             before, now = state.steps_per_epoch, self._steps_per_epoch
             self._go_to(DataState())
-            raise origin.cannot_resume(f"steps per epoch was {before} and is now {now}")
+            raise cannot_resume(origin, f"steps per epoch was {before} and is now {now}")
 
     def _first_to_give(self) -> int:
         return self._resumed.step
@@ -318,13 +369,29 @@ class DataLoader:
         describe = partial(describe_files, self.dataset.components)
         self._files = waiting_out_outages(describe, self.dataset.config.outage_timeout)
 
-    def _state_at(self, step: int) -> dict[str, Any]:
-        state = replace(self._agreed, step=step, steps_per_epoch=self._steps_per_epoch)
+    def _earlier_output_dir(self) -> Path | None:
+        """Returns the folder in which the resumed run kept its ledger, if that is known."""
+        return None
+
+    def _to_json(self, state: DataState) -> dict[str, Any]:
+        state = replace(
+            state,
+            steps_per_epoch=self._steps_per_epoch,
+            readers=self._resumed.readers,
+            groups_keep_media=self._planner.groups_keep_media,
+        )
         if isinstance(self._stream, PackStream):
             state = replace(state, packs_per_epoch=self._stream.schedule.packs, pace=self._stream.schedule.pace)
         return state_to_json(state, self._order(), self._files)
 
     # Setting up
+
+    def _set_up(self) -> None:
+        """Ends `__init__`. The length of a packed epoch is agreed now, so that `len` never has to communicate."""
+        self._describe_files()
+        if self.dataset.encoder.pack_length:
+            self._estimate_packs()
+        self._fork()
 
     @property
     def _steps_per_epoch(self) -> int:
@@ -332,7 +399,6 @@ class DataLoader:
 
     @property
     def _stream(self) -> BatchStream:
-        """Opened late, since a packed run that resumes need not estimate its length again."""
         if self._open_stream is None:
             if self.dataset.encoder.pack_length:
                 self._open_stream = self._open_packs()
@@ -344,9 +410,23 @@ class DataLoader:
         return self._open_stream
 
     def _open_packs(self) -> PackStream:
-        return open_packs(
-            self.dataset, self.prefetcher, self._ranks, self._rank_slice, self._resumed, self._epochs, self._workers
-        )
+        planner, resumed = PackPlanner(self.dataset, self._rank_slice), self._resumed
+        if resumed.packs_per_epoch:
+            schedule = PackSchedule(resumed.packs_per_epoch, self.batch_size, resumed.pace)
+        else:
+            schedule, sample = self._estimate or self._estimate_packs()
+            planner.learn(MeasuredRow(0, outcome) for outcome in sample)
+        window = resumed.windows[self._rank_slice.rank] if resumed.windows else None
+        return PackStream(self.prefetcher, self._rank_slice, planner, schedule, window)
+
+    def _estimate_packs(self) -> tuple[PackSchedule, list[Outcome]]:
+        ranks = self._ranks if self._is_on_all_ranks() else None
+        self._estimate = estimate_schedule(self.dataset, self._rank_slice, self._epochs, self._workers, ranks)
+        return self._estimate
+
+    def _is_on_all_ranks(self) -> bool:
+        """Returns whether every rank is making this loader, so that they can share the work."""
+        return self._ranks.sees_all
 
     def _fork(self) -> None:
         """The fork server keeps an image of the rank, so all that the rank rewrites after this is held twice.

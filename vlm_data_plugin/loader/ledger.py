@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -27,10 +28,26 @@ class Ledger:
         """Keeps only the earlier lines that this run will not write again, also those of ranks that are gone."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.touch()
-        for path in list(self.path.parent.glob("rows-rank*.jsonl")):
-            number = path.stem.removeprefix("rows-rank")
-            if number.isdigit() and int(number) % self._ranks == self._rank:
-                _filter(path, keep)
+        for path in self._own_files(self.path.parent):
+            _filter(path, keep)
+
+    def copy_from(self, folder: Path) -> None:
+        """Replaces this rank's files with those in the ledger folder of the run that this run resumes."""
+        own_folder = self.path.parent
+        own_folder.mkdir(parents=True, exist_ok=True)
+        if not folder.is_dir() or folder.samefile(own_folder):
+            return
+        for path in self._own_files(own_folder):
+            path.unlink()
+        for path in self._own_files(folder):
+            shutil.copyfile(path, own_folder / path.name)
+
+    def _own_files(self, folder: Path) -> list[Path]:
+        """Returns this rank's file, and its share of the files of ranks that are gone."""
+        numbers = {path: path.stem.removeprefix("rows-rank") for path in folder.glob("rows-rank*.jsonl")}
+        return [
+            path for path, number in numbers.items() if number.isdigit() and int(number) % self._ranks == self._rank
+        ]
 
     def write(self, entries: Sequence[LedgerEntry], **when: str | int) -> None:
         if entries:

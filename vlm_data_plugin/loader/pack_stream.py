@@ -1,16 +1,12 @@
 """The batches of one rank in a packed run."""
 
-import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.loader.checkpoint import DataState
 from vlm_data_plugin.loader.prefetcher import Prefetcher
 from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.loader.scanner import measure_sample
 from vlm_data_plugin.loader.streams import BatchStream
-from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.packing.builder import MeasuredRow, PackTask
 from vlm_data_plugin.packing.estimate import estimate_packs, schedule_for
 from vlm_data_plugin.packing.packer import Window
@@ -20,45 +16,40 @@ from vlm_data_plugin.rows.batch_builder import BatchResult, BatchTask
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.rank_slice import RankSlice
+from vlm_data_plugin.types import Outcome
 
 
-def open_packs(
-    dataset: LazyDataset,
-    prefetcher: Prefetcher,
-    ranks: Ranks,
-    rank_slice: RankSlice,
-    resumed: DataState,
-    epochs: float | None,
-    workers: int,
-) -> "PackStream":
-    """A collective, unless `resumed` has the schedule. `epochs` is None for a run that is counted in steps."""
-    if not ranks.sees_all:
-        raise StreamError("Ranks that pack must agree on an epoch's length. Call init_process_group first.")
-    planner = PackPlanner(dataset, rank_slice)
-    if resumed.packs_per_epoch:
-        schedule = PackSchedule(resumed.packs_per_epoch, rank_slice.batch_size, resumed.pace)
-    else:
-        sample = measure_sample(RowVisitor.measuring(dataset), planner.positions, workers)
-        planner.learn(MeasuredRow(0, outcome) for outcome in sample)
-        estimates = ranks.gather(estimate_packs(dataset, planner.positions, sample))
-        schedule = schedule_for(estimates[:: ranks.peers], dataset.sampler, rank_slice.batch_size, epochs)
-    window = resumed.windows[rank_slice.rank] if resumed.windows else None
-    return PackStream(prefetcher, rank_slice, planner, schedule, window)
+def estimate_schedule(
+    dataset: LazyDataset, rank_slice: RankSlice, epochs: float | None, workers: int, ranks: Ranks | None
+) -> tuple[PackSchedule, list[Outcome]]:
+    """Measures a sample of each rank's rows, to decide how many packs an epoch has.
+
+    Args:
+        epochs: Of the run, or None if the run is counted in steps.
+        ranks: Those that all call this function, and share the work. With None, this process measures for all.
+
+    Returns:
+        The schedule, and the rows of this rank that were measured.
+    """
+    estimates, own_sample = [], []
+    for rank in [rank_slice.rank] if ranks else range(rank_slice.ranks):
+        positions = packed_positions(len(dataset), rank, rank_slice.ranks)
+        sample = measure_sample(RowVisitor.measuring(dataset), positions, workers)
+        estimates.append(estimate_packs(dataset, positions, sample))
+        if rank == rank_slice.rank:
+            own_sample = sample
+    if ranks:
+        estimates = ranks.gather(estimates[0])[:: ranks.peers]
+    return schedule_for(estimates, dataset.sampler, rank_slice.batch_size, epochs), own_sample
 
 
-def warn_of_rows_not_reached(epoch: int, windows: Sequence[Window], rows: int) -> None:
-    """`windows` are those of the data-parallel ranks at the end of that epoch, which has `rows` positions."""
+def count_rows_left(epochs: int, windows: Sequence[Window], rows: int) -> int:
+    """Returns the rows of the first `epochs` that no pack has yet, given the window of each data-parallel rank."""
     left = 0
     for rank, window in enumerate(windows[:rows]):
-        end = (epoch + 1) * len(packed_positions(rows, rank, len(windows)))
+        end = epochs * len(packed_positions(rows, rank, len(windows)))
         left += max(end - window.next, 0) + sum(row < end for row in window.waiting)
-    if left:
-        announce(
-            f"Epoch {epoch + 1} ends with {counted(left, 'row')} of {rows:,} not reached, since the rows need more "
-            "packs than was estimated. They come first in the next epoch. If this is the last, they are not trained "
-            "on: resume with more epochs to reach them.",
-            logging.WARNING,
-        )
+    return left
 
 
 class PackStream(BatchStream):

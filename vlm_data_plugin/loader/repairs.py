@@ -1,6 +1,6 @@
 """Lets a run resume on datasets that have been repaired, or added to, since its checkpoint.
 
-The order depends on how many rows each dataset has, and not on what they hold. So a changed row keeps its place, and
+The order depends on how many rows each dataset has, and not on what they hold. So a changed row keeps its position, and
 rows that were added are left out: the run goes on with the rows that it began with.
 """
 
@@ -9,46 +9,61 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlm_data_plugin.loader.landmarks import Landmarks, landmarks_of, moved_row, starts_of
+from vlm_data_plugin.loader.record_sample import RecordSample
 from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sources.files import Files
 
 FileRows = Sequence[Sequence[str | int]]  # the name and the rows of each file of a source
 
-_KEEP_PLACES = "A row can be repaired or replaced, and new ones appended, but each must keep its place"
+_KEEP_POSITIONS = "A row can be repaired, and new rows appended, but every row must keep its position."
+_HOW_TO_VOUCH = (
+    "If you only edited records, and every row has kept its position, set the option trust_row_order to true."
+)
 
 
 class LostRows(Exception):
-    """The rows that the run began with cannot be found again. The message says what has changed."""
+    """The rows that the run began with cannot be found again. Its arguments are the change and any advice."""
 
 
 def describe_files(components: Sequence[MixtureComponent]) -> dict[str, Any]:
-    """The keys of a data state that let a later run find its rows again. It reads a few records of each file."""
+    """The keys of a data state that let a later run find its rows again. It reads a sample of the records."""
     return {
         "files": [_file_rows_of(component.source) for component in components],
-        "landmarks": [landmarks_of(component.source) for component in components],
+        "record_hashes": [RecordSample.of(component)._asdict() for component in components],
     }
 
 
-def sources_as_they_began(components: Sequence[MixtureComponent], state: Mapping[str, Any]) -> list[Source]:
-    """One for each component, by what a data state has stored. Raises LostRows."""
-    order, files = state["order"], state.get("files")
-    before, now = order["data"], [component.source.fingerprint for component in components]
+def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> list[Source]:
+    """Returns the source of each component, without the rows that were added since the data state was saved.
+
+    Raises:
+        LostRows: If the other rows are not known to be at their old positions.
+    """
+    before, now = state["order"]["data"], [component.source.fingerprint for component in dataset.components]
     if len(before) != len(now) or any(new != old and new in before for new, old in zip(now, before, strict=True)):
         raise LostRows("the list of datasets has changed")
     sources = []
-    for number, component in enumerate(components):
-        then = files[number] if files else None
-        if then is None and now[number] == before[number]:
-            sources.append(component.source)
-            continue
-        if files is None:
-            then = _presumed_file_rows(component, population=order["selection"][number][0])
-        has_changed = now[number] != before[number]
-        landmarks = state["landmarks"][number] if has_changed and "landmarks" in state else []
-        sources.append(_source_as_it_began(component, then, landmarks, has_changed))
+    for number, (component, config) in enumerate(zip(dataset.components, dataset.configs, strict=True)):
+        source, has_changed = component.source, now[number] != before[number]
+        kept = _kept_rows(component, _stored_files(state, number, component), has_changed)
+        sample = _stored_sample(state, number, has_changed)
+        if not config.trust_row_order:
+            if sample is None and has_changed:
+                raise LostRows(
+                    f"{component.name} has changed, and the version that saved the checkpoint kept no hashes of its "
+                    "records",
+                    _HOW_TO_VOUCH,
+                )
+            # Even with an equal fingerprint, since that covers only the metadata of a parquet or tar file.
+            change = sample and sample.find_change(source, kept)
+            if change:
+                raise LostRows(f"in {component.name}, {change}", _HOW_TO_VOUCH)
+        if isinstance(source, Files) and sum(map(len, kept)) < len(source):
+            source = source.first_rows(list(map(len, kept)))
+        sources.append(source)
     return sources
 
 
@@ -70,28 +85,24 @@ def mention_changes(components: Sequence[MixtureComponent], sources: Sequence[So
             )
 
 
-def _source_as_it_began(
-    component: MixtureComponent, then: FileRows | None, landmarks: Sequence[Landmarks], has_changed: bool
-) -> Source:
-    """Its source, without any rows that are not among `then`."""
+def _kept_rows(component: MixtureComponent, then: FileRows | None, has_changed: bool) -> list[range]:
+    """Returns the rows of its source that are among `then`, as one range for each file that it has now."""
     source = component.source
-    if then is not None and not isinstance(source, Files) and _file_rows_of(source) == then:
-        return source
+    if not isinstance(source, Files) and _file_rows_of(source) == then:
+        return [range(len(source))]
     if then is None or not isinstance(source, Files):
-        raise LostRows(f"the content of {component.name} has changed")
+        if has_changed:
+            raise LostRows(f"the content of {component.name} has changed", _KEEP_POSITIONS)
+        return [range(len(source))]
 
-    now, starts = source.file_rows, starts_of(source)
-    places = _places_of(then, now) if has_changed else range(len(now))
+    now = source.file_rows
     counts = [0] * len(now)
-    for (old_name, old_rows), place, marks in itertools.zip_longest(then, places, landmarks):
-        count, (name, rows) = int(old_rows), now[place]
-        if rows < count:
-            raise LostRows(f"{old_name} had {count:,} rows and now has {rows:,}. {_KEEP_PLACES}")
-        moved = moved_row(source, range(starts[place], starts[place + 1]), marks or (), added=rows - count)
-        if moved:
-            raise LostRows(f"what was row {moved[0]:,} of {name} is now row {moved[1]:,}. {_KEEP_PLACES}")
-        counts[place] = count
-    return source.first_rows(counts)
+    for (name, count), place in zip(then, _places_of(then, now) if has_changed else range(len(now)), strict=True):
+        counts[place], rows = int(count), now[place][1]
+        if rows < counts[place]:
+            raise LostRows(f"{name} had {count:,} rows and now has {rows:,}", _KEEP_POSITIONS)
+    starts = itertools.accumulate((rows for _, rows in now), initial=0)
+    return [range(start, start + count) for start, count in zip(starts, counts, strict=False)]
 
 
 def _places_of(then: FileRows, now: Sequence[tuple[str, int]]) -> Sequence[int]:
@@ -106,17 +117,34 @@ def _places_of(then: FileRows, now: Sequence[tuple[str, int]]) -> Sequence[int]:
     raise LostRows(f"the file {gone[0]} is gone, or has a name that changes its place among the others")
 
 
-def _file_rows_of(source: Source) -> FileRows | None:
-    """None for a host's table, whose rows may shift when one of them is repaired."""
-    file_rows = getattr(source, "file_rows", None)
-    return None if file_rows is None else [list(file) for file in file_rows]
+def _file_rows_of(source: Source) -> FileRows:
+    """A host's table counts as one file with no name."""
+    return [list(file) for file in getattr(source, "file_rows", [("", len(source))])]
 
 
-def _presumed_file_rows(component: MixtureComponent, population: int) -> FileRows | None:
-    """For a state that has only the `population` of the component's subset, as those of version 0.1.0 do."""
+def _stored_files(state: Mapping[str, Any], number: int, component: MixtureComponent) -> FileRows | None:
+    """Formats 1 and 2 list no files for a table, and the first release lists none at all. None if they are unknown."""
+    if "files" in state:
+        files: FileRows | None = state["files"][number]
+        return files
     if not isinstance(component.source, Files):
         return None
-    now = _file_rows_of(component.source)
+    now, population = _file_rows_of(component.source), state["order"]["selection"][number][0]
     if population == component.subset.population:
         return now
-    return [[now[0][0], population]] if now and len(now) == 1 else None
+    return [[now[0][0], population]] if len(now) == 1 else None
+
+
+def _stored_sample(state: Mapping[str, Any], number: int, has_changed: bool) -> RecordSample | None:
+    """Formats 1 and 2 may have `landmarks`, which are hashes of a few records of each JSON file.
+
+    Those hashes include nulls, so they may differ for an unchanged record. An equal fingerprint makes them needless.
+    """
+    if "record_hashes" in state:
+        return RecordSample(**state["record_hashes"][number])
+    landmarks = state["landmarks"][number] if "landmarks" in state and has_changed else []
+    if not landmarks or not all(landmarks):
+        return None
+    starts = itertools.accumulate((rows for _, rows in state["files"][number]), initial=0)
+    files = zip(starts, landmarks, strict=False)
+    return RecordSample([[start + row, record_hash] for start, hashes in files for row, record_hash in hashes])

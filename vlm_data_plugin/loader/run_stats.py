@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.advice import Advice
 from vlm_data_plugin.loader.agreement import Place, RankReport, rows_in, why_ranks_cannot_go_on
 from vlm_data_plugin.loader.ledger import FORMAT, Ledger, Line
+from vlm_data_plugin.loader.outages import waiting_out_outages
 from vlm_data_plugin.loader.ranks import Ranks
+from vlm_data_plugin.loader.record_sample import digest_records
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.packing.packer import Window
 from vlm_data_plugin.rows.dataset import LazyDataset
@@ -19,18 +22,19 @@ from vlm_data_plugin.rows.policy import why_split_stops_the_run
 from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.types import LedgerEntry, Outcome, Split
 
+_FOLDER = "vlm_stream"
 _SKIPS_LOGGED = 5
 
 
 class RunStats:
     """What became of the rows of a run, split by split. With no `output_dir`, nothing is written.
 
-    Each rank calls `record` for its own batches. Before the model sees them, all ranks call `review`, which is the
-    only collective, and leaves the same `totals` on each. A rank that cannot hear the others judges its own rows.
+    Each rank calls `record` for its own batches. Before the model sees them, all ranks call `review`, which runs an
+    all-gather, and leaves the same `totals` on each. A rank that cannot hear the others judges its own rows.
     """
 
     def __init__(self, output_dir: str | os.PathLike[str] | None, ranks: Ranks) -> None:
-        self.folder = None if output_dir is None else Path(output_dir, "vlm_stream")
+        self.folder = None if output_dir is None else Path(output_dir, _FOLDER)
         self.totals: dict[Split, RowStats] = {}  # as of the latest review, with what a resumed run had counted
         self.since_repair = RowStats()  # those of training that count towards `max_bad_fraction`
         self.usage = Usage()  # of training on all ranks, since the run started or resumed
@@ -45,8 +49,28 @@ class RunStats:
         self._skips_logged = 0
         self._explained: set[str] = set()  # the datasets of which a fitted row has been logged
 
-    def start_training(self, step: int, resumed: RowStats, since_repair: RowStats) -> None:
-        """The ledger keeps its lines up to `step`, whose counts are `resumed`."""
+    def compare_records(self, datasets: Sequence[LazyDataset]) -> None:
+        """Raises on all ranks unless their copies of these datasets have the same order. All ranks must call it."""
+        if self.ranks.size == 1 or not self.ranks.sees_all:
+            return
+        own = waiting_out_outages(partial(digest_records, datasets), datasets[0].config.outage_timeout)
+        first, *others = self.ranks.gather(own)
+        for rank, digests in enumerate(others, 1):
+            for (name, expected), (_, digest) in zip(first, digests, strict=False):
+                if digest != expected:
+                    raise StreamError(
+                        f"Ranks 0 and {rank} have different records in {name}, so the run would repeat some rows and "
+                        "miss others. Give every node the same copy. If the copies have the same rows in the same "
+                        "order, and differ only in text such as paths, set the option trust_row_order to true."
+                    )
+
+    def start_training(self, step: int, resumed: RowStats, since_repair: RowStats, earlier: Path | None) -> None:
+        """The ledger keeps its lines up to `step`, whose counts are `resumed`.
+
+        `earlier` is the output folder of the resumed run, if that is known. It may be this run's folder too.
+        """
+        if self._ledger and earlier:
+            self._ledger.copy_from(earlier / _FOLDER)
         self._start(keep=lambda line: line.get("split") == "train" and line.get("step", 0) <= step)
         self._unreviewed, self.totals, self.since_repair = {}, {"train": resumed}, since_repair
 
@@ -125,12 +149,23 @@ class RunStats:
         for dataset, split in self._reviewed.items():
             if split in self.totals:
                 self._advice.give(split, dataset, self.totals[split], is_final=True)
-        self._write_summary()
+        self._log_summary()
 
     def summarise_after_crash(self) -> None:
         """For a run that something other than a review has ended."""
         if self.is_started and not self.has_stopped_together:
-            self._write_summary()
+            self._log_summary()
+
+    def write_summary(self, **overrides: RowStats) -> None:
+        """Writes summary.json from the first rank. `overrides` stand in for the totals of their splits."""
+        if self.ranks.rank != 0 or not self.folder:
+            return
+        summary: dict[str, Any] = {"format": FORMAT} | ({} if self.ranks.sees_all else {"first_rank_only": True})
+        summary |= self._earlier_summary
+        summary |= {split: stats.to_json() for split, stats in (*self.totals.items(), *overrides.items())}
+        draft = self.folder / "summary.part"
+        draft.write_text(json.dumps(summary, indent=2) + "\n")
+        draft.replace(self.folder / "summary.json")
 
     def _start(self, keep: Callable[[Line], bool]) -> None:
         if self._ledger:
@@ -152,15 +187,12 @@ class RunStats:
                 self._explained.add(outcome.dataset)
                 logger.warning(f"Fitted ({entry.reason}) {entry}")
 
-    def _write_summary(self) -> None:
+    def _log_summary(self) -> None:
+        self.write_summary()
         if self.ranks.rank != 0:
             return
-        is_partial = not self.ranks.sees_all
-        sentences = ["Summary of the first rank." if is_partial else "Summary."]
+        sentences = ["Summary." if self.ranks.sees_all else "Summary of the first rank."]
         sentences += [f"{split}: {stats}." for split, stats in self.totals.items()]
         if self.folder:
-            summary: dict[str, Any] = {"format": FORMAT, "first_rank_only": True} if is_partial else {"format": FORMAT}
-            summary |= self._earlier_summary | {split: stats.to_json() for split, stats in self.totals.items()}
-            (self.folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
             sentences.append(f"Details are in {self.folder}.")
         logger.info(" ".join(sentences), extra={"headline": "summary"})

@@ -54,7 +54,7 @@ def affordable(outcomes: Iterable[Outcome]) -> list[Outcome]:
     sample, cost = [], 0
     for outcome in outcomes:
         sample.append(outcome)
-        cost += _COST_OF_DECODING if outcome.has_video_or_audio else 1
+        cost += _COST_OF_DECODING if outcome.kinds - {"image"} else 1
         if cost >= _MEASURED_ROWS:
             break
     return sample

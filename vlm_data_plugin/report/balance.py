@@ -50,8 +50,7 @@ def positions_by_rank(run: DryRun, steps: Steps, step: int, workers: int) -> lis
 
 
 def _planner(run: DryRun, steps: Steps, balance: str) -> StepPlanner:
-    moves, groups_by_length = run.balancing.moves(balance), run.balancing.groups_by_length
-    return StepPlanner(steps.dataset, steps.rank_slices[0], steps.accumulation, moves, groups_by_length)
+    return StepPlanner.of(steps.dataset, steps.rank_slices[0], steps.accumulation, run.balancing, balance)
 
 
 def _sampled_windows(planner: StepPlanner, steps_per_epoch: int, rows: int) -> list[range]:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.dry_run import DryRun
-from vlm_data_plugin.loader.scanner import measure_sample, scan_rows
-from vlm_data_plugin.packing.estimate import estimate_packs, schedule_for
+from vlm_data_plugin.loader.pack_stream import estimate_schedule
+from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.packing.packer import Packer, Window
 from vlm_data_plugin.packing.planner import packed_positions
 from vlm_data_plugin.packing.schedule import PackSchedule
@@ -87,11 +87,9 @@ class Steps:
     @cached_property
     def _schedule(self) -> PackSchedule:
         run, dataset = self._run, self.dataset
-        estimates = [
-            estimate_packs(dataset, positions, measure_sample(self._measuring, positions, self._workers))
-            for positions in map(self._packed_positions, self.rank_slices)
-        ]
-        return schedule_for(estimates, dataset.sampler, run.batch_size, None if run.max_steps > 0 else run.epochs)
+        epochs = None if run.max_steps > 0 else run.epochs
+        schedule, _ = estimate_schedule(dataset, self.rank_slices[0], epochs, self._workers, ranks=None)
+        return schedule
 
     def _packed_positions(self, rank_slice: RankSlice) -> range:
         return packed_positions(len(self.dataset), rank_slice.rank, rank_slice.ranks)

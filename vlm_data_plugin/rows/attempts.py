@@ -118,7 +118,7 @@ class RowAttempts:
             prompt=sample.features.get("input_ids") if self._dataset.encoder.keeps_prompts else None,
             paired_tokens=sample.paired_tokens,
             text_tokens=sample.text_tokens,
-            has_video_or_audio=any(media.kind != "image" for media in sample.row.media),
+            kinds=frozenset(media.kind for media in sample.row.media),
             substitute_entry=fitted if skipped else None,
             image_scales=[media.scale for media in sample.row.media if media.shape],
             failed_substitutes=skips[1:],

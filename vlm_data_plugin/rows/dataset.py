@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -141,9 +141,30 @@ class LazyDataset:
         other._set_components(components)
         return other
 
-    def use_sources(self, sources: Sequence[Source]) -> None:
-        """Selects, holds out and mixes its rows again, as if each component had always had that source."""
+    @contextlib.contextmanager
+    def restored_on_error(self) -> Iterator[None]:
+        """Undoes `use_sources` if the block raises."""
+        datasets = [self, self.holdout.dataset] if self.holdout else [self]
+        before = [dict(vars(dataset)) for dataset in datasets]
+        try:
+            yield
+        except Exception:
+            for dataset, attributes in zip(datasets, before, strict=True):
+                vars(dataset).update(attributes)
+            raise
+
+    def use_sources(self, sources: Sequence[Source], keys: Sequence[int | None] | None = None) -> None:
+        """Selects, holds out and mixes its rows again, as if each component had always had that source.
+
+        `keys` choose the arrangement from which each component's rows are selected and held out.
+        """
+        now = [component.subset.key for component in self.components]
+        if list(sources) == [component.source for component in self.components] and keys in (None, now):
+            return
         components = [component.on(source) for component, source in zip(self.components, sources, strict=True)]
+        if keys:
+            pairs = zip(components, keys, strict=True)
+            components = [replace(each, subset=replace(each.subset, key=key)) for each, key in pairs]
         if self.holdout:
             components, held_out = hold_out(components, self.holdout.counts(components))
             self.holdout.dataset._set_components(held_out)

@@ -50,12 +50,14 @@ def _answer(client: Channel, work: Work) -> None:
 
 
 def _drop_signal_handlers() -> None:
-    """The trainer's handlers, such as one that saves a checkpoint, must run in the rank alone."""
+    """The trainer's handlers, such as one that saves a checkpoint, must run in the rank alone.
+
+    A scheduler sends SIGTERM to every process of a job. A rank that handles it needs its workers for one more step.
+    """
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 

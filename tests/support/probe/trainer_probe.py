@@ -7,6 +7,8 @@ PROBE_EVERY     Adds CPU time, memory and open files to the first step and every
 PROBE_ROOT      The process that launched the run, whose descendants' CPU time is added up.
 PROBE_RAY       The number of workers for LLaMA-Factory's Ray mode, which does not start on CPUs by itself.
 PROBE_GLOO      1 makes DeepSpeed runs use the CPU backend, which accelerate would not pick.
+PROBE_FSDP      1 turns FSDP on for CPUs, which accelerate does only for accelerators. It needs PROBE_GLOO.
+PROBE_SIGNAL    A signal and a step, such as "TERM 3". The first rank and its workers get it in the middle of that step.
 PROBE_KERNELS   0 does without the compiled kernels, as an install with no compiler does.
 PROBE_DEVICE    1 also records what happens on the device. See `device_probe`.
 """
@@ -15,6 +17,8 @@ import contextlib
 import json
 import os
 import re
+import signal
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,6 +37,13 @@ def install(trainer_class):
 
     def probed_training_step(trainer, model, inputs, *args, **kwargs):
         record(trainer, "train", inputs)
+        name, _, step = os.environ.get("PROBE_SIGNAL", "").partition(" ")
+        if step == str(trainer.state.global_step + 1) and trainer.args.process_index == 0:
+            del os.environ["PROBE_SIGNAL"]
+            for process in *psutil.Process().children(recursive=True), psutil.Process():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.Signals[f"SIG{name}"])
+            time.sleep(3.5)  # transformers waits 3 seconds before it asks for a checkpoint
         if "PROBE_STEP" not in os.environ:
             return training_step(trainer, model, inputs, *args, **kwargs)
         time.sleep(float(os.environ["PROBE_STEP"]))
@@ -66,6 +77,26 @@ def install(trainer_class):
         from accelerate import DistributedType, PartialState
 
         PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
+    if os.environ.get("PROBE_FSDP"):
+        allow_fsdp_on_cpus()
+
+
+def allow_fsdp_on_cpus():
+    import accelerate.utils
+    from accelerate import DistributedType, PartialState
+    from accelerate.state import AcceleratorState
+
+    initialise = AcceleratorState.__init__
+
+    def initialise_with_fsdp(state, *args, fsdp_plugin=None, **kwargs):
+        initialise(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+    AcceleratorState.__init__ = initialise_with_fsdp
+    for module in accelerate.utils, sys.modules.get("swift.arguments.sft_args", accelerate.utils):
+        module.enable_fsdp_ram_efficient_loading = lambda: None
 
 
 def allow_ray_on_cpus(tuner):

@@ -8,7 +8,7 @@ from vlm_data_plugin.hosts.api import DryRun, balancing_of, lazy_datasets, tenso
 from vlm_data_plugin.hosts.llamafactory.arguments import parse, request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
 from vlm_data_plugin.hosts.llamafactory.offline import load_tools, read_settings
-from vlm_data_plugin.hosts.llamafactory.settings import safe_moves
+from vlm_data_plugin.hosts.llamafactory.settings import allowed_balancing
 
 
 def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
@@ -29,7 +29,7 @@ def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
         eval_batch_size=args.per_device_eval_batch_size,
         accumulation=args.gradient_accumulation_steps,
         drop_last=args.dataloader_drop_last,
-        balancing=balancing_of(args, loaded.get("train_dataset"), safe_moves(finetuning_args)),
+        balancing=balancing_of(args, loaded.get("train_dataset"), allowed_balancing(finetuning_args)),
         peers=tensor_parallel_size(hardware.get("deepspeed")),
         epochs=args.num_train_epochs,
         max_steps=args.max_steps,

@@ -13,6 +13,7 @@ from vlm_data_plugin.hosts.api import (
     MEGATRON,
     PER_DATASET,
     YAML_PREFIX,
+    Balancing,
     Moves,
     Settings,
     StreamError,
@@ -64,10 +65,10 @@ def refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
         _refuse("tokenized_path", ALREADY_TOKENIZED)
 
 
-def safe_moves(finetuning_args: FinetuningArguments) -> Moves:
-    """Those that leave the gradient of this run's loss unchanged. Each micro-batch is averaged by itself."""
+def allowed_balancing(finetuning_args: FinetuningArguments) -> Balancing:
+    """Each micro-batch is averaged by itself. The collator gives dummy media to a micro-batch that has none."""
     has_running_mean = finetuning_args.stage == "dpo" and finetuning_args.pref_bco_weight  # each moves it for the next
-    return Moves.NONE if has_running_mean else Moves.MICRO_BATCHES
+    return Balancing(Moves.NONE if has_running_mean else Moves.MICRO_BATCHES, keeps_media=False)
 
 
 def review_entry(join: Callable[..., None], attributes: DatasetAttr, entry: dict[str, Any]) -> None:

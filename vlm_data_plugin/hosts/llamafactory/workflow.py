@@ -26,7 +26,7 @@ from vlm_data_plugin.hosts.llamafactory.board import board_handler
 from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH, Patches
 from vlm_data_plugin.hosts.llamafactory.predictions import patch_predictions
-from vlm_data_plugin.hosts.llamafactory.settings import safe_moves
+from vlm_data_plugin.hosts.llamafactory.settings import allowed_balancing
 from vlm_data_plugin.hosts.llamafactory.vision_tower import call_tower_once
 
 
@@ -101,7 +101,7 @@ def _init_trainer(stage: str, stock: Callable[..., None], trainer: Trainer, *arg
         return
     call_tower_once(trainer, datasets[0].encoder.verify)
     peers = tensor_parallel_size(trainer.args.deepspeed)
-    evaluation = attach_with(trainer, safe_moves(trainer.finetuning_args), workers=None, peers=peers)
+    evaluation = attach_with(trainer, allowed_balancing(trainer.finetuning_args), workers=None, peers=peers)
     patch_predictions(trainer, evaluation, stage)
 
 

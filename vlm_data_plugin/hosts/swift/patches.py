@@ -21,7 +21,10 @@ class Patches(PatchTable):
     PREPARE_DATASET = Patch(f"{_HOST}:SwiftSft", "_prepare_dataset", "Gives lazy datasets.")
     TRAIN = Patch(f"{_HOST}:SwiftSft", "train", "Attaches our loaders to the trainer.")
 
-    # On the trainer's writer, each dataset's preprocessor and the run's template.
+    # On the trainer and its writer, each dataset's preprocessor and the run's template.
+    COUNT_LABELS = Patch(
+        "transformers:Trainer", "_get_num_items_in_batch", "Counts a row's labels over all its shards in evaluation."
+    )
     WRITE_PREDICTIONS = Patch(
         "swift.utils:JsonlWriter", "append", "Keeps one line for each row, also for an unusable one."
     )

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from vlm_data_plugin.hosts.api import MEGATRON, Moves, Settings, refuse, why_not_stage
+from vlm_data_plugin.hosts.api import MEGATRON, Balancing, Moves, Settings, refuse, why_not_stage
 from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
 
 # Its data and template arguments, and those about loading among the rest.
@@ -65,7 +65,13 @@ def refuse_what_cannot_be_done(args: SftArguments) -> None:
         _refuse("--cached_val_dataset and --split_dataset_ratio", "evaluation takes one or the other")
 
 
-def safe_moves(args: SftArguments, template: Template) -> Moves:
+def allowed_balancing(args: SftArguments, template: Template, is_sharded: bool) -> Balancing:
+    """Most templates call no encoder for a micro-batch without media, which is safe only if no rank waits in one."""
+    trains_encoder = not (args.freeze_vit and args.freeze_aligner) or bool(args.trainable_parameters)
+    return Balancing(_safe_moves(args, template), keeps_media=is_sharded or trains_encoder)
+
+
+def _safe_moves(args: SftArguments, template: Template) -> Moves:
     """Those that leave the gradient of this run's loss unchanged."""
     if template.mode == "rlhf":
         has_running_mean = "bco_pair" in str(args.loss_type)  # which each micro-batch moves for the next

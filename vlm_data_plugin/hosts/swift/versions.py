@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import swift
@@ -33,6 +34,13 @@ __all__ = [
     "dataset",
     "vision_utils",
 ]
+
+
+def sequence_parallel_group() -> Any:
+    """Returns the process group of the ranks that split this rank's batch."""
+    return import_module(
+        "swift.trainers.sequence_parallel" if IS_3 else "swift.sequence_parallel"
+    ).sequence_parallel.sp_group
 
 
 def maps_columns(args: SftArguments) -> bool:

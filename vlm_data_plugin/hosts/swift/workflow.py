@@ -7,12 +7,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from transformers import Trainer
 
 from vlm_data_plugin.hosts.api import (
     Evaluation,
     Record,
     announce,
+    keep_split_of,
     mention_workarounds,
     replace_loaders,
     show_messages,
@@ -24,9 +26,9 @@ from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, held_out_path
 from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.saved_arguments import hide_secrets_in_log, restore_data_args, save_args
-from vlm_data_plugin.hosts.swift.settings import DATA, refuse_what_cannot_be_done, safe_moves
+from vlm_data_plugin.hosts.swift.settings import DATA, allowed_balancing, refuse_what_cannot_be_done
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
-from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft
+from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, sequence_parallel_group
 
 _typed: dict[int, TypedFlags] = {}  # by the id of the arguments, where an attribute would be saved in args.json
 
@@ -88,12 +90,27 @@ def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> An
 def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, trainer: Trainer) -> Any:
     args = pipeline.args
     peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args.deepspeed))
-    evaluation = replace_loaders(trainer, safe_moves(args, pipeline.template), args.dataloader_num_workers or 0, peers)
+    # These two runs start at step 0, so the Trainer is given no checkpoint. They promise its data all the same.
+    checkpoint = args.resume_from_checkpoint or (args.load_data_args and args.ckpt_dir)
+    if checkpoint and not trainer.args.resume_from_checkpoint:
+        keep_split_of(Path(checkpoint), trainer.train_dataset)
+    if args.sequence_parallel_size > 1:
+        Patches.COUNT_LABELS.wrap(partial(_count_labels_of_whole_rows, trainer), on=trainer)
+    allowed = allowed_balancing(args, pipeline.template, trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+    evaluation = replace_loaders(trainer, allowed, args.dataloader_num_workers or 0, peers)
     if args.dataset and args.split_dataset_ratio and trainer.eval_dataset:
         trainer.add_callback(HeldOutWriter(trainer.eval_dataset, held_out_path(args)))
     if args.predict_with_generate:
         Patches.WRITE_PREDICTIONS.wrap(partial(_write_predictions, evaluation), on=trainer.jsonl_writer)
     return stock(pipeline, trainer)
+
+
+def _count_labels_of_whole_rows(trainer: Trainer, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In evaluation each rank counts the labels of its own shard, while ms-swift sums the loss of all shards."""
+    count = stock(*args, **kwargs)
+    if count is not None and not trainer.model.training:
+        dist.all_reduce(count, group=sequence_parallel_group())
+    return count
 
 
 def _write_predictions(

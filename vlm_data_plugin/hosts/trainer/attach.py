@@ -2,7 +2,7 @@
 
 from transformers import Trainer
 
-from vlm_data_plugin.balancing.moves import Moves
+from vlm_data_plugin.balancing.moves import Balancing
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import balancing_of, review_sampling, review_trainer
@@ -22,22 +22,22 @@ def attach(trainer: Trainer, *, workers: int | None = None, peers: int = 1) -> E
     if is_sft_trainer(trainer):
         show_messages()
         take_over_datasets(trainer)
-    return attach_with(trainer, Moves.WITHIN_RANK, workers, peers)
+    return attach_with(trainer, Balancing(), workers, peers)
 
 
-def attach_with(trainer: Trainer, safe_moves: Moves, workers: int | None, peers: int) -> Evaluation:
+def attach_with(trainer: Trainer, allowed: Balancing, workers: int | None, peers: int) -> Evaluation:
     """`attach`, for a host that knows which moves leave the gradient of its loss unchanged."""
     if isinstance(trainer.train_dataset, LazyDataset):
         review_sampling(trainer, trainer.train_dataset.sampler.shuffle)
-    return replace_loaders(trainer, safe_moves, workers, peers)
+    return replace_loaders(trainer, allowed, workers, peers)
 
 
-def replace_loaders(trainer: Trainer, safe_moves: Moves, workers: int | None, peers: int) -> Evaluation:
+def replace_loaders(trainer: Trainer, allowed: Balancing, workers: int | None, peers: int) -> Evaluation:
     """`attach_with`, for a host whose own loader obeys none of the Trainer's settings for dealing out batches."""
     require("transformers", trainer, "gather_function", "_get_output_dir", "_train_batch_size")
     show_messages()
     review_trainer(trainer, peers)
     context = TrainerContext(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
     if isinstance(trainer.train_dataset, LazyDataset):
-        trainer.add_callback(Training(context, balancing_of(trainer.args, trainer.train_dataset, safe_moves)))
+        trainer.add_callback(Training(context, balancing_of(trainer.args, trainer.train_dataset, allowed)))
     return Evaluation(context)

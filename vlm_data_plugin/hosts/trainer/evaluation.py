@@ -75,6 +75,8 @@ class Evaluation:
         if not isinstance(dataloader, EvalLoader):
             return stock(dataloader, *args, **kwargs)
         is_first_pass = dataloader.dataset not in context.evaluated
+        if is_first_pass and not trainer.is_in_train:
+            context.stats.compare_records([dataloader.dataset])
         with (
             # Averaging tokens across ranks would make the loss of a batch depend on the batches next to it.
             assigned(trainer.args, "average_tokens_across_devices", False),

@@ -76,14 +76,15 @@ def review_sampling(trainer: Trainer, shuffles: bool) -> None:
         )
 
 
-def balancing_of(args: TrainingArguments, dataset: LazyDataset | None, safe_moves: Moves) -> Balancing:
-    """`safe_moves` are those of the loss, if its tokens are counted over all ranks."""
+def balancing_of(args: TrainingArguments, dataset: LazyDataset | None, allowed: Balancing) -> Balancing:
+    """`allowed` is what the host's loss and collator allow, if tokens are counted over all ranks."""
     strategy = getattr(args, "train_sampling_strategy", None)
     groups_by_length = bool(getattr(args, "group_by_length", False)) or strategy == "group_by_length"
     if groups_by_length and dataset and dataset.encoder.pack_length:
         _refuse("group_by_length and packing together", "packs are all of one length")
     if groups_by_length and dataset and not dataset.sampler.shuffle:
         _refuse("group_by_length while shuffling is off", "sorting the rows would change their order")
+    safe_moves = allowed.safe_moves
     if not getattr(args, "average_tokens_across_devices", False):  # a row's weight then depends on its rank
         safe_moves = min(safe_moves, Moves.WITHIN_RANK)
-    return Balancing(safe_moves, groups_by_length)
+    return allowed._replace(safe_moves=safe_moves, groups_by_length=groups_by_length)

@@ -4,24 +4,24 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vlm_data_plugin.balancing.moves import Balancing
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
-from vlm_data_plugin.loader.checkpoint import DataState, Origin
+from vlm_data_plugin.loader.checkpoint import DataState, is_damaged, keep_validation_split
 from vlm_data_plugin.loader.dataloader import DataLoader
+from vlm_data_plugin.loader.pack_stream import PackStream
 from vlm_data_plugin.loader.prefetcher import Stage
 from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.loader.run_stats import RunStats
-from vlm_data_plugin.log import announce
+from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
 from vlm_data_plugin.types import Batch
 from vlm_data_plugin.workers.task import Work
 
 STATE_FILE = "vlm_stream_state.json"
-
-_WAY_ON = "To go on anyway, from the start of the current epoch, set ignore_data_skip to true."
 
 
 class TrainerLoader(DataLoader):
@@ -37,7 +37,10 @@ class TrainerLoader(DataLoader):
         self._accumulation = args.gradient_accumulation_steps
         self._balancing = balancing
         self._epochs = None if args.max_steps > 0 else args.num_train_epochs
+        self._checkpoint = checkpoint if checkpoint and _is_checkpoint(checkpoint) else None
         self._skipped = 0
+        self._before_step: DataState | None = None  # the state from which the latest step was loaded
+        self._awaits_sharding = trainer.is_fsdp_enabled
         super().__init__(
             trainer.train_dataset,
             trainer._train_batch_size,
@@ -48,9 +51,7 @@ class TrainerLoader(DataLoader):
             workers=context.workers,
             drop_last=args.dataloader_drop_last,
         )
-        if checkpoint and (checkpoint / "trainer_state.json").exists():
-            self._resume(checkpoint)
-        self.tokens_resumed = self._resumed.stats.tokens
+        self.resumed_step, self.tokens_resumed = self._resumed.step, self._resumed.stats.tokens
 
     def __iter__(self) -> Iterator[Batch]:
         batches = super().__iter__()
@@ -68,11 +69,34 @@ class TrainerLoader(DataLoader):
     def join_run(self) -> None:
         """Makes it the loader that the Trainer trains on."""
         self._stats, self._last_recorded, self._agreed = self._context.stats, {}, self._resumed
+        self._before_step = None
+        self.fork_after_sharding()
         self._begin()
 
+    def fork_after_sharding(self) -> None:
+        """Forks the fork server of an FSDP run. Before sharding, the fork would keep a copy of all the weights."""
+        if self._awaits_sharding:
+            self._awaits_sharding = False
+            self._fork()
+
+    def allow_extra_steps(self, epochs: int) -> int | None:
+        """Has the steps after that many epochs train on the rows that are left.
+
+        Returns:
+            The steps of those epochs, or None if this run's packs are not meant to end with its epochs.
+        """
+        if not isinstance(self._stream, PackStream) or not self._stream.schedule.pace:
+            return None
+        self._end_after(epochs)
+        return epochs * self._steps_per_epoch
+
+    def finished_state(self) -> DataState:
+        """Returns the state after the Trainer's `global_step`, even if the next step has been loaded."""
+        step, before = self._context.trainer.state.global_step, self._before_step
+        return before if before and before.step == step else replace(self._agreed, step=step)
+
     def state_dict(self) -> dict[str, Any]:
-        """That of the latest finished step."""
-        return self._state_at(self._context.trainer.state.global_step)
+        return self._to_json(self.finished_state())
 
     def save_state(self, checkpoint: Path) -> None:
         checkpoint.mkdir(parents=True, exist_ok=True)
@@ -80,24 +104,52 @@ class TrainerLoader(DataLoader):
         draft.write_text(json.dumps(self.state_dict()))
         draft.replace(checkpoint / STATE_FILE)
 
+    def _set_up(self) -> None:
+        if self._checkpoint:
+            self._resume(self._checkpoint)
+        self._describe_files()
+        self._fork()
+
     def _resume(self, checkpoint: Path) -> None:
-        trainer, path, origin = self._context.trainer, checkpoint / STATE_FILE, Origin(str(checkpoint), _WAY_ON)
+        trainer, content = self._context.trainer, _read_state(checkpoint)
         step = json.loads((checkpoint / "trainer_state.json").read_text())["global_step"]
-        self._go_to(DataState(step))
-        if trainer.args.ignore_data_skip:
+        if content is not None and not trainer.args.ignore_data_skip:
+            # Version 0.1.0 did not store the step.
+            self._resume_from(content | {"step": step}, str(checkpoint), lazy_datasets(trainer.eval_dataset))
             return
-        if not path.exists():
+        self._go_to(replace(keep_validation_split(content, self.dataset, str(checkpoint)), step=step))
+        if not trainer.args.ignore_data_skip:
             announce(
                 f"{checkpoint} was made without this loader, so its order of rows is not known. Training goes on from "
                 "the same step, and in this epoch some rows may come twice and others not at all.",
                 logging.WARNING,
             )
-            return
-        try:
-            content = {**json.loads(path.read_text()), "step": step}  # which version 0.1.0 did not store
-        except (ValueError, TypeError) as error:
-            raise origin.is_damaged(error) from None
-        self._resume_from(content, origin, lazy_datasets(trainer.eval_dataset))
+
+    def _earlier_output_dir(self) -> Path | None:
+        return self._checkpoint and self._checkpoint.resolve().parent
+
+    def _fork(self) -> None:
+        if not self._awaits_sharding:
+            super()._fork()
+
+    def _is_on_all_ranks(self) -> bool:
+        """Outside `train`, or once training has begun, a script may be asking for a loader on one rank alone."""
+        return self._context.trainer.is_in_train and not self._context.training_prefetcher and self._ranks.sees_all
+
+    def _load_step(self, first: int) -> None:
+        before = self.finished_state()
+        super()._load_step(first)
+        self._before_step = before
+
+    def _report_rows_left(self, epochs: int) -> None:
+        """The rows come first in the next epoch or in extra steps, unless the packs run on regardless of epochs."""
+        assert isinstance(self._stream, PackStream)
+        if not self._stream.schedule.pace and epochs == self._epochs:
+            announce(
+                f"The run ends with {counted(self.rows_left(epochs), 'row')} not reached, since it keeps the full "
+                "packs that it began with. Resume with more epochs to reach those rows.",
+                logging.WARNING,
+            )
 
     def _deliver(self, number: int) -> Batch:
         return self._context.transfer.send(super()._deliver(number))
@@ -133,3 +185,24 @@ class TrainerLoader(DataLoader):
 
     def _stage(self) -> Stage:
         return self._context.transfer.stage
+
+
+def keep_split_of(checkpoint: Path, dataset: LazyDataset) -> None:
+    """Has `dataset` hold out the same rows as the run that saved `checkpoint`, or raises StreamError."""
+    if _is_checkpoint(checkpoint):
+        keep_validation_split(_read_state(checkpoint), dataset, str(checkpoint))
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """Without that file, the Trainer takes only the weights from a folder."""
+    return (folder / "trainer_state.json").exists()
+
+
+def _read_state(checkpoint: Path) -> dict[str, Any] | None:
+    """Returns None for a checkpoint that was made without the plugin."""
+    try:
+        return {**json.loads((checkpoint / STATE_FILE).read_text())}
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError) as error:
+        raise is_damaged(str(checkpoint), error) from None

@@ -12,6 +12,7 @@ from vlm_data_plugin.balancing.cost import Usage
 from vlm_data_plugin.balancing.moves import Balancing
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
+from vlm_data_plugin.hosts.trainer.extra_steps import ExtraSteps
 from vlm_data_plugin.hosts.trainer.train_loader import TrainerLoader
 from vlm_data_plugin.loader.stall_monitor import StallMonitor
 from vlm_data_plugin.log import announce
@@ -29,8 +30,16 @@ class Training(TrainerCallback):  # type: ignore[misc]
         self._checkpoint: Path | None = None  # that the run resumes from
         self._newest_loader: TrainerLoader | None = None
         self._saved_step = 0
+        self._extra_steps: ExtraSteps | None = None
+        # transformers' callback for `enable_jit_checkpoint`, which `_save_if_preempted` calls in the Trainer's place.
+        callbacks = context.trainer.callback_handler.callbacks
+        self._on_sigterm = next((callback for callback in callbacks if getattr(callback, "jit_manager", None)), None)
+        if self._on_sigterm:
+            callbacks.remove(self._on_sigterm)
         TransformersPatches.TRAIN.wrap(self._train, on=context.trainer)
         TransformersPatches.TRAIN_LOADER.wrap(self._train_loader, on=context.trainer)
+        TransformersPatches.COUNT_STEPS.wrap(self._count_steps, on=context.trainer)
+        TransformersPatches.LOAD_OPTIMIZER.wrap(self._load_optimizer, on=context.trainer)
         TransformersPatches.SAVE_CHECKPOINT.wrap(self._save_checkpoint, on=context.trainer)
         TransformersPatches.LOG.wrap(self._log, on=context.trainer)
 
@@ -49,10 +58,19 @@ class Training(TrainerCallback):  # type: ignore[misc]
         self._context.training_prefetcher = loader.prefetcher
         self._context.evaluated.clear()
         loader.join_run()
+        if self._extra_steps:
+            self._extra_steps.on_train_begin()
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._extra_steps:
+            self._extra_steps.on_step_begin()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._stall_monitor:
             self._stall_monitor.after_step(state.global_step)
+        if self._extra_steps:
+            self._extra_steps.on_step_end()
+        self._save_if_preempted(args, state, control)
         if control.should_save:
             self._context.pause_training()
 
@@ -60,12 +78,24 @@ class Training(TrainerCallback):  # type: ignore[misc]
         if control.should_save:
             self._context.pause_training()
 
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._on_sigterm:
+            self._on_sigterm.on_train_end(args, state, control)
+
+    def _save_if_preempted(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
+        """Stock saves wherever each rank notices SIGTERM, which can be inside a step, and in another step on each."""
+        if self._on_sigterm and any(self._context.ranks.gather(self._on_sigterm.jit_manager.is_checkpoint_requested)):
+            self._context.pause_training()
+            self._on_sigterm.jit_manager.is_checkpoint_requested = True
+            self._on_sigterm.on_step_end(args, state, control)
+
     def _train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         trainer, stats = self._context.trainer, self._context.stats
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(trainer.args.output_dir)
         self._checkpoint = Path(checkpoint) if checkpoint else None
+        self._context.training_prefetcher = None
         try:
             with TransformersPatches.SKIP_BATCHES.wrapped(_skip_first_batches):
                 result = stock(resume_from_checkpoint, *args, **kwargs)
@@ -75,10 +105,11 @@ class Training(TrainerCallback):  # type: ignore[misc]
                 self._save_before_stopping()
             raise
         finally:
-            self._checkpoint = self._newest_loader = None
+            self._checkpoint = self._newest_loader = self._extra_steps = None
             if self._loader:
                 self._loader.close()
         if self._loader:
+            stats.totals["train"] = self._loader.finished_state().stats  # a callback may have stopped a step halfway
             self._loader.dataset.tokens_trained = stats.totals["train"].tokens - self._loader.tokens_resumed
             stats.summarise()
         return result
@@ -92,12 +123,26 @@ class Training(TrainerCallback):  # type: ignore[misc]
             self._newest_loader = loader
         return loader
 
+    def _count_steps(self, stock: Callable[..., tuple[Any, ...]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        epochs, *others = stock(*args, **kwargs)
+        if self._newest_loader is not None:
+            self._extra_steps = ExtraSteps(self._context.trainer, self._newest_loader)
+            epochs = self._extra_steps.allow_more_epochs(epochs)
+        return epochs, *others
+
+    def _load_optimizer(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """The weights have been sharded by now, and a later fork would keep a copy of the optimizer's state."""
+        if self._newest_loader is not None:
+            self._newest_loader.fork_after_sharding()
+        stock(*args, **kwargs)
+
     def _save_checkpoint(self, stock: Callable[..., Any], model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
         """The data state goes first. A kill must not leave a checkpoint that looks whole and lacks it."""
         trainer = self._context.trainer
         step = trainer.state.global_step
         if self._loader and trainer.args.should_save:
             self._loader.save_state(Path(trainer._get_output_dir(trial), f"checkpoint-{step}"))
+            self._context.stats.write_summary(train=self._loader.finished_state().stats)
         result = stock(model, trial, *args, **kwargs)
         self._saved_step = step
         return result

@@ -1,0 +1,54 @@
+"""Real steps on two CPU ranks whose model or batch is split between them, on rows with and without images."""
+
+import pytest
+
+from tests.hosts.test_resume import resuming
+from tests.support.data import dialogue, photo, tags, write
+from tests.support.jobs import HOST, PROBE
+
+pytestmark = pytest.mark.slow
+
+FULL = {"finetuning_type": "full", "freeze_vision_tower": False, "freeze_multi_modal_projector": False}
+if HOST == "swift":
+    FULL = {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False}
+SAVING = {"num_train_epochs": 1, "save_strategy": "steps", "save_steps": 1, "save_only_model": False}
+
+# ms-swift gives Pixtral no dummy image, so a rank without an image leaves the other rank waiting in the vision tower.
+LAYOUTS = {"zero3": {"zero": 3, "family": "pixtral"}, "fsdp2": {"fsdp": True, "family": "pixtral"}}
+if HOST == "swift":
+    LAYOUTS["sequence"] = {"settings": {"sequence_parallel_size": 2, "attn_impl": "sdpa"}}
+
+
+def mixed(folder, name, count):
+    """A quarter of the rows are text, and the shortest. Every four rows in turn have an image among them."""
+    pictures = [photo(folder / f"{side}.jpg", (side, 64)) for side in (64, 128, 192)]
+    rows = []
+    for number, tag in enumerate(tags(name, count)):
+        images = [pictures[number % 3]] * bool(number % 4)
+        rows.append(dialogue("<image>" * len(images) + "Why? " * (number % 5 + 1), f"{tag}: so it is", images=images))
+    return write(folder / f"{name}.jsonl", rows)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_losses_match_stocks_and_a_resume_gives_the_same_steps(train, tmp_path, layout):
+    training, evaluation = mixed(tmp_path, "a", 48), mixed(tmp_path, "b", 8)
+    settings = FULL | SAVING | layout.get("settings", {}) | {"eval_strategy": "steps", "eval_steps": 1}
+    settings |= {"val_dataset": evaluation} if HOST == "swift" else {"dataset": "a", "eval_dataset": "b"}
+
+    def run(plugin=True, options=None, **more):
+        fields = layout | {"settings": settings | more, "options": options or {}, "plugin": plugin, "ranks": 2}
+        data = [training] if HOST == "swift" else [training, evaluation]
+        return train(*data, batch=4, accumulation=2, shuffle=False, step_seconds=None, command_line=True, **fields)
+
+    ours, stock = run(), run(plugin=False)
+    assert sorted(set(ours.tags())) == sorted(tags("a", 48))
+    for figure in "loss", "eval_loss":
+        assert len(ours.logged(figure)) >= 3
+        assert ours.logged(figure) == pytest.approx(stock.logged(figure), rel=1e-4)
+
+    reporting = {"transform": f"{PROBE.parent / 'transforms.py'}:report_forked_memory"} if "fsdp" in layout else None
+    resumed = run(options=reporting, **resuming(ours, 1, num_train_epochs=1))
+    assert resumed.tensors() == [batch["tensors"] for batch in ours.batches() if batch["step"] > 1]
+    assert resumed.logged("loss")[1] == pytest.approx(ours.logged("loss")[1], rel=1e-4)
+    if reporting:
+        assert set((resumed.out / "forks.txt").read_text().splitlines()) == {"is_sharded=True has_state=False"}

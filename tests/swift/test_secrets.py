@@ -1,0 +1,30 @@
+"""People publish the output folder with their weights, and paste the log into bug reports."""
+
+import json
+
+import pytest
+
+from tests.support.data import chat, photo, tags, write
+from tests.support.servers import serving
+
+
+@pytest.mark.parametrize("command_line", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_secrets_of_a_url_are_in_no_file_and_no_log(train, attempt, tmp_path, command_line):
+    write(tmp_path / "served" / "a.jsonl", [chat(tag, images=["a.png"]) for tag in tags("a", 4)])
+    photo(tmp_path / "served" / "a.png")
+    with serving(tmp_path / "served") as server:
+        server.authorization = "Basic dXNlcjptYWRldXAtcGFzc3dvcmQ="
+        url = server.url.replace("//", "//user:madeup-password@") + "/a.jsonl?token=madeup-token"
+        (tmp_path / "train.yaml").write_text(f"dataset: {url}\n")
+        env = {"NO_PROXY": "127.0.0.1", "SWIFT_CONFIG_FILE": str(tmp_path / "train.yaml")}
+        run = train(url, validation=0.25, settings={"save_strategy": "epoch"}, env=env, command_line=command_line)
+    files = [path for path in run.out.rglob("*") if path.is_file()]
+    assert {"log.txt", "args.json", "train.yaml"} <= {path.name for path in files}
+    assert [path for path in files if b"madeup" in path.read_bytes()] == []
+    saved = json.loads((run.out / "checkpoint-3" / "args.json").read_text())
+    assert saved["vlm_stream_dataset"] == [server.url.replace("//", "//***@") + "/a.jsonl?***"]
+
+    again = attempt(
+        settings={"adapters": run.out / "checkpoint-3", "load_args": True, "load_data_args": True, "dataset": None}
+    )
+    assert "does not keep the password or the query" in again.log
