@@ -72,15 +72,17 @@ def test_epochs_longer_than_the_sample_have_each_row_once_and_resume(job, train,
     ids=["alone", "zero"],
 )
 def test_rows_that_the_last_epoch_leaves_train_in_extra_steps_and_those_resume(train, tmp_path, fields):
-    data = write(tmp_path / "a.jsonl", [chat(tag) for tag in tags("a", 60)])
-    fields = fields | {"length": 256, "step_seconds": None, "options": {"transform": f"{TRANSFORMS}:grow_in_training"}}
+    """The epoch is estimated for short rows. From step 2 on, a transform makes them longer."""
+    data, fields = texts(tmp_path, "a", 60), fields | {"length": 256, "step_seconds": None}
     settings = PACKING | SAVING | {"num_train_epochs": 1, "lr_scheduler_type": "linear"}
-    whole = train(data, settings=settings, **fields)
-    scheduled = json.loads((whole.out / "checkpoint-1" / "vlm_stream_state.json").read_text())["steps_per_epoch"]
-    steps = whole.batches()[-1]["step"]
+    short = train(data, settings=settings, **fields)
+    fields["options"] = {"transform": f"{TRANSFORMS}:lengthen"}
+    whole = train(data, settings=settings | resuming(short, 1, num_train_epochs=1), **fields)
+    scheduled, steps = short.batches()[-1]["step"], whole.batches()[-1]["step"]
     assert steps > scheduled + 1
-    assert set(whole.tags()) == set(tags("a", 60))
-    assert len(whole.tags()) - 60 <= (4 if "ranks" in fields else 0)  # a rank that has finished repeats single rows
+    seen = [tag for batch in short.batches() if batch["step"] == 1 for tag in batch["tags"]] + whole.tags()
+    assert set(seen) == set(tags("a", 60))
+    assert len(seen) - 60 <= (4 if "ranks" in fields else 0)  # a rank that has finished repeats single rows
     weights = [load_file(whole.out / f"checkpoint-{step}" / "adapter_model.safetensors") for step in (steps - 1, steps)]
     assert any((weights[0][name] != weights[1][name]).any() for name in weights[0])
     resumed = train(data, settings=settings | resuming(whole, scheduled + 1, num_train_epochs=1), **fields)
@@ -88,10 +90,14 @@ def test_rows_that_the_last_epoch_leaves_train_in_extra_steps_and_those_resume(t
     assert resumed.logged("learning_rate")[-1] == whole.logged("learning_rate")[-1] > 0
 
 
-def test_max_steps_is_never_exceeded(train, tmp_path):
-    options = {"transform": f"{TRANSFORMS}:grow_in_training"}
-    run = train(texts(tmp_path, "a", 60), length=256, options=options, settings=PACKING | {"max_steps": 7})
-    assert (run.batches()[-1]["step"], len(run.tags()) < 60) == (7, True)
+@pytest.mark.slow
+def test_max_steps_is_never_exceeded_and_a_finished_run_stays_finished(train, tmp_path):
+    data, options = texts(tmp_path, "a", 60), {"transform": f"{TRANSFORMS}:lengthen"}
+    short = train(data, length=256, settings=PACKING | SAVING | {"num_train_epochs": 1})
+    steps = short.batches()[-1]["step"]
+    run = train(data, length=256, options=options, settings=PACKING | resuming(short, 1, max_steps=steps))
+    assert run.batches()[-1]["step"] == steps
+    assert train(data, length=256, settings=PACKING | resuming(short, steps, num_train_epochs=1)).batches() == []
 
 
 @pytest.mark.skipif(

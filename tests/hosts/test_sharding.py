@@ -21,7 +21,7 @@ if HOST == "swift":
 
 def mixed(folder, name, count):
     """A quarter of the rows are text, and the shortest. Every four rows in turn have an image among them."""
-    pictures = [photo(folder / f"{side}.jpg", (side, 64)) for side in (64, 128, 192)]
+    pictures = [photo(folder / f"{number}.jpg", (128, 64)) for number in range(3)]  # ms-swift stacks Pixtral's
     rows = []
     for number, tag in enumerate(tags(name, count)):
         images = [pictures[number % 3]] * bool(number % 4)
@@ -33,6 +33,8 @@ def mixed(folder, name, count):
 def test_losses_match_stocks_and_a_resume_gives_the_same_steps(train, tmp_path, layout):
     training, evaluation = mixed(tmp_path, "a", 48), mixed(tmp_path, "b", 8)
     settings = FULL | SAVING | layout.get("settings", {}) | {"eval_strategy": "steps", "eval_steps": 1}
+    if "settings" in layout:  # stock shuffles the evaluation rows under sequence parallelism
+        settings["per_device_eval_batch_size"] = 1
     settings |= {"val_dataset": evaluation} if HOST == "swift" else {"dataset": "a", "eval_dataset": "b"}
 
     def run(plugin=True, options=None, **more):

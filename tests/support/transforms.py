@@ -29,10 +29,8 @@ def enlarge(sample, rng):
     return sample
 
 
-def grow_in_training(sample, rng):
-    """Rows are short until training begins, so the sample from which packs are estimated is misleading."""
-    if Path(os.environ["PROBE_OUT"], "vlm_stream").exists():
-        sample["messages"][0]["content"] += " Really?" * 25
+def lengthen(sample, rng):
+    sample["messages"][0]["content"] += " Really?" * 12
     return sample
 
 

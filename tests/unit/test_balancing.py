@@ -95,8 +95,15 @@ def test_ranks_that_called_the_same_encoders_still_do(layout, pads, moves, group
 
     before = [planner.as_sampled(step) for step in range(3)]
     after = [plan_of(planner, step, lengths) for step in range(3)]
-    assert sorted(map(encoders, after)) == sorted(map(encoders, before))
+    for plan in map(encoders, after):
+        assert plan in map(encoders, before) or all(abreast == [abreast[0]] * ranks for abreast in plan)
     assert sorted(flat(flat(flat(after)))) == list(range(rows))
+
+
+def test_a_micro_batch_that_is_sampled_without_an_image_gets_one():
+    lengths = [Length(9, 9, 9, frozenset(["image"] * (position >= 4))) for position in range(8)]
+    planner = StepPlanner.of(Rows(8), RankSlice(4, ranks=2), 1, Balancing(Moves.ROWS), "auto")
+    assert [sum(position >= 4 for position in batch) for batch in plan_of(planner, 0, lengths)[0]] == [2, 2]
 
 
 def test_rows_with_like_media_are_still_sorted_by_length():

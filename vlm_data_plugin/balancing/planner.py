@@ -89,7 +89,7 @@ class StepPlanner:
         if self.useful_moves is not Moves.NONE:
             sentences.append(f"Steps are balanced by {_WORDS[self.useful_moves]}.")
             if self.keeps_media:
-                sentences.append("Each micro-batch keeps its kinds of media, so that no rank skips an encoder.")
+                sentences.append("Rows change places only with rows that have the same kinds of media.")
         return " ".join(sentences)
 
     def epoch_of(self, step: int) -> int:
@@ -173,6 +173,8 @@ class StepPlanner:
             ranks = [largest_first(batches, cost, kind) for batches in zip(*given, strict=True)]
             return [list(abreast) for abreast in zip(*ranks, strict=True)]
         batches = list(itertools.chain(*given))
+        if moves is Moves.ROWS and self.keeps_media:
+            batches = self._with_media_spread(batches, lengths)
         candidates = [batches]
         if moves is Moves.ROWS:
             regrouped = self._regrouped(batches, lengths)
@@ -181,6 +183,17 @@ class StepPlanner:
         ranks_abreast = self.rank_slice.ranks
         plans = [_cut(largest_first(candidate, cost, kind), ranks_abreast) for candidate in candidates]
         return min(plans, key=lambda plan: self.usage(plan, lengths).padded)
+
+    def _with_media_spread(self, batches: list[MicroBatch], lengths: Lengths) -> list[MicroBatch]:
+        """Deals each kind of row out evenly, if ranks would call different encoders as sampled and then do not."""
+
+        def ranks_agree(candidate: Sequence[MicroBatch]) -> bool:
+            kinds = [self.kinds_to_keep(lengths[position].kinds for position in batch) for batch in candidate]
+            return all(len(set(abreast)) == 1 for abreast in _cut(kinds, self.rank_slice.ranks))
+
+        by_kind = sorted(itertools.chain(*batches), key=lambda position: sorted(lengths[position].kinds))
+        dealt: list[MicroBatch] = [by_kind[first :: len(batches)] for first in range(len(batches))]
+        return dealt if not ranks_agree(batches) and ranks_agree(dealt) else batches
 
     def _regrouped(self, batches: Sequence[MicroBatch], lengths: Lengths) -> list[MicroBatch]:
         encoder, size = self.dataset.encoder, self.rank_slice.batch_size

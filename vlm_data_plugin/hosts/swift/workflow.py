@@ -94,10 +94,10 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
     checkpoint = args.resume_from_checkpoint or (args.load_data_args and args.ckpt_dir)
     if checkpoint and not trainer.args.resume_from_checkpoint:
         keep_split_of(Path(checkpoint), trainer.train_dataset)
-    if args.sequence_parallel_size > 1:
-        Patches.COUNT_LABELS.wrap(partial(_count_labels_of_whole_rows, trainer), on=trainer)
     allowed = allowed_balancing(args, pipeline.template, trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
     evaluation = replace_loaders(trainer, allowed, args.dataloader_num_workers or 0, peers)
+    if args.sequence_parallel_size > 1:
+        Patches.COUNT_LABELS.wrap(partial(_count_labels_of_whole_rows, evaluation), on=trainer)
     if args.dataset and args.split_dataset_ratio and trainer.eval_dataset:
         trainer.add_callback(HeldOutWriter(trainer.eval_dataset, held_out_path(args)))
     if args.predict_with_generate:
@@ -105,10 +105,10 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
     return stock(pipeline, trainer)
 
 
-def _count_labels_of_whole_rows(trainer: Trainer, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _count_labels_of_whole_rows(evaluation: Evaluation, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """In evaluation each rank counts the labels of its own shard, while ms-swift sums the loss of all shards."""
     count = stock(*args, **kwargs)
-    if count is not None and not trainer.model.training:
+    if count is not None and evaluation.is_running:
         dist.all_reduce(count, group=sequence_parallel_group())
     return count
 

@@ -20,6 +20,7 @@ class Evaluation:
     """Patches the trainer when it is made. Adapters ask it which rows were skipped, to line predictions up.
 
     Attributes:
+        is_running: Whether the Trainer is in a pass over a lazy dataset.
         is_whole_run: Whether the run only evaluates or predicts. Such a run fails if it leaves too many rows out.
         keep_predictions: Is given the output of a pass just before that failure, and the prefix of its metrics.
     """
@@ -28,6 +29,7 @@ class Evaluation:
 
     def __init__(self, context: TrainerContext) -> None:
         self._context = context
+        self.is_running = False
         self.is_whole_run = context.trainer.train_dataset is None
         self.keep_predictions: Callable[[Any, str], None] = lambda output, prefix: None
         TransformersPatches.EVAL_LOADER.wrap(self._loader, on=context.trainer)
@@ -80,6 +82,7 @@ class Evaluation:
         with (
             # Averaging tokens across ranks would make the loss of a batch depend on the batches next to it.
             assigned(trainer.args, "average_tokens_across_devices", False),
+            assigned(self, "is_running", True),
             assigned(dataloader, "is_in_loop", True),
             assigned(dataloader, "records_rows", is_first_pass),
             closing(dataloader.prefetcher),
