@@ -11,7 +11,6 @@ IN_PARALLEL := $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-dir
 
 # Without bytecode, importing a host takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
-export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/.cache/torch-extensions
 
 .PHONY: test test-unit test-slow test-gpu test-oldest test-previous test-integrations fuzz-kernels
 .PHONY: bench lint demo smolvlm environments

@@ -4,6 +4,8 @@ import sys
 
 _HOOKS = {
     "transformers.trainer": lambda module: __import__("trainer_probe").install(module.Trainer),
+    # DeepSpeed would take minutes to compile a faster all-reduce for CPUs, and works without it.
+    "deepspeed.comm.torch": lambda module: setattr(module, "build_shm_op", lambda: None),
     "llamafactory.train.tuner": lambda module: __import__("trainer_probe").allow_ray_on_cpus(module),
 }
 

@@ -55,14 +55,16 @@ class ExtraSteps:
     def on_step_begin(self) -> None:
         """The step has been loaded by now, so it is known whether another step has to follow."""
         step = self._trainer.state.global_step + 1
-        rows_left = self._last_step and step >= self._last_step and self._loader.rows_left(self._epochs)
-        if not rows_left:
+        if not self._last_step or step < self._last_step:
             return
-        if not self._has_announced:
+        rows_left = self._loader.rows_left(self._epochs)
+        if rows_left and not self._has_announced:
             announce(f"The packs were estimated too few, so extra steps train on the last {counted(rows_left, 'row')}.")
             self._has_announced = True
-        self._run_until(step + 1)
-        self._restore_schedule = _snapshot_schedule(self._trainer)
+        if rows_left:
+            self._run_until(step + 1)
+        if rows_left or step > self._last_step:
+            self._restore_schedule = _snapshot_schedule(self._trainer)
 
     def on_step_end(self) -> None:
         """Gives the next step the learning rate of this one, since the schedule would go on to zero."""

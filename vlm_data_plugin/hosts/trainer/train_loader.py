@@ -161,10 +161,11 @@ class TrainerLoader(DataLoader):
         return int(self._context.trainer.state.global_step + 1)
 
     def _end_of_run(self, number: int) -> int:
-        if self._stats is not self._context.stats:
-            return super()._end_of_run(number)
         state = self._context.trainer.state
         epoch, batch = divmod(number, len(self))
+        is_extra_step = self._epochs is not None and epoch >= self._epochs  # and it is not known how many follow
+        if self._stats is not self._context.stats or is_extra_step:
+            return super()._end_of_run(number)
         steps = batch // self._accumulation + state.max_steps - state.global_step  # from the start of this epoch
         more_epochs, steps = divmod(steps, self._steps_per_epoch)
         return int((epoch + more_epochs) * len(self) + steps * self._accumulation)
