@@ -16,7 +16,8 @@ SAVING = {"num_train_epochs": 1, "save_strategy": "steps", "save_steps": 1, "sav
 # ms-swift gives Pixtral no dummy image, so a rank without an image leaves the other rank waiting in the vision tower.
 LAYOUTS = {"zero3": {"zero": 3, "family": "pixtral"}, "fsdp2": {"fsdp": True, "family": "pixtral"}}
 if HOST == "swift":
-    LAYOUTS["sequence"] = {"settings": {"sequence_parallel_size": 2, "attn_impl": "sdpa"}}
+    # With LoRA, since transformers 5.19 does not load the full weights of Qwen2.5-VL from a checkpoint.
+    LAYOUTS["sequence"] = {"settings": {"sequence_parallel_size": 2, "attn_impl": "sdpa", "tuner_type": "lora"}}
 
 
 def mixed(folder, name, count):

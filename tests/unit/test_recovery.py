@@ -104,7 +104,7 @@ def test_rows_that_have_moved_are_refused(tmp_path, edit):
     data = rows_file(tmp_path, 60)
     state = here(data).state_dict()
     write(data, edit(read_lines(data)))
-    with pytest.raises(StreamError, match=r"in .*a\.jsonl, \d+ of 60 sampled records are no longer at their rows"):
+    with pytest.raises(StreamError, match=r"the record that was at .*a\.jsonl row \d+ .* is now at .*a\.jsonl row \d+"):
         here(data).load_state_dict(state)
 
 

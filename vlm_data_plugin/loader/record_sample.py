@@ -27,6 +27,13 @@ _MOST_CHANGED = 0.1  # twice the share that a repair may have, so that chance do
 _SEARCHED_ROWS = 100_000
 
 
+class Change(NamedTuple):
+    """Why the rows of a dataset cannot be trusted."""
+
+    evidence: str
+    harmless_if: str  # what only the user can know
+
+
 class RecordSample(NamedTuple):
     """The sample of one dataset. Broken records are left out. Checkpoints store the fields by name."""
 
@@ -42,7 +49,7 @@ class RecordSample(NamedTuple):
         spread = _spread_over(len(source))
         return cls(_hashes_of(source, spread), _hashes_of(source, sorted(watched.difference(spread))))
 
-    def find_change(self, source: Source, kept: Sequence[range]) -> str | None:
+    def find_change(self, source: Source, kept: Sequence[range]) -> Change | None:
         """Returns the evidence that the records are not where they were, or None if the dataset was only repaired.
 
         Args:
@@ -58,22 +65,15 @@ class RecordSample(NamedTuple):
         spread = {row_now(row): record_hash for row, record_hash in self.spread}
         watched = {row_now(row): record_hash for row, record_hash in self.watched}
         changed = _changed_rows(source, spread)
+        move = _find_move(source, kept, spread | watched, changed + _changed_rows(source, watched))
+        if move:
+            before, now = map(source.locate, move)
+            return Change(
+                f"the record that was at {before} is now at {now}", "that is only a copy of a repaired record"
+            )
         if len(changed) > math.ceil(_MOST_CHANGED * len(spread)):
-            return f"{len(changed):,} of {len(spread):,} sampled records are no longer at their rows"
-        changed += _changed_rows(source, watched)
-
-        # A record that has copies is no evidence, since one copy may have been repaired without the others.
-        stored = spread | watched
-        copies = Counter(stored.values())
-        missing = {stored[row]: row for row in changed if copies[stored[row]] == 1}
-        if not missing:
-            return None
-        ends_of_grown_files = set(_last_rows(source)) - {file.stop - 1 for file in kept}
-        found = _hashes_of(source, _rows_near([*missing.values(), *ends_of_grown_files], len(source)))
-        copies = Counter(record_hash for _, record_hash in found)
-        for row, record_hash in found:
-            if record_hash in missing and copies[record_hash] == 1:
-                return f"the record that was at {source.locate(missing[record_hash])} is now at {source.locate(row)}"
+            evidence = f"{len(changed):,} of {len(spread):,} sampled records have changed, and may have moved"
+            return Change(evidence, "you only edited records, and every row has kept its position")
         return None
 
 
@@ -103,6 +103,24 @@ def _hashes_of(source: Source, rows: Sequence[int]) -> list[list[int]]:
 def _changed_rows(source: Source, stored: dict[int, int]) -> list[int]:
     rows = sorted(stored)
     return [row for row, now in zip(rows, record_hashes(source, rows), strict=True) if now != stored[row]]
+
+
+def _find_move(
+    source: Source, kept: Sequence[range], stored: dict[int, int], changed: Sequence[int]
+) -> tuple[int, int] | None:
+    """Looks for the records of the `changed` rows, and returns the old and the new row of the first that is found.
+
+    A record that has copies is no evidence, since one copy may have been repaired without the others.
+    """
+    copies = Counter(stored.values())
+    missing = {stored[row]: row for row in changed if copies[stored[row]] == 1}
+    if not missing:
+        return None
+    ends_of_grown_files = set(_last_rows(source)) - {file.stop - 1 for file in kept}
+    found = _hashes_of(source, _rows_near([*missing.values(), *ends_of_grown_files], len(source)))
+    copies = Counter(record_hash for _, record_hash in found)
+    moves = ((missing[each], row) for row, each in found if each in missing and copies[each] == 1)
+    return next(moves, None)
 
 
 def _last_rows(source: Source) -> list[int]:

@@ -19,9 +19,7 @@ from vlm_data_plugin.sources.files import Files
 FileRows = Sequence[Sequence[str | int]]  # the name and the rows of each file of a source
 
 _KEEP_POSITIONS = "A row can be repaired, and new rows appended, but every row must keep its position."
-_HOW_TO_VOUCH = (
-    "If you only edited records, and every row has kept its position, set the option trust_row_order to true."
-)
+_HOW_TO_VOUCH = "If {}, set the option trust_row_order to true."
 
 
 class LostRows(Exception):
@@ -55,12 +53,12 @@ def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> lis
                 raise LostRows(
                     f"{component.name} has changed, and the version that saved the checkpoint kept no hashes of its "
                     "records",
-                    _HOW_TO_VOUCH,
+                    _HOW_TO_VOUCH.format("every row has kept its position"),
                 )
             # Even with an equal fingerprint, since that covers only the metadata of a parquet or tar file.
             change = sample and sample.find_change(source, kept)
             if change:
-                raise LostRows(f"in {component.name}, {change}", _HOW_TO_VOUCH)
+                raise LostRows(f"in {component.name}, {change.evidence}", _HOW_TO_VOUCH.format(change.harmless_if))
         if isinstance(source, Files) and sum(map(len, kept)) < len(source):
             source = source.first_rows(list(map(len, kept)))
         sources.append(source)
