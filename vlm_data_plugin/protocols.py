@@ -26,7 +26,7 @@ class Source(Protocol):
     A number gives the same record every time and in every process. Any row is cheap to reach, and no open file is
     kept across a fork. A source that is cheap only in runs of rows says so with a `blocks` attribute, a `Blocks`.
     One whose index has the bytes of each record gives them as `record_sizes(rows)`, which helps to count packs.
-    One that can hash records faster than `read` does has `record_hashes(rows)`.
+    One that can hash records faster than `read` does has `record_hashes(rows, with_media)`.
     """
 
     @property

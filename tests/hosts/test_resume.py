@@ -100,6 +100,8 @@ def test_a_stock_checkpoint_with_a_validation_split_is_refused(train, attempt, d
     assert resumed.status
     assert "would hold out other rows for validation" in resumed.log
     assert resumed.batches() == []
+    weights = {"adapters" if HOST == "swift" else "adapter_name_or_path": stock.out / "checkpoint-2"}
+    assert "draws a validation split of its own" in train(*data, batch=4, validation=0.2, settings=weights).log
 
 
 @pytest.mark.parametrize("only_model", [False, *[pytest.param(True, marks=pytest.mark.slow)] * (HOST == "swift")])

@@ -28,3 +28,11 @@ def test_the_secrets_of_a_url_are_in_no_file_and_no_log(train, attempt, tmp_path
         settings={"adapters": run.out / "checkpoint-3", "load_args": True, "load_data_args": True, "dataset": None}
     )
     assert "does not keep the password or the query" in again.log
+    if not command_line:
+        write(tmp_path / "served" / "a.jsonl", [chat(tag, images=["a.png"]) for tag in tags("a", 9)])
+        with serving(tmp_path / "served") as server:
+            url = server.url.replace("//", "//user:madeup-password@") + "/a.jsonl?token=madeup-token"
+            saved["vlm_stream_dataset"] = [server.url.replace("//", "//***@") + "/a.jsonl?***"]  # the port is new
+            (run.out / "checkpoint-3" / "args.json").write_text(json.dumps(saved))
+            loading = {"adapters": run.out / "checkpoint-3", "load_args": True, "load_data_args": True}
+            assert set(train(url, settings=loading, env=env).tags()) == set(run.tags())

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.data import dialogue, tags
+from tests.support.data import dialogue, tags, write_tar
 from tests.support.edits import EDITS, FORMATS, MUST_RESUME, edited, record, save
 from tests.support.letters import Letters, dataset_of, flat, on_ranks, rows_file
 from tests.support.servers import serving
@@ -101,6 +101,45 @@ def test_a_shift_of_the_last_rows_shows_in_a_dataset_too_large_to_search(tmp_pat
         resume(split(save(path, edit(records))), state)
 
 
+def save_classes(path, images):
+    """Only the embedded image tells the rows of a class apart."""
+    rows = [dialogue("<image>Is it sound?", "Yes." if image[0] < 128 else "No.") for image in images]
+    if path.suffix == ".parquet":
+        cells = [row | {"images": [{"bytes": image, "path": None}]} for row, image in zip(rows, images, strict=True)]
+        pq.write_table(pa.Table.from_pylist(cells), path, row_group_size=64)
+    else:
+        members = {}
+        for key, (row, image) in enumerate(zip(rows, images, strict=True)):
+            members |= {f"{key}.json": json.dumps(row).encode(), f"{key}.png": image}
+        write_tar(path, members)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "tar"])
+@pytest.mark.parametrize("rows", [100, 3000])
+def test_rows_that_differ_only_in_their_embedded_media_cannot_move_and_can_be_repaired(tmp_path, suffix, rows):
+    rng, path = random.Random(0), tmp_path / f"a.{suffix}"
+    images, new = sorted(rng.randbytes(64) for _ in range(rows)), b"\xff" * 64
+    state = state_of(split(save_classes(path, images)))
+    for moved in [*images[1:], new], [*images[:-3], new, *images[-3:]], images[:40][::-1] + images[40:][::-1]:
+        with pytest.raises(StreamError, match=r"is now at|may have moved"):
+            resume(split(save_classes(path, moved)), state)
+    repaired = [image[:1] + rng.randbytes(9) if number % 20 == 0 else image for number, image in enumerate(images)]
+    assert len(resume(split(save_classes(path, [*repaired, new])), state)) == rows * 4 // 5
+
+
+def test_an_export_that_renumbers_ids_and_paths_does_not_hide_an_insertion(tmp_path):
+    def export(names):
+        rows = [record(name) | {"id": number, "file": f"{number}.jpg"} for number, name in enumerate(names)]
+        return save(tmp_path / "a.jsonl", rows)
+
+    names = tags("a", 2000)
+    state = state_of(split(export(names)))
+    with pytest.raises(StreamError, match="is now at") as refusal:
+        resume(split(export([*names[:1880], "new-0", *names[1880:]])), state)
+    assert "trust_row_order" not in str(refusal.value)
+
+
 def test_a_repair_of_every_twentieth_row_or_of_all_held_out_rows_resumes(tmp_path):
     records = list(map(record, tags("a", 10240)))
     state = state_of(split(path := save(tmp_path / "a.jsonl", records), seed=None, share=20))
@@ -177,5 +216,5 @@ def test_hashing_reads_no_embedded_media(tmp_path, monkeypatch):
     with serving(tmp_path) as server:
         (component,) = dataset_of(f"{server.url}/a.parquet").components
         before = server.bytes_sent
-        assert len({record_hash for _, record_hash in record_sample.RecordSample.of(component).spread}) == 200
-        assert server.bytes_sent - before < 500_000
+        assert len({whole for _, whole, _ in record_sample.RecordSample.of(component).spread}) == 200
+        assert server.bytes_sent - before < 1_500_000  # of 10 MB, and mostly the footer

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.letters import batches_until, released_loader
+from tests.support.letters import batches_until, dataset_of, released_loader, rows_file
+from vlm_data_plugin import DataLoader, StreamError
 
 STATES = sorted((Path(__file__).parents[1] / "released").glob("*/dataloader/*.json"))
 
@@ -19,3 +20,15 @@ def test_a_released_state_goes_on_with_the_batches_of_its_release(tmp_path, path
     with released_loader(tmp_path, pack_length) as loader:
         loader.load_state_dict(state)
         assert list(batches_until(loader, 2)) == stored["batches"][state["step"] :]
+
+
+def test_the_landmarks_of_a_released_state_tell_a_repair_from_a_move(tmp_path):
+    states = [json.loads(path.read_text())["state"] for path in STATES]
+    state = next(state for state in states if "landmarks" in state and not state["order"]["pack_length"])
+    data = rows_file(tmp_path, 63, bad=[2])
+    loader = DataLoader(dataset_of(data, in_process=True), 2)
+    loader.load_state_dict(state)
+    assert len(loader.dataset) == 60
+    data.write_text("".join(reversed(data.read_text().splitlines(keepends=True))))
+    with pytest.raises(StreamError, match="is now at"):
+        DataLoader(dataset_of(data, in_process=True), 2).load_state_dict(state)

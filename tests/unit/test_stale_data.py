@@ -103,6 +103,15 @@ def test_a_file_that_is_replaced_during_a_run_stops_it_and_one_that_is_touched_d
         source.read(len(source) - 1)
 
 
+def test_a_json_file_that_is_exported_again_during_a_run_stops_it(tmp_path, server, monkeypatch):
+    monkeypatch.setattr("vlm_data_plugin.sources.json_file._CHECK_SECONDS", 0)
+    export(server.folder, "dog", 1000)
+    source = Files([f"{server.url}/a.jsonl"], Cache(str(tmp_path / "cache")))
+    export(server.folder, "cat", 2000)
+    with pytest.raises(StreamError, match="was rewritten during the run"):
+        source.read(0)
+
+
 def test_the_media_of_a_shard_that_is_replaced_after_its_record_was_read_stops_the_run(tmp_path, server):
     export(server.folder, "dog", 1000)
     source = Files([f"{server.url}/a.tar"], cache := Cache(str(tmp_path / "cache")))

@@ -41,7 +41,7 @@ from vlm_data_plugin.hosts.stock import Stock, StockRow
 from vlm_data_plugin.hosts.trainer.attach import attach_with, replace_loaders
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import balancing_of
-from vlm_data_plugin.hosts.trainer.train_loader import keep_split_of
+from vlm_data_plugin.hosts.trainer.train_loader import keep_split_of, warn_of_new_split
 from vlm_data_plugin.log import HIDDEN, announce, hide_secrets, logger, printable, show_messages
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row, naming_unreadable_sound
 from vlm_data_plugin.media.finding import MediaFinder, fetched, remotes_in
@@ -129,7 +129,7 @@ __all__ = [  # noqa: RUF022
     "FrameCache", "Frames", "NO_FRAME_CACHE", "Draws", "Unplannable", "SkimmingFailed", "rotation_of",
     # Stepping into the host
     "assigned", "require", "attach_with", "replace_loaders", "Evaluation", "Outcome", "Moves", "balancing_of",
-    "Balancing", "keep_split_of",
+    "Balancing", "keep_split_of", "warn_of_new_split",
     # For `check`, `preview` and `compare`
     "DryRun", "Stock", "StockRow", "Difference", "LLAMAFACTORY", "SWIFT",
 ]

@@ -164,11 +164,13 @@ def keep_validation_split(content: Mapping[str, Any] | None, dataset: LazyDatase
             return DataState()
         components = dataset.components
         _, readers = _restore_rows(content, dataset)
+        now = [astuple(component.subset) for component in dataset.components]
         # How often the training rows are repeated has no bearing on the split.
         if [replace(each.subset, count=0) for each in dataset.components] != [replace(s, count=0) for s in stored]:
-            raise LostRows(_explain("selection", None, None))
+            raise LostRows(_explain("selection", content["order"]["selection"], now))
     if readers == READERS:
-        mention_changes(components, [each.source for each in dataset.components], content["order"]["data"])
+        sources = [component.source for component in dataset.components]
+        mention_changes(components, sources, before=[source.fingerprint for source in sources])
     return DataState(readers=readers)
 
 
@@ -261,9 +263,15 @@ def _list_corrections(components: Sequence[MixtureComponent]) -> str:
     return " ".join(dict.fromkeys(f"{each.name}: {each.correction.change}." for each in components if each.correction))
 
 
+def _describe(selection: Sequence[Sequence[Any]]) -> str:
+    subsets = [Subset(*fields) for fields in selection]
+    held_out = sum(subset.population - subset.stop for subset in subsets)
+    return f"{sum(map(len, subsets)):,} training and {held_out:,} held-out rows"
+
+
 def _explain(key: str, before: Any, now: Any) -> str:
     if key == "selection":
-        return "the sampling or the validation split has changed"
+        return f"the sampling or the validation split has changed, from {_describe(before)} to {_describe(now)}"
     if key == "mixing":
         return "the mixing of the datasets has changed"
     if key == "group_by_length":

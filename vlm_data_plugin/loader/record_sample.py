@@ -8,46 +8,64 @@ import bisect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
+from vlm_data_plugin.hashing import RecordHash
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.permutation import scramble
 from vlm_data_plugin.sources.files import Files, record_hashes
 
-Hashes = Sequence[Sequence[int]]  # pairs of a row number and the hash of its record
+StoredHashes = Sequence[Sequence[Any]]  # each is a row number, and then the fields of its `RecordHash`
 
 _SAMPLED_ROWS = 512  # of a whole dataset, and again of its held-out rows
 _MOST_CHANGED = 0.1  # twice the share that a repair may have, so that chance does not refuse a repair
 _SEARCHED_ROWS = 100_000
+
+# Embedded media is costly to read, since it comes by whole row groups. It is hashed only where the rest of the records
+# does not tell them apart, as in a dataset of classes, and only in a few runs of rows.
+_LEAST_DISTINCT = 0.98
+_RUNS_WITH_MEDIA = 32
+_SEARCHED_ROWS_WITH_MEDIA = 2_000
 
 
 class Change(NamedTuple):
     """Why the rows of a dataset cannot be trusted."""
 
     evidence: str
-    harmless_if: str  # what only the user can know
+    harmless_if: str | None = None  # what only the user can know
 
 
 class RecordSample(NamedTuple):
     """The sample of one dataset. Broken records are left out. Checkpoints store the fields by name."""
 
-    spread: Hashes  # evenly over the dataset, so they also tell what share of it has changed
-    watched: Hashes = ()  # held-out rows, and the last row of each file, which any insertion or deletion moves
+    spread: StoredHashes  # evenly over the dataset, so they also tell what share of it has changed
+    watched: StoredHashes = ()  # held-out rows, and the last row of each file, which any insertion or deletion moves
+    with_media: StoredHashes = ()
 
     @classmethod
     def of(cls, component: MixtureComponent) -> "RecordSample":
         source, subset = component.source, component.subset
         held = subset.population - subset.stop
         held_out = replace(subset, start=subset.stop, stop=subset.population, count=held)
+        sample = cls.of_source(source)
         watched = {held_out[index] for index in _spread_over(held)} | set(_last_rows(source))
-        spread = _spread_over(len(source))
-        return cls(_hashes_of(source, spread), _hashes_of(source, sorted(watched.difference(spread))))
+        return sample._replace(watched=_sample(source, watched - {row for row, *_ in sample.spread}))
+
+    @classmethod
+    def of_source(cls, source: Source) -> "RecordSample":
+        """Returns the part of the sample that does not depend on the split or on the files."""
+        spread = _sample(source, _spread_over(len(source)))
+        if len({whole for _, whole, _ in spread}) >= _LEAST_DISTINCT * len(spread):
+            return cls(spread)
+        ends = [len(source) * number // _RUNS_WITH_MEDIA for number in range(1, _RUNS_WITH_MEDIA + 1)]
+        rows = {row for end in ends for row in range(max(end - _SAMPLED_ROWS // _RUNS_WITH_MEDIA, 0), end)}
+        return cls(spread, with_media=_sample(source, rows, with_media=True))
 
     def find_change(self, source: Source, kept: Sequence[range]) -> Change | None:
         """Returns the evidence that the records are not where they were, or None if the dataset was only repaired.
@@ -58,23 +76,16 @@ class RecordSample(NamedTuple):
         """
         starts = list(itertools.accumulate(map(len, kept), initial=0))
 
-        def row_now(row: int) -> int:
-            file = bisect.bisect_right(starts, row) - 1
-            return kept[file][row - starts[file]]
+        def by_row_now(stored: StoredHashes) -> dict[int, RecordHash]:
+            files = [bisect.bisect_right(starts, row) - 1 for row, *_ in stored]
+            pairs = zip(files, stored, strict=True)
+            return {kept[file][row - starts[file]]: RecordHash(*hashes) for file, (row, *hashes) in pairs}
 
-        spread = {row_now(row): record_hash for row, record_hash in self.spread}
-        watched = {row_now(row): record_hash for row, record_hash in self.watched}
-        changed = _changed_rows(source, spread)
-        move = _find_move(source, kept, spread | watched, changed + _changed_rows(source, watched))
-        if move:
-            before, now = map(source.locate, move)
-            return Change(
-                f"the record that was at {before} is now at {now}", "that is only a copy of a repaired record"
-            )
-        if len(changed) > math.ceil(_MOST_CHANGED * len(spread)):
-            evidence = f"{len(changed):,} of {len(spread):,} sampled records have changed, and may have moved"
-            return Change(evidence, "you only edited records, and every row has kept its position")
-        return None
+        ends_of_grown_files = set(_last_rows(source)) - {file.stop - 1 for file in kept}
+        spread, watched, with_media = map(by_row_now, self)
+        return _compare(source, spread, watched, ends_of_grown_files, with_media=False) or _compare(
+            source, with_media, {}, ends_of_grown_files, with_media=True
+        )
 
 
 def digest_records(datasets: Iterable[LazyDataset]) -> list[tuple[str, str]]:
@@ -82,10 +93,57 @@ def digest_records(datasets: Iterable[LazyDataset]) -> list[tuple[str, str]]:
     digests = []
     for dataset in datasets:
         for component, config in zip(dataset.components, dataset.configs, strict=True):
-            rows = len(component.source)
-            hashes = [] if config.trust_row_order else _hashes_of(component.source, _spread_over(rows))
-            digests.append((component.name, xxhash.xxh3_64_hexdigest(repr((rows, hashes)).encode())))
+            sample = None if config.trust_row_order else RecordSample.of_source(component.source)
+            digests.append((component.name, xxhash.xxh3_64_hexdigest(repr((len(component.source), sample)).encode())))
     return digests
+
+
+def _compare(
+    source: Source,
+    spread: dict[int, RecordHash],
+    watched: dict[int, RecordHash],
+    also_search_at: Iterable[int],
+    with_media: bool,
+) -> Change | None:
+    stored = spread | watched
+    now = _hashes_of(source, stored, with_media)
+    changed = [row for row in stored if row not in now or now[row].whole != stored[row].whole]
+    if not changed:
+        return None
+    in_spread = sum(row in spread for row in changed)
+    is_too_many = in_spread > math.ceil(_MOST_CHANGED * len(spread))
+
+    most_rows = _SEARCHED_ROWS_WITH_MEDIA if with_media else _SEARCHED_ROWS
+    found = _hashes_of(source, _rows_near([*changed, *also_search_at], len(source), most_rows), with_media)
+    moves = _moves(stored, found, changed, "whole")
+    if not moves:
+        # Two rows can have the same text by chance, so the text is evidence only if it explains most of the changes.
+        moves = _moves(stored, found, changed, "text")
+        moves = moves if len(moves) > len(changed) / 2 else []
+    if moves:
+        before, after = map(source.locate, moves[0])
+        harmless_if = None if is_too_many or len(moves) > 1 else "that is only a copy of a repaired record"
+        return Change(f"the record that was at {before} is now at {after}", harmless_if)
+    if is_too_many:
+        evidence = f"{in_spread:,} of {len(spread):,} sampled records have changed, and may have moved"
+        return Change(evidence, "you only edited records, and every row has kept its position")
+    return None
+
+
+def _moves(
+    stored: Mapping[int, RecordHash], found: Mapping[int, RecordHash], changed: Iterable[int], field: str
+) -> list[tuple[int, int]]:
+    """Returns the old and the new row of each changed record whose hash of that `field` is found at another row.
+
+    A record that has copies is no evidence, since one copy may have been repaired without the others.
+    """
+
+    def rows_by_unique_hash(hashes: Mapping[int, RecordHash]) -> dict[int, int]:
+        copies = Counter(getattr(each, field) for each in hashes.values())
+        return {getattr(each, field): row for row, each in hashes.items() if copies[getattr(each, field)] == 1}
+
+    before, after, suspects = rows_by_unique_hash(stored), rows_by_unique_hash(found), set(changed)
+    return [(row, after[each]) for each, row in before.items() if row in suspects and after.get(each, row) != row]
 
 
 def _spread_over(rows: int) -> list[int]:
@@ -95,42 +153,24 @@ def _spread_over(rows: int) -> list[int]:
     return [start + scramble(start) % (stop - start) for start, stop in itertools.pairwise([0, *bounds])]
 
 
-def _hashes_of(source: Source, rows: Sequence[int]) -> list[list[int]]:
-    hashes = record_hashes(source, rows)
-    return [[row, record_hash] for row, record_hash in zip(rows, hashes, strict=True) if record_hash is not None]
-
-
-def _changed_rows(source: Source, stored: dict[int, int]) -> list[int]:
-    rows = sorted(stored)
-    return [row for row, now in zip(rows, record_hashes(source, rows), strict=True) if now != stored[row]]
-
-
-def _find_move(
-    source: Source, kept: Sequence[range], stored: dict[int, int], changed: Sequence[int]
-) -> tuple[int, int] | None:
-    """Looks for the records of the `changed` rows, and returns the old and the new row of the first that is found.
-
-    A record that has copies is no evidence, since one copy may have been repaired without the others.
-    """
-    copies = Counter(stored.values())
-    missing = {stored[row]: row for row in changed if copies[stored[row]] == 1}
-    if not missing:
-        return None
-    ends_of_grown_files = set(_last_rows(source)) - {file.stop - 1 for file in kept}
-    found = _hashes_of(source, _rows_near([*missing.values(), *ends_of_grown_files], len(source)))
-    copies = Counter(record_hash for _, record_hash in found)
-    moves = ((missing[each], row) for row, each in found if each in missing and copies[each] == 1)
-    return next(moves, None)
-
-
 def _last_rows(source: Source) -> list[int]:
     """Returns the last row of each file, or of the whole source if it is a table or a slice."""
     counts = [rows for _, rows in source.file_rows] if isinstance(source, Files) else [len(source)]
     return [end - 1 for end in itertools.accumulate(counts) if end]
 
 
-def _rows_near(centres: Sequence[int], rows: int) -> Sequence[int]:
-    if rows <= _SEARCHED_ROWS:
+def _rows_near(centres: Sequence[int], rows: int, most_rows: int) -> Iterable[int]:
+    if rows <= most_rows:
         return range(rows)
-    reach = math.ceil(_SEARCHED_ROWS / (2 * len(centres)))
-    return sorted({row for centre in centres for row in range(max(centre - reach, 0), min(centre + reach + 1, rows))})
+    reach = math.ceil(most_rows / (2 * len(centres)))
+    return {row for centre in centres for row in range(max(centre - reach, 0), min(centre + reach + 1, rows))}
+
+
+def _sample(source: Source, rows: Iterable[int], with_media: bool = False) -> StoredHashes:
+    return [[row, *hashes] for row, hashes in _hashes_of(source, rows, with_media).items()]
+
+
+def _hashes_of(source: Source, rows: Iterable[int], with_media: bool) -> dict[int, RecordHash]:
+    in_order = sorted(rows)
+    hashes = record_hashes(source, in_order, with_media) if in_order else []
+    return {row: each for row, each in zip(in_order, hashes, strict=True) if each}

@@ -42,7 +42,7 @@ def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> lis
     """
     before, now = state["order"]["data"], [component.source.fingerprint for component in dataset.components]
     if len(before) != len(now) or any(new != old and new in before for new, old in zip(now, before, strict=True)):
-        raise LostRows("the list of datasets has changed")
+        raise LostRows(f"the list of datasets has changed, in its order or its length, which was {len(before)}")
     sources = []
     for number, (component, config) in enumerate(zip(dataset.components, dataset.configs, strict=True)):
         source, has_changed = component.source, now[number] != before[number]
@@ -58,7 +58,8 @@ def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> lis
             # Even with an equal fingerprint, since that covers only the metadata of a parquet or tar file.
             change = sample and sample.find_change(source, kept)
             if change:
-                raise LostRows(f"in {component.name}, {change.evidence}", _HOW_TO_VOUCH.format(change.harmless_if))
+                advice = _HOW_TO_VOUCH.format(change.harmless_if) if change.harmless_if else _KEEP_POSITIONS
+                raise LostRows(f"in {component.name}, {change.evidence}", advice)
         if isinstance(source, Files) and sum(map(len, kept)) < len(source):
             source = source.first_rows(list(map(len, kept)))
         sources.append(source)
@@ -71,8 +72,8 @@ def mention_changes(components: Sequence[MixtureComponent], sources: Sequence[So
         added = len(component.source) - len(source)
         if added:
             announce(
-                f"{component.name} has gained {counted(added, 'row')}, which this run leaves out. It goes on at the "
-                f"next unseen row of the {len(source):,} that it began with.",
+                f"{component.name} has gained {counted(added, 'row')}, which this run leaves out. It goes on with "
+                f"the {len(source):,} that it began with.",
                 logging.WARNING,
             )
         elif source.fingerprint != fingerprint:
@@ -90,7 +91,8 @@ def _kept_rows(component: MixtureComponent, then: FileRows | None, has_changed: 
         return [range(len(source))]
     if then is None or not isinstance(source, Files):
         if has_changed:
-            raise LostRows(f"the content of {component.name} has changed", _KEEP_POSITIONS)
+            advice = "The rows of this dataset can be repaired, but none can be added or removed."
+            raise LostRows(f"the content of {component.name} has changed", advice)
         return [range(len(source))]
 
     now = source.file_rows

@@ -4,6 +4,7 @@ import bisect
 import copy
 import itertools
 import json
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ import xxhash
 from tqdm import tqdm
 
 from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
-from vlm_data_plugin.hashing import hash_record
+from vlm_data_plugin.hashing import RecordHash, hash_record
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_readable, listed
 from vlm_data_plugin.sources.json_file import JsonFile
@@ -34,6 +35,7 @@ T = TypeVar("T")
 
 _SHUFFLE_WINDOW_BYTES = 4 * 2**30
 _URLS_AT_ONCE = 16
+_FEWEST_ROWS_PER_THREAD = 16
 
 
 class Files:
@@ -78,26 +80,30 @@ class Files:
             sizes.update(zip(own, record_sizes(self._files[number], [row for _, row in own]), strict=True))
         return [sizes[place] for place in places]
 
-    def record_hashes(self, rows: Sequence[int]) -> list[int | None]:
+    def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
         """Keeps the result in the cache, so that the ranks of a node and later runs do not read the records again."""
-        by_file = itertools.groupby(map(self._find, sorted(rows)), key=lambda place: place[0])
-        wanted = [(number, [row for _, row in places]) for number, places in by_file]
+        wanted: list[tuple[int, list[int]]] = []
+        for number, places in itertools.groupby(map(self._find, sorted(rows)), key=lambda place: place[0]):
+            own = [row for _, row in places]
+            parts = _URLS_AT_ONCE if is_url(self._addresses[number]) else 1  # each row may cost requests
+            size = max(math.ceil(len(rows) / parts), _FEWEST_ROWS_PER_THREAD)
+            wanted += [(number, own[start : start + size]) for start in range(0, len(own), size)]
 
-        def hash_file(number: int, own_rows: list[int]) -> list[int | None]:
+        def hash_file(number: int, own_rows: list[int]) -> list[RecordHash | None]:
             with _reporting(self._addresses[number]), _noticing_outages(self._addresses[number]):
-                return with_retries(partial(record_hashes, self._files[number], own_rows))
+                return with_retries(partial(record_hashes, self._files[number], own_rows, with_media))
 
         def build(path: Path) -> None:
             parts = _side_by_side(self._addresses, lambda part: hash_file(*part), wanted, "Hashing records")
             path.write_text(json.dumps(list(itertools.chain(*parts))))
 
-        path = self._cache.evictable(repr((self._cache_keys, wanted)), ".v1.hashes", build)
+        path = self._cache.evictable(repr((self._cache_keys, wanted, with_media)), ".v2.hashes", build)
         try:
             hashes = dict(zip(sorted(rows), json.loads(path.read_bytes()), strict=True))
         except FileNotFoundError:
             require_cached(str(path))
             raise
-        return [hashes[row] for row in rows]
+        return [hashes[row] and RecordHash(*hashes[row]) for row in rows]
 
     @property
     def has_known_features(self) -> bool:
@@ -139,16 +145,18 @@ def record_sizes(source: Source, rows: Sequence[int]) -> list[int]:
     return sizes
 
 
-def record_hashes(source: Source, rows: Sequence[int]) -> list[int | None]:
+def record_hashes(source: Source, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
     """Returns the `hash_record` of each of these records. A broken record has None."""
 
-    def read_and_hash(row: int) -> int | None:
+    def read_and_hash(row: int) -> RecordHash | None:
         try:
-            return hash_record(source.read(row))
+            return hash_record(source.read(row), with_media)
         except BadRow:
             return None
 
-    return source.record_hashes(rows) if hasattr(source, "record_hashes") else list(map(read_and_hash, rows))
+    return (
+        source.record_hashes(rows, with_media) if hasattr(source, "record_hashes") else list(map(read_and_hash, rows))
+    )
 
 
 def files_at(address: str) -> list[str]:
@@ -291,8 +299,8 @@ class Slices:
     def record_sizes(self, rows: Sequence[int]) -> list[int]:
         return record_sizes(self._source, list(map(self._find, rows)))
 
-    def record_hashes(self, rows: Sequence[int]) -> list[int | None]:
-        return record_hashes(self._source, list(map(self._find, rows)))
+    def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
+        return record_hashes(self._source, list(map(self._find, rows)), with_media)
 
     def _find(self, row: int) -> int:
         """The row's number in the whole source."""

@@ -7,6 +7,7 @@ import errno
 import json
 import math
 import os
+import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from vlm_data_plugin.types import Location, Record
 
 MOST_RECORD_BYTES = 256 * 2**20
 
+_CHECK_SECONDS = 5
 _LEADING_BYTES = 2**12  # searched for the line that a record starts on
 
 
@@ -32,6 +34,7 @@ class JsonFile:
     def __init__(self, place: StoredFile, cache: Cache) -> None:
         self._place = place
         self._cache = cache
+        self._next_check = time.monotonic() + _CHECK_SECONDS
         self._data, self._index = self._open(place)
         self.fingerprint = self._index.digest
 
@@ -64,23 +67,42 @@ class JsonFile:
         if not 0 <= row < len(self):
             raise IndexError(f"{self._place.name} has no row {row}")
         for _ in range(3):
+            place = None
             try:
                 span = self._index.span(row)
                 size = span.stop - span.start
                 with open(self._data, "rb", buffering=0, opener=_without_blocking) as file:
                     wanted = size if size <= most_bytes else _LEADING_BYTES
                     text = os.pread(file.fileno(), wanted, span.start) if file.seekable() else b""
-                if _now(self._place) == self._place:
+                place = self._now()
+                if place == self._place:
                     return text, span
             except FileNotFoundError:
                 pass
-            self._reopen()
+            self._reopen(place)
         raise self._place.changed("keeps changing")
 
-    def _reopen(self) -> None:
+    def _now(self) -> StoredFile:
+        """Returns the file as it is now. A remote file is read from our copy, so its server is asked only at intervals.
+
+        The copy stays right by itself, but a new export may have replaced the media that its records name.
+        """
+        if not is_url(self._place.address):
+            return self._place.now()
+        started = time.monotonic()
+        if started < self._next_check:
+            return self._place
+        try:
+            return self._place.now()
+        except OSError:
+            return self._place
+        finally:  # a slow or dead server must not hold up the rows
+            self._next_check = time.monotonic() + max(_CHECK_SECONDS, 20 * (time.monotonic() - started))
+
+    def _reopen(self, place: StoredFile | None = None) -> None:
         """A deleted cache or a mere `touch` does no harm. Other content does."""
         logger.debug("Opening %s again, since it was touched or its index has vanished.", self._place.name)
-        place = _now(self._place)
+        place = place or self._now()
         data, index = self._open(place)
         if index.digest != self.fingerprint:
             raise place.changed("was rewritten")
@@ -119,11 +141,6 @@ class JsonFile:
             logger.debug("The index %s is damaged or gone.", path)
             path.unlink(missing_ok=True)
         raise StreamError(f"The index of {place.name} keeps vanishing. Set cache_dir to a folder that keeps files.")
-
-
-def _now(place: StoredFile) -> StoredFile:
-    """A remote file is read from our copy, so a change on its server does not matter."""
-    return place if is_url(place.address) else place.now()
 
 
 def _download(place: StoredFile, out: Path) -> None:

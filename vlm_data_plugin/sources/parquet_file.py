@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
-from vlm_data_plugin.hashing import hash_record
+from vlm_data_plugin.hashing import RecordHash, hash_record
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
@@ -27,7 +27,6 @@ from vlm_data_plugin.types import ImageCell, Location, Record
 
 _SLICE_BYTES = 2**17  # about what is read from the cache for one row
 _MOST_SLICE_ROWS = 256
-_HASHED_AT_ONCE = 256  # rows
 _READ_BYTES = 8 * 2**20
 _FOOTER_END_BYTES = 8  # its length, and the magic word
 
@@ -85,20 +84,22 @@ class ParquetFile:
     def home(self, row: int) -> str:
         return os.path.dirname(self._place.base)
 
-    def record_hashes(self, rows: Sequence[int]) -> list[int | None]:
-        """Reads no column of bytes, so that embedded media costs nothing. `rows` must be in ascending order."""
-        hashes: dict[int, int | None] = {}
+    def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
+        """Reads columns of bytes only `with_media`. `rows` must be in ascending order."""
+        hashes: dict[int, RecordHash | None] = {}
         with self._reading() as parquet:
-            columns = [column.path for column in parquet.schema if not _holds_bytes(column)]
+            columns = [column.path for column in parquet.schema if with_media or not _holds_bytes(column)]
             for group, wanted in itertools.groupby(rows, self._group_of):
-                batches = parquet.iter_batches(_HASHED_AT_ONCE, [group], columns, use_threads=False)
+                batches = parquet.iter_batches(
+                    self._slice_rows(group) if with_media else _MOST_SLICE_ROWS, [group], columns, use_threads=False
+                )
                 start = stop = self._starts[group]
                 with suppress(BadRow), _blaming_group(group):
                     for row in wanted:
                         while row >= stop:
                             batch = next(batches)
                             start, stop = stop, stop + len(batch)
-                        hashes[row] = hash_record(batch.slice(row - start, 1).to_pylist()[0])
+                        hashes[row] = hash_record(batch.slice(row - start, 1).to_pylist()[0], with_media)
         return [hashes.get(row) for row in rows]
 
     def _group_of(self, row: int) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.hashing import hash_record
+from vlm_data_plugin.hashing import RecordHash, hash_record
 from vlm_data_plugin.types import Location, Record
 
 if TYPE_CHECKING:
@@ -50,9 +50,9 @@ class Table:
                 raise
             raise BadRow(Reason.UNDECODABLE_MEDIA, f"the row's media cannot be decoded ({error}).") from error
 
-    def record_hashes(self, rows: Sequence[int]) -> list[int | None]:
+    def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
         undecoded = self._dataset.with_format("arrow")
-        return [hash_record(undecoded[row].to_pylist()[0]) for row in rows]
+        return [hash_record(undecoded[row].to_pylist()[0], with_media) for row in rows]
 
     def locate(self, row: int) -> Location:
         return Location(self._name, row)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import xxhash
 
 from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.hashing import RecordHash
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.sources.json_file import parse_record
 from vlm_data_plugin.storage.archive import Archive, Shard
@@ -47,12 +48,15 @@ class TarShard:
         shard.archive = self._archive
         return shard
 
-    def record_hashes(self, rows: Sequence[int]) -> list[int | None]:
+    def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
         samples = ",".join(map(str, rows))
         found = self._archive.query(
-            f"SELECT sample, MIN(hash) FROM members WHERE sample IN ({samples}) GROUP BY sample"
+            f"SELECT sample, SUM(hash), MIN(text_hash) FROM members WHERE sample IN ({samples}) "
+            "AND (? OR text_hash IS NOT NULL) GROUP BY sample",
+            with_media,
         )
-        return list(map(dict(found).get, rows))
+        hashes = {sample: RecordHash(whole, text) for sample, whole, text in found if text is not None}
+        return list(map(hashes.get, rows))
 
 
 def _link_media(record: Record, names: list[str]) -> None:

@@ -14,20 +14,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import xxhash
+
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
-from vlm_data_plugin.hashing import hash_record
+from vlm_data_plugin.hashing import RecordHash, hash_record
 from vlm_data_plugin.log import format_bytes, logger
 from vlm_data_plugin.storage.cache import Cache, require_cached
 from vlm_data_plugin.storage.stored_file import StoredFile
 
 MOST_MEDIA_BYTES = 4 * 2**30
 
-_MOST_HASHED_BYTES = 16 * 2**20
+_MOST_HASHED_BYTES = 16 * 2**20  # of a record
+_HASHED_MEDIA_BYTES = 2**12  # from its start, with its size
 _ZIP_HEADER = struct.Struct("<26xHH")  # up to the lengths of the name and the extra field
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE members (
-    name TEXT PRIMARY KEY, sample INT, start INT, size INT, packed INT, method INT, crc INT, hash INT
+    name TEXT PRIMARY KEY, sample INT, start INT, size INT, packed INT, method INT, crc INT, hash INT, text_hash INT
 );
 CREATE INDEX by_sample ON members (sample);
 """
@@ -47,7 +50,8 @@ class _Member(NamedTuple):
     packed: int  # its size as it is stored
     method: int | None  # of compression; None in a tar file
     crc: int  # in a tar file, the checksum of its header
-    hash: int | None = None  # of the record in a .json member of a tar file
+    hash: int | None = None  # in a tar file; these two are a `RecordHash` for a .json member
+    text_hash: int | None = None
 
 
 class Archive:
@@ -63,7 +67,7 @@ class Archive:
 
         `sample` numbers the runs of members whose names agree up to the first dot, as in WebDataset.
         """
-        index = self._cache.derived(self.place.name, self.place.cache_key, ".v2.members", self._build)
+        index = self._cache.derived(self.place.name, self.place.cache_key, ".v3.members", self._build)
         try:
             members = sqlite3.connect(f"{index.as_uri()}?immutable=1", uri=True)
         except sqlite3.OperationalError:
@@ -123,7 +127,9 @@ class Archive:
         with self.place.open(2**20, retries=True) as file, contextlib.closing(sqlite3.connect(path)) as index:
             try:
                 index.executescript(_SCHEMA)
-                index.executemany("REPLACE INTO members VALUES (?, ?, ?, ?, ?, ?, ?, ?)", _numbered(list_members(file)))
+                index.executemany(
+                    "REPLACE INTO members VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", _numbered(list_members(file))
+                )
                 index.execute(_TOTALS)
                 index.commit()
             except sqlite3.OperationalError as error:
@@ -153,18 +159,18 @@ def _tar_members(file: BinaryIO) -> Iterator[_Member]:
             target = member.linkname if member.islnk() else member.name
             if target in extents:
                 start, size = extents[target]
-                is_record = member.name.lower().endswith(".json") and size <= _MOST_HASHED_BYTES
-                record_hash = _hash_at(file, start, size) if is_record else None
-                yield _Member(member.name, start, size, size, None, member.chksum, record_hash)
+                yield _Member(member.name, start, size, size, None, member.chksum, *_hash_at(file, member, start, size))
 
 
-def _hash_at(file: BinaryIO, start: int, size: int) -> int | None:
-    """Hashing while the headers are scanned saves a request for each record later. Broken JSON gives None."""
+def _hash_at(file: BinaryIO, member: tarfile.TarInfo, start: int, size: int) -> RecordHash | tuple[()]:
+    """Hashing while the headers are scanned saves a request for each member later. Broken JSON has no hash."""
     file.seek(start)
+    if not member.name.lower().endswith(".json"):
+        return RecordHash(xxhash.xxh32_intdigest(file.read(min(size, _HASHED_MEDIA_BYTES)), seed=size))
     try:
-        return hash_record(json.loads(file.read(size)))
+        return (size <= _MOST_HASHED_BYTES and hash_record(json.loads(file.read(size)))) or ()
     except (ValueError, RecursionError):
-        return None
+        return ()
 
 
 def _zip_members(file: BinaryIO) -> Iterator[_Member]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
@@ -20,6 +21,7 @@ from vlm_data_plugin.hosts.api import (
     suggest,
     take,
     tensor_parallel_size,
+    warn_of_new_split,
 )
 from vlm_data_plugin.hosts.llamafactory.arguments import ON, ParsedArguments, Parser, is_option, parse, request_of
 from vlm_data_plugin.hosts.llamafactory.board import board_handler
@@ -91,7 +93,11 @@ def _get_dataset(
     if board:
         board.open()
     datasets = Datasets(request, model_args, data_args, training_args, template, kwargs["stage"])
-    return datasets.load(kwargs["tokenizer"], kwargs.get("processor"))
+    loaded = datasets.load(kwargs["tokenizer"], kwargs.get("processor"))
+    if training_args.do_train and not training_args.resume_from_checkpoint:
+        weights = (model_args.adapter_name_or_path or [model_args.model_name_or_path])[-1]
+        warn_of_new_split(Path(weights), loaded["train_dataset"])
+    return loaded
 
 
 def _init_trainer(stage: str, stock: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:

@@ -10,6 +10,7 @@ path that does not exist, which stops such a run, and the real list is kept unde
 import json
 import logging
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -52,11 +53,15 @@ def restore_data_args(args: SftArguments) -> None:
         args.dataset = json.loads(Path(args.ckpt_dir, "args.json").read_bytes())[_REAL_DATASET]
     if args.split_dataset_ratio and [Path(name).name for name in args.val_dataset] == [HELD_OUT_FILE]:
         args.val_dataset = []
+    # ms-swift has put the saved URLs in place of any that were typed, which have their secrets.
+    typed = {hide_secrets(word): word for word in sys.argv}
+    args.dataset = [typed.get(name, name) for name in args.dataset]
+    args.val_dataset = [typed.get(name, name) for name in args.val_dataset]
     for name in *args.dataset, *args.val_dataset:
         if HIDDEN in name:
             raise StreamError(
                 f"{args.ckpt_dir} does not keep the password or the query of {name}. "
-                "Turn off --load_data_args, and give the data settings of that run again."
+                "Give the whole URL again, in --dataset or --val_dataset."
             )
 
 

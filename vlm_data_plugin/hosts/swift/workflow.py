@@ -19,6 +19,7 @@ from vlm_data_plugin.hosts.api import (
     replace_loaders,
     show_messages,
     tensor_parallel_size,
+    warn_of_new_split,
     warn_of_unknown,
 )
 from vlm_data_plugin.hosts.swift.datasets import Datasets, TypedFlags
@@ -94,6 +95,8 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
     checkpoint = args.resume_from_checkpoint or (args.load_data_args and args.ckpt_dir)
     if checkpoint and not trainer.args.resume_from_checkpoint:
         keep_split_of(Path(checkpoint), trainer.train_dataset)
+    elif not checkpoint and args.ckpt_dir:
+        warn_of_new_split(Path(args.ckpt_dir), trainer.train_dataset)
     allowed = allowed_balancing(args, pipeline.template, trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
     evaluation = replace_loaders(trainer, allowed, args.dataloader_num_workers or 0, peers)
     if args.sequence_parallel_size > 1:

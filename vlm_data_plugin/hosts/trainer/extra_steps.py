@@ -59,7 +59,11 @@ class ExtraSteps:
             return
         rows_left = self._loader.rows_left(self._epochs)
         if rows_left and not self._has_announced:
-            announce(f"The packs were estimated too few, so extra steps train on the last {counted(rows_left, 'row')}.")
+            rate = self._trainer.optimizer.param_groups[0]["lr"]
+            announce(
+                f"The packs were estimated too few, and {counted(rows_left, 'row')} will be left after step {step:,}. "
+                f"Extra steps train on them, at that step's learning rate of {rate:.2g}."
+            )
             self._has_announced = True
         if rows_left:
             self._run_until(step + 1)

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -192,6 +192,19 @@ def keep_split_of(checkpoint: Path, dataset: LazyDataset) -> None:
     """Has `dataset` hold out the same rows as the run that saved `checkpoint`, or raises StreamError."""
     if _is_checkpoint(checkpoint):
         keep_validation_split(_read_state(checkpoint), dataset, str(checkpoint))
+
+
+def warn_of_new_split(weights: Path, dataset: LazyDataset) -> None:
+    """Warns a new run that starts from the `weights` of an earlier run, unless both hold out the same rows."""
+    if not dataset.holdout or not _is_checkpoint(weights):
+        return
+    selection = (_read_state(weights) or {}).get("order", {}).get("selection")
+    if selection != [list(astuple(component.subset)) for component in dataset.components]:
+        announce(
+            f"This run starts from {weights}, and draws a validation split of its own. If the earlier run trained on "
+            "the same data, the evaluation will include rows that have trained. Then evaluate on a separate dataset.",
+            logging.WARNING,
+        )
 
 
 def _is_checkpoint(folder: Path) -> bool:

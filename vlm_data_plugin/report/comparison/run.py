@@ -33,7 +33,11 @@ def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
         for position in tqdm(sampled_positions(rows, sample), f"Comparing {split} rows", delay=1):
             row = rows.sampler.row_at(0, position)
             stock_error = splits.unreadable.get(rows.components[row.component].key)
-            verdict = not_compared(stock_error) if stock_error else comparison.verdict(position)
+            verdict = (
+                not_compared(f"it cannot load the dataset. {stock_error}")
+                if stock_error
+                else comparison.verdict(position)
+            )
             findings.count(sources[row.component], rows.locate(row), verdict)
 
     if findings.agrees and not findings.compared:
