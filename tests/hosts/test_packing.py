@@ -91,12 +91,17 @@ def test_rows_that_the_last_epoch_leaves_train_in_extra_steps_and_those_resume(t
 
 
 @pytest.mark.slow
-def test_max_steps_is_never_exceeded_and_a_finished_run_stays_finished(train, tmp_path):
+def test_no_extra_steps_follow_max_steps_an_ignored_order_or_a_finished_run(train, tmp_path):
     data, options = texts(tmp_path, "a", 60), {"transform": f"{TRANSFORMS}:lengthen"}
     short = train(data, length=256, settings=PACKING | SAVING | {"num_train_epochs": 1})
     steps = short.batches()[-1]["step"]
     run = train(data, length=256, options=options, settings=PACKING | resuming(short, 1, max_steps=steps))
     assert run.batches()[-1]["step"] == steps
+    restarted = train(
+        data, length=256, settings=PACKING | SAVING | resuming(short, 8, num_train_epochs=1, ignore_data_skip=True)
+    )
+    again = train(data, length=256, settings=PACKING | resuming(restarted, 9, num_train_epochs=1))
+    assert restarted.batches()[-1]["step"] == again.batches()[-1]["step"] == steps
     assert train(data, length=256, settings=PACKING | resuming(short, steps, num_train_epochs=1)).batches() == []
 
 

@@ -35,4 +35,4 @@ def test_the_secrets_of_a_url_are_in_no_file_and_no_log(train, attempt, tmp_path
             saved["vlm_stream_dataset"] = [server.url.replace("//", "//***@") + "/a.jsonl?***"]  # the port is new
             (run.out / "checkpoint-3" / "args.json").write_text(json.dumps(saved))
             loading = {"adapters": run.out / "checkpoint-3", "load_args": True, "load_data_args": True}
-            assert set(train(url, settings=loading, env=env).tags()) == set(run.tags())
+            assert set(train(url, validation=0.25, settings=loading, env=env).tags()) == set(run.tags())

@@ -46,6 +46,7 @@ class DataState:
     windows: Sequence[Window] = ()  # of each data-parallel rank
     sorted_window: SortedWindow | None = None  # a repair changes lengths, and so would sort its rows otherwise
     readers: int = READERS  # lower in a run that goes on with the rows that an older version read
+    has_lost_position: bool = False  # whether the run once resumed inside an epoch whose packs were not known
     groups_keep_media: bool | None = None  # whether `group_by_length` moves a row only among rows with like media
 
 
@@ -95,6 +96,7 @@ def state_to_json(state: DataState, order: Order, files: Mapping[str, Any]) -> d
         "pace": state.pace and list(state.pace),
         "windows": [[window.next, list(window.waiting)] for window in state.windows],
         "sorted_window": state.sorted_window and state.sorted_window._asdict(),
+        "has_lost_position": state.has_lost_position,
         "groups_keep_media": state.groups_keep_media,
     }
 
@@ -230,6 +232,7 @@ def _parse(content: Mapping[str, Any]) -> DataState:
         pace=None if pace is None else Pace(*map(float, pace)),
         windows=[Window(first, tuple(waiting)) for first, waiting in content["windows"]],
         sorted_window=SortedWindow(**content["sorted_window"]) if content.get("sorted_window") else None,
+        has_lost_position=content.get("has_lost_position", False),
         groups_keep_media=content.get("groups_keep_media", False),
     )
 

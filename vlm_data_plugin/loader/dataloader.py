@@ -373,11 +373,18 @@ class DataLoader:
         """Returns the folder in which the resumed run kept its ledger, if that is known."""
         return None
 
+    def _has_lost_position(self) -> bool:
+        """Returns whether the packs began the epoch again while the steps went on, so that it cannot be finished."""
+        resumed = self._resumed
+        is_unknown = bool(self.dataset.encoder.pack_length) and not resumed.packs_per_epoch
+        return resumed.has_lost_position or (is_unknown and resumed.step % self._steps_per_epoch > 0)
+
     def _to_json(self, state: DataState) -> dict[str, Any]:
         state = replace(
             state,
             steps_per_epoch=self._steps_per_epoch,
             readers=self._resumed.readers,
+            has_lost_position=self._has_lost_position(),
             groups_keep_media=self._planner.groups_keep_media,
         )
         if isinstance(self._stream, PackStream):

@@ -163,6 +163,7 @@ class RunStats:
         summary: dict[str, Any] = {"format": FORMAT} | ({} if self.ranks.sees_all else {"first_rank_only": True})
         summary |= self._earlier_summary
         summary |= {split: stats.to_json() for split, stats in (*self.totals.items(), *overrides.items())}
+        self.folder.mkdir(parents=True, exist_ok=True)
         draft = self.folder / "summary.part"
         draft.write_text(json.dumps(summary, indent=2) + "\n")
         draft.replace(self.folder / "summary.json")

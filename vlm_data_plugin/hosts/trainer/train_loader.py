@@ -85,7 +85,7 @@ class TrainerLoader(DataLoader):
         Returns:
             The steps of those epochs, or None if this run's packs are not meant to end with its epochs.
         """
-        if not isinstance(self._stream, PackStream) or not self._stream.schedule.pace:
+        if not isinstance(self._stream, PackStream) or not self._stream.schedule.pace or self._has_lost_position():
             return None
         self._end_after(epochs)
         return epochs * self._steps_per_epoch
