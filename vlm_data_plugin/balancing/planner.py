@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from vlm_data_plugin.balancing.cost import Length, Usage, planned_usage, usage_of_step
@@ -163,9 +164,7 @@ class StepPlanner:
         def cost(batch: MicroBatch) -> int:
             return self._usage(batch, lengths).padded
 
-        def kind(batch: MicroBatch) -> frozenset[Kind]:
-            return self.kinds_to_keep(lengths[position].kinds for position in batch)
-
+        kind = partial(self._kinds_in, lengths=lengths)
         moves = self.useful_moves
         if moves is Moves.NONE:
             return given
@@ -185,10 +184,13 @@ class StepPlanner:
         return min(plans, key=lambda plan: self.usage(plan, lengths).padded)
 
     def _with_media_spread(self, batches: list[MicroBatch], lengths: Lengths) -> list[MicroBatch]:
-        """Deals each kind of row out evenly, if ranks would call different encoders as sampled and then do not."""
+        """Returns the rows dealt out evenly by their kinds of media, if that makes all ranks call the same encoders.
+
+        Batches whose ranks already call the same encoders are returned unchanged.
+        """
 
         def ranks_agree(candidate: Sequence[MicroBatch]) -> bool:
-            kinds = [self.kinds_to_keep(lengths[position].kinds for position in batch) for batch in candidate]
+            kinds = [self._kinds_in(batch, lengths) for batch in candidate]
             return all(len(set(abreast)) == 1 for abreast in _cut(kinds, self.rank_slice.ranks))
 
         by_kind = sorted(itertools.chain(*batches), key=lambda position: sorted(lengths[position].kinds))
@@ -213,6 +215,9 @@ class StepPlanner:
             groups = regroup_padded(longest_first, size, self.rank_slice.ranks, cap)
         # The shortest comes first, since that is the row to which a collator adds its dummy media.
         return [[positions[place] for place in reversed(group)] for group in groups]
+
+    def _kinds_in(self, batch: MicroBatch, lengths: Lengths) -> frozenset[Kind]:
+        return self.kinds_to_keep(lengths[position].kinds for position in batch)
 
     def _usage(self, batch: MicroBatch, lengths: Lengths) -> Usage:
         return planned_usage([lengths[position] for position in batch], self.dataset.encoder.pads)

@@ -215,7 +215,7 @@ def _stored_subsets(content: Mapping[str, Any]) -> list[Subset]:
 
 
 def _holds_out(subsets: Sequence[Subset]) -> bool:
-    return any(subset.stop < subset.population for subset in subsets)
+    return any(len(subset.held_out) for subset in subsets)
 
 
 def _parse(content: Mapping[str, Any]) -> DataState:
@@ -268,7 +268,7 @@ def _list_corrections(components: Sequence[MixtureComponent]) -> str:
 
 def _describe(selection: Sequence[Sequence[Any]]) -> str:
     subsets = [Subset(*fields) for fields in selection]
-    held_out = sum(subset.population - subset.stop for subset in subsets)
+    held_out = sum(len(subset.held_out) for subset in subsets)
     return f"{sum(map(len, subsets)):,} training and {held_out:,} held-out rows"
 
 

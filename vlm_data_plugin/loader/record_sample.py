@@ -9,7 +9,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import xxhash
@@ -50,11 +49,9 @@ class RecordSample(NamedTuple):
 
     @classmethod
     def of(cls, component: MixtureComponent) -> "RecordSample":
-        source, subset = component.source, component.subset
-        held = subset.population - subset.stop
-        held_out = replace(subset, start=subset.stop, stop=subset.population, count=held)
+        source, held_out = component.source, component.subset.held_out
         sample = cls.of_source(source)
-        watched = {held_out[index] for index in _spread_over(held)} | set(_last_rows(source))
+        watched = {held_out[index] for index in _spread_over(len(held_out))} | set(_last_rows(source))
         return sample._replace(watched=_sample(source, watched - {row for row, *_ in sample.spread}))
 
     @classmethod

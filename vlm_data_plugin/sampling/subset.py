@@ -34,6 +34,11 @@ class Subset:
         """The number of rows without repeats."""
         return min(self.count, self.stop - self.start)
 
+    @property
+    def held_out(self) -> "Subset":
+        """The rows after the window, which for a training subset are those that `split` held out."""
+        return replace(self, start=self.stop, stop=self.population, count=self.population - self.stop)
+
     def sample(self, count: int) -> "Subset":
         """The first `count` rows of the window, repeated if it has fewer. An empty window gives none."""
         return replace(self, count=count if self.stop > self.start else 0)
