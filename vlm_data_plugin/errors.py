@@ -23,6 +23,7 @@ class Reason:
     REJECTED_BY_TEMPLATE: Final = "rejected by the template"
     REJECTED_BY_COLLATOR: Final = "rejected by the collator"
     KILLS_WORKERS: Final = "kills workers"
+    HELD_OUT_COPY: Final = "copy of a held-out row"
 
     # Sound rows that are skipped for their length.
     TOO_LONG: Final = "too long"

@@ -19,6 +19,10 @@ def resuming(run, step, **settings):
     return {"num_train_epochs": 2, "resume_from_checkpoint": run.out / f"checkpoint-{step}", **settings}
 
 
+def starting_from(weights):
+    return {"adapters" if HOST == "swift" else "adapter_name_or_path": weights}
+
+
 def rows_after(run, step):
     return [tag for batch in run.batches() if batch["step"] > step for tag in batch["tags"]]
 
@@ -100,8 +104,24 @@ def test_a_stock_checkpoint_with_a_validation_split_is_refused(train, attempt, d
     assert resumed.status
     assert "would hold out other rows for validation" in resumed.log
     assert resumed.batches() == []
-    weights = {"adapters" if HOST == "swift" else "adapter_name_or_path": stock.out / "checkpoint-2"}
-    assert "draws a validation split of its own" in train(*data, batch=4, validation=0.2, settings=weights).log
+    without_split = attempt(*data, batch=4, settings=resuming(stock, 5, ignore_data_skip=ignore_data_skip))
+    assert without_split.status
+    assert "was made without vlm-stream" in without_split.log
+    new_run = attempt(*data, batch=4, validation=0.2, settings=starting_from(stock.out / "checkpoint-2"))
+    assert new_run.status
+    assert "would score some of those rows as held out" in new_run.log
+
+
+def test_a_new_run_scores_no_row_that_its_weights_have_trained_on(train, attempt, tmp_path):
+    records = list(map(record, tags("a", 20)))
+    data = save(tmp_path / "a.jsonl", records)
+    first = train(data, batch=4, validation=0.2, settings=SAVING if HOST == "swift" else {})
+    weights = starting_from(first.out / "checkpoint-4" if HOST == "swift" else first.out)
+    assert set(train(data, batch=4, validation=0.2, settings=weights).tags("eval")) == set(first.tags("eval"))
+    assert train(texts(tmp_path, "b", 20), batch=4, validation=0.2, settings=weights).tags("eval")
+    reordered = attempt(save(tmp_path / "renamed.jsonl", records[::-1]), batch=4, validation=0.2, settings=weights)
+    assert "would score some of those rows as held out" in reordered.log
+    assert reordered.batches() == []
 
 
 @pytest.mark.parametrize("only_model", [False, *[pytest.param(True, marks=pytest.mark.slow)] * (HOST == "swift")])

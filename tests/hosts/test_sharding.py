@@ -4,7 +4,7 @@ import pytest
 
 from tests.hosts.test_resume import resuming
 from tests.support.data import dialogue, photo, tags, write
-from tests.support.jobs import HOST, PROBE
+from tests.support.jobs import HOST, PROBE, read_lines
 
 pytestmark = pytest.mark.slow
 
@@ -55,3 +55,33 @@ def test_losses_match_stocks_and_a_resume_gives_the_same_steps(train, tmp_path, 
     assert resumed.logged("loss")[1] == pytest.approx(ours.logged("loss")[1], rel=1e-4)
     if reporting:
         assert set((resumed.out / "forks.txt").read_text().splitlines()) == {"is_sharded=True has_state=False"}
+
+
+@pytest.mark.skipif(HOST != "swift", reason="LLaMA-Factory has dummy media of its own")
+@pytest.mark.parametrize(
+    ("family", "stage", "layout"),
+    [
+        ("pixtral", "sft", {"zero": 3}),
+        ("llava", "dpo", {"zero": 3}),
+        ("pixtral", "sft", {"fsdp": True}),
+        ("qwen3_vl", "sft", {"fsdp": True}),
+        ("internvl", "sft", {"fsdp": True}),
+    ],
+)
+def test_a_rank_with_no_image_neither_hangs_nor_changes_the_loss(train, tmp_path, family, stage, layout):
+    """Stock hangs, so the losses to match are those of a run that is not sharded."""
+    files = [mixed(tmp_path, "a", 8), mixed(tmp_path, "b", 4)]
+    for file in files if stage == "dpo" else ():
+        write(file, [row | {"rejected_response": "No."} for row in read_lines(file)])
+    settings = {"val_dataset": files[1], "eval_strategy": "epoch", "learning_rate": 0}
+    settings |= {"rpo_alpha": 1} if stage == "dpo" else {}  # or the loss would be the same for all rows
+
+    def run(**fields):
+        fields |= {"family": family, "stage": stage, "settings": settings, "ranks": 2}
+        return train(files[0], shuffle=False, step_seconds=None, command_line=True, **fields)
+
+    sharded, whole = run(**layout), run()
+    assert sharded.tags() == whole.tags()
+    for figure in "loss", "eval_loss":
+        assert sharded.logged(figure)
+        assert sharded.logged(figure) == pytest.approx(whole.logged(figure), rel=1e-5)

@@ -36,3 +36,11 @@ def test_the_secrets_of_a_url_are_in_no_file_and_no_log(train, attempt, tmp_path
             (run.out / "checkpoint-3" / "args.json").write_text(json.dumps(saved))
             loading = {"adapters": run.out / "checkpoint-3", "load_args": True, "load_data_args": True}
             assert set(train(url, validation=0.25, settings=loading, env=env).tags()) == set(run.tags())
+
+
+def test_a_url_that_is_registered_as_a_path_is_refused_without_its_secrets(attempt, tmp_path):
+    entry = {"dataset_name": "mine", "dataset_path": "http://user:madeup@127.0.0.1:9/a.jsonl?token=madeup"}
+    (tmp_path / "info.json").write_text(json.dumps([entry]))
+    run = attempt("mine", settings={"custom_dataset_info": tmp_path / "info.json"})
+    assert "Give that URL in --dataset" in run.log
+    assert "madeup" not in run.log

@@ -14,9 +14,10 @@ from tests.support.data import dialogue, tags, write_tar
 from tests.support.edits import EDITS, FORMATS, MUST_RESUME, edited, record, save
 from tests.support.letters import Letters, dataset_of, flat, on_ranks, rows_file
 from tests.support.servers import serving
-from vlm_data_plugin import DataLoader, LazyDataset, StreamError
+from vlm_data_plugin import BadRow, DataLoader, LazyDataset, StreamError
 from vlm_data_plugin.loader import record_sample
 from vlm_data_plugin.loader.checkpoint import keep_validation_split
+from vlm_data_plugin.loader.repairs import find_trained_validation
 from vlm_data_plugin.rows.component import hold_out
 from vlm_data_plugin.rows.dataset import Holdout
 from vlm_data_plugin.sampling.subset import Subset
@@ -101,6 +102,42 @@ def test_a_shift_of_the_last_rows_shows_in_a_dataset_too_large_to_search(tmp_pat
         resume(split(save(path, edit(records))), state)
 
 
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_copy_of_a_held_out_record_in_a_repaired_row_never_trains(tmp_path, suffix):
+    records = list(map(record, tags("a", 700)))
+    before = split(path := save(tmp_path / f"a.{suffix}", records))
+    state, (component,) = state_of(before), before.components
+    repaired, held_out = component.subset[0], component.subset.held_out[0]
+    records[repaired] = records[held_out]
+    save(path, records)
+    for _ in range(2):  # the second resume finds the file as its checkpoint knew it
+        after = resume(split(path), state)
+        with pytest.raises(BadRow, match=f"is a copy of .* row {held_out}"):
+            after.components[0].row(repaired)
+        assert len(tags_in(after.holdout.dataset)) == 140
+        state = state_of(after)
+
+
+@pytest.mark.parametrize(
+    ("edit", "options", "leaks"),
+    [
+        (lambda rows: rows, {}, False),
+        (lambda rows: rows, {"share": 10}, False),
+        (lambda rows: [record("new-0"), *rows[1:]], {}, False),
+        (lambda rows: [*map(record, tags("b", 697)), *rows[:3]], {"seed": 2}, False),
+        (lambda rows: rows, {"share": 4}, True),
+        (lambda rows: rows, {"seed": 2}, True),
+        (lambda rows: rows[::-1], {}, True),
+        (lambda rows: rows[:100], {}, True),
+        (lambda rows: [*rows, *map(record, tags("b", 700))], {}, True),
+    ],
+)
+def test_a_new_run_knows_whether_its_held_out_rows_have_trained(tmp_path, edit, options, leaks):
+    records = list(map(record, tags("a", 700)))
+    state = state_of(split(save(tmp_path / "a.jsonl", records)))
+    assert bool(find_trained_validation(split(save(tmp_path / "b.jsonl", edit(records)), **options), state)) == leaks
+
+
 def save_classes(path, images):
     """Only the embedded image tells the rows of a class apart."""
     rows = [dialogue("<image>Is it sound?", "Yes." if image[0] < 128 else "No.") for image in images]
@@ -151,7 +188,8 @@ def test_a_repair_of_every_twentieth_row_or_of_all_held_out_rows_resumes(tmp_pat
 def test_one_of_several_equal_records_can_be_repaired(tmp_path):
     records = [record(f"a-{number % 20}") for number in range(40)]
     state = state_of(split(path := save(tmp_path / "a.jsonl", records)))
-    assert "b-0" in tags_in(resume(split(save(path, [record("b-0"), *records[1:]])), state))
+    (component,) = resume(split(save(path, [record("b-0"), *records[1:]])), state).components
+    assert component.row(0).texts()[-1].startswith("b-0")
 
 
 def test_the_same_records_in_another_format_resume(tmp_path):

@@ -39,9 +39,9 @@ from vlm_data_plugin.hosts.settings import (
 )
 from vlm_data_plugin.hosts.stock import Stock, StockRow
 from vlm_data_plugin.hosts.trainer.attach import attach_with, replace_loaders
+from vlm_data_plugin.hosts.trainer.earlier_runs import keep_split_of, refuse_stock_split, require_untrained_validation
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import balancing_of
-from vlm_data_plugin.hosts.trainer.train_loader import keep_split_of, warn_of_new_split
 from vlm_data_plugin.log import HIDDEN, announce, hide_secrets, logger, printable, show_messages
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row, naming_unreadable_sound
 from vlm_data_plugin.media.finding import MediaFinder, fetched, remotes_in
@@ -49,6 +49,7 @@ from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache,
 from vlm_data_plugin.media.images import SizeOnly, is_16_bit, open_header, open_image, render_image, upright
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.media.render import as_path, probe, render_video
+from vlm_data_plugin.media.sound import silence
 from vlm_data_plugin.media.video_reader import (
     FrameReader,
     SkimmingFailed,
@@ -129,7 +130,7 @@ __all__ = [  # noqa: RUF022
     "FrameCache", "Frames", "NO_FRAME_CACHE", "Draws", "Unplannable", "SkimmingFailed", "rotation_of",
     # Stepping into the host
     "assigned", "require", "attach_with", "replace_loaders", "Evaluation", "Outcome", "Moves", "balancing_of",
-    "Balancing", "keep_split_of", "warn_of_new_split",
+    "Balancing", "keep_split_of", "refuse_stock_split", "require_untrained_validation", "silence",
     # For `check`, `preview` and `compare`
     "DryRun", "Stock", "StockRow", "Difference", "LLAMAFACTORY", "SWIFT",
 ]

@@ -14,6 +14,7 @@ import xxhash
 
 from vlm_data_plugin.balancing.planner import SortedWindow
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.loader.record_sample import hash_held_out
 from vlm_data_plugin.loader.repairs import LostRows, mention_changes, sources_as_they_began
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.packing.packer import Window
@@ -59,6 +60,14 @@ def cannot_resume(origin: str, change: str, advice: str = "") -> StreamError:
 
 def is_damaged(origin: str, error: Exception) -> StreamError:
     return StreamError(f"{origin} cannot be resumed: its data state is damaged ({error!r}). Use an earlier checkpoint.")
+
+
+def made_without_plugin(origin: str) -> StreamError:
+    """Returns the error for a stock checkpoint where either run holds rows out."""
+    return StreamError(
+        f"{origin} was made without vlm-stream, which would hold out other rows for validation than that run did. "
+        "Rows would be both trained on and scored. Finish that run without vlm-stream."
+    )
 
 
 def describe_order(dataset: LazyDataset, global_batch: int, ranks: int, groups_by_length: bool) -> Order:
@@ -155,10 +164,7 @@ def keep_validation_split(content: Mapping[str, Any] | None, dataset: LazyDatase
     """
     if content is None:
         if dataset.holdout:
-            raise StreamError(
-                f"{origin} was made without vlm-stream, which would hold out other rows for validation than that run "
-                "did. Most of those rows have trained. Finish that run without vlm-stream."
-            )
+            raise made_without_plugin(origin)
         return DataState()
     with _reading(content, origin), dataset.restored_on_error():
         stored = _stored_subsets(content)
@@ -207,6 +213,9 @@ def _restore_rows(content: Mapping[str, Any], dataset: LazyDataset) -> tuple[lis
     else:
         return corrected, readers
     dataset.use_sources(sources, [subset.key for subset in stored] if _holds_out(stored) else None)
+    has_changed = content["order"]["data"] != [source.fingerprint for source in sources]
+    if dataset.holdout and (has_changed or content.get("skips_held_out_copies")):
+        dataset.skip_copies(list(map(hash_held_out, dataset.components)))
     return corrected, readers
 
 

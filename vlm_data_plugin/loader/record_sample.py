@@ -25,6 +25,7 @@ StoredHashes = Sequence[Sequence[Any]]  # each is a row number, and then the fie
 _SAMPLED_ROWS = 512  # of a whole dataset, and again of its held-out rows
 _MOST_CHANGED = 0.1  # twice the share that a repair may have, so that chance does not refuse a repair
 _SEARCHED_ROWS = 100_000
+_LEAST_OVERLAP = 0.05  # unrelated datasets can have a few records in common
 
 # Embedded media is costly to read, since it comes by whole row groups. It is hashed only where the rest of the records
 # does not tell them apart, as in a dataset of classes, and only in a few runs of rows.
@@ -84,6 +85,21 @@ class RecordSample(NamedTuple):
             source, with_media, {}, ends_of_grown_files, with_media=True
         )
 
+    def overlaps(self, source: Source, rows_then: int) -> bool:
+        """Returns whether a notable share of `source` was in the sampled dataset, in whatever order."""
+        stored, with_media = self.with_media or self.spread, bool(self.with_media)
+        searched = range(min(len(source), _SEARCHED_ROWS_WITH_MEDIA if with_media else _SEARCHED_ROWS))
+        found = {each.whole for each in _hashes_of(source, searched, with_media).values()}
+        shared = sum(whole in found for _, whole, _ in stored)
+        return shared * rows_then > _LEAST_OVERLAP * len(searched) * len(stored)
+
+
+def hash_held_out(component: MixtureComponent) -> dict[int, int]:
+    """Returns the held-out rows of a training component by their hashes, without those that share a hash."""
+    held_out = component.subset.held_out
+    rows = [held_out[index] for index in range(min(len(held_out), _SEARCHED_ROWS))]
+    return _rows_by_unique_hash(_hashes_of(component.source, rows, with_media=False), "whole")
+
 
 def digest_records(datasets: Iterable[LazyDataset]) -> list[tuple[str, str]]:
     """Returns the name of each dataset with a digest that is equal on all ranks whose copies have the same order."""
@@ -134,13 +150,13 @@ def _moves(
 
     A record that has copies is no evidence, since one copy may have been repaired without the others.
     """
-
-    def rows_by_unique_hash(hashes: Mapping[int, RecordHash]) -> dict[int, int]:
-        copies = Counter(getattr(each, field) for each in hashes.values())
-        return {getattr(each, field): row for row, each in hashes.items() if copies[getattr(each, field)] == 1}
-
-    before, after, suspects = rows_by_unique_hash(stored), rows_by_unique_hash(found), set(changed)
+    before, after, suspects = _rows_by_unique_hash(stored, field), _rows_by_unique_hash(found, field), set(changed)
     return [(row, after[each]) for each, row in before.items() if row in suspects and after.get(each, row) != row]
+
+
+def _rows_by_unique_hash(hashes: Mapping[int, RecordHash], field: str) -> dict[int, int]:
+    copies = Counter(getattr(each, field) for each in hashes.values())
+    return {getattr(each, field): row for row, each in hashes.items() if copies[getattr(each, field)] == 1}
 
 
 def _spread_over(rows: int) -> list[int]:

@@ -14,6 +14,7 @@ from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files
 
 FileRows = Sequence[Sequence[str | int]]  # the name and the rows of each file of a source
@@ -31,6 +32,7 @@ def describe_files(components: Sequence[MixtureComponent]) -> dict[str, Any]:
     return {
         "files": [_file_rows_of(component.source) for component in components],
         "record_hashes": [RecordSample.of(component)._asdict() for component in components],
+        "skips_held_out_copies": any(component.held_out_by_hash for component in components),
     }
 
 
@@ -64,6 +66,24 @@ def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> lis
             source = source.first_rows(list(map(len, kept)))
         sources.append(source)
     return sources
+
+
+def find_trained_validation(dataset: LazyDataset, state: Mapping[str, Any]) -> str | None:
+    """Returns the name of a dataset whose held-out rows may have trained in the run that saved `state`."""
+    order = state["order"]
+    for component, number in itertools.product(dataset.components, range(len(order["data"]))):
+        source, now, before = component.source, component.subset, Subset(*order["selection"][number])
+        if not now.held_out:
+            continue
+        sample = RecordSample(**state["record_hashes"][number]) if "record_hashes" in state else None
+        if source.fingerprint != order["data"][number] and not (sample and sample.overlaps(source, before.population)):
+            continue
+        is_same_arrangement = (now.population, now.key, now.block) == (before.population, before.key, before.block)
+        if not is_same_arrangement or now.stop < before.start + before.distinct:
+            return component.name
+        if sample and sample.find_change(source, [range(now.population)]):
+            return component.name
+    return None
 
 
 def mention_changes(components: Sequence[MixtureComponent], sources: Sequence[Source], before: Sequence[str]) -> None:

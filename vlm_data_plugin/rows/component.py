@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from vlm_data_plugin.config import Config
-from vlm_data_plugin.errors import MissingMedia, StreamError, UnusableRow
+from vlm_data_plugin.errors import BadRow, MissingMedia, Reason, StreamError, UnusableRow
+from vlm_data_plugin.hashing import hash_record
 from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.protocols import RowReader, SampleFormat, Source
 from vlm_data_plugin.sampling.subset import Subset
@@ -34,6 +35,7 @@ class MixtureComponent:
     listed_as: str | None = None  # in the config, where that is not safe to show
     select: Callable[[Source], Subset] = all_rows_of  # how `subset` was chosen, before any rows were held out
     sample_format: SampleFormat | None = None  # without one, it can have no transform
+    held_out_by_hash: Mapping[int, int] = field(default_factory=dict)  # rows whose copies must not train
 
     @property
     def key(self) -> str:
@@ -49,7 +51,12 @@ class MixtureComponent:
         return replace(self, options={**self.options, **dict.fromkeys(options)})
 
     def row(self, number: int) -> Row:
-        return self.reader(self.source.read(number), self.source.home(number))
+        record = self.source.read(number)
+        hashes = hash_record(record) if self.held_out_by_hash else None
+        held_out = self.held_out_by_hash.get(hashes.whole, number) if hashes else number
+        if held_out != number and self.source.read(held_out) == record:
+            raise BadRow(Reason.HELD_OUT_COPY, f"it is a copy of {self.source.locate(held_out)}, which is held out.")
+        return self.reader(record, self.source.home(number))
 
     def reference(self, number: int) -> str | None:
         """Returns the last answer of a record, whatever is wrong with its media. A malformed record has none."""

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -169,6 +169,11 @@ class LazyDataset:
             components, held_out = hold_out(components, self.holdout.counts(components))
             self.holdout.dataset._set_components(held_out)
         self._set_components(components)
+
+    def skip_copies(self, held_out_by_hash: Sequence[Mapping[int, int]]) -> None:
+        """Makes a bad row of any copy of these held-out rows, which a repair may have put among the training rows."""
+        pairs = zip(self.components, held_out_by_hash, strict=True)
+        self._set_components([replace(component, held_out_by_hash=rows) for component, rows in pairs])
 
 
 def _transform_of(component: MixtureComponent, config: Config) -> TransformFunction | None:

@@ -1,5 +1,6 @@
 """Steps into LLaMA-Factory's workflows. Runs that did not ask for the plugin pass through untouched."""
 
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -17,11 +18,11 @@ from vlm_data_plugin.hosts.api import (
     attach_with,
     lazy_datasets,
     require,
+    require_untrained_validation,
     show_messages,
     suggest,
     take,
     tensor_parallel_size,
-    warn_of_new_split,
 )
 from vlm_data_plugin.hosts.llamafactory.arguments import ON, ParsedArguments, Parser, is_option, parse, request_of
 from vlm_data_plugin.hosts.llamafactory.board import board_handler
@@ -96,8 +97,15 @@ def _get_dataset(
     loaded = datasets.load(kwargs["tokenizer"], kwargs.get("processor"))
     if training_args.do_train and not training_args.resume_from_checkpoint:
         weights = (model_args.adapter_name_or_path or [model_args.model_name_or_path])[-1]
-        warn_of_new_split(Path(weights), loaded["train_dataset"])
+        require_untrained_validation(Path(weights), loaded["train_dataset"], _datasets_in_model_card(Path(weights)))
     return loaded
+
+
+def _datasets_in_model_card(weights: Path) -> list[str]:
+    """Returns the names of a stock run's datasets, which it keeps nowhere but in its output folder's model card."""
+    card = (weights.parent if weights.name.startswith("checkpoint-") else weights) / "README.md"
+    sentence = re.search(r" on (the .*) datasets?\.", card.read_text(errors="replace") if card.is_file() else "")
+    return re.findall(r"\bthe ([^\s,]+)", sentence[1]) if sentence else []
 
 
 def _init_trainer(stage: str, stock: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:

@@ -25,6 +25,10 @@ class Patches(PatchTable):
     COUNT_LABELS = Patch(
         "transformers:Trainer", "_get_num_items_in_batch", "Counts a row's labels over all its shards in evaluation."
     )
+    PREPARE_INPUTS = Patch("transformers:Trainer", "_prepare_inputs", "Has all ranks call the same encoders.")
+    WANTS_DUMMY = Patch(
+        "swift.utils", "is_deepspeed_enabled", "Turns on a model's dummy image under FSDP too.", is_optional=True
+    )
     WRITE_PREDICTIONS = Patch(
         "swift.utils:JsonlWriter", "append", "Keeps one line for each row, also for an unusable one."
     )

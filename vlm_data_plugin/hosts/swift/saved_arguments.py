@@ -10,6 +10,7 @@ path that does not exist, which stops such a run, and the real list is kept unde
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -50,7 +51,7 @@ def restore_data_args(args: SftArguments) -> None:
     if not args.load_data_args or not args.ckpt_dir:
         return
     if args.dataset == [_STOPS_STOCK]:
-        args.dataset = json.loads(Path(args.ckpt_dir, "args.json").read_bytes())[_REAL_DATASET]
+        args.dataset = read_saved_args(args.ckpt_dir)[_REAL_DATASET]
     if args.split_dataset_ratio and [Path(name).name for name in args.val_dataset] == [HELD_OUT_FILE]:
         args.val_dataset = []
     # ms-swift has put the saved URLs in place of any that were typed, which have their secrets.
@@ -62,6 +63,35 @@ def restore_data_args(args: SftArguments) -> None:
             raise StreamError(
                 f"{args.ckpt_dir} does not keep the password or the query of {name}. "
                 "Give the whole URL again, in --dataset or --val_dataset."
+            )
+
+
+def read_saved_args(folder: str | None) -> dict[str, Any]:
+    """Returns the arguments of the run that saved `folder`. A model that ms-swift did not train has none."""
+    file = Path(folder or "", "args.json")
+    return json.loads(file.read_bytes()) if folder and file.is_file() else {}
+
+
+def shared_datasets(args: SftArguments, earlier: dict[str, Any]) -> list[str]:
+    """Returns the datasets of this run that the earlier run also listed, whatever number of rows each takes."""
+
+    def without_sample(name: str) -> str:
+        return os.path.realpath(hide_secrets(name).partition("#")[0])
+
+    listed = set(map(without_sample, earlier.get(_REAL_DATASET) or earlier.get("dataset") or []))
+    return [name for name in args.dataset if without_sample(name) in listed]
+
+
+def refuse_registered_urls(args: SftArguments) -> None:
+    """ms-swift would take such a URL for a local path, and print it with its secrets when that is not found."""
+    given = args.custom_dataset_info
+    for info in [given] if isinstance(given, str) else given:
+        text = Path(info).read_text("utf-8") if os.path.isfile(info) else info
+        url = re.search(r'"dataset_path"\s*:\s*"(\w+://[^"]*)', text)
+        if url:
+            raise StreamError(
+                f"In --custom_dataset_info, dataset_path must be a local path, and is {hide_secrets(url[1])}. "
+                "Give that URL in --dataset, and its columns in --columns."
             )
 
 

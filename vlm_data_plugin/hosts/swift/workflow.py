@@ -16,17 +16,26 @@ from vlm_data_plugin.hosts.api import (
     announce,
     keep_split_of,
     mention_workarounds,
+    refuse_stock_split,
     replace_loaders,
+    require_untrained_validation,
     show_messages,
     tensor_parallel_size,
-    warn_of_new_split,
     warn_of_unknown,
 )
 from vlm_data_plugin.hosts.swift.datasets import Datasets, TypedFlags
+from vlm_data_plugin.hosts.swift.dummy_media import call_same_encoders
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, held_out_path
 from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
 from vlm_data_plugin.hosts.swift.patches import Patches
-from vlm_data_plugin.hosts.swift.saved_arguments import hide_secrets_in_log, restore_data_args, save_args
+from vlm_data_plugin.hosts.swift.saved_arguments import (
+    hide_secrets_in_log,
+    read_saved_args,
+    refuse_registered_urls,
+    restore_data_args,
+    save_args,
+    shared_datasets,
+)
 from vlm_data_plugin.hosts.swift.settings import DATA, allowed_balancing, refuse_what_cannot_be_done
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
 from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, sequence_parallel_group
@@ -56,6 +65,7 @@ def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments)
         refuse_what_cannot_be_done(args)
         warn_of_unknown(DATA.unknown_in(args, DataArguments))
         restore_data_args(args)
+        refuse_registered_urls(args)
         mention_workarounds([f"--{name}" for name in ("streaming", "lazy_tokenize") if getattr(args, name)])
         args.streaming, args.lazy_tokenize = False, None
     stock(args)
@@ -93,11 +103,17 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
     peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args.deepspeed))
     # These two runs start at step 0, so the Trainer is given no checkpoint. They promise its data all the same.
     checkpoint = args.resume_from_checkpoint or (args.load_data_args and args.ckpt_dir)
+    earlier = read_saved_args(checkpoint or args.ckpt_dir)
+    if checkpoint and earlier.get("split_dataset_ratio"):
+        refuse_stock_split(Path(checkpoint))
     if checkpoint and not trainer.args.resume_from_checkpoint:
         keep_split_of(Path(checkpoint), trainer.train_dataset)
     elif not checkpoint and args.ckpt_dir:
-        warn_of_new_split(Path(args.ckpt_dir), trainer.train_dataset)
-    allowed = allowed_balancing(args, pipeline.template, trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+        require_untrained_validation(Path(args.ckpt_dir), trainer.train_dataset, shared_datasets(args, earlier))
+    is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+    if is_sharded and trainer.args.world_size > 1 and args.model_meta.is_multimodal:
+        call_same_encoders(trainer, pipeline.template, trainer.train_dataset.encoder)
+    allowed = allowed_balancing(args, pipeline.template, is_sharded)
     evaluation = replace_loaders(trainer, allowed, args.dataloader_num_workers or 0, peers)
     if args.sequence_parallel_size > 1:
         Patches.COUNT_LABELS.wrap(partial(_count_labels_of_whole_rows, evaluation), on=trainer)

@@ -4,13 +4,15 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vlm_data_plugin.balancing.moves import Balancing
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
-from vlm_data_plugin.loader.checkpoint import DataState, is_damaged, keep_validation_split
+from vlm_data_plugin.hosts.trainer.earlier_runs import STATE_FILE, is_checkpoint, read_state
+from vlm_data_plugin.loader.checkpoint import DataState, keep_validation_split
 from vlm_data_plugin.loader.dataloader import DataLoader
 from vlm_data_plugin.loader.pack_stream import PackStream
 from vlm_data_plugin.loader.prefetcher import Stage
@@ -20,8 +22,6 @@ from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
 from vlm_data_plugin.types import Batch
 from vlm_data_plugin.workers.task import Work
-
-STATE_FILE = "vlm_stream_state.json"
 
 
 class TrainerLoader(DataLoader):
@@ -37,7 +37,7 @@ class TrainerLoader(DataLoader):
         self._accumulation = args.gradient_accumulation_steps
         self._balancing = balancing
         self._epochs = None if args.max_steps > 0 else args.num_train_epochs
-        self._checkpoint = checkpoint if checkpoint and _is_checkpoint(checkpoint) else None
+        self._checkpoint = checkpoint if checkpoint and is_checkpoint(checkpoint) else None
         self._skipped = 0
         self._before_step: DataState | None = None  # the state from which the latest step was loaded
         self._awaits_sharding = trainer.is_fsdp_enabled
@@ -111,8 +111,15 @@ class TrainerLoader(DataLoader):
         self._fork()
 
     def _resume(self, checkpoint: Path) -> None:
-        trainer, content = self._context.trainer, _read_state(checkpoint)
-        step = json.loads((checkpoint / "trainer_state.json").read_text())["global_step"]
+        trainer, content = self._context.trainer, read_state(checkpoint)
+        trainer_state = json.loads((checkpoint / "trainer_state.json").read_text())
+        step = trainer_state["global_step"]
+        has_evaluated = any(key.startswith("eval_") for entry in trainer_state["log_history"] for key in entry)
+        if content is None and has_evaluated and not trainer.eval_dataset:
+            raise StreamError(
+                f"{checkpoint} was made without vlm-stream, by a run that evaluated. If that run held rows out, they "
+                "would now train, so finish it without vlm-stream. If it had an evaluation dataset, give that again."
+            )
         if content is not None and not trainer.args.ignore_data_skip:
             # Version 0.1.0 did not store the step.
             self._resume_from(content | {"step": step}, str(checkpoint), lazy_datasets(trainer.eval_dataset))
@@ -186,37 +193,3 @@ class TrainerLoader(DataLoader):
 
     def _stage(self) -> Stage:
         return self._context.transfer.stage
-
-
-def keep_split_of(checkpoint: Path, dataset: LazyDataset) -> None:
-    """Has `dataset` hold out the same rows as the run that saved `checkpoint`, or raises StreamError."""
-    if _is_checkpoint(checkpoint):
-        keep_validation_split(_read_state(checkpoint), dataset, str(checkpoint))
-
-
-def warn_of_new_split(weights: Path, dataset: LazyDataset) -> None:
-    """Warns a new run that starts from the `weights` of an earlier run, unless both hold out the same rows."""
-    if not dataset.holdout or not _is_checkpoint(weights):
-        return
-    selection = (_read_state(weights) or {}).get("order", {}).get("selection")
-    if selection != [list(astuple(component.subset)) for component in dataset.components]:
-        announce(
-            f"This run starts from {weights}, and draws a validation split of its own. If the earlier run trained on "
-            "the same data, the evaluation will include rows that have trained. Then evaluate on a separate dataset.",
-            logging.WARNING,
-        )
-
-
-def _is_checkpoint(folder: Path) -> bool:
-    """Without that file, the Trainer takes only the weights from a folder."""
-    return (folder / "trainer_state.json").exists()
-
-
-def _read_state(checkpoint: Path) -> dict[str, Any] | None:
-    """Returns None for a checkpoint that was made without the plugin."""
-    try:
-        return {**json.loads((checkpoint / STATE_FILE).read_text())}
-    except FileNotFoundError:
-        return None
-    except (ValueError, TypeError) as error:
-        raise is_damaged(str(checkpoint), error) from None

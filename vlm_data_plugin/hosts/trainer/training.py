@@ -112,6 +112,8 @@ class Training(TrainerCallback):  # type: ignore[misc]
             stats.totals["train"] = self._loader.finished_state().stats  # a callback may have stopped a step halfway
             self._loader.dataset.tokens_trained = stats.totals["train"].tokens - self._loader.tokens_resumed
             stats.summarise()
+            if trainer.args.should_save:  # beside the final weights, from which another run may start
+                self._loader.save_state(Path(trainer.args.output_dir))
         return result
 
     def _train_loader(self, stock: Callable[..., Any], skip_batches: int = 0) -> TrainerLoader:

@@ -1,0 +1,74 @@
+"""What a run learns from the folder of an earlier run, so that no row is both trained on and scored."""
+
+import json
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_utils import get_last_checkpoint
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.loader.checkpoint import is_damaged, keep_validation_split, made_without_plugin
+from vlm_data_plugin.loader.repairs import find_trained_validation
+from vlm_data_plugin.log import announce
+from vlm_data_plugin.rows.dataset import LazyDataset
+
+STATE_FILE = "vlm_stream_state.json"
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Without that file, the Trainer takes only the weights from a folder."""
+    return (folder / "trainer_state.json").exists()
+
+
+def read_state(checkpoint: Path) -> dict[str, Any] | None:
+    """Returns None for a checkpoint that was made without the plugin."""
+    try:
+        return {**json.loads((checkpoint / STATE_FILE).read_text())}
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError) as error:
+        raise is_damaged(str(checkpoint), error) from None
+
+
+def keep_split_of(checkpoint: Path, dataset: LazyDataset) -> None:
+    """Has `dataset` hold out the same rows as the run that saved `checkpoint`, or raises StreamError."""
+    if is_checkpoint(checkpoint):
+        keep_validation_split(read_state(checkpoint), dataset, str(checkpoint))
+
+
+def refuse_stock_split(checkpoint: Path) -> None:
+    """Raises StreamError if stock saved `checkpoint`. The caller knows that the earlier run held rows out."""
+    if is_checkpoint(checkpoint) and read_state(checkpoint) is None:
+        raise made_without_plugin(str(checkpoint))
+
+
+def require_untrained_validation(weights: Path, dataset: LazyDataset, trained_on: Collection[str]) -> None:
+    """Raises StreamError if a new run would hold out rows that its initial weights have trained on.
+
+    Args:
+        weights: A checkpoint, or the output folder of a run.
+        dataset: The training dataset of the new run.
+        trained_on: The new run's datasets that the host's own files list for the earlier run.
+    """
+    if not dataset.holdout or not is_checkpoint(weights):
+        return
+    state = read_state(weights) or read_state(Path(get_last_checkpoint(weights) or weights))
+    name = find_trained_validation(dataset, state) if state else None
+    if not state or "record_hashes" not in state:
+        known = state["order"]["data"] if state else []
+        unknown = (each for each in dataset.components if each.source.fingerprint not in known)
+        name = name or next((each.name for each in unknown if each.key in trained_on), None)
+    if name:
+        raise StreamError(
+            f"{weights} has trained on {name}, and this run would score some of those rows as held out. Evaluate on a "
+            "separate dataset, with eval_dataset or --val_dataset, and set val_size or --split_dataset_ratio to 0."
+            + (" Or keep the files, the seed and the validation split of the earlier run." if state else "")
+        )
+    if not state:
+        announce(
+            f"This run starts from {weights}, and draws a validation split of its own. If the earlier run trained on "
+            "the same data under another name, evaluate on a separate dataset.",
+            logging.WARNING,
+        )
