@@ -52,7 +52,7 @@ class MediaLimits(NamedTuple):
 # What one dataset can set.
 PER_DATASET = (
     *("overflow", "coordinates", "min_image_tokens", "min_image_scale", "max_bad_fraction", "transform"),
-    "trust_row_order",
+    *("trust_row_order", "text_only", "image_bits", "cut_audio"),
     *MediaLimits._fields,
 )
 
@@ -78,6 +78,9 @@ class Config:
     in_process: bool = False
     decode: Literal["exact", "fast"] = "exact"
     exif_rotation: Literal["host", "apply"] = "host"
+    image_bits: int | None = None
+    cut_audio: bool = False
+    text_only: bool = False
     cache_dir: str | None = None
     cache_limit: str = "20GiB"
     cache_frames: bool = True
@@ -100,6 +103,7 @@ class Config:
                 self._require(option.name, isinstance(value, str), f'text, such as "{option.default}"')
         self._require("transform", _is_transform(self.transform), "module:function or file.py:function")
         self._require("min_image_tokens", self.min_image_tokens >= 1, "1 or more")
+        self._require("image_bits", self.image_bits in (None, *range(8, 33)), "from 8 to 32, such as 12")
         scale = self.min_image_scale
         is_share = isinstance(scale, Real) and 0 <= float(scale) <= 1
         self._require("min_image_scale", is_share or scale == "auto", "auto, or from 0 to 1, such as 0.5")
@@ -194,6 +198,8 @@ def _value_of(name: str, key: str, value: object) -> Any:
     """For the field of that name, from what was given as `key`."""
     if name == "min_image_scale":
         return "auto" if str(value).strip().lower() == "auto" else _convert(key, str(value), float)
+    if name == "image_bits":
+        return None if value is None else _convert(key, str(value), int)
     if name != "transform":
         return _convert(key, str(value), _TYPES[name])
     text = str(value).strip()

@@ -23,6 +23,11 @@ class Reason:
     REJECTED_BY_TEMPLATE: Final = "rejected by the template"
     REJECTED_BY_COLLATOR: Final = "rejected by the collator"
     KILLS_WORKERS: Final = "kills workers"
+    EMPTY_AUDIO: Final = "empty audio"
+    INVISIBLE_IMAGE: Final = "invisible image"
+    UNREAD_COLUMN: Final = "unread column"
+    UNREAD_SETTING: Final = "unread setting"
+    MEDIA_LOST: Final = "media lost"
     HELD_OUT_COPY: Final = "copy of a held-out row"
 
     # Sound rows that are skipped for their length.
@@ -34,6 +39,7 @@ class Reason:
     MEDIA_STRETCHED: Final = "media stretched"
     TURNS_DROPPED: Final = "turns dropped"
     ANSWER_CUT: Final = "answer cut"
+    AUDIO_CUT: Final = "audio cut"
 
 
 LENGTH_REASONS = (Reason.TOO_LONG, Reason.CANNOT_BE_FITTED)
@@ -41,6 +47,10 @@ LENGTH_REASONS = (Reason.TOO_LONG, Reason.CANNOT_BE_FITTED)
 
 class StreamError(RuntimeError):
     """The run cannot go on. The message says what happened and what to change."""
+
+
+class MissingPackage(StreamError):
+    """A package or a program that decodes some media is not installed, so no row is to blame."""
 
 
 class Outage(StreamError):
@@ -75,6 +85,12 @@ class BadRow(UnusableRow):
 
 class MissingMedia(BadRow):
     """A media file is in none of the places that were tried."""
+
+
+class UnfilledPlaceholder(BadRow):
+    """The text has a placeholder for a kind of media of which the row has none. `found` are the kinds that it has."""
+
+    found: frozenset[str] = frozenset()
 
 
 class OverlongRow(UnusableRow):

@@ -8,7 +8,7 @@ what they change in a worker is never seen by the rank.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
@@ -91,6 +91,8 @@ class Encoder(ABC):
     keeps_prompts = False  # whether the host writes the prompts next to its predictions
     frame_limit_setting: str | None = None  # the name of the host's limit on the frames of a video, if it has one
     most_video_seconds = math.inf  # beyond which a video gets no more frames
+    audio_window = math.inf  # the seconds of audio that the feature extractor takes at once
+    hears_videos = False  # whether the model gets the audio track of each video
     faster_kinds: tuple[Kind, ...] = ()  # the media that `shortcuts` and `decoding` make a difference to
     decoding: Decoding | None = None  # set by the self-check; until then, the host's own
     untried_kinds: frozenset[Kind] = frozenset()  # that the self-check met none of
@@ -102,6 +104,9 @@ class Encoder(ABC):
     def limit_setting(self, tokens: int) -> str:
         """Returns the setting and the value that give a row this many tokens, to follow "set" in a message."""
         return f"the length limit to {tokens}"
+
+    def verify_row(self, row: Row, tokens: Sequence[int]) -> None:  # noqa: B027
+        """Raises BadRow if any media of `row` is missing from its `tokens`, or is there only as text."""
 
     def verify(self, batch: Batch) -> None:  # noqa: B027
         """Raises BadRow if the media tokens of a collated batch do not match its features."""

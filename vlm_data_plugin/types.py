@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 Record = dict[str, Any]  # as it is stored
 Message = Mapping[str, Any]  # `role`, `content`, and whatever else the host keeps
-Features = dict[str, Any]  # one row as the host's collator takes it
+Features: TypeAlias = Any  # one row as the collator takes it, as a rule a dictionary
 Batch: TypeAlias = Any  # whatever the collator returns, as a rule a dictionary of tensors
 Collate = Callable[[list[Any]], Batch]
 MediaSource: TypeAlias = Any  # a path, bytes, a PIL image, a list of frames, or anything else that the host takes
@@ -59,6 +59,18 @@ class ImageCell(dict[str, Any]):
     """The `bytes` or `path` of an image that `datasets` would decode, which turns it upright and sets its mode."""
 
     mode: str | None = None
+
+
+class ClassNumber(int):
+    """The value of a `ClassLabel` column of `datasets`. It is a number as a label, and its `name` as text."""
+
+    name: str | None  # None for a row that has no class
+
+    @classmethod
+    def among(cls, names: Sequence[str], number: int) -> "ClassNumber":
+        value = cls(number)
+        value.name = names[number] if 0 <= number < len(names) else None
+        return value
 
 
 class Shape(NamedTuple):
@@ -113,7 +125,8 @@ def describe(source: MediaSource) -> str:
     name = getattr(source, "label", source)
     if not isinstance(name, str):
         return "an embedded file"
-    return name if len(name) <= 300 else f"{name[:60]}..."
+    # Always a plain string, since a subclass may hold a file, which cannot be sent to the rank.
+    return "".join(name) if len(name) <= 300 else f"{name[:60]}..."
 
 
 @dataclass(frozen=True)
@@ -192,7 +205,11 @@ class Row:
         if not self.media:
             return self
         placeholders = re.compile("|".join({re.escape(item.placeholder) for item in self.media}))
-        return replace(self.with_text(lambda message: placeholders.sub("", text_of(message))), media=(), marks={})
+        sides = Row(self.messages), Row(self.rejected)
+        messages, rejected = (
+            side.with_text(lambda each: placeholders.sub("", text_of(each))).messages for side in sides
+        )
+        return replace(self, messages=messages, rejected=rejected, media=(), marks={})
 
     def with_text(self, change: Callable[[Message], str]) -> "Row":
         changed = (

@@ -4,13 +4,23 @@ import json
 
 import pytest
 
-from tests.support.formats import PAIRS, SFT, STORAGES, SWIFT, write_datasets
-from tests.support.jobs import IS_LLAMAFACTORY_094
+from tests.support.formats import AUDIO, PAIRS, SFT, STORAGES, SWIFT, write_datasets
+from tests.support.jobs import FAMILIES, IS_LLAMAFACTORY_094
 from tests.support.warm import run_tool
+
+WITH_OMNI = pytest.mark.skipif("qwen2_5_omni" not in FAMILIES, reason="this version of the host is not run with it")
 
 
 @pytest.mark.parametrize("rows_each", [4, pytest.param(64, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("formats", [SFT, pytest.param(PAIRS, marks=pytest.mark.slow_in_swift)], ids=["sft", "pairs"])
+@pytest.mark.parametrize(
+    "formats",
+    [
+        SFT,
+        pytest.param(PAIRS, marks=pytest.mark.slow_in_swift),
+        pytest.param(AUDIO, marks=[pytest.mark.slow, WITH_OMNI]),
+    ],
+    ids=["sft", "pairs", "audio"],
+)
 def test_no_row_differs_from_stock_without_a_reason(job, tmp_path, formats, rows_each):
     fields = write_datasets(tmp_path / "data", formats, rows_each, seed=rows_each)
     status, printed = run_tool(job(**fields), "compare", "--json")
@@ -23,9 +33,10 @@ def test_no_row_differs_from_stock_without_a_reason(job, tmp_path, formats, rows
         "record as written",
         "folder files",
         "untidy row",
+        "tool messages",
     }
     # Stock must have a say on every row, but for those that it is known to crash on.
-    beyond_stock = () if SWIFT else ("typed", "openai") if IS_LLAMAFACTORY_094 else ("typed",)
+    beyond_stock = () if SWIFT else ("typed", "tool_media", *["openai"] * IS_LLAMAFACTORY_094)
     for source in report["sources"]:
         if not source["name"].startswith(beyond_stock):
             assert (source["rows"]["unusable_in_both"], source["rows"]["not_compared"]) == (0, 0)

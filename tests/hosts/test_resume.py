@@ -99,12 +99,14 @@ def test_a_stock_checkpoint_resumes_with_a_warning(train, data):
 
 @pytest.mark.parametrize("ignore_data_skip", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_stock_checkpoint_with_a_validation_split_is_refused(train, attempt, data, ignore_data_skip):
-    stock = train(*data, batch=4, validation=0.2, plugin=False, settings=SAVING)
+    stock = train(
+        *data, batch=4, validation=0.2, plugin=False, settings=SAVING | {"eval_strategy": "steps", "eval_steps": 2}
+    )
     resumed = attempt(*data, batch=4, validation=0.2, settings=resuming(stock, 2, ignore_data_skip=ignore_data_skip))
     assert resumed.status
     assert "would hold out other rows for validation" in resumed.log
     assert resumed.batches() == []
-    without_split = attempt(*data, batch=4, settings=resuming(stock, 5, ignore_data_skip=ignore_data_skip))
+    without_split = attempt(*data, batch=4, settings=resuming(stock, 4, ignore_data_skip=ignore_data_skip))
     assert without_split.status
     assert "was made without vlm-stream" in without_split.log
     new_run = attempt(*data, batch=4, validation=0.2, settings=starting_from(stock.out / "checkpoint-2"))

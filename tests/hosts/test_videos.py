@@ -157,7 +157,7 @@ def test_a_video_that_cannot_fit_is_skipped_with_a_frame_limit_that_keeps_it(mod
         assert load(host, record, 1000)[0].tokens <= 1000
 
 
-@pytest.mark.skipif("qwen2_5_omni" not in FAMILIES, reason="only ms-swift 4 runs this model here")
+@pytest.mark.skipif(HOST != "swift" or "qwen2_5_omni" not in FAMILIES, reason="only ms-swift 4 hears videos")
 def test_a_fitted_video_keeps_its_audio(models, tmp_path, monkeypatch):
     monkeypatch.setenv("USE_AUDIO_IN_VIDEO", "1")
     monkeypatch.setenv("SWIFT_AUDIO_LOAD_BACKEND", "soundfile_pyav")

@@ -15,7 +15,9 @@ CACHE = ROOT / ".cache"
 
 
 def cached_models() -> Path:
-    recipe = xxhash.xxh32_hexdigest((ROOT / "tests" / "support" / "tiny_models.py").read_bytes())
+    recipe = xxhash.xxh32_hexdigest(
+        (ROOT / "tests" / "support" / "tiny_models.py").read_bytes() + " ".join(FAMILIES).encode()
+    )
     folder = CACHE / f"models-{HOST}-{version('transformers')}-{recipe}"
     with FileLock(f"{folder}.lock"):
         if not folder.exists():

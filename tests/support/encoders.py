@@ -5,6 +5,7 @@ from functools import cache
 from types import SimpleNamespace
 
 from tests.support.jobs import FAMILIES, HOST, IS_SWIFT_3, model_folder
+from vlm_data_plugin.config import Config
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.storage.cache import Cache
 
@@ -33,7 +34,7 @@ def _llamafactory(folder, family, template_name, pairs, settings):
     columns = {name: name for name in ("messages", "images", "videos", "audios", "tools")}
     columns |= {"ranking": True, "chosen": "chosen", "rejected": "rejected"} if pairs else {}
     reader = ConverterReader(
-        DatasetAttr("file", "test", "sharegpt", **tags, **columns), data_args, MediaFinder(Cache()), is_multimodal=True
+        DatasetAttr("file", "test", "sharegpt", **tags, **columns), data_args, MediaFinder(Cache()), template
     )
     encoder = TemplateEncoder(template, loaded["tokenizer"], loaded["processor"], data_args, "rm" if pairs else "sft")
     if pairs:
@@ -73,7 +74,7 @@ def _swift(folder, family, template_name, pairs, settings):
     args.remove_unused_columns, args.disable_auto_column_mapping = True, False
     if pairs:
         args.rlhf_type = "dpo"
-    reader = PreprocessorReader(dataset.AutoPreprocessor(), "test", args, MediaFinder(Cache()))
+    reader = PreprocessorReader(dataset.AutoPreprocessor(), "test", args, MediaFinder(Cache()), Config())
     return SimpleNamespace(
         read=reader, encoder=TemplateEncoder(template), collate=template.data_collator, tokenizer=template.tokenizer
     )

@@ -2,12 +2,13 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import datasets
 from PIL import Image
 
-from tests.support.data import clip, photo, write
+from tests.support.data import clip, flag, photo, sound, still_video, write
 from tests.support.jobs import HOST
 
 SWIFT = HOST == "swift"
@@ -33,6 +34,8 @@ class Rows:
             Image.open(self.images[0]).save(path := folder / f"turned{orientation}.jpg", exif=exif)
             self.images.append(str(path))
         self.video = clip(folder / "a.mp4")
+        self.sounds = [sound(folder / "a.wav"), sound(folder / "b.wav", 2.5, 8000), sound(folder / "c.wav", 0.4, 44100)]
+        self.talking = [still_video(folder / f"talk{seconds}.mp4", flag((96, 64)), seconds, True) for seconds in (2, 3)]
 
     def chance(self, share):
         return self.random.random() < share
@@ -114,6 +117,49 @@ class Rows:
                 message["content"] += [{"type": "image", "image": next(images, None)}, {"type": "text", "text": text}]
         return {"images": []} | record
 
+    def tool_media(self):
+        """The result of OpenAI's call is typed parts, whose images are in a column."""
+        (call, schema), record, (result, images) = self.call(), self.messages(), self.question()
+        parts = [{"type": "text", "text": result.replace("<image>", "")}, *[{"type": "image"}] * len(images)]
+        calls = [{"type": "function", "function": call | {"arguments": json.dumps(call["arguments"])}}]
+        asking = {"role": "assistant", "content": self.text() * self.chance(0.5), "tool_calls": calls}
+        record["messages"][-1:-1] = [asking, {"role": "tool", "content": parts}]
+        for message in record["messages"] if not SWIFT else ():  # its table needs one type for all content
+            if isinstance(message["content"], str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
+        return record | {"images": record["images"] + images, "tools": json.dumps([schema])}
+
+    def with_media(self, placeholder, **columns):
+        record = json.loads(re.sub("<video>|<audio>", "", json.dumps(self.messages())))
+        record["messages"][-2]["content"] += placeholder
+        return record | columns
+
+    def audio(self):
+        sounds = self.random.choices(self.sounds, k=self.random.randint(1, 2))
+        return self.with_media("<audio>" * len(sounds), audios=sounds)
+
+    def video_with_audio(self):
+        """ms-swift takes the audio from the video, and LLaMA-Factory from a column."""
+        videos = [self.random.choice(self.talking)]
+        return (
+            self.with_media("<video>", videos=videos)
+            if SWIFT
+            else self.with_media("<video><audio>", videos=videos, audios=videos)
+        )
+
+    def pairs_with_media(self):
+        """Each answer shows an image, which only ms-swift can give each side of its own."""
+        record = self.message_pairs()
+        better, worse = self.random.choices(self.images, k=2)
+        if SWIFT:
+            record["messages"][-1]["content"] += "<image>"
+            record["rejected_response"] += "<image>"
+            record["rejected_images"] = [*record["images"], worse]
+        else:
+            record["chosen"]["content"] += "<image>"
+            record["rejected"]["content"] += "<image>"
+        return record | {"images": [*record["images"], better]}
+
     def message_pairs(self):
         record, worse = self.messages(), self.text() + " No."
         if SWIFT:
@@ -141,8 +187,14 @@ SFT = {
     "tools": entry("sharegpt", "messages", "tools") | {"tags": ROLES},
     "openai": entry("openai", "messages", "tools") | {"tags": ROLES},
     "typed": entry("sharegpt", "messages") | {"tags": ROLES},
+    "tool_media": entry("openai", "messages", "tools") | {"tags": ROLES},
+}
+AUDIO = {
+    "audio": entry("sharegpt", "messages", "audios") | {"tags": ROLES},
+    "video_with_audio": entry("sharegpt", "messages", "videos", "audios") | {"tags": ROLES},
 }
 PAIRS = {
+    "pairs_with_media": entry("sharegpt", "messages", "chosen", "rejected") | {"tags": ROLES, "ranking": True},
     "message_pairs": entry("sharegpt", "messages", "chosen", "rejected") | {"tags": ROLES, "ranking": True},
     "other_pairs": entry("alpaca", "system", "history", "chosen", "rejected", **ALPACA) | {"ranking": True},
 }
@@ -180,8 +232,12 @@ def write_datasets(folder, formats, rows_each, seed):
             info[path.stem] = described | {"file_name": str(path), "columns": columns}
     (folder / "dataset_info.json").write_text(json.dumps(info))
     settings = {"dataset": [each["file_name"] for each in info.values()], "columns": json.dumps(COLUMN_MAP)}
-    return {
+    fields = {
         "stage": "dpo" if formats is PAIRS else "sft",
         "length": 800,
         "settings": settings if SWIFT else {"dataset_dir": folder, "dataset": ",".join(info)},
     }
+    if formats is AUDIO:
+        fields |= {"family": "qwen2_5_omni", "env": {"USE_AUDIO_IN_VIDEO": "true"}}
+        fields["settings"] |= {} if SWIFT else {"use_audio_in_video": True}
+    return fields

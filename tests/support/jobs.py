@@ -27,7 +27,9 @@ FAMILIES = {
     "qwen2_audio": ("qwen2_audio", "qwen2_audio", "qwen2_audio", "qwen2_audio"),
 }
 if HOST == "swift" and not IS_SWIFT_3:
-    FAMILIES |= {name: (None, name, name, name) for name in ("gemma4", "qwen2_5_omni")}
+    FAMILIES["gemma4"] = None, "gemma4", "gemma4", "gemma4"
+if not IS_SWIFT_3 and not IS_LLAMAFACTORY_094:
+    FAMILIES["qwen2_5_omni"] = "qwen2_omni", "qwen2_5_omni", "qwen2_5_omni", "qwen2_5_omni"
 
 
 def model_folder(family: str) -> str:

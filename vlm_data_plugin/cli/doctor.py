@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import NamedTuple
 
+from packaging.version import Version
+
 from vlm_data_plugin import __version__
 from vlm_data_plugin.cli.config_arguments import offline
 from vlm_data_plugin.config import Config, read_config
@@ -19,7 +21,7 @@ from vlm_data_plugin.log import format_bytes
 from vlm_data_plugin.media.patches import MediaPatches
 from vlm_data_plugin.patching import PatchTable
 
-_TESTED = {"llamafactory": ("0.9.4", "0.9.5"), "ms-swift": ("3.12", "4.6")}
+_TESTED = {"llamafactory": ("0.9.4", "0.9.5"), "ms-swift": ("3.12", "4.6")}  # the first and the last that are served
 _PATCH_TABLES: list[type[PatchTable]] = [LlamaFactoryPatches, SwiftPatches, TransformersPatches, MediaPatches]
 _HOOK = "vlm_data_plugin.hosts.llamafactory.hook"
 _LEAST_FREE_BYTES = 2 * 2**30
@@ -60,7 +62,7 @@ def _hosts() -> Iterator[Finding]:
     installed = {name: version for name, version in versions.items() if version}
     for name, version in installed.items():
         tested = _TESTED.get(name, ())
-        is_known = not tested or f"{version}.".startswith(tuple(f"{each}." for each in tested))
+        is_known = not tested or _is_within(version, *tested)
         remedy = f"It is tested with {' and '.join(tested)}. Install one of those, or compare a short run with stock."
         yield Finding(name, version, None if is_known else remedy)
     if "transformers" not in installed:
@@ -76,6 +78,11 @@ def _hosts() -> Iterator[Finding]:
         yield Finding("hook", "live" if is_live else "not live", None if is_live else remedy)
     if "ms-swift" in installed:
         yield Finding("hook", 'ms-swift loads it through --custom_register_path "$(vlm-stream register-path)"')
+
+
+def _is_within(version: str, first: str, last: str) -> bool:
+    lowest, highest = Version(first).release, Version(last).release
+    return lowest <= Version(version).release[: len(highest)] <= highest
 
 
 def _patches(in_full: bool) -> Iterator[Finding]:

@@ -15,16 +15,35 @@ every run must not import it. The adapter's table of patches takes `PatchTable` 
 
 from vlm_data_plugin.balancing.moves import Balancing, Moves
 from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX, Config, MediaLimits, read_config, suggest
-from vlm_data_plugin.errors import BadRow, MissingMedia, Outage, OverlongRow, Reason, StreamError, UnusableRow
+from vlm_data_plugin.errors import (
+    BadRow,
+    MissingMedia,
+    MissingPackage,
+    Outage,
+    OverlongRow,
+    Reason,
+    StreamError,
+    UnusableRow,
+)
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.differences import LLAMAFACTORY, SWIFT, Difference
 from vlm_data_plugin.hosts.dry_run import DryRun
-from vlm_data_plugin.hosts.feature_check import FeatureCheck
+from vlm_data_plugin.hosts.feature_check import FeatureCheck, audio_window_of
 from vlm_data_plugin.hosts.flags import Arguments, is_on, take
 from vlm_data_plugin.hosts.grounding import grounds_in_pixels
+from vlm_data_plugin.hosts.media_columns import read_with_all_media
 from vlm_data_plugin.hosts.normalising import blank_tensor, normalising_late
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
-from vlm_data_plugin.hosts.records import Columns, as_text, flatten_content, read_media, without_gaps
+from vlm_data_plugin.hosts.records import (
+    Columns,
+    as_text,
+    clean_role,
+    flatten_content,
+    flatten_result,
+    parse_tool_calls,
+    read_media,
+    without_gaps,
+)
 from vlm_data_plugin.hosts.settings import (
     ALREADY_TOKENIZED,
     HARDWARE_SETTINGS,
@@ -43,13 +62,20 @@ from vlm_data_plugin.hosts.trainer.earlier_runs import keep_split_of, refuse_sto
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import balancing_of
 from vlm_data_plugin.log import HIDDEN, announce, hide_secrets, logger, printable, show_messages
-from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row, naming_unreadable_sound
+from vlm_data_plugin.media.audio import silence, with_float_samples
+from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row
 from vlm_data_plugin.media.finding import MediaFinder, fetched, remotes_in
 from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache, Frames, Unplannable
-from vlm_data_plugin.media.images import SizeOnly, is_16_bit, open_header, open_image, render_image, upright
+from vlm_data_plugin.media.images import (
+    SizeOnly,
+    as_configured,
+    looks_different_in_stock,
+    open_header,
+    open_image,
+    render_image,
+)
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.media.render import as_path, probe, render_video
-from vlm_data_plugin.media.sound import silence
 from vlm_data_plugin.media.video_reader import (
     FrameReader,
     SkimmingFailed,
@@ -59,7 +85,7 @@ from vlm_data_plugin.media.video_reader import (
     rotation_of,
     starts_hidden,
 )
-from vlm_data_plugin.media.video_writer import seekable, write_blank_video
+from vlm_data_plugin.media.video_writer import in_common_codec, seekable, write_blank_video
 from vlm_data_plugin.patching import assigned, require
 from vlm_data_plugin.protocols import Encoder, RowReader, Source, image_bytes
 from vlm_data_plugin.rows.component import MixtureComponent, hold_out
@@ -119,10 +145,11 @@ __all__ = [  # noqa: RUF022
     "Holdout", "LazyDataset", "lazy_datasets",
     # Reading a record into a row
     "Columns", "as_text", "flatten_content", "read_media", "without_gaps", "match_placeholders", "reveal_placeholders",
-    "MediaFinder", "fetched", "remotes_in",
+    "MediaFinder", "fetched", "remotes_in", "clean_role", "flatten_result", "parse_tool_calls", "read_with_all_media",
     # Encoding a row
-    "blaming_the_file", "blaming_the_row", "naming_unreadable_sound", "SizeOnly", "is_16_bit", "open_header",
-    "open_image", "render_image", "upright", "LazyImage", "as_path", "probe", "render_video",
+    "blaming_the_file", "blaming_the_row", "MissingPackage", "SizeOnly", "looks_different_in_stock",
+    "as_configured", "audio_window_of", "in_common_codec", "with_float_samples", "open_header",
+    "open_image", "render_image", "LazyImage", "as_path", "probe", "render_video",
     "FrameReader", "frame_rate", "has_reliable_frame_count", "open_video", "starts_hidden", "seekable",
     "write_blank_video", "FeatureCheck", "normalising_late",
     "blank_tensor", "grounds_in_pixels",

@@ -13,7 +13,8 @@ class Difference(Enum):
     LONG_ROW = _BOTH, "It is fitted, or skipped with a ledger line.", "It is cut or dropped."
     BAD_ROW = (
         _BOTH,
-        "A row with no answer or question, a media token in its text, a surplus placeholder or a cut-off video is "
+        "A row with no answer or question, a media token in its text, a surplus placeholder, a cut-off video, empty "
+        "audio, an invisible image, or media or a setting that would not reach the model is "
         "skipped with a ledger line. It keeps its place when rows are split and sampled.",
         "It trains on what is there, drops the row or crashes.",
     )
@@ -37,7 +38,24 @@ class Difference(Enum):
         "A placeholder in an answer stays text when the prompts account for all the media.",
         "It takes a file that belongs to a later prompt, or crashes.",
     )
-    DEEP_IMAGE = _BOTH, "A 16-bit image is scaled to 8 bits, by the depth that it uses.", "It is clipped to white."
+    DEEP_IMAGE = (
+        _BOTH,
+        "A 16-bit image is scaled to 8 bits, by its declared depth or `image_bits`.",
+        "It is clipped to white.",
+    )
+    TRANSPARENT_IMAGE = _BOTH, "A transparent image is put on white.", "The transparent pixels mostly turn black."
+    LONG_AUDIO = _BOTH, "A row whose audio the model would not hear whole is skipped.", "Its audio is cut."
+    TEXT_ONLY = _BOTH, "With `text_only`, media and its placeholders are left out.", "It has no such option."
+    VIDEO_AT_IMAGE_TAG = (
+        _BOTH,
+        "In a row with videos and no image, `<image>` marks the place of a video.",
+        "It crashes, or trains on the tag as text.",
+    )
+    TOOL_MESSAGES = (
+        _BOTH,
+        "OpenAI's `tool_calls` train as calls, with their text. Typed parts in a tool's result are text and media.",
+        "Calls are escaped or lost in LLaMA-Factory, and parts become JSON text in ms-swift.",
+    )
     TURNED_TIFF = _BOTH, "A TIFF with an orientation is upright and keeps its shape.", "It can be squashed or striped."
     EMBEDDED_JPEG = _BOTH, "An image in a table is decoded once.", "It is compressed again, which alters a JPEG."
     VIDEO_HEADER = (
@@ -82,6 +100,16 @@ class Difference(Enum):
         LLAMAFACTORY,
         "Generation during training has room for an answer as long as the reference.",
         "It stops at `cutoff_len` in all, and crashes on a prompt of that length.",
+    )
+    REJECTED_SIDE = (
+        SWIFT,
+        "A rejected side with the same prompt gets the prompt's media, boxes and tools, and no other media.",
+        "`rejected_messages` gets none of those, and `rejected_response` gets all.",
+    )
+    VIDEO_AUDIO = (
+        SWIFT,
+        "The model hears only the segment of a video that it sees, and raw audio at its true level.",
+        "It hears the whole video, and `soundfile_pyav` misreads raw audio.",
     )
     SAVED_VALIDATION = (
         SWIFT,

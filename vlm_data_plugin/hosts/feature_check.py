@@ -1,12 +1,17 @@
-"""Checks that the media tokens of a batch match its features, which the model would otherwise crash on."""
+"""Checks that all the media of a row reaches the model, and that the media tokens of a batch match its features."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import inspect
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.fitting.placeholders import reveal_placeholders
-from vlm_data_plugin.types import KINDS, Batch, Row
+from vlm_data_plugin.fitting.placeholders import count_literal, reveal_placeholders
+from vlm_data_plugin.hosts.records import is_typed_part
+from vlm_data_plugin.types import KINDS, Batch, Row, text_of
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
@@ -42,6 +47,33 @@ _RULES: dict[str, _Rule] = {
     "Qwen2_5_VLProcessor": _by_grid,
     "Qwen3VLProcessor": _by_grid,
 }
+_GIVEN_ROLES = ("user", "tool", "tool_response", "observation")  # an answer may well write such JSON
+
+
+def audio_window_of(processor: "ProcessorMixin") -> float:
+    """Returns the seconds of audio after which the feature extractor truncates, unless it is told not to."""
+    extractor: Any = getattr(processor, "feature_extractor", None)
+    if not getattr(extractor, "sampling_rate", None):
+        return math.inf
+    default = getattr(inspect.signature(extractor.__call__).parameters.get("max_length"), "default", None)
+    samples = getattr(extractor, "n_samples", None) or default
+    return float(samples / extractor.sampling_rate) if isinstance(samples, int) else math.inf
+
+
+def _media_part_in(text: str) -> Mapping[str, object] | None:
+    """Returns a typed part that names a file, if the whole text is JSON and has such a part at any depth."""
+    found: list[Mapping[str, object]] = []
+
+    def note(value: dict[str, object]) -> object:
+        if is_typed_part(value) and "text" not in str(value["type"]) and len(value) > 1:
+            found.append(value)
+        return value
+
+    if text.startswith(("[", "{")) and '"type"' in text:
+        with suppress(ValueError, RecursionError):
+            json.loads(text, object_hook=note)
+            return next(iter(found), None)
+    return None
 
 
 class FeatureCheck:
@@ -57,6 +89,8 @@ class FeatureCheck:
         tokenizer = getattr(processor, "tokenizer", processor)
         special = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
         self._tokens = sorted({token for token in (*own, *media_tokens) if isinstance(token, str) and token in special})
+        self._tokenizer, self._special_ids = tokenizer, set(special.values())
+        self._media_ids = {special[token] for token in self._tokens}
 
     def check_text(self, row: Row) -> None:
         """The model cannot tell a media token in the text from one that stands for media."""
@@ -70,6 +104,27 @@ class FeatureCheck:
                     raise BadRow(
                         Reason.TOKEN_MISMATCH, f"the text holds {token}, which this model keeps for media. Remove it."
                     )
+
+    def check_row(self, row: Row, tokens: Sequence[int]) -> None:
+        """A template can drop media without an error, or leave it as text, as for a kind that the model lacks."""
+        for message in row.messages:
+            if message["role"] in _GIVEN_ROLES and (part := _media_part_in(text_of(message))):
+                detail = (
+                    f"a message holds a part of type {part['type']!r} as JSON text. Make its content a list of parts."
+                )
+                raise BadRow(Reason.MEDIA_LOST, detail)
+        if not row.media:
+            return
+        text = self._tokenizer.decode([token for token in tokens if token >= 0 and token not in self._special_ids])
+        lost = [each for each in row.media if text.count(each.placeholder) > count_literal(row, each.placeholder)]
+        if self._media_ids and sum(token < 0 or token in self._media_ids for token in tokens) < len(row.media):
+            lost = lost or list(row.media)
+        if lost:
+            raise BadRow(
+                Reason.MEDIA_LOST,
+                f"the template does not give the model all its `{lost[0].kind}s`. Use a model that takes them, or set "
+                "the option text_only to true.",
+            )
 
     def check_batch(self, batch: Batch) -> None:
         """A script's own collator may give a batch of any form. Only the one that models take can be checked."""

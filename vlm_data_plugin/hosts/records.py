@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +11,18 @@ import numpy as np
 from PIL import Image
 
 from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.types import KINDS, ImageCell, Kind, Media, MediaSource, Record
+from vlm_data_plugin.types import KINDS, ClassNumber, ImageCell, Kind, Media, MediaSource, Message, Record
 
 Locate = Callable[[str], MediaSource]  # finds what a string names
 Columns = dict[Kind, list[MediaSource]]  # the media of one row, by kind
 
 _KINDS_BY_NAME: dict[str, Kind] = {kind: kind for kind in KINDS}
 _EMBEDDED = {"image": (bytes, Image.Image), "video": (bytes,), "audio": (bytes, np.ndarray)}
+# The keys of a typed part that qwen-vl-utils or transformers would obey. No trainer passes them on.
+_SETTINGS = {
+    "audio_end", "audio_start", "fps", "max_frames", "max_pixels", "min_frames", "min_pixels", "nframes", "num_frames",
+    "raw_fps", "resized_height", "resized_width", "sample_fps", "total_pixels", "video_end", "video_start",
+}  # fmt: skip
 
 
 def without_gaps(record: Record) -> Record:
@@ -26,8 +31,58 @@ def without_gaps(record: Record) -> Record:
 
 
 def as_text(value: Any) -> Any:
-    """An answer such as 42 or true is often stored without its quotes."""
+    """An answer such as 42 or true is often stored without its quotes, and a class as its number."""
+    if isinstance(value, ClassNumber):
+        return value.name
     return json.dumps(value) if isinstance(value, int | float) and not _is_gap(value) else value
+
+
+def clean_role(role: Any, known: Iterable[str]) -> Any:
+    """Returns the known role that differs from `role` only in case or in spaces, or else `role`."""
+    names = list(known)
+    alike = (name for name in names if isinstance(role, str) and name.strip().lower() == role.strip().lower())
+    return role if role in names else next(alike, role)
+
+
+def parsed_json(value: Any, what: str) -> Any:
+    """Tables store as text what has no fixed shape."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise BadRow(Reason.MALFORMED_RECORD, f"{what} is not valid JSON.") from None
+
+
+def parse_tool_calls(message: Message) -> list[Record]:
+    """Returns OpenAI's `tool_calls` with their arguments as dictionaries, and not as the text that its API gives."""
+    given = parsed_json(message.get("tool_calls") or [], "its `tool_calls`")
+    calls = []
+    for call in given if isinstance(given, list) else [given]:
+        function = call.get("function") or call if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise BadRow(Reason.MALFORMED_RECORD, "one of its `tool_calls` has no name.")
+        arguments = parsed_json(function.get("arguments") or {}, "the `arguments` of one of its `tool_calls`")
+        outer = {"type": "function"} if function is call else call
+        calls.append({**outer, "function": {**function, "arguments": arguments}})
+    return calls
+
+
+def is_typed_part(value: object) -> bool:
+    """Returns whether a value in a tool's result is a part of a message. A result may be any JSON with a `type`."""
+    if not isinstance(value, Mapping):
+        return False
+    label = str(value.get("type"))
+    kind = _name_of(label)
+    known = {"type", "text", "index", "url", "path", "data", "mimeType", label, *KINDS, *_SETTINGS}
+    known |= {f"{each}_url" for each in KINDS}
+    return kind in ("text", *KINDS) and known.issuperset(without_gaps(dict(value)))
+
+
+def flatten_result(content: Any, placeholders: Mapping[Kind, str], inline: Columns) -> Any:
+    """Returns the text of a tool's result, which is typed parts or any JSON. Its media is added to `inline`."""
+    parts = content if isinstance(content, list) else [content]
+    if parts and all(map(is_typed_part, parts)):
+        return flatten_content(parts, placeholders, inline)
+    return content if isinstance(content, str | None) else json.dumps(content, ensure_ascii=False, default=str)
 
 
 def flatten_content(content: Any, placeholders: Mapping[Kind, str], inline: Columns) -> Any:
@@ -44,12 +99,13 @@ def flatten_content(content: Any, placeholders: Mapping[Kind, str], inline: Colu
             text += part
             continue
         label = str(part.get("type"))
-        name = label.removeprefix("input_").removeprefix("output_").removesuffix("_url")
+        name = _name_of(label)
         words = as_text(part.get("text")) if name == "text" else None
         if isinstance(words, str):
             text += words
         elif name in _KINDS_BY_NAME:
             kind = _KINDS_BY_NAME[name]
+            _refuse_settings(part, kind)
             text += placeholders[kind]
             inline.setdefault(kind, []).extend(_listed(_media_of(part, label, kind)))
         else:
@@ -59,10 +115,26 @@ def flatten_content(content: Any, placeholders: Mapping[Kind, str], inline: Colu
     return text
 
 
+def _name_of(label: str) -> str:
+    return label.removeprefix("input_").removeprefix("output_").removesuffix("_url")
+
+
+def _refuse_settings(part: Mapping[str, Any], kind: Kind) -> None:
+    settings = sorted(_SETTINGS.intersection(without_gaps(dict(part))))
+    if settings:
+        raise BadRow(
+            Reason.UNREAD_SETTING,
+            f"the part for its {kind} has {', '.join(settings)}, which the trainer would ignore. Cut or resize the "
+            "file, or set media limits in per_dataset, or in ms-swift use `chat_template_kwargs`. Then remove that.",
+        )
+
+
 def _media_of(part: Mapping[str, Any], label: str, kind: Kind) -> MediaSource:
     """What a typed part names, in the form of a media column."""
     keys = (label, kind, f"{kind}_url", "url", "path")
     value = next((part[key] for key in keys if part.get(key) is not None), None)
+    if value is None and part.get("data"):  # as MCP servers give it
+        value = part
     if isinstance(value, Mapping):
         if value.get("url"):
             return value["url"]
@@ -74,11 +146,11 @@ def _media_of(part: Mapping[str, Any], label: str, kind: Kind) -> MediaSource:
 def read_media(kind: Kind, column: object, inline: Columns, placeholder: str, locate: Locate) -> list[Media]:
     """A record's media of one kind, from its column or else from its messages. None of it is opened."""
     in_column, in_messages = _listed(column), inline.get(kind, [])
-    if in_column and in_messages:
+    if in_messages and not all(isinstance(item, Media) for item in in_column):
         raise BadRow(Reason.MALFORMED_RECORD, f"it has {kind}s both in its messages and in a column.")
     found = []
-    for number, item in enumerate(in_column or in_messages):
-        if isinstance(item, Media):  # as a transform has left it
+    for number, item in enumerate([*in_column, *in_messages]):
+        if isinstance(item, Media):  # as a transform has left it, or from the other side of a pair
             found.append(replace(item, number=number))
             continue
         media = Media(kind, _source(kind, item, locate), placeholder, number)

@@ -14,6 +14,7 @@ _FEWEST_REPLACED = 5
 _LARGE_SHARE = 0.25
 _LARGE_SKIPPED_SHARE = 0.05  # a smaller one is told when the run ends
 _LARGE_REPLACED_SHARE = 0.1
+_NOT_FOR_THE_LIMIT = (Reason.MEDIA_STRETCHED, Reason.AUDIO_CUT)
 
 
 class Advice:
@@ -40,7 +41,7 @@ def _due_warnings(stats: RowStats, limit: int, is_final: bool) -> Iterator[tuple
         return (is_final or whole >= _FEWEST_EARLY) and part > 0 and part >= whole * large_share
 
     of = "of" if is_final else "of the first"
-    fitted = stats.fitted.total() - stats.fitted[Reason.MEDIA_STRETCHED]  # which is not for length
+    fitted = stats.fitted.total() - sum(stats.fitted[reason] for reason in _NOT_FOR_THE_LIMIT)
     if is_due(fitted, stats.rows, _LARGE_SHARE):
         cut = count_cut_answers(stats.fitted)
         with_cut = f", {cut:,} of them with the answer cut" if cut else ""
@@ -50,10 +51,13 @@ def _due_warnings(stats: RowStats, limit: int, is_final: bool) -> Iterator[tuple
             f"fitted{with_cut}. A limit of {stats.longest:,} would have kept them whole.",
         )
     if is_due(stats.too_long, stats.rows, 0 if is_final else _LARGE_SKIPPED_SHARE):
+        remedy = f"A limit of {stats.longest_skipped:,}, not {limit:,}, would keep them."
+        if stats.longest_skipped <= limit:
+            remedy = "The model would hear only the start of their audio. Split it, or set cut_audio to true."
         yield (
             "skipped",
             f"{stats.too_long:,} {of} {stats.rows:,} rows ({stats.too_long / stats.rows:.1%}) were skipped for "
-            f"their length. A limit of {stats.longest_skipped:,}, not {limit:,}, would keep them.",
+            f"their length. {remedy}",
         )
     lost = stats.long_draws + stats.bad_draws.total()
     is_replaced = stats.substitutes > 0 and (is_final or lost >= _FEWEST_REPLACED)

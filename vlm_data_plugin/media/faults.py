@@ -4,18 +4,18 @@ import errno
 import os
 import shutil
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from PIL import UnidentifiedImageError
 from PIL.Image import DecompressionBombError
 
-from vlm_data_plugin.errors import BadRow, MissingMedia, Outage, Reason, StreamError, UnusableRow
+from vlm_data_plugin.errors import BadRow, MissingMedia, MissingPackage, Outage, Reason, StreamError, UnusableRow
 from vlm_data_plugin.storage.cache import require_cached
 from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
 from vlm_data_plugin.storage.retries import is_transient
-from vlm_data_plugin.types import Media, MediaSource, describe
+from vlm_data_plugin.types import MediaSource, describe
 
 _EXHAUSTED = {errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC}
 _UNREAD_IMAGES = {  # by `brand_of`
@@ -32,8 +32,20 @@ _LONGEST_DETAIL = 400
 
 
 def is_never_the_rows_fault(error: BaseException) -> bool:
-    """Whether the machine lacks something, such as memory or a package. Skipping the row would hide that."""
-    return isinstance(error, MemoryError | ImportError) or getattr(error, "errno", None) in _EXHAUSTED
+    """Whether the machine lacks something, such as memory. Skipping the row would hide that."""
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) in _EXHAUSTED
+
+
+def _require_packages(error: Exception) -> None:
+    """Raises MissingPackage if that is the cause of `error`."""
+    if isinstance(error, ImportError):
+        remedy = f" Install {error.name.partition('.')[0]}." if error.name else ""
+        raise MissingPackage(f"The trainer lacks a package that it needs for this data: {error}{remedy}") from error
+    if type(error).__name__ == "NoBackendError" and not shutil.which("ffmpeg"):  # of librosa's audioread
+        raise MissingPackage(
+            "The trainer reads the audio of M4A files and videos with the program ffmpeg. Install FFmpeg, or set "
+            "SWIFT_AUDIO_LOAD_BACKEND=soundfile_pyav."
+        ) from error
 
 
 @contextmanager
@@ -44,7 +56,8 @@ def blaming_the_file(source: MediaSource) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and isinstance(source, str) and is_transient(error):
             error.filename = describe(source)
-        if isinstance(error, UnusableRow | Outage) or is_never_the_rows_fault(error):
+        _require_packages(error)
+        if isinstance(error, UnusableRow | Outage | MissingPackage) or is_never_the_rows_fault(error):
             raise
         if isinstance(source, str):
             _require_storage(source, error)
@@ -83,25 +96,11 @@ def _bad_row_for(error: Exception, source: MediaSource) -> BadRow:
 
 
 def brand_of(source: MediaSource) -> bytes:
-    """What a file of the MP4 family, such as HEIC or M4A, calls itself. Empty for any other."""
+    """What a file of the MP4 family, such as HEIC, calls itself. Empty for any other."""
     if isinstance(source, str):
         with open(source, "rb") as file:
             source = file.read(12)
     return source[8:12] if isinstance(source, bytes) and source[4:8] == b"ftyp" else b""
-
-
-@contextmanager
-def naming_unreadable_sound(media: Sequence[Media]) -> Iterator[None]:
-    """Sound libraries do not say which format they lack."""
-    try:
-        yield
-    except BadRow as error:
-        sound = next((item for item in media if item.kind == "audio" and brand_of(item.source)), None)
-        if not sound or shutil.which("ffmpeg"):
-            raise
-        name = describe(sound.source)
-        problem = "is M4A sound, which the trainer reads only through FFmpeg. Install that, or convert it to FLAC."
-        raise BadRow(error.reason, f"{name} {problem}", name) from error
 
 
 @contextmanager
@@ -112,6 +111,7 @@ def blaming_the_row(reason: str, media: str | None = None) -> Iterator[None]:
     except (UnusableRow, StreamError):
         raise
     except Exception as error:
+        _require_packages(error)
         path = getattr(error, "filename", None)
         if isinstance(path, str):
             _require_storage(path, error)

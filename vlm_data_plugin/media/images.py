@@ -2,22 +2,23 @@
 
 import io
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from vlm_data_plugin.config import Config
+from vlm_data_plugin.media.appearance import as_on_screen, is_deep, may_be_transparent
 from vlm_data_plugin.media.blank_image import BlankImage
 from vlm_data_plugin.media.faults import blaming_the_file
 from vlm_data_plugin.media.lazy_image import LazyImage
-from vlm_data_plugin.types import Decoding, Media, Shape
+from vlm_data_plugin.types import Decoding, Media, Shape, describe
 
 ImageSource = str | bytes | Image.Image
 
 _TRUE_TO_HEADER = {"BMP", "JPEG", "MPO", "PNG", "WEBP"}  # others, such as TIFF, can change size as they load
 _QUARTER_TURNS = (5, 6, 7, 8)  # of the EXIF orientations
-_BIT_DEPTHS = (8, 10, 12, 14, 16)
 
 
 class SizeOnly(Image.Image):
@@ -56,15 +57,19 @@ def open_image(source: ImageSource, how: Decoding | None = None) -> Image.Image:
             return source.copy()
         if isinstance(source, Image.Image):
             source.load()
-            is_faster = how in ("exact", "fast") and source.mode == "RGB"
-            return LazyImage(source, is_fast=how == "fast") if is_faster else _in_eight_bits(source)
+            is_faster = how in ("exact", "fast") and _is_plain_rgb(source)
+            return LazyImage(source, is_fast=how == "fast") if is_faster else as_on_screen(source, describe(source))
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
         image = open_header(data)
-        if how in ("exact", "fast") and image.mode == "RGB" and image.format in _TRUE_TO_HEADER:
+        if how in ("exact", "fast") and _is_plain_rgb(image) and image.format in _TRUE_TO_HEADER:
             jpeg = data if image.format == "JPEG" else None
             return LazyImage(image, is_fast=how == "fast", source=source, jpeg=jpeg)
         image.load()
-        return _in_eight_bits(image)
+        return as_on_screen(image, describe(source))
+
+
+def _is_plain_rgb(image: Image.Image) -> bool:
+    return image.mode == "RGB" and not may_be_transparent(image)
 
 
 def open_grey(source: ImageSource, reduction: int) -> Image.Image:
@@ -75,26 +80,14 @@ def open_grey(source: ImageSource, reduction: int) -> Image.Image:
         if image is not source:
             image.draft("L", (math.ceil(width / reduction), math.ceil(image.height / reduction)))  # for a JPEG
         image.load()
-        return _in_eight_bits(image).convert("L").reduce(max(reduction * image.width // width, 1))
+        return as_on_screen(image, describe(source)).convert("L").reduce(max(reduction * image.width // width, 1))
 
 
-def is_16_bit(image: Image.Image) -> bool:
-    """Whether it is grey, with 16 bits to a pixel."""
-    if image.mode.startswith("I;16"):
-        return True
-    # Pillow widens some to 32 bits, such as the signed TIFF of a CT scan.
-    is_16_bit_tiff = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (16,)
-    return image.mode == "I" and (is_16_bit_tiff or image.format in ("PNG", "PPM"))
-
-
-def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Converting would clip it to white. Scanners store 8 to 14 bits in 16, so its brightest pixel tells the depth."""
-    if not is_16_bit(image):
-        return image
-    pixels = np.asarray(image)
-    pixels = pixels - min(int(pixels.min()), 0)
-    depth = next(bits for bits in _BIT_DEPTHS if int(pixels.max()) < 2**bits)
-    return Image.fromarray((pixels >> (depth - 8)).astype(np.uint8))
+def looks_different_in_stock(header: Image.Image) -> bool:
+    """Returns whether the hosts would show the image otherwise than a screen does. It may decode the image."""
+    if not is_deep(header) and not may_be_transparent(header):
+        return False
+    return is_deep(header) or header.convert("RGBA").getchannel("A").getextrema()[0] != 255
 
 
 def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
@@ -113,17 +106,37 @@ def open_header(source: str | bytes) -> Image.Image:
     return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
 
 
+def as_configured(media: Media, config: Config) -> Media:
+    """Returns an image or a list of frames with the depth, the orientation and the mode that its dataset asks for."""
+    if config.image_bits:
+        media = _with_images(media, lambda source: _at_depth(source, config.image_bits))
+    return upright(media) if config.exif_rotation == "apply" or media.follows_exif else media
+
+
 def upright(media: Media) -> Media:
-    """An image or a list of frames, turned as its EXIF says, and in the mode that its dataset asks for."""
+    """Returns an image or a list of frames turned as its EXIF says, and in the mode that its dataset asks for."""
+    return _with_images(media, lambda source: _upright_image(source, media.mode))
+
+
+def _with_images(media: Media, change: Callable[[ImageSource], ImageSource]) -> Media:
     if media.kind == "audio" or media.is_video_file:
         return media
     sources = media.source if media.kind == "video" else [media.source]
-    images = [_upright_image(source, media.mode) for source in sources]
+    images = list(map(change, sources))
     if all(image is source for image, source in zip(images, sources, strict=True)):
         return media
     width, height, *_ = probe_image(images[0])
     shape = media.shape._replace(width=width, height=height) if media.shape else None
     return replace(media, source=images if media.kind == "video" else images[0], shape=shape)
+
+
+def _at_depth(source: ImageSource, bits: int | None) -> ImageSource:
+    with blaming_the_file(source):
+        image = source if isinstance(source, Image.Image) else open_header(source)
+        if not is_deep(image):
+            return source
+        image.load()
+        return as_on_screen(image, describe(source), bits)
 
 
 def _upright_image(source: ImageSource, mode: str | None = None) -> ImageSource:

@@ -7,7 +7,7 @@ from vlm_data_plugin.media.images import probe_image, render_image
 from vlm_data_plugin.media.video_reader import key_frames, probe_video
 from vlm_data_plugin.media.video_writer import write_blank_video
 from vlm_data_plugin.storage.scratch import ScratchPath
-from vlm_data_plugin.types import Media, MediaSource, Shape
+from vlm_data_plugin.types import Media, MediaSource, Shape, describe
 
 _MOST_ELONGATION = 100  # Qwen-VL refuses more than 200, after rounding
 _BLANK_MARGIN = 1.5
@@ -65,6 +65,7 @@ def as_path(source: MediaSource) -> MediaSource:
     if not isinstance(source, bytes):
         return source
     path = ScratchPath()
+    path.label = describe(source)
     path.file.write(source)
     path.file.flush()
     return path

@@ -12,6 +12,7 @@ import itertools
 import math
 import mmap
 import struct
+from collections.abc import Callable
 from fractions import Fraction
 from typing import BinaryIO
 
@@ -91,13 +92,25 @@ def seekable(source: str | bytes, shape: Shape) -> str | bytes:
         if not _is_cut(container, reader):
             logger.debug("Remuxing %s, since seeking in it gives the wrong frames.", describe(source))
             with contextlib.suppress(ValueError, av.FFmpegError):  # such as for a codec that MP4 does not take
-                path = ScratchPath()
-                _remux(path.file, source)
-                return path
+                return _copy(source, _remux)
         logger.debug("Transcoding %s, which has hidden frames or cannot be remuxed.", describe(source))
-        path = ScratchPath()
-        _transcode(path.file, source)
-        return path
+        return _copy(source, _transcode)
+
+
+def in_common_codec(source: str | bytes) -> str | None:
+    """Returns a copy in H.264 for a reader that has failed on `source`, or None if the codec cannot be the cause."""
+    with blaming_the_file(source), open_video(source) as container:
+        if container.streams.video[0].codec_context.name == "h264":
+            return None
+        logger.debug("Transcoding %s, whose codec the host may lack.", describe(source))
+        return _copy(source, _transcode)
+
+
+def _copy(source: str | bytes, write: Callable[[BinaryIO, str | bytes], None]) -> ScratchPath:
+    path = ScratchPath()
+    path.label = describe(source)
+    write(path.file, source)
+    return path
 
 
 def misleads_seeking(container: InputContainer, reader: FrameReader) -> bool:
@@ -145,7 +158,8 @@ def _transcode(out: BinaryIO, source: str | bytes) -> None:
         stream.thread_count = 1
         stream.pix_fmt = "yuv444p" if video.width % 2 or video.height % 2 else "yuv420p"  # which needs even sides
         sounds = container.streams.audio[:1]
-        sound = copy.add_stream("pcm_s16le", sounds[0].rate) if sounds else None
+        # One channel of floats is the only raw form that all the audio readers of ms-swift get right.
+        sound = copy.add_stream("pcm_f32le", sounds[0].rate, layout="mono") if sounds else None
         numbers = itertools.count()
         for packet in container.demux([video, *sounds]):
             for frame in packet.decode():
@@ -157,7 +171,7 @@ def _transcode(out: BinaryIO, source: str | bytes) -> None:
                         rotation = rotation_of(container, frame)
                     frame.pts, frame.time_base = next(numbers), 1 / frame_rate(video)
                     copy.mux(stream.encode(frame))
-        copy.mux(stream.encode())
+        copy.mux([*stream.encode(), *(sound.encode() if sound else ())])
     out.flush()
     if rotation:
         set_rotation(out, rotation)

@@ -1,6 +1,7 @@
 """Makes one batch of training or evaluation."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class BatchResult(NamedTuple):
 
 
 def features_of(filled: Sequence[RowAttempts]) -> list[Features]:
-    return [dict(attempts.sample.features) for attempts in filled if attempts.sample]  # copies: collators pop keys
+    return [copy.copy(attempts.sample.features) for attempts in filled if attempts.sample]  # copies: collators pop keys
 
 
 @dataclass(frozen=True)
@@ -123,8 +124,9 @@ def checked_batch(dataset: LazyDataset, collate: Collate, rows: list[Any]) -> Ba
 
 def collate_alone(dataset: LazyDataset, collate: Collate, sample: Sample) -> None:
     """Raises BadRow for a row that only the collator finds fault with."""
-    if "messages" not in sample.features:  # which ms-swift leaves unencoded for generation
-        checked_batch(dataset, collate, [dict(sample.features)])
+    is_unencoded = isinstance(sample.features, Mapping) and "messages" in sample.features  # as in ms-swift's generation
+    if not is_unencoded:
+        checked_batch(dataset, collate, [copy.copy(sample.features)])
 
 
 def _reject_culprits(filled: Sequence[RowAttempts], collate: Callable[[Sequence[RowAttempts], int], Batch]) -> bool:

@@ -67,22 +67,26 @@ class MixtureComponent:
             return None
 
     def require_media(self, config: Config, remedy: str) -> None:
-        """Looks for the files of a few rows, so that a wrong folder is reported before the model is loaded."""
+        """Looks for the files of a few rows, to report a wrong folder or column before the model is loaded."""
         if config.overridden(self.options).max_bad_fraction == 1:
             return
         rows = self.subset.distinct
         if self.subset.blocks_at_once:  # only the first block is cheap to reach
             rows = min(rows, self.subset.block)
         checked = [self.subset[index] for index in range(0, rows, rows // _SPOT_CHECKS + 1)]
-        misses = []
+        misses, unread = [], []
         for number in checked:
             try:
                 if with_retries(partial(self._finds_media, number)):
                     return
             except MissingMedia as error:
                 misses.append(f"{self.source.locate(number)}: {error}")
-            except UnusableRow:
-                continue
+            except UnusableRow as error:
+                unread += [f"{self.source.locate(number)}: {error}"] * (error.reason == Reason.UNREAD_COLUMN)
+        if unread:
+            raise StreamError(
+                f"{unread[0]}\nNone of the {len(checked)} rows that were tried from {self.name} has media."
+            )
         if misses and len(misses) >= min(_CONVINCING_MISSES, len(checked)):
             raise StreamError(
                 f"{misses[0]}\nThe media of {self.name} is missing for all {len(misses)} rows that were tried. {remedy}"

@@ -52,7 +52,10 @@ class Policy:
         return isinstance(fault, OverlongRow) and self.config.overflow == "error"
 
     def describe_long_row(self, where: Location, fault: UnusableRow) -> str:
-        return f"{where}: {fault}\nRaise the length limit, or set overflow to fit or skip."
+        remedy = (
+            "Raise the length limit, or set overflow to fit or skip." if fault.tokens else "Or set overflow to skip."
+        )
+        return f"{where}: {fault}\n{remedy}"
 
     def why_losses_stop_the_run(self, stats: RowStats, ledger: object = None) -> str | None:
         if not stats.skipped:
@@ -126,6 +129,8 @@ class Policy:
         )
 
     def _how_to_keep(self, longest: int) -> str:
+        if longest <= self.encoder.limit:  # so it is their audio that is too long
+            return "To keep those rows, split their audio, or set cut_audio to true."
         return f"To keep the long rows whole, set {self.encoder.limit_setting(longest)}."
 
 

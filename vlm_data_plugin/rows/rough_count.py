@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vlm_data_plugin.errors import UnusableRow
 from vlm_data_plugin.fitting.token_counter import TokenCounter, encode_flat
-from vlm_data_plugin.media.sound import silence, stated_seconds
+from vlm_data_plugin.media.audio import audio_seconds, silence
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.seeding import seed_globals
 from vlm_data_plugin.types import Media, Row, Shape
@@ -82,7 +82,7 @@ class RoughCounter:
 
     def _span_of(self, media: Media) -> float:
         if media.kind == "audio":
-            return stated_seconds(media.source)
+            return audio_seconds(media.source) or 0
         shape = media.shape or Shape(0, 0)
         return shape.frames if media.is_frame_list else min(shape.seconds, self._encoder.most_video_seconds)
 
@@ -97,7 +97,7 @@ class RoughCounter:
         if media.is_frame_list:
             shape = Shape(width, height, frames=span)
         else:
-            shape = Shape(width, height, frames=span * _BLANK_FPS + 1, seconds=span)
+            shape = Shape(width, height, frames=span * _BLANK_FPS + 1, seconds=span, has_audio=media.shape.has_audio)
         return self._counter.cost(replace(media, shape=shape), row).tokens
 
 

@@ -12,9 +12,10 @@ from vlm_data_plugin.fitting.token_counter import RowSize, TokenCounter, encode_
 from vlm_data_plugin.fitting.truncation import truncated
 from vlm_data_plugin.media import patches
 from vlm_data_plugin.media.finding import discard_download, fetched, paths_in, remotes_in
-from vlm_data_plugin.media.images import upright
+from vlm_data_plugin.media.images import as_configured
 from vlm_data_plugin.media.render import probe, stretched_for_host
 from vlm_data_plugin.protocols import Encoder
+from vlm_data_plugin.rows.audio_check import AudioCheck
 from vlm_data_plugin.rows.rough_count import RoughCounter
 from vlm_data_plugin.rows.seeding import seed_globals
 from vlm_data_plugin.rows.transform import Transform, after_the_transform
@@ -82,6 +83,7 @@ class RowLoader:
         self._config = config
         self._counter = TokenCounter(encoder)
         self._rough_counter = RoughCounter(encoder, self._counter)
+        self._audio_check = AudioCheck(encoder, self._counter, config.cut_audio)
         self._limits = limits
         self.has_downloaded = False
         with self._limited():
@@ -128,6 +130,7 @@ class RowLoader:
 
     def _sample_of(self, row: Row, seed: int, options: LoadOptions) -> Sample:
         probed = self._probe(row, options)
+        audio_changes = self._audio_check.changes(probed)
         limit = self._encoder.limit
         if options.is_rough:
             return self._rough_sample_of(probed)
@@ -154,7 +157,10 @@ class RowLoader:
         if not version.encoded.has_labels:
             raise BadRow(Reason.NO_LABELS, _NO_ANSWER)
 
-        features = version.encoded.load() if options.decode else {}
+        features = {}
+        if options.decode:
+            self._encoder.verify_row(version.row, version.encoded.tokenized()[0].tokens)
+            features = version.encoded.load()
         text_tokens = 0
         if options.count_text:
             text_tokens = size.text_tokens if size else self._counter.text_tokens(probed, tokens_before)
@@ -163,7 +169,7 @@ class RowLoader:
             features=features,
             tokens=len(version.encoded.tokens),
             tokens_before=tokens_before,
-            changes=list(version.changes),
+            changes=[*version.changes, *audio_changes],
             paired_tokens=version.encoded.paired_tokens,
             text_tokens=text_tokens,
             explanation=version.explanation,
@@ -210,8 +216,7 @@ class RowLoader:
         options.reserve(sum(map(self._encoder.footprint, media)))
         media = [replace(item, shape=self._encoder.shown_shape(item, row)) for item in media]
         if not options.is_rough:  # turning an image decodes it
-            rotates_all = self._config.exif_rotation == "apply"
-            media = [upright(item) if rotates_all or item.follows_exif else item for item in media]
+            media = [as_configured(item, self._config) for item in media]
         if not options.decode:
             media = [replace(item, blank=item.kind == "image") for item in media]
         return replace(row, media=tuple(media))

@@ -23,7 +23,7 @@ from vlm_data_plugin.hashing import RecordHash, hash_record
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
-from vlm_data_plugin.types import ImageCell, Location, Record
+from vlm_data_plugin.types import ClassNumber, ImageCell, Location, Record
 
 _SLICE_BYTES = 2**17  # about what is read from the cache for one row
 _MOST_SLICE_ROWS = 256
@@ -36,7 +36,7 @@ _Feature = dict[str, Any]  # as `datasets` writes it: with a `_type`, or else th
 _LISTS = {"LargeList", "List", "Sequence"}
 # These are read as they are stored. The hosts take sound and video as files, and have no use for documents.
 _PLAIN = {
-    "Array2D", "Array3D", "Array4D", "Array5D", "Audio", "ClassLabel", "Nifti", "Pdf", "Translation",
+    "Array2D", "Array3D", "Array4D", "Array5D", "Audio", "Nifti", "Pdf", "Translation",
     "TranslationVariableLanguages", "Value", "Video",
 }  # fmt: skip
 _IMAGE_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -170,6 +170,8 @@ class ParquetFeatures:
         if name == "Image":
             is_decoded = stored == _IMAGE_TYPE and feature.get("decode", True)
             return partial(_image_cell, feature.get("mode")) if is_decoded else None
+        if name == "ClassLabel":
+            return partial(ClassNumber.among, feature.get("names") or ())
         if name and name not in _LISTS:
             self.are_known &= name in _PLAIN
             return None

@@ -9,7 +9,7 @@ import xxhash
 
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.hashing import RecordHash, hash_record
-from vlm_data_plugin.types import Location, Record
+from vlm_data_plugin.types import ClassNumber, Location, Record
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -29,6 +29,7 @@ class Table:
             self._dataset.set_format(**dataset.format)
         _leave_undecoded(self._dataset.info.features)
         self._name = name
+        self._classes = {column: each.names for column, each in dataset.features.items() if hasattr(each, "names")}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -44,11 +45,15 @@ class Table:
 
     def read(self, row: int) -> Record:
         try:
-            return dict(self._dataset[row])
+            record = dict(self._dataset[row])
         except (OSError, ValueError, SyntaxError) as error:  # image columns are decoded here
             if getattr(error, "errno", None):
                 raise
             raise BadRow(Reason.UNDECODABLE_MEDIA, f"the row's media cannot be decoded ({error}).") from error
+        for column, names in self._classes.items():
+            if isinstance(record.get(column), int):
+                record[column] = ClassNumber.among(names, record[column])
+        return record
 
     def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
         undecoded = self._dataset.with_format("arrow")

@@ -15,9 +15,10 @@ def scratch_file() -> BinaryIO:
 
 
 class ScratchPath(str):
-    """A new scratch file, for readers that want a name. It lasts as long as this string, in this process."""
+    """A new scratch file, for readers that want a name. It lasts as long as this string, in its own process."""
 
     file: BinaryIO
+    label: str = "a temporary file"  # what messages call it
 
     def __new__(cls, on_disk: bool = False) -> "ScratchPath":
         """`on_disk` is for readers that resolve links, as Pillow 10 does. Such a file can outlive a killed process."""
@@ -26,7 +27,8 @@ class ScratchPath(str):
             name = file.name
         else:
             file = scratch_file()
-            descriptors = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
+            # By the id of this process, since /proc/self means something else to a subprocess such as ffmpeg.
+            descriptors = os.path.realpath("/proc/self/fd") if os.path.isdir("/proc/self/fd") else "/dev/fd"
             name = f"{descriptors}/{file.fileno()}"
         path = super().__new__(cls, name)
         path.file = file

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 from vlm_data_plugin.config import Config, read_config
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.chat.rows import Samples, read_row
+from vlm_data_plugin.hosts.chat.rows import ChatReader, Samples
 from vlm_data_plugin.hosts.chat.tables import ScriptsTable, is_table
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.loader.scanner import scan_rows
@@ -50,10 +49,10 @@ def open_dataset(
     config = config or read_config()
     show_messages(config.log_level)
     cache = Cache(config.cache_dir, config.cache_bytes)
-    if hasattr(encoder, "_frame_cache"):  # a ChatEncoder, which takes torch to import
+    is_chat_encoder = hasattr(encoder, "_frame_cache")  # that class takes torch to import
+    if hasattr(encoder, "_frame_cache"):
         encoder._frame_cache = FrameCache.of(config)
     finder = MediaFinder(cache)
-    reader = partial(read_row, finder, os.fspath(media_dir), convert)
     samples = Samples(finder, os.fspath(media_dir))
     items = [data] if isinstance(data, str | os.PathLike) or is_table(data) else list(data)
     names = [f"dataset {place}" if is_table(item) else str(item) for place, item in enumerate(items)]
@@ -61,7 +60,8 @@ def open_dataset(
     components = []
     for name, item in zip(names, items, strict=True):
         source = ScriptsTable(item, name) if is_table(item) else _open_files(name, cache)
-        rows = all_rows_of(source)
+        rows, is_text_only = all_rows_of(source), config.overridden(options[name]).text_only
+        reader = ChatReader(finder, os.fspath(media_dir), convert, is_text_only, reads_all_media=is_chat_encoder)
         component = MixtureComponent(redact(name), source, reader, rows, options[name], sample_format=samples)
         component.require_media(config, "Set media_dir to the folder that the paths start from.")
         components.append(component)

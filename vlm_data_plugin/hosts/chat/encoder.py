@@ -1,6 +1,6 @@
 """An encoder and a collator for any Hugging Face processor that has a chat template."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +12,12 @@ from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.hosts.chat import labels
 from vlm_data_plugin.hosts.chat.collating import PER_TOKEN, Packer, end_to_end, side_by_side
 from vlm_data_plugin.hosts.chat.rows import messages_with, open_media, with_system_prompt
-from vlm_data_plugin.hosts.chat.turns import COMPLETION, PLACEHOLDERS, parsed_json
+from vlm_data_plugin.hosts.chat.turns import COMPLETION, PLACEHOLDERS
 from vlm_data_plugin.hosts.chat.videos import sampled
-from vlm_data_plugin.hosts.feature_check import FeatureCheck
+from vlm_data_plugin.hosts.feature_check import FeatureCheck, audio_window_of
 from vlm_data_plugin.hosts.grounding import grounds_in_pixels
 from vlm_data_plugin.hosts.normalising import normalising_late
+from vlm_data_plugin.hosts.records import parsed_json
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row
 from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE
 from vlm_data_plugin.protocols import Encoder
@@ -59,6 +60,7 @@ class ChatEncoder(Encoder):
         self._packer = None if pack_for is None else Packer(pack_for)
         self._adds_dummy = dummy_image
         self.grounds_in_pixels = grounds_in_pixels(processor)
+        self.audio_window = audio_window_of(processor)
         self._processor = processor
         self._tokenizer = processor.tokenizer
         self._check = FeatureCheck(processor)
@@ -85,7 +87,7 @@ class ChatEncoder(Encoder):
         has_labels = any(label != IGNORED_LABEL for label in learnt)
         return Encoded(features["input_ids"][0].tolist(), has_labels, lambda: features, labels=learnt)
 
-    def collate(self, rows: list[Any]) -> dict[str, Any]:
+    def collate(self, rows: list[Any]) -> Batch:
         """For the trainer's `data_collator`. It pads rows on the right, and joins packs into one sequence."""
         is_packed = isinstance(rows[0], list)
         rows = [row for pack in rows for row in pack] if is_packed else list(rows)
@@ -105,6 +107,9 @@ class ChatEncoder(Encoder):
     def footprint(self, media: Media) -> int:
         frames = media.shape.frames if media.shape else 1
         return super().footprint(media) * (frames if media.is_frame_list else min(frames, _MOST_FRAMES))
+
+    def verify_row(self, row: Row, tokens: Sequence[int]) -> None:
+        self._check.check_row(row, tokens)
 
     def verify(self, batch: Batch) -> None:
         self._check.check_batch(batch)

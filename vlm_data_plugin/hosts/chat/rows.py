@@ -9,19 +9,39 @@ from typing import Any
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.chat.turns import PLACEHOLDERS, TEMPLATE_KEYS, take_messages
+from vlm_data_plugin.hosts.media_columns import read_with_all_media
 from vlm_data_plugin.hosts.records import Columns, flatten_content, read_media, without_gaps
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.storage.scratch import ScratchPath
-from vlm_data_plugin.types import Decoding, Media, MediaSource, Record, Row, text_of
+from vlm_data_plugin.types import Decoding, Kind, Media, MediaSource, Record, Row, text_of
 
 
-def read_row(
-    finder: MediaFinder, media_dir: str, convert: Callable[[Record], Record], record: Record, home: str
-) -> Row:
-    """A `RowReader`, once its first three arguments are bound."""
-    record = without_gaps(convert(record))
+@dataclass(frozen=True)
+class ChatReader:
+    """A `RowReader`. With `reads_all_media`, no encoder will look for media among the other fields of a record."""
+
+    finder: MediaFinder
+    media_dir: str
+    convert: Callable[[Record], Record]
+    is_text_only: bool
+    reads_all_media: bool
+
+    def __call__(self, record: Record, home: str) -> Row:
+        read = partial(read_row, self.finder, self.media_dir, home=home)
+        if not self.reads_all_media and not self.is_text_only:
+            return read(self.convert(record))
+        return read_with_all_media(read, self.convert(record), _how_to_read, is_text_only=self.is_text_only)
+
+
+def _how_to_read(column: str, kind: Kind) -> str:
+    return f"Have `convert` rename it to {kind}s."
+
+
+def read_row(finder: MediaFinder, media_dir: str, record: Record, home: str) -> Row:
+    """Returns the row of a record that has the columns of a Hugging Face dataset."""
+    record = without_gaps(record)
     inline: Columns = {}
     messages = take_messages(record, inline)
     locate = partial(finder.find, roots=[media_dir, home])
@@ -29,7 +49,7 @@ def read_row(
     for kind, placeholder in PLACEHOLDERS.items():
         column = record.pop(f"{kind}s", None) or record.pop(kind, None)
         media += read_media(kind, column, inline, placeholder, locate)
-    return match_placeholders(_with_images_in_front(Row(messages, tuple(media), fields=record)), PLACEHOLDERS)
+    return match_placeholders(Row(messages, tuple(media), fields=record), PLACEHOLDERS)
 
 
 @dataclass(frozen=True)
@@ -45,17 +65,7 @@ class Samples:
         return {**row.fields, "messages": list(map(dict, row.messages))}
 
     def to_row(self, sample: Record, home: str) -> Row:
-        return read_row(self.finder, self.media_dir, dict, sample, home)
-
-
-def _with_images_in_front(row: Row) -> Row:
-    """Of the first question, if the text has no place for any of them. TRL puts them there."""
-    placeholder, messages = PLACEHOLDERS["image"], list(row.messages)
-    first = next((number for number, message in enumerate(messages) if message["role"] == "user"), None)
-    if first is None or row.count(placeholder):
-        return row
-    messages[first] = {**messages[first], "content": placeholder * len(row.of_kind("image")) + row.texts()[first]}
-    return replace(row, messages=tuple(messages))
+        return read_row(self.finder, self.media_dir, sample, home)
 
 
 def with_system_prompt(row: Row) -> Row:

@@ -1,11 +1,10 @@
 """The turns of a record in the forms that Hugging Face datasets have: messages, or a prompt and a completion."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.hosts.records import Columns, flatten_content
+from vlm_data_plugin.hosts.records import Columns, clean_role, flatten_content, flatten_result, parse_tool_calls
 from vlm_data_plugin.types import KINDS, Kind, Message, Record
 
 PLACEHOLDERS: dict[Kind, str] = {kind: f"<{kind}>" for kind in KINDS}
@@ -28,14 +27,6 @@ def take_messages(record: Record, inline: Columns) -> tuple[Message, ...]:
     return tuple(_message(turn, inline) for turn in turns)
 
 
-def parsed_json(value: Any, what: str) -> Any:
-    """Tables store as text what has no fixed shape."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise BadRow(Reason.MALFORMED_RECORD, f"{what} is not valid JSON.") from None
-
-
 def _joined(prompt: Any, completion: Any) -> list[Message] | None:
     if isinstance(prompt, str) and isinstance(completion, str):
         return [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion, COMPLETION: "text"}]
@@ -49,25 +40,15 @@ def _is_list_of_messages(value: object) -> bool:
 
 
 def _message(turn: Message, inline: Columns) -> Message:
-    role = turn.get("role", turn.get("from"))
+    role = clean_role(turn.get("role", turn.get("from")), _ROLES)
     if not isinstance(role, str) or role not in _ROLES:
         raise BadRow(Reason.WRONG_ROLES, f"a message has the role {role!r:.50}, not one of {', '.join(_ROLES)}.")
     extras = {key: turn[key] for key in (*TEMPLATE_KEYS, COMPLETION) if turn.get(key)}
     content = turn.get("content", turn.get("value"))
     if "tool_calls" in extras:
-        calls = parsed_json(extras["tool_calls"], "its `tool_calls`")
-        extras["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
+        extras["tool_calls"] = parse_tool_calls(turn)
         content = content or ""
-    text = flatten_content(content, PLACEHOLDERS, inline)
+    text = (flatten_result if role == "tool" else flatten_content)(content, PLACEHOLDERS, inline)
     if not isinstance(text, str):
         raise BadRow(Reason.MALFORMED_RECORD, "the content of a message is not text.")
     return {"role": _ROLES[role], "content": text, **extras}
-
-
-def _call(call: Any) -> Record:
-    """With its arguments as a dictionary, which templates expect, and not as the text that OpenAI's API gives."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise BadRow(Reason.MALFORMED_RECORD, "a tool call has no name.")
-    function = {**function, "arguments": parsed_json(function.get("arguments") or {}, "a tool call's `arguments`")}
-    return {**(call if "function" in call else {"type": "function"}), "function": function}

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from vlm_data_plugin.hosts.api import KINDS, Kind, MediaSource, Message, SizeOnly, assigned, logger, reveal_placeholders
 from vlm_data_plugin.hosts.llamafactory.decoding import extended
-from vlm_data_plugin.hosts.llamafactory.rows import PLACEHOLDERS
+from vlm_data_plugin.hosts.llamafactory.messages import PLACEHOLDERS
 
 Method = Literal["shapes", "blanks", "pixels"]
 Size = tuple[int, int]  # width and height

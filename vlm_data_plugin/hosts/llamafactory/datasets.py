@@ -12,7 +12,6 @@ from llamafactory.hparams import DataArguments, ModelArguments, TrainingArgument
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from vlm_data_plugin.hosts.api import (
-    KINDS,
     Cache,
     FrameCache,
     Holdout,
@@ -138,12 +137,11 @@ class Datasets:
             source = open_table(
                 name, attributes, self.model_args, self.data_args, self.training_args, self.request.streaming
             )
-        is_multimodal = any(getattr(self.template.mm_plugin, f"{kind}_token") for kind in KINDS)
-        reading = attributes, self.data_args, MediaFinder(self._cache), is_multimodal
+        reading = attributes, self.data_args, MediaFinder(self._cache), self.template
         component = MixtureComponent(
             name,
             source,
-            ConverterReader(*reading),
+            ConverterReader(*reading, self.request.config.overridden(self._options[name]).text_only),
             self._subset(source, attributes),
             self._options[name],
             correction,

@@ -34,7 +34,6 @@ from vlm_data_plugin.hosts.api import (
     blaming_the_file,
     describe,
     logger,
-    naming_unreadable_sound,
     render_image,
     render_video,
 )
@@ -221,7 +220,7 @@ class Decoder:
         settings = self.settings(media.kind)
         if settings is None:
             return item
-        with naming_unreadable_sound([media]), blaming_the_file(media.source):
+        with blaming_the_file(media.source):
             regularize = getattr(self.plugin, f"_regularize_{media.kind}s")
             item = regularize([item], **settings)[f"{media.kind}s"][0]
         if media.kind == "image":

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -34,6 +34,7 @@ from vlm_data_plugin.hosts.api import (
     StreamError,
     Tokenized,
     assigned,
+    audio_window_of,
     blaming_the_row,
     grounds_in_pixels,
     image_bytes,
@@ -73,6 +74,7 @@ class TemplateEncoder(Encoder):
         self.limit = data_args.cutoff_len
         self.grounds_in_pixels = grounds_in_pixels(processor)
         self.most_video_seconds = _most_video_seconds(processor)
+        self.audio_window = audio_window_of(processor)
         self._reserved_tokens = int(bool(data_args.packing))  # the host lowers cutoff_len by one when it packs
         self.takes_pairs = stage == "rm"
         self._processor = processor
@@ -192,6 +194,9 @@ class TemplateEncoder(Encoder):
             frames = min(frames, getattr(processor, "video_maxlen", 128))
             frames = min(frames, math.ceil(shape.seconds * getattr(processor, "video_fps", 2)))
         return frames * image_bytes(shape.width * shape.height, getattr(processor, f"{media.kind}_max_pixels", 0))
+
+    def verify_row(self, row: Row, tokens: Sequence[int]) -> None:
+        self._check.check_row(row, tokens)
 
     def verify(self, batch: Batch) -> None:
         self._check.check_batch(batch)

@@ -2,13 +2,14 @@
 
 import copy
 import json
+import os
 from collections import defaultdict
 from functools import partial
 from typing import Any
 
+from llamafactory.data import Template
 from llamafactory.data.converter import get_dataset_converter
 from llamafactory.data.parser import DatasetAttr
-from llamafactory.extras.constants import AUDIO_PLACEHOLDER, IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER
 from llamafactory.hparams import DataArguments
 
 from vlm_data_plugin.hosts.api import (
@@ -18,20 +19,18 @@ from vlm_data_plugin.hosts.api import (
     Kind,
     Media,
     MediaFinder,
-    Message,
     Reason,
     Record,
     Row,
     as_text,
     blaming_the_row,
-    flatten_content,
     match_placeholders,
     read_media,
+    read_with_all_media,
     reveal_placeholders,
     without_gaps,
 )
-
-PLACEHOLDERS: dict[Kind, str] = {"image": IMAGE_PLACEHOLDER, "video": VIDEO_PLACEHOLDER, "audio": AUDIO_PLACEHOLDER}
+from vlm_data_plugin.hosts.llamafactory.messages import PLACEHOLDERS, Messages
 
 
 class ConverterReader:
@@ -41,16 +40,48 @@ class ConverterReader:
     """
 
     def __init__(
-        self, attributes: DatasetAttr, data_args: DataArguments, finder: MediaFinder, is_multimodal: bool
+        self,
+        attributes: DatasetAttr,
+        data_args: DataArguments,
+        finder: MediaFinder,
+        template: Template,
+        is_text_only: bool = False,
     ) -> None:
-        self._attributes = attributes
+        self._attributes = attributes = copy.copy(attributes)
+        # An entry that sets any tag loses the defaults of the others, which OpenAI's `tool_calls` still need.
+        attributes.function_tag = attributes.function_tag or DatasetAttr.function_tag
+        attributes.observation_tag = attributes.observation_tag or DatasetAttr.observation_tag
+        self._messages = Messages(attributes, template)
         self._finder = finder
-        self._is_multimodal = is_multimodal
+        self._is_multimodal = any(getattr(template.mm_plugin, f"{kind}_token") for kind in KINDS)
+        self._is_text_only = is_text_only
         self._roots = [data_args.media_dir, ""] if attributes.load_from in ("file", "script") else [""]
-        self._converter = get_dataset_converter(attributes.formatting, copy.copy(attributes), data_args)
+        origin = os.path.join(data_args.dataset_dir, attributes.dataset_name)
+        self._last_roots = [origin] if os.path.isdir(origin) else []  # a repository has its rows in a subfolder
+        self._converter = get_dataset_converter(attributes.formatting, attributes, data_args)
         self._converter._find_medias = lambda column: column  # we look for the files, to say where we looked
 
     def __call__(self, record: Record, home: str = "") -> Row:
+        mapped = {kind: getattr(self._attributes, f"{kind}s") for kind in KINDS}
+        return read_with_all_media(
+            partial(self._read, home=home),
+            record,
+            self._how_to_map,
+            is_text_only=self._is_text_only,
+            text_columns=self._text_columns(),
+            expected=[kind for kind, column in mapped.items() if column and column not in record],
+        )
+
+    def _how_to_map(self, column: str, kind: Kind) -> str:
+        mapped = getattr(self._attributes, f"{kind}s")
+        instead = f", in place of {mapped!r}, which the record does not fill" if mapped else ""
+        return f'Add "{kind}s": "{column}" to `columns` in dataset_info.json{instead}.'
+
+    def _text_columns(self) -> list[str | None]:
+        names = ("prompt", "query", "response", "system", "chosen", "rejected")
+        return [getattr(self._attributes, name) for name in names]
+
+    def _read(self, record: Record, home: str) -> Row:
         inline: Columns = {}
         example = self._convert(self._tidied(record, inline))
         system = [{"role": "system", "content": example["_system"]}] if example["_system"] else []
@@ -60,7 +91,7 @@ class ConverterReader:
             raise self._no_pair()
         if not all(isinstance(message["content"], str) for message in (*messages, *rejected)):
             raise BadRow(Reason.MALFORMED_RECORD, "the content of a message is not text.")
-        locate = partial(self._finder.find, roots=[*self._roots, home])
+        locate = partial(self._finder.find, roots=[*self._roots, home, *self._last_roots])
         media: list[Media] = []
         for kind in KINDS:
             media += read_media(kind, example[f"_{kind}s"], inline, PLACEHOLDERS[kind], locate)
@@ -83,15 +114,10 @@ class ConverterReader:
         """The record as the converter needs it, with plain text for content. The media in that goes to `inline`."""
         attributes = self._attributes
         record = without_gaps(record)
-        texts = (
-            attributes.prompt,
-            attributes.query,
-            attributes.response,
-            attributes.system,
-            attributes.chosen,
-            attributes.rejected,
-        )
-        record |= {column: as_text(record[column]) for column in texts if column in record}
+        answers = record.get(attributes.response)
+        if isinstance(answers, list) and answers:  # as in DocVQA, where each is right; ms-swift takes the first too
+            record[attributes.response] = answers[0]
+        record |= {column: as_text(record[column]) for column in self._text_columns() if column and column in record}
         if attributes.ranking and not (attributes.chosen in record and attributes.rejected in record):
             raise self._no_pair()
         if attributes.formatting == "alpaca":
@@ -99,26 +125,34 @@ class ConverterReader:
                 raise BadRow(Reason.MALFORMED_RECORD, "its `columns` in dataset_info.json name no `prompt`. Add that.")
             if attributes.prompt not in record and attributes.query not in record:
                 raise BadRow(Reason.MALFORMED_RECORD, f"it has no {attributes.prompt!r}, only {list(record)!r:.200}.")
-            return record
+            return self._require_text_answers(record)
         return self._with_flat_messages(record, inline)
 
     def _with_flat_messages(self, record: Record, inline: Columns) -> Record:
         attributes = self._attributes
-        messages, content = record.get(attributes.messages), attributes.content_tag
+        messages = record.get(attributes.messages)
         if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
             raise BadRow(
                 Reason.MALFORMED_RECORD,
                 f"it has no list of messages in {attributes.messages!r}. Its fields are {list(record)!r:.200}.",
             )
+        tidy = self._messages
+        flat = [tidy.flattened(message, inline) for message in tidy.in_order(messages)]
+        record[attributes.messages] = tidy.with_calls_as_text(flat)
+        for column in (attributes.chosen, attributes.rejected) if attributes.ranking else ():
+            (record[column],) = tidy.with_calls_as_text(
+                [tidy.flattened(tidy.answer_in(column, record[column]), inline)]
+            )
+        return record
 
-        def flattened(message: Message) -> Message:
-            return {**message, content: flatten_content(message.get(content), PLACEHOLDERS, inline)}
-
-        answers = [
-            column for column in (attributes.chosen, attributes.rejected) if isinstance(record.get(column), dict)
-        ]
-        record |= {attributes.messages: list(map(flattened, messages))}
-        return record | {column: flattened(record[column]) for column in answers}
+    def _require_text_answers(self, record: Record) -> Record:
+        """The alpaca format takes the answers of a pair only as text."""
+        attributes = self._attributes
+        for column in (attributes.chosen, attributes.rejected) if attributes.ranking else ():
+            if not isinstance(record[column], str):
+                detail = f"{column!r} must be text in the alpaca format. For messages, set `formatting` to sharegpt."
+                raise BadRow(Reason.MALFORMED_RECORD, detail)
+        return record
 
     def _no_pair(self) -> BadRow:
         columns = f"{self._attributes.chosen!r} and {self._attributes.rejected!r}"
@@ -131,8 +165,9 @@ class ConverterReader:
         if not example["_prompt"]:
             roles = [message.get(attributes.role_tag) for message in record[attributes.messages]]
             turns = f"{attributes.user_tag!r} and {attributes.assistant_tag!r}"
-            detail = f"its roles are {roles!r:.200}, but {turns} must take turns and end in an answer."
-            if not (attributes.function_tag and attributes.observation_tag and attributes.system_tag):
+            ending = "a question, before `chosen` and `rejected`" if attributes.ranking else "an answer"
+            detail = f"its roles are {roles!r:.200}, but {turns} must take turns and end in {ending}."
+            if not {attributes.user_tag, attributes.assistant_tag}.issuperset(map(str, roles)):
                 detail += " Other roles need `system_tag`, `function_tag` or `observation_tag` in dataset_info.json."
             raise BadRow(Reason.WRONG_ROLES, detail)
         return example

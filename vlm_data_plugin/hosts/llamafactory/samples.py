@@ -1,5 +1,6 @@
 """A row as a user's transform gets it: a record in LLaMA-Factory's sharegpt format, with OpenAI's names."""
 
+from llamafactory.data import Template
 from llamafactory.data.parser import DatasetAttr
 from llamafactory.hparams import DataArguments
 
@@ -15,7 +16,7 @@ class Samples:
 
     optional_keys = optional_message_keys = ()
 
-    def __init__(self, listed: DatasetAttr, data_args: DataArguments, finder: MediaFinder, is_multimodal: bool) -> None:
+    def __init__(self, listed: DatasetAttr, data_args: DataArguments, finder: MediaFinder, template: Template) -> None:
         attributes = DatasetAttr(
             listed.load_from,
             listed.dataset_name,
@@ -27,7 +28,7 @@ class Samples:
             **{name: name for name in _COLUMNS},
         )
         self._takes_pairs = listed.ranking
-        self._read = ConverterReader(attributes, data_args, finder, is_multimodal)
+        self._read = ConverterReader(attributes, data_args, finder, template)
 
     def to_sample(self, row: Row) -> Record:
         messages, rejected = (

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from datasets import ReadInstruction
+from datasets import ReadInstruction, load_dataset_builder
 from llamafactory.data import loader
 from llamafactory.data.parser import DatasetAttr
 from llamafactory.hparams import DataArguments, ModelArguments, TrainingArguments
@@ -22,6 +22,7 @@ from vlm_data_plugin.hosts.api import (
     correction_of,
     entries_at,
     files_at,
+    is_readable,
     is_url,
     legacy_data_files,
     logger,
@@ -43,21 +44,28 @@ def open_in_place(
         return None, None
     entries = entries_at(origin)
     legacy_files = entries if entries == [origin] else legacy_data_files(entries)
-    if not legacy_files and not is_url(origin):
+    is_sliced = not re.fullmatch(r"\w*", attributes.split or "")
+    split = "train"
+    if _is_repository(origin):
+        split, files = _repository_files(name, origin, attributes)
+        if not files:
+            logger.debug("%s is not read in place: its split is not in files that we read", name)
+            return None, None
+    elif not legacy_files and not is_url(origin):
         logger.debug("%s is not read in place: %s has no files that we read", name, origin)
         return None, None
-    files = files_at(origin)
-    is_sliced = not re.fullmatch(r"\w*", attributes.split or "")
-    if is_sliced:  # which rows a slice holds depends on the order in which the host meets the files
-        places = {entry: place for place, entry in enumerate(entries)}
-        files.sort(key=lambda file: places[file])
+    else:
+        files = files_at(origin)
+        if is_sliced:  # which rows a slice holds depends on the order in which the host meets the files
+            places = {entry: place for place, entry in enumerate(entries)}
+            files.sort(key=lambda file: places[file])
     whole = Files(files, cache)
     is_known = whole.has_known_features and not ENTRY.unknown_in(attributes)
     if not is_known and not is_url(origin) and not files[0].lower().endswith(".tar"):  # stock cannot load those
         logger.debug("%s is not read in place: it has column types or settings that we do not know", name)
         return None, correction_of(legacy_files, files, cache, "LLaMA-Factory now loads it")
 
-    slices = _slices(name, attributes, len(whole))
+    slices = _slices(name, attributes, split, len(whole))
     source = whole if slices == [range(len(whole))] else Slices(whole, slices)
     logger.debug("%s is read in place from %s: %d of %d rows", name, redact(origin), len(source), len(whole))
     if not is_sliced:
@@ -80,6 +88,8 @@ def open_table(
         refuse_download(name)
     logger.debug("%s is read through LLaMA-Factory's table of %s", name, redact(origin))
     attributes, data_args = copy.copy(attributes), copy.copy(data_args)
+    if attributes.load_from == "file" and _is_repository(origin):  # `datasets` loads one as it does from the hub
+        attributes.load_from, attributes.dataset_name = "hf_hub", origin
     attributes.num_samples = data_args.max_samples = None
     in_turn = args.main_process_first(desc="load dataset", local=not data_args.data_shared_file_system)
     with in_turn, Patches.ALIGN_DATASET.replaced(lambda table, *args, **kwargs: table):
@@ -93,13 +103,38 @@ def origin_of(attributes: DatasetAttr, dataset_dir: str) -> str:
     return os.path.abspath(os.path.join(dataset_dir, origin)) if is_path else origin
 
 
-def _slices(name: str, attributes: DatasetAttr, rows: int) -> Sequence[range]:
-    """By the arithmetic of `datasets`, which knows the rows of files only as `train`."""
+def _is_repository(origin: str) -> bool:
+    """Returns whether a folder is a downloaded dataset repository, whose card or file names define its splits."""
+    card = Path(origin, "README.md")
+    if is_url(origin) or not card.is_file():
+        return False
+    return b"\nconfigs:" in card.read_bytes() or not any(map(is_readable, os.listdir(origin)))
+
+
+def _repository_files(name: str, origin: str, attributes: DatasetAttr) -> tuple[str, list[str]]:
+    """Returns the name of the entry's split, and its files if they can all be read in place."""
+    try:
+        splits = load_dataset_builder(origin, attributes.subset, attributes.folder).config.data_files
+    except (ValueError, FileNotFoundError) as error:
+        advice = "Check `subset` and `folder` in dataset_info.json."
+        raise StreamError(f"{name} cannot be opened as a dataset repository. {advice} {error}") from None
+    wanted = set(re.findall(r"[^\W\d]\w*", attributes.split or "train"))
+    if not wanted <= {"all", *splits}:
+        raise StreamError(
+            f"{name} has no split {attributes.split!r}. Set `split` in dataset_info.json to one of: {', '.join(splits)}."
+        )
+    split = min(wanted)
+    files = list(map(str, splits[split])) if len(wanted) == 1 and split in splits else []
+    return split, files if all(map(is_readable, files)) else []
+
+
+def _slices(name: str, attributes: DatasetAttr, whole: str, rows: int) -> Sequence[range]:
+    """By the arithmetic of `datasets`, which knows the rows as the split `whole`. Plain files are `train`."""
     split = attributes.split or "train"
-    if split in ("train", "all") or (attributes.load_from == "cloud_file" and split.isidentifier()):  # a mere label
+    if split in (whole, "all") or (attributes.load_from == "cloud_file" and split.isidentifier()):  # a mere label
         return [range(rows)]
     try:
-        instructions = ReadInstruction.from_spec(split).to_absolute({"train": rows})
+        instructions = ReadInstruction.from_spec(split).to_absolute({whole: rows})
         slices = [range(each.from_, each.to) for each in instructions]
     except ValueError as error:
         raise StreamError(

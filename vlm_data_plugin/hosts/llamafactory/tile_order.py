@@ -14,7 +14,7 @@ from llamafactory.data.mm_plugin import BasePlugin, InternVLPlugin
 
 from vlm_data_plugin.hosts.api import Features, MediaSource, Row
 from vlm_data_plugin.hosts.llamafactory.decoding import VideoPath, extended
-from vlm_data_plugin.hosts.llamafactory.rows import PLACEHOLDERS
+from vlm_data_plugin.hosts.llamafactory.messages import PLACEHOLDERS
 
 
 class _TilesInOrder:

@@ -115,8 +115,10 @@ class Datasets:
                 syntax.dataset_sample or len(source)
             )
 
-        reader = PreprocessorReader(preprocessor, place, args, MediaFinder(self._cache))
         options = self._options[name]
+        reader = PreprocessorReader(
+            preprocessor, place, args, MediaFinder(self._cache), self._config.overridden(options)
+        )
         component = MixtureComponent(
             redact(name), source, reader, select(source), options, correction, name, select, Samples(reader)
         )

@@ -15,6 +15,7 @@ from vlm_data_plugin.hosts.api import (
     SIDES,
     BadRow,
     Batch,
+    Columns,
     Encoded,
     Encoder,
     FeatureCheck,
@@ -26,7 +27,6 @@ from vlm_data_plugin.hosts.api import (
     MediaSource,
     OverlongRow,
     Reason,
-    Record,
     Row,
     ScratchPath,
     Shape,
@@ -34,11 +34,12 @@ from vlm_data_plugin.hosts.api import (
     Tokenized,
     as_path,
     assigned,
+    audio_window_of,
     blaming_the_row,
     describe,
     image_bytes,
+    in_common_codec,
     logger,
-    naming_unreadable_sound,
     normalising_late,
     render_image,
     render_video,
@@ -48,6 +49,7 @@ from vlm_data_plugin.hosts.api import (
     text_of,
     write_blank_video,
 )
+from vlm_data_plugin.hosts.swift.audio import reading_true_audio
 from vlm_data_plugin.hosts.swift.frame_plan import RowVideos
 from vlm_data_plugin.hosts.swift.media_limits import Limiter
 from vlm_data_plugin.hosts.swift.pairs import has_second_prompt
@@ -107,6 +109,8 @@ class TemplateEncoder(Encoder):
         self.drop_oldest = template.truncation_strategy == "left"
         self.grounds_in_pixels = template.norm_bbox == "none"
         self.frame_limit_setting = frame_limit_setting(template)
+        self.audio_window = audio_window_of(template.processor)
+        self.hears_videos = bool(getattr(template, "use_audio_in_video", False))
         self.in_process = for_generation or need_of(template).rules_out_workers
         if self.in_process:
             reason = "they are for generation" if for_generation else "it may run a network"
@@ -122,8 +126,14 @@ class TemplateEncoder(Encoder):
         media = {kind: [self._open(item) for item in row.of_kind(kind)] for kind in KINDS}
         if takes_pairs and not row.rejected and not has_second_prompt(row):  # one that was made up to measure media
             row = replace(row, rejected=row.messages[-1:])
-        with self._decoding_once(row.of_kind("video"), media["video"]):
-            features = self._run_template(row, to_inputs(row, media))
+        try:
+            features = self._run_template(row, media)
+        except BadRow:
+            videos = list(map(_for_any_reader, row.of_kind("video"), media["video"]))
+            if videos == media["video"]:
+                raise
+            media["video"] = videos
+            features = self._run_template(row, media)
         if self._for_generation:
             plain = to_inputs(row.with_text(lambda message: reveal_placeholders(text_of(message))), media)
             return Encoded(features["input_ids"], True, lambda: plain)
@@ -161,13 +171,14 @@ class TemplateEncoder(Encoder):
     def _is_faster(self, kind: Kind) -> bool:
         return self.decoding_of(kind) in ("exact", "fast")
 
-    def _run_template(self, row: Row, inputs: Record) -> Features:
+    def _run_template(self, row: Row, media: Columns) -> Features:
         """With no length limit, and with what it raises blamed on the row."""
-        template = self._template
+        template, inputs = self._template, to_inputs(row, media)
         # Images are open by now, so a file that the template fails on is a video or a sound.
         unread = next((describe(item.source) for item in row.media if item.kind != "image"), None)
         with ExitStack() as settings:
-            settings.enter_context(naming_unreadable_sound(row.media))
+            settings.enter_context(self._decoding_once(row.of_kind("video"), media["video"]))
+            settings.enter_context(reading_true_audio(template, row, media["video"]))
             settings.enter_context(naming_missing_frames(row))
             settings.enter_context(blaming_the_row(Reason.REJECTED_BY_TEMPLATE, unread))
             settings.enter_context(assigned(template, "max_length", None))
@@ -202,7 +213,7 @@ class TemplateEncoder(Encoder):
     def _reads_segments(self) -> bool:
         """Most templates show the whole video, whatever the row says. One that obeys gives a segment fewer tokens."""
         video = Media("video", ScratchPath(), PLACEHOLDERS["video"])
-        write_blank_video(video.source.file, Shape(64, 64, frames=16, seconds=15))
+        write_blank_video(video.source.file, Shape(64, 64, frames=16, seconds=15, has_audio=self.hears_videos))
         messages = {"role": "user", "content": video.placeholder}, {"role": "assistant", "content": "Yes."}
         sampling = {"fps": 1, "max_frames": 16}  # whatever the environment says
         whole = Row(messages, (video,), media_settings=sampling)
@@ -254,8 +265,17 @@ class TemplateEncoder(Encoder):
             frames = min(frames, sampled)
         return frames * image_bytes(pixels, limits.video_max_pixels or _USUAL_FRAME_PIXELS)
 
+    def verify_row(self, row: Row, tokens: Sequence[int]) -> None:
+        self._check.check_row(row, tokens)
+
     def verify(self, batch: Batch) -> None:
         self._check.check_batch(batch)
+
+
+def _for_any_reader(video: Media, opened: MediaSource) -> MediaSource:
+    """Returns a copy of a video whose codec the template's reader may lack, as decord lacks AV1, or else `opened`."""
+    copy = in_common_codec(video.source) if video.is_video_file and not video.blank else None
+    return marked(copy, video) if copy else opened
 
 
 def _has_labels(labels: Sequence[int]) -> bool:

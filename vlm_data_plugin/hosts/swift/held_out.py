@@ -24,6 +24,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from vlm_data_plugin.hosts.api import (
     KINDS,
     BadRow,
+    Config,
     LazyDataset,
     Media,
     MediaSource,
@@ -34,9 +35,10 @@ from vlm_data_plugin.hosts.api import (
     ScratchPath,
     UnusableRow,
     announce,
+    as_configured,
     describe,
     fetched,
-    is_16_bit,
+    looks_different_in_stock,
     open_header,
     open_image,
     probe,
@@ -44,7 +46,6 @@ from vlm_data_plugin.hosts.api import (
     reveal_placeholders,
     seekable,
     text_of,
-    upright,
     with_retries,
 )
 from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
@@ -83,12 +84,11 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
 
     def _records(self) -> Iterator[Record]:
         for component, config in zip(self._dataset.components, self._dataset.configs, strict=True):
-            applies_exif = config.exif_rotation == "apply"
             for index in range(len(component.subset)):
                 with contextlib.suppress(UnusableRow):
-                    yield with_retries(partial(self._record, component, component.subset[index], applies_exif))
+                    yield with_retries(partial(self._record, component, component.subset[index], config))
 
-    def _record(self, component: MixtureComponent, number: int, applies_exif: bool) -> Record:
+    def _record(self, component: MixtureComponent, number: int, config: Config) -> Record:
         """In the standard form, with every image, video and sound as the path of a plain file."""
         assert isinstance(component.reader, PreprocessorReader)
         standard = component.reader.standardise(component.source.read(number))
@@ -98,11 +98,11 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         for kind in KINDS:
             record.pop(f"{kind}s", None)
         for media in row.media:
-            record.setdefault(f"{media.kind}s", []).append(self._column_item(media, applies_exif))
+            record.setdefault(f"{media.kind}s", []).append(self._column_item(media, config))
         return record
 
-    def _column_item(self, media: Media, applies_exif: bool) -> MediaSource:
-        source = _as_trained(replace(media, source=fetched(media.source)), applies_exif)
+    def _column_item(self, media: Media, config: Config) -> MediaSource:
+        source = _as_trained(replace(media, source=fetched(media.source)), config)
         is_temporary = bool(remotes_in(media.source)) or isinstance(source, ScratchPath)
         if isinstance(source, list):
             return [self._file_of(frame, is_temporary) for frame in source]
@@ -127,15 +127,15 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         return str(path)
 
 
-def _as_trained(media: Media, applies_exif: bool) -> MediaSource:
+def _as_trained(media: Media, config: Config) -> MediaSource:
     """Its source, or a copy where stock would make something else of that than we do."""
     shape = probe(media)
-    source = upright(media).source if applies_exif or media.follows_exif else media.source
+    source = as_configured(media, config).source
     if media.is_video_file and shape and shape.seconds:
         return seekable(source, shape)
     if media.kind == "image" and not isinstance(source, Image.Image):
         with open_header(source) as header:
-            return open_image(source) if is_16_bit(header) else source
+            return open_image(source) if looks_different_in_stock(header) else source
     return source
 
 

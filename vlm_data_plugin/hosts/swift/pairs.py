@@ -1,40 +1,82 @@
-"""ms-swift's ways of writing a preference pair, brought to one prompt with two replies."""
+"""ms-swift's ways of writing a preference pair, brought to one prompt with two replies wherever that is possible."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from vlm_data_plugin.hosts.api import KINDS, BadRow, Message, Reason, Record, Row
+from vlm_data_plugin.hosts.api import (
+    KINDS,
+    BadRow,
+    Config,
+    Media,
+    MediaSource,
+    Message,
+    Reason,
+    Record,
+    Row,
+    as_configured,
+    as_path,
+    fetched,
+    render_image,
+    render_video,
+    text_of,
+)
 
 _PREFIX = "rejected_"
+_COLUMNS = ("images", "videos", "audios", "tools", "objects")
+_WHERE_MEDIA_GOES = "Give the media of the rejected side in `rejected_images`, `rejected_videos` or `rejected_audios`."
 
 
-def take_rejected(fields: Record) -> Sequence[Message]:
-    """Takes the worse reply out of `fields`. It is empty, and they stay, if the two sides have different prompts."""
-    reply = fields.pop("rejected_response", None)
-    messages = fields["messages"]
-    if reply is not None:
-        reply = reply if isinstance(reply, list) else [reply]
-        return [item if isinstance(item, dict) else {"role": "assistant", "content": item} for item in reply]
-    other = fields.get("rejected_messages")
-    if not other:
-        if any(fields.get(f"{_PREFIX}{kind}s") for kind in KINDS):  # the same messages, about other media
-            return ()
-        raise BadRow(
-            Reason.MALFORMED_RECORD, "it is no preference pair: it has no rejected_response or rejected_messages."
+def read_pair(fields: Record, read_side: Callable[[Record], Row], config: Config) -> Row:
+    """Returns the chosen side with the rejected reply. What the two sides do not share stays in the row's fields.
+
+    Args:
+        fields: A record in the standard form, which is used up.
+        read_side: Reads the fields of one side, which have no prefix.
+        config: The options of the dataset.
+    """
+    given = {name.removeprefix(_PREFIX): fields.pop(name) for name in list(fields) if name.startswith(_PREFIX)}
+    messages, end = fields["messages"], _prompt_length(fields["messages"])
+    other = _rejected_messages(given, messages, end)
+    has_same_prompt = other[:end] == messages[:end] and _prompt_length(other) == end
+    own = {name: given[name] for name in _COLUMNS if given.get(name)}
+    if has_same_prompt:
+        own = {name: value for name, value in own.items() if value != fields.get(name)}
+    if other == messages and not own and "response" in given:
+        detail = (
+            "its two answers are the same, and it has no `rejected_images` or `rejected_objects` to tell them apart."
         )
-    end = _prompt_length(messages)
-    shared = ("images", "videos", "audios", "tools", "objects")
-    if other[:end] != messages[:end] or _prompt_length(other) != end:
-        return ()
-    if any((fields.get(name) or None) != (fields.get(_PREFIX + name) or None) for name in shared):
-        return ()
-    for name in "messages", *shared:
-        fields.pop(_PREFIX + name, None)
-    return list(other[end:])
+        raise BadRow(Reason.MALFORMED_RECORD, detail)
+
+    chosen = read_side(fields)
+    side = {"messages": other, **own}
+    if has_same_prompt:
+        if "objects" not in own:
+            _require_shared_marks(chosen, end, other[end:])
+        side = _shared_media(chosen, end, other[end:], own) | side
+        if not own.keys() & {f"{kind}s" for kind in KINDS} or not all(map(text_of, other[:end])):
+            side["messages"] = [*chosen.messages[:end], *other[end:]]  # whose media has been taken out of the text
+    try:
+        rejected = read_side(side)
+    except BadRow as fault:
+        advice = f" {_WHERE_MEDIA_GOES}" * (fault.reason == Reason.PLACEHOLDER_MISMATCH)
+        raise BadRow(fault.reason, f"on the rejected side, {fault.detail}{advice}", fault.media) from None
+
+    differing: Record = {name: own[name] for name in ("tools", "objects") if name in own}
+    shares_prompt = has_same_prompt and rejected.messages[:end] == chosen.messages[:end]
+    for kind in KINDS:
+        ours, theirs = ([id(media.source) for media in each.of_kind(kind)] for each in (chosen, rejected))
+        if ours != theirs if shares_prompt else theirs:
+            differing[f"{kind}s"] = [_opened(media, config) for media in rejected.of_kind(kind)]
+    if shares_prompt:
+        chosen = replace(chosen, rejected=rejected.messages[end:])
+    else:
+        differing["messages"] = list(map(dict, rejected.messages))
+    return replace(chosen, fields={**chosen.fields, **{_PREFIX + name: value for name, value in differing.items()}})
 
 
 def has_second_prompt(row: Row) -> bool:
-    """Whether the rejected side has a prompt or media of its own. Such a pair cannot be fitted."""
-    return any(name.startswith(_PREFIX) and value for name, value in row.fields.items())
+    """Returns whether the rejected side has a prompt or media of its own. Such a pair cannot be fitted."""
+    return any(name.startswith(_PREFIX) and value is not None for name, value in row.fields.items())
 
 
 def with_rejected_side(inputs: Record, reply: Sequence[Message]) -> Record:
@@ -46,6 +88,59 @@ def with_rejected_side(inputs: Record, reply: Sequence[Message]) -> Record:
     return rejected | given
 
 
+def _rejected_messages(given: Record, messages: list[Message], end: int) -> list[Message]:
+    """`rejected_response` is text, typed parts, or the messages that follow the last question."""
+    response = given.get("response")
+    if response is None:
+        if not given.get("messages") and not any(given.get(f"{kind}s") for kind in KINDS):
+            detail = "it is no preference pair: it has no rejected_response or rejected_messages."
+            raise BadRow(Reason.MALFORMED_RECORD, detail)
+        return given.get("messages") or messages  # the same messages may be about other media
+    is_one_answer = not isinstance(response, list) or any(
+        isinstance(each, dict) and "type" in each for each in response
+    )
+    items = [response] if is_one_answer else response
+    reply = [
+        item if isinstance(item, dict) and "role" in item else {"role": "assistant", "content": item} for item in items
+    ]
+    if len(reply) != 1 and all(each["role"] == "assistant" and not each.get("tool_calls") for each in reply):
+        raise BadRow(Reason.MALFORMED_RECORD, f"`rejected_response` has {len(reply)} answers. Make a row for each.")
+    return [*messages[:end], *reply]
+
+
+def _shared_media(chosen: Row, end: int, reply: Sequence[Message], own: Record) -> Record:
+    """Returns the media of the prompt, and that of the chosen reply if the rejected reply has placeholders for it."""
+    columns = {}
+    for kind in KINDS:
+        media = chosen.of_kind(kind)
+        if media and f"{kind}s" not in own:
+            placeholder = media[0].placeholder
+            in_prompt, in_reply = Row(chosen.messages[:end]).count(placeholder), Row(tuple(reply)).count(placeholder)
+            in_chosen = len(media) - in_prompt
+            if in_chosen and in_reply not in (0, in_chosen):
+                detail = f"its answers have {in_chosen} and {in_reply} {placeholder}. {_WHERE_MEDIA_GOES}"
+                raise BadRow(Reason.PLACEHOLDER_MISMATCH, detail)
+            columns[f"{kind}s"] = media if in_reply else media[:in_prompt]
+    return columns
+
+
+def _require_shared_marks(chosen: Row, end: int, reply: Sequence[Message]) -> None:
+    """The host fills both sides from the start of `objects`, so a box that is meant for the rejected side is unused."""
+    for placeholder, values in chosen.marks.items():
+        in_chosen, in_reply = Row(chosen.messages[end:]).count(placeholder), Row(tuple(reply)).count(placeholder)
+        if values and in_reply and (in_reply > in_chosen or len(values) > chosen.count(placeholder)):
+            detail = f"it is not clear what fills {placeholder} in its rejected answer. Give it `rejected_objects`."
+            raise BadRow(Reason.PLACEHOLDER_MISMATCH, detail)
+
+
+def _opened(media: Media, config: Config) -> MediaSource:
+    """The media of a second prompt is never fitted, and so goes straight to the template."""
+    media = as_configured(replace(media, source=fetched(media.source)), config)
+    if media.kind == "image":
+        return render_image(media)
+    return render_video(media) if media.kind == "video" else as_path(media.source)
+
+
 def _prompt_length(messages: Sequence[Message]) -> int:
-    """The number of messages up to and including the last question."""
+    """Returns the number of messages up to and including the last question."""
     return max((number + 1 for number, message in enumerate(messages) if message["role"] == "user"), default=0)

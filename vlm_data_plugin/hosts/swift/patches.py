@@ -33,13 +33,22 @@ class Patches(PatchTable):
         "swift.utils:JsonlWriter", "append", "Keeps one line for each row, also for an unusable one."
     )
     CHECK_MESSAGES = Patch(f"{_HOST}:dataset.RowPreprocessor", "_check_messages", "Gives a wrong role its own reason.")
+    CHECK_REJECTED = Patch(
+        f"{_HOST}:dataset.RowPreprocessor",
+        "_check_rejected_response",
+        "Allows two answers that differ only in their boxes or their media.",
+        is_optional=True,
+    )
     TOKENIZE = Patch(f"{_HOST}:Template", "_tokenize", "Lets a placeholder that is only text stay text.")
 
     # From when an encoder is made. They change only a video that carries a limit, or whose row is being encoded.
     FETCH_VIDEO = Patch("qwen_vl_utils", "fetch_video", f"{_LIMIT} {_ONCE}", is_optional=True)
     FETCH_OMNI_VIDEO = Patch("qwen_omni_utils", "fetch_video", _LIMIT, is_optional=True)
 
-    # While a row with a video file is encoded.
+    # While a row with audio or a video file is encoded.
+    LOAD_AUDIO = Patch(
+        f"{_HOST}:vision_utils", "load_audio", "Takes a video's audio from its own file and segment.", is_optional=True
+    )
     VIDEO_TO_IMAGES = Patch(f"{_HOST}:Template", "replace_video2image", _ONCE, is_optional=True)
     LOAD_WHOLE_VIDEOS = Patch(
         f"{_HOST}:vision_utils", "load_video_hf", "Decodes a video once for both sides of a pair.", is_optional=True

@@ -16,6 +16,7 @@ import numpy as np
 from vlm_data_plugin.hosts.api import (
     BadRow,
     Columns,
+    Config,
     ImageCell,
     Kind,
     Media,
@@ -26,32 +27,30 @@ from vlm_data_plugin.hosts.api import (
     Reason,
     Record,
     Row,
-    as_path,
     as_text,
     blaming_the_row,
-    fetched,
+    clean_role,
     flatten_content,
+    flatten_result,
     match_placeholders,
     read_media,
-    render_image,
-    render_video,
+    read_with_all_media,
     text_of,
-    upright,
     without_gaps,
 )
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
-from vlm_data_plugin.hosts.swift.pairs import take_rejected, with_rejected_side
+from vlm_data_plugin.hosts.swift.pairs import read_pair, with_rejected_side
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import IS_3, SftArguments, maps_columns
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.videos import settings_of
 
-# In the order in which ms-swift puts missing ones in front.
 PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video": "<video>"}
 
 _ROLES = ("system", "user", "assistant", "tool_call", "tool_response", "tool")
 _TEXT_COLUMNS = ("system", "query", "response", "instruction", "input", "output", "rejected_response")
 _ANSWERS = ("response", "answer", "output")
+_MEDIA = ("images", "videos", "audios")
 _LAST_RESORTS = ("text", "content")  # columns that ms-swift also takes for the answer
 _MARKED = ("bbox", "image_id", "ref")  # the keys of `objects` that become the row's marks
 _INLINE_IMAGE = re.compile("<img>(.+?)</img>")
@@ -65,16 +64,29 @@ class PreprocessorReader:
     """
 
     def __init__(
-        self, preprocessor: host.RowPreprocessor | None, name: str, args: SftArguments, finder: MediaFinder
+        self,
+        preprocessor: host.RowPreprocessor | None,
+        name: str,
+        args: SftArguments,
+        finder: MediaFinder,
+        config: Config,
     ) -> None:
         self._preprocessor = preprocessor
         self._name = name
         self._args = args
         self._finder = finder
+        self._config = config
         self._choose = cache(self._preprocessor_for)
 
     def __call__(self, record: Record, home: str = "") -> Row:
-        return self.row_of(self.standardise(record), home)
+        def read(record: Record) -> Row:
+            return self.row_of(self.standardise(record), home)
+
+        if not self._args.remove_unused_columns and not self._config.text_only:  # the template gets every column
+            return read(record)
+        others = [name for name in host.RowPreprocessor.standard_keys if name.removeprefix("rejected_") not in _MEDIA]
+        others += [] if self._config.text_only else [f"rejected_{name}" for name in _MEDIA]
+        return read_with_all_media(read, record, _how_to_map, is_text_only=self._config.text_only, text_columns=others)
 
     def reference(self, record: Record) -> str | None:
         last = self.standardise(record)["messages"][-1]
@@ -82,16 +94,18 @@ class PreprocessorReader:
 
     def row_of(self, fields: Record, home: str) -> Row:
         """From a record in the standard form, which it uses up."""
-        is_multimodal = self._args.model_meta.is_multimodal
-        takes_pairs = hasattr(self._args, "rlhf_type")  # a reward model is seq_cls too, and needs no label
-        if not takes_pairs and self._args.task_type == "seq_cls" and fields.get("label") is None:
+        if hasattr(self._args, "rlhf_type"):  # a reward model is seq_cls too, and needs no label
+            return read_pair(fields, partial(self._side_of, home=home), self._config)
+        if self._args.task_type == "seq_cls" and fields.get("label") is None:
             raise BadRow(Reason.NO_LABELS, "it has no `label`.")
+        return self._side_of({name: value for name, value in fields.items() if not name.startswith("rejected_")}, home)
+
+    def _side_of(self, fields: Record, home: str) -> Row:
+        is_multimodal = self._args.model_meta.is_multimodal
         inline: Columns = {}
-        rejected = take_rejected(fields) if takes_pairs else ()
         messages = tuple(_flattened(message, inline) for message in fields.pop("messages"))
         columns = {kind: fields.pop(f"{kind}s", None) for kind in PLACEHOLDERS}
         row = Row(messages, media_settings=fields.pop("chat_template_kwargs", None) or {}, fields=fields)
-        row = replace(row, rejected=tuple(_flattened(message, {}) for message in rejected))
         if is_multimodal and not columns["image"] and not inline.get("image"):
             columns["image"] = [path for text in row.texts() for path in _INLINE_IMAGE.findall(text)]
             row = row.with_text(lambda message: _INLINE_IMAGE.sub("<image>", text_of(message)))
@@ -99,10 +113,6 @@ class PreprocessorReader:
         media: list[Media] = []
         for kind, placeholder in PLACEHOLDERS.items():
             media += read_media(kind, columns[kind], inline, placeholder, locate)
-        for kind, placeholder in PLACEHOLDERS.items():
-            name = f"rejected_{kind}s"
-            if fields.get(name):
-                fields[name] = [_opened(item) for item in read_media(kind, fields[name], {}, placeholder, locate)]
         marks = marks_of(fields.get("objects"), sum(item.kind == "image" for item in media))
         if marks:  # boxes there follow their image, and must not count as coordinates that cannot
             fields["objects"] = {name: value for name, value in fields["objects"].items() if name not in _MARKED}
@@ -111,7 +121,7 @@ class PreprocessorReader:
             return row
         # <video> and <audio> are also tags of HTML, whereas a stray <image> means that an image was lost.
         meant = {kind: tag for kind, tag in PLACEHOLDERS.items() if kind == "image" or row.of_kind(kind)}
-        return match_placeholders(_with_default_placeholders(row), meant)
+        return match_placeholders(row, meant, adds_any_missing=True)
 
     def standardise(self, record: Record) -> Record:
         """The record as ms-swift's own table would hold it."""
@@ -141,6 +151,9 @@ class PreprocessorReader:
         for name in "images", "rejected_images":  # ms-swift decodes lists of images, but not single ones
             if isinstance(record.get(name), ImageCell):
                 record[name] = dict(record[name])
+        for name in "messages", "rejected_messages", "rejected_response":
+            if isinstance(record.get(name), list):
+                record[name] = [_with_clean_role(message, preprocessor) for message in record[name]]
         if not record:
             raise BadRow(Reason.MALFORMED_RECORD, "it is empty.")
         if not any(key in record for key in ("messages", "history", *_TEXT_COLUMNS)):
@@ -168,17 +181,23 @@ class PreprocessorReader:
             preprocessor = preprocessor._get_preprocessor(SimpleNamespace(features=columns))
         if "_check_messages" not in vars(preprocessor):  # one may serve several sets of columns
             Patches.CHECK_MESSAGES.wrap(check_messages, on=preprocessor)
+            Patches.CHECK_REJECTED.wrap(lambda stock, record: None, on=preprocessor)
         preprocessor.random_state = np.random  # which is seeded for each row, whatever worker loads it
         return preprocessor
 
 
-def _opened(media: Media) -> MediaSource:
-    """For the media of a second prompt, which is never fitted and so goes straight to the template."""
-    media = replace(media, source=fetched(media.source))
-    media = upright(media) if media.follows_exif else media
-    if media.kind == "image":
-        return render_image(media)
-    return render_video(media) if media.kind == "video" else as_path(media.source)
+def _how_to_map(column: str, kind: Kind) -> str:
+    return f"Pass --columns '{json.dumps({column: f'{kind}s'})}'."
+
+
+def _with_clean_role(message: object, preprocessor: host.RowPreprocessor) -> object:
+    if not isinstance(message, dict):
+        return message
+    groups = ("user_roles", "assistant_roles", "tool_call_roles", "tool_response_roles")
+    known = [getattr(preprocessor, "system_role", "system"), *_ROLES]
+    known += [role for group in groups for role in getattr(preprocessor, group, ())]
+    keys = message.keys() & getattr(preprocessor, "role_keys", ["role"])
+    return message | {key: clean_role(message[key], known) for key in keys}
 
 
 def check_messages(stock: Callable[[Record], None], record: Record) -> None:
@@ -188,6 +207,9 @@ def check_messages(stock: Callable[[Record], None], record: Record) -> None:
             raise BadRow(
                 Reason.WRONG_ROLES, f"a message has the role {message.get('role')!r}, not one of {', '.join(_ROLES)}."
             )
+        if message.get("tool_calls"):  # which the host's check would drop
+            detail = "this version of ms-swift drops `tool_calls`. Upgrade it, or give each call the role tool_call."
+            raise BadRow(Reason.MALFORMED_RECORD, detail)
     stock(record)
 
 
@@ -202,22 +224,12 @@ def _renamed(record: Record, names: Mapping[str, str]) -> Record:
     return renamed
 
 
-def _with_default_placeholders(row: Row) -> Row:
-    """Media that has no placeholder gets one in front of the first question, as the template would give it."""
-    messages = list(row.messages)
-    first = min(row.turns()[0].start, len(messages) - 1)
-    for kind, placeholder in PLACEHOLDERS.items():
-        missing = len(row.of_kind(kind)) - row.count(placeholder)
-        if missing > 0:
-            messages[first] = {**messages[first], "content": placeholder * missing + text_of(messages[first])}
-    return replace(row, messages=tuple(messages))
-
-
 def _flattened(message: Message, inline: Columns) -> Message:
-    if message["role"].startswith("tool"):  # its content is any JSON, which the template writes out like this
-        content = message["content"]
+    content = message.get("content")
+    if message["role"] == "tool_call":  # its content is any JSON, which the template writes out like this
         return message if isinstance(content, str) else {**message, "content": json.dumps(content, ensure_ascii=False)}
-    return {**message, "content": flatten_content(message["content"], PLACEHOLDERS, inline)}
+    flatten = flatten_result if message["role"].startswith("tool") else flatten_content
+    return {**message, "content": flatten(content, PLACEHOLDERS, inline)}
 
 
 def to_inputs(row: Row, media: Columns) -> Record:

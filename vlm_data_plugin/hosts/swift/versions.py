@@ -1,5 +1,6 @@
 """All that differs between ms-swift 4 and 3.12. The rest of the adapter imports the host through here."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
@@ -56,7 +57,9 @@ def has_own_loader(meta: dataset.DatasetMeta) -> bool:
 def preprocess_table(table: Dataset, meta: dataset.DatasetMeta, args: SftArguments) -> Dataset:
     """What the host's loader does to a table that it has read."""
     table = dataset.RowPreprocessor.safe_rename_columns(table, args.columns or {})
-    options = {"num_proc": 1} if IS_3 else {"num_proc": None, "enable_auto_mapping": maps_columns(args)}
+    options: dict[str, Any] = {"num_proc": 1 if IS_3 else None}
+    if "enable_auto_mapping" in inspect.signature(dataset.RowPreprocessor.__call__).parameters:  # since 4.2
+        options["enable_auto_mapping"] = maps_columns(args)
     table = meta.preprocess_func(table, load_from_cache_file=False, strict=True, **options)
     return dataset.RowPreprocessor.remove_useless_columns(table) if args.remove_unused_columns else table
 

@@ -10,7 +10,18 @@ from typing import Any
 
 import torch
 
-from vlm_data_plugin.hosts.api import BadRow, Media, MediaSource, Reason, Row, Shape, assigned, blank_tensor, describe
+from vlm_data_plugin.hosts.api import (
+    BadRow,
+    Media,
+    MediaSource,
+    MissingPackage,
+    Reason,
+    Row,
+    Shape,
+    assigned,
+    blank_tensor,
+    describe,
+)
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import Template
 
@@ -77,7 +88,17 @@ def _fetch_as_marked(
         if isinstance(video, MarkedPath) and video.is_blank:
             transforms = SimpleNamespace(functional=SimpleNamespace(resize=_resize_blank))
             patches.enter_context(resizing.replaced(transforms))
-        return stock(ele, *args, **kwargs)
+        try:
+            return stock(ele, *args, **kwargs)
+        except AttributeError as error:
+            if error.name != "read_video":
+                raise
+            # The library's last resort is torchvision, which no longer reads videos.
+            if library.get_video_reader_backend() == "torchvision":
+                raise MissingPackage("ms-swift has no video reader here. Install decord.") from None
+            name = describe(getattr(video, "path", video))
+            detail = f"{library.get_video_reader_backend()} cannot read {name} ({str(error.__context__)[:200]})."
+            raise BadRow(Reason.UNDECODABLE_MEDIA, detail, name) from None
 
 
 def _resize_blank(frames: torch.Tensor, size: list[int], **_: Any) -> SimpleNamespace:

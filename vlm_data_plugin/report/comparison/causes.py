@@ -5,6 +5,7 @@ Each needs evidence in the row itself, and excuses only what it can cause. Other
 
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -14,29 +15,42 @@ from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import Reason, UnusableRow
 from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.hosts.differences import SWIFT, Difference
+from vlm_data_plugin.hosts.records import is_typed_part
 from vlm_data_plugin.hosts.stock import StockRow
+from vlm_data_plugin.media.appearance import is_deep
+from vlm_data_plugin.media.audio import with_float_samples
 from vlm_data_plugin.media.finding import fetched
-from vlm_data_plugin.media.images import is_16_bit, open_header, orientation_of
+from vlm_data_plugin.media.images import looks_different_in_stock, open_header, orientation_of
 from vlm_data_plugin.media.video_reader import FrameReader, open_video
 from vlm_data_plugin.media.video_writer import misleads_seeking
 from vlm_data_plugin.report.tokenizer import Tokenizer
 from vlm_data_plugin.rows.matching import Mismatch, mismatches
 from vlm_data_plugin.types import IGNORED_LABEL, Batch, Row
 
+_SIDE_COLUMNS = ("images", "videos", "audios", "tools", "objects")
 # What templates write just before a frame's tokens. A bare number among the labels is an answer.
 _FRAME_LABEL = r"<[\d.]+ seconds>|Frame ?\d+:"
 _FRAME_LABELS = {"input_ids": rf"({_FRAME_LABEL}|\d\d:\d\d|^[\d.]+)?\s*$", "labels": rf"({_FRAME_LABEL})?\s*$"}
+_FAULTS_THAT_STOCK_IGNORES = (
+    Reason.TRUNCATED_MEDIA,
+    Reason.TOO_LARGE,
+    Reason.EMPTY_AUDIO,
+    Reason.INVISIBLE_IMAGE,
+    Reason.UNREAD_COLUMN,
+    Reason.UNREAD_SETTING,
+    Reason.MEDIA_LOST,
+)
 
 
 def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
     """For a row that we skip and stock makes a batch of: whether stock's own version of it shows the same fault."""
     if fault.reason in (Reason.PLACEHOLDER_MISMATCH, Reason.MISSING_MEDIA):
-        return _has_surplus_placeholder(stock)
+        return _has_surplus_placeholder(stock) or (_is_pair(stock) and "`rejected_" in fault.detail)
     if fault.reason == Reason.NO_LABELS:
         return "labels" in stock.batch and bool((stock.batch["labels"] == IGNORED_LABEL).all())
     if fault.reason == Reason.MALFORMED_RECORD:
         return any(message["content"] in ("", None) for message in stock.messages)
-    return fault.reason in (Reason.TRUNCATED_MEDIA, Reason.TOO_LARGE) or fault.detail.startswith("the text holds")
+    return fault.reason in _FAULTS_THAT_STOCK_IGNORES or fault.detail.startswith("the text holds")
 
 
 def cause_of(
@@ -47,6 +61,19 @@ def cause_of(
         return Difference.PLACEHOLDER_IN_TEXT
     if _has_media_that_stock_misses(stock):
         return Difference.UNTIDY_ROW
+    if config.text_only:
+        return Difference.TEXT_ONLY
+    if _has_tool_messages_that_stock_misreads(stock):
+        return Difference.TOOL_MESSAGES
+    if (
+        row.of_kind("video")
+        and not row.of_kind("image")
+        and "<video>" not in str(stock.messages)
+        and "<image>" in str(stock.messages)
+    ):
+        return Difference.VIDEO_AT_IMAGE_TAG
+    if stock.host == SWIFT and _has_other_rejected_side(row, stock):
+        return Difference.REJECTED_SIDE
     if not _have_the_same_text(batch, stock.batch, tokenizer):
         return None  # all the other causes change only what stands for media
 
@@ -55,7 +82,9 @@ def cause_of(
     videos = [fetched(video.source) for video in row.of_kind("video") if video.is_video_file]
     causes = {
         Difference.FAST_DECODING: config.decode == "fast" and all(mismatch.is_slight for mismatch in found),
-        Difference.DEEP_IMAGE: is_in_pixels and any(map(is_16_bit, headers)),
+        Difference.DEEP_IMAGE: is_in_pixels and any(map(is_deep, headers)),
+        Difference.TRANSPARENT_IMAGE: is_in_pixels and any(map(looks_different_in_stock, headers)),
+        Difference.VIDEO_AUDIO: _differs_in_audio(found) and _has_other_audio(row),
         Difference.TURNED_TIFF: any(header.format == "TIFF" and _is_turned(header) for header in headers),
         Difference.EXIF_ROTATION: config.exif_rotation == "apply" and any(map(_is_turned, headers)),
         Difference.VIDEO_HEADER: any(_is_misread(video, stock.host) for video in videos),
@@ -90,6 +119,48 @@ def _has_media_that_stock_misses(stock: StockRow) -> bool:
     contents = [message["content"] for message in stock.messages if isinstance(message["content"], list)]
     parts = [part for content in contents for part in content if isinstance(part, Mapping)]
     return any(not part.get(part.get("type")) and (part.get("url") or part.get("path")) for part in parts)
+
+
+def _has_tool_messages_that_stock_misreads(stock: StockRow) -> bool:
+    if stock.host == SWIFT:
+        results = [message["content"] for message in stock.messages if message["role"] in ("tool", "tool_response")]
+        return any(isinstance(each, list) and each and all(map(is_typed_part, each)) for each in results)
+    columns = [column for column in (stock.record or {}).values() if isinstance(column, list)]
+    asking = [each for column in columns for each in column if isinstance(each, Mapping) and each.get("tool_calls")]
+    has_plain_calls = any(message["role"] == "function" for message in stock.messages) and not any(
+        each.get("content") or re.search(r"'arguments': ['\"]", str(each["tool_calls"])) for each in asking
+    )
+    return bool(asking) and not has_plain_calls
+
+
+def _is_pair(stock: StockRow) -> bool:
+    return any(name.startswith("rejected_") and value for name, value in (stock.record or {}).items())
+
+
+def _has_other_rejected_side(row: Row, stock: StockRow) -> bool:
+    """Returns whether stock gives a rejected side too little of the chosen side's columns, or too much."""
+    record = stock.record or {}
+    lacks_columns = any(record.get(name) and not record.get(f"rejected_{name}") for name in _SIDE_COLUMNS)
+    if not row.rejected or not lacks_columns:
+        return False
+    is_padded = any(record.get(f"rejected_{name}") == [] for name in _SIDE_COLUMNS)
+    has_own_media = any(name.startswith("rejected_") for name in row.fields)
+    return bool(record.get("rejected_messages")) or is_padded or has_own_media
+
+
+def _differs_in_audio(found: Sequence[Mismatch]) -> bool:
+    return any("input_features" in mismatch.key for mismatch in found) and not any(
+        "pixel" in each.key for each in found
+    )
+
+
+def _has_other_audio(row: Row) -> bool:
+    if row.media_settings.keys() & {"video_start", "video_end"}:
+        return True
+    files = [fetched(media.source) for media in row.media if media.kind == "audio" or media.is_video_file]
+    return os.environ.get("SWIFT_AUDIO_LOAD_BACKEND") == "soundfile_pyav" and any(
+        with_float_samples(file) is not file for file in files
+    )
 
 
 def _have_the_same_text(ours: Batch, theirs: Batch, tokenizer: Tokenizer) -> bool:

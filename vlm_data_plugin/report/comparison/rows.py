@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from vlm_data_plugin.errors import OverlongRow, Reason, UnusableRow
+from vlm_data_plugin.errors import MissingPackage, OverlongRow, Reason, UnusableRow
 from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.hosts.stock import StockProcess, StockRow
 from vlm_data_plugin.patching import assigned
@@ -84,7 +84,7 @@ class RowComparison:
                 return _OurRow(checked_batch(dataset, self.collate, [dict(sample.features)]), result=result)
         except UnusableRow as error:
             return _OurRow(fault=error)
-        except ImportError as error:  # such as for a decoder
+        except MissingPackage as error:
             return _OurRow(fault=UnusableRow("missing package", f"a package is missing, which stops training. {error}"))
 
     def _verdict_on_mismatches(
@@ -161,6 +161,8 @@ def _verdict_on_failure(ours: _OurRow, stock: StockRow) -> Verdict:
         return not_compared(str(stock.error))
     if stock.error:
         verdict = Verdict("unusable in both", detail=ours.fault.detail)
+    elif ours.fault.reason == Reason.TOO_LONG:  # with no limit on its tokens
+        verdict = Verdict("different on purpose", Difference.LONG_AUDIO, detail=ours.fault.detail)
     elif is_bad_in_stock_too(ours.fault, stock):
         verdict = Verdict("different on purpose", Difference.BAD_ROW, detail=ours.fault.detail)
     else:

@@ -1,0 +1,102 @@
+"""Brings the messages of a record into the one form that LLaMA-Factory's converters read correctly."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from llamafactory.data import Template
+from llamafactory.data.parser import DatasetAttr
+from llamafactory.extras.constants import AUDIO_PLACEHOLDER, IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER
+
+from vlm_data_plugin.hosts.api import (
+    BadRow,
+    Columns,
+    Kind,
+    Message,
+    Reason,
+    clean_role,
+    flatten_content,
+    flatten_result,
+    parse_tool_calls,
+)
+
+PLACEHOLDERS: dict[Kind, str] = {"image": IMAGE_PLACEHOLDER, "video": VIDEO_PLACEHOLDER, "audio": AUDIO_PLACEHOLDER}
+
+_BETWEEN_RESULTS = "\n</tool_response>\n<tool_response>\n"  # as the host's converter for `openai` joins them
+
+
+class Messages:
+    """Tidies messages that have the keys and the roles of `attributes`."""
+
+    def __init__(self, attributes: DatasetAttr, template: Template) -> None:
+        self._attributes = attributes
+        self._role, self._content = attributes.role_tag, attributes.content_tag
+        names = ("system", "user", "assistant", "function", "observation")
+        self._roles = list(filter(None, (getattr(attributes, f"{name}_tag") for name in names)))
+        # Other templates, such as Mistral's, take nothing but JSON in a call.
+        self._call_words = template.tool_call_words if type(template)._encode is Template._encode else None
+
+    def in_order(self, messages: Sequence[Message]) -> list[Message]:
+        """Returns one message for each turn, with clean roles, and with tools' results in the order of their calls."""
+        tidy = [self._with_clean_role(each) for message in messages for each in self._turns_of(message)]
+        for start, message in enumerate(tidy, 1):
+            ids = [call.get("id") for call in parse_tool_calls(message)]
+            results = tidy[start : start + len(ids)]
+            by_id = {result.get("tool_call_id"): result for result in results}
+            if ids and None not in by_id and by_id.keys() == set(ids) and len(by_id) == len(ids):
+                tidy[start : start + len(ids)] = [by_id[each] for each in ids]
+        return tidy
+
+    def flattened(self, message: Message, inline: Columns) -> Message:
+        """Returns the message with plain text for content, and adds the media in that content to `inline`."""
+        is_result = message.get(self._role) in (self._attributes.observation_tag, "tool")
+        flatten = flatten_result if is_result else flatten_content
+        return {**message, self._content: flatten(message.get(self._content), PLACEHOLDERS, inline)}
+
+    def with_calls_as_text(self, messages: Sequence[Message]) -> list[Message]:
+        """Returns messages of plain text without OpenAI's `tool_calls`, and with one message for parallel results."""
+        if not any(message.get("tool_calls") for message in messages):
+            return list(messages)
+        observation = self._attributes.observation_tag
+        converted: list[Message] = []
+        for is_result, group in itertools.groupby(messages, lambda each: each.get(self._role) in (observation, "tool")):
+            if is_result:
+                texts = (result[self._content] or "" for result in group)
+                converted.append({self._role: observation, self._content: _BETWEEN_RESULTS.join(texts)})
+            else:
+                converted += map(self._with_call_as_text, group)
+        return converted
+
+    def answer_in(self, column: str, value: Any) -> Message:
+        """Returns the message in a column of a preference pair."""
+        is_messages = isinstance(value, list) and any(isinstance(each, dict) and self._role in each for each in value)
+        if is_messages or (isinstance(value, list) and all(isinstance(each, str) for each in value)):
+            if len(value) != 1:
+                raise BadRow(Reason.MALFORMED_RECORD, f"{column!r} must be one message or text, and has {len(value)}.")
+            value = value[0]
+        if isinstance(value, dict) and self._role in value:
+            return self._with_clean_role(value)
+        return {self._role: self._attributes.assistant_tag, self._content: value}
+
+    def _turns_of(self, message: Message) -> list[Message]:
+        """The Cauldron and FineVision keep a question and its answer in one entry."""
+        if self._role in message or not message.keys() >= {"user", "assistant"}:
+            return [message]
+        roles = {"user": self._attributes.user_tag, "assistant": self._attributes.assistant_tag}
+        return [{self._role: role, self._content: message[key]} for key, role in roles.items()]
+
+    def _with_clean_role(self, message: Message) -> Message:
+        return {**message, self._role: clean_role(message.get(self._role), [*self._roles, "tool"])}
+
+    def _with_call_as_text(self, message: Message) -> Message:
+        calls = [call["function"] for call in parse_tool_calls(message)]
+        if not calls:
+            return message
+        text, sentence = json.dumps(calls, ensure_ascii=False), message.get(self._content)
+        if isinstance(sentence, str) and sentence.strip():
+            if not self._call_words:
+                detail = "a message has both text and `tool_calls`, and this template can train only a bare call."
+                raise BadRow(Reason.REJECTED_BY_TEMPLATE, f"{detail} Remove the text.")
+            text = f"{sentence}\n{self._call_words[0]}{text}{self._call_words[1]}"
+        return {self._role: self._attributes.function_tag, self._content: text}

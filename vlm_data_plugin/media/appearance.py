@@ -1,0 +1,79 @@
+"""Gives an image the look that it has on a screen. The hosts convert straight to RGB, which loses that look."""
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from vlm_data_plugin.errors import BadRow, Reason
+
+_ALPHA_MODES = ("LA", "La", "PA", "RGBA", "RGBa")
+_NEARLY_BLACK = 16  # of 255
+_BRIGHT_PERCENTILE = 99.9  # which a few hot pixels do not move
+_SIGNED = (2,)  # as TIFF's SampleFormat
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Returns whether the image is grey, with more than 8 bits to a pixel."""
+    return image.mode.startswith(("I", "F"))
+
+
+def may_be_transparent(image: Image.Image) -> bool:
+    """Goes by the header alone."""
+    return image.mode in _ALPHA_MODES or "transparency" in image.info
+
+
+def as_on_screen(image: Image.Image, name: str, bits: int | None = None) -> Image.Image:
+    """Returns an opaque image of 8 bits, which is `image` itself if nothing has to change.
+
+    Args:
+        image: A loaded image.
+        name: What messages call the image.
+        bits: The depth of a deep image, in place of the depth that its file declares.
+
+    Raises:
+        BadRow: If the result would not show what the file holds.
+    """
+    if is_deep(image):
+        return _in_eight_bits(image, name, bits)
+    return _on_white(image, name) if may_be_transparent(image) else image
+
+
+def _on_white(image: Image.Image, name: str) -> Image.Image:
+    colours = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+    least_alpha, most_alpha = colours.getchannel("A").getextrema()
+    if least_alpha == 255:
+        return image
+    flat = Image.new("RGB", image.size, "white")
+    flat.paste(colours, mask=colours)
+    if least_alpha != most_alpha and flat.getextrema() == ((255, 255),) * 3:
+        problem = "is white on a transparent ground, so nothing shows on white. Save it with a background."
+        raise BadRow(Reason.INVISIBLE_IMAGE, f"{name} {problem}", name)
+    return flat
+
+
+def _in_eight_bits(image: Image.Image, name: str, bits: int | None) -> Image.Image:
+    """The scale never depends on the pixels, so that the images of a dataset keep their relative brightness."""
+    pixels, tags = np.nan_to_num(np.asarray(image, np.float32)), getattr(image, "tag_v2", {})
+    brightest = float(np.percentile(np.abs(pixels), _BRIGHT_PERCENTILE))
+    depth = bits or _declared_depth(image)
+    is_signed = tags.get(ExifTags.Base.SampleFormat) == _SIGNED and depth > 8
+    lowest = -(2 ** (depth - 1)) if is_signed else 0
+    is_clipped = brightest > lowest + 2**depth
+    if is_clipped or (not bits and pixels.any() and brightest < _NEARLY_BLACK * 2 ** (depth - 8)):
+        problem = f"which {depth} bits cannot hold" if is_clipped else f"so almost nothing shows in {depth} bits"
+        raise BadRow(
+            Reason.INVISIBLE_IMAGE,
+            f"{name} has values up to about {brightest:,.5g}, {problem}. Set the option image_bits to the depth that "
+            "this dataset uses, such as 12, or save the images in 8 bits.",
+            name,
+        )
+    return Image.fromarray(np.clip((pixels - lowest) / 2 ** (depth - 8), 0, 255).astype(np.uint8))
+
+
+def _declared_depth(image: Image.Image) -> int:
+    """Floats and 32-bit integers declare no range, so they have the range that the hosts assume."""
+    tags = getattr(image, "tag_v2", {})
+    (stored,) = tags.get(ExifTags.Base.BitsPerSample, (16,))[:1]
+    if stored > 16 or image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM", "TIFF")):
+        return 8
+    most = int(np.max(tags.get(ExifTags.Base.MaxSampleValue, 0)))
+    return int(max(most.bit_length(), 8) if most else stored)
