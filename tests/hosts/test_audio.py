@@ -1,4 +1,4 @@
-"""The model hears all the audio that an answer is about. The hosts' audio readers need FFmpeg, so most tests are slow."""
+"""The model hears all the audio that an answer is about. The tests that need FFmpeg count as slow."""
 
 import base64
 import subprocess

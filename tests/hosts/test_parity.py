@@ -43,7 +43,7 @@ def test_every_tensor_equals_stock(train, tmp_path, family):
     assert "vlm-stream" not in stock.log
 
 
-@pytest.mark.skipif(HOST == "llamafactory", reason="its audio reader needs FFmpeg's shared libraries")
+@pytest.mark.skipif(HOST == "llamafactory", reason="its audio reader needs FFmpeg, so test_audio.py covers it")
 def test_audio_equals_stock(train, tmp_path):
     sounds = [sound(tmp_path / "one.wav"), sound(tmp_path / "two.wav", 0.5, 8000)]
     data = write(tmp_path / "a.jsonl", [chat("a-0", audios=sounds[:1]), chat("a-1", audios=sounds)])

@@ -74,8 +74,8 @@ def test_neat_packs_of_any_length_train(train, tmp_path):
 
 def test_rows_that_once_differed_equal_stock(train, tmp_path):
     picture = photo(tmp_path / "a.png")
-    Image.fromarray(np.asarray(flag((224, 168)).convert("L"), np.uint16)).save(tmp_path / "dim.png")
-    scans = [picture, turned(tmp_path / "a.tif"), str(tmp_path / "dim.png")]
+    Image.fromarray(np.asarray(flag((224, 168)).convert("L"), np.int32)).save(tmp_path / "dim.tif")
+    scans = [picture, turned(tmp_path / "a.tif"), str(tmp_path / "dim.tif")]
     data = [write(tmp_path / "scans.jsonl", [chat(f"a-{i}", images=[scan]) for i, scan in enumerate(scans)])]
     photos = [chat("b-0", images=[turned(tmp_path / "a.jpg")])]
     data += [write_featured_parquet(tmp_path / "photos.parquet", photos)]

@@ -2,7 +2,6 @@
 
 import base64
 import os
-import shutil
 import struct
 import zlib
 from pathlib import Path
@@ -15,7 +14,7 @@ from PIL import Image, PngImagePlugin
 from tests.support.data import chat, clip, dialogue, flag, photo, sound, turned, write
 from tests.support.encoders import load, parts
 from tests.support.jobs import HOST
-from vlm_data_plugin.errors import BadRow
+from vlm_data_plugin.errors import BadRow, StreamError
 
 
 @pytest.fixture(params=["qwen3_vl"])
@@ -106,14 +105,50 @@ def test_an_odd_image_is_its_pixels(batch_of, tmp_path, name):
 def test_sixteen_bits_are_scaled_and_not_clipped(batch_of, tmp_path, bits):
     grey = np.asarray(Image.open(photo(tmp_path / "a.png", mode="L")))
     Image.fromarray(grey.astype(np.uint16) << (bits - 8)).save(tmp_path / "deep.png")
-    assert batch_of(chat("a-0", images=["deep.png"])) == batch_of(chat("a-0", images=["a.png"]))
+    deep, expected = chat("a-0", images=["deep.png"]), batch_of(chat("a-0", images=["a.png"]))
+    assert batch_of(deep, image_bits=bits) == expected
+    if bits == 16:
+        assert batch_of(deep) == expected
+    with pytest.raises(BadRow, match="image_bits"):
+        batch_of(deep, image_bits=12 if bits == 16 else None)
 
 
-def test_a_signed_scan_is_scaled_from_its_darkest_value(batch_of, tmp_path):
+def test_the_scale_of_a_deep_image_does_not_depend_on_its_pixels(batch_of, tmp_path):
+    for level, speck in (1000, 1000), (1100, 1100), (1000, 4095):
+        scan, plain = Image.new("I;16", (112, 112), level), Image.new("L", (112, 112), level // 16)
+        scan.putpixel((0, 0), speck), plain.putpixel((0, 0), speck // 16)
+        scan.save(tmp_path / "deep.png"), plain.save(tmp_path / "a.png")
+        scan.save(tmp_path / "declared.tif", tiffinfo={281: 4095})
+        expected = batch_of(chat("a-0", images=["a.png"]))
+        assert batch_of(chat("a-0", images=["deep.png"]), image_bits=12) == expected
+        assert batch_of(chat("a-0", images=["declared.tif"])) == expected
+
+
+def test_a_signed_scan_has_zero_in_the_middle(batch_of, tmp_path):
     grey = np.tile(np.arange(256, dtype=np.uint8), (64, 1))
     Image.fromarray(grey).save(tmp_path / "a.png")
-    Image.fromarray((grey.astype(np.int16) * 16 - 1024).view(np.uint16)).save(tmp_path / "ct.tif", tiffinfo={339: 2})
-    assert batch_of(chat("a-0", images=["ct.tif"])) == batch_of(chat("a-0", images=["a.png"]))
+    Image.fromarray((grey.astype(np.int16) * 16 - 2048).view(np.uint16)).save(tmp_path / "ct.tif", tiffinfo={339: 2})
+    assert batch_of(chat("a-0", images=["ct.tif"]), image_bits=12) == batch_of(chat("a-0", images=["a.png"]))
+
+
+@pytest.mark.parametrize("decoding", ["host", "exact"])
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "RGB"])
+def test_a_transparent_image_is_put_on_white(batch_of, models, monkeypatch, tmp_path, mode, decoding):
+    monkeypatch.setattr(parts(models, "qwen3_vl").encoder, "decoding", decoding)
+    ink, on_white = Image.new("RGBA", (96, 64), (9, 9, 9, 0)), Image.new("RGB", (96, 64), "white")
+    ink.paste((0, 0, 0, 255), (10, 10, 50, 30)), on_white.paste("black", (10, 10, 50, 30))
+    keyed = {"transparency": (9, 9, 9)} if mode == "RGB" else {}
+    (ink.quantize(4) if mode == "P" else ink.convert(mode)).save(tmp_path / "ink.png", **keyed)
+    on_white.save(tmp_path / "a.png")
+    assert batch_of(chat("a-0", images=["ink.png"])) == batch_of(chat("a-0", images=["a.png"]))
+
+
+def test_white_on_a_transparent_ground_is_a_bad_row(batch_of, tmp_path):
+    chalk = Image.new("RGBA", (96, 64))
+    chalk.paste("white", (10, 10, 50, 30))
+    chalk.save(tmp_path / "chalk.png")
+    with pytest.raises(BadRow, match="nothing shows on white"):
+        batch_of(chat("a-0", images=["chalk.png"]))
 
 
 def test_exif_rotation_is_applied_only_when_asked(batch_of, tmp_path):
@@ -142,13 +177,15 @@ def test_a_heic_photo_is_named(batch_of, tmp_path):
         batch_of(chat("a-0", images=["a.jpg"]))
 
 
-@pytest.mark.skipif(HOST != "swift" or bool(shutil.which("ffmpeg")), reason="it needs a reader that fails on M4A")
-def test_m4a_sound_is_named(models, tmp_path):
+@pytest.mark.skipif(HOST != "swift", reason="only ms-swift runs the program")
+def test_a_missing_ffmpeg_is_named(models, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("audioread.BACKENDS", [])
     with av.open(sound(tmp_path / "a.wav")) as wave, av.open(str(tmp_path / "a.m4a"), "w") as out:
         stream = out.add_stream("aac", 16000)
         for frame in [*wave.decode(audio=0), None]:
             out.mux(stream.encode(frame))
-    with pytest.raises(BadRow, match=r"a\.m4a is M4A sound.*FFmpeg"):
+    with pytest.raises(StreamError, match="Install FFmpeg"):
         load(parts(models, "qwen2_audio"), chat("a-0", audios=[str(tmp_path / "a.m4a")]), 10**5)
 
 

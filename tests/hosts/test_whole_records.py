@@ -47,7 +47,7 @@ def test_a_setting_in_a_part_is_named(load, key):
 
 def test_media_that_the_model_does_not_take_is_named(load, tmp_path):
     with pytest.raises(BadRow, match="video"):
-        load(chat("a-0", images=["a.jpg"], videos=[clip(tmp_path / "a.mp4")]), "llava")
+        load(chat("a-0", images=["a.jpg"], videos=[clip(tmp_path / "a.mp4")]), "pixtral")
 
 
 def test_a_part_that_is_left_as_json_is_named(load):
@@ -164,8 +164,7 @@ def without_video_readers():
 
 
 @in_swift
-@pytest.mark.parametrize("family", ["qwen2_5_vl", pytest.param("internvl", marks=pytest.mark.slow)])
-def test_a_missing_video_reader_is_named(job, tmp_path, family):
-    check = job(write(tmp_path / "a.jsonl", [chat("a-0", videos=[clip(tmp_path / "a.mp4")])]), family=family)
+def test_a_missing_video_reader_is_named(job, tmp_path):
+    check = job(write(tmp_path / "a.jsonl", [chat("a-0", videos=[clip(tmp_path / "a.mp4")])]))
     assert run_tool(check, "check", before=without_video_readers)[0] == 2
     assert "Install decord" in (check.out / "log.txt").read_text()

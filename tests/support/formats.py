@@ -124,7 +124,9 @@ class Rows:
         calls = [{"type": "function", "function": call | {"arguments": json.dumps(call["arguments"])}}]
         asking = {"role": "assistant", "content": self.text() * self.chance(0.5), "tool_calls": calls}
         record["messages"][-1:-1] = [asking, {"role": "tool", "content": parts}]
-        for message in record["messages"] if not SWIFT else ():  # its table needs one type for all content
+        for message in (
+            record["messages"] if not hasattr(datasets, "Json") else ()
+        ):  # such a table needs one type for all content
             if isinstance(message["content"], str):
                 message["content"] = [{"type": "text", "text": message["content"]}]
         return record | {"images": record["images"] + images, "tools": json.dumps([schema])}
@@ -209,13 +211,14 @@ def store(path, rows, storage):
         return write(path.with_suffix(".json" if storage == "array" else ".jsonl"), rows)
     names = dict.fromkeys(name for row in rows for name in row)
     columns = {name: [row.get(name) for row in rows] for name in names}
-    features = datasets.Dataset.from_dict(columns).features
+    features = datasets.Features(
+        {name: datasets.List(datasets.Json()) for name in {"messages"} & names.keys() if hasattr(datasets, "Json")}
+    )
+    features |= datasets.Dataset.from_dict({name: columns[name] for name in names if name not in features}).features
     for name in names.keys() & {"images", "rejected_images"}:
         columns[name] = [[{"bytes": Path(x).read_bytes(), "path": None} for x in images] for images in columns[name]]
         features[name] = datasets.Sequence(datasets.Image())
-    if "messages" in names and hasattr(datasets, "Json"):
-        features["messages"] = datasets.List(datasets.Json())
-    datasets.Dataset.from_dict(columns, features).to_parquet(path := path.with_suffix(".parquet"))
+    datasets.Dataset.from_dict(columns, datasets.Features(features)).to_parquet(path := path.with_suffix(".parquet"))
     return path
 
 

@@ -14,8 +14,8 @@ import pytest
 
 from tests.support.data import dialogue, tags, write
 from tests.support.jobs import read_lines
-from tests.support.letters import batches_until, dataset_of, flat, on_ranks, rows_file
-from vlm_data_plugin import DataLoader, StreamError
+from tests.support.letters import Letters, batches_until, dataset_of, flat, on_ranks, rows_file
+from vlm_data_plugin import DataLoader, StreamError, open_dataset
 from vlm_data_plugin.log import logger
 
 
@@ -151,6 +151,16 @@ def test_ranks_that_are_not_in_the_same_run_are_stopped(tmp_path):
     assert first == second
     for message, cause in zip(first, ["was given rank=0", "differ in their seed", "rank 1 at batch 4"], strict=True):
         assert cause in message
+
+
+@pytest.mark.parametrize("features", [(1, 2), 7, "text", np.arange(3)])
+def test_features_need_not_be_a_dictionary(tmp_path, features):
+    class Plain(Letters):
+        def encode(self, row):
+            return super().encode(row)._replace(load=lambda: features)
+
+    with DataLoader(open_dataset(rows_file(tmp_path, 2), Plain()), 2, collate=repr) as loader:
+        assert list(loader) == [repr([features] * 2)]
 
 
 def test_a_collator_that_always_fails_is_blamed(tmp_path):

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.installs import ROOT, uv
+from vlm_data_plugin.cli import doctor
 
 pytestmark = pytest.mark.slow
 
@@ -23,3 +24,12 @@ def test_an_extra_leaves_datasets_and_its_fsspec_as_they_are(tmp_path, datasets)
         plan = subprocess.run(command, check=True, cwd=ROOT, capture_output=True, text=True).stderr
         assert f" + {package}==" in plan
         assert re.findall(r"^ - (?:datasets|fsspec)==.*", plan, re.MULTILINE) == []
+
+
+@pytest.mark.parametrize(
+    ("version", "is_served"),
+    [("3.11.3", False), ("3.12.6", True), ("4.2.3", True), ("4.6.1", True), ("4.7.0.dev0", False)],
+)
+def test_the_doctor_accepts_the_versions_between_those_that_are_tested(monkeypatch, version, is_served):
+    monkeypatch.setattr(doctor, "_version_of", {"ms-swift": version, "transformers": "5.0"}.get)
+    assert all(finding.remedy is None for finding in doctor._hosts()) == is_served

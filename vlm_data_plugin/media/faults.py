@@ -120,5 +120,7 @@ def blaming_the_row(reason: str, media: str | None = None) -> Iterator[None]:
         origin = Path(frames[-1].filename)
         if origin.is_relative_to(_PACKAGE) or is_transient(error) or is_never_the_rows_fault(error):
             raise
-        detail = f"{type(error).__name__} in {origin.name}: {error}"
+        detail = (
+            f"{type(error).__name__} in {origin.name}: {str(error) or frames[-1].line}"  # a bare assert has no text
+        )
         raise BadRow(reason, detail[:_LONGEST_DETAIL], media) from error

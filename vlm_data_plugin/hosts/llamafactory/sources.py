@@ -121,7 +121,7 @@ def _repository_files(name: str, origin: str, attributes: DatasetAttr) -> tuple[
     wanted = set(re.findall(r"[^\W\d]\w*", attributes.split or "train"))
     if not wanted <= {"all", *splits}:
         raise StreamError(
-            f"{name} has no split {attributes.split!r}. Set `split` in dataset_info.json to one of: {', '.join(splits)}."
+            f"{name} has no split {attributes.split!r}. In dataset_info.json, give one of: {', '.join(splits)}."
         )
     split = min(wanted)
     files = list(map(str, splits[split])) if len(wanted) == 1 and split in splits else []
