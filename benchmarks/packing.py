@@ -12,8 +12,8 @@ from benchmarks.harness import LLAMAFACTORY, job, main, report
 from tests.support.jobs import HOST, PROBE, Job
 from tests.support.replay import replay
 from vlm_data_plugin.loader.scanner import scan_rows
+from vlm_data_plugin.loader.work import RowVisitor
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.mixture import RowId
 
 _SEEDS = 20

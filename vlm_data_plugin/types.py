@@ -41,18 +41,18 @@ class Location:
         return f"{self.source} row {self.row}{line}"
 
 
+class Draw(NamedTuple):
+    """One position in the order of a run. A position past the end of its epoch is padding, and wraps round."""
+
+    epoch: int
+    position: int
+
+
 class Blocks(NamedTuple):
     """For a source that is cheap to read only by runs of `rows`, and only `at_once` of those at a time."""
 
     rows: int
     at_once: int
-
-
-class Correction(NamedTuple):
-    """How a dataset differs from what version 0.1.0 made of it, whose checkpoints must still resume."""
-
-    change: str  # for the warning
-    old_source: Callable[[], Any]  # opens the dataset as that version did
 
 
 class ImageCell(dict[str, Any]):
@@ -312,3 +312,10 @@ class Outcome(NamedTuple):
     @property
     def entries(self) -> list[LedgerEntry]:
         return [entry for entry in (self.entry, self.substitute_entry) if entry]
+
+
+class LoadedBatch(NamedTuple):
+    """A collated micro-batch, as a worker sends it to its rank."""
+
+    batch: Batch
+    outcomes: list[Outcome]  # of the positions that are not padding

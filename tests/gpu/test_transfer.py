@@ -6,7 +6,7 @@ from accelerate.utils import send_to_device
 from transformers import BatchEncoding
 
 from vlm_data_plugin.hosts.trainer.transfer import Transfer
-from vlm_data_plugin.rows.batch_builder import BatchResult
+from vlm_data_plugin.types import LoadedBatch
 
 
 def minicpm_batch():
@@ -19,7 +19,7 @@ def minicpm_batch():
 @pytest.mark.parametrize("pin_memory", [True, False])
 def test_a_batch_is_pinned_for_a_gpu_and_reaches_it(device, pin_memory):
     transfer, pixels = Transfer(device, pin_memory), torch.arange(10**6)
-    staged = transfer.stage(BatchResult({"pixels": pixels, "rates": [2.0]}, [])).batch
+    staged = transfer.stage(LoadedBatch({"pixels": pixels, "rates": [2.0]}, [])).batch
     assert staged["pixels"].is_pinned() == (pin_memory and device.type == "cuda")
     sent = transfer.send(staged)
     assert sent["pixels"].device == device
@@ -29,7 +29,7 @@ def test_a_batch_is_pinned_for_a_gpu_and_reaches_it(device, pin_memory):
 
 def test_a_tensor_that_stock_leaves_on_the_cpu_stays_there(device):
     transfer = Transfer(device, pin_memory=True)
-    sent = transfer.send(transfer.stage(BatchResult(minicpm_batch(), [])).batch)
+    sent = transfer.send(transfer.stage(LoadedBatch(minicpm_batch(), [])).batch)
     assert sent["labels"].device == sent["data"]["input_ids"].device == device
     assert sent["data"]["pixel_values"][0][0].device.type == "cpu"
     torch.testing.assert_close(sent, send_to_device(minicpm_batch(), device), rtol=0, atol=0)  # devices too
@@ -41,5 +41,5 @@ def test_batches_stay_whole_while_the_device_is_behind(device):
     sent = []
     for number in range(16):
         busy = busy @ busy
-        sent.append(transfer.send(transfer.stage(BatchResult({"pixels": torch.full((2**18,), number)}, [])).batch))
+        sent.append(transfer.send(transfer.stage(LoadedBatch({"pixels": torch.full((2**18,), number)}, [])).batch))
     assert [batch["pixels"].unique().tolist() for batch in sent] == [[number] for number in range(16)]

@@ -12,14 +12,16 @@ from tests.support.jobs import HOST, IS_SWIFT_3
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.hosts import normalising
 from vlm_data_plugin.loader.selfcheck import choose_decoding
+from vlm_data_plugin.loader.work import LoadTask, RowWork
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.media import patches
-from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchTask
+from vlm_data_plugin.plan.planner import MicroBatch
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files
 from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.types import Draw
 from vlm_data_plugin.workers.task import Progress
 
 
@@ -66,9 +68,9 @@ def test_a_kind_that_the_trial_does_not_meet_gets_no_shortcut(models, tmp_path, 
     monkeypatch.setattr(normalising, "write_tiles", lambda images, tables, target: target.fill(0))
     data = write(tmp_path / "a.jsonl", [chat("a-1")] * 70 + [picture])
     part = MixtureComponent("a", Files([str(data)], Cache(str(tmp_path))), host.read, Subset.of(71))
-    builder = BatchBuilder(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate, True)
+    builder = RowWork(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate)
     choose_decoding(builder.dataset, host.collate)
-    assert builder(BatchTask(0, [70]), Progress()).batch["pixel_values"].equal(expected)
+    assert builder(LoadTask(MicroBatch([Draw(0, 70)])), Progress()).batch["pixel_values"].equal(expected)
 
 
 def test_a_fork_converts_frames_after_its_parent_has():

@@ -1,8 +1,8 @@
 """A packed run's own estimate and schedule, replayed over lengths that are already known."""
 
-from vlm_data_plugin.packing.estimate import affordable, estimate_packs, sample_positions, schedule_for
-from vlm_data_plugin.packing.packer import Packer, Window
-from vlm_data_plugin.packing.planner import packed_positions
+from vlm_data_plugin.plan.pack_estimate import affordable, estimate_packs, sample_positions, schedule_for
+from vlm_data_plugin.plan.packed import packed_positions
+from vlm_data_plugin.plan.packer import Packer, Window
 from vlm_data_plugin.types import Outcome
 
 

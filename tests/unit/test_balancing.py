@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from tests.support.data import dialogue, sound, tags, write
 from tests.support.letters import BROKEN, Letters, batches_until, dataset_of, flat, on_ranks, rows_file
 from vlm_data_plugin import Config, DataLoader, Encoded, StreamError, open_dataset
-from vlm_data_plugin.balancing.cost import Length, Usage, usage_of_step
-from vlm_data_plugin.balancing.measuring import Measurer, MeasureTask
-from vlm_data_plugin.balancing.moves import Balancing, Moves
-from vlm_data_plugin.balancing.planner import STEPS_IN_WINDOW, StepPlanner
-from vlm_data_plugin.rows.batch_builder import BatchBuilder
+from vlm_data_plugin.loader.work import MeasureTask, RowWork
+from vlm_data_plugin.plan.balanced import STEPS_IN_WINDOW, BalancedPlanner
+from vlm_data_plugin.plan.cost import Length, Usage, usage_of_step
+from vlm_data_plugin.plan.moves import Balancing, Moves
 from vlm_data_plugin.sampling.rank_slice import RankSlice
+from vlm_data_plugin.types import Draw
 from vlm_data_plugin.workers.task import Progress
 
 
@@ -35,7 +35,7 @@ class Rows:
 
 
 def plan_of(planner, step, lengths):
-    return planner.plan(step, planner.sort(planner.window_of(step), lengths), lengths)
+    return planner.arrange(step, planner.sort(planner.window_of(step), lengths), lengths)
 
 
 @settings(max_examples=150)
@@ -49,7 +49,7 @@ def plan_of(planner, step, lengths):
 )
 def test_a_plan_keeps_the_rows_of_its_step_and_costs_no_more(layout, rows, kind, moves, misjudged, seed):
     (ranks, size, accumulation), (pads, takes_pairs), rng = layout, kind, random.Random(seed)
-    planner = StepPlanner(Rows(rows, pads, takes_pairs), RankSlice(size, ranks=ranks), accumulation, moves)
+    planner = BalancedPlanner(Rows(rows, pads, takes_pairs), RankSlice(size, ranks=ranks), accumulation, moves)
     true = [int(rng.lognormvariate(5, 1)) + 1 for _ in range(rows + ranks)]
     guesses = [rng.randint(1, 500) if rng.random() < misjudged else None for _ in true]
     lengths = [Length(guess or n, guess or n, 0 if guess else n) for n, guess in zip(true, guesses, strict=True)]
@@ -87,7 +87,15 @@ def test_ranks_that_called_the_same_encoders_still_do(layout, pads, moves, group
     (ranks, size, accumulation), rng = layout, random.Random(seed)
     rows, kinds = 3 * ranks * size * accumulation, [frozenset(), *[frozenset(["image"])] * 3, frozenset(["audio"])]
     balancing = Balancing(moves, groups)
-    planner = StepPlanner.of(Rows(rows, pads), RankSlice(size, ranks=ranks), accumulation, balancing, "auto")
+    planner = BalancedPlanner(
+        Rows(rows, pads),
+        RankSlice(size, ranks=ranks),
+        accumulation,
+        balancing.safe_moves,
+        True,
+        balancing.groups_by_length,
+        True,
+    )
     lengths = [Length(n, n, n, rng.choice(kinds)) for n in rng.choices(range(1, 500), k=rows)]
 
     def encoders(plan):
@@ -102,19 +110,19 @@ def test_ranks_that_called_the_same_encoders_still_do(layout, pads, moves, group
 
 def test_a_micro_batch_that_is_sampled_without_an_image_gets_one():
     lengths = [Length(9, 9, 9, frozenset(["image"] * (position >= 4))) for position in range(8)]
-    planner = StepPlanner.of(Rows(8), RankSlice(4, ranks=2), 1, Balancing(Moves.ROWS), "auto")
+    planner = BalancedPlanner(Rows(8), RankSlice(4, ranks=2), 1, Moves.ROWS, keeps_media=True)
     assert [sum(position >= 4 for position in batch) for batch in plan_of(planner, 0, lengths)[0]] == [2, 2]
 
 
 def test_rows_with_like_media_are_still_sorted_by_length():
     lengths = [Length(n, n, n, frozenset(["image"] * (n >= 100))) for n in (1, 900, 2, 100, 3, 100, 4, 800)]
-    planner = StepPlanner.of(Rows(8), RankSlice(2, ranks=2), 2, Balancing(Moves.ROWS), "auto")
+    planner = BalancedPlanner(Rows(8), RankSlice(2, ranks=2), 2, Moves.ROWS, keeps_media=True)
     assert plan_of(planner, 0, lengths) == [[[6, 1], [4, 7]], [[2, 3], [0, 5]]]
 
 
 def test_one_long_row_gets_a_rank_to_itself():
     lengths = [Length(n, n, n) for n in (10, 10, 10, 70, 10, 10, 10, 10)]
-    planner = StepPlanner(Rows(8), RankSlice(4, ranks=2), 1, Moves.ROWS)
+    planner = BalancedPlanner(Rows(8), RankSlice(4, ranks=2), 1, Moves.ROWS)
     ((one, other),) = plan = plan_of(planner, 0, lengths)
     assert (one, sorted(other)) == ([3], [0, 1, 2, 4, 5, 6, 7])
     assert planner.usage(planner.as_sampled(0), lengths) == Usage(140, 560)
@@ -129,7 +137,7 @@ def test_grouped_steps_hold_like_rows_of_their_window_on_any_layout():
     rows, rng = 8 * (STEPS_IN_WINDOW + 5) + 3, random.Random(0)
     lengths = [Length(n, n, n) for n in (rng.randint(1, 1000) for _ in range(rows + 2))]
     layouts = [(RankSlice(2, ranks=2), 2), (RankSlice(8), 1)]
-    planners = [StepPlanner(Rows(rows), *layout, Moves.ROWS, groups_by_length=True) for layout in layouts]
+    planners = [BalancedPlanner(Rows(rows), *layout, Moves.ROWS, groups_by_length=True) for layout in layouts]
     steps, others = (
         [sorted(flat(flat(plan_of(each, step, lengths)))) for step in range(STEPS_IN_WINDOW + 5)] for each in planners
     )
@@ -213,7 +221,7 @@ def test_a_row_with_no_answer_is_measured_as_its_substitute(tmp_path):
 
     rows = [{"messages": [{"role": "user", "content": "?"}]}, dialogue("?" * 39, "!")]
     dataset = open_dataset(write(tmp_path / "a.jsonl", rows), Answers(), shuffle=False)
-    lengths = Measurer(BatchBuilder(dataset, list, training=True))(MeasureTask(0, [0]), Progress())
+    lengths = list(RowWork(dataset, list)(MeasureTask([Draw(0, 0)], is_exact=False), Progress()).values())
     assert lengths[0].tokens == 40
 
 

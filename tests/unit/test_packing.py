@@ -13,9 +13,9 @@ from tests.support.letters import Letters, batches_until, dataset_of, flat, on_r
 from tests.support.replay import replay
 from tests.unit.test_recovery import here, messages, rest_of, state_after  # noqa: F401
 from vlm_data_plugin import DataLoader, open_dataset
-from vlm_data_plugin.packing.estimate import estimate_packs, schedule_for
-from vlm_data_plugin.packing.packer import Packer, Window, count_packs
-from vlm_data_plugin.packing.schedule import Pace, PackSchedule
+from vlm_data_plugin.plan.pack_estimate import estimate_packs, schedule_for
+from vlm_data_plugin.plan.pack_schedule import Pace, PackSchedule
+from vlm_data_plugin.plan.packer import Packer, Window, count_packs
 from vlm_data_plugin.sources.files import Files, Slices, record_sizes
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.types import Outcome

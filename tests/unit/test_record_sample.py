@@ -51,10 +51,11 @@ def state_of(dataset):
 
 def resume(dataset, state, ignores_data_skip=False):
     if ignores_data_skip:
-        keep_validation_split(state, dataset, "The checkpoint")
-    else:
-        DataLoader(dataset).load_state_dict(state)
-    return dataset
+        return keep_validation_split(state, dataset, "The checkpoint").dataset
+    loader, components = DataLoader(dataset), dataset.components
+    loader.load_state_dict(state)
+    assert dataset.components is components
+    return loader.dataset
 
 
 @settings(max_examples=120)

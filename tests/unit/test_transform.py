@@ -11,7 +11,9 @@ from tests.support.jobs import read_lines
 from tests.support.letters import Letters, batches_until, dataset_of, flat, rows_file
 from vlm_data_plugin import BadRow, Config, DataLoader, Encoded, StreamError, chat_messages, open_dataset, scan
 from vlm_data_plugin.config import read_config
-from vlm_data_plugin.rows.batch_builder import BatchBuilder, BatchTask
+from vlm_data_plugin.loader.work import LoadTask, RowWork
+from vlm_data_plugin.plan.planner import MicroBatch
+from vlm_data_plugin.types import Draw
 from vlm_data_plugin.workers.task import Progress
 
 
@@ -43,8 +45,11 @@ def test_each_epoch_differs_while_workers_and_resuming_change_nothing(tmp_path, 
 
 def test_evaluation_and_scan_get_the_rows_as_they_are(tmp_path):
     dataset = dataset_of(rows_file(tmp_path, 2), shuffle=False, transform=stamp)
-    evaluate = BatchBuilder(dataset, dataset.encoder.collate, training=False)
-    assert evaluate(BatchTask(0, [0, 1]), Progress()).batch == ["a-0", "a-1"]
+    evaluate = RowWork(dataset, dataset.encoder.collate)
+    assert evaluate(LoadTask(MicroBatch([Draw(0, 0), Draw(0, 1)], is_evaluation=True)), Progress()).batch == [
+        "a-0",
+        "a-1",
+    ]
     assert list(scan(dataset, lambda row: row["answer"], workers=1)) == ["a-0", "a-1"]
 
 

@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with dry_run_of(arguments) as dry_run:
         from vlm_data_plugin.loader.selfcheck import choose_decoding
+        from vlm_data_plugin.plan.planner import Measuring
         from vlm_data_plugin.report import balance, examples, forecast, page, summary, words
         from vlm_data_plugin.report.source_stats import Inspection
         from vlm_data_plugin.report.steps import Steps
@@ -55,7 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
             process=process,
             processes=processes,
         )
-        by_dataset = [inspection.of(dataset, split) for split, dataset in datasets]
+        keeps_lengths = bool(steps and steps.planner.measuring is Measuring.OWN_ROWS)
+        by_dataset = [inspection.of(dataset, split, keeps_lengths and split == "train") for split, dataset in datasets]
         if processes > 1:
             by_dataset = _gather(by_dataset, processes)
         if process > 0:
@@ -70,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
             steps=steps.per_epoch if steps else 0,
             ranks=ranks,
             why_it_stops=forecast.why_run_stops(dry_run, steps, by_dataset, ranks, workers),
-            useful_shares=balance.useful_shares(dry_run, steps, arguments.sample, workers) if steps else None,
+            useful_shares=balance.useful_shares(dry_run, steps, arguments.sample) if steps else None,
         )
         if arguments.html:
             longest = list(examples.longest_rows(first_dataset, by_dataset[0], workers))

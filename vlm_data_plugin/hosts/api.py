@@ -13,7 +13,6 @@ This is no public API: it changes with the adapters. It imports torch and transf
 every run must not import it. The adapter's table of patches takes `PatchTable` from patching.py for that reason.
 """
 
-from vlm_data_plugin.balancing.moves import Balancing, Moves
 from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX, Config, MediaLimits, read_config, suggest
 from vlm_data_plugin.errors import (
     BadRow,
@@ -87,14 +86,15 @@ from vlm_data_plugin.media.video_reader import (
 )
 from vlm_data_plugin.media.video_writer import in_common_codec, seekable, write_blank_video
 from vlm_data_plugin.patching import assigned, require
+from vlm_data_plugin.plan.moves import Balancing, Moves
 from vlm_data_plugin.protocols import Encoder, RowReader, Source, image_bytes
 from vlm_data_plugin.rows.component import MixtureComponent, hold_out
 from vlm_data_plugin.rows.dataset import Holdout, LazyDataset, lazy_datasets
 from vlm_data_plugin.sampling.mixture import Strategy, apportion
 from vlm_data_plugin.sampling.permutation import derive_key
 from vlm_data_plugin.sampling.subset import Subset
-from vlm_data_plugin.sources.files import Files, Slices, correction_of, entries_at, files_at
-from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_media, is_readable, legacy_data_files
+from vlm_data_plugin.sources.files import Files, Slices, entries_at, files_at
+from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_media, is_readable, plain_data_files
 from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import is_url, redact
@@ -106,7 +106,6 @@ from vlm_data_plugin.types import (
     SIDES,
     Batch,
     Collate,
-    Correction,
     Decoding,
     Encoded,
     Features,
@@ -128,7 +127,7 @@ from vlm_data_plugin.types import (
 # fmt: off
 __all__ = [  # noqa: RUF022
     # The protocols, and what they pass
-    "Encoder", "RowReader", "Source", "image_bytes", "Batch", "Collate", "Correction", "Decoding", "Encoded",
+    "Encoder", "RowReader", "Source", "image_bytes", "Batch", "Collate", "Decoding", "Encoded",
     "Features", "ImageCell", "Kind", "Location", "Media", "MediaSource", "Message", "Record", "Row", "Shape",
     "Tokenized", "describe", "text_of", "IGNORED_LABEL", "KINDS", "SIDES", "BadRow", "MissingMedia", "OverlongRow",
     "Outage", "Reason", "StreamError", "UnusableRow",
@@ -138,8 +137,8 @@ __all__ = [  # noqa: RUF022
     "why_not_stage", "ALREADY_TOKENIZED", "HARDWARE_SETTINGS", "MEGATRON", "announce",
     "show_messages", "logger", "printable", "Arguments", "MediaLimits", "hide_secrets", "HIDDEN",
     # Opening sources
-    "Files", "Slices", "correction_of", "entries_at", "files_at", "announce_unused_files", "data_files", "is_media",
-    "is_readable", "legacy_data_files", "Table", "Cache", "is_url", "redact", "with_retries", "ScratchPath",
+    "Files", "Slices", "entries_at", "files_at", "announce_unused_files", "data_files", "is_media",
+    "is_readable", "plain_data_files", "Table", "Cache", "is_url", "redact", "with_retries", "ScratchPath",
     # Mixing them into a dataset
     "Strategy", "apportion", "derive_key", "Subset", "MixtureComponent", "hold_out",
     "Holdout", "LazyDataset", "lazy_datasets",

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vlm_data_plugin.balancing.moves import Balancing
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.plan.moves import Balancing
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.types import Collate, Split
 

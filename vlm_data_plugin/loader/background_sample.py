@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.prefetcher import Prefetcher
@@ -16,21 +17,21 @@ class BackgroundSample:
     """This rank's share of the sampling. No step waits for it, and its worker ends once it has a verdict."""
 
     def __init__(self, training: LazyDataset, evaluations: Sequence[LazyDataset]) -> None:
-        self._judges = [SampleJudge(training)]
-        self._judges += [SampleJudge(dataset, "eval") for dataset in evaluations if not dataset.in_process]
-        self.work = _InTurn(self._judges)
+        self._datasets = training, *(dataset for dataset in evaluations if not dataset.in_process)
+        self.work = _InTurn(self._datasets)
         self._prefetcher: Prefetcher | None = None
         self._verdicts: list[str | None] = []  # the pool's thread appends to this
 
-    def start(self, ranks: Ranks, fork_server: SharedForkServer | None) -> None:
+    def start(self, ranks: Ranks, fork_server: SharedForkServer | None, substitutes: bool) -> None:
+        """`substitutes` says whether training replaces unusable rows."""
         self.close()
-        training, *evaluations = (judge.dataset for judge in self._judges)
+        training, *evaluations = self._datasets
         wanted = [find_rare_components(training), *(range(len(dataset.components)) for dataset in evaluations)]
         task = [[components[index] for index in ranks.share_of(range(len(components)))] for components in wanted]
         if any(task) and not training.in_process:
             self._prefetcher = Prefetcher(training, self.work, workers=1, name="Sampling datasets")
             self._prefetcher.fork_server = fork_server
-            self._prefetcher.start([task], on_arrival=self._verdicts.append)
+            self._prefetcher.start([(task, substitutes)], on_arrival=self._verdicts.append)
 
     def failure(self) -> StreamError | None:
         """Returns the error that has to stop the run, if the sample has shown one by now."""
@@ -47,13 +48,15 @@ class BackgroundSample:
         self._verdicts.clear()
 
 
+@dataclass(frozen=True)
 class _InTurn:
-    """The pool's work, from the numbers of the components for each judge to the first verdict against any."""
+    """A pool's work, from the numbers of the components of each dataset to the first verdict against any."""
 
-    def __init__(self, judges: Sequence[SampleJudge]) -> None:
-        self._judges = judges
+    datasets: Sequence[LazyDataset]  # the training dataset comes first
 
-    def __call__(self, task: Sequence[Sequence[int]], progress: Progress) -> str | None:
+    def __call__(self, task: tuple[Sequence[Sequence[int]], bool], progress: Progress) -> str | None:
+        (training, *evaluations), (wanted, substitutes) = self.datasets, task
+        judges = [SampleJudge(training, "train", substitutes), *(SampleJudge(each, "eval") for each in evaluations)]
         indices = itertools.count()  # the pool tells the rows of one task apart by these
-        verdicts = (judge(components, progress, indices) for judge, components in zip(self._judges, task, strict=True))
+        verdicts = (judge(components, progress, indices) for judge, components in zip(judges, wanted, strict=True))
         return next(filter(None, verdicts), None)

@@ -1,11 +1,9 @@
 """Runs a stream of tasks ahead of their use, under the memory guard, and times the waits for them."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 
 from vlm_data_plugin.loader.outages import waiting_out_outages
-from vlm_data_plugin.rows.batch_builder import BatchTask
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.seeding import keeping_random_state
 from vlm_data_plugin.workers.fork_server import SharedForkServer
@@ -38,7 +36,7 @@ class Prefetcher:
         self.pool: Pool | None = None
         self.seconds_waited = 0.0
         self._dataset = dataset
-        self._workers = workers
+        self.workers = workers
         self._burst = burst
         self._stage = stage
         self._results: Iterator[Result] = iter(())
@@ -59,12 +57,6 @@ class Prefetcher:
             stage=self._stage,
             fork_server=self.fork_server,
         )
-
-    def start_batches(self, tasks: Iterable[BatchTask]) -> None:
-        """Each task also starts the downloads of one that lies beyond those that the other workers are on."""
-        now, later = itertools.tee(tasks)
-        pairs = itertools.zip_longest(now, itertools.islice(later, 2 * self._workers + 4, None))
-        self.start(task._replace(ahead=ahead) for task, ahead in pairs)
 
     def take(self) -> Result:
         """None after the last result. It raises what the task raised, but waits out an outage."""

@@ -1,9 +1,13 @@
-"""This process's place among the ranks, and the collectives that the loader needs."""
+"""This process's place among the ranks, and the all-gathers that the loader needs."""
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
+
+from vlm_data_plugin.sampling.rank_slice import RankSlice
 
 T = TypeVar("T")
 
@@ -12,24 +16,43 @@ _SHORTEST_DEFAULT_TIMEOUT = 600  # NCCL's, in seconds
 
 @dataclass(frozen=True)
 class Ranks:
-    """`peers` consecutive ranks split one batch between them, by tensor or by sequence, and so load the same rows."""
+    """This process among the ranks of a run.
 
-    rank: int
-    size: int
-    peers: int = 1
+    Attributes:
+        rank: The number of this process.
+        data_ranks: The data-parallel rank of every rank. Ranks with the same number are peers: they split one batch
+            by tensor, by sequence or by pipeline stage, and so load the same rows.
+    """
+
+    rank: int = 0
+    data_ranks: Sequence[int] = (0,)
+
+    @classmethod
+    def consecutive(cls, rank: int, size: int, peers: int = 1) -> "Ranks":
+        """Returns the ranks of a run in which each `peers` ranks in turn share a batch."""
+        return cls(rank, tuple(each // peers for each in range(size)))
+
+    @property
+    def size(self) -> int:
+        return len(self.data_ranks)
 
     @property
     def data_rank(self) -> int:
-        return self.rank // self.peers
+        return self.data_ranks[self.rank]
+
+    @cached_property
+    def leaders(self) -> Sequence[int]:
+        """The first rank of each data-parallel rank. It speaks for its peers, so that their rows count once."""
+        first = {data_rank: rank for rank, data_rank in reversed(list(enumerate(self.data_ranks)))}
+        return [first[data_rank] for data_rank in range(len(first))]
 
     @property
     def data_size(self) -> int:
-        return self.size // self.peers
+        return len(self.leaders)
 
     @property
     def leads(self) -> bool:
-        """Whether this rank speaks for its peers, so that their rows count once."""
-        return self.rank % self.peers == 0
+        return self.leaders[self.data_rank] == self.rank
 
     @property
     def sees_all(self) -> bool:
@@ -44,6 +67,14 @@ class Ranks:
         _distributed().all_gather_object(values, value)
         return values
 
+    def of_leaders(self, gathered: Sequence[T]) -> Sequence[T]:
+        """Returns the values of the leaders among the result of `gather`."""
+        return gathered if self._is_alone else [gathered[rank] for rank in self.leaders]
+
+    def gather_from_leaders(self, value: T) -> Sequence[T]:
+        """Returns the value of each data-parallel rank. All ranks must call it."""
+        return self.of_leaders(self.gather(value))
+
     def share_of(self, items: range) -> range:
         """This rank's part of some work, such that `gather` brings all the parts together."""
         return items if self._is_alone else items[self.rank :: self.size]
@@ -51,6 +82,20 @@ class Ranks:
     @property
     def _is_alone(self) -> bool:
         return self.size == 1 or not self.sees_all
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the rows of a step are divided between ranks and micro-batches."""
+
+    ranks: Ranks
+    batch_size: int
+    accumulation: int = 1
+    drop_last: bool = False
+
+    @property
+    def rank_slice(self) -> RankSlice:
+        return RankSlice(self.batch_size, self.ranks.data_rank, self.ranks.data_size, self.drop_last)
 
 
 def process_group_size() -> int:

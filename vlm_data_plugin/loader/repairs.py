@@ -48,8 +48,9 @@ def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> lis
     sources = []
     for number, (component, config) in enumerate(zip(dataset.components, dataset.configs, strict=True)):
         source, has_changed = component.source, now[number] != before[number]
-        kept = _kept_rows(component, _stored_files(state, number, component), has_changed)
-        sample = _stored_sample(state, number, has_changed)
+        kept = _kept_rows(component, state["files"][number], has_changed)
+        hashes = state["record_hashes"][number]
+        sample = hashes and RecordSample(**hashes)
         if not config.trust_row_order:
             if sample is None and has_changed:
                 raise LostRows(
@@ -140,31 +141,3 @@ def _places_of(then: FileRows, now: Sequence[tuple[str, int]]) -> Sequence[int]:
 def _file_rows_of(source: Source) -> FileRows:
     """A host's table counts as one file with no name."""
     return [list(file) for file in getattr(source, "file_rows", [("", len(source))])]
-
-
-def _stored_files(state: Mapping[str, Any], number: int, component: MixtureComponent) -> FileRows | None:
-    """Formats 1 and 2 list no files for a table, and the first release lists none at all. None if they are unknown."""
-    if "files" in state:
-        files: FileRows | None = state["files"][number]
-        return files
-    if not isinstance(component.source, Files):
-        return None
-    now, population = _file_rows_of(component.source), state["order"]["selection"][number][0]
-    if population == component.subset.population:
-        return now
-    return [[now[0][0], population]] if len(now) == 1 else None
-
-
-def _stored_sample(state: Mapping[str, Any], number: int, has_changed: bool) -> RecordSample | None:
-    """Formats 1 and 2 may have `landmarks`, which are hashes of a few records of each JSON file.
-
-    Those hashes include nulls, so they may differ for an unchanged record. An equal fingerprint makes them needless.
-    """
-    if "record_hashes" in state:
-        return RecordSample(**state["record_hashes"][number])
-    landmarks = state["landmarks"][number] if "landmarks" in state and has_changed else []
-    if not landmarks or not all(landmarks):
-        return None
-    starts = itertools.accumulate((rows for _, rows in state["files"][number]), initial=0)
-    files = zip(starts, landmarks, strict=False)
-    return RecordSample([[start + row, record_hash] for start, hashes in files for row, record_hash in hashes])

@@ -1,24 +1,17 @@
-"""Keeps the ledger and the summary of a run, and has all its ranks go on together or stop together."""
+"""Keeps the ledger and the summary of a run."""
 
 import json
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.balancing.cost import Usage, total, usage_of_step
-from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.advice import Advice
-from vlm_data_plugin.loader.agreement import Place, RankReport, rows_in, why_ranks_cannot_go_on
 from vlm_data_plugin.loader.ledger import FORMAT, Ledger, Line
-from vlm_data_plugin.loader.outages import waiting_out_outages
 from vlm_data_plugin.loader.ranks import Ranks
-from vlm_data_plugin.loader.record_sample import digest_records
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.packing.packer import Window
+from vlm_data_plugin.plan.cost import Usage
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.policy import why_split_stops_the_run
 from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.types import LedgerEntry, Outcome, Split
 
@@ -29,8 +22,8 @@ _SKIPS_LOGGED = 5
 class RunStats:
     """What became of the rows of a run, split by split. With no `output_dir`, nothing is written.
 
-    Each rank calls `record` for its own batches. Before the model sees them, all ranks call `review`, which runs an
-    all-gather, and leaves the same `totals` on each. A rank that cannot hear the others judges its own rows.
+    Each rank calls `record` for its own batches. Before the model sees those batches, `agreement.review` gives every
+    rank the counts of all ranks. This class itself never communicates.
     """
 
     def __init__(self, output_dir: str | os.PathLike[str] | None, ranks: Ranks) -> None:
@@ -48,21 +41,6 @@ class RunStats:
         self._advice = Advice()
         self._skips_logged = 0
         self._explained: set[str] = set()  # the datasets of which a fitted row has been logged
-
-    def compare_records(self, datasets: Sequence[LazyDataset]) -> None:
-        """Raises on all ranks unless their copies of these datasets have the same order. All ranks must call it."""
-        if self.ranks.size == 1 or not self.ranks.sees_all:
-            return
-        own = waiting_out_outages(partial(digest_records, datasets), datasets[0].config.outage_timeout)
-        first, *others = self.ranks.gather(own)
-        for rank, digests in enumerate(others, 1):
-            for (name, expected), (_, digest) in zip(first, digests, strict=False):
-                if digest != expected:
-                    raise StreamError(
-                        f"Ranks 0 and {rank} have different records in {name}, so the run would repeat some rows and "
-                        "miss others. Give every node the same copy. If the copies have the same rows in the same "
-                        "order, and differ only in text such as paths, set the option trust_row_order to true."
-                    )
 
     def start_training(self, step: int, resumed: RowStats, since_repair: RowStats, earlier: Path | None) -> None:
         """The ledger keeps its lines up to `step`, whose counts are `resumed`.
@@ -98,51 +76,26 @@ class RunStats:
         for outcome in outcomes:
             self._explain_fitting(outcome)
 
-    def review(
-        self,
-        split: Split,
-        dataset: LazyDataset,
-        outcomes: Sequence[Outcome] = (),
-        *,
-        failure: Exception | None = None,
-        place: Place | None = None,
-        window: Window | None = None,
-        usages: Sequence[Usage] = (),
-        judges: bool = True,
-    ) -> list[Window]:
-        """Raises on all ranks if the run has to stop. Otherwise it returns the `window` of each data-parallel rank.
+    def take_unreviewed(self, split: Split) -> RowStats:
+        """Returns the counts of this rank's rows since the last review."""
+        return self._unreviewed.pop(split, RowStats())
 
-        A rank gives the `outcomes` of the batches that it has just loaded, or the `failure` that kept it from that.
-        Without `judges`, the share of bad rows is left for a later review, except in strict mode.
-        """
-        own = RankReport(
-            self._unreviewed.pop(split, RowStats()),
-            rows_in(outcomes) if self.ranks.peers > 1 else {},
-            place,
-            window,
-            None if failure is None else str(failure) or repr(failure),
-            usages,
-        )
-        reports = self.ranks.gather(own)
-        leaders = reports[:: self.ranks.peers]
-        shares = [report.stats for report in leaders]
-        judged = self.totals[split] = RowStats.merge([self.totals.get(split, RowStats()), *shares])
-        if split == "train":
-            judged = self.since_repair = RowStats.merge([self.since_repair, *shares])
+    def add(self, split: Split, dataset: LazyDataset, shares: Sequence[RowStats]) -> RowStats:
+        """Adds the new counts of each data-parallel rank, and returns the counts that `max_bad_fraction` judges."""
         self._reviewed[dataset] = split
+        self.totals[split] = RowStats.merge([self.totals.get(split, RowStats()), *shares])
+        if split != "train":
+            return self.totals[split]
+        self.since_repair = RowStats.merge([self.since_repair, *shares])
+        return self.since_repair
 
-        problem = why_ranks_cannot_go_on(reports, self.ranks.peers)
-        if problem is None:
-            policies = [policy for policy in dataset.policies if judges or policy.is_strict]
-            problem = why_split_stops_the_run(policies, judged, self._ledger.pattern if self._ledger else None)
-        if problem:
-            self.summarise()
-            self.has_stopped_together = True
-            raise failure or StreamError(problem)
-        self.usage = total([self.usage, usage_of_step([report.usages for report in leaders])])
-        if judges:
-            self._advice.give(split, dataset, self.totals[split])
-        return [report.window for report in leaders if report.window]
+    def advise(self, split: Split, dataset: LazyDataset) -> None:
+        self._advice.give(split, dataset, self.totals[split])
+
+    @property
+    def ledger_files(self) -> Path | None:
+        """The pattern that matches the ledger files of all ranks."""
+        return self._ledger.pattern if self._ledger else None
 
     def summarise(self) -> None:
         """As of the latest reviews."""

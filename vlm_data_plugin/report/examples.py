@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from vlm_data_plugin.loader.scanner import scan_rows
+from vlm_data_plugin.loader.work import RowVisitor
 from vlm_data_plugin.report.example_row import ExampleRow, make_example
 from vlm_data_plugin.report.source_stats import ROWS_LISTED, SourceStats, all_rows
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.types import Location
 
 

@@ -6,25 +6,28 @@ The replay loads nothing, and has no rules of its own: it goes through RowAttemp
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 
 from tqdm import tqdm
 
 from vlm_data_plugin.errors import LENGTH_REASONS, StreamError
 from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.loader.scanner import scan_rows
+from vlm_data_plugin.loader.work import RowVisitor, filler
+from vlm_data_plugin.plan.cost import Length
+from vlm_data_plugin.plan.planner import EvaluationPlanner, Measuring, Planner, Position
 from vlm_data_plugin.report.source_stats import SourceStats, all_rows
-from vlm_data_plugin.report.steps import Draw, Steps
+from vlm_data_plugin.report.steps import LazyLengths, Steps
 from vlm_data_plugin.rows.attempts import RowAttempts
-from vlm_data_plugin.rows.batch_builder import filler
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.policy import why_scores_would_mislead, why_split_stops_the_run
 from vlm_data_plugin.rows.rare_datasets import SampleJudge, find_rare_components
 from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
-from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.sampling.mixture import RowId
 from vlm_data_plugin.sampling.rank_slice import RankSlice
-from vlm_data_plugin.types import Outcome, Row
+from vlm_data_plugin.types import Draw, Outcome, Row
 from vlm_data_plugin.workers.task import Progress
 
 # A longer run is followed for two epochs. By then its share of bad rows has settled.
@@ -76,30 +79,37 @@ def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int)
     if not any(source.faults for source in sources):
         return
     dataset, stats = _CheckedDataset(steps.dataset, sources), RowStats()
-    is_packed = bool(dataset.encoder.pack_length)
-    if is_packed:
+    planner = steps.planner
+    if planner.measuring is Measuring.WHOLE_STEPS:  # it would only move rows, within a step or a window of steps
+        planner = Planner(planner.dataset, planner.rank_slice, planner.accumulation)
+    if planner.measuring is Measuring.OWN_ROWS:
         _stop_on_any_long_row(dataset, sources)  # rows are measured far ahead of their steps
         _measure_unusable_rows(steps.dataset, sources, workers)
 
     problem = (
         None
         if dataset.in_process
-        else SampleJudge(dataset)(find_rare_components(dataset), Progress(), itertools.count())
+        else SampleJudge(dataset, "train", planner.substitutes)(
+            find_rare_components(dataset), Progress(), itertools.count()
+        )
     )
     if problem:
         raise StreamError(f"In its first minutes: {problem}")
 
-    def length_of(draw: Draw) -> int:
+    def length_of(draw: Draw) -> Length:
         row = dataset.sampler.row_at(*draw)
-        return int(sources[row.component].packed_lengths[row.row])
+        tokens = int(sources[row.component].row_lengths[row.row])
+        return Length(tokens, tokens, tokens)
 
-    ranks = [steps.of_rank(rank_slice, length_of) for rank_slice in steps.rank_slices]
+    ranks = [
+        steps.follow(each, LazyLengths(lru_cache(maxsize=2**13)(length_of))) for each in steps.on_each_rank(planner)
+    ]
     for step in tqdm(range(1, steps.in_all + 1), "Following the run's order", delay=1):
         try:
             for batch in itertools.chain.from_iterable(map(next, ranks)):
-                usable = [_try(dataset, draw, stats, substitutes=not is_packed) for draw in batch]
-                if not any(usable):  # a batch of packs with no usable row takes a substitute after all
-                    _try(dataset, batch[0], RowStats(), substitutes=True)
+                usable = [_try(dataset, draw, stats, planner.substitutes) for draw in batch.draws]
+                if not any(usable):  # a batch with no usable row takes a substitute after all
+                    _try(dataset, batch.draws[0], RowStats(), substitutes=True)
             _review(dataset, stats)
         except StreamError as error:
             raise StreamError(f"At step {step:,}: {error}") from None
@@ -108,12 +118,12 @@ def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int)
 
 
 def _replay_evaluation(dataset: _CheckedDataset, rank_slice: RankSlice, is_whole_run: bool) -> None:
-    rows, size, stats = len(dataset), rank_slice.batch_size, RowStats()
-    needs_filler = False
+    planners = [EvaluationPlanner(dataset, replace(rank_slice, rank=rank)) for rank in range(rank_slice.ranks)]
+    stats, needs_filler = RowStats(), False
     try:
-        for start in range(0, rank_slice.batch_count(rows) * rank_slice.ranks * size, size):
-            positions = range(start, min(start + size, rows))
-            usable = [_try(dataset, Draw(0, position), stats, substitutes=False) for position in positions]
+        for number, planner in itertools.product(range(planners[0].batches_per_epoch), planners):
+            (batch,) = planner.plan(number, Position(), {}).batches
+            usable = [_try(dataset, draw, stats, substitutes=False) for draw in batch.draws]
             needs_filler = needs_filler or not any(usable)
         if needs_filler:
             _fill(filler(dataset), may_stay_empty=False)
@@ -130,8 +140,7 @@ def _try(dataset: _CheckedDataset, draw: Draw, stats: RowStats, substitutes: boo
         if not is_padding:
             stats.count(Outcome(dataset.components[row.component].name, position, tokens=1))
         return True
-    start = RowAttempts.in_training if substitutes else RowAttempts
-    attempts = start(dataset, draw.epoch, position)
+    attempts = RowAttempts.at(dataset, draw, substitutes=substitutes)
     _fill(attempts, may_stay_empty=not substitutes)
     if not is_padding:
         stats.count(attempts.outcome())
@@ -166,7 +175,7 @@ def _measure_unusable_rows(dataset: LazyDataset, sources: Sequence[SourceStats],
     positions = [position for source in sources for position in source.unusable_positions]
     for outcome, _ in scan_rows(RowVisitor.measuring(rows), positions, workers):
         row = rows.sampler.row_at(0, outcome.position)
-        sources[row.component].packed_lengths[row.row] = outcome.tokens
+        sources[row.component].row_lengths[row.row] = outcome.tokens
 
 
 def _estimate_training(dataset: LazyDataset, sources: Sequence[SourceStats], epochs: float) -> None:

@@ -12,14 +12,13 @@ from vlm_data_plugin.config import suggest
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.loader.scanner import scan_rows
+from vlm_data_plugin.loader.work import RowVisitor
 from vlm_data_plugin.log import counted, printable
-from vlm_data_plugin.report.balance import positions_by_rank
 from vlm_data_plugin.report.sample_text import full_text, save_images, start_of_answer
-from vlm_data_plugin.report.steps import Draw, Steps
+from vlm_data_plugin.report.steps import Steps
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import Sample
-from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.types import Location, Outcome, format_tokens
 
@@ -59,9 +58,9 @@ def describe_step(run: DryRun, step: int, ranks: int, workers: int) -> str:
         raise StreamError("The rows do not fill one batch, so there are no steps. Turn off dataloader_drop_last.")
 
     show = partial(start_of_answer, dataset=dataset, collate=run.collate)
-    visitor = RowVisitor(dataset, show, substitutes=not dataset.encoder.pack_length)
+    visitor = RowVisitor(dataset, show, substitutes=steps.planner.substitutes)
     lines = [f"Step {step:,} on {counted(ranks, 'rank')}, with {counted(steps.per_epoch, 'step')} in an epoch:"]
-    for rank, rank_draws in enumerate(_draws_by_rank(run, steps, step, workers)):
+    for rank, rank_draws in enumerate(steps.rows_at(step - 1)):
         for epoch, draws in itertools.groupby(rank_draws, lambda draw: draw.epoch):
             positions = [draw.position % len(dataset) for draw in draws]
             for outcome, text in scan_rows(visitor, positions, workers, epoch):
@@ -70,14 +69,6 @@ def describe_step(run: DryRun, step: int, ranks: int, workers: int) -> str:
                 if text:
                     lines.append(f"    {text}")
     return printable("\n".join(lines))
-
-
-def _draws_by_rank(run: DryRun, steps: Steps, step: int, workers: int) -> list[list[Draw]]:
-    if steps.dataset.encoder.pack_length:
-        return [steps.packed_at(step, rank_slice) for rank_slice in steps.rank_slices]
-    epoch = (step - 1) // steps.per_epoch
-    ranks = positions_by_rank(run, steps, step - 1, workers)
-    return [[Draw(epoch, position) for position in positions] for positions in ranks]
 
 
 def _describe_outcome(where: Location, outcome: Outcome) -> str:

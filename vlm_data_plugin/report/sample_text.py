@@ -11,11 +11,11 @@ from PIL import Image
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.fitting.placeholders import reveal_placeholders
+from vlm_data_plugin.loader.work import collate_alone
 from vlm_data_plugin.log import printable
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.report.token_text import render_tokens
 from vlm_data_plugin.report.tokenizer import Tokenizer
-from vlm_data_plugin.rows.batch_builder import collate_alone
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import Sample
 from vlm_data_plugin.types import SIDES, Collate, Media, Shape, describe

@@ -13,10 +13,9 @@ from tqdm import tqdm
 
 from vlm_data_plugin.errors import LENGTH_REASONS, BadRow, OverlongRow, UnusableRow
 from vlm_data_plugin.loader.scanner import scan_rows
-from vlm_data_plugin.rows.batch_builder import collate_alone
+from vlm_data_plugin.loader.work import RowVisitor, collate_alone
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import LoadOptions
-from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.permutation import derive_key, permute
 from vlm_data_plugin.types import Collate, LedgerEntry, Outcome, Split
 
@@ -27,14 +26,14 @@ ROWS_LISTED = 10
 class SourceStats:
     """What `check` found in one source of one split. Positions are those of `all_rows`.
 
-    Lengths are counted by value, so only unusable rows add to its size, and with packing four bytes for every row.
+    Lengths are counted by value, so its size grows only with the unusable rows and with `row_lengths`.
     """
 
     name: str
     split: Split
     rows: int
     rows_per_epoch: int
-    packed_lengths: NDArray[np.uint32]  # after fitting, by the number of the record; empty unless rows are packed
+    row_lengths: NDArray[np.uint32]  # after fitting, by the number of the record; empty unless a planner needs them
     checked: int = 0
     images: int = 0  # and videos
     blurred: int = 0
@@ -62,8 +61,8 @@ class SourceStats:
         self.images += len(outcome.image_scales)
         self.blurred += outcome.blurred
         self._count_length(outcome)
-        if len(self.packed_lengths):
-            self.packed_lengths[record] = outcome.tokens
+        if len(self.row_lengths):
+            self.row_lengths[record] = outcome.tokens
         entry = outcome.entry
         if entry is None:
             return
@@ -87,7 +86,7 @@ class SourceStats:
         self.images += other.images
         self.blurred += other.blurred
         self.tokens += other.tokens
-        self.packed_lengths += other.packed_lengths
+        self.row_lengths += other.row_lengths
         self.lengths += other.lengths
         self.text_lengths += other.text_lengths
         self.media_lengths += other.media_lengths
@@ -123,16 +122,16 @@ class Inspection:
     process: int = 0
     processes: int = 1
 
-    def of(self, dataset: LazyDataset, split: Split) -> list[SourceStats]:
-        """One for each component, from this process's share."""
-        rows, is_packed = all_rows(dataset), split == "train" and dataset.encoder.pack_length
+    def of(self, dataset: LazyDataset, split: Split, keeps_lengths: bool = False) -> list[SourceStats]:
+        """Returns the counts of each component in this process's share, with each row's length if that is asked for."""
+        rows = all_rows(dataset)
         found = [
             SourceStats(
                 component.name,
                 split,
                 rows=rows.sampler.rows_per_epoch[number],
                 rows_per_epoch=dataset.sampler.rows_per_epoch[number],
-                packed_lengths=np.zeros(len(component.source) if is_packed else 0, np.uint32),
+                row_lengths=np.zeros(len(component.source) if keeps_lengths else 0, np.uint32),
             )
             for number, component in enumerate(rows.components)
         ]

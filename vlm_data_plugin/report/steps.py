@@ -1,54 +1,60 @@
-"""Which rows a run trains on at each step, worked out without training."""
+"""Which rows a run trains on at each step. The planners that training calls work this out, and nothing trains."""
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.dry_run import DryRun
-from vlm_data_plugin.loader.pack_stream import estimate_schedule
-from vlm_data_plugin.loader.scanner import scan_rows
-from vlm_data_plugin.packing.packer import Packer, Window
-from vlm_data_plugin.packing.planner import packed_positions
-from vlm_data_plugin.packing.schedule import PackSchedule
+from vlm_data_plugin.loader.prefetcher import Prefetcher
+from vlm_data_plugin.loader.scanner import measure_rows
+from vlm_data_plugin.loader.work import ROWS_PER_TASK, MeasureTask, RowWork
+from vlm_data_plugin.plan.choice import Survey, start_planning
+from vlm_data_plugin.plan.cost import Length
+from vlm_data_plugin.plan.planner import Lengths, Measuring, MicroBatch, Planner
 from vlm_data_plugin.report.source_stats import never_stopping
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.rank_slice import RankSlice
+from vlm_data_plugin.types import Draw
 
 _USUAL_GLOBAL_BATCH = 16  # what ms-swift aims for when no accumulation is given
 
 
-class Draw(NamedTuple):
-    """One place in the order of a run."""
+class LazyLengths(dict[Draw, Length]):
+    """Lengths for a planner, each of which is found when it is asked for."""
 
-    epoch: int
-    position: int  # one past the end of the epoch is padding, and wraps round
+    def __init__(self, length_of: Callable[[Draw], Length]) -> None:
+        self._length_of = length_of
 
-
-Batches = Iterator[list[Draw]]
+    def __missing__(self, draw: Draw) -> Length:
+        return self._length_of(draw)
 
 
 class Steps:
-    """The steps of a run on so many ranks, by the arithmetic that its loader uses."""
+    """The steps of a run on a given number of ranks.
+
+    Attributes:
+        dataset: The training rows.
+        planner: The planner of the first rank.
+    """
 
     def __init__(self, run: DryRun, dataset: LazyDataset, ranks: int, workers: int) -> None:
         if ranks % run.peers:
             raise StreamError(f"Groups of {run.peers} ranks share a batch, so --ranks must be a multiple of that.")
-        data_ranks = ranks // run.peers
+        rank_slice = RankSlice(run.batch_size, 0, ranks // run.peers, run.drop_last)
+        accumulation = run.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / run.batch_size / ranks)
+        measure = partial(measure_rows, never_stopping(dataset), workers=workers)
+        survey = Survey(measure, None if run.max_steps > 0 else run.epochs)
         self.dataset = dataset
-        self.rank_slices = [RankSlice(run.batch_size, rank, data_ranks, run.drop_last) for rank in range(data_ranks)]
-        self._run = run
-        self._workers = workers
-        self.accumulation = run.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / run.batch_size / ranks)
-        self._measuring = RowVisitor.measuring(never_stopping(dataset))
+        self.planner, self._position, _ = start_planning(dataset, rank_slice, accumulation, run.balancing, survey)
+        self._run, self._workers = run, workers
 
     @property
     def per_epoch(self) -> int:
-        return math.ceil(self._batches_per_epoch / self.accumulation)
+        return self.planner.steps_per_epoch
 
     @property
     def in_all(self) -> int:
@@ -58,68 +64,54 @@ class Steps:
             steps = min(steps, run.max_epochs * self.per_epoch)
         return steps if self.per_epoch else 0
 
-    def of_rank(self, rank_slice: RankSlice, length_of: Callable[[Draw], int]) -> Iterator[list[list[Draw]]]:
-        """The batches of each step, without end. Only packing asks for a row's length."""
-        batches = self._packed(rank_slice, length_of) if self.dataset.encoder.pack_length else self._plain(rank_slice)
-        while True:
-            for first in range(0, self._batches_per_epoch, self.accumulation):
-                yield list(itertools.islice(batches, min(self.accumulation, self._batches_per_epoch - first)))
+    def on_each_rank(self, planner: Planner) -> list[Planner]:
+        """Returns a copy of the first rank's `planner` for each data-parallel rank."""
+        first = planner.rank_slice
+        return [replace(planner, rank_slice=replace(first, rank=rank)) for rank in range(first.ranks)]
 
-    def packed_at(self, step: int, rank_slice: RankSlice) -> list[Draw]:
-        """Steps count from 1. A pack depends on those before it, so all their rows are measured."""
-        lengths: dict[Draw, int] = {}
-        with closing(self._measured(rank_slice)) as measured:
+    def follow(self, planner: Planner, lengths: Lengths, first_step: int = 0) -> Iterator[list[MicroBatch]]:
+        """Yields the micro-batches of each of one rank's steps, without end."""
+        position = self._position
+        for step in itertools.count(first_step):
+            numbers = planner.batches_of(step)
+            batches: list[MicroBatch] = []
+            while len(batches) < len(numbers):
+                planned, position, _ = planner.plan(numbers[len(batches)], position, lengths)
+                batches += planned
+            yield batches
 
-            def length_of(draw: Draw) -> int:
-                while draw not in lengths:
-                    lengths.update([next(measured)])
-                return lengths[draw]
+    def rows_at(self, step: int) -> list[list[Draw]]:
+        """Returns the rows of each data-parallel rank at a step, which counts from 0."""
+        # A planner that measures its own rows carries some of them from each step to the next.
+        first = 0 if self.planner.measuring is Measuring.OWN_ROWS else step
+        known: dict[Draw, Length] = {}
+        ranks = []
+        for planner in self.on_each_rank(self.planner):
+            with self.measuring(
+                planner.rows_to_measure(planner.batches_of(first).start, self._position), known
+            ) as lengths:
+                batches = next(itertools.islice(self.follow(planner, lengths, first), step - first, None))
+            ranks.append([draw for batch in batches for draw in batch.draws])
+        return ranks
 
-            batches = next(itertools.islice(self.of_rank(rank_slice, length_of), step - 1, None))
-        return [draw for batch in batches for draw in batch]
+    @contextmanager
+    def measuring(self, draws: Iterable[Draw], known: dict[Draw, Length]) -> Iterator[Lengths]:
+        """Gives lengths for which workers measure `draws` in order, as far as is needed. They are added to `known`."""
+        dataset, upcoming = never_stopping(self.dataset), iter(draws)
+        is_exact = self.planner.measuring is Measuring.OWN_ROWS
+        parts = iter(lambda: list(itertools.islice(upcoming, ROWS_PER_TASK)), [])
+        work = RowWork(dataset, self._run.collate)
 
-    @cached_property
-    def _batches_per_epoch(self) -> int:
-        if self.dataset.encoder.pack_length:
-            return len(self._schedule)
-        return self.rank_slices[0].batch_count(len(self.dataset))
+        with closing(Prefetcher(dataset, work, workers=self._workers, name="Measuring rows")) as prefetcher:
+            has_started = False
 
-    @cached_property
-    def _schedule(self) -> PackSchedule:
-        run, dataset = self._run, self.dataset
-        epochs = None if run.max_steps > 0 else run.epochs
-        schedule, _ = estimate_schedule(dataset, self.rank_slices[0], epochs, self._workers, ranks=None)
-        return schedule
+            def length_of(draw: Draw) -> Length:
+                nonlocal has_started
+                while draw not in known:
+                    if not has_started:
+                        prefetcher.start(MeasureTask(part, is_exact) for part in parts)
+                        has_started = True
+                    known.update(prefetcher.take())
+                return known[draw]
 
-    def _packed_positions(self, rank_slice: RankSlice) -> range:
-        return packed_positions(len(self.dataset), rank_slice.rank, rank_slice.ranks)
-
-    def _plain(self, rank_slice: RankSlice) -> Batches:
-        for epoch in itertools.count():
-            for batch in range(self._batches_per_epoch):
-                yield self._draws(rank_slice, epoch, batch)
-
-    def _draws(self, rank_slice: RankSlice, epoch: int, batch: int) -> list[Draw]:
-        return [Draw(epoch, position) for position in rank_slice.training_positions(batch, len(self.dataset))]
-
-    def _packed(self, rank_slice: RankSlice, length_of: Callable[[Draw], int]) -> Batches:
-        assert self.dataset.encoder.pack_length
-        positions = self._packed_positions(rank_slice)
-
-        def draw_of(row: int) -> Draw:
-            epoch, index = divmod(row, len(positions))
-            return Draw(epoch, positions[index])
-
-        # The packer asks for each length many times, and only for those in its window.
-        remembered = lru_cache(maxsize=2**13)(lambda row: length_of(draw_of(row)))
-        packer, window = Packer(self.dataset.encoder.pack_length, len(positions), remembered), Window()
-        for number in itertools.count():
-            packs, window = self._schedule.batch(number, packer, window)
-            yield [draw_of(row) for rows in packs for row in rows]
-
-    def _measured(self, rank_slice: RankSlice) -> Generator[tuple[Draw, int], None, None]:
-        positions = self._packed_positions(rank_slice)
-        for epoch in itertools.count():
-            with closing(scan_rows(self._measuring, positions, self._workers, epoch)) as visits:
-                for outcome, _ in visits:
-                    yield Draw(epoch, outcome.position), outcome.tokens
+            yield LazyLengths(length_of)

@@ -11,7 +11,7 @@ from vlm_data_plugin.log import logger
 from vlm_data_plugin.rows.policy import MOST_ATTEMPTS
 from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
 from vlm_data_plugin.sampling.mixture import RowId
-from vlm_data_plugin.types import LedgerEntry, Location, Outcome
+from vlm_data_plugin.types import Draw, LedgerEntry, Location, Outcome
 from vlm_data_plugin.workers.task import NO_ATTEMPT, FatalAttempt, Progress
 
 if TYPE_CHECKING:
@@ -53,12 +53,18 @@ class RowAttempts:
         self._reserved_bytes = 0
 
     @classmethod
-    def in_training(
-        cls, dataset: "LazyDataset", epoch: int, position: int, options: LoadOptions = _FOR_FEATURES, index: int = 0
+    def at(
+        cls,
+        dataset: "LazyDataset",
+        draw: Draw,
+        options: LoadOptions = _FOR_FEATURES,
+        substitutes: bool = False,
+        index: int = 0,
     ) -> "RowAttempts":
-        """With substitutes from its own dataset."""
-        substitutes = dataset.sampler.substitutes(epoch, position)
-        return cls(dataset, epoch, position, options, substitutes=substitutes, index=index)
+        """Returns the attempts for a draw. Any substitutes come from the row's own dataset."""
+        epoch, position = draw.epoch, draw.position % len(dataset)
+        others = dataset.sampler.substitutes(epoch, position) if substitutes else ()
+        return cls(dataset, epoch, position, options, substitutes=others, index=index)
 
     def fill(self, progress: Progress, batch: Iterable["RowAttempts"] = ()) -> None:
         """`sample` stays None if no candidate is usable. The memory that it asks for includes what `batch` holds."""

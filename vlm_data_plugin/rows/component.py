@@ -12,7 +12,7 @@ from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.protocols import RowReader, SampleFormat, Source
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.storage.retries import with_retries
-from vlm_data_plugin.types import Correction, Row
+from vlm_data_plugin.types import Row
 
 _SPOT_CHECKS = 20
 _CONVINCING_MISSES = 5
@@ -31,7 +31,8 @@ class MixtureComponent:
     reader: RowReader
     subset: Subset
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, which beat those of the run
-    correction: Correction | None = None
+    listed_files: Sequence[str] = ()  # all that the host found at its address, whether or not they hold rows
+    is_folder: bool = False
     listed_as: str | None = None  # in the config, where that is not safe to show
     select: Callable[[Source], Subset] = all_rows_of  # how `subset` was chosen, before any rows were held out
     sample_format: SampleFormat | None = None  # without one, it can have no transform

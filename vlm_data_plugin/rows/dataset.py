@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from vlm_data_plugin.rows.transform import Transform, import_function
 from vlm_data_plugin.sampling.mixture import MixtureSampler, RowId, Strategy
 from vlm_data_plugin.sampling.permutation import derive_key
 from vlm_data_plugin.storage.retries import with_retries
-from vlm_data_plugin.types import Features, Location
+from vlm_data_plugin.types import Draw, Features, Location
 from vlm_data_plugin.workers.task import Progress
 
 
@@ -91,7 +91,9 @@ class LazyDataset:
 
     def __getitem__(self, position: int) -> Features:
         """What the first epoch trains on there, loaded in this process. Hosts use it to look at a few rows."""
-        attempts = RowAttempts.in_training(self, 0, position)
+        if not 0 <= position < len(self):
+            raise IndexError(f"{position} is outside an epoch of {len(self)} rows")
+        attempts = RowAttempts.at(self, Draw(0, position), substitutes=True)
         with keeping_random_state():
             attempts.fill(Progress())
         if not attempts.sample:
@@ -121,11 +123,11 @@ class LazyDataset:
     def seed_at(self, epoch: int, position: int) -> int:
         return derive_key(self.sampler.seed, epoch, position)
 
-    def start_downloads(self, epoch: int, positions: Sequence[int]) -> None:
-        """Their media goes into the cache, where whichever worker gets these positions will find it."""
+    def start_downloads(self, draws: Sequence[Draw]) -> None:
+        """Starts to download the media of these rows into the cache, where any worker will find it."""
         if not any(loader.has_downloaded for loader in self._loaders):
             return  # a dataset on disk must not have each row read twice
-        for position in positions:
+        for epoch, position in draws:
             row = self.sampler.row_at(epoch, position % len(self))
             with contextlib.suppress(UnusableRow, OSError):
                 self._loaders[row.component].start_downloads(self.components[row.component].row(row.row))
@@ -141,39 +143,26 @@ class LazyDataset:
         other._set_components(components)
         return other
 
-    @contextlib.contextmanager
-    def restored_on_error(self) -> Iterator[None]:
-        """Undoes `use_sources` if the block raises."""
-        datasets = [self, self.holdout.dataset] if self.holdout else [self]
-        before = [dict(vars(dataset)) for dataset in datasets]
-        try:
-            yield
-        except Exception:
-            for dataset, attributes in zip(datasets, before, strict=True):
-                vars(dataset).update(attributes)
-            raise
+    def with_sources(self, sources: Sequence[Source], keys: Sequence[int | None] | None = None) -> "LazyDataset":
+        """Returns the dataset that would have been selected, held out and mixed if it had had these sources.
 
-    def use_sources(self, sources: Sequence[Source], keys: Sequence[int | None] | None = None) -> None:
-        """Selects, holds out and mixes its rows again, as if each component had always had that source.
-
-        `keys` choose the arrangement from which each component's rows are selected and held out.
+        Args:
+            sources: A source for each component.
+            keys: Choose the arrangement from which each component's rows are selected and held out.
         """
         now = [component.subset.key for component in self.components]
         if list(sources) == [component.source for component in self.components] and keys in (None, now):
-            return
+            return self
         components = [component.on(source) for component, source in zip(self.components, sources, strict=True)]
         if keys:
             pairs = zip(components, keys, strict=True)
             components = [replace(each, subset=replace(each.subset, key=key)) for each, key in pairs]
-        if self.holdout:
-            components, held_out = hold_out(components, self.holdout.counts(components))
-            self.holdout.dataset._set_components(held_out)
-        self._set_components(components)
-
-    def skip_copies(self, held_out_by_hash: Sequence[Mapping[int, int]]) -> None:
-        """Makes a bad row of any copy of these held-out rows, which a repair may have put among the training rows."""
-        pairs = zip(self.components, held_out_by_hash, strict=True)
-        self._set_components([replace(component, held_out_by_hash=rows) for component, rows in pairs])
+        if not self.holdout:
+            return self.with_components(components)
+        components, held_out = hold_out(components, self.holdout.counts(components))
+        other = self.with_components(components)
+        other.holdout = self.holdout._replace(dataset=self.holdout.dataset.with_components(held_out))
+        return other
 
 
 def _transform_of(component: MixtureComponent, config: Config) -> TransformFunction | None:

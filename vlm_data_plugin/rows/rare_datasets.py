@@ -39,6 +39,7 @@ class SampleJudge:
 
     dataset: LazyDataset
     split: Split = "train"
+    substitutes: bool = True  # whether the run replaces unusable rows
 
     def __call__(self, components: Sequence[int], progress: Progress, indices: Iterator[int]) -> str | None:
         """`indices` gives each sampled row its number among the rows of the task."""
@@ -68,6 +69,6 @@ class SampleJudge:
                 raise StreamError(problem)
             if stats.rows >= _SMALLEST_SAMPLE and not policy.is_suspect(stats):
                 return
-        needs_substitutes = self.split == "train" and not dataset.encoder.pack_length
+        needs_substitutes = self.split == "train" and self.substitutes
         if needs_substitutes and 0 < stats.rows == len(subset) and not stats.tokens:
             attempts.give_up()  # as the run would, since no row of this dataset can be a substitute

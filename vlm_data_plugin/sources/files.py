@@ -19,7 +19,7 @@ from tqdm import tqdm
 from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
 from vlm_data_plugin.hashing import RecordHash, hash_record
 from vlm_data_plugin.protocols import Source
-from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_readable, listed
+from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_readable
 from vlm_data_plugin.sources.json_file import JsonFile
 from vlm_data_plugin.sources.tar_shard import TarShard
 from vlm_data_plugin.storage.cache import Cache, Evicted, require_cached
@@ -28,7 +28,7 @@ from vlm_data_plugin.storage.remote import describe_url, is_url, list_url, redac
 from vlm_data_plugin.storage.retries import is_read_failure, with_retries
 from vlm_data_plugin.storage.server_watch import require_answer
 from vlm_data_plugin.storage.stored_file import StoredFile
-from vlm_data_plugin.types import Blocks, Correction, Location, Record
+from vlm_data_plugin.types import Blocks, Location, Record
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -51,6 +51,7 @@ class Files:
         self._files = [file for _, file in opened]
         self._cache_keys = [place.cache_key for place, _ in opened]
         self._cache = cache
+        self.addresses = addresses
         self._addresses = [address if is_url(address) else os.path.abspath(address) for address in addresses]
         self._names = [os.path.basename(redact(address)) for address in addresses]
         self.features = [file.features for file in self._files if hasattr(file, "features")]  # of each parquet file
@@ -193,20 +194,6 @@ def _is_remote_folder(url: str) -> bool:
     return with_retries(partial(describe_url, url)).is_folder
 
 
-def correction_of(before: Sequence[str], now: Sequence[str], cache: Cache, *more: str) -> Correction | None:
-    """For a dataset that version 0.1.0 took to be all the rows of `before`. `more` are changes other than of files."""
-    added, removed = set(now) - set(before), set(before) - set(now)
-    changes = []
-    for files, when in (added, "now"), (removed, "no longer"):
-        if files:
-            verb = "is" if len(files) == 1 else "are"
-            changes.append(f"{listed(sorted(files))} {verb} {when} read")
-    changes.extend(more)
-    if not before or not changes:
-        return None
-    return Correction(", and ".join(changes), partial(Files, before, cache))
-
-
 def _open_all(addresses: Sequence[str], cache: Cache, parses_json: bool) -> list[tuple[StoredFile, Source]]:
     def open_one(address: str) -> tuple[StoredFile, Source]:
         with _reporting(address):
@@ -275,7 +262,7 @@ class Slices:
     """
 
     def __init__(self, source: Source, slices: Sequence[range]) -> None:
-        self._source = source
+        self.whole = source
         self._slices = slices
         self._starts = [0, *itertools.accumulate(map(len, slices))]
         bounds = [(each.start, each.stop) for each in slices]
@@ -288,19 +275,19 @@ class Slices:
         return self._starts[-1]
 
     def read(self, row: int) -> Record:
-        return self._source.read(self._find(row))
+        return self.whole.read(self._find(row))
 
     def locate(self, row: int) -> Location:
-        return self._source.locate(self._find(row))
+        return self.whole.locate(self._find(row))
 
     def home(self, row: int) -> str:
-        return self._source.home(self._find(row))
+        return self.whole.home(self._find(row))
 
     def record_sizes(self, rows: Sequence[int]) -> list[int]:
-        return record_sizes(self._source, list(map(self._find, rows)))
+        return record_sizes(self.whole, list(map(self._find, rows)))
 
     def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
-        return record_hashes(self._source, list(map(self._find, rows)), with_media)
+        return record_hashes(self.whole, list(map(self._find, rows)), with_media)
 
     def _find(self, row: int) -> int:
         """The row's number in the whole source."""

@@ -28,7 +28,7 @@ def is_media(address: str) -> bool:
 
 def data_files(addresses: Sequence[str]) -> list[str]:
     """Those that hold rows, sorted. Next to JSON or parquet, a tar file holds their media."""
-    plain = legacy_data_files(addresses)
+    plain = plain_data_files(addresses)
     if plain and _is_tar(plain[0]):
         return plain
     has_tar = any(map(_is_tar, addresses))
@@ -36,8 +36,8 @@ def data_files(addresses: Sequence[str]) -> list[str]:
     return _without(_SIDECARS, rows) if has_tar else rows
 
 
-def legacy_data_files(addresses: Sequence[str]) -> list[str]:
-    """The data files whose names cannot be those of sidecars. Version 0.1.0 read no others."""
+def plain_data_files(addresses: Sequence[str]) -> list[str]:
+    """Returns the data files whose names cannot be those of sidecars. A folder with none is left to the host."""
     readable = [address for address in addresses if is_readable(address)]
     files = _without(_DOUBTFUL, _without(_NOT_ROWS, readable))
     annotations = [address for address in files if not _is_tar(address)]

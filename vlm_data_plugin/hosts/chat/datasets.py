@@ -10,6 +10,7 @@ from vlm_data_plugin.hosts.chat.rows import ChatReader, Samples
 from vlm_data_plugin.hosts.chat.tables import ScriptsTable, is_table
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.loader.scanner import scan_rows
+from vlm_data_plugin.loader.work import RowVisitor
 from vlm_data_plugin.log import logger, show_messages
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.frame_cache import FrameCache
@@ -17,7 +18,6 @@ from vlm_data_plugin.protocols import Encoder, Source
 from vlm_data_plugin.rows.component import MixtureComponent, all_rows_of
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import LoadOptions
-from vlm_data_plugin.rows.row_visitor import RowVisitor
 from vlm_data_plugin.sampling.mixture import Strategy
 from vlm_data_plugin.sources.files import Files, files_at
 from vlm_data_plugin.storage.cache import Cache

@@ -33,7 +33,7 @@ from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import ConverterReader
 from vlm_data_plugin.hosts.llamafactory.samples import Samples
 from vlm_data_plugin.hosts.llamafactory.settings import review_entry
-from vlm_data_plugin.hosts.llamafactory.sources import open_in_place, open_table
+from vlm_data_plugin.hosts.llamafactory.sources import list_files, open_in_place, open_table
 
 _STRATEGIES: dict[str, Strategy] = {
     "concat": "concat",
@@ -132,7 +132,8 @@ class Datasets:
                 f"{name} has `ranking: {str(attributes.ranking).lower()}` in dataset_info.json, which does not suit "
                 "the stage. dpo and rm train on preference pairs, and sft does not."
             )
-        source, correction = open_in_place(name, attributes, self.data_args.dataset_dir, self._cache)
+        entries, is_folder = list_files(attributes, self.data_args.dataset_dir)
+        source = open_in_place(name, attributes, self.data_args.dataset_dir, entries, self._cache)
         if source is None:
             source = open_table(
                 name, attributes, self.model_args, self.data_args, self.training_args, self.request.streaming
@@ -144,7 +145,8 @@ class Datasets:
             ConverterReader(*reading, self.request.config.overridden(self._options[name]).text_only),
             self._subset(source, attributes),
             self._options[name],
-            correction,
+            entries,
+            is_folder,
             select=partial(self._subset, attributes=attributes),
             sample_format=Samples(*reading),
         )

@@ -13,19 +13,17 @@ from llamafactory.hparams import DataArguments, ModelArguments, TrainingArgument
 
 from vlm_data_plugin.hosts.api import (
     Cache,
-    Correction,
     Files,
     Slices,
     Source,
     StreamError,
     Table,
-    correction_of,
     entries_at,
     files_at,
     is_readable,
     is_url,
-    legacy_data_files,
     logger,
+    plain_data_files,
     redact,
     refuse_download,
 )
@@ -33,27 +31,33 @@ from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.settings import ENTRY
 
 
+def list_files(attributes: DatasetAttr, dataset_dir: str) -> tuple[list[str], bool]:
+    """Returns all the files at the address of an entry, and whether that address is a folder."""
+    origin = origin_of(attributes, dataset_dir)
+    is_in_files = attributes.load_from == "file" or (attributes.load_from == "cloud_file" and is_url(origin))
+    entries = entries_at(origin) if is_in_files else []
+    return entries, entries != [origin]
+
+
 def open_in_place(
-    name: str, attributes: DatasetAttr, dataset_dir: str, cache: Cache
-) -> tuple[Source | None, Correction | None]:
-    """The source, or None if the host has to load it, and how the dataset differs from what 0.1.0 read."""
+    name: str, attributes: DatasetAttr, dataset_dir: str, entries: list[str], cache: Cache
+) -> Source | None:
+    """Returns the source, or None if the host has to load the dataset. `entries` are from `list_files`."""
     origin = origin_of(attributes, dataset_dir)
     is_readable_url = attributes.load_from == "cloud_file" and is_url(origin)
     if attributes.load_from != "file" and not is_readable_url:
         logger.debug("%s is not read in place: it is loaded from %s", name, attributes.load_from)
-        return None, None
-    entries = entries_at(origin)
-    legacy_files = entries if entries == [origin] else legacy_data_files(entries)
+        return None
     is_sliced = not re.fullmatch(r"\w*", attributes.split or "")
     split = "train"
     if _is_repository(origin):
         split, files = _repository_files(name, origin, attributes)
         if not files:
             logger.debug("%s is not read in place: its split is not in files that we read", name)
-            return None, None
-    elif not legacy_files and not is_url(origin):
+            return None
+    elif entries != [origin] and not plain_data_files(entries) and not is_url(origin):
         logger.debug("%s is not read in place: %s has no files that we read", name, origin)
-        return None, None
+        return None
     else:
         files = files_at(origin)
         if is_sliced:  # which rows a slice holds depends on the order in which the host meets the files
@@ -63,15 +67,12 @@ def open_in_place(
     is_known = whole.has_known_features and not ENTRY.unknown_in(attributes)
     if not is_known and not is_url(origin) and not files[0].lower().endswith(".tar"):  # stock cannot load those
         logger.debug("%s is not read in place: it has column types or settings that we do not know", name)
-        return None, correction_of(legacy_files, files, cache, "LLaMA-Factory now loads it")
+        return None
 
     slices = _slices(name, attributes, split, len(whole))
     source = whole if slices == [range(len(whole))] else Slices(whole, slices)
     logger.debug("%s is read in place from %s: %d of %d rows", name, redact(origin), len(source), len(whole))
-    if not is_sliced:
-        return source, correction_of(legacy_files, files, cache)
-    change = f"its split {attributes.split} is now obeyed, which leaves {len(source):,} of {len(whole):,} rows"
-    return source, correction_of(legacy_files, files, cache, change)
+    return source
 
 
 def open_table(

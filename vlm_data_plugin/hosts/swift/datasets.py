@@ -107,7 +107,7 @@ class Datasets:
             opened = open_source(syntax, args, self._cache, self._streaming)
             place = redact(syntax.dataset) if is_url(name) else HostDataset(syntax, args).place.dataset
             is_drawn = any((syntax.dataset_sample, args.split_dataset_ratio, name in args.val_dataset))
-        source, preprocessor, correction = opened
+        source, preprocessor, files, is_folder = opened
         key = derive_key(args.data_seed, "selection") if shuffle and is_drawn else None
 
         def select(source: Source) -> Subset:
@@ -120,7 +120,7 @@ class Datasets:
             preprocessor, place, args, MediaFinder(self._cache), self._config.overridden(options)
         )
         component = MixtureComponent(
-            redact(name), source, reader, select(source), options, correction, name, select, Samples(reader)
+            redact(name), source, reader, select(source), options, files, is_folder, name, select, Samples(reader)
         )
         if self._spot_checks:
             component.require_media(self._config, "Set ROOT_IMAGE_DIR to the folder that the paths start from.")

@@ -19,7 +19,7 @@ from typing import Any
 
 import xxhash
 from PIL import Image
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from vlm_data_plugin.hosts.api import (
     KINDS,
@@ -63,10 +63,16 @@ def held_out_path(args: SftArguments) -> Path:
 class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
     """Writes the rows once there is a checkpoint to score. Before step 1 it would be a pass over their media."""
 
-    def __init__(self, dataset: LazyDataset, path: Path) -> None:
-        self._dataset = dataset
+    def __init__(self, trainer: Trainer, path: Path) -> None:
+        self._trainer = trainer
         self._path = path
         self._is_written = False
+
+    @property
+    def _dataset(self) -> LazyDataset:
+        """Resuming may give the trainer another dataset, after this callback is made."""
+        dataset: LazyDataset = self._trainer.eval_dataset
+        return dataset
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if not state.is_world_process_zero or self._is_written:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,20 +12,18 @@ from datasets.load import infer_module_for_data_files_list
 from vlm_data_plugin.hosts.api import (
     BadRow,
     Cache,
-    Correction,
     Files,
     Source,
     StreamError,
     Table,
     announce_unused_files,
-    correction_of,
     data_files,
     files_at,
     is_media,
     is_readable,
     is_url,
-    legacy_data_files,
     logger,
+    plain_data_files,
     redact,
     refuse_download,
     warn_of_unknown,
@@ -49,7 +48,8 @@ class Opened(NamedTuple):
 
     source: Source
     preprocessor: host.RowPreprocessor | None  # still to be run on each record; None if ms-swift has run it
-    correction: Correction | None = None
+    listed_files: Sequence[str] = ()
+    is_folder: bool = False
 
 
 def open_source(syntax: host.DatasetSyntax, args: SftArguments, cache: Cache, streaming: bool) -> Opened:
@@ -58,8 +58,7 @@ def open_source(syntax: host.DatasetSyntax, args: SftArguments, cache: Cache, st
     if is_url(syntax.dataset):
         logger.debug("%s is read in place, as every URL is", name)
         files = files_at(syntax.dataset)
-        legacy_files = files if files == [syntax.dataset] else legacy_data_files(files)
-        return Opened(Files(files, cache), host.AutoPreprocessor(), correction_of(legacy_files, files, cache))
+        return Opened(Files(files, cache), host.AutoPreprocessor(), files, files != [syntax.dataset])
     dataset = HostDataset(syntax, args)
     meta, path = dataset.meta, Path(dataset.place.dataset)
     if is_readable(str(path)) and not path.exists():  # ms-swift would look for it on a hub
@@ -71,19 +70,18 @@ def open_source(syntax: host.DatasetSyntax, args: SftArguments, cache: Cache, st
         return Opened(Table(dataset.preprocessed(), syntax.dataset), None)
 
     candidates = _training_files(path) if not syntax.subsets and meta.split == ["train"] else []
-    legacy_files = legacy_data_files(candidates) if path.is_dir() else candidates
     unknown = REGISTRATION.unknown_in(meta)
     warn_of_unknown(unknown)
     is_ordinary = not unknown and not has_own_loader(meta) and all(map(_is_whole, meta.subsets))
     files = []
-    if legacy_files and is_ordinary:
+    if is_ordinary and (plain_data_files(candidates) if path.is_dir() else candidates):
         files = _choose(candidates, cache) if path.is_dir() else candidates
     if files:
         source = Files(files, cache)
         if source.has_known_features and not _card_adds_features(path, source):
             logger.debug("%s is read in place, from %d file(s)", name, len(files))
             announce_unused_files(str(path), candidates, files)
-            return Opened(source, meta.preprocess_func, correction_of(legacy_files, files, cache))
+            return Opened(source, meta.preprocess_func, candidates, path.is_dir())
         reason = "`datasets` would cast or decode its columns"
     elif is_ordinary:
         reason = "it has no local files that give us the same rows"
@@ -91,9 +89,8 @@ def open_source(syntax: host.DatasetSyntax, args: SftArguments, cache: Cache, st
         reason = "it is registered with a loader, subsets or settings of its own"
 
     logger.debug("%s is read through ms-swift's table: %s", name, reason)
-    change = "ms-swift now loads it, so its rows get the media and columns that it gives them"
     table = Table(dataset.records(), dataset.place.dataset)
-    return Opened(table, meta.preprocess_func, correction_of(legacy_files, legacy_files, cache, change))
+    return Opened(table, meta.preprocess_func, candidates, path.is_dir())
 
 
 def _is_whole(subset: "host.SubsetDataset") -> bool:

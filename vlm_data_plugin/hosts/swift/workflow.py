@@ -107,7 +107,7 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
     if checkpoint and earlier.get("split_dataset_ratio"):
         refuse_stock_split(Path(checkpoint))
     if checkpoint and not trainer.args.resume_from_checkpoint:
-        keep_split_of(Path(checkpoint), trainer.train_dataset)
+        keep_split_of(Path(checkpoint), trainer)
     elif not checkpoint and args.ckpt_dir:
         require_untrained_validation(Path(args.ckpt_dir), trainer.train_dataset, shared_datasets(args, earlier))
     is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
@@ -118,7 +118,7 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
     if args.sequence_parallel_size > 1:
         Patches.COUNT_LABELS.wrap(partial(_count_labels_of_whole_rows, evaluation), on=trainer)
     if args.dataset and args.split_dataset_ratio and trainer.eval_dataset:
-        trainer.add_callback(HeldOutWriter(trainer.eval_dataset, held_out_path(args)))
+        trainer.add_callback(HeldOutWriter(trainer, held_out_path(args)))
     if args.predict_with_generate:
         Patches.WRITE_PREDICTIONS.wrap(partial(_write_predictions, evaluation), on=trainer.jsonl_writer)
     return stock(pipeline, trainer)

@@ -2,7 +2,6 @@
 
 from transformers import Trainer
 
-from vlm_data_plugin.balancing.moves import Balancing
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import balancing_of, review_sampling, review_trainer
@@ -10,6 +9,7 @@ from vlm_data_plugin.hosts.trainer.training import Training
 from vlm_data_plugin.hosts.trainer.trl import is_sft_trainer, take_over_datasets
 from vlm_data_plugin.log import show_messages
 from vlm_data_plugin.patching import require
+from vlm_data_plugin.plan.moves import Balancing
 from vlm_data_plugin.rows.dataset import LazyDataset
 
 

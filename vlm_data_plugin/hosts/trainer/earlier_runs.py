@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
 from vlm_data_plugin.errors import StreamError
@@ -32,10 +33,13 @@ def read_state(checkpoint: Path) -> dict[str, Any] | None:
         raise is_damaged(str(checkpoint), error) from None
 
 
-def keep_split_of(checkpoint: Path, dataset: LazyDataset) -> None:
-    """Has `dataset` hold out the same rows as the run that saved `checkpoint`, or raises StreamError."""
+def keep_split_of(checkpoint: Path, trainer: Trainer) -> None:
+    """Has a new trainer hold out the same rows as the run that saved `checkpoint`, or raises StreamError."""
     if is_checkpoint(checkpoint):
-        keep_validation_split(read_state(checkpoint), dataset, str(checkpoint))
+        dataset, _ = keep_validation_split(read_state(checkpoint), trainer.train_dataset, str(checkpoint))
+        trainer.train_dataset = dataset
+        if dataset.holdout:
+            trainer.eval_dataset = dataset.holdout.dataset
 
 
 def refuse_stock_split(checkpoint: Path) -> None:

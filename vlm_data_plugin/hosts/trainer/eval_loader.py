@@ -7,11 +7,13 @@ import torch
 from accelerate.utils import recursively_apply
 
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
+from vlm_data_plugin.loader.agreement import review
+from vlm_data_plugin.loader.executor import Executor
 from vlm_data_plugin.loader.prefetcher import Prefetcher
-from vlm_data_plugin.rows.batch_builder import BatchResult, BatchTask
+from vlm_data_plugin.plan.planner import EvaluationPlanner, Position
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.rank_slice import RankSlice
-from vlm_data_plugin.types import IGNORED_LABEL, Batch, Outcome
+from vlm_data_plugin.types import IGNORED_LABEL, Batch, LoadedBatch, Outcome
 
 
 class EvalLoader:
@@ -32,7 +34,7 @@ class EvalLoader:
         self.end_of_dataloader, self.remainder = False, -1
 
         self._context = context
-        self._rank_slice = RankSlice(self.batch_size, ranks.data_rank, ranks.data_size)
+        self._planner = EvaluationPlanner(dataset, RankSlice(self.batch_size, ranks.data_rank, ranks.data_size))
         self.prefetcher = Prefetcher(
             dataset,
             context.evaluation_work(dataset),
@@ -42,43 +44,41 @@ class EvalLoader:
         )
 
     def __len__(self) -> int:
-        return self._rank_slice.batch_count(len(self.dataset))
+        return self._planner.batches_per_epoch
 
     def __iter__(self) -> Iterator[Batch]:
-        trainer, rows = self._context.trainer, len(self.dataset)
+        trainer = self._context.trainer
         trainer.gather_function = self._gather  # the Trainer puts its own back after each loop
         self.outcomes = []
         training = self._context.training_prefetcher
         self.prefetcher.fork_server = training.fork_server if training else None
-        self.prefetcher.start_batches(
-            BatchTask(0, self._rank_slice.evaluation_positions(batch, rows)) for batch in range(len(self))
-        )
+        executor = Executor(self.prefetcher, self._planner, {})
         trainer.accelerator.gradient_state._add_dataloader(self)
         try:
-            for number in range(1, len(self) + 1):
-                result = self._take()
-                self.end_of_dataloader = number == len(self)
+            for number in range(len(self)):
+                result = self._take(executor, number)
+                self.end_of_dataloader = number == len(self) - 1
                 yield self._deliver(result)
         finally:
             trainer.accelerator.gradient_state._remove_dataloader(self)
             self.prefetcher.close()
 
-    def _take(self) -> BatchResult:
+    def _take(self, executor: Executor, number: int) -> LoadedBatch:
         """The ranks agree on each batch, so that none is left waiting for one that has failed."""
         stats = self._context.stats
         try:
-            result: BatchResult = self.prefetcher.take()
+            ((result, _),) = executor.run(number, Position(), len(self), stats.ranks).batches
         except Exception as error:
             if self.is_in_loop:
-                stats.review("eval", self.dataset, failure=error)
+                review(stats, "eval", self.dataset, failure=error)
             raise
         if self.records_rows:
             stats.record("eval", result.outcomes)
         if self.is_in_loop:
-            stats.review("eval", self.dataset, result.outcomes, judges=False)
+            review(stats, "eval", self.dataset, result.outcomes, judges=False)
         return result
 
-    def _deliver(self, result: BatchResult) -> Batch:
+    def _deliver(self, result: LoadedBatch) -> Batch:
         self.current = result.outcomes
         self.outcomes += result.outcomes
         if not self._usable_in_batch() and "labels" in result.batch:

@@ -8,7 +8,8 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.eval_loader import EvalLoader
-from vlm_data_plugin.loader.dataloader import announce_loading
+from vlm_data_plugin.loader.agreement import compare_records, review
+from vlm_data_plugin.loader.steps import announce_loading
 from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.policy import why_scores_would_mislead
@@ -38,8 +39,7 @@ class Evaluation:
 
     def outcomes(self) -> list[Outcome]:
         """Returns what became of each row of the latest pass, in the order of the dataset. All ranks must call it."""
-        ranks = self._context.ranks
-        shares = ranks.gather(self.latest.outcomes)[:: ranks.peers]
+        shares = self._context.ranks.gather_from_leaders(self.latest.outcomes)
         return sorted((outcome for share in shares for outcome in share), key=lambda outcome: outcome.position)
 
     def reference(self, outcome: Outcome) -> str | None:
@@ -53,9 +53,10 @@ class Evaluation:
         dataset = self._dataset_meant_by(next(iter([*args, *kwargs.values()]), None))
         if not isinstance(dataset, LazyDataset):
             return stock(*args, **kwargs)
+        dataset = context.successors.get(dataset, dataset)
         if not context.stats.is_started:
             context.stats.start_without_training()
-            announce_loading(dataset, " to evaluate", context.workers)
+            announce_loading(dataset, f"{len(dataset):,} rows to evaluate", context.workers)
         self.latest = EvalLoader(dataset, context)
         return self.latest
 
@@ -78,7 +79,7 @@ class Evaluation:
             return stock(dataloader, *args, **kwargs)
         is_first_pass = dataloader.dataset not in context.evaluated
         if is_first_pass and not trainer.is_in_train:
-            context.stats.compare_records([dataloader.dataset])
+            compare_records(context.ranks, [dataloader.dataset])
         with (
             # Averaging tokens across ranks would make the loss of a batch depend on the batches next to it.
             assigned(trainer.args, "average_tokens_across_devices", False),
@@ -91,7 +92,7 @@ class Evaluation:
         is_whole_run = self.is_whole_run and not trainer.is_in_train
         if is_first_pass:
             context.evaluated.append(dataloader.dataset)
-            context.stats.review("eval", dataloader.dataset, judges=not is_whole_run)
+            review(context.stats, "eval", dataloader.dataset, judges=not is_whole_run)
             if not trainer.is_in_train:
                 context.stats.summarise()
 
@@ -109,4 +110,4 @@ class Evaluation:
         ranks, own = self._context.ranks, RowStats()
         for outcome in loader.outcomes:
             own.count(outcome)
-        return RowStats.merge(ranks.gather(own)[:: ranks.peers])
+        return RowStats.merge(ranks.gather_from_leaders(own))

@@ -4,8 +4,8 @@ from functools import partial
 
 from transformers import Trainer, TrainingArguments
 
-from vlm_data_plugin.balancing.moves import Balancing, Moves
 from vlm_data_plugin.hosts.settings import Settings, refuse, warn_of_unknown
+from vlm_data_plugin.plan.moves import Balancing, Moves
 from vlm_data_plugin.rows.dataset import LazyDataset
 
 TRAINING = Settings(

@@ -1,31 +1,29 @@
-"""Our DataLoader as a Trainer drives it, with its data state as a file in each checkpoint."""
+"""The training loader that a Trainer drives, with its data state as a file in each checkpoint."""
 
 import json
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.balancing.moves import Balancing
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.earlier_runs import STATE_FILE, is_checkpoint, read_state
-from vlm_data_plugin.loader.checkpoint import DataState, keep_validation_split
-from vlm_data_plugin.loader.dataloader import DataLoader
-from vlm_data_plugin.loader.pack_stream import PackStream
-from vlm_data_plugin.loader.prefetcher import Stage
-from vlm_data_plugin.loader.ranks import Ranks
+from vlm_data_plugin.loader.agreement import compare_records
+from vlm_data_plugin.loader.checkpoint import DataState, Resumed, keep_validation_split, resume
+from vlm_data_plugin.loader.ranks import Layout, Ranks
 from vlm_data_plugin.loader.run_stats import RunStats
-from vlm_data_plugin.log import announce, counted
+from vlm_data_plugin.loader.steps import ENDLESS, Loading, StepLoader
+from vlm_data_plugin.log import announce, counted, logger
+from vlm_data_plugin.plan.moves import Balancing
 from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
 from vlm_data_plugin.types import Batch
-from vlm_data_plugin.workers.task import Work
 
 
-class TrainerLoader(DataLoader):
-    """Its batches are on the trainer's device, and a step is as many of them as the trainer accumulates.
+class TrainerLoader:
+    """Gives the micro-batches of a step loader one by one, on the trainer's device.
 
     The Trainer owns the position: it counts the steps, and says what to `skip`. Until `join_run`, the loader is only
     being looked at: it keeps no ledger, and waits for no other rank.
@@ -33,45 +31,54 @@ class TrainerLoader(DataLoader):
 
     def __init__(self, context: TrainerContext, balancing: Balancing, checkpoint: Path | None) -> None:
         trainer, args = context.trainer, context.trainer.args
+        layout = Layout(
+            context.ranks, trainer._train_batch_size, args.gradient_accumulation_steps, args.dataloader_drop_last
+        )
         self._context = context
-        self._accumulation = args.gradient_accumulation_steps
-        self._balancing = balancing
         self._epochs = None if args.max_steps > 0 else args.num_train_epochs
         self._checkpoint = checkpoint if checkpoint and is_checkpoint(checkpoint) else None
+        loading = Loading(
+            trainer.data_collator, layout, context.workers, balancing, self._epochs, context.transfer.stage
+        )
+        dataset, resumed = trainer.train_dataset, DataState()
+        if self._checkpoint:
+            dataset, resumed = _resume(context, self._checkpoint, loading)
+            context.use(dataset)
+        self._steps = StepLoader(dataset, loading, resumed, self._evaluated(), partial(_is_on_all_ranks, context))
+        self._steps.require_same_steps(str(self._checkpoint))
+
+        self.dataset, self.batch_size, self.prefetcher = dataset, layout.batch_size, self._steps.prefetcher
+        self.resumed_step, self.tokens_resumed = resumed.step, resumed.stats.tokens
+        self.epoch = 0  # of the next pass
         self._skipped = 0
+        self._stats = RunStats(None, Ranks())
+        self._has_joined = False
         self._before_step: DataState | None = None  # the state from which the latest step was loaded
         self._awaits_sharding = trainer.is_fsdp_enabled
-        super().__init__(
-            trainer.train_dataset,
-            trainer._train_batch_size,
-            trainer.data_collator,
-            context.ranks.rank,
-            context.ranks.size,
-            peers=context.ranks.peers,
-            workers=context.workers,
-            drop_last=args.dataloader_drop_last,
-        )
-        self.resumed_step, self.tokens_resumed = self._resumed.step, self._resumed.stats.tokens
+        if not self._awaits_sharding:
+            self._fork()
+
+    def __len__(self) -> int:
+        return self._steps.planner.batches_per_epoch
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = super().__iter__()
-        self._skipped = 0
-        return batches
+        skipped, self._skipped = self._skipped, 0
+        return self._pass(self.epoch, skipped)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def skip(self, batches: int) -> "TrainerLoader":
-        """The next pass starts this far in. What is skipped is never loaded."""
+        """Has the next pass start this many micro-batches into its epoch. The skipped steps are never loaded."""
         self._skipped = batches
         return self
 
     def join_run(self) -> None:
-        """Makes it the loader that the Trainer trains on."""
-        self._stats, self._last_recorded, self._agreed = self._context.stats, {}, self._resumed
-        self._before_step = None
+        """Makes this the loader that the Trainer trains on. All ranks must call it."""
+        self._stats, self._has_joined, self._before_step = self._context.stats, True, None
         self.fork_after_sharding()
-        self._begin()
+        compare_records(self._context.ranks, [self.dataset, *self._evaluated()])
+        self._steps.begin(self._stats, self._checkpoint and self._checkpoint.resolve().parent)
 
     def fork_after_sharding(self) -> None:
         """Forks the fork server of an FSDP run. Before sharding, the fork would keep a copy of all the weights."""
@@ -83,20 +90,20 @@ class TrainerLoader(DataLoader):
         """Has the steps after that many epochs train on the rows that are left.
 
         Returns:
-            The steps of those epochs, or None if this run's packs are not meant to end with its epochs.
+            The steps of those epochs, or None if no extra step can follow them.
         """
-        if not isinstance(self._stream, PackStream) or not self._stream.schedule.pace or self._has_lost_position():
-            return None
-        self._end_after(epochs)
-        return epochs * self._steps_per_epoch
+        return epochs * self._steps.planner.steps_per_epoch if self._steps.end_after(epochs) else None
+
+    def rows_left(self, epochs: int) -> int:
+        return self._steps.rows_left(epochs)
 
     def finished_state(self) -> DataState:
         """Returns the state after the Trainer's `global_step`, even if the next step has been loaded."""
         step, before = self._context.trainer.state.global_step, self._before_step
-        return before if before and before.step == step else replace(self._agreed, step=step)
+        return before if before and before.step == step else replace(self._steps.state, step=step)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._to_json(self.finished_state())
+        return self._steps.to_json(self.finished_state())
 
     def save_state(self, checkpoint: Path) -> None:
         checkpoint.mkdir(parents=True, exist_ok=True)
@@ -104,92 +111,76 @@ class TrainerLoader(DataLoader):
         draft.write_text(json.dumps(self.state_dict()))
         draft.replace(checkpoint / STATE_FILE)
 
-    def _set_up(self) -> None:
-        if self._checkpoint:
-            self._resume(self._checkpoint)
-        self._describe_files()
-        self._fork()
+    def close(self) -> None:
+        self._steps.close()
 
-    def _resume(self, checkpoint: Path) -> None:
-        trainer, content = self._context.trainer, read_state(checkpoint)
-        trainer_state = json.loads((checkpoint / "trainer_state.json").read_text())
-        step = trainer_state["global_step"]
-        has_evaluated = any(key.startswith("eval_") for entry in trainer_state["log_history"] for key in entry)
-        if content is None and has_evaluated and not trainer.eval_dataset:
-            raise StreamError(
-                f"{checkpoint} was made without vlm-stream, by a run that evaluated. If that run held rows out, they "
-                "would now train, so finish it without vlm-stream. If it had an evaluation dataset, give that again."
-            )
-        if content is not None and not trainer.args.ignore_data_skip:
-            # Version 0.1.0 did not store the step.
-            self._resume_from(content | {"step": step}, str(checkpoint), lazy_datasets(trainer.eval_dataset))
-            return
-        self._go_to(replace(keep_validation_split(content, self.dataset, str(checkpoint)), step=step))
-        if not trainer.args.ignore_data_skip:
-            announce(
-                f"{checkpoint} was made without this loader, so its order of rows is not known. Training goes on from "
-                "the same step, and in this epoch some rows may come twice and others not at all.",
-                logging.WARNING,
-            )
+    def _pass(self, epoch: int, skipped: int) -> Iterator[Batch]:
+        planner, first = self._steps.planner, epoch * len(self) + skipped
+        steps = range(planner.step_of(first), (epoch + 1) * planner.steps_per_epoch)
+        self._steps.seek(steps.start, begins_pass=True)
+        self.epoch = epoch + (not steps)
+        for step in steps:
+            batches = self._load(step)[max(first - planner.batches_of(step).start, 0) :]
+            while batches:  # so that no micro-batch is held here once it is given out
+                if step == steps[-1] and len(batches) == 1:
+                    self.epoch = epoch + 1
+                yield self._context.transfer.send(batches.pop(0))
 
-    def _earlier_output_dir(self) -> Path | None:
-        return self._checkpoint and self._checkpoint.resolve().parent
-
-    def _fork(self) -> None:
-        if not self._awaits_sharding:
-            super()._fork()
-
-    def _is_on_all_ranks(self) -> bool:
-        """Outside `train`, or once training has begun, a script may be asking for a loader on one rank alone."""
-        return self._context.trainer.is_in_train and not self._context.training_prefetcher and self._ranks.sees_all
-
-    def _load_step(self, first: int) -> None:
-        before = self.finished_state()
-        super()._load_step(first)
+    def _load(self, step: int) -> list[Batch]:
+        planner, trainer_state, before = self._steps.planner, self._context.trainer.state, self.finished_state()
+        epochs = planner.epoch_of(step) + 1
+        is_extra_step = self._epochs is not None and epochs - 1 >= self._epochs  # and it is not known how many follow
+        end = step + trainer_state.max_steps - trainer_state.global_step
+        end = end if self._has_joined and not is_extra_step else ENDLESS
+        batches = self._steps.load(step, self._stats, end, logged_as=trainer_state.global_step + 1)
         self._before_step = before
-
-    def _report_rows_left(self, epochs: int) -> None:
-        """The rows come first in the next epoch or in extra steps, unless the packs run on regardless of epochs."""
-        assert isinstance(self._stream, PackStream)
-        if not self._stream.schedule.pace and epochs == self._epochs:
+        if (
+            epochs == self._epochs
+            and planner.ends_epoch(step)
+            and self.rows_left(epochs)
+            and not planner.ending_after(epochs)
+        ):
             announce(
                 f"The run ends with {counted(self.rows_left(epochs), 'row')} not reached, since it keeps the full "
                 "packs that it began with. Resume with more epochs to reach those rows.",
                 logging.WARNING,
             )
+        return batches
 
-    def _deliver(self, number: int) -> Batch:
-        return self._context.transfer.send(super()._deliver(number))
+    def _fork(self) -> None:
+        datasets = lazy_datasets(self._context.trainer.eval_dataset)
+        self._steps.fork([self._context.evaluation_work(dataset) for dataset in datasets if not dataset.in_process])
 
-    def _summarise(self) -> None:
-        """That is left to whoever ends the run."""
-
-    def _step_of(self, number: int) -> int:
-        return int(self._context.trainer.state.global_step + 1)
-
-    def _end_of_run(self, number: int) -> int:
-        state = self._context.trainer.state
-        epoch, batch = divmod(number, len(self))
-        is_extra_step = self._epochs is not None and epoch >= self._epochs  # and it is not known how many follow
-        if self._stats is not self._context.stats or is_extra_step:
-            return super()._end_of_run(number)
-        steps = batch // self._accumulation + state.max_steps - state.global_step  # from the start of this epoch
-        more_epochs, steps = divmod(steps, self._steps_per_epoch)
-        return int((epoch + more_epochs) * len(self) + steps * self._accumulation)
-
-    def _first_to_give(self) -> int:
-        return self.epoch * len(self) + self._skipped
-
-    def _open_stats(self, output_dir: str | os.PathLike[str] | None) -> RunStats:
-        return RunStats(None, Ranks(rank=0, size=1))
-
-    def _evaluation_datasets(self) -> Sequence[LazyDataset]:
+    def _evaluated(self) -> Sequence[LazyDataset]:
         trainer = self._context.trainer
         return lazy_datasets(trainer.eval_dataset) if trainer.args.do_eval else []
 
-    def _other_works(self) -> list[Work]:
-        datasets = lazy_datasets(self._context.trainer.eval_dataset)
-        return [self._context.evaluation_work(dataset) for dataset in datasets if not dataset.in_process]
 
-    def _stage(self) -> Stage:
-        return self._context.transfer.stage
+def _is_on_all_ranks(context: TrainerContext) -> bool:
+    """Outside `train`, or once training has begun, a script may be asking for a loader on one rank alone."""
+    return context.trainer.is_in_train and not context.training_prefetcher and context.ranks.sees_all
+
+
+def _resume(context: TrainerContext, checkpoint: Path, loading: Loading) -> Resumed:
+    trainer, content = context.trainer, read_state(checkpoint)
+    trainer_state = json.loads((checkpoint / "trainer_state.json").read_text())
+    step = trainer_state["global_step"]
+    logger.debug("Resuming after step %d.", step)
+    if content is not None and not trainer.args.ignore_data_skip:
+        evaluated = [component for dataset in lazy_datasets(trainer.eval_dataset) for component in dataset.components]
+        return resume(content | {"step": step}, trainer.train_dataset, loading.order_of, str(checkpoint), evaluated)
+
+    has_evaluated = any(key.startswith("eval_") for entry in trainer_state["log_history"] for key in entry)
+    if content is None and has_evaluated and not trainer.eval_dataset:
+        raise StreamError(
+            f"{checkpoint} was made without vlm-stream, by a run that evaluated. If that run held rows out, they "
+            "would now train, so finish it without vlm-stream. If it had an evaluation dataset, give that again."
+        )
+    dataset, state = keep_validation_split(content, trainer.train_dataset, str(checkpoint))
+    if not trainer.args.ignore_data_skip:
+        announce(
+            f"{checkpoint} was made without this loader, so its order of rows is not known. Training goes on from "
+            "the same step, and in this epoch some rows may come twice and others not at all.",
+            logging.WARNING,
+        )
+    return Resumed(dataset, replace(state, step=step))

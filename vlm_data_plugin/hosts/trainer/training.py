@@ -8,14 +8,14 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
-from vlm_data_plugin.balancing.cost import Usage
-from vlm_data_plugin.balancing.moves import Balancing
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.extra_steps import ExtraSteps
 from vlm_data_plugin.hosts.trainer.train_loader import TrainerLoader
 from vlm_data_plugin.loader.stall_monitor import StallMonitor
 from vlm_data_plugin.log import announce
+from vlm_data_plugin.plan.cost import Usage
+from vlm_data_plugin.plan.moves import Balancing
 
 
 class Training(TrainerCallback):  # type: ignore[misc]
@@ -110,7 +110,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
                 self._loader.close()
         if self._loader:
             stats.totals["train"] = self._loader.finished_state().stats  # a callback may have stopped a step halfway
-            self._loader.dataset.tokens_trained = stats.totals["train"].tokens - self._loader.tokens_resumed
+            trainer.train_dataset.tokens_trained = stats.totals["train"].tokens - self._loader.tokens_resumed
             stats.summarise()
             if trainer.args.should_save:  # beside the final weights, from which another run may start
                 self._loader.save_state(Path(trainer.args.output_dir))

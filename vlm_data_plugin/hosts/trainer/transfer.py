@@ -3,8 +3,7 @@
 import torch
 from accelerate.utils import recursively_apply, send_to_device
 
-from vlm_data_plugin.rows.batch_builder import BatchResult
-from vlm_data_plugin.types import Batch
+from vlm_data_plugin.types import Batch, LoadedBatch
 from vlm_data_plugin.workers.task import Result
 
 
@@ -17,7 +16,7 @@ class Transfer:
 
     def stage(self, result: Result) -> Result:
         """Runs in the pool's thread as soon as a batch arrives."""
-        if not self._pins or not isinstance(result, BatchResult):
+        if not self._pins or not isinstance(result, LoadedBatch):
             return result
         with torch.cuda.device(self._device):  # or this thread would open a context on the first GPU
             return result._replace(batch=recursively_apply(torch.Tensor.pin_memory, result.batch))

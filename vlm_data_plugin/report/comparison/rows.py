@@ -9,13 +9,13 @@ from PIL import Image
 from vlm_data_plugin.errors import MissingPackage, OverlongRow, Reason, UnusableRow
 from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.hosts.stock import StockProcess, StockRow
+from vlm_data_plugin.loader.work import checked_batch
 from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.report.comparison.causes import cause_of, is_bad_in_stock_too
 from vlm_data_plugin.report.comparison.details import describe_mismatch
 from vlm_data_plugin.report.comparison.findings import Result, Verdict, not_compared
 from vlm_data_plugin.report.comparison.records import first_change
 from vlm_data_plugin.report.tokenizer import Tokenizer
-from vlm_data_plugin.rows.batch_builder import checked_batch
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.matching import Mismatch, mismatches
 from vlm_data_plugin.rows.row_loader import LoadOptions

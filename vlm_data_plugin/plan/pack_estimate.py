@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_data_plugin.packing.packer import pack_shares
-from vlm_data_plugin.packing.schedule import Pace, PackSchedule
+from vlm_data_plugin.plan.pack_schedule import Pace, PackSchedule
+from vlm_data_plugin.plan.packer import pack_shares
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.mixture import MixtureSampler
 from vlm_data_plugin.sampling.permutation import derive_key, permute

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vlm_data_plugin.packing.packer import Packer, Window, count_packs
+from vlm_data_plugin.plan.packer import Packer, Window, count_packs
 
 
 class Pace(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_data_plugin.balancing.cost import Length
+from vlm_data_plugin.plan.cost import Length
 
 T = TypeVar("T")
 Integers = NDArray[np.int64]

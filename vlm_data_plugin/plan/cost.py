@@ -14,6 +14,12 @@ class Length(NamedTuple):
     most: int  # that it takes in a batch, with all that the collator may add
     least: int  # that it surely takes. It is 0 where `most` is only an estimate, which the row may exceed
     kinds: frozenset[Kind] = frozenset()  # of its media
+    skipped: Outcome | None = None  # of an unusable row that gets no substitute, for the ledger
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Length":
+        """Returns the exact length of a row that was fitted, which is 0 if the row is unusable."""
+        return cls(outcome.tokens, outcome.tokens, outcome.tokens, outcome.kinds, None if outcome.tokens else outcome)
 
 
 class Usage(NamedTuple):

@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+from vlm_data_plugin.sampling.rank_slice import RankSlice
+
 
 class Moves(enum.IntEnum):
     """How far the rows of a step may move. Each allows those before it."""
@@ -25,3 +27,10 @@ class Balancing(NamedTuple):
     def moves(self, balance: str) -> Moves:
         """Under this value of the option."""
         return {"none": Moves.NONE, "auto": self.safe_moves, "rows": Moves.ROWS}[balance]
+
+
+def useful_moves(moves: Moves, rank_slice: RankSlice, accumulation: int) -> Moves:
+    """Returns as much of `moves` as can gain anything with these ranks, this batch size and this accumulation."""
+    if moves is Moves.ROWS and min(rank_slice.batch_size, rank_slice.ranks * accumulation) > 1:
+        return Moves.ROWS
+    return Moves.NONE if min(rank_slice.ranks, accumulation) == 1 else min(moves, Moves.MICRO_BATCHES)

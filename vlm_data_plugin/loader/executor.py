@@ -1,0 +1,226 @@
+"""Runs the plans of any planner on the worker pool, some steps ahead of training.
+
+One pool both measures rows and loads micro-batches, so the ceiling on workers and the memory guard cover both.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vlm_data_plugin.loader.prefetcher import Prefetcher
+from vlm_data_plugin.loader.ranks import Ranks
+from vlm_data_plugin.loader.work import ROWS_PER_TASK, LoadTask, MeasureTask
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.plan.balanced import BalancedPlanner
+from vlm_data_plugin.plan.cost import Length
+from vlm_data_plugin.plan.planner import Lengths, Measuring, Planner, Position
+from vlm_data_plugin.types import Draw, LoadedBatch
+from vlm_data_plugin.workers.task import Result, Task
+
+
+class RunningStep(NamedTuple):
+    """What is known of a step whose micro-batches are being loaded."""
+
+    batches: Iterator[tuple[LoadedBatch, Position]]  # each with the planner's position after it
+    digest: str | None = ""  # of the plan; None if a rank has failed or is at another step, so that there is no plan
+
+
+class Executor:
+    """Gives any step that is asked for, and prefetches the steps after it. So nothing drains between epochs.
+
+    This class serves planners that need only this rank's lengths, or none. It plans in the pool's own thread, as soon
+    as the lengths arrive.
+    """
+
+    def __init__(self, prefetcher: Prefetcher, planner: Planner, known: Lengths) -> None:
+        self._prefetcher = prefetcher
+        self._planner = planner
+        self._lengths = dict(known)  # of the rows that are measured and not yet planned
+        self._requested: set[Draw] = set()  # the rows that are being measured
+        self._positions: deque[Position] = deque()  # after each micro-batch that is being loaded
+        self._steps = range(0)  # that the workers have still to give
+
+    @staticmethod
+    def of(prefetcher: Prefetcher, planner: Planner, known: Lengths) -> "Executor":
+        """Returns the executor that can give `planner` its lengths. `known` are lengths that are measured already."""
+        if isinstance(planner, BalancedPlanner):
+            return _SharingExecutor(prefetcher, planner)
+        return Executor(prefetcher, planner, known)
+
+    def run(self, step: int, position: Position, end: int, ranks: Ranks) -> RunningStep:
+        """Starts to give the micro-batches of a step. All of `ranks` must call it.
+
+        Args:
+            step: The step to load.
+            position: Where the planner stood after the step before.
+            end: The first step that will never be asked for.
+            ranks: Those that share the measuring.
+        """
+        steps, self._steps = self._steps, range(0)  # which stays empty if anything fails
+        if not steps or step != steps.start:
+            steps = range(step, max(end, step + 1))
+            epoch, batch = divmod(self._planner.batches_of(step).start, self._planner.batches_per_epoch)
+            logger.debug("Loading starts at batch %d of epoch %d.", batch, epoch)
+            self._prefetcher.close()  # or its thread could still be planning
+            self._positions.clear()
+            self._start(steps, position, ranks)
+        digest = self._begin_step(step, ranks)
+        return RunningStep(iter(()) if digest is None else self._take(steps), digest)
+
+    def close(self) -> None:
+        """Ends the workers. The next `run` starts new workers."""
+        self._prefetcher.close()
+        self._steps = range(0)
+
+    def _begin_step(self, step: int, ranks: Ranks) -> str | None:
+        return ""
+
+    def _take(self, steps: range) -> Iterator[tuple[LoadedBatch, Position]]:
+        for _ in self._planner.batches_of(steps.start):
+            result = self._prefetcher.take()
+            while not isinstance(result, LoadedBatch):  # lengths, which were noted when they arrived
+                assert result is not None
+                result = self._prefetcher.take()
+            yield result, self._positions.popleft()
+        self._steps = steps[1:]
+
+    def _start(self, steps: range, position: Position, ranks: Ranks) -> None:
+        planner = self._planner
+        batches = range(planner.batches_of(steps[0]).start, planner.batches_of(steps[-1]).stop)
+        tasks: Iterator[Task] = self._tasks(batches, position)
+        if planner.measuring is Measuring.NOTHING:  # otherwise measuring starts the downloads
+            now, later = itertools.tee(tasks)
+            pairs = itertools.zip_longest(now, itertools.islice(later, 2 * self._prefetcher.workers + 4, None))
+            tasks = (task._replace(ahead=ahead.batch.draws) if ahead else task for task, ahead in pairs)
+        self._prefetcher.start(tasks, on_arrival=self._note_lengths)
+
+    def _tasks(self, batches: range, position: Position) -> Iterator[LoadTask | MeasureTask]:
+        """Yields each micro-batch as soon as it can be planned, and until then more rows to measure."""
+        planner, upcoming, unplanned = self._planner, None, 0
+        for number in batches:
+            start = planner.position_for(number, position)
+            if upcoming is None or start != position:
+                upcoming, unplanned, self._requested = planner.rows_to_measure(number, start), 0, set()
+            plan = None
+            while plan is None:
+                try:
+                    plan = (
+                        planner.plan(number, start, self._lengths)
+                        if unplanned >= planner.rows_in_reach(start)
+                        else None
+                    )
+                except KeyError:  # a length has not arrived yet
+                    plan = None
+                if plan is None:
+                    draws = [draw for draw in itertools.islice(upcoming, ROWS_PER_TASK) if draw not in self._lengths]
+                    unplanned += ROWS_PER_TASK
+                    self._requested.update(draws)
+                    yield from [MeasureTask(draws, is_exact=True)] if draws else []
+            (batch,), position = plan.batches, plan.position
+            for draw in batch.draws if batch.lengths else ():
+                unplanned -= 1
+                del self._lengths[draw]
+            self._positions.append(position)
+            yield LoadTask(batch)
+
+    def _note_lengths(self, result: Result) -> None:
+        """Under memory pressure a task can run twice, and its second result is not wanted."""
+        if not isinstance(result, LoadedBatch):
+            self._lengths.update((draw, length) for draw, length in result.items() if draw in self._requested)
+            self._requested.difference_update(result)
+
+
+class _TaskQueue(Iterator[Task]):
+    """Tasks for a pool, which asks again after it has found none. One thread adds tasks, and any thread takes them."""
+
+    def __init__(self) -> None:
+        self._tasks: deque[Task] = deque()
+
+    def append(self, task: Task) -> None:
+        self._tasks.append(task)
+
+    def __next__(self) -> Task:
+        if not self._tasks:
+            raise StopIteration
+        return self._tasks.popleft()
+
+
+class _SharingExecutor(Executor):
+    """Serves a planner that needs the lengths of whole steps. Each rank measures a share of each step.
+
+    The tasks come in this order: the micro-batches of a step, the rows to measure before the next step, and then that
+    step's micro-batches. So taking lengths never waits for a micro-batch that is not needed yet. The ranks exchange
+    lengths once for each step and from the training thread, so they cannot miss each other, however each is throttled.
+    """
+
+    _planner: BalancedPlanner
+
+    def __init__(self, prefetcher: Prefetcher, planner: BalancedPlanner) -> None:
+        super().__init__(prefetcher, planner, {})
+        self._lead = -(-2 * prefetcher.workers // planner.accumulation) + 1  # the steps that prefetching can hold
+        self._queue = _TaskQueue()
+        self._span = range(0)  # from the step at which the workers started, to where they are to stop
+        self._position = Position()  # after the latest step that was planned
+        self._next_to_measure = self._next_to_plan = 0
+        self._measuring: deque[tuple[int, int]] = deque()  # the step before which lengths are due, and their tasks
+        self._digests: dict[int, str] = {}  # of the steps that are being loaded
+
+    def _start(self, steps: range, position: Position, ranks: Ranks) -> None:
+        self._span, self._position, self._queue = steps, position, _TaskQueue()
+        self._measuring, self._digests, self._lengths = deque(), {}, {}
+        self._next_to_measure, self._next_to_plan = self._planner.window_of(steps.start).start, steps.start
+        self._measure_before(steps.start, ranks)
+
+    def _begin_step(self, step: int, ranks: Ranks) -> str | None:
+        measured: dict[Draw, Length] = {}
+        try:
+            if step == self._span.start:
+                self._prefetcher.start(self._queue)
+            while self._measuring and self._measuring[0][0] <= step:
+                for _ in range(self._measuring.popleft()[1]):
+                    measured.update(self._prefetcher.take())
+        finally:  # the other ranks are waiting, whatever has gone wrong here
+            for share in ranks.gather(measured):
+                self._lengths.update(share)
+        self._plan_ahead(ranks)
+        return self._digests.pop(step, None)
+
+    def _plan_ahead(self, ranks: Ranks) -> None:
+        planner = self._planner
+        while self._next_to_plan in self._span:
+            step = self._next_to_plan
+            try:
+                plan = planner.plan(planner.batches_of(step).start, self._position, self._lengths)
+            except KeyError:
+                return
+            self._position, self._digests[step] = plan.position, plan.digest
+            for batch in plan.batches:
+                self._positions.append(plan.position)
+                self._queue.append(LoadTask(batch, ahead=batch.draws))  # another node may have measured these rows
+            if step == planner.window_of(step)[-1]:
+                for draw in planner.draws_of(planner.window_of(step)):
+                    del self._lengths[draw]
+            self._next_to_plan += 1
+            self._measure_before(step + 1, ranks)
+
+    def _measure_before(self, step: int, ranks: Ranks) -> None:
+        """Queues what is to be exchanged as `step` begins. The lead grows slowly, so that the first step comes soon."""
+        planner, first, last = self._planner, self._span[0], self._span[-1]
+        needed = planner.window_of(min(step + 1, last)).stop
+        growing = planner.window_of(min(first + 1, last)).stop + 2 * (step - first)
+        enough = step + len(planner.window_of(step)) + self._lead
+        stop = min(max(needed, min(growing, enough)), planner.window_of(last).stop)
+
+        def own_share(of_step: int) -> list[Draw]:
+            return [Draw(planner.epoch_of(of_step), each) for each in ranks.share_of(planner.positions_of(of_step))]
+
+        tasks = 0
+        for each in range(self._next_to_measure, stop):
+            share, ahead = own_share(each), own_share(each + self._lead)
+            for start in range(0, len(share), ROWS_PER_TASK):
+                part = slice(start, start + ROWS_PER_TASK)
+                self._queue.append(MeasureTask(share[part], is_exact=False, ahead=ahead[part]))
+                tasks += 1
+        self._next_to_measure = max(self._next_to_measure, stop)
+        self._measuring.append((step, tasks))

@@ -1,0 +1,133 @@
+"""Opens the data states of earlier releases. A run that began with this release never calls this module.
+
+Formats 1 and 2 lack some keys. The first release also read some datasets otherwise: it ignored `split`, left out files
+such as `_part1.jsonl`, and read in place what the hosts now load.
+"""
+
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from vlm_data_plugin.log import announce
+from vlm_data_plugin.protocols import Source
+from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.subset import Subset
+from vlm_data_plugin.sources.files import Files, Slices
+from vlm_data_plugin.sources.folders import listed, plain_data_files
+from vlm_data_plugin.storage.cache import Cache
+
+_NEW_ORDER = " The order is new, so in this epoch some rows may come twice and others not at all."
+
+
+def upgrade(content: Mapping[str, Any], components: Sequence[MixtureComponent]) -> dict[str, Any]:
+    """Returns a state of format 1 or 2 with all the keys of format 3. What is unknown of a dataset is None."""
+    defaults = {"readers": 1, "tally_since_repair": content["tally"], "sorted_window": None}
+    state: dict[str, Any] = defaults | {"has_lost_position": False, "groups_keep_media": False, **content}
+    state["order"] = {"group_by_length": False, **content["order"]}
+    if content["format"] == 1:
+        state["pace"] = None
+    stored = list(zip(components, content["order"]["data"], content["order"]["selection"], strict=False))
+    if "files" not in content:
+        state["files"] = [_infer_files(component, Subset(*fields).population) for component, _, fields in stored]
+    # The hashes of format 2 include nulls, so they may differ for an unchanged record.
+    has_changed = [component.source.fingerprint != fingerprint for component, fingerprint, _ in stored]
+    landmarks = content.get("landmarks") or [None] * len(stored)
+    state["record_hashes"] = [
+        _sample_from(hashes, files) if changed else None
+        for hashes, files, changed in zip(landmarks, state["files"], has_changed, strict=False)
+    ]
+    return state
+
+
+def _infer_files(component: MixtureComponent, rows_then: int) -> list[list[str | int]] | None:
+    if not isinstance(component.source, Files):
+        return None
+    now: list[list[str | int]] = [list(file) for file in component.source.file_rows]
+    if rows_then == component.subset.population:
+        return now
+    return [[now[0][0], rows_then]] if len(now) == 1 else None
+
+
+def _sample_from(landmarks: Sequence[Any] | None, files: Sequence[Any]) -> dict[str, Any] | None:
+    """`landmarks` are the hashes of a few records of each JSON file."""
+    if not landmarks or not all(landmarks):
+        return None
+    starts = itertools.accumulate((rows for _, rows in files), initial=0)
+    return {
+        "spread": [
+            [start + row, each] for start, hashes in zip(starts, landmarks, strict=False) for row, each in hashes
+        ]
+    }
+
+
+class Rereading(NamedTuple):
+    """How a run of the first release goes on, if some of its datasets are now read otherwise."""
+
+    changed: Sequence[MixtureComponent]
+    old_sources: Sequence[Source] | None  # of all components, if the run has to keep the rows that it began with
+
+
+def find_rereading(content: Mapping[str, Any], dataset: LazyDataset) -> Rereading | None:
+    """Returns None unless the first release's way of reading explains every fingerprint that has changed."""
+    components, fingerprints = dataset.components, content["order"]["data"]
+    if len(fingerprints) != len(components):
+        return None
+    cache = Cache(dataset.config.cache_dir, dataset.config.cache_bytes)
+    changed, old_sources = [], []
+    for component, fingerprint in zip(components, fingerprints, strict=True):
+        source = component.source
+        if source.fingerprint != fingerprint:
+            source = Files(_old_files(component), cache) if _describe_change(component) else source
+            if source.fingerprint != fingerprint:
+                return None
+            changed.append(component)
+        old_sources.append(source)
+    subsets = [Subset(*fields) for fields in content["order"]["selection"]]
+    would_split_anew = any(len(each.held_out) for each in subsets) and subsets != [each.subset for each in components]
+    return Rereading(changed, old_sources if would_split_anew else None) if changed else None
+
+
+def announce_rereading(
+    origin: str, components: Sequence[MixtureComponent], keeps_rows: bool, keeps_order: bool
+) -> None:
+    """Warns of the datasets among `components` that the first release read otherwise, if there are any."""
+    changes = dict.fromkeys(f"{each.name}: {_describe_change(each)}." for each in components if _describe_change(each))
+    if not changes:
+        return
+    outcome = f"Training goes on from the same step, on the corrected data.{'' if keeps_order else _NEW_ORDER}"
+    if keeps_rows:
+        outcome = (
+            "This run keeps the rows that it began with, because the corrected data would have another "
+            "validation split."
+        )
+    announce(
+        f"{origin} comes from a version that read its data otherwise. {' '.join(changes)} {outcome}", logging.WARNING
+    )
+
+
+def _old_files(component: MixtureComponent) -> list[str]:
+    files = list(component.listed_files)
+    return plain_data_files(files) if component.is_folder else files
+
+
+def _describe_change(component: MixtureComponent) -> str:
+    """Returns how the dataset differs from what the first release read, or nothing."""
+    before, source = _old_files(component), component.source
+    if not before:
+        return ""
+    files = source.whole if isinstance(source, Slices) else source
+    if not isinstance(files, Files):
+        return "the trainer now loads it, so its rows get the media and the columns that the trainer gives them"
+    changes = [
+        f"{listed(sorted(names))} {'is' if len(names) == 1 else 'are'} {when} read"
+        for names, when in (
+            (set(files.addresses) - set(before), "now"),
+            (set(before) - set(files.addresses), "no longer"),
+        )
+        if names
+    ]
+    if files is not source:
+        changes.append(f"its split is now obeyed, which leaves {len(source):,} of {len(files):,} rows")
+    return ", and ".join(changes)

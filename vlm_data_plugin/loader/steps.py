@@ -1,0 +1,261 @@
+"""The step loader, which gives one rank whole steps once all ranks agree that they can train on them.
+
+`DataLoader` and the Trainer's loader both wrap it. A step loader serves one dataset from one starting point, so
+resuming makes a new step loader.
+"""
+
+import logging
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from vlm_data_plugin.loader.agreement import Place, review
+from vlm_data_plugin.loader.background_sample import BackgroundSample
+from vlm_data_plugin.loader.checkpoint import DataState, cannot_resume, digest_of, state_to_json
+from vlm_data_plugin.loader.executor import Executor
+from vlm_data_plugin.loader.outages import waiting_out_outages
+from vlm_data_plugin.loader.prefetcher import Prefetcher, Stage, unchanged
+from vlm_data_plugin.loader.ranks import Layout
+from vlm_data_plugin.loader.repairs import describe_files
+from vlm_data_plugin.loader.run_stats import RunStats
+from vlm_data_plugin.loader.scanner import measure_rows
+from vlm_data_plugin.loader.selfcheck import choose_decoding
+from vlm_data_plugin.loader.work import RowWork
+from vlm_data_plugin.log import announce, counted
+from vlm_data_plugin.plan.choice import Order, Start, Survey, describe_order, require_one_batch, start_planning
+from vlm_data_plugin.plan.moves import Balancing
+from vlm_data_plugin.plan.planner import Planner
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.stats import RowStats
+from vlm_data_plugin.types import Batch, Collate, LoadedBatch
+from vlm_data_plugin.workers.fork_server import SharedForkServer
+from vlm_data_plugin.workers.task import Work
+
+ENDLESS = 2**60  # as the end of a run
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How a run loads its training rows, whatever dataset it has and wherever it starts.
+
+    Attributes:
+        collate: Makes a micro-batch of encoded rows.
+        layout: The ranks, the batch size and the accumulation.
+        workers: The most workers of this rank.
+        balancing: What the trainer's loss allows.
+        epochs: The epochs that the run may have, or None if the run is counted in steps.
+        stage: Is applied to each result as it arrives. It must not refer to a loader, which would never be freed.
+    """
+
+    collate: Collate
+    layout: Layout
+    workers: int
+    balancing: Balancing = Balancing()  # noqa: RUF009
+    epochs: float | None = math.inf
+    stage: Stage = unchanged
+
+    def order_of(self, dataset: LazyDataset) -> Order:
+        return describe_order(dataset, self.layout.rank_slice, self.layout.accumulation, self.balancing)
+
+
+class StepLoader:
+    """Loads the steps of one rank. Steps are numbered through the whole run, from 0.
+
+    Attributes:
+        dataset: The training rows.
+        resumed: The state that the run starts from.
+        state: The state after the latest step that all ranks could load.
+        prefetcher: Holds the workers.
+    """
+
+    def __init__(
+        self,
+        dataset: LazyDataset,
+        loading: Loading,
+        resumed: DataState | None = None,
+        evaluated: Sequence[LazyDataset] = (),
+        is_on_all_ranks: Callable[[], bool] = bool,
+    ) -> None:
+        """Starts no worker that outlives this call.
+
+        Args:
+            dataset: The training rows.
+            loading: The layout and the collator.
+            resumed: The state to start from, or None for a new run.
+            evaluated: The datasets that the run will evaluate on, which are sampled for bad rows while it trains.
+            is_on_all_ranks: Says whether all ranks are making their planners, so that they can share any measuring.
+        """
+        require_one_batch(dataset, loading.layout.rank_slice)
+        choose_decoding(dataset, loading.collate)
+        self.dataset = dataset
+        self.resumed = resumed or DataState()
+        self._loading, self._is_on_all_ranks = loading, is_on_all_ranks
+        ranks = loading.layout.ranks
+        self.prefetcher = Prefetcher(
+            dataset,
+            RowWork(dataset, loading.collate),
+            workers=loading.workers,
+            name="Training" if ranks.size == 1 else f"Training on rank {ranks.rank}",
+            burst=loading.layout.accumulation,
+            stage=loading.stage,
+        )
+        self._sample = BackgroundSample(dataset, evaluated)
+        weakref.finalize(self, _end_workers, self.prefetcher, self._sample)
+        # Now, since by the time of a checkpoint the files may be away, or changed.
+        self._files = waiting_out_outages(partial(describe_files, dataset.components), dataset.config.outage_timeout)
+        self._order = loading.order_of(dataset)
+        self._order_digest = digest_of(self._order)
+        self._state_before: dict[int, DataState] = {}  # the steps at which a pass began
+        self._last_recorded: dict[int, int] = {}  # the latest micro-batch of each epoch that has been counted
+
+    # Starting
+
+    @cached_property
+    def planner(self) -> Planner:
+        return self._start.planner
+
+    @cached_property
+    def state(self) -> DataState:
+        return replace(self.resumed, position=self._start.position)
+
+    @cached_property
+    def _start(self) -> Start:
+        """Is made on first use, since a new packed run has to measure rows for it."""
+        loading, resumed, layout = self._loading, self.resumed, self._loading.layout
+        gather = layout.ranks.gather_from_leaders if self._is_on_all_ranks() else None
+        survey = Survey(partial(measure_rows, self.dataset, workers=loading.workers), loading.epochs, gather)
+        rank = layout.rank_slice, layout.accumulation
+        return start_planning(self.dataset, *rank, loading.balancing, survey, resumed.position, resumed.step)
+
+    @cached_property
+    def _executor(self) -> Executor:
+        return Executor.of(self.prefetcher, self.planner, self._start.lengths)
+
+    def require_same_steps(self, origin: str) -> None:
+        """Raises StreamError if an epoch now has another number of steps than it had in the resumed run."""
+        before = self.resumed.steps_per_epoch
+        if before and before != self.planner.steps_per_epoch:
+            raise cannot_resume(origin, f"steps per epoch was {before} and is now {self.planner.steps_per_epoch}")
+
+    def fork(self, other_works: Sequence[Work] = ()) -> None:
+        """Forks the process that will fork all workers, also those for `other_works`.
+
+        That process keeps an image of the rank, so whatever the rank rewrites afterwards is held twice. Call this
+        method before an optimizer has any state.
+        """
+        _end_workers(self.prefetcher, self._sample)
+        if not self.dataset.in_process:
+            self.prefetcher.fork_server = SharedForkServer([self.prefetcher.work, self._sample.work, *other_works])
+
+    def begin(self, stats: RunStats, earlier_output_dir: Path | None = None) -> None:
+        """Goes back to the resumed state, cuts the ledger back to that state, and announces the run."""
+        resumed, planner = self.resumed, self.planner
+        self.state, self._last_recorded = replace(resumed, position=self._start.position), {}
+        self._executor.close()
+        stats.start_training(resumed.step, resumed.stats, resumed.since_repair, earlier_output_dir)
+        self._sample.start(stats.ranks, self.prefetcher.fork_server, planner.substitutes)
+        rows = f"{planner.describe_rows()}, {counted(planner.steps_per_epoch, 'step')} per epoch"
+        announce_loading(self.dataset, rows, self._loading.workers)
+        if planner.describe_moves():
+            announce(" ".join(planner.describe_moves()))
+
+    # Loading
+
+    def seek(self, step: int, begins_pass: bool = False) -> None:
+        """Goes back to the state before `step` if a pass has begun there. `begins_pass` says that one begins now."""
+        self.state = self._state_before.get(step, self.state)
+        if begins_pass:
+            self._state_before[step] = self.state
+
+    def load(self, step: int, stats: RunStats, end: int = ENDLESS, logged_as: int | None = None) -> list[Batch]:
+        """Returns the micro-batches of a step. All the ranks of `stats` must call it, because they exchange data.
+
+        Args:
+            step: The step to load.
+            stats: Counts the rows, and knows the ranks.
+            end: The first step that will never be asked for.
+            logged_as: The number of the step in the ledger, if that is not `step + 1`.
+
+        Raises:
+            StreamError: On all ranks, if any rank has failed or too many rows are bad.
+        """
+        planner, position = self.planner, self.state.position
+        numbers, epoch = planner.batches_of(step), planner.epoch_of(step)
+        loaded: list[LoadedBatch] = []
+        digest = failure = None
+        try:
+            batches, digest = self._executor.run(step, position, end, stats.ranks)
+            for number, (batch, position) in enumerate(batches, numbers.start):  # noqa: B007
+                loaded.append(batch)
+                if number > self._last_recorded.get(epoch, -1):  # not again, as after a look at the first batch
+                    stats.record("train", batch.outcomes, epoch=epoch, step=logged_as or step + 1)
+                    self._last_recorded[epoch] = number
+        except Exception as error:
+            failure = error
+        loaded = planner.reorder(loaded, step)
+        try:
+            shares = review(
+                stats,
+                "train",
+                self.dataset,
+                [outcome for batch in loaded for outcome in batch.outcomes],
+                failure=failure or self._sample.failure(),
+                place=Place(self._loading.layout.ranks.rank, numbers.start, self._order_digest, digest),
+                share=position.own_share(),
+                usages=list(map(planner.usage_of, loaded)),
+            )
+        except Exception:
+            self._executor.close()  # on all ranks, so that they would all measure again
+            self.state = replace(self.state, since_repair=RowStats())  # whoever resumes will have repaired something
+            raise
+        self.state = replace(
+            self.state,
+            stats=stats.totals["train"],
+            since_repair=stats.since_repair,
+            position=position.with_shares(shares),
+        )
+        return [batch.batch for batch in loaded]
+
+    def rows_left(self, epochs: int) -> int:
+        """Returns how many rows of the first `epochs` no rank has reached."""
+        return self.planner.rows_left(epochs, self.state.position)
+
+    def end_after(self, epochs: int) -> bool:
+        """Has the steps after that many epochs take only the rows that are left. Returns whether the planner can."""
+        planner = None if self.state.position.has_lost_position else self.planner.ending_after(epochs)
+        if planner:
+            self._executor.close()
+            self.planner, self._executor = planner, Executor.of(self.prefetcher, planner, self._start.lengths)
+        return planner is not None
+
+    def to_json(self, state: DataState) -> dict[str, Any]:
+        """Returns one of this loader's states as a checkpoint stores it."""
+        return state_to_json(replace(state, steps_per_epoch=self.planner.steps_per_epoch), self._order, self._files)
+
+    def close(self) -> None:
+        """Ends the workers. Another step would start new workers."""
+        if "_executor" in vars(self):
+            self._executor.close()
+        _end_workers(self.prefetcher, self._sample)
+
+
+def announce_loading(dataset: LazyDataset, rows: str, workers: int) -> None:
+    """Logs the line that says that the plugin is on."""
+    with_whom = f"up to {counted(workers, 'worker')} per rank"
+    if dataset.config.in_process:
+        with_whom = "no workers, as in_process asks"
+    elif dataset.in_process:
+        with_whom = "no workers (these rows must be encoded beside the model)"
+    announce(f"Loading lazily: {rows}, {with_whom}.", logging.INFO, headline="start")
+
+
+def _end_workers(prefetcher: Prefetcher, sample: BackgroundSample) -> None:
+    sample.close()
+    prefetcher.close()
+    if prefetcher.fork_server:
+        prefetcher.fork_server.close()
+        prefetcher.fork_server = None

@@ -1,0 +1,237 @@
+"""What a worker does with rows. It measures them, loads them into a micro-batch, or visits them one by one."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vlm_data_plugin.errors import BadRow, Outage, Reason, StreamError
+from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.plan.cost import Length
+from vlm_data_plugin.plan.planner import MicroBatch
+from vlm_data_plugin.rows.attempts import RowAttempts, begin_attempt
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
+from vlm_data_plugin.sampling.permutation import permute
+from vlm_data_plugin.types import Batch, Collate, Draw, Features, LoadedBatch, Outcome
+from vlm_data_plugin.workers.task import NO_ATTEMPT, Progress
+
+ROWS_PER_TASK = 32
+
+_COLLATING = NO_ATTEMPT - 1  # the id of the attempt to collate a whole micro-batch
+_FOR_EVALUATION = LoadOptions(transform=False)
+_ROUGHLY = LoadOptions(decode=False, is_rough=True)
+
+
+class MeasureTask(NamedTuple):
+    """Asks for the `Length` of each of `draws`."""
+
+    draws: Sequence[Draw]
+    is_exact: bool  # an exact length is that of the fitted row, and an unusable row then gets no substitute
+    ahead: Sequence[Draw] = ()  # later rows, whose downloads can start now
+
+
+class LoadTask(NamedTuple):
+    """Asks for a `LoadedBatch`."""
+
+    batch: MicroBatch
+    ahead: Sequence[Draw] = ()
+
+
+class Visit(NamedTuple):
+    """What became of one position, and what the visitor's function made of its row."""
+
+    outcome: Outcome
+    result: Any  # None if no row was usable
+
+
+@dataclass(frozen=True)
+class RowVisitor:
+    """A pool's work, from a list of draws to a `Visit` for each. `function` rejects a row by raising BadRow."""
+
+    dataset: LazyDataset
+    function: Callable[[Sample], Any] = lambda sample: None
+    options: LoadOptions = field(default_factory=LoadOptions)
+    substitutes: bool = False  # whether an unusable row gives way to another row, as in training
+
+    @classmethod
+    def measuring(cls, dataset: LazyDataset) -> "RowVisitor":
+        """Returns a visitor for the lengths alone, which take no decoding of images."""
+        return cls(dataset, options=LoadOptions(decode=False))
+
+    def __call__(self, draws: Sequence[Draw], progress: Progress) -> list[Visit]:
+        self.dataset.start_downloads(draws)
+        with self.dataset.encoder.shortcuts():
+            return [self._visit(draw, index, progress) for index, draw in enumerate(draws)]
+
+    def _visit(self, draw: Draw, index: int, progress: Progress) -> Visit:
+        attempts = RowAttempts.at(self.dataset, draw, self.options, self.substitutes, index)
+        while True:
+            attempts.fill(progress)
+            try:
+                result = self.function(attempts.sample) if attempts.sample else None
+                return Visit(attempts.outcome(), result)
+            except BadRow as fault:
+                attempts.reject(fault)
+
+
+@dataclass(frozen=True)
+class RowWork:
+    """A pool's work for training and evaluation: it runs a `MeasureTask` or a `LoadTask`."""
+
+    dataset: LazyDataset
+    collate: Collate
+
+    def __call__(self, task: MeasureTask | LoadTask, progress: Progress) -> dict[Draw, Length] | LoadedBatch:
+        if isinstance(task, MeasureTask):
+            return self._measure(task, progress)
+        self.dataset.start_downloads(task.ahead)
+        with self.dataset.encoder.shortcuts():
+            return (self._load_joined if task.batch.sequences else self._load)(task.batch, progress)
+
+    def _measure(self, task: MeasureTask, progress: Progress) -> dict[Draw, Length]:
+        if task.is_exact:
+            visits = RowVisitor.measuring(self.dataset)(task.draws, progress)
+            return {draw: Length.of(visit.outcome) for draw, visit in zip(task.draws, visits, strict=True)}
+        self.dataset.start_downloads([*task.draws, *task.ahead])
+        with self.dataset.encoder.shortcuts():
+            return {draw: self._rough_length(draw, index, progress) for index, draw in enumerate(task.draws)}
+
+    def _rough_length(self, draw: Draw, index: int, progress: Progress) -> Length:
+        """An unusable row has the length of its substitute. Stopping the run is left to the step that loads the row."""
+        attempts = RowAttempts.at(self.dataset, draw, _ROUGHLY, substitutes=True, index=index)
+        try:
+            attempts.fill(progress)
+        except Outage:
+            raise
+        except StreamError:
+            return Length(tokens=1, most=1, least=0)
+        sample, encoder = attempts.sample, self.dataset.encoder
+        if sample is None:
+            return Length(tokens=1, most=1, least=0)
+
+        def in_a_batch(longer_side: int) -> int:
+            if not encoder.pads:
+                return longer_side + sample.paired_tokens
+            padded = longer_side + -longer_side % encoder.pad_multiple
+            return 2 * padded if encoder.takes_pairs else padded
+
+        doubt = len(sample.row.media)  # the text on both sides of a placeholder may merge when that is left out
+        return Length(
+            tokens=sample.tokens + sample.paired_tokens,
+            most=in_a_batch(max(sample.tokens + doubt + encoder.added_tokens(sample.row), 1)),
+            least=0 if sample.is_estimate else in_a_batch(sample.tokens - doubt),
+            kinds=frozenset(media.kind for media in sample.row.media),
+        )
+
+    def _load(self, planned: MicroBatch, progress: Progress) -> LoadedBatch:
+        """An unusable row is replaced in training, and left out in evaluation."""
+        options, substitutes = _FOR_EVALUATION if planned.is_evaluation else LoadOptions(), not planned.is_evaluation
+        wanted = [
+            RowAttempts.at(self.dataset, draw, options, substitutes, index) for index, draw in enumerate(planned.draws)
+        ]
+        batch = self._assemble(wanted, progress, may_leave_out=not substitutes)
+        if batch is None:
+            batch = self._assemble([filler(self.dataset, index=len(wanted))], progress)
+        pairs = zip(wanted, planned.draws, strict=True)
+        return LoadedBatch(batch, [attempts.outcome() for attempts, draw in pairs if draw.position < len(self.dataset)])
+
+    def _load_joined(self, planned: MicroBatch, progress: Progress) -> LoadedBatch:
+        """A sequence goes without an unusable row, and no row may grow beyond the length that it was measured at."""
+        sequence_of: dict[RowAttempts, int] = {}
+        for index, (draw, length) in enumerate(zip(planned.draws, planned.lengths, strict=True)):
+            if not length.skipped:
+                attempts = RowAttempts.at(self.dataset, draw, LoadOptions(token_budget=length.tokens), index=index)
+                sequence_of[attempts] = planned.sequences[index]
+
+        def join(filled: Sequence[RowAttempts]) -> list[Any]:
+            sequences: dict[int, list[RowAttempts]] = {}
+            for attempts in filled:
+                sequences.setdefault(sequence_of.get(attempts, 0), []).append(attempts)
+            return [self.dataset.encoder.pack(_features_of(rows)) for rows in sequences.values()]
+
+        batch = self._assemble(list(sequence_of), progress, may_leave_out=True, arrange=join)
+        outcomes = [attempts.outcome() for attempts in sequence_of]
+        outcomes += [length.skipped for length in planned.lengths if length.skipped]
+        if batch is None:  # every rank must train on something, so the first row gets a substitute after all
+            first = planned.draws[0]
+            spare = RowAttempts.at(self.dataset, first, substitutes=True, index=len(planned.draws))
+            batch = self._assemble([spare], progress, arrange=join)
+            outcomes = [spare.outcome(), *(outcome for outcome in outcomes if outcome.position != first.position)]
+        return LoadedBatch(batch, outcomes)
+
+    def _assemble(
+        self,
+        wanted: Sequence[RowAttempts],
+        progress: Progress,
+        *,
+        may_leave_out: bool = False,
+        arrange: Callable[[Sequence[RowAttempts]], list[Any]] | None = None,
+    ) -> Batch | None:
+        """Fills and collates, again and again while the collator finds bad rows. Returns None if all are left out."""
+
+        def collate(filled: Sequence[RowAttempts], attempt_id: int) -> Batch:
+            begin_attempt(progress, attempt_id)
+            return checked_batch(self.dataset, self.collate, (arrange or _features_of)(filled))
+
+        attempt_id = _COLLATING
+        while True:
+            for attempts in wanted:
+                attempts.fill(progress, wanted)
+                if not attempts.sample and not may_leave_out:
+                    attempts.give_up()
+            filled = [attempts for attempts in wanted if attempts.sample]
+            if not filled:
+                return None
+            try:
+                return collate(filled, attempt_id)
+            except BadRow as error:
+                if _reject_culprits(filled, collate):
+                    continue
+                if attempt_id == NO_ATTEMPT:
+                    raise self._cannot_share_a_batch(filled, error) from error
+                attempt_id = NO_ATTEMPT  # the batch may only have been blamed for dead workers, so it gets one more try
+
+    def _cannot_share_a_batch(self, filled: Sequence[RowAttempts], error: BadRow) -> StreamError:
+        rows = "; ".join(str(self.dataset.locate(attempts.row)) for attempts in filled)
+        return StreamError(
+            f"These rows are each usable, but the trainer cannot put them in one batch: {rows}.\n"
+            f"{error}\nA batch size of 1, with no packing, avoids this."
+        )
+
+
+def filler(dataset: LazyDataset, index: int = 0) -> RowAttempts:
+    """Returns the attempts at any usable row. Every rank must evaluate something, and the caller gives it no weight."""
+    # In a scattered order, since the rows of a sorted file may be unusable for a long stretch.
+    others = (dataset.sampler.row_at(0, 1 + permute(number, len(dataset) - 1, 0)) for number in range(len(dataset) - 1))
+    return RowAttempts(dataset, 0, 0, _FOR_EVALUATION, substitutes=others, index=index)
+
+
+def checked_batch(dataset: LazyDataset, collate: Collate, rows: list[Any]) -> Batch:
+    """Returns the collated rows. Raises BadRow if the collator fails, or if the encoder finds fault with the batch."""
+    with blaming_the_row(Reason.REJECTED_BY_COLLATOR):
+        batch = collate(rows)
+    dataset.encoder.verify(batch)
+    return batch
+
+
+def collate_alone(dataset: LazyDataset, collate: Collate, sample: Sample) -> None:
+    """Raises BadRow for a row that only the collator finds fault with."""
+    # ms-swift leaves a row unencoded for generation.
+    if not (isinstance(sample.features, Mapping) and "messages" in sample.features):
+        checked_batch(dataset, collate, [copy.copy(sample.features)])
+
+
+def _features_of(filled: Sequence[RowAttempts]) -> list[Features]:
+    """Returns copies, since collators pop keys."""
+    return [copy.copy(attempts.sample.features) for attempts in filled if attempts.sample]
+
+
+def _reject_culprits(filled: Sequence[RowAttempts], collate: Callable[[Sequence[RowAttempts], int], Batch]) -> bool:
+    """Collates each row alone, and returns whether any row failed."""
+    for attempts in filled:
+        try:
+            collate([attempts], attempts.attempt_id)
+        except BadRow as error:
+            attempts.reject(error)
+    return any(attempts.sample is None for attempts in filled)

@@ -1,0 +1,148 @@
+"""Picks the planner of a training run, and lists all that the rows of each of its steps depend on."""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import astuple
+from typing import Any, NamedTuple
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.plan.balanced import BalancedPlanner
+from vlm_data_plugin.plan.cost import Length
+from vlm_data_plugin.plan.moves import Balancing, Moves, useful_moves
+from vlm_data_plugin.plan.pack_estimate import PackEstimate, affordable, estimate_packs, sample_positions, schedule_for
+from vlm_data_plugin.plan.pack_schedule import PackSchedule
+from vlm_data_plugin.plan.packed import PackedPlanner, packed_positions
+from vlm_data_plugin.plan.planner import Lengths, Planner, Position
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.rank_slice import RankSlice
+from vlm_data_plugin.sampling.subset import Subset
+from vlm_data_plugin.types import Draw, Outcome
+
+Order = dict[str, Any]
+
+
+class Survey(NamedTuple):
+    """How a new packed run finds out how many packs an epoch needs.
+
+    Attributes:
+        measure: Yields the outcomes of these positions of the first epoch.
+        epochs: The epochs of the run, or None if the run is counted in steps.
+        gather: Returns the estimate of each data-parallel rank. With None, this process measures for all ranks.
+    """
+
+    measure: Callable[[Sequence[int]], Generator[Outcome, None, None]]
+    epochs: float | None = math.inf
+    gather: Callable[[PackEstimate], Sequence[PackEstimate]] | None = None
+
+
+class Start(NamedTuple):
+    """A planner, with the position that it starts from and any lengths that were measured to choose it."""
+
+    planner: Planner
+    position: Position
+    lengths: Lengths
+
+
+def start_planning(
+    dataset: LazyDataset,
+    rank_slice: RankSlice,
+    accumulation: int,
+    balancing: Balancing,
+    survey: Survey,
+    position: Position = Position(),  # noqa: B008
+    step: int = 0,
+) -> Start:
+    """Returns the planner for one rank of a training run.
+
+    Args:
+        dataset: The training rows.
+        rank_slice: The rank and its batch size.
+        accumulation: The micro-batches of a step.
+        balancing: What the trainer's loss allows.
+        survey: Is used only by a packed run whose `position` has no number of packs.
+        position: The stored position of a resumed run.
+        step: The steps that a resumed run has finished.
+    """
+    moves, keeps_media = balancing.moves(dataset.config.balance), balancing.keeps_media and rank_slice.ranks > 1
+    if position.groups_keep_media is None:
+        position = position._replace(groups_keep_media=keeps_media)
+    shared = dataset, rank_slice, accumulation
+
+    pack_length = dataset.encoder.pack_length
+    if pack_length:
+        is_new = not position.packs_per_epoch
+        schedule = PackSchedule(position.packs_per_epoch, rank_slice.batch_size, position.pace)
+        lengths: Lengths = {}
+        if is_new:
+            schedule, lengths = _estimate_schedule(dataset, rank_slice, survey)
+        moves = min(moves, Moves.WITHIN_RANK)  # packs are full already
+        planner = PackedPlanner(*shared, moves, keeps_media, schedule=schedule, pack_length=pack_length)
+        is_lost = position.has_lost_position or (is_new and step % planner.steps_per_epoch > 0)
+        position = position._replace(packs_per_epoch=schedule.packs, pace=schedule.pace, has_lost_position=is_lost)
+        return Start(planner, position, lengths)
+    if balancing.groups_by_length or useful_moves(moves, rank_slice, accumulation) >= Moves.MICRO_BATCHES:
+        groups = balancing.groups_by_length, bool(position.groups_keep_media)
+        return Start(BalancedPlanner(*shared, moves, keeps_media, *groups), position, {})
+    return Start(Planner(*shared, moves, keeps_media), position, {})
+
+
+def require_one_batch(dataset: LazyDataset, rank_slice: RankSlice) -> None:
+    """Raises StreamError if an epoch would have no batch."""
+    if not dataset.encoder.pack_length and not rank_slice.batch_count(len(dataset)):
+        raise StreamError(
+            f"{len(dataset):,} rows do not fill one batch of {rank_slice.batch_size} on each of {rank_slice.ranks} "
+            "rank(s). Turn off drop_last (a Trainer's dataloader_drop_last), or lower the batch size."
+        )
+
+
+def describe_order(dataset: LazyDataset, rank_slice: RankSlice, accumulation: int, balancing: Balancing) -> Order:
+    """Returns all that the rows of each step depend on, as a checkpoint stores it."""
+    sampler, pack_length = dataset.sampler, dataset.encoder.pack_length
+    return {
+        "seed": int(sampler.seed),
+        "shuffle": sampler.shuffle,
+        "global_batch": rank_slice.batch_size * accumulation * rank_slice.ranks,
+        "data": [component.source.fingerprint for component in dataset.components],
+        "selection": [list(astuple(component.subset)) for component in dataset.components],
+        "mixing": [list(phase) for phase in sampler.phases],
+        "pack_length": pack_length,
+        "packing_ranks": rank_slice.ranks if pack_length else None,
+        "group_by_length": balancing.groups_by_length,
+    }
+
+
+def describe_change(key: str, before: Any, now: Any) -> str:
+    """Returns a clause that says how one key of the order has changed."""
+    if key == "selection":
+        return f"the sampling or the validation split has changed, from {_count_rows(before)} to {_count_rows(now)}"
+    if key == "mixing":
+        return "the mixing of the datasets has changed"
+    if key == "group_by_length":
+        return f"group_by_length has been turned {'on' if now else 'off'}"
+    if key == "packing_ranks":
+        return f"a packed run needs the same number of data-parallel ranks, which was {before} and is now {now}"
+    name = "the global batch (batch size x accumulation x ranks)" if key == "global_batch" else key.replace("_", " ")
+    return f"{name} was {before} and is now {now}"
+
+
+def _count_rows(selection: Sequence[Sequence[Any]]) -> str:
+    subsets = [Subset(*fields) for fields in selection]
+    held_out = sum(len(subset.held_out) for subset in subsets)
+    return f"{sum(map(len, subsets)):,} training and {held_out:,} held-out rows"
+
+
+def _estimate_schedule(
+    dataset: LazyDataset, rank_slice: RankSlice, survey: Survey
+) -> tuple[PackSchedule, dict[Draw, Length]]:
+    """Returns the schedule, and the lengths of this rank's rows that were measured for it."""
+    estimates, lengths = [], {}
+    for rank in [rank_slice.rank] if survey.gather else range(rank_slice.ranks):
+        positions = packed_positions(len(dataset), rank, rank_slice.ranks)
+        with closing(survey.measure(sample_positions(dataset.sampler, positions))) as outcomes:
+            sample = affordable(outcomes)
+        estimates.append(estimate_packs(dataset, positions, sample))
+        if rank == rank_slice.rank:
+            lengths = {Draw(0, outcome.position): Length.of(outcome) for outcome in sample}
+    of_all_ranks = survey.gather(estimates[0]) if survey.gather else estimates
+    return schedule_for(of_all_ranks, dataset.sampler, rank_slice.batch_size, survey.epochs), lengths

@@ -1,0 +1,94 @@
+"""The planner that joins rows into packs, with no pass over the data: rows are measured just ahead of their packs.
+
+Each rank packs its own rows. Here a row is numbered as in the packer: among this rank's rows, through the whole run.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+from vlm_data_plugin.plan.cost import Usage, loaded_usage
+from vlm_data_plugin.plan.pack_schedule import PackSchedule
+from vlm_data_plugin.plan.packer import Packer, Window
+from vlm_data_plugin.plan.planner import Lengths, Measuring, MicroBatch, Plan, Planner, Position
+from vlm_data_plugin.types import Draw, LoadedBatch
+
+_ROWS_AHEAD = 64
+
+
+def packed_positions(rows: int, rank: int, ranks: int) -> range:
+    """Returns one rank's positions in every epoch. With fewer rows than ranks, some ranks have the same position."""
+    return range(rank % rows, rows, ranks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedPlanner(Planner):
+    """Plans packs, each of which depends on the packs before it.
+
+    Every rank has the micro-batches of the same `schedule`. The rows run on from one epoch into the next, so an epoch
+    that ends early or late loses none.
+    """
+
+    measuring = Measuring.OWN_ROWS
+    substitutes = False
+
+    schedule: PackSchedule
+    pack_length: int
+
+    def plan(self, batch: int, position: Position, lengths: Lengths) -> Plan:
+        own, draw_of = self._own_positions, cache(self._draw_of)
+        packer = Packer(self.pack_length, len(own), cache(lambda row: lengths[draw_of(row)].tokens))
+        packs, window = self.schedule.batch(batch, packer, self._window_in(batch, position))
+        draws = [draw_of(row) for rows in packs for row in rows]
+        sequences = [number for number, rows in enumerate(packs) for _ in rows]
+        planned = MicroBatch(draws, sequences=sequences, lengths=[lengths[draw] for draw in draws])
+        return Plan([planned], position._replace(windows=[window]))
+
+    def position_for(self, batch: int, position: Position) -> Position:
+        return position._replace(windows=[self._window_in(batch, position)])
+
+    def rows_to_measure(self, batch: int, position: Position) -> Iterator[Draw]:
+        window = self._window_in(batch, position)
+        return map(self._draw_of, itertools.chain(window.waiting, itertools.count(window.next)))
+
+    def rows_in_reach(self, position: Position) -> int:
+        return len(position.windows[0].waiting) + _ROWS_AHEAD
+
+    def usage_of(self, loaded: LoadedBatch) -> Usage:
+        return loaded_usage(loaded.batch, loaded.outcomes, pads=False)
+
+    def rows_left(self, epochs: int, position: Position) -> int:
+        rows, ranks, left = len(self.dataset), self.rank_slice.ranks, 0
+        for rank, window in enumerate(position.windows[:rows] if len(position.windows) == ranks else ()):
+            end = epochs * len(packed_positions(rows, rank, ranks))
+            left += max(end - window.next, 0) + sum(row < end for row in window.waiting)
+        return left
+
+    def ending_after(self, epochs: int) -> Planner | None:
+        if not self.schedule.pace:  # the packs run on without regard to epochs
+            return None
+        return replace(self, schedule=replace(self.schedule, epochs=epochs, accumulation=self.accumulation))
+
+    @property
+    def batches_per_epoch(self) -> int:
+        return len(self.schedule)
+
+    def describe_rows(self) -> str:
+        return f"{super().describe_rows()} packed by {self.pack_length:,} tokens"
+
+    @property
+    def _own_positions(self) -> range:
+        return packed_positions(len(self.dataset), self.rank_slice.rank, self.rank_slice.ranks)
+
+    def _draw_of(self, row: int) -> Draw:
+        own = self._own_positions
+        epoch, index = divmod(row, len(own))
+        return Draw(epoch, own[index])
+
+    def _window_in(self, batch: int, position: Position) -> Window:
+        """A run with no window starts where the epoch of `batch` does."""
+        rows, windows = len(self._own_positions), position.windows
+        if not windows:
+            return Window(batch // self.batches_per_epoch * rows)
+        return self.schedule.window_for(batch, windows[self.rank_slice.rank if len(windows) > 1 else 0], rows)
