@@ -52,7 +52,7 @@ class MediaLimits(NamedTuple):
 # What one dataset can set.
 PER_DATASET = (
     *("overflow", "coordinates", "min_image_tokens", "min_image_scale", "max_bad_fraction", "transform"),
-    *("trust_row_order", "text_only", "image_bits", "cut_audio"),
+    *("trust_row_order", "text_only", "ignore_columns", "image_bits", "cut_audio"),
     *MediaLimits._fields,
 )
 
@@ -81,6 +81,7 @@ class Config:
     image_bits: int | None = None
     cut_audio: bool = False
     text_only: bool = False
+    ignore_columns: str = ""
     cache_dir: str | None = None
     cache_limit: str = "20GiB"
     cache_frames: bool = True
@@ -198,6 +199,8 @@ def _value_of(name: str, key: str, value: object) -> Any:
     """For the field of that name, from what was given as `key`."""
     if name == "min_image_scale":
         return "auto" if str(value).strip().lower() == "auto" else _convert(key, str(value), float)
+    if name == "ignore_columns" and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
     if name == "image_bits":
         return None if value is None else _convert(key, str(value), int)
     if name != "transform":

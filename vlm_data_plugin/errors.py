@@ -88,9 +88,18 @@ class MissingMedia(BadRow):
 
 
 class UnfilledPlaceholder(BadRow):
-    """The text has a placeholder for a kind of media of which the row has none. `found` are the kinds that it has."""
+    """The text has a placeholder for a kind of media of which the row has none."""
 
-    found: frozenset[str] = frozenset()
+    kind: str = ""  # of the placeholder
+    found: frozenset[str] = frozenset()  # the kinds that the row has
+
+
+class MediaTokenInText(BadRow):
+    """The text holds a token that the model keeps for media."""
+
+
+class UnclearPair(BadRow):
+    """It is not clear which media or boxes belong to the rejected side of a preference pair."""
 
 
 class OverlongRow(UnusableRow):

@@ -1,6 +1,7 @@
 """The model hears all the audio that an answer is about. The tests that need FFmpeg count as slow."""
 
 import base64
+import os
 import subprocess
 import zipfile
 
@@ -69,6 +70,23 @@ def test_audio_in_an_archive_or_in_the_row_is_that_of_the_file(train, tmp_path):
 
 
 @pytest.mark.slow
+def test_audio_has_its_true_length_or_is_known_to_be_cut_off(train, tmp_path):
+    whole = sound(tmp_path / "a.wav", 10)
+    quiet_end = "-af", "volume=enable='gt(t,1)':volume=0"
+    files = [ffmpeg("-i", whole, *quiet_end, "-q:a", 2, "-write_xing", 0, tmp_path / "variable.mp3")]
+    for suffix in "wav", "mp3", "flac":
+        files.append(ffmpeg("-i", whole, tmp_path / f"cut.{suffix}"))
+        os.truncate(files[-1], os.path.getsize(files[-1]) // 2)
+    rows = [chat("a-0", audios=[file]) for file in files]
+    rows.insert(1, chat("a-1", audios=[{"array": [0.1, -0.1] * 8000, "sampling_rate": 8000, "path": "gone.wav"}]))
+    run = train(
+        write(tmp_path / "a.jsonl", rows), family="qwen2_audio", shuffle=False, settings=FULL, env={"PROBE_KEEP": "1"}
+    )
+    assert [seconds for seconds, _ in heard(run)[:2]] == pytest.approx([10, 2], abs=0.15)
+    assert [line["reason"] for line in run.ledger()] == ["truncated media"] * 3
+
+
+@pytest.mark.slow
 @in_swift
 @with_omni
 @pytest.mark.parametrize("backend", ["librosa", "soundfile_pyav"])
@@ -82,6 +100,9 @@ def test_a_video_is_heard_as_far_as_it_is_seen(train, tmp_path, backend):
         ffmpeg(
             "-i", plain, "-c:v", "copy", "-c:a", "pcm_s16le", "-af", "pan=stereo|c0=c0|c1=c0", tmp_path / "raw.mov"
         ): 3,
+        ffmpeg(
+            "-i", plain, "-itsoffset", 1, "-i", plain, "-map", "0:v", "-map", "1:a", "-c", "copy", tmp_path / "late.mkv"
+        ): 4,
         still_video(tmp_path / "long.mp4", flag((448, 336)), 12, has_audio=True): 12,
     }
     rows = [chat("a-0", videos=[video]) for video in seconds]
@@ -92,7 +113,7 @@ def test_a_video_is_heard_as_far_as_it_is_seen(train, tmp_path, backend):
     lengths, levels = zip(*heard(run)[:-1], strict=True)
     assert lengths == pytest.approx([*seconds.values(), 1.5], abs=0.15)
     assert levels == pytest.approx([levels[0]] * len(levels), abs=0.1)
-    assert [(line["row"], line["reason"]) for line in run.ledger()] == [(5, "media shrunk"), (7, "empty audio")]
+    assert [(line["row"], line["reason"]) for line in run.ledger()] == [(6, "media shrunk"), (8, "empty audio")]
 
 
 @pytest.mark.slow

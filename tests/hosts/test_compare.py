@@ -1,6 +1,8 @@
 """`vlm-stream compare` passes what equals stock, names what differs on purpose, and catches the rest."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.support.cache import ROOT
 from tests.support.data import (
     chat,
     clip,
@@ -20,7 +23,7 @@ from tests.support.data import (
     write_featured_parquet,
     write_shard,
 )
-from tests.support.jobs import HOST, IS_LLAMAFACTORY_094
+from tests.support.jobs import HOST, IS_LLAMAFACTORY_094, IS_SWIFT_3
 from tests.support.warm import run_tool
 
 SWIFT = HOST == "swift"
@@ -172,3 +175,13 @@ def test_nothing_to_compare_is_no_proof(job, tmp_path):
     made = job(write_shard(tmp_path / "a.tar", [chat("a-0", images=[photo(tmp_path / "a.png")])]))
     assert run_tool(made, "compare") == (2, "")
     assert "there is nothing to compare" in (made.out / "log.txt").read_text()
+
+
+@pytest.mark.skipif(not IS_SWIFT_3, reason="ms-swift 4.0 needs the older libraries of this environment")
+def test_compare_runs_on_a_version_between_those_that_are_tested(job, tmp_path):
+    install = [ROOT / ".envs/uv/bin/uv", "pip", "install", "--python", sys.executable, "--no-deps", "ms-swift==4.0.0"]
+    subprocess.run([*install, "--quiet", "--target", tmp_path / "packages"], check=True)
+    made = job(write(tmp_path / "a.jsonl", [chat("a-0", images=[photo(tmp_path / "a.jpg")])]))
+    env = made.environment() | {"PYTHONPATH": str(tmp_path / "packages")}
+    command = [made.bin / "vlm-stream", *made.tool_arguments("compare")]
+    assert "1 identical" in subprocess.check_output(command, env=env, cwd=tmp_path, text=True)

@@ -9,7 +9,7 @@ import datasets
 import pytest
 
 from tests.support.cache import ROOT
-from tests.support.data import clip, photo, write
+from tests.support.data import chat, clip, photo, write
 from tests.support.jobs import HOST, IS_SWIFT_3, model_folder
 
 SECTION = (ROOT / "docs" / "data.md").read_text().partition("## Layouts of public datasets")[2].partition("\n## ")[0]
@@ -146,3 +146,10 @@ def test_a_repository_gives_the_split_that_is_asked_for(attempt, tmp_path, entry
     (tmp_path / "dataset_info.json").write_text(json.dumps({"rows": json.loads(EXAMPLES["DocVQA"][0]) | entry}))
     run = attempt(settings={"dataset_dir": tmp_path, "dataset": "rows"})
     assert expected in (run.log if run.status else run.batches()[0]["answers"][0])
+
+
+def test_a_flat_repository_trains_only_its_training_split(train, tmp_path):
+    for split in "train", "test":
+        write(tmp_path / "repository" / f"{split}.jsonl", [chat(f"{split}-0", images=[])])
+    (tmp_path / "repository" / "README.md").write_text('# Rows with "images"\n')
+    assert train(tmp_path / "repository").tags() == ["train-0"]

@@ -120,8 +120,13 @@ def test_a_new_run_scores_no_row_that_its_weights_have_trained_on(train, attempt
     first = train(data, batch=4, validation=0.2, settings=SAVING if HOST == "swift" else {})
     weights = starting_from(first.out / "checkpoint-4" if HOST == "swift" else first.out)
     assert set(train(data, batch=4, validation=0.2, settings=weights).tags("eval")) == set(first.tags("eval"))
-    assert train(texts(tmp_path, "b", 20), batch=4, validation=0.2, settings=weights).tags("eval")
-    reordered = attempt(save(tmp_path / "renamed.jsonl", records[::-1]), batch=4, validation=0.2, settings=weights)
+    second = train(
+        texts(tmp_path, "b", 20), batch=4, validation=0.2, settings=weights | (SAVING if HOST == "swift" else {})
+    )
+    assert second.tags("eval")
+    weights = starting_from(second.out / "checkpoint-4" if HOST == "swift" else second.out)
+    numbered = [row | {"id": number} for number, row in enumerate(records[::-1])]
+    reordered = attempt(save(tmp_path / "renamed.jsonl", numbered), batch=4, validation=0.2, settings=weights)
     assert "would score some of those rows as held out" in reordered.log
     assert reordered.batches() == []
 

@@ -14,7 +14,7 @@ from PIL import Image, PngImagePlugin
 from tests.support.data import chat, clip, dialogue, flag, photo, sound, turned, write
 from tests.support.encoders import load, parts
 from tests.support.jobs import HOST
-from vlm_data_plugin.errors import BadRow, StreamError
+from vlm_data_plugin.errors import BadRow
 
 
 @pytest.fixture(params=["qwen3_vl"])
@@ -143,12 +143,13 @@ def test_a_transparent_image_is_put_on_white(batch_of, models, monkeypatch, tmp_
     assert batch_of(chat("a-0", images=["ink.png"])) == batch_of(chat("a-0", images=["a.png"]))
 
 
-def test_white_on_a_transparent_ground_is_a_bad_row(batch_of, tmp_path):
-    chalk = Image.new("RGBA", (96, 64))
-    chalk.paste("white", (10, 10, 50, 30))
-    chalk.save(tmp_path / "chalk.png")
-    with pytest.raises(BadRow, match="nothing shows on white"):
-        batch_of(chat("a-0", images=["chalk.png"]))
+def test_a_transparent_image_is_never_left_blank(batch_of, tmp_path):
+    chalk, unfilled = Image.new("RGBA", (96, 64)), flag((96, 64))
+    chalk.paste((240, 240, 240, 255), (10, 10, 50, 30)), chalk.paste("red", (60, 10, 70, 20))
+    unfilled.putalpha(0)
+    for image in chalk, unfilled:
+        image.save(tmp_path / "given.png"), image.convert("RGB").save(tmp_path / "a.png")
+        assert batch_of(chat("a-0", images=["given.png"])) == batch_of(chat("a-0", images=["a.png"]))
 
 
 def test_exif_rotation_is_applied_only_when_asked(batch_of, tmp_path):
@@ -178,15 +179,15 @@ def test_a_heic_photo_is_named(batch_of, tmp_path):
 
 
 @pytest.mark.skipif(HOST != "swift", reason="only ms-swift runs the program")
-def test_a_missing_ffmpeg_is_named(models, monkeypatch, tmp_path):
+def test_m4a_audio_needs_no_ffmpeg(models, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("audioread.BACKENDS", [])
     with av.open(sound(tmp_path / "a.wav")) as wave, av.open(str(tmp_path / "a.m4a"), "w") as out:
         stream = out.add_stream("aac", 16000)
         for frame in [*wave.decode(audio=0), None]:
             out.mux(stream.encode(frame))
-    with pytest.raises(StreamError, match="Install FFmpeg"):
-        load(parts(models, "qwen2_audio"), chat("a-0", audios=[str(tmp_path / "a.m4a")]), 10**5)
+    _, batch = load(parts(models, "qwen2_audio"), chat("a-0", audios=[str(tmp_path / "a.m4a")]), 10**5)
+    assert int(batch["feature_attention_mask"].sum()) == pytest.approx(100, abs=10)
 
 
 @pytest.mark.skipif(HOST != "swift", reason="it is about ms-swift")

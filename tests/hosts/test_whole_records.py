@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.data import chat, clip, dialogue, photo, write
+from tests.support.data import chat, clip, dialogue, flag, photo, write
 from tests.support.encoders import parts
 from tests.support.jobs import HOST, IS_SWIFT_3
 from tests.support.warm import run_tool
@@ -85,6 +85,7 @@ def test_an_unmapped_column_is_named_in_place_of_its_placeholder(attempt, tmp_pa
 
 def test_a_file_name_in_the_text_or_beside_other_media_is_no_lost_column(load):
     assert load(dialogue("Rename cat.jpg", "Done.", name="cat.jpg"))
+    assert load(dialogue("What?", "Code.", file="src/logo.png"))
     assert load(dialogue("What?", "A cat.", images=["a.jpg"], mask="mask.png")) == [["[12]What?", "A", "cat."]]
 
 
@@ -97,6 +98,7 @@ def test_a_file_name_in_the_text_or_beside_other_media_is_no_lost_column(load):
         (dialogue("<image>", "Yes.", rejected_response="No.", rejected_images=[]), "[12] No."),
         (dialogue("<image>", "Yes.", rejected_messages=dialogue("<image>", "No.")["messages"]), "[12] No."),
         (dialogue("Is it?", "Yes.", rejected_messages=dialogue("Is it?", "No.")["messages"]), "[12]Is it? No."),
+        (dialogue("<image>", "Yes.", rejected_messages=[say("assistant", "No.")]), "[12] No."),
         (dialogue("<image>", "Yes.", rejected_images=["b.jpg"]), "[20] Yes."),
         (dialogue("<image>", "Yes.", rejected_response="An <image> tag"), "[12] An <image> tag"),
     ],
@@ -138,6 +140,7 @@ def test_the_answers_of_a_pair_may_be_text_or_one_message(load):
 
     yes, no = say("assistant", "Yes."), say("assistant", "No.")
     assert pair("Yes.", "No.") == pair([yes], [no]) == pair(yes, no) == [["[12]", "Yes."], ["[12]", "No."]]
+    assert pair(*([say("user", "<image>"), each] for each in (yes, no)), question="unused") == pair(yes, no)
     assert pair("Yes <image>", "No <image>", "Draw.") == [["Draw.", "Yes", "[12]"], ["Draw.", "No", "[12]"]]
     with pytest.raises(BadRow, match="'rejected' must be one message"):
         pair(yes, [no, no])
@@ -157,6 +160,62 @@ def test_a_codec_that_decord_lacks_trains(models, load, tmp_path, codec):
             copy.mux(stream.encode(av.VideoFrame.from_image(frame.to_image())))
         copy.mux(stream.encode())
     assert load(chat("a-0", videos=[str(video)])) == load(chat("a-0", videos=["plain.mp4"]))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"file": "a.jpg"},
+        {"img": "iVBORw0KGgo" + "A" * 99},
+        {"images": ["a.jpg"], "image_1": "a.jpg", "image_2": "b.jpg"},
+    ],
+)
+def test_media_that_is_not_read_is_named(load, columns):
+    with pytest.raises(BadRow, match="ignore_columns"):
+        load(dialogue("What?", "So.", **columns))
+
+
+def test_a_flat_list_of_frames_is_one_video(load):
+    assert load(dialogue("<image>", "So.", videos=["a.jpg"] * 2)) == load(
+        dialogue("<video>", "So.", videos=[["a.jpg"] * 2])
+    )
+
+
+def test_a_gif_that_holds_its_last_frame_is_whole(load, tmp_path):
+    frames = [flag((128, 128), time / 10) for time in range(10)]
+    frames[0].save(tmp_path / "a.gif", save_all=True, append_images=frames[1:], duration=[100] * 9 + [2500])
+    assert load(chat("a-0", videos=["a.gif"]))
+
+
+@pytest.mark.skipif(IS_SWIFT_3, reason="ms-swift 3.12 does not read tool_calls")
+def test_older_and_looser_forms_of_a_call_train_as_the_usual_one(load):
+    def call(result="", **fields):
+        messages = [
+            say("developer", "Help."),
+            say("user", "Go."),
+            say("assistant", None, **fields),
+            say("tool", result),
+        ]
+        return load({"messages": [*messages, say("assistant", "Done.")], "images": ["a.jpg"]})
+
+    function = {"name": "go", "arguments": ""}
+    usual = call(tool_calls=[{"function": {"name": "go", "arguments": "{}"}}])
+    assert call(None, function_call=function) == call(tool_calls=json.dumps([{"function": function}])) == usual
+
+
+def test_an_answer_that_is_a_list_is_never_cut_to_its_first_item(attempt, tmp_path):
+    rows = [{"instruction": "Box?", "output": [1, 2, 30, 40]}, {"instruction": "Which?", "output": {"a": 1}}]
+    entries = {"formatting": "alpaca", "columns": {"prompt": "instruction", "response": "output"}}
+    run = attempt(write(tmp_path / "a.jsonl", rows), entries=entries, shuffle=False)
+    assert [batch["answers"][0].partition("<")[0] for batch in run.batches()] == ["[1, 2, 30, 40]", '{"a": 1}']
+
+
+def test_a_question_in_a_column_that_is_not_read_stops_the_run(attempt, tmp_path):
+    record = {"instruction": "Translate."} if HOST == "llamafactory" else {}
+    entries = {"formatting": "alpaca", "columns": {"prompt": "instruction", "query": "qrys", "response": "output"}}
+    run = attempt(write(tmp_path / "a.jsonl", [record | {"qry": "Good day", "output": "Bonjour"}]), entries=entries)
+    assert run.status
+    assert "'qry'" in run.log
 
 
 def without_video_readers():

@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import wave
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -13,8 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.data import dialogue, sound, tags, write
-from tests.support.letters import BROKEN, Letters, batches_until, dataset_of, flat, on_ranks, rows_file
+from tests.support.letters import BROKEN, Letters, dataset_of, flat, on_ranks, rows_file
 from vlm_data_plugin import Config, DataLoader, Encoded, StreamError, open_dataset
+from vlm_data_plugin.loader.checkpoint import DataState, resume
+from vlm_data_plugin.loader.ranks import Layout, Ranks
+from vlm_data_plugin.loader.run_stats import RunStats
+from vlm_data_plugin.loader.steps import Loading, StepLoader
 from vlm_data_plugin.loader.work import MeasureTask, RowWork
 from vlm_data_plugin.plan.balanced import STEPS_IN_WINDOW, BalancedPlanner
 from vlm_data_plugin.plan.cost import Length, Usage, usage_of_step
@@ -149,35 +154,45 @@ def test_grouped_steps_hold_like_rows_of_their_window_on_any_layout():
     assert spans not in (sorted(spans), sorted(spans, reverse=True))
 
 
-class Accumulating(DataLoader):
-    _accumulation = 2
+class Stepping:
+    """A step loader whose steps have two micro-batches, as a Trainer drives one."""
 
+    def __init__(self, dataset, batch_size, rank=0, world_size=1, workers=1, state=None, accumulation=2, **balancing):
+        ranks = Ranks.consecutive(rank, world_size)
+        loading = Loading(
+            dataset.encoder.collate, Layout(ranks, batch_size, accumulation), workers, Balancing(**balancing)
+        )
+        dataset, resumed = resume(state, dataset, loading.order_of, "The run") if state else (dataset, DataState())
+        self.loader, self.stats, self.step = StepLoader(dataset, loading, resumed), RunStats(None, ranks), resumed.step
+        self.loader.begin(self.stats)
 
-class Grouping(DataLoader):
-    _balancing = Balancing(groups_by_length=True)
+    def until(self, end):
+        steps, self.step = range(self.step, end), end
+        return flat(self.loader.load(step, self.stats) for step in steps)
+
+    def state(self):
+        return json.loads(json.dumps(self.loader.to_json(replace(self.loader.state, step=self.step))))
 
 
 def test_ranks_that_share_the_measuring_plan_as_lone_ones_do_with_any_workers_and_across_a_resume(tmp_path):
     data = rows_file(tmp_path, 29, bad=[2, 7])
 
-    def loader_of(rank, workers=1, **options):
+    def loader_of(rank, workers=1, state=None, **options):
         dataset = dataset_of(data, max_bad_fraction=1, **{"balance": "rows"} | options)
-        return Accumulating(dataset, 3, rank=rank, world_size=2, workers=workers)
+        return Stepping(dataset, 3, rank, 2, workers, state)
 
     def train(rank):
-        with loader_of(rank, workers=1 + 2 * rank) as loader:
-            batches = batches_until(loader, 2)
-            first, state = list(itertools.islice(batches, 3)), loader.state_dict()
-            if rank:
-                loader.close()  # which ends its workers, and none of the other's
-            unbroken = [*first, *batches]
-        with loader_of(rank) as loader:
-            loader.load_state_dict(state)
-            assert first + list(batches_until(loader, 2)) == unbroken
+        run = loader_of(rank, workers=1 + 2 * rank)
+        first, state = run.until(2), run.state()
+        if rank:
+            run.loader.close()  # which ends its workers, and none of the other's
+        unbroken = first + run.until(6)
+        run.loader.close()
+        assert first + loader_of(rank, state=state).until(6) == unbroken
         return unbroken
 
     def alone(balance):
-        return [list(batches_until(loader_of(rank, in_process=True, balance=balance), 2)) for rank in range(2)]
+        return [loader_of(rank, in_process=True, balance=balance).until(6) for rank in range(2)]
 
     def steps(ranks):
         return [sorted(flat(flat(batches[a:b] for batches in ranks))) for a, b in [(0, 2), (2, 4), (4, 5), (5, 7)]]
@@ -186,6 +201,27 @@ def test_ranks_that_share_the_measuring_plan_as_lone_ones_do_with_any_workers_an
     assert together == alone("rows") != unbalanced
     assert steps(together) == steps(unbalanced)
     assert len(set(map(len, flat(together)))) > 2
+
+
+def test_peers_need_not_be_consecutive(tmp_path):
+    """Under pipeline parallelism, ranks 0 and 2 share a batch."""
+    data = rows_file(tmp_path, 16, bad=[3])
+
+    def train(rank):
+        dataset, ranks = (
+            dataset_of(data, in_process=True, max_bad_fraction=1, balance="rows"),
+            Ranks(rank, (0, 1, 0, 1)),
+        )
+        loader, stats = (
+            StepLoader(dataset, Loading(dataset.encoder.collate, Layout(ranks, 2, 2), 1)),
+            RunStats(None, ranks),
+        )
+        loader.begin(stats)
+        return flat(flat(loader.load(step, stats) for step in range(2))), stats.totals["train"].rows
+
+    (first, counted), (second, _), *peers = on_ranks(train, tmp_path, ranks=4)
+    assert [rows for rows, _ in peers] == [first, second]
+    assert (len({*first, *second}), counted) == (15, 16)
 
 
 class Listener(Letters):
@@ -210,7 +246,7 @@ def test_sound_is_estimated_from_its_header_and_decoded_once(tmp_path):
     encoder = Listener()
     encoder.opened = []
     dataset = open_dataset(data, encoder, shuffle=False, config=Config(balance="rows", in_process=True))
-    assert list(Accumulating(dataset, 2)) == [["a-30", "a-40"], ["a-11", "a-13"]]
+    assert Stepping(dataset, 2).until(1) == [["a-30", "a-40"], ["a-11", "a-13"]]
     assert sorted(encoder.opened) == sorted(paths.values())
 
 
@@ -265,15 +301,19 @@ def test_ranks_balance_without_a_process_group_of_their_own(tmp_path):
 def test_a_grouped_run_that_resumes_after_a_repair_repeats_and_misses_no_row(tmp_path):
     rows = [dialogue("?" * (1 + i * 7 % 23), tag) for i, tag in enumerate(tags("a", 40))]
     data = write(tmp_path / "a.jsonl", [BROKEN if i == 5 else row for i, row in enumerate(rows)])
-    loader = Grouping(dataset_of(data, in_process=True, max_bad_fraction=1), 4)
-    batches = iter(loader)
-    first, state = list(itertools.islice(batches, 2)), json.loads(json.dumps(loader.state_dict()))
-    rest = list(batches)
+
+    def grouping(state=None):
+        dataset = dataset_of(data, in_process=True, max_bad_fraction=1)
+        return Stepping(dataset, 4, state=state, accumulation=1, groups_by_length=True)
+
+    run = grouping()
+    first, state = run.until(2), run.state()
+    rest = run.until(10)
     assert len(set(flat(first + rest))) == 39
 
     write(data, [dialogue("?" * 50, "a-5") if i == 5 else row for i, row in enumerate(rows)])
-    loader = Grouping(dataset_of(data, in_process=True, max_bad_fraction=1), 4)
-    loader.load_state_dict(state)
-    assert [now for now, then in zip(flat(loader), flat(rest), strict=True) if now != then] == ["a-5"]
+    assert [now for now, then in zip(flat(grouping(state).until(10)), flat(rest), strict=True) if now != then] == [
+        "a-5"
+    ]
     with pytest.raises(StreamError, match="group_by_length has been turned off"):
         DataLoader(dataset_of(data, in_process=True), 4).load_state_dict(state)

@@ -222,6 +222,7 @@ def test_another_seed_keeps_the_split_and_another_share_is_refused(tmp_path):
 def test_a_state_without_hashes_resumes_on_changed_data_only_if_the_user_vouches(tmp_path):
     state = state_of(split(rows_file(tmp_path, 40)))
     del state["record_hashes"]
+    state["format"] = 2
     with pytest.raises(StreamError, match=r"kept no hashes .* trust_row_order"):
         resume(split(path := rows_file(tmp_path, 41)), state)
     assert len(resume(split(path, trust_row_order=True), state)) == 32

@@ -40,7 +40,7 @@ def rest_of(loader, state):
 
 def as_the_first_release_stored_it(state):
     later = ("files", "record_hashes", "readers", "tally_since_repair")
-    return {key: value for key, value in state.items() if key not in later}
+    return {key: value for key, value in state.items() if key not in later} | {"format": 2}
 
 
 @pytest.mark.parametrize("stored", [dict, as_the_first_release_stored_it])

@@ -69,6 +69,7 @@ print(*(name for name in sys.modules if name.startswith("vlm_data_plugin.")))
         "hook",
         "import_hook",
         "activation",
+        "flags",
         "patches",
         "patching",
         "errors",

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.flags import names_in, scan_flags
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 COMMANDS = ("sft", "pt", "rlhf")
@@ -22,9 +23,9 @@ def expand_command(words: Sequence[str]) -> list[str]:
 
     The variables, and those under a config's `ENV`, go into the environment. As in ms-swift, the latter replace none.
     """
-    first_flag = next((place for place, word in enumerate(words) if word.startswith("--")), len(words))
+    leading = scan_flags(words)[0].words
     command, from_config = None, []
-    for word in words[:first_flag]:
+    for word in leading:
         variable = _VARIABLE.fullmatch(word)
         if variable:
             os.environ[variable[1]] = variable[2]
@@ -36,9 +37,8 @@ def expand_command(words: Sequence[str]) -> list[str]:
             raise StreamError("vlm-stream cannot run with Megatron: it has its own data loader.")
         elif Path(word).name != "swift":
             raise StreamError(f"{word} is no part of `swift sft`, `swift pt` or `swift rlhf`. Give one of those.")
-    flags = [*from_config, *words[first_flag:]]
-    has_rlhf_type = any(flag.startswith("--rlhf_type") for flag in flags)
-    return [command or ("rlhf" if has_rlhf_type else "sft"), *flags]
+    flags = [*from_config, *words[len(leading) :]]
+    return [command or ("rlhf" if "rlhf_type" in names_in(flags) else "sft"), *flags]
 
 
 def read_config_file(path: str) -> dict[str, Any]:

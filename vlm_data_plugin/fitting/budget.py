@@ -1,5 +1,6 @@
 """Shares the tokens that a row's text leaves between its media."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -7,7 +8,6 @@ from functools import cached_property
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.fitting.candidates import Candidates, find_candidates
 from vlm_data_plugin.fitting.legibility import least_legible_scale
-from vlm_data_plugin.fitting.search import last_where
 from vlm_data_plugin.fitting.token_counter import Cost, TokenCounter
 from vlm_data_plugin.types import Media, Row, Shape
 
@@ -60,7 +60,7 @@ class MediaSizes:
     def best(self, token_budget: int) -> Media:
         """Returns the largest version within the budget, or the floor."""
         versions = self._versions
-        version = versions[last_where(0, len(versions) - 1, lambda i: self.cost(versions[i]).tokens <= token_budget)]
+        version = versions[bisect_right(versions, token_budget, lo=1, key=lambda each: self.cost(each).tokens) - 1]
         if version is self.media:
             return version
         assert version.target
@@ -130,4 +130,5 @@ def reserve_half(items: Sequence[MediaSizes], limit: int, prompt_tokens: int = 0
 
 def _equal_share(floors: Sequence[int], token_budget: int) -> int:
     """The most that each can have, when those whose floor is higher get their floor."""
-    return last_where(0, token_budget, lambda share: sum(max(share, floor) for floor in floors) <= token_budget)
+    shares = range(token_budget + 1)
+    return bisect_right(shares, token_budget, lo=1, key=lambda share: sum(max(share, floor) for floor in floors)) - 1

@@ -5,12 +5,12 @@ lets media of the same proportions share measurements.
 """
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
 from vlm_data_plugin.errors import BadRow
-from vlm_data_plugin.fitting.search import first_where, last_where
 from vlm_data_plugin.fitting.token_counter import Cost, TokenCounter
 from vlm_data_plugin.types import Media, Row, Shape
 
@@ -78,13 +78,13 @@ class ScaledCandidates:
 
     def with_scale_from(self, least: float) -> list[Shape]:
         shapes = self.shapes
-        return shapes[first_where(0, len(shapes), lambda i: self.scale(shapes[i]) >= least) :] if least else shapes
+        return shapes[bisect_left(shapes, least, key=self.scale) :] if least else shapes
 
     def _without_refused(self, shapes: list[Shape]) -> list[Shape]:
         """Some processors refuse a side that is shorter than a patch."""
         if self._is_accepted(shapes[0]):
             return shapes
-        first = first_where(0, len(shapes) - 1, lambda i: self._is_accepted(shapes[i]))
+        first = bisect_left(shapes, True, hi=len(shapes) - 1, key=self._is_accepted)
         return shapes[first:]
 
     def _is_accepted(self, shape: Shape) -> bool:
@@ -100,14 +100,14 @@ class ScaledCandidates:
         def features(index: int) -> int:
             return self._measure(shapes[index]).features
 
-        lowest = first_where(0, len(shapes) - 1, lambda i: features(i) >= least_features)
+        lowest = bisect_left(range(len(shapes) - 1), least_features, key=features)
         if lowest > 0:
             return lowest
         # The host enlarges what is smaller than some size, so going below that loses pixels and saves nothing.
         # Its rounding makes the cost uneven down there, so that size is approached from above.
-        top = last_where(0, len(shapes) - 1, lambda i: features(i) <= _ROUNDING * features(0))
+        top = bisect_right(range(len(shapes)), _ROUNDING * features(0), lo=1, key=features) - 1
         bottom = max(top - _SIZES_PER_DOUBLING // 2, 0)
-        return last_where(bottom, top, lambda i: features(i) <= features(0))
+        return bisect_right(range(top + 1), features(0), lo=bottom + 1, key=features) - 1
 
 
 class TiledCandidates:

@@ -7,6 +7,7 @@ A prefix is cut from the tokens of the whole conversation, and never made by lea
 given fewer messages would take another turn for the last one, and might label it or show its reasoning differently.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -17,7 +18,6 @@ from vlm_data_plugin.errors import BadRow, OverlongRow, Reason
 from vlm_data_plugin.fitting.budget import MediaSizes, reserve_half, share_budget
 from vlm_data_plugin.fitting.coordinates import find_pixel_coordinates
 from vlm_data_plugin.fitting.excerpts import GAP, excerpt, excerpt_size
-from vlm_data_plugin.fitting.search import first_where, last_where
 from vlm_data_plugin.fitting.token_counter import Measurement, TokenCounter
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.protocols import Encoder
@@ -127,7 +127,7 @@ class Fitter:
             is_huge = shorter.characters() > excerpt_size(limit)
             return not is_huge and self._counter.measure(shorter, limit).tokens + growth <= limit
 
-        return without(first_where(1, len(droppable), fits))
+        return without(bisect_left(range(len(droppable)), True, lo=1, key=fits))
 
     def _plan_prefix(self, smallest: Row, measured: Measurement, limit: int) -> Plan:
         """Keeps the media of as many messages as have a label after them within the limit."""
@@ -150,7 +150,12 @@ class Fitter:
             row = replace(row, media=reserve_half(self._sizes_in(row), limit, prompt_tokens))
             return row, self._side_of(row) if count else text
 
-        most = last_where(0, len(starts) - 1, lambda count: _find_end(version(count)[1], media_ids, limit) > 0)
+        most = (
+            bisect_left(
+                range(len(starts)), True, lo=1, key=lambda count: _find_end(version(count)[1], media_ids, limit) <= 0
+            )
+            - 1
+        )
         for count in range(most, -1, -1):  # fewer, if the label after the last media comes after dropped media too
             row, side = version(count)
             true_tokens = len(side.tokens)
@@ -210,7 +215,7 @@ class Fitter:
 
         # Doubling comes first, so that no more than twice the frames that fit are ever measured.
         too_many = next((2**power for power in range(_MOST_FRAME_DOUBLINGS) if not fits(2**power)), 1)
-        pairs = last_where(too_many // 2, too_many - 1, fits)
+        pairs = bisect_left(range(too_many), True, lo=too_many // 2 + 1, key=lambda count: not fits(count)) - 1
         return f"Setting {setting} to {2 * pairs} would keep it, with fewer frames." if pairs else None
 
 

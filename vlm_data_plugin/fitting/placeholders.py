@@ -45,7 +45,7 @@ def match_placeholders(
             if given:
                 raise BadRow(Reason.PLACEHOLDER_MISMATCH, detail)
             error = UnfilledPlaceholder(Reason.PLACEHOLDER_MISMATCH, detail)
-            error.found = frozenset(media.kind for media in row.media)
+            error.kind, error.found = kind, frozenset(media.kind for media in row.media)
             raise error
         row = _with_rejected_matched(row, placeholder, in_rejected)
     return row

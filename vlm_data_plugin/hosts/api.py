@@ -22,23 +22,26 @@ from vlm_data_plugin.errors import (
     OverlongRow,
     Reason,
     StreamError,
+    UnclearPair,
     UnusableRow,
 )
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.differences import LLAMAFACTORY, SWIFT, Difference
 from vlm_data_plugin.hosts.dry_run import DryRun
 from vlm_data_plugin.hosts.feature_check import FeatureCheck, audio_window_of
-from vlm_data_plugin.hosts.flags import Arguments, is_on, take
+from vlm_data_plugin.hosts.flags import Arguments, is_on, names_in, scan_flags, take
 from vlm_data_plugin.hosts.grounding import grounds_in_pixels
-from vlm_data_plugin.hosts.media_columns import read_with_all_media
+from vlm_data_plugin.hosts.media_columns import ColumnCheck
 from vlm_data_plugin.hosts.normalising import blank_tensor, normalising_late
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.hosts.records import (
     Columns,
+    as_answer,
     as_text,
     clean_role,
     flatten_content,
     flatten_result,
+    in_current_form,
     parse_tool_calls,
     read_media,
     without_gaps,
@@ -61,7 +64,7 @@ from vlm_data_plugin.hosts.trainer.earlier_runs import keep_split_of, refuse_sto
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import balancing_of
 from vlm_data_plugin.log import HIDDEN, announce, hide_secrets, logger, printable, show_messages
-from vlm_data_plugin.media.audio import silence, with_float_samples
+from vlm_data_plugin.media.audio import audio_delay, audio_seconds, decoded_to_wav, silence
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row
 from vlm_data_plugin.media.finding import MediaFinder, fetched, remotes_in
 from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache, Frames, Unplannable
@@ -144,10 +147,12 @@ __all__ = [  # noqa: RUF022
     "Holdout", "LazyDataset", "lazy_datasets",
     # Reading a record into a row
     "Columns", "as_text", "flatten_content", "read_media", "without_gaps", "match_placeholders", "reveal_placeholders",
-    "MediaFinder", "fetched", "remotes_in", "clean_role", "flatten_result", "parse_tool_calls", "read_with_all_media",
+    "MediaFinder", "fetched", "remotes_in", "clean_role", "flatten_result", "parse_tool_calls", "ColumnCheck",
+    "as_answer",
+    "in_current_form", "names_in", "scan_flags", "UnclearPair", "audio_delay", "audio_seconds",
     # Encoding a row
     "blaming_the_file", "blaming_the_row", "MissingPackage", "SizeOnly", "looks_different_in_stock",
-    "as_configured", "audio_window_of", "in_common_codec", "with_float_samples", "open_header",
+    "as_configured", "audio_window_of", "in_common_codec", "decoded_to_wav", "open_header",
     "open_image", "render_image", "LazyImage", "as_path", "probe", "render_video",
     "FrameReader", "frame_rate", "has_reliable_frame_count", "open_video", "starts_hidden", "seekable",
     "write_blank_video", "FeatureCheck", "normalising_late",

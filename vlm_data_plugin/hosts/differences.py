@@ -108,8 +108,8 @@ class Difference(Enum):
     )
     VIDEO_AUDIO = (
         SWIFT,
-        "The model hears only the segment of a video that it sees, and raw audio at its true level.",
-        "It hears the whole video, and `soundfile_pyav` misreads raw audio.",
+        "The model hears each file whole, and of a video the segment that it sees, in step with the frames.",
+        "It hears the whole video from its first sample, and misreads some raw audio and MP3 files.",
     )
     SAVED_VALIDATION = (
         SWIFT,

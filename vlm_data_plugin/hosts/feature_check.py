@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.errors import BadRow, MediaTokenInText, Reason
 from vlm_data_plugin.fitting.placeholders import count_literal, reveal_placeholders
 from vlm_data_plugin.hosts.records import is_typed_part
 from vlm_data_plugin.types import KINDS, Batch, Row, text_of
@@ -101,7 +101,7 @@ class FeatureCheck:
             text = reveal_placeholders(text)
             for token in self._tokens:
                 if token in text:
-                    raise BadRow(
+                    raise MediaTokenInText(
                         Reason.TOKEN_MISMATCH, f"the text holds {token}, which this model keeps for media. Remove it."
                     )
 

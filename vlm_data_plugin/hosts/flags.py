@@ -1,44 +1,51 @@
-"""Takes settings out of a host's arguments before it has parsed them."""
+"""Reads a host's arguments before the host has parsed them. Every run of LLaMA-Factory imports this module."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar, cast
 
 Arguments = dict[str, Any] | list[str]  # a yaml's keys, or command-line flags
 _Form = TypeVar("_Form", bound=Arguments)
 
 
+class Flag(NamedTuple):
+    """A flag with the words that follow it, as in `--name=value`, `--name value more`, or `--name` alone."""
+
+    name: str  # with underscores for hyphens. It is empty for the words before the first flag
+    values: list[str]
+    words: list[str]  # as they were typed
+
+
+def scan_flags(words: Iterable[str]) -> list[Flag]:
+    """Returns the flags of a command line. The first has no name, and holds any words before the first real flag."""
+    flags = [Flag("", [], [])]
+    for word in words:
+        name, equals, value = word.partition("=")
+        if word.startswith("--"):
+            flags.append(Flag(name[2:].replace("-", "_"), [value] if equals else [], []))
+        else:
+            flags[-1].values.append(word)
+        flags[-1].words.append(word)
+    return flags
+
+
+def names_in(arguments: Arguments) -> set[str]:
+    """Returns the names of the settings that are given."""
+    return set(arguments) if isinstance(arguments, dict) else {flag.name for flag in scan_flags(arguments)}
+
+
 def take(arguments: _Form, wanted: Callable[[str], bool]) -> tuple[dict[str, Any], _Form]:
-    """The wanted settings by name, and the other arguments in the form that they came in."""
+    """Returns the wanted settings by name, and the other arguments in the form that they came in."""
     rest: Arguments
     if isinstance(arguments, dict):
         taken = {key: value for key, value in arguments.items() if wanted(key)}
         rest = {key: value for key, value in arguments.items() if key not in taken}
     else:
-        taken, rest = _take_flags(arguments, wanted)
+        flags = scan_flags(arguments)
+        taken = {flag.name: next(iter(flag.values), True) for flag in flags if flag.name and wanted(flag.name)}
+        rest = [word for flag in flags if flag.name not in taken for word in flag.words]
     return taken, cast(_Form, rest)
 
 
 def is_on(value: object) -> bool:
-    """For a boolean setting that is not parsed yet, and so may be text."""
+    """Returns the value of a boolean setting that is not parsed yet, and so may be text."""
     return str(value).lower() in ("true", "yes", "t", "y", "1")
-
-
-def _take_flags(words: list[str], wanted: Callable[[str], bool]) -> tuple[dict[str, Any], list[str]]:
-    """A flag is `--name=value`, `--name value`, or `--name` alone for True."""
-    taken: dict[str, Any] = {}
-    rest = []
-    awaiting_value = None
-    for word in words:
-        is_flag = word.startswith("--")
-        flag, equals, value = word.partition("=")
-        key = flag.removeprefix("--").replace("-", "_")
-        if is_flag and wanted(key):
-            taken[key] = value if equals else True
-            awaiting_value = None if equals else key
-        elif awaiting_value and not is_flag:
-            taken[awaiting_value] = word
-            awaiting_value = None
-        else:
-            rest.append(word)
-            awaiting_value = None
-    return taken, rest

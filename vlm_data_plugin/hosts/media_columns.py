@@ -1,111 +1,170 @@
-"""Notices a column of media that a config does not read, which would otherwise train as text alone."""
+"""Notices a column of media that a config does not read, without which a row would train on too little."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from PIL import Image
 
-from vlm_data_plugin.errors import BadRow, Reason, UnfilledPlaceholder
-from vlm_data_plugin.hosts.records import without_gaps
+from vlm_data_plugin.config import Config
+from vlm_data_plugin.errors import BadRow, Reason, UnfilledPlaceholder, UnusableRow
+from vlm_data_plugin.hosts.records import Locate, without_gaps
 from vlm_data_plugin.types import KINDS, Kind, Record, Row
 
-Advice = Callable[[str, Kind], str]  # says how to have the host read a column as media of a kind
-
-_USUAL_NAMES: dict[str, Kind] = {name: kind for kind in KINDS for name in (kind, f"{kind}s")}
-_EXTENSIONS: dict[Kind, str] = {
-    "image": "avif|bmp|gif|heic|jpe?g|png|tiff?|webp",
-    "video": "avi|flv|m4v|mkv|mov|mp4|mpe?g|webm|wmv",
-    "audio": "aac|flac|m4a|mp3|ogg|opus|wav",
-}
-_FILE_NAMES = {
-    kind: re.compile(rf"data:{kind}/|[^\n]{{1,1000}}\.({extensions})(\?\S*)?$", re.IGNORECASE)
-    for kind, extensions in _EXTENSIONS.items()
-}
-
-
-def read_with_all_media(
-    read: Callable[[Record], Row],
-    record: Record,
-    advice: Advice,
-    *,
-    is_text_only: bool,
-    text_columns: Collection[str | None] = (),
-    expected: Collection[Kind] = (),
-) -> Row:
-    """Returns `read(record)`, unless the row would lack media that the record has.
-
-    A row that has media may have further columns of files, such as masks or the source of a frame.
-
-    Args:
-        read: Turns a record into a row.
-        record: The record, which `read` may use up.
-        advice: Ends the message of the error.
-        is_text_only: Whether the user has asked to leave all media out.
-        text_columns: Columns that are known to be read as text.
-        expected: Kinds of media that the config reads from a column which this record lacks.
-
-    Raises:
-        BadRow: With the name of the column that is not read.
-    """
-    kinds = {name: _kind_of(name, value) for name, value in without_gaps(record).items() if name not in text_columns}
-    columns = {name: kind for name, kind in kinds.items() if kind}
-    if is_text_only:
-        return _read_text(read, record, columns)
-    values = {name: record[name] for name in columns}
-    try:
-        row = read(record)
-    except UnfilledPlaceholder as error:
-        fitting = [name for name, kind in columns.items() if f"<{kind}>" in error.detail or len(columns) == 1]
-        unread = [name for name in fitting if columns[name] not in error.found]
-        if not unread:
-            raise
-    else:
-        found = {media.kind for media in row.media}
-        unread = [
-            name
-            for name, kind in columns.items()
-            if (not found or (kind in expected and kind not in found and name in _USUAL_NAMES))
-            and not any(str(values[name]) in text for text in row.all_texts())
-        ]
-        if not unread:
-            return row
-    name, kind = unread[0], columns[unread[0]]
-    raise BadRow(
-        Reason.UNREAD_COLUMN,
-        f"its column {name!r} holds {kind} files, which would not reach the model. {advice(name, kind)} To train on "
-        "the text alone, set the option text_only to true.",
+_USUAL_NAME = re.compile(r"(?P<side>rejected_)?(?P<kind>image|video|audio)s?(?P<number>_?\d+)?")
+_TELLING_NAME = re.compile("image|img|photo|picture|screenshot|frame|video|clip|audio|sound|speech|wav", re.IGNORECASE)
+_SEGMENT = ("video_start", "video_end")
+_FILE_NAMES: dict[Kind, re.Pattern[str]] = {
+    kind: re.compile(rf"[^\n]{{1,1000}}\.({extensions})(\?\S*)?$", re.IGNORECASE)
+    for kind, extensions in zip(
+        KINDS,
+        (
+            "avif|bmp|gif|heic|jpe?g|png|tiff?|webp",
+            "avi|flv|m4v|mkv|mov|mp4|mpe?g|webm|wmv",
+            "aac|flac|m4a|mp3|ogg|opus|wav",
+        ),
+        strict=True,
     )
+}
+_EMBEDDED: dict[Kind, tuple[str, ...]] = {
+    "image": ("data:image/", "/9j/4", "iVBORw0KGgo"),  # the last two begin JPEG and PNG files in base64
+    "video": ("data:video/",),
+    "audio": ("data:audio/",),
+}
+
+
+@dataclass(frozen=True)
+class ColumnCheck:
+    """Reads the records of one dataset, and refuses a record whose media would not all reach the model.
+
+    Attributes:
+        config: The options of the dataset.
+        advice: Says how to have the host read a column as media of a kind.
+        text_columns: Columns that the host reads in some other way.
+    """
+
+    config: Config
+    advice: Callable[[str, Kind], str]
+    text_columns: Collection[str | None] = ()
+
+    def read(self, read: Callable[[Record], Row], record: Record, locate: Locate) -> Row:
+        """Returns `read(record)`, without the columns that the options leave out.
+
+        Args:
+            read: Turns a record into a row. It may use the record up.
+            record: The record.
+            locate: Finds a file, or raises BadRow.
+
+        Raises:
+            BadRow: With the name of a column that is not read.
+        """
+        ignored = {name.strip() for name in self.config.ignore_columns.split(",")}
+        record = {name: value for name, value in record.items() if name not in ignored}
+        values = {
+            name: _first_of(value) for name, value in without_gaps(record).items() if name not in self.text_columns
+        }
+        columns = {name: kind for name, value in values.items() if (kind := _kind_of(name, value))}
+        if self.config.text_only:
+            return _read_text(read, record, columns)
+        try:
+            row = read(record)
+        except UnfilledPlaceholder as error:
+            unread = [
+                name
+                for name, kind in columns.items()
+                if kind not in error.found and (kind == error.kind or len(columns) == 1)
+            ]
+            if not unread:
+                raise
+            raise self._unread(unread[0], columns[unread[0]]) from None
+
+        if row.of_kind("video") and values.keys() & _SEGMENT:
+            raise BadRow(
+                Reason.UNREAD_SETTING,
+                "it has `video_start` or `video_end`, which the trainer would ignore. Cut the file. If the model is to "
+                "see the whole video, list those columns in the option ignore_columns.",
+            )
+        for name, kind in columns.items():
+            if _is_missing_from(row, name, columns) and _is_media(name, values[name], row, locate):
+                raise self._unread(name, kind)
+        return row
+
+    def _unread(self, column: str, kind: Kind) -> BadRow:
+        return BadRow(
+            Reason.UNREAD_COLUMN,
+            f"its column {column!r} holds {kind} files, which would not reach the model. {self.advice(column, kind)} "
+            "If the model does not need them, list the column in the option ignore_columns, or set text_only to true.",
+        )
+
+
+def _is_missing_from(row: Row, column: str, columns: Mapping[str, Kind]) -> bool:
+    """A row that has media may have further columns of files, such as masks, unless those have the usual names."""
+    usual = _USUAL_NAME.fullmatch(column)
+    if not usual or not row.media:
+        return not row.media
+    if usual["side"]:
+        return bool(row.rejected)
+    numbered = [match for name in columns if (match := _USUAL_NAME.fullmatch(name)) and match["number"]]
+    wanted = sum(match["kind"] == usual["kind"] for match in numbered) if usual["number"] else 1
+    return len(row.of_kind(columns[column])) < wanted
+
+
+def _is_media(column: str, value: Any, row: Row, locate: Locate) -> bool:
+    """A file's name may also be part of the text, or say where the text came from."""
+    if not isinstance(value, str) or _embedded_kind(value):
+        return True
+    if any(value in text for text in row.all_texts()):
+        return False
+    if _TELLING_NAME.search(column) and any(names.match(value) for names in _FILE_NAMES.values()):
+        return True
+    try:
+        return isinstance(locate(value), str | bytes)
+    except UnusableRow:
+        return False
 
 
 def _read_text(read: Callable[[Record], Row], record: Record, columns: Mapping[str, Kind]) -> Row:
     """Drops the columns with their placeholders, so that the files need not exist."""
     placeholders = re.compile("|".join(f"<{kind}>\n?" for kind in {"image", *columns.values()}))
 
+    def is_media_part(item: object) -> bool:
+        return isinstance(item, dict) and any(kind in str(item.get("type")) for kind in KINDS)
+
     def without_media(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: without_media(inner) for key, inner in value.items()}
         if isinstance(value, list):
-            return [without_media(item) for item in value if not _is_media_part(item)]
+            return [without_media(item) for item in value if not is_media_part(item)]
         return placeholders.sub("", value) if isinstance(value, str) else value
 
     return read({name: without_media(value) for name, value in record.items() if name not in columns}).without_media()
 
 
-def _is_media_part(item: object) -> bool:
-    return isinstance(item, dict) and any(kind in str(item.get("type")) for kind in KINDS)
-
-
-def _kind_of(name: str, value: Any) -> Kind | None:
-    """Goes by the name of a column, or else by its first value."""
+def _first_of(value: Any) -> Any:
     while isinstance(value, list) and value:
         value = value[0]
-    is_cell = isinstance(value, Mapping) and bool(value.get("bytes") or value.get("path")) and len(value) <= 2
+    return value
+
+
+def _kind_of(column: str, value: Any) -> Kind | None:
+    """Returns the kind of media that a column may hold, by its name or else by its first value."""
+    is_cell = (
+        isinstance(value, Mapping)
+        and value.keys() <= {"bytes", "path", "array", "sampling_rate"}
+        and any(value.values())
+    )
     if not (is_cell or isinstance(value, Image.Image) or (isinstance(value, str | bytes) and value)):
         return None
-    if name in _USUAL_NAMES:
-        return _USUAL_NAMES[name]
-    text = value.get("path") if is_cell else value
-    kind = next((kind for kind, names in _FILE_NAMES.items() if isinstance(text, str) and names.match(text)), None)
-    is_embedded = isinstance(value, Image.Image) or (is_cell and bool(value.get("bytes")))
-    return kind or ("image" if is_embedded else None)
+    usual = _USUAL_NAME.fullmatch(column)
+    name = value.get("path") if is_cell else value
+    for kind in KINDS:
+        if usual["kind"] == kind if usual else isinstance(name, str) and _FILE_NAMES[kind].match(name):
+            return kind
+    if isinstance(value, str):
+        return _embedded_kind(value)
+    return "image" if isinstance(value, Image.Image) or (is_cell and value.get("bytes")) else None
+
+
+def _embedded_kind(text: str) -> Kind | None:
+    return next((kind for kind, starts in _EMBEDDED.items() if text.startswith(starts)), None)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,12 +12,14 @@ import numpy as np
 from PIL import Image
 
 from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.media.audio import wav_of
 from vlm_data_plugin.types import KINDS, ClassNumber, ImageCell, Kind, Media, MediaSource, Message, Record
 
 Locate = Callable[[str], MediaSource]  # finds what a string names
 Columns = dict[Kind, list[MediaSource]]  # the media of one row, by kind
 
 _KINDS_BY_NAME: dict[str, Kind] = {kind: kind for kind in KINDS}
+_FRAME = re.compile(r"\.(bmp|jpe?g|png)$", re.IGNORECASE)
 _EMBEDDED = {"image": (bytes, Image.Image), "video": (bytes,), "audio": (bytes, np.ndarray)}
 # The keys of a typed part that qwen-vl-utils or transformers would obey. No trainer passes them on.
 _SETTINGS = {
@@ -37,9 +40,36 @@ def as_text(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, int | float) and not _is_gap(value) else value
 
 
+def as_answer(value: Any) -> Any:
+    """Returns the text of a column of answers. A box or a dictionary is JSON, and other lists are left as they are."""
+    is_numbers = (
+        isinstance(value, list) and value and not any(isinstance(each, str | dict | ClassNumber) for each in value)
+    )
+    if is_numbers or (isinstance(value, dict) and not is_typed_part(value)):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, list) and any(isinstance(each, ClassNumber) for each in value) and len(value) > 1:
+        raise BadRow(Reason.MALFORMED_RECORD, "its answer is a list of classes. Save the answer as text.")
+    if isinstance(value, list):  # VQAv2 has a dictionary for each annotator's answer
+        return [as_text(each.get("answer", each) if isinstance(each, dict) else each) for each in value]
+    return as_text(value)
+
+
+def in_current_form(message: Message) -> Record:
+    """Returns an OpenAI message with parsed `tool_calls`, also where it has the older `function_call`."""
+    current = dict(message)
+    if current.get("function_call"):
+        current["tool_calls"] = [parsed_json(current.pop("function_call"), "its `function_call`")]
+    if current.get("tool_calls"):
+        current["tool_calls"] = parse_tool_calls(current)
+    if current.get("role") == "tool" and current.get("content") is None:
+        current["content"] = ""
+    return current
+
+
 def clean_role(role: Any, known: Iterable[str]) -> Any:
     """Returns the known role that differs from `role` only in case or in spaces, or else `role`."""
     names = list(known)
+    role = "system" if role == "developer" and role not in names else role  # as OpenAI now calls it
     alike = (name for name in names if isinstance(role, str) and name.strip().lower() == role.strip().lower())
     return role if role in names else next(alike, role)
 
@@ -108,6 +138,10 @@ def flatten_content(content: Any, placeholders: Mapping[Kind, str], inline: Colu
             _refuse_settings(part, kind)
             text += placeholders[kind]
             inline.setdefault(kind, []).extend(_listed(_media_of(part, label, kind)))
+        elif "role" in part:
+            raise BadRow(
+                Reason.MALFORMED_RECORD, "it has messages where a text is expected. Map that column as messages."
+            )
         else:
             raise BadRow(
                 Reason.MALFORMED_RECORD, f"a message has a part of type {label!r} that is neither text nor media."
@@ -146,6 +180,8 @@ def _media_of(part: Mapping[str, Any], label: str, kind: Kind) -> MediaSource:
 def read_media(kind: Kind, column: object, inline: Columns, placeholder: str, locate: Locate) -> list[Media]:
     """A record's media of one kind, from its column or else from its messages. None of it is opened."""
     in_column, in_messages = _listed(column), inline.get(kind, [])
+    if kind == "video" and in_column and all(isinstance(item, str) and _FRAME.search(item) for item in in_column):
+        in_column = [in_column]  # the frames of one video
     if in_messages and not all(isinstance(item, Media) for item in in_column):
         raise BadRow(Reason.MALFORMED_RECORD, f"it has {kind}s both in its messages and in a column.")
     found = []
@@ -173,6 +209,8 @@ def _is_empty(item: object) -> bool:
 
 def _unwrapped(item: MediaSource) -> MediaSource:
     """Tables store a file as a dictionary of its bytes and its path."""
+    if isinstance(item, Mapping) and item.get("array") is not None and item.get("sampling_rate"):
+        return wav_of(item["array"], item["sampling_rate"])
     while isinstance(item, Mapping) and item.keys() & {"bytes", "path", "url"}:
         item = item.get("bytes") or item.get("path") or item.get("url")
     return item

@@ -4,6 +4,7 @@ Resuming has three stages: parse the state, migrate it if it is old, and reconci
 The result is a new dataset and a state. The dataset that was given is never changed.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field, replace
@@ -23,7 +24,7 @@ from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.sampling.subset import Subset
 
 FORMAT = 3
-READERS = 2  # goes up when a dataset comes to be read otherwise
+READERS = 3  # goes up when a dataset comes to be read otherwise
 
 _FOLLOWS_THE_ROWS = ("selection", "mixing")
 
@@ -90,6 +91,9 @@ def resume(
         content = _migrated(content, dataset)
         state = _parse(content)
         restored, rereading = _reconcile(content, dataset)
+        if content.get("trained_before"):
+            restored = copy.copy(restored)
+            restored.trained_before = content["trained_before"]
         order, stored = order_of(restored), content["order"]
         changed = [key for key in order if key != "data" and stored[key] != order[key]]
         for key in changed:
@@ -99,13 +103,15 @@ def resume(
     keeps_old_rows = bool(rereading and rereading.old_sources)
     if state.readers < READERS:
         named = dataset.components if keeps_old_rows else [*(rereading.changed if rereading else ()), *evaluated]
-        migrations.announce_rereading(origin, named, keeps_old_rows, keeps_order=not changed)
+        migrations.announce_rereading(origin, named, state.readers, keeps_old_rows, keeps_order=not changed)
     if not rereading:
         mention_changes(dataset.components, [component.source for component in restored.components], stored["data"])
     if changed:
         return Resumed(restored, DataState(state.step, state.stats))
     since_repair = state.since_repair if stored["data"] == order["data"] else RowStats()
-    return Resumed(restored, replace(state, since_repair=since_repair, readers=1 if keeps_old_rows else READERS))
+    return Resumed(
+        restored, replace(state, since_repair=since_repair, readers=state.readers if keeps_old_rows else READERS)
+    )
 
 
 def keep_validation_split(content: Mapping[str, Any] | None, dataset: LazyDataset, origin: str) -> Resumed:
@@ -133,7 +139,7 @@ def keep_validation_split(content: Mapping[str, Any] | None, dataset: LazyDatase
         if [replace(subset, count=0) for subset in now] != [replace(subset, count=0) for subset in stored]:
             raise LostRows(describe_change("selection", content["order"]["selection"], list(map(astuple, now))))
     if rereading and rereading.old_sources:
-        return Resumed(restored, DataState(readers=1))
+        return Resumed(restored, DataState(readers=content.get("readers", 1)))
     sources = [component.source for component in restored.components]
     mention_changes(dataset.components, sources, before=[source.fingerprint for source in sources])
     return Resumed(restored, DataState())

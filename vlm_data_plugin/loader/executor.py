@@ -168,8 +168,12 @@ class _SharingExecutor(Executor):
 
     def _start(self, steps: range, position: Position, ranks: Ranks) -> None:
         self._span, self._position, self._queue = steps, position, _TaskQueue()
-        self._measuring, self._digests, self._lengths = deque(), {}, {}
-        self._next_to_measure, self._next_to_plan = self._planner.window_of(steps.start).start, steps.start
+        self._measuring, self._digests = deque(), {}
+        window = self._planner.window_of(steps.start)
+        self._next_to_measure, self._next_to_plan = window.start, steps.start
+        # Later lengths are kept, since a rank that starts again alone would not get them from the others again.
+        first = next(self._planner.draws_of(window))
+        self._lengths = {draw: length for draw, length in self._lengths.items() if draw >= first}
         self._measure_before(steps.start, ranks)
 
     def _begin_step(self, step: int, ranks: Ranks) -> str | None:
@@ -184,6 +188,9 @@ class _SharingExecutor(Executor):
             for share in ranks.gather(measured):
                 self._lengths.update(share)
         self._plan_ahead(ranks)
+        if step > self._span.start and step == self._planner.window_of(step).start:
+            for draw in self._planner.draws_of(self._planner.window_of(step - 1)):
+                self._lengths.pop(draw, None)
         return self._digests.pop(step, None)
 
     def _plan_ahead(self, ranks: Ranks) -> None:
@@ -198,9 +205,6 @@ class _SharingExecutor(Executor):
             for batch in plan.batches:
                 self._positions.append(plan.position)
                 self._queue.append(LoadTask(batch, ahead=batch.draws))  # another node may have measured these rows
-            if step == planner.window_of(step)[-1]:
-                for draw in planner.draws_of(planner.window_of(step)):
-                    del self._lengths[draw]
             self._next_to_plan += 1
             self._measure_before(step + 1, ranks)
 

@@ -1,7 +1,7 @@
 """Opens the data states of earlier releases. A run that began with this release never calls this module.
 
 Formats 1 and 2 lack some keys. The first release also read some datasets otherwise: it ignored `split`, left out files
-such as `_part1.jsonl`, and read in place what the hosts now load.
+such as `_part1.jsonl`, and read in place what the hosts now load. Both releases read all the splits of a repository.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files, Slices
-from vlm_data_plugin.sources.folders import listed, plain_data_files
+from vlm_data_plugin.sources.folders import data_files, listed, plain_data_files
 from vlm_data_plugin.storage.cache import Cache
 
 _NEW_ORDER = " The order is new, so in this epoch some rows may come twice and others not at all."
@@ -63,15 +63,15 @@ def _sample_from(landmarks: Sequence[Any] | None, files: Sequence[Any]) -> dict[
 
 
 class Rereading(NamedTuple):
-    """How a run of the first release goes on, if some of its datasets are now read otherwise."""
+    """How a run of an earlier release goes on, if some of its datasets are now read otherwise."""
 
     changed: Sequence[MixtureComponent]
     old_sources: Sequence[Source] | None  # of all components, if the run has to keep the rows that it began with
 
 
 def find_rereading(content: Mapping[str, Any], dataset: LazyDataset) -> Rereading | None:
-    """Returns None unless the first release's way of reading explains every fingerprint that has changed."""
-    components, fingerprints = dataset.components, content["order"]["data"]
+    """Returns None unless an earlier release's way of reading explains every fingerprint that has changed."""
+    components, fingerprints, readers = dataset.components, content["order"]["data"], content["readers"]
     if len(fingerprints) != len(components):
         return None
     cache = Cache(dataset.config.cache_dir, dataset.config.cache_bytes)
@@ -79,7 +79,7 @@ def find_rereading(content: Mapping[str, Any], dataset: LazyDataset) -> Rereadin
     for component, fingerprint in zip(components, fingerprints, strict=True):
         source = component.source
         if source.fingerprint != fingerprint:
-            source = Files(_old_files(component), cache) if _describe_change(component) else source
+            source = Files(_old_files(component, readers), cache) if _describe_change(component, readers) else source
             if source.fingerprint != fingerprint:
                 return None
             changed.append(component)
@@ -90,10 +90,12 @@ def find_rereading(content: Mapping[str, Any], dataset: LazyDataset) -> Rereadin
 
 
 def announce_rereading(
-    origin: str, components: Sequence[MixtureComponent], keeps_rows: bool, keeps_order: bool
+    origin: str, components: Sequence[MixtureComponent], readers: int, keeps_rows: bool, keeps_order: bool
 ) -> None:
-    """Warns of the datasets among `components` that the first release read otherwise, if there are any."""
-    changes = dict.fromkeys(f"{each.name}: {_describe_change(each)}." for each in components if _describe_change(each))
+    """Warns of the datasets among `components` that an earlier release read otherwise, if there are any."""
+    changes = dict.fromkeys(
+        f"{each.name}: {_describe_change(each, readers)}." for each in components if _describe_change(each, readers)
+    )
     if not changes:
         return
     outcome = f"Training goes on from the same step, on the corrected data.{'' if keeps_order else _NEW_ORDER}"
@@ -107,15 +109,15 @@ def announce_rereading(
     )
 
 
-def _old_files(component: MixtureComponent) -> list[str]:
+def _old_files(component: MixtureComponent, readers: int) -> list[str]:
     files = list(component.listed_files)
-    return plain_data_files(files) if component.is_folder else files
+    return (plain_data_files if readers == 1 else data_files)(files) if component.is_folder else files
 
 
-def _describe_change(component: MixtureComponent) -> str:
-    """Returns how the dataset differs from what the first release read, or nothing."""
-    before, source = _old_files(component), component.source
-    if not before:
+def _describe_change(component: MixtureComponent, readers: int) -> str:
+    """Returns how the dataset differs from what an earlier release read, or nothing."""
+    before, source = _old_files(component, readers), component.source
+    if not before or (readers > 1 and not isinstance(source, Files)):
         return ""
     files = source.whole if isinstance(source, Slices) else source
     if not isinstance(files, Files):

@@ -89,8 +89,10 @@ class RecordSample(NamedTuple):
         """Returns whether a notable share of `source` was in the sampled dataset, in whatever order."""
         stored, with_media = self.with_media or self.spread, bool(self.with_media)
         searched = range(min(len(source), _SEARCHED_ROWS_WITH_MEDIA if with_media else _SEARCHED_ROWS))
-        found = {each.whole for each in _hashes_of(source, searched, with_media).values()}
-        shared = sum(whole in found for _, whole, _ in stored)
+        hashes = _hashes_of(source, searched, with_media)
+        # A record may have a new id or path. Its text counts only if that tells it from the other records.
+        found, texts = {each.whole for each in hashes.values()}, _rows_by_unique_hash(hashes, "text")
+        shared = sum(whole in found or text in texts for _, whole, text in stored)
         return shared * rows_then > _LEAST_OVERLAP * len(searched) * len(stored)
 
 

@@ -69,8 +69,14 @@ def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> lis
     return sources
 
 
+def history_of(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Returns what identifies the data of the run that saved `state`, and of the runs that it started from."""
+    own = {key: state[key] for key in ("order", "record_hashes") if key in state}
+    return [*state.get("trained_before", ()), own]
+
+
 def find_trained_validation(dataset: LazyDataset, state: Mapping[str, Any]) -> str | None:
-    """Returns the name of a dataset whose held-out rows may have trained in the run that saved `state`."""
+    """Returns the name of a dataset whose held-out rows may have trained in a run of `history_of`."""
     order = state["order"]
     for component, number in itertools.product(dataset.components, range(len(order["data"]))):
         source, now, before = component.source, component.subset, Subset(*order["selection"][number])

@@ -107,6 +107,7 @@ class StepLoader:
         weakref.finalize(self, _end_workers, self.prefetcher, self._sample)
         # Now, since by the time of a checkpoint the files may be away, or changed.
         self._files = waiting_out_outages(partial(describe_files, dataset.components), dataset.config.outage_timeout)
+        self._files["trained_before"] = list(dataset.trained_before)
         self._order = loading.order_of(dataset)
         self._order_digest = digest_of(self._order)
         self._state_before: dict[int, DataState] = {}  # the steps at which a pass began

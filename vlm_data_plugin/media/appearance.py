@@ -6,7 +6,7 @@ from PIL import ExifTags, Image
 from vlm_data_plugin.errors import BadRow, Reason
 
 _ALPHA_MODES = ("LA", "La", "PA", "RGBA", "RGBa")
-_NEARLY_BLACK = 16  # of 255
+_NEARLY_BLACK, _NEARLY_WHITE = 16, 224  # of 255
 _BRIGHT_PERCENTILE = 99.9  # which a few hot pixels do not move
 _SIGNED = (2,)  # as TIFF's SampleFormat
 
@@ -30,23 +30,26 @@ def as_on_screen(image: Image.Image, name: str, bits: int | None = None) -> Imag
         bits: The depth of a deep image, in place of the depth that its file declares.
 
     Raises:
-        BadRow: If the result would not show what the file holds.
+        BadRow: If a deep image would not show what the file holds.
     """
     if is_deep(image):
         return _in_eight_bits(image, name, bits)
-    return _on_white(image, name) if may_be_transparent(image) else image
+    return _on_a_ground(image) if may_be_transparent(image) else image
 
 
-def _on_white(image: Image.Image, name: str) -> Image.Image:
+def _on_a_ground(image: Image.Image) -> Image.Image:
+    """The ground is white, as in a browser, unless most of what there is to see would then vanish."""
     colours = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-    least_alpha, most_alpha = colours.getchannel("A").getextrema()
-    if least_alpha == 255:
+    alpha = colours.getchannel("A")
+    if alpha.getextrema()[0] == 255:
         return image
-    flat = Image.new("RGB", image.size, "white")
+    grey, opaque = colours.convert("L"), alpha.point(lambda value: 255 * (value > 127))
+    if alpha.getextrema()[1] == 0 and len(set(grey.getextrema())) > 1:  # some programs leave the channel unfilled
+        return colours.convert("RGB")
+    levels = grey.histogram(opaque)
+    is_light_ink = sum(levels) < grey.width * grey.height / 2 and sum(levels[_NEARLY_WHITE:]) > sum(levels) / 2
+    flat = Image.new("RGB", image.size, "black" if is_light_ink else "white")
     flat.paste(colours, mask=colours)
-    if least_alpha != most_alpha and flat.getextrema() == ((255, 255),) * 3:
-        problem = "is white on a transparent ground, so nothing shows on white. Save it with a background."
-        raise BadRow(Reason.INVISIBLE_IMAGE, f"{name} {problem}", name)
     return flat
 
 
@@ -57,13 +60,13 @@ def _in_eight_bits(image: Image.Image, name: str, bits: int | None) -> Image.Ima
     depth = bits or _declared_depth(image)
     is_signed = tags.get(ExifTags.Base.SampleFormat) == _SIGNED and depth > 8
     lowest = -(2 ** (depth - 1)) if is_signed else 0
-    is_clipped = brightest > lowest + 2**depth
+    is_clipped = brightest > lowest + 2**depth or np.percentile(pixels, 100 - _BRIGHT_PERCENTILE) < lowest
     if is_clipped or (not bits and pixels.any() and brightest < _NEARLY_BLACK * 2 ** (depth - 8)):
         problem = f"which {depth} bits cannot hold" if is_clipped else f"so almost nothing shows in {depth} bits"
         raise BadRow(
             Reason.INVISIBLE_IMAGE,
-            f"{name} has values up to about {brightest:,.5g}, {problem}. Set the option image_bits to the depth that "
-            "this dataset uses, such as 12, or save the images in 8 bits.",
+            f"{name} has values from {pixels.min():,.5g} to about {brightest:,.5g}, {problem}. Set the option "
+            "image_bits to the depth that this dataset uses, such as 12, or save the images in 8 bits.",
             name,
         )
     return Image.fromarray(np.clip((pixels - lowest) / 2 ** (depth - 8), 0, 255).astype(np.uint8))

@@ -5,47 +5,86 @@ import wave
 from contextlib import suppress
 
 import av
+import numpy as np
+from av.container import InputContainer
+from numpy.typing import ArrayLike
 
 from vlm_data_plugin.media.faults import blaming_the_file
-from vlm_data_plugin.media.video_reader import open_video
+from vlm_data_plugin.media.video_reader import cut_off, open_video
 from vlm_data_plugin.types import MediaSource
 
 _RATE = 16_000  # which is also what the hosts assume for an array of samples
 _SAMPLE_BYTES = 2
-_SOUNDFILE_FORMATS = ("aiff", "flac", "mp3", "ogg", "wav")
+_MISSING_SECONDS = 1.0  # by which a header may overstate the length
+_NOTICEABLE_DELAY = 0.1  # in seconds
+_HEAD_BYTES = 2**16
+_UNKNOWN_SIZE = 2**31 - 2**16  # a WAV file that was written to a pipe states a size above this
 
 
 def audio_seconds(source: MediaSource) -> float | None:
-    """Returns the length of the first audio track, or None for a file that only the host may be able to read."""
+    """Returns the length of the first audio track, or None for a file that only the host may be able to read.
+
+    Raises:
+        BadRow: If the file ends well before the length that its header states.
+    """
     if not isinstance(source, str | bytes):
         return float(max(source.shape, default=0) / _RATE)
     with blaming_the_file(source), suppress(av.InvalidDataError, av.EOFError), open_video(source) as container:
         if not container.streams.audio:
             return 0
-        # Headers lie: that of a streamed WAV file states no length, and that of an MP3 file is a guess.
         stream = container.streams.audio[0]
         ticks = sum(packet.duration or 0 for packet in container.demux(stream) if not packet.is_discard)
-        return float(ticks * stream.time_base)
+        seconds = float(ticks * stream.time_base)
+        if not container.streams.video and _stated_seconds(source, container) > seconds + _MISSING_SECONDS:
+            raise cut_off(source)
+        return seconds
     return None
+
+
+def _stated_seconds(source: str | bytes, container: InputContainer) -> float:
+    """Returns 0 where FFmpeg would only guess the length from the size of the file."""
+    stream, name = container.streams.audio[0], container.format.name
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        head = file.read(_HEAD_BYTES)
+    if name == "wav":
+        size = int.from_bytes(head.partition(b"data")[2][:4], "little")
+        is_stated = head.startswith(b"RIFF") and size < _UNKNOWN_SIZE and stream.bit_rate
+        return float(8 * size / stream.bit_rate) if is_stated else 0
+    is_stated = name == "flac" or "mp4" in name or (name == "mp3" and (b"Xing\0" in head or b"Info\0" in head))
+    return float((stream.duration or 0) * stream.time_base) if is_stated else 0
+
+
+def audio_delay(video: str | bytes) -> float:
+    """Returns the seconds by which the audio track of a video starts after its first frame."""
+    with blaming_the_file(video), open_video(video) as container:
+        starts = [
+            (each.start_time or 0) * each.time_base
+            for each in (*container.streams.audio[:1], container.streams.video[0])
+        ]
+    delay = float(starts[0] - starts[-1])
+    return delay if delay > _NOTICEABLE_DELAY else 0
 
 
 def silence(seconds: int) -> bytes:
     """Returns a WAV file."""
+    return wav_of(np.zeros(seconds * _RATE), _RATE)
+
+
+def wav_of(samples: ArrayLike, rate: int) -> bytes:
+    """Returns a WAV file of one channel of samples from -1 to 1."""
     file = io.BytesIO()
     with wave.open(file, "wb") as sound:
         sound.setnchannels(1)
         sound.setsampwidth(_SAMPLE_BYTES)
-        sound.setframerate(_RATE)
-        sound.writeframes(bytes(seconds * _RATE * _SAMPLE_BYTES))
+        sound.setframerate(rate)
+        sound.writeframes((np.asarray(samples) * 2**15).round().clip(-(2**15), 2**15 - 1).astype("<i2").tobytes())
     return file.getvalue()
 
 
-def with_float_samples(source: str | bytes) -> str | bytes:
-    """Returns `source` if it is a plain audio file or decodes to planar floats, and else a WAV copy."""
+def decoded_to_wav(source: str | bytes) -> bytes:
+    """Returns the first audio track as a WAV file of one channel, which every reader gets right."""
     with blaming_the_file(source), open_video(source) as container:
         track = container.streams.audio[0]
-        if container.format.name in _SOUNDFILE_FORMATS or track.format.name == "fltp":
-            return source
         file = io.BytesIO()
         with av.open(file, "w", format="wav") as copy:
             stream = copy.add_stream("pcm_s16le", track.rate, layout="mono")

@@ -1,8 +1,8 @@
 """Turns what a decoder or a host raises into a BadRow that names the file, where the row is at fault."""
 
 import errno
+import io
 import os
-import shutil
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,8 @@ _UNREAD_IMAGES = {  # by `brand_of`
     b"avif": "an AVIF",
 }
 
-_PACKAGE = Path(__file__).parents[1]
+_END_MARKERS = {b"\xff\xd8": b"\xff\xd9", b"\x89PNG": b"IEND"}  # by the start of the file
+_TAIL_BYTES = 64
 _LONGEST_DETAIL = 400
 
 
@@ -41,11 +42,6 @@ def _require_packages(error: Exception) -> None:
     if isinstance(error, ImportError):
         remedy = f" Install {error.name.partition('.')[0]}." if error.name else ""
         raise MissingPackage(f"The trainer lacks a package that it needs for this data: {error}{remedy}") from error
-    if type(error).__name__ == "NoBackendError" and not shutil.which("ffmpeg"):  # of librosa's audioread
-        raise MissingPackage(
-            "The trainer reads the audio of M4A files and videos with the program ffmpeg. Install FFmpeg, or set "
-            "SWIFT_AUDIO_LOAD_BACKEND=soundfile_pyav."
-        ) from error
 
 
 @contextmanager
@@ -65,6 +61,8 @@ def blaming_the_file(source: MediaSource) -> Iterator[None]:
             raise
         try:
             fault = _bad_row_for(error, source)
+        except (IsADirectoryError, PermissionError):
+            fault = BadRow(Reason.UNDECODABLE_MEDIA, f"{describe(source)} cannot be read ({error}).", describe(source))
         except FileNotFoundError as vanished:  # while it was being looked at
             _require_storage(source, vanished)
             fault = _bad_row_for(vanished, source)
@@ -84,7 +82,7 @@ def _bad_row_for(error: Exception, source: MediaSource) -> BadRow:
         return MissingMedia(Reason.MISSING_MEDIA, f"{name} does not exist.", name)
     if isinstance(error, DecompressionBombError):
         return BadRow(Reason.TOO_LARGE, f"{name}: {error}", name)
-    if "truncated" in str(error).lower() and isinstance(source, str | bytes):
+    if isinstance(source, str | bytes) and _lacks_its_end(source):
         size = len(source) if isinstance(source, bytes) else os.path.getsize(source)
         return BadRow(Reason.TRUNCATED_MEDIA, f"{name} is cut off after {size:,} bytes.", name)
     if isinstance(error, UnidentifiedImageError):
@@ -93,6 +91,17 @@ def _bad_row_for(error: Exception, source: MediaSource) -> BadRow:
             problem = f"is {kind} image, which this Pillow cannot read. Convert it to JPEG or PNG."
             return BadRow(Reason.UNDECODABLE_MEDIA, f"{name} {problem}", name)
     return BadRow(Reason.UNDECODABLE_MEDIA, f"{name} cannot be decoded ({error}).", name)
+
+
+def _lacks_its_end(source: str | bytes) -> bool:
+    """Returns whether a JPEG, PNG or RIFF file stops before the end that its format gives it."""
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        head, size = file.read(8), file.seek(0, os.SEEK_END)
+        file.seek(max(size - _TAIL_BYTES, 0))
+        tail = file.read()
+    if head.startswith(b"RIFF"):
+        return int.from_bytes(head[4:], "little") + len(head) > size
+    return any(head.startswith(start) and end not in tail for start, end in _END_MARKERS.items())
 
 
 def brand_of(source: MediaSource) -> bytes:
@@ -105,7 +114,7 @@ def brand_of(source: MediaSource) -> bytes:
 
 @contextmanager
 def blaming_the_row(reason: str, media: str | None = None) -> Iterator[None]:
-    """For calls into a host, which raises any type on bad input. What our own code raises stays a bug."""
+    """Blames the row for what a host raises, which may be any type. A fault in every row soon stops the run."""
     try:
         yield
     except (UnusableRow, StreamError):
@@ -115,12 +124,9 @@ def blaming_the_row(reason: str, media: str | None = None) -> Iterator[None]:
         path = getattr(error, "filename", None)
         if isinstance(path, str):
             _require_storage(path, error)
-        # A `__torch_function__` of ours only passes the host's call on.
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name != "__torch_function__"]
-        origin = Path(frames[-1].filename)
-        if origin.is_relative_to(_PACKAGE) or is_transient(error) or is_never_the_rows_fault(error):
+        if is_transient(error) or is_never_the_rows_fault(error):
             raise
-        detail = (
-            f"{type(error).__name__} in {origin.name}: {str(error) or frames[-1].line}"  # a bare assert has no text
-        )
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        what = str(error) or origin.line  # a bare assert has no text
+        detail = f"{type(error).__name__} in {Path(origin.filename).name}: {what}"
         raise BadRow(reason, detail[:_LONGEST_DETAIL], media) from error

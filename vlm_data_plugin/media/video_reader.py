@@ -145,10 +145,11 @@ class _PacketFacts(NamedTuple):
     is_key: bool
     is_hidden: bool  # by an edit list
     is_corrupt: bool
+    duration: int
 
     @classmethod
     def of(cls, packet: av.Packet) -> "_PacketFacts":
-        return cls(packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt)
+        return cls(packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt, packet.duration or 0)
 
 
 class FrameReader:
@@ -180,6 +181,7 @@ class FrameReader:
             interval = 1 / float(frame_rate(self._stream))
             self.times = [number * interval for number in range(len(self._shown))]
 
+        self.last_frame_seconds = packets[-1].duration * time_base if packets else 0  # a GIF may hold it for long
         starts_with_key = bool(packets) and packets[0].is_key
         is_whole = starts_with_key and not any(packet.is_hidden or packet.is_corrupt for packet in packets)
         self._can_skip = (
@@ -342,5 +344,6 @@ def _rotation_in_side_data(frame: av.VideoFrame) -> int:
 
 def require_whole(source: str | bytes, reader: FrameReader, shape: Shape) -> None:
     """Raises BadRow if the frames end well before `shape` does."""
-    if not reader.times or shape.start + shape.seconds - reader.times[-1] > _MISSING_TAIL_SECONDS:
+    tolerance = max(_MISSING_TAIL_SECONDS, reader.last_frame_seconds)
+    if not reader.times or shape.start + shape.seconds - reader.times[-1] > tolerance:
         raise cut_off(source)

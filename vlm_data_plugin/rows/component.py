@@ -1,6 +1,7 @@
 """One of the datasets that a user lists: its records, how they become rows, and which of them take part."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.protocols import RowReader, SampleFormat, Source
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.storage.retries import with_retries
-from vlm_data_plugin.types import Row
+from vlm_data_plugin.types import Record, Row
 
 _SPOT_CHECKS = 20
 _CONVINCING_MISSES = 5
@@ -71,10 +72,7 @@ class MixtureComponent:
         """Looks for the files of a few rows, to report a wrong folder or column before the model is loaded."""
         if config.overridden(self.options).max_bad_fraction == 1:
             return
-        rows = self.subset.distinct
-        if self.subset.blocks_at_once:  # only the first block is cheap to reach
-            rows = min(rows, self.subset.block)
-        checked = [self.subset[index] for index in range(0, rows, rows // _SPOT_CHECKS + 1)]
+        checked = self._spot_checks()
         misses, unread = [], []
         for number in checked:
             try:
@@ -84,7 +82,7 @@ class MixtureComponent:
                 misses.append(f"{self.source.locate(number)}: {error}")
             except UnusableRow as error:
                 unread += [f"{self.source.locate(number)}: {error}"] * (error.reason == Reason.UNREAD_COLUMN)
-        if unread:
+        if len(unread) > len(checked) / 2:
             raise StreamError(
                 f"{unread[0]}\nNone of the {len(checked)} rows that were tried from {self.name} has media."
             )
@@ -92,6 +90,20 @@ class MixtureComponent:
             raise StreamError(
                 f"{misses[0]}\nThe media of {self.name} is missing for all {len(misses)} rows that were tried. {remedy}"
             )
+
+    def sample_records(self) -> list[Record]:
+        """Returns a few records from all over the dataset, without any that are broken."""
+        records = []
+        for number in self._spot_checks():
+            with suppress(UnusableRow):
+                records.append(with_retries(partial(self.source.read, number)))
+        return records
+
+    def _spot_checks(self) -> list[int]:
+        rows = self.subset.distinct
+        if self.subset.blocks_at_once:  # only the first block is cheap to reach
+            rows = min(rows, self.subset.block)
+        return [self.subset[index] for index in range(0, rows, rows // _SPOT_CHECKS + 1)]
 
     def _finds_media(self, number: int) -> bool:
         """False for a row that has none. Raises MissingMedia if its first file is not there."""

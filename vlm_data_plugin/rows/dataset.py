@@ -3,10 +3,10 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vlm_data_plugin.config import Config, MediaLimits, TransformFunction
 from vlm_data_plugin.errors import StreamError, UnusableRow
@@ -55,6 +55,7 @@ class LazyDataset:
         self.config = config
         self.in_process = encoder.in_process or config.in_process
         self.holdout: Holdout | None = None  # set by whoever held rows out of these components
+        self.trained_before: Sequence[Mapping[str, Any]] = ()  # what earlier runs trained the initial weights on
         self.tokens_trained = 0  # on all ranks, known when training ends
         self._seed, self._shuffle = seed, shuffle
         self._strategy, self._weights = strategy, weights

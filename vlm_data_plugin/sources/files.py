@@ -174,14 +174,13 @@ def files_at(address: str) -> list[str]:
 
 
 def entries_at(address: str) -> list[str]:
-    """A file that can be read in place, or all that a folder holds, in the order of its listing."""
+    """A file that can be read in place, or all the files of a folder, in the order of its listing."""
     if is_url(address) and not is_readable(address):
         with _reporting(address):
             is_folder = not address.startswith("http") and _is_remote_folder(address)
             return list_url(address) if is_folder else []
     if os.path.isdir(address):
-        # The note shows in messages, and keeps a folder such as `a.parquet` from being taken for a file.
-        return [f"{entry.path} (a folder)" if _is_no_file(entry) else entry.path for entry in os.scandir(address)]
+        return [entry.path for entry in os.scandir(address) if not _is_no_file(entry)]
     return [address] if is_readable(address) else []
 
 

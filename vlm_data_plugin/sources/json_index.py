@@ -27,7 +27,7 @@ from vlm_data_plugin.sources.json_scanners import (
     ObjectScanner,
     Scanner,
 )
-from vlm_data_plugin.sources.text import EncodingCheck
+from vlm_data_plugin.sources.text import HOW_TO_CONVERT
 
 SUFFIX = ".v1.index"
 
@@ -84,13 +84,12 @@ class Index:
 
 
 def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
-    """Scans `source` once. Raises StreamError if it is not UTF-8, or if its records cannot be told apart."""
+    """Scans `source` once. Raises StreamError if its records cannot be told apart."""
     size = os.fstat(source.fileno()).st_size
     width = 4 if size < 2**32 - 1 else 8
     scanner = _scanner_for(source, name)
     is_array = type(scanner) is ArrayScanner
     digest = xxhash.xxh3_128()
-    encoding = EncodingCheck()
     offset = source.tell()
     out.seek(_HEADER.size)
     # Once glibc has freed a block this large, it keeps the scanner's arrays in place of faulting them in each time.
@@ -99,18 +98,16 @@ def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
         with tqdm(desc=f"Indexing {os.path.basename(name)}", total=size, unit="B", unit_scale=True, delay=0.5) as bar:
             while chunk := source.read(_CHUNK_BYTES):
                 digest.update(chunk)
-                encoding.feed(chunk, scanner.line)
                 out.write(scanner.feed(chunk, offset).astype(f"<u{width}").tobytes())
                 offset += len(chunk)
                 bar.update(len(chunk))
         out.write(scanner.finish(offset).astype(f"<u{width}").tobytes())
     except BrokenStructure as error:
-        # In GBK, half of a character can be a bracket or a backslash.
-        encoding.finish(name, rows=0, broke_array=is_array)
         what = "a whole JSON array" if is_array else "a series of JSON objects"
-        raise StreamError(f"{name} is not {what}: {error}. Repair it there, or export it again.") from None
+        # In GBK, half of a character can be a bracket or a backslash.
+        remedy = f"Repair it there, or export it again. A file that is not UTF-8 can look so too. {HOW_TO_CONVERT}"
+        raise StreamError(f"{name} is not {what}: {error}. {remedy}") from None
     boundaries = (out.tell() - _HEADER.size) // (2 * width)
-    encoding.finish(name, rows=boundaries - 1)
     if is_array and _ends_with_blank_record(source, out, width):
         boundaries -= 1
         out.truncate(_offset_of(boundaries, width))

@@ -11,10 +11,7 @@ In reading order:
     worker_group.py      rank                 the live workers
     messages.py          all three            what they send each other, and a worker's states
     worker.py            worker               its main loop
-    fork_server.py       rank                 the handle on the fork server
-    fork_client.py       rank                 one pool's requests to it
-    fork_server_loop.py  fork server          its main loop
-    forking.py           rank, fork server    forking and killing a child
+    fork_server.py       rank, fork server    the process that forks the workers, and the requests to it
     ipc.py               all three            how messages, tasks and results travel
     buffers.py           rank                 the reused memory files for tasks and results
     memory_guard.py      rank                 how many workers the memory allows

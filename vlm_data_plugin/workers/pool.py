@@ -14,8 +14,7 @@ from multiprocessing.connection import wait
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import format_bytes, logger
-from vlm_data_plugin.workers.fork_client import ForkServerLost
-from vlm_data_plugin.workers.fork_server import SharedForkServer
+from vlm_data_plugin.workers.fork_server import ForkServerLost, SharedForkServer
 from vlm_data_plugin.workers.memory_guard import MemoryGuard
 from vlm_data_plugin.workers.reorder_buffer import Job, ReorderBuffer
 from vlm_data_plugin.workers.task import Result, Task, Work

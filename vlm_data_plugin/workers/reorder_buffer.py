@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from vlm_data_plugin.errors import Outage, StreamError
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.workers.fork_client import KILLED
+from vlm_data_plugin.workers.fork_server import KILLED
 from vlm_data_plugin.workers.task import NO_ATTEMPT, Result, Task
 
 _DEATHS_TO_BLAME = 2

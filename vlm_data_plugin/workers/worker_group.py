@@ -10,7 +10,7 @@ import psutil
 
 from vlm_data_plugin.log import format_bytes, logger
 from vlm_data_plugin.workers.buffers import Buffer, Buffers
-from vlm_data_plugin.workers.fork_client import ForkClient, ForkServerLost
+from vlm_data_plugin.workers.fork_server import ForkClient, ForkServerLost
 from vlm_data_plugin.workers.ipc import Channel, write_payload
 from vlm_data_plugin.workers.memory_guard import MemoryGuard
 from vlm_data_plugin.workers.messages import (

@@ -60,8 +60,8 @@ def open_dataset(
     components = []
     for name, item in zip(names, items, strict=True):
         source = ScriptsTable(item, name) if is_table(item) else _open_files(name, cache)
-        rows, is_text_only = all_rows_of(source), config.overridden(options[name]).text_only
-        reader = ChatReader(finder, os.fspath(media_dir), convert, is_text_only, reads_all_media=is_chat_encoder)
+        rows, own_config = all_rows_of(source), config.overridden(options[name])
+        reader = ChatReader(finder, os.fspath(media_dir), convert, own_config, reads_all_media=is_chat_encoder)
         component = MixtureComponent(redact(name), source, reader, rows, options[name], sample_format=samples)
         component.require_media(config, "Set media_dir to the folder that the paths start from.")
         components.append(component)

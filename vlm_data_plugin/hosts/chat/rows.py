@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.chat.turns import PLACEHOLDERS, TEMPLATE_KEYS, take_messages
-from vlm_data_plugin.hosts.media_columns import read_with_all_media
+from vlm_data_plugin.hosts.media_columns import ColumnCheck
 from vlm_data_plugin.hosts.records import Columns, flatten_content, read_media, without_gaps
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.images import render_image
@@ -25,14 +26,15 @@ class ChatReader:
     finder: MediaFinder
     media_dir: str
     convert: Callable[[Record], Record]
-    is_text_only: bool
+    config: Config
     reads_all_media: bool
 
     def __call__(self, record: Record, home: str) -> Row:
         read = partial(read_row, self.finder, self.media_dir, home=home)
-        if not self.reads_all_media and not self.is_text_only:
+        if not self.reads_all_media and not self.config.text_only:
             return read(self.convert(record))
-        return read_with_all_media(read, self.convert(record), _how_to_read, is_text_only=self.is_text_only)
+        locate = partial(self.finder.find, roots=[self.media_dir, home])
+        return ColumnCheck(self.config, _how_to_read).read(read, self.convert(record), locate)
 
 
 def _how_to_read(column: str, kind: Kind) -> str:

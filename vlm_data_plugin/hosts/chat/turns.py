@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.hosts.records import Columns, clean_role, flatten_content, flatten_result, parse_tool_calls
+from vlm_data_plugin.hosts.records import Columns, clean_role, flatten_content, flatten_result, in_current_form
 from vlm_data_plugin.types import KINDS, Kind, Message, Record
 
 PLACEHOLDERS: dict[Kind, str] = {kind: f"<{kind}>" for kind in KINDS}
@@ -40,13 +40,13 @@ def _is_list_of_messages(value: object) -> bool:
 
 
 def _message(turn: Message, inline: Columns) -> Message:
+    turn = in_current_form(turn)
     role = clean_role(turn.get("role", turn.get("from")), _ROLES)
     if not isinstance(role, str) or role not in _ROLES:
         raise BadRow(Reason.WRONG_ROLES, f"a message has the role {role!r:.50}, not one of {', '.join(_ROLES)}.")
     extras = {key: turn[key] for key in (*TEMPLATE_KEYS, COMPLETION) if turn.get(key)}
     content = turn.get("content", turn.get("value"))
     if "tool_calls" in extras:
-        extras["tool_calls"] = parse_tool_calls(turn)
         content = content or ""
     text = (flatten_result if role == "tool" else flatten_content)(content, PLACEHOLDERS, inline)
     if not isinstance(text, str):

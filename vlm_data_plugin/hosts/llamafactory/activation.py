@@ -6,6 +6,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from vlm_data_plugin.hosts.flags import names_in
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH, Patches
 
 
@@ -24,7 +25,7 @@ def _get_v1_args(stock: Callable[[Any], Any], args: Any = None) -> Any:
         from omegaconf import OmegaConf
 
         arguments = dict.fromkeys(map(str, [*OmegaConf.load(arguments[0]), *OmegaConf.from_cli(arguments[1:])]))
-    if _has_switch(arguments):
+    if SWITCH in names_in(arguments):
         from vlm_data_plugin.hosts.api import refuse
 
         refuse("USE_V1", "that trainer has a data engine of its own", f"remove {SWITCH}")
@@ -34,17 +35,9 @@ def _get_v1_args(stock: Callable[[Any], Any], args: Any = None) -> Any:
 def _get_train_args(read_args: Callable[[Any], Any], stock: Callable[[Any], Any], args: Any = None) -> Any:
     """The host's parsed arguments. The rest of the adapter is imported only for a config that has the switch."""
     arguments = read_args(args)
-    if not _has_switch(arguments):
+    if SWITCH not in names_in(arguments):
         return stock(args)
 
     from vlm_data_plugin.hosts.llamafactory.workflow import set_up
 
     return set_up(arguments, stock)
-
-
-def _has_switch(arguments: dict[str, Any] | list[str]) -> bool:
-    """Among a yaml's keys, or command-line flags."""
-    if isinstance(arguments, dict):
-        return SWITCH in arguments
-    flags = [word.partition("=")[0] for word in arguments if word.startswith("--")]
-    return any(flag.removeprefix("--").replace("-", "_") == SWITCH for flag in flags)

@@ -32,7 +32,7 @@ from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import ConverterReader
 from vlm_data_plugin.hosts.llamafactory.samples import Samples
-from vlm_data_plugin.hosts.llamafactory.settings import review_entry
+from vlm_data_plugin.hosts.llamafactory.settings import require_mapped_columns, review_entry
 from vlm_data_plugin.hosts.llamafactory.sources import list_files, open_in_place, open_table
 
 _STRATEGIES: dict[str, Strategy] = {
@@ -142,7 +142,7 @@ class Datasets:
         component = MixtureComponent(
             name,
             source,
-            ConverterReader(*reading, self.request.config.overridden(self._options[name]).text_only),
+            ConverterReader(*reading, self.request.config.overridden(self._options[name])),
             self._subset(source, attributes),
             self._options[name],
             entries,
@@ -151,6 +151,7 @@ class Datasets:
             sample_format=Samples(*reading),
         )
         if self.request.spot_checks:
+            require_mapped_columns(name, attributes, component.sample_records())
             component.require_media(self.request.config, "Set media_dir to the folder that the paths start from.")
         return component
 

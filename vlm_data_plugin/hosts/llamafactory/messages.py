@@ -18,6 +18,7 @@ from vlm_data_plugin.hosts.api import (
     clean_role,
     flatten_content,
     flatten_result,
+    in_current_form,
     parse_tool_calls,
 )
 
@@ -51,8 +52,16 @@ class Messages:
     def flattened(self, message: Message, inline: Columns) -> Message:
         """Returns the message with plain text for content, and adds the media in that content to `inline`."""
         is_result = message.get(self._role) in (self._attributes.observation_tag, "tool")
+        content, is_answer = message.get(self._content), message.get(self._role) == self._attributes.assistant_tag
+        if (
+            is_answer
+            and isinstance(content, list)
+            and len(content) > 1
+            and all(isinstance(each, str) for each in content)
+        ):
+            raise BadRow(Reason.MALFORMED_RECORD, "an answer is a list of texts. Save it as one text.")
         flatten = flatten_result if is_result else flatten_content
-        return {**message, self._content: flatten(message.get(self._content), PLACEHOLDERS, inline)}
+        return {**message, self._content: flatten(content, PLACEHOLDERS, inline)}
 
     def with_calls_as_text(self, messages: Sequence[Message]) -> list[Message]:
         """Returns messages of plain text without OpenAI's `tool_calls`, and with one message for parallel results."""
@@ -67,6 +76,11 @@ class Messages:
             else:
                 converted += map(self._with_call_as_text, group)
         return converted
+
+    def are_dialogues(self, better: Sequence[Any], worse: Sequence[Any]) -> bool:
+        """Returns whether the two sides of a pair are whole conversations that differ only in their last message."""
+        are_messages = all(isinstance(each, dict) and self._role in each for each in (*better, *worse))
+        return are_messages and len(better) > 1 and better[:-1] == worse[:-1]
 
     def answer_in(self, column: str, value: Any) -> Message:
         """Returns the message in a column of a preference pair."""
@@ -87,7 +101,10 @@ class Messages:
         return [{self._role: role, self._content: message[key]} for key, role in roles.items()]
 
     def _with_clean_role(self, message: Message) -> Message:
-        return {**message, self._role: clean_role(message.get(self._role), [*self._roles, "tool"])}
+        if message.get("weight") == 0:
+            detail = "a message has `weight` 0, and LLaMA-Factory would train on it. Remove the key, or the message."
+            raise BadRow(Reason.UNREAD_SETTING, detail)
+        return {**in_current_form(message), self._role: clean_role(message.get(self._role), [*self._roles, "tool"])}
 
     def _with_call_as_text(self, message: Message) -> Message:
         calls = [call["function"] for call in parse_tool_calls(message)]

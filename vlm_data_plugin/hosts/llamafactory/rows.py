@@ -15,22 +15,27 @@ from llamafactory.hparams import DataArguments
 from vlm_data_plugin.hosts.api import (
     KINDS,
     BadRow,
+    ColumnCheck,
     Columns,
+    Config,
     Kind,
     Media,
     MediaFinder,
+    MediaSource,
     Reason,
     Record,
     Row,
+    as_answer,
     as_text,
     blaming_the_row,
     match_placeholders,
     read_media,
-    read_with_all_media,
     reveal_placeholders,
     without_gaps,
 )
 from vlm_data_plugin.hosts.llamafactory.messages import PLACEHOLDERS, Messages
+
+_ALTERNATIVES = ("answers", "targets")
 
 
 class ConverterReader:
@@ -45,7 +50,7 @@ class ConverterReader:
         data_args: DataArguments,
         finder: MediaFinder,
         template: Template,
-        is_text_only: bool = False,
+        config: Config | None = None,
     ) -> None:
         self._attributes = attributes = copy.copy(attributes)
         # An entry that sets any tag loses the defaults of the others, which OpenAI's `tool_calls` still need.
@@ -54,7 +59,7 @@ class ConverterReader:
         self._messages = Messages(attributes, template)
         self._finder = finder
         self._is_multimodal = any(getattr(template.mm_plugin, f"{kind}_token") for kind in KINDS)
-        self._is_text_only = is_text_only
+        self._check = ColumnCheck(config or Config(), self._how_to_map, self._text_columns())
         self._roots = [data_args.media_dir, ""] if attributes.load_from in ("file", "script") else [""]
         origin = os.path.join(data_args.dataset_dir, attributes.dataset_name)
         self._last_roots = [origin] if os.path.isdir(origin) else []  # a repository has its rows in a subfolder
@@ -62,19 +67,16 @@ class ConverterReader:
         self._converter._find_medias = lambda column: column  # we look for the files, to say where we looked
 
     def __call__(self, record: Record, home: str = "") -> Row:
-        mapped = {kind: getattr(self._attributes, f"{kind}s") for kind in KINDS}
-        return read_with_all_media(
-            partial(self._read, home=home),
-            record,
-            self._how_to_map,
-            is_text_only=self._is_text_only,
-            text_columns=self._text_columns(),
-            expected=[kind for kind, column in mapped.items() if column and column not in record],
-        )
+        return self._check.read(partial(self._read, home=home), record, partial(self._locate, home=home))
+
+    def _locate(self, name: str, home: str) -> MediaSource:
+        return self._finder.find(name, [*self._roots, home, *self._last_roots])
 
     def _how_to_map(self, column: str, kind: Kind) -> str:
         mapped = getattr(self._attributes, f"{kind}s")
-        instead = f", in place of {mapped!r}, which the record does not fill" if mapped else ""
+        if column.startswith("rejected_"):
+            return "LLaMA-Factory gives both sides of a pair the same media."
+        instead = f", in place of {mapped!r}. Only one column is read, so it must hold all of them" if mapped else ""
         return f'Add "{kind}s": "{column}" to `columns` in dataset_info.json{instead}.'
 
     def _text_columns(self) -> list[str | None]:
@@ -91,7 +93,7 @@ class ConverterReader:
             raise self._no_pair()
         if not all(isinstance(message["content"], str) for message in (*messages, *rejected)):
             raise BadRow(Reason.MALFORMED_RECORD, "the content of a message is not text.")
-        locate = partial(self._finder.find, roots=[*self._roots, home, *self._last_roots])
+        locate = partial(self._locate, home=home)
         media: list[Media] = []
         for kind in KINDS:
             media += read_media(kind, example[f"_{kind}s"], inline, PLACEHOLDERS[kind], locate)
@@ -114,9 +116,8 @@ class ConverterReader:
         """The record as the converter needs it, with plain text for content. The media in that goes to `inline`."""
         attributes = self._attributes
         record = without_gaps(record)
-        answers = record.get(attributes.response)
-        if isinstance(answers, list) and answers:  # as in DocVQA, where each is right; ms-swift takes the first too
-            record[attributes.response] = answers[0]
+        if attributes.formatting == "alpaca" and attributes.response in record:
+            record[attributes.response] = _one_answer(attributes.response, as_answer(record[attributes.response]))
         record |= {column: as_text(record[column]) for column in self._text_columns() if column and column in record}
         if attributes.ranking and not (attributes.chosen in record and attributes.rejected in record):
             raise self._no_pair()
@@ -130,6 +131,11 @@ class ConverterReader:
 
     def _with_flat_messages(self, record: Record, inline: Columns) -> Record:
         attributes = self._attributes
+        better: Any = record.get(attributes.chosen)
+        worse: Any = record.get(attributes.rejected)
+        are_lists = attributes.ranking and isinstance(better, list) and isinstance(worse, list)
+        if are_lists and self._messages.are_dialogues(better, worse):  # as in UltraFeedback
+            record |= {attributes.messages: better[:-1], attributes.chosen: better[-1], attributes.rejected: worse[-1]}
         messages = record.get(attributes.messages)
         if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
             raise BadRow(
@@ -171,6 +177,16 @@ class ConverterReader:
                 detail += " Other roles need `system_tag`, `function_tag` or `observation_tag` in dataset_info.json."
             raise BadRow(Reason.WRONG_ROLES, detail)
         return example
+
+
+def _one_answer(column: str, answer: Any) -> Any:
+    """A list may be several right answers, as in DocVQA, or one answer of several items."""
+    if not isinstance(answer, list) or not answer:
+        return answer
+    if len(answer) > 1 and column not in _ALTERNATIVES:
+        detail = f"{column!r} is a list. Save the answer as text, or name the column `answers` if each item is right."
+        raise BadRow(Reason.MALFORMED_RECORD, detail)
+    return answer[0]
 
 
 def to_columns(row: Row, media: Columns) -> dict[str, list[Any]]:

@@ -1,6 +1,7 @@
 """What becomes of each of LLaMA-Factory's data settings."""
 
-from collections.abc import Callable
+import difflib
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from vlm_data_plugin.hosts.api import (
     YAML_PREFIX,
     Balancing,
     Moves,
+    Record,
     Settings,
     StreamError,
     is_on,
@@ -83,3 +85,22 @@ def review_entry(join: Callable[..., None], attributes: DatasetAttr, entry: dict
     if attributes.kto_tag:
         _refuse(f"kto_tag for {attributes.dataset_name}", "it marks answers as good or bad, which only KTO learns from")
     warn_of_unknown(ENTRY.unknown_in(attributes))
+
+
+def require_mapped_columns(name: str, attributes: DatasetAttr, records: Sequence[Record]) -> None:
+    """Raises StreamError if a mapped column is in none of `records`, while they have an unread column of a like name.
+
+    A column may be absent from many rows, so its absence alone says nothing.
+    """
+    present = {column for record in records for column in record}
+    unread = present - {value for value in vars(attributes).values() if isinstance(value, str)}
+    for key in ("query", "history") * (attributes.formatting == "alpaca") + ("system", "tools"):
+        mapped = getattr(attributes, key)
+        if not mapped or mapped in present or mapped == getattr(DatasetAttr, key):
+            continue
+        alike = unread & {key, getattr(DatasetAttr, key)} or difflib.get_close_matches(mapped, unread, cutoff=0.75)
+        if alike:
+            raise StreamError(
+                f"In dataset_info.json, {name} reads `{key}` from the column {mapped!r}, which none of "
+                f"{len(records)} rows has. They have {min(alike)!r}. Correct the name, or remove it from `columns`."
+            )

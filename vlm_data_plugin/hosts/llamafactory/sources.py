@@ -30,6 +30,8 @@ from vlm_data_plugin.hosts.api import (
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.settings import ENTRY
 
+_OTHER_SPLIT = re.compile(r"(^|[-._ ])(dev|eval|test|val|valid|validation)[-._ 0-9]")  # as `datasets` finds splits
+
 
 def list_files(attributes: DatasetAttr, dataset_dir: str) -> tuple[list[str], bool]:
     """Returns all the files at the address of an entry, and whether that address is a folder."""
@@ -109,7 +111,8 @@ def _is_repository(origin: str) -> bool:
     card = Path(origin, "README.md")
     if is_url(origin) or not card.is_file():
         return False
-    return b"\nconfigs:" in card.read_bytes() or not any(map(is_readable, os.listdir(origin)))
+    names = list(filter(is_readable, os.listdir(origin)))
+    return b"\nconfigs:" in card.read_bytes() or not names or any(map(_OTHER_SPLIT.search, names))
 
 
 def _repository_files(name: str, origin: str, attributes: DatasetAttr) -> tuple[str, list[str]]:

@@ -1,16 +1,20 @@
 """Has a template read the audio that belongs to a row, whatever copy of a video it was given for the frames."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from vlm_data_plugin.hosts.api import Media, MediaSource, Row, as_path, with_float_samples
+import numpy as np
+
+from vlm_data_plugin.hosts.api import Media, MediaSource, Row, as_path, audio_delay, audio_seconds, decoded_to_wav
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import Template
 from vlm_data_plugin.hosts.swift.videos import SEGMENT
+
+_MOST_PADDING_SECONDS = 0.5
+_LOUDEST = 8  # where 1 is full scale
 
 
 @contextmanager
@@ -19,7 +23,9 @@ def reading_true_audio(template: Template, row: Row, opened_videos: list[MediaSo
     pairs = zip(opened_videos, row.of_kind("video"), strict=True)
     videos = {path: video for path, video in pairs if video.is_video_file and not video.blank}
     modules = (
-        {sys.modules[base.__module__] for base in type(template).__mro__} if videos or row.of_kind("audio") else ()
+        {sys.modules[base.__module__] for base in type(template).__mro__}
+        if row.of_kind("video") or row.of_kind("audio")
+        else ()
     )
     with ExitStack() as patches:
         for module in modules:
@@ -38,11 +44,28 @@ def _load_audio(
 ) -> Any:
     video = videos.get(audio) if isinstance(audio, str) else None
     source = video.source if video else audio
-    if os.environ.get("SWIFT_AUDIO_LOAD_BACKEND") == "soundfile_pyav" and isinstance(source, str | bytes):
-        source = with_float_samples(source)  # that backend would take whole numbers for floats, and join the channels
-    path = as_path(source)
-    samples = stock(path, sampling_rate, **options)
-    if not video or options.get("return_sr"):
+    if not isinstance(source, str | bytes) or options.get("return_sr") or not options.get("mono", True):
+        return stock(audio, sampling_rate, **options)
+
+    def load(file: str | bytes) -> Any:
+        path = as_path(file)
+        return stock(path, sampling_rate, **options)
+
+    # The host's readers lack some formats, stop early in some MP3 files, and take some whole numbers for floats.
+    samples: Any = None
+    seconds = audio_seconds(source)
+    with suppress(Exception) if seconds else nullcontext():
+        samples = load(source)
+    if seconds and (samples is None or not _is_plausible(samples, sampling_rate, seconds)):
+        samples = load(decoded_to_wav(source))
+    if not video:
         return samples
+    samples = np.pad(samples, (round(audio_delay(source) * sampling_rate), 0))
     start, end = (settings.get(name) for name in SEGMENT)
     return samples[..., round((start or 0) * sampling_rate) : None if end is None else round(end * sampling_rate)]
+
+
+def _is_plausible(samples: Any, sampling_rate: int, seconds: float) -> bool:
+    return bool(
+        abs(len(samples) / sampling_rate - seconds) < _MOST_PADDING_SECONDS and np.abs(samples).max() < _LOUDEST
+    )

@@ -32,6 +32,8 @@ from vlm_data_plugin.hosts.swift.sources import Opened, open_source
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
 
+TYPED_FLAGS = "vlm_stream_typed_flags"  # an attribute of the arguments, which `save_args` leaves out
+
 _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
 
 
@@ -48,7 +50,8 @@ class Datasets:
     With `spot_checks`, a dataset whose media is missing is an error at start-up.
     """
 
-    def __init__(self, args: SftArguments, typed: TypedFlags, spot_checks: bool = True) -> None:
+    def __init__(self, args: SftArguments, spot_checks: bool = True) -> None:
+        typed: TypedFlags = getattr(args, TYPED_FLAGS)
         self._args = args
         self._streaming = typed.streaming
         # Only now has ms-swift exported --model_kwargs.

@@ -6,7 +6,7 @@ from vlm_data_plugin.hosts.api import DryRun, balancing_of, tensor_parallel_size
 from vlm_data_plugin.hosts.swift.datasets import Datasets
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
 from vlm_data_plugin.hosts.swift.settings import allowed_balancing
-from vlm_data_plugin.hosts.swift.workflow import install, typed_flags
+from vlm_data_plugin.hosts.swift.workflow import install
 
 
 def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
@@ -14,7 +14,7 @@ def set_up_dry_run(words: Sequence[str], scratch: str) -> DryRun:
     install()
     args, hardware = parse_flags(words, scratch)
     template = load_template(args)
-    training, evaluation = Datasets(args, typed_flags(args), spot_checks=False).load(template)
+    training, evaluation = Datasets(args, spot_checks=False).load(template)
     is_sharded = bool(hardware.get("deepspeed") or hardware.get("fsdp"))
     return DryRun(
         training=training,

@@ -13,6 +13,7 @@ from vlm_data_plugin.hosts.api import (
     Reason,
     Record,
     Row,
+    UnclearPair,
     as_configured,
     as_path,
     fetched,
@@ -58,8 +59,9 @@ def read_pair(fields: Record, read_side: Callable[[Record], Row], config: Config
     try:
         rejected = read_side(side)
     except BadRow as fault:
-        advice = f" {_WHERE_MEDIA_GOES}" * (fault.reason == Reason.PLACEHOLDER_MISMATCH)
-        raise BadRow(fault.reason, f"on the rejected side, {fault.detail}{advice}", fault.media) from None
+        if fault.reason == Reason.PLACEHOLDER_MISMATCH:
+            raise UnclearPair(fault.reason, f"on the rejected side, {fault.detail} {_WHERE_MEDIA_GOES}") from None
+        raise BadRow(fault.reason, f"on the rejected side, {fault.detail}", fault.media) from None
 
     differing: Record = {name: own[name] for name in ("tools", "objects") if name in own}
     shares_prompt = has_same_prompt and rejected.messages[:end] == chosen.messages[:end]
@@ -95,7 +97,8 @@ def _rejected_messages(given: Record, messages: list[Message], end: int) -> list
         if not given.get("messages") and not any(given.get(f"{kind}s") for kind in KINDS):
             detail = "it is no preference pair: it has no rejected_response or rejected_messages."
             raise BadRow(Reason.MALFORMED_RECORD, detail)
-        return given.get("messages") or messages  # the same messages may be about other media
+        other = given.get("messages") or messages  # the same messages may be about other media
+        return other if _prompt_length(other) else [*messages[:end], *other]
     is_one_answer = not isinstance(response, list) or any(
         isinstance(each, dict) and "type" in each for each in response
     )
@@ -119,7 +122,7 @@ def _shared_media(chosen: Row, end: int, reply: Sequence[Message], own: Record) 
             in_chosen = len(media) - in_prompt
             if in_chosen and in_reply not in (0, in_chosen):
                 detail = f"its answers have {in_chosen} and {in_reply} {placeholder}. {_WHERE_MEDIA_GOES}"
-                raise BadRow(Reason.PLACEHOLDER_MISMATCH, detail)
+                raise UnclearPair(Reason.PLACEHOLDER_MISMATCH, detail)
             columns[f"{kind}s"] = media if in_reply else media[:in_prompt]
     return columns
 
@@ -130,7 +133,7 @@ def _require_shared_marks(chosen: Row, end: int, reply: Sequence[Message]) -> No
         in_chosen, in_reply = Row(chosen.messages[end:]).count(placeholder), Row(tuple(reply)).count(placeholder)
         if values and in_reply and (in_reply > in_chosen or len(values) > chosen.count(placeholder)):
             detail = f"it is not clear what fills {placeholder} in its rejected answer. Give it `rejected_objects`."
-            raise BadRow(Reason.PLACEHOLDER_MISMATCH, detail)
+            raise UnclearPair(Reason.PLACEHOLDER_MISMATCH, detail)
 
 
 def _opened(media: Media, config: Config) -> MediaSource:

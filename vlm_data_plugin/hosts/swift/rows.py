@@ -15,6 +15,7 @@ import numpy as np
 
 from vlm_data_plugin.hosts.api import (
     BadRow,
+    ColumnCheck,
     Columns,
     Config,
     ImageCell,
@@ -27,14 +28,15 @@ from vlm_data_plugin.hosts.api import (
     Reason,
     Record,
     Row,
+    as_answer,
     as_text,
     blaming_the_row,
     clean_role,
     flatten_content,
     flatten_result,
+    in_current_form,
     match_placeholders,
     read_media,
-    read_with_all_media,
     text_of,
     without_gaps,
 )
@@ -50,6 +52,7 @@ PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video"
 _ROLES = ("system", "user", "assistant", "tool_call", "tool_response", "tool")
 _TEXT_COLUMNS = ("system", "query", "response", "instruction", "input", "output", "rejected_response")
 _ANSWERS = ("response", "answer", "output")
+_READ_AS = dict.fromkeys(_TEXT_COLUMNS, as_text) | dict.fromkeys(("response", "output"), as_answer)
 _MEDIA = ("images", "videos", "audios")
 _LAST_RESORTS = ("text", "content")  # columns that ms-swift also takes for the answer
 _MARKED = ("bbox", "image_id", "ref")  # the keys of `objects` that become the row's marks
@@ -76,6 +79,8 @@ class PreprocessorReader:
         self._args = args
         self._finder = finder
         self._config = config
+        media = {*_MEDIA, *(f"rejected_{name}" for name in _MEDIA if config.text_only)}
+        self._check = ColumnCheck(config, _how_to_map, set(host.RowPreprocessor.standard_keys) - media)
         self._choose = cache(self._preprocessor_for)
 
     def __call__(self, record: Record, home: str = "") -> Row:
@@ -84,9 +89,7 @@ class PreprocessorReader:
 
         if not self._args.remove_unused_columns and not self._config.text_only:  # the template gets every column
             return read(record)
-        others = [name for name in host.RowPreprocessor.standard_keys if name.removeprefix("rejected_") not in _MEDIA]
-        others += [] if self._config.text_only else [f"rejected_{name}" for name in _MEDIA]
-        return read_with_all_media(read, record, _how_to_map, is_text_only=self._config.text_only, text_columns=others)
+        return self._check.read(read, record, partial(self._locate, home=home))
 
     def reference(self, record: Record) -> str | None:
         last = self.standardise(record)["messages"][-1]
@@ -160,7 +163,16 @@ class PreprocessorReader:
             raise BadRow(
                 Reason.MALFORMED_RECORD, f"it has only {list(record)!r:.200}. Name its messages with --columns."
             )
-        columns = {key: [as_text(value) if key in _TEXT_COLUMNS else value] for key, value in record.items()}
+        has_question = record.keys() & {"messages", "history", "query", "instruction", "input"}
+        unread = [key for key in record.keys() - _TEXT_COLUMNS if isinstance(record[key], str) and " " in record[key]]
+        unread = [key for key in unread if key not in host.RowPreprocessor.standard_keys]
+        if unread and not has_question and getattr(self._args, "use_chat_template", True):
+            raise BadRow(
+                Reason.UNREAD_COLUMN,
+                f"it has no question, and its column {min(unread)!r} is not read. Name the question with --columns, as "
+                "`query`. If there is none, list that column in the option ignore_columns.",
+            )
+        columns = {key: [_READ_AS.get(key, lambda value: value)(value)] for key, value in record.items()}
         with blaming_the_row(Reason.MALFORMED_RECORD):
             columns = preprocessor.batched_preprocess(columns, strict=True, ignore_max_length_error=False)
         return kept | {key: values[0] for key, values in columns.items() if values}
@@ -197,7 +209,8 @@ def _with_clean_role(message: object, preprocessor: host.RowPreprocessor) -> obj
     known = [getattr(preprocessor, "system_role", "system"), *_ROLES]
     known += [role for group in groups for role in getattr(preprocessor, group, ())]
     keys = message.keys() & getattr(preprocessor, "role_keys", ["role"])
-    return message | {key: clean_role(message[key], known) for key in keys}
+    masked = {"loss": False} if message.get("weight") == 0 else {}  # as OpenAI marks a message that must not train
+    return in_current_form(message) | masked | {key: clean_role(message[key], known) for key in keys}
 
 
 def check_messages(stock: Callable[[Record], None], record: Record) -> None:

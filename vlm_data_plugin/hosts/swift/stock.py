@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from datasets import Dataset
 
-from vlm_data_plugin.hosts.api import KINDS, SWIFT, Difference, Stock, StockRow, take
+from vlm_data_plugin.hosts.api import KINDS, SWIFT, Difference, Stock, StockRow, scan_flags, take
 from vlm_data_plugin.hosts.swift.cached import cached_names, load_cached, parse_cached_name
 from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
@@ -14,7 +14,7 @@ from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.hosts.swift.versions import IS_3, preprocess_table
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 
-_REGISTER_FLAGS = ("--custom_register_path", "--external_plugins")
+_REGISTER_FLAGS = ("custom_register_path", "external_plugins")
 
 
 class HostStock(Stock):
@@ -87,14 +87,11 @@ class HostStock(Stock):
 
 def _without_the_plugin(words: Sequence[str]) -> list[str]:
     """Other files under the same flags stay, since they may register models and datasets."""
-    separated = []
-    for word in words:
-        separated += word.split("=", 1) if word.startswith(_REGISTER_FLAGS) else [word]
-    kept = [word for word in separated if Path(word).name != REGISTER_FILE]
-    # A flag that is left with no file goes too.
-    followers = [*kept[1:], "--"]
-    return [
-        word
-        for word, after in zip(kept, followers, strict=True)
-        if not (word in _REGISTER_FLAGS and after.startswith("--"))
-    ]
+    kept = []
+    for flag in scan_flags(words):
+        files = [value for value in flag.values if Path(value).name != REGISTER_FILE]
+        if flag.name not in _REGISTER_FLAGS:
+            kept += flag.words
+        elif files:
+            kept += [f"--{flag.name}", *files]
+    return kept

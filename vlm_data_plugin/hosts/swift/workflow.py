@@ -16,6 +16,7 @@ from vlm_data_plugin.hosts.api import (
     announce,
     keep_split_of,
     mention_workarounds,
+    names_in,
     refuse_stock_split,
     replace_loaders,
     require_untrained_validation,
@@ -23,7 +24,7 @@ from vlm_data_plugin.hosts.api import (
     tensor_parallel_size,
     warn_of_unknown,
 )
-from vlm_data_plugin.hosts.swift.datasets import Datasets, TypedFlags
+from vlm_data_plugin.hosts.swift.datasets import TYPED_FLAGS, Datasets, TypedFlags
 from vlm_data_plugin.hosts.swift.dummy_media import call_same_encoders
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, held_out_path
 from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
@@ -39,8 +40,6 @@ from vlm_data_plugin.hosts.swift.saved_arguments import (
 from vlm_data_plugin.hosts.swift.settings import DATA, allowed_balancing, refuse_what_cannot_be_done
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
 from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, sequence_parallel_group
-
-_typed: dict[int, TypedFlags] = {}  # by the id of the arguments, where an attribute would be saved in args.json
 
 
 @cache
@@ -74,15 +73,11 @@ def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments)
 def _note_typed_flags(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
     if _is_training(args):
         # With --load_args, the default of an earlier run has been read from its args.json by now.
-        is_typed = any("truncation_strategy" in word for word in sys.argv)
+        is_typed = "truncation_strategy" in names_in(sys.argv)
         is_inherited = args.load_args and args.ckpt_dir and not is_typed
         deletes_long_rows = args.truncation_strategy == "delete" and not is_inherited
-        _typed[id(args)] = TypedFlags(args.streaming, deletes_long_rows)
+        setattr(args, TYPED_FLAGS, TypedFlags(args.streaming, deletes_long_rows))
     stock(args)
-
-
-def typed_flags(args: SftArguments) -> TypedFlags:
-    return _typed[id(args)]
 
 
 def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> Any:
@@ -95,7 +90,7 @@ def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> An
         setattr(args, name, [path for path in paths if Path(path).name != REGISTER_FILE])
     if need_of(pipeline.template) is Need.UNKNOWN:
         announce(f"Rows load with no workers. {describe_unknown(pipeline.template)}", logging.WARNING)
-    return Datasets(args, typed_flags(args)).load(pipeline.template)
+    return Datasets(args).load(pipeline.template)
 
 
 def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, trainer: Trainer) -> Any:

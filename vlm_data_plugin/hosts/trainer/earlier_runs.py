@@ -11,7 +11,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.checkpoint import is_damaged, keep_validation_split, made_without_plugin
-from vlm_data_plugin.loader.repairs import find_trained_validation
+from vlm_data_plugin.loader.repairs import find_trained_validation, history_of
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.rows.dataset import LazyDataset
 
@@ -51,15 +51,20 @@ def refuse_stock_split(checkpoint: Path) -> None:
 def require_untrained_validation(weights: Path, dataset: LazyDataset, trained_on: Collection[str]) -> None:
     """Raises StreamError if a new run would hold out rows that its initial weights have trained on.
 
+    It also gives `dataset` the history of those weights, which the new run's checkpoints pass on.
+
     Args:
         weights: A checkpoint, or the output folder of a run.
         dataset: The training dataset of the new run.
         trained_on: The new run's datasets that the host's own files list for the earlier run.
     """
-    if not dataset.holdout or not is_checkpoint(weights):
+    if not is_checkpoint(weights):
         return
     state = read_state(weights) or read_state(Path(get_last_checkpoint(weights) or weights))
-    name = find_trained_validation(dataset, state) if state else None
+    dataset.trained_before = history_of(state) if state else ()
+    if not dataset.holdout:
+        return
+    name = next(filter(None, (find_trained_validation(dataset, run) for run in dataset.trained_before)), None)
     if not state or "record_hashes" not in state:
         known = state["order"]["data"] if state else []
         unknown = (each for each in dataset.components if each.source.fingerprint not in known)

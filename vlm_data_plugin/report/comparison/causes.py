@@ -5,20 +5,19 @@ Each needs evidence in the row itself, and excuses only what it can cause. Other
 
 import itertools
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from PIL import Image
 
 from vlm_data_plugin.config import Config
-from vlm_data_plugin.errors import Reason, UnusableRow
+from vlm_data_plugin.errors import MediaTokenInText, Reason, UnclearPair, UnusableRow
 from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.hosts.differences import SWIFT, Difference
 from vlm_data_plugin.hosts.records import is_typed_part
 from vlm_data_plugin.hosts.stock import StockRow
 from vlm_data_plugin.media.appearance import is_deep
-from vlm_data_plugin.media.audio import with_float_samples
+from vlm_data_plugin.media.audio import audio_delay
 from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.media.images import looks_different_in_stock, open_header, orientation_of
 from vlm_data_plugin.media.video_reader import FrameReader, open_video
@@ -27,6 +26,7 @@ from vlm_data_plugin.report.tokenizer import Tokenizer
 from vlm_data_plugin.rows.matching import Mismatch, mismatches
 from vlm_data_plugin.types import IGNORED_LABEL, Batch, Row
 
+_AUDIO_FRAMES_OF_PADDING = 25
 _SIDE_COLUMNS = ("images", "videos", "audios", "tools", "objects")
 # What templates write just before a frame's tokens. A bare number among the labels is an answer.
 _FRAME_LABEL = r"<[\d.]+ seconds>|Frame ?\d+:"
@@ -44,13 +44,15 @@ _FAULTS_THAT_STOCK_IGNORES = (
 
 def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
     """For a row that we skip and stock makes a batch of: whether stock's own version of it shows the same fault."""
+    if isinstance(fault, MediaTokenInText | UnclearPair):
+        return True
     if fault.reason in (Reason.PLACEHOLDER_MISMATCH, Reason.MISSING_MEDIA):
-        return _has_surplus_placeholder(stock) or (_is_pair(stock) and "`rejected_" in fault.detail)
+        return _has_surplus_placeholder(stock)
     if fault.reason == Reason.NO_LABELS:
         return "labels" in stock.batch and bool((stock.batch["labels"] == IGNORED_LABEL).all())
     if fault.reason == Reason.MALFORMED_RECORD:
         return any(message["content"] in ("", None) for message in stock.messages)
-    return fault.reason in _FAULTS_THAT_STOCK_IGNORES or fault.detail.startswith("the text holds")
+    return fault.reason in _FAULTS_THAT_STOCK_IGNORES
 
 
 def cause_of(
@@ -84,7 +86,7 @@ def cause_of(
         Difference.FAST_DECODING: config.decode == "fast" and all(mismatch.is_slight for mismatch in found),
         Difference.DEEP_IMAGE: is_in_pixels and any(map(is_deep, headers)),
         Difference.TRANSPARENT_IMAGE: is_in_pixels and any(map(looks_different_in_stock, headers)),
-        Difference.VIDEO_AUDIO: _differs_in_audio(found) and _has_other_audio(row),
+        Difference.VIDEO_AUDIO: _differs_in_audio(found) and _hears_other_audio(row, batch, stock),
         Difference.TURNED_TIFF: any(header.format == "TIFF" and _is_turned(header) for header in headers),
         Difference.EXIF_ROTATION: config.exif_rotation == "apply" and any(map(_is_turned, headers)),
         Difference.VIDEO_HEADER: any(_is_misread(video, stock.host) for video in videos),
@@ -133,10 +135,6 @@ def _has_tool_messages_that_stock_misreads(stock: StockRow) -> bool:
     return bool(asking) and not has_plain_calls
 
 
-def _is_pair(stock: StockRow) -> bool:
-    return any(name.startswith("rejected_") and value for name, value in (stock.record or {}).items())
-
-
 def _has_other_rejected_side(row: Row, stock: StockRow) -> bool:
     """Returns whether stock gives a rejected side too little of the chosen side's columns, or too much."""
     record = stock.record or {}
@@ -154,12 +152,15 @@ def _differs_in_audio(found: Sequence[Mismatch]) -> bool:
     )
 
 
-def _has_other_audio(row: Row) -> bool:
+def _hears_other_audio(row: Row, batch: Batch, stock: StockRow) -> bool:
+    """Returns whether the row has a segment or a late audio track, or stock's reader gives audio of another length."""
     if row.media_settings.keys() & {"video_start", "video_end"}:
         return True
-    files = [fetched(media.source) for media in row.media if media.kind == "audio" or media.is_video_file]
-    return os.environ.get("SWIFT_AUDIO_LOAD_BACKEND") == "soundfile_pyav" and any(
-        with_float_samples(file) is not file for file in files
+    if any(audio_delay(fetched(media.source)) for media in row.media if media.is_video_file):
+        return True
+    ours, theirs = (each.get("feature_attention_mask") for each in (batch, stock.batch))
+    return (
+        ours is not None and theirs is not None and abs(int(ours.sum()) - int(theirs.sum())) > _AUDIO_FRAMES_OF_PADDING
     )
 
 
