@@ -29,8 +29,8 @@ def packed_job(name: str, rows: int) -> Job:
 def measured(run: Job) -> tuple[LazyDataset, dict[RowId, int]]:
     """Its training rows, and the length of each."""
     os.environ.update(run.environment())
-    dry_run = importlib.import_module(f"vlm_data_plugin.hosts.{HOST}.dry_run")
-    dataset = dry_run.set_up_dry_run([*["sft"] * (not LLAMAFACTORY), *run.arguments()], str(run.out)).training
+    host = importlib.import_module(f"vlm_data_plugin.hosts.{HOST}.describe")
+    dataset = host.describe([*["sft"] * (not LLAMAFACTORY), *run.arguments()], str(run.out)).training
     visits = scan_rows(RowVisitor.measuring(dataset), range(len(dataset)), workers=run.workers)
     return dataset, {dataset.sampler.row_at(0, outcome.position): outcome.tokens for outcome, _ in visits}
 

@@ -78,6 +78,10 @@ class UnusableRow(Exception):
     def __str__(self) -> str:
         return self.detail
 
+    def within(self, sequence: str) -> "UnusableRow":
+        """Returns the same fault, with the name of the row's sequence that has it."""
+        return type(self)(self.reason, f"in `{sequence}`, {self.detail}", self.media, self.tokens)
+
 
 class BadRow(UnusableRow):
     """The record or its media is broken."""

@@ -8,7 +8,7 @@ what they change in a worker is never seen by the rank.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
@@ -81,7 +81,10 @@ class Encoder(ABC):
 
     limit: int  # the most tokens that a row may have
     pack_length: int | None = None  # set if training rows are packed
-    takes_pairs = False  # whether each row is a chosen and a rejected sequence
+    sequences_per_row = 1  # in a batch. Above 1, micro-batches keep their size, since trainers gather a figure per row
+    scores_sequences = (
+        False  # whether the model's outputs and the labels are one for each sequence, and not for each row
+    )
     pads = True  # whether the rows of a batch are padded to the longest, or else lie end to end
     pad_multiple = 1  # that the longest is rounded up to
     decodes_to_count = False  # whether `encode` works on the pixels, so that a long row is better told by its headers
@@ -110,6 +113,10 @@ class Encoder(ABC):
 
     def verify(self, batch: Batch) -> None:  # noqa: B027
         """Raises BadRow if the media tokens of a collated batch do not match its features."""
+
+    def join(self, row: Row, features: Mapping[str, Features]) -> Features:
+        """Returns what the collator takes for a row that has `others`, given the features of each sequence by name."""
+        return features
 
     def pack(self, rows: list[Features]) -> Features | list[Features]:
         """What the collator takes for one pack."""

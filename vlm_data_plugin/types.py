@@ -17,12 +17,12 @@ Batch: TypeAlias = Any  # whatever the collator returns, as a rule a dictionary 
 Collate = Callable[[list[Any]], Batch]
 MediaSource: TypeAlias = Any  # a path, bytes, a PIL image, a list of frames, or anything else that the host takes
 Kind = Literal["image", "video", "audio"]
+Columns = dict[Kind, list[MediaSource]]  # the media of one row, by kind
 Split = Literal["train", "eval"]
 Decoding = Literal["host", "exact", "fast"]  # `host` takes no shortcut at all
 
 KINDS: tuple[Kind, ...] = ("image", "video", "audio")
 CALL_ROLES = ("function", "tool_call")  # their content is JSON, which a cut would break
-SIDES = ("chosen", "rejected")  # of a preference pair, as the names of its features start
 IGNORED_LABEL = -100
 
 _BLURRING_SCALE = 0.5  # an image that is left with less of each side is likely to have lost its detail
@@ -143,8 +143,14 @@ class Row:
     # Fields of the host that change how media is processed, and those that do not.
     media_settings: Mapping[str, Any] = field(default_factory=dict)
     fields: Mapping[str, Any] = field(default_factory=dict)
-    # In a preference pair, the worse reply to the last question. `messages` ends with the better one.
-    rejected: tuple[Message, ...] = ()
+    # Other replies to the last question, by name. Each is a sequence that shares the prompt and its media.
+    replies: Mapping[str, tuple[Message, ...]] = field(default_factory=dict)
+    # Further sequences, by name. Each has its own media, and is fitted to the length limit by itself.
+    others: Mapping[str, "Row"] = field(default_factory=dict)
+
+    def all_media(self) -> list[Media]:
+        """Returns the media of all its sequences."""
+        return [media for row in (self, *self.others.values()) for media in row.media]
 
     def of_kind(self, kind: Kind) -> list[Media]:
         return [media for media in self.media if media.kind == kind]
@@ -153,7 +159,7 @@ class Row:
         return [text_of(message) for message in self.messages]
 
     def all_texts(self) -> list[str]:
-        return [text_of(message) for message in (*self.messages, *self.rejected)]
+        return [text_of(message) for message in itertools.chain(self.messages, *self.replies.values())]
 
     def characters(self) -> int:
         return sum(map(len, self.all_texts()))
@@ -205,11 +211,12 @@ class Row:
         if not self.media:
             return self
         placeholders = re.compile("|".join({re.escape(item.placeholder) for item in self.media}))
-        sides = Row(self.messages), Row(self.rejected)
-        messages, rejected = (
-            side.with_text(lambda each: placeholders.sub("", text_of(each))).messages for side in sides
-        )
-        return replace(self, messages=messages, rejected=rejected, media=(), marks={})
+        return replace(self.with_all_text(lambda message: placeholders.sub("", text_of(message))), media=(), marks={})
+
+    def with_all_text(self, change: Callable[[Message], str]) -> "Row":
+        """Returns the row with new text in its messages and in its other replies."""
+        replies = {name: Row(reply).with_text(change).messages for name, reply in self.replies.items()}
+        return replace(self.with_text(change), replies=replies)
 
     def with_text(self, change: Callable[[Message], str]) -> "Row":
         changed = (
@@ -224,11 +231,12 @@ def text_of(message: Message) -> str:
 
 
 class Tokenized(NamedTuple):
-    """One sequence as the host encoded it. A preference pair has two."""
+    """One sequence as the host encoded it."""
 
     tokens: Sequence[int]
     labels: Sequence[int] | None = None  # one for each token; None where they cannot be seen
     weights: Sequence[float] | None = None  # None weighs every label as 1
+    name: str = ""  # where a row has several sequences
 
     def weight(self, position: int) -> float:
         """Returns the weight of a token in the loss, which is 0 if it is masked. Nothing predicts the first token."""
@@ -246,21 +254,25 @@ class Encoded(NamedTuple):
     tokens: Sequence[int]  # all that count against the length limit
     has_labels: bool
     load: Callable[[], Features]  # decodes whatever media counting did not need
-    paired_tokens: int = 0  # in the shorter side of a preference pair; `tokens` is the longer
-    labels: Sequence[int] | None = None  # one for each token, -100 where nothing is learnt
-    sides: Sequence[Tokenized] = ()  # in place of `labels`, where there are weights or a chosen and a rejected side
+    labels: Sequence[int] | None = None  # one for each token, with -100 where the token is masked
+    sides: Sequence[Tokenized] = ()  # in place of `labels`, where there are weights or several sequences
 
     @classmethod
-    def of_pair(cls, sides: Sequence[Tokenized], has_labels: bool, load: Callable[[], Features]) -> "Encoded":
-        shorter, longer = sorted((side.tokens for side in sides), key=len)
-        return cls(longer, has_labels, load, len(shorter), sides=sides)
+    def of_sides(cls, sides: Sequence[Tokenized], has_labels: bool, load: Callable[[], Features]) -> "Encoded":
+        """Returns the encoding of a row with several replies, whose length is that of its longest sequence."""
+        return cls(max((side.tokens for side in sides), key=len), has_labels, load, sides=sides)
+
+    @property
+    def other_tokens(self) -> int:
+        """The tokens of all the sequences but the longest."""
+        return sum(len(side.tokens) for side in self.sides) - len(self.tokens) if len(self.sides) > 1 else 0
 
     def tokenized(self) -> Sequence[Tokenized]:
         """Labels that do not line up with their tokens, as in an encoder-decoder model, cannot be seen."""
         sides = self.sides or [Tokenized(self.tokens, self.labels)]
         if all(side.labels is not None and len(side.labels) == len(side.tokens) for side in sides):
             return sides
-        return [Tokenized(side.tokens) for side in sides]
+        return [Tokenized(side.tokens, name=side.name) for side in sides]
 
 
 class EstimatedTokens(int):
@@ -297,7 +309,7 @@ class Outcome(NamedTuple):
     tokens: int  # 0 if it was left out
     entry: LedgerEntry | None = None
     prompt: Sequence[int] | None = None
-    paired_tokens: int = 0
+    other_tokens: int = 0  # of all its sequences but the longest
     text_tokens: int = 0
     kinds: frozenset[Kind] = frozenset()  # of the media that reach the model
     substitute_entry: LedgerEntry | None = None  # if the row that took its place was itself fitted

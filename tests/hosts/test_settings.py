@@ -35,7 +35,7 @@ def test_a_streamed_hub_dataset_is_not_downloaded(attempt, tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"truncation_strategy": "split"}, {"task_type": "embedding"}]
+    [{"truncation_strategy": "split"}, {"task_type": "generative_reranker"}]
     if SWIFT
     else [{"stage": "pt"}, {"stage": "kto"}, {"stage": "ppo"}, {"tokenized_path": "x"}],
     ids=str,

@@ -32,7 +32,7 @@ from vlm_data_plugin.workers.task import Progress
 class Rows:
     def __init__(self, count, pads=True, takes_pairs=False):
         self.count = count
-        self.encoder = SimpleNamespace(pads=pads, takes_pairs=takes_pairs, pack_length=None)
+        self.encoder = SimpleNamespace(pads=pads, sequences_per_row=1 + takes_pairs, pack_length=None)
         self.sampler = SimpleNamespace(seed=1)
 
     def __len__(self):

@@ -142,7 +142,7 @@ def test_a_model_that_does_not_ground_in_pixels_needs_a_named_coordinate_above_1
     "row",
     [
         Row(said("Click at (4, 30).", "system")),
-        Row(said("No."), rejected=said("(4, 30)")),
+        Row(said("No."), replies={"rejected": said("(4, 30)")}),
         Row(said({"name": "click", "arguments": {"at": [4, 30]}}, "tool_call")),
         Row(said({"name": "click", "arguments": {"button": "left", "x": 4, "y": 30}}, "tool_call")),
         Row(said("", tool_calls=[{"function": {"arguments": '{"at": [4, 30]}'}}])),

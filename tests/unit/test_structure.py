@@ -83,7 +83,6 @@ def imports_of(path):
 
 @pytest.mark.parametrize("host", ["llamafactory", "swift"])
 def test_the_stock_side_of_a_comparison_uses_none_of_our_readers(host):
-    homes = imports_of(PACKAGE / "hosts" / "api.py")
     used, waiting = set(), [f"vlm_data_plugin.hosts.{host}.stock"]
     while waiting:
         module = waiting.pop()
@@ -91,7 +90,7 @@ def test_the_stock_side_of_a_comparison_uses_none_of_our_readers(host):
             used.add(module)
             path = ROOT / f"{module.replace('.', '/')}.py"
             found = imports_of(path) if path.exists() else {}
-            waiting += [homes[name] if home.endswith(".api") else home for name, home in found.items()]
+            waiting += found.values()
     assert "vlm_data_plugin.hosts.stock" in used
     assert [module for module in used if module.split(".")[1] in ("sources", "storage", "media")] == []
 

@@ -2,7 +2,7 @@
 
 All of it runs in the command's own process:
     main.py              picks the subcommand, and turns errors into exit codes
-    config_arguments.py  from the trainer's config on the command line to a `DryRun`
+    config_arguments.py  from the trainer's config on the command line to a `RunSpec`
     swift_command.py     an ms-swift command or config file, as flags
     check.py             what would become of every row
     compare.py           the same rows through stock and through the plugin

@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlm_data_plugin.cli.config_arguments import add_config_arguments, dry_run_of, positive
+from vlm_data_plugin.cli.config_arguments import add_config_arguments, described_run, positive
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import printable
 
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     process = int(os.environ.get("RANK", "0"))
     processes = int(os.environ.get("WORLD_SIZE", "1"))
 
-    with dry_run_of(arguments) as dry_run:
+    with described_run(arguments) as spec:
         from vlm_data_plugin.loader.selfcheck import choose_decoding
         from vlm_data_plugin.plan.planner import Measuring
         from vlm_data_plugin.report import balance, examples, forecast, page, summary, words
@@ -42,14 +42,14 @@ def run(arguments: argparse.Namespace) -> int:
         from vlm_data_plugin.workers.cpus import default_workers
 
         workers = arguments.workers or default_workers()
-        ranks = max(arguments.ranks, dry_run.peers)
-        datasets = dry_run.datasets()
+        ranks = max(arguments.ranks, spec.peers)
+        datasets = spec.datasets()
         if arguments.deep:  # as in training, which then finds the frames of videos in the cache
             for _, dataset in datasets:
-                choose_decoding(dataset, dry_run.collate)
-        steps = Steps(dry_run, dry_run.training, ranks, workers) if dry_run.training else None
+                choose_decoding(dataset, spec.collate)
+        steps = Steps(spec, spec.training, ranks, workers) if spec.training else None
         inspection = Inspection(
-            collate=dry_run.collate if arguments.deep else None,
+            collate=spec.collate if arguments.deep else None,
             sample=arguments.sample,
             workers=workers,
             keeps_entries=bool(arguments.ledger),
@@ -71,8 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
             is_deep=arguments.deep,
             steps=steps.per_epoch if steps else 0,
             ranks=ranks,
-            why_it_stops=forecast.why_run_stops(dry_run, steps, by_dataset, ranks, workers),
-            useful_shares=balance.useful_shares(dry_run, steps, arguments.sample) if steps else None,
+            why_it_stops=forecast.why_run_stops(spec, steps, by_dataset, ranks, workers),
+            useful_shares=balance.useful_shares(spec, steps, arguments.sample) if steps else None,
         )
         if arguments.html:
             longest = list(examples.longest_rows(first_dataset, by_dataset[0], workers))

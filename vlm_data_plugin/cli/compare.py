@@ -5,7 +5,7 @@ import json
 from contextlib import closing
 from functools import partial
 
-from vlm_data_plugin.cli.config_arguments import add_config_arguments, host_module, offline, positive, set_up_dry_run
+from vlm_data_plugin.cli.config_arguments import add_config_arguments, describe_run, host_module, offline, positive
 from vlm_data_plugin.log import printable
 
 
@@ -23,10 +23,10 @@ def run(arguments: argparse.Namespace) -> int:
 
         # Stock's process is forked first, before the dry run patches the host.
         with closing(StockProcess(make_stock)) as stock:
-            dry_run = set_up_dry_run(arguments, scratch)
+            spec = describe_run(arguments, scratch)
             from vlm_data_plugin.report.comparison.run import compare
 
-            findings = compare(dry_run, stock, arguments.sample)
+            findings = compare(spec, stock, arguments.sample)
 
     if arguments.json:
         print(json.dumps(findings.to_json(), indent=2))

@@ -17,7 +17,7 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import logger, show_messages
 
 if TYPE_CHECKING:
-    from vlm_data_plugin.hosts.dry_run import DryRun
+    from vlm_data_plugin.hosts.spec import RunSpec
 
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 _QUIET = {"LLAMAFACTORY_VERBOSITY": "ERROR", "LOG_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error"}
@@ -53,13 +53,13 @@ def settle_host(arguments: argparse.Namespace) -> None:
 
 
 @contextmanager
-def dry_run_of(arguments: argparse.Namespace) -> Iterator["DryRun"]:
+def described_run(arguments: argparse.Namespace) -> Iterator["RunSpec"]:
     """The run that the arguments name. The launcher is hidden only while the host reads its config."""
     launcher = {name: os.environ[name] for name in _LAUNCHER_VARIABLES if name in os.environ}
     with offline() as scratch:
-        dry_run = set_up_dry_run(arguments, scratch)
+        spec = describe_run(arguments, scratch)
         os.environ.update(launcher)
-        yield dry_run
+        yield spec
 
 
 @contextmanager
@@ -79,11 +79,12 @@ def offline() -> Iterator[str]:
         yield scratch
 
 
-def set_up_dry_run(arguments: argparse.Namespace, scratch: str) -> "DryRun":
-    module = host_module(arguments, "dry_run")
+def describe_run(arguments: argparse.Namespace, scratch: str) -> "RunSpec":
+    module = host_module(arguments, "describe")
     with _blaming_the_config():
-        dry_run: DryRun = module.set_up_dry_run(arguments.config or arguments.flags, scratch)
-    return dry_run
+        spec: RunSpec = module.describe(arguments.config or arguments.flags, scratch)
+        spec.datasets()  # builds them, so that a fault in the config shows here
+    return spec
 
 
 def host_module(arguments: argparse.Namespace, name: str) -> ModuleType:

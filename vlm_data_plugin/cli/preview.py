@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from vlm_data_plugin.cli.config_arguments import add_config_arguments, dry_run_of, positive
+from vlm_data_plugin.cli.config_arguments import add_config_arguments, described_run, positive
 from vlm_data_plugin.errors import StreamError
 
 
@@ -23,15 +23,15 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.save and arguments.step:
         raise StreamError("--save writes the images of one row. Give --row in place of --step.")
     in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    with dry_run_of(arguments) as dry_run:
+    with described_run(arguments) as spec:
         from vlm_data_plugin.report.previews import describe_row, describe_step
         from vlm_data_plugin.workers.cpus import default_workers
 
         if arguments.step:
             workers = arguments.workers or default_workers()
-            text = describe_step(dry_run, arguments.step, arguments.ranks, workers)
+            text = describe_step(spec, arguments.step, arguments.ranks, workers)
             is_usable = True
         else:
-            text, is_usable = describe_row(dry_run, arguments.source, arguments.row, in_colour, arguments.save)
+            text, is_usable = describe_row(spec, arguments.source, arguments.row, in_colour, arguments.save)
     print(text)
     return 0 if is_usable else 1

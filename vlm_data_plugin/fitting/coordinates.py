@@ -69,7 +69,7 @@ def find_pixel_coordinates(row: Row, grounds_in_pixels: bool) -> str | None:
         row: The row, whose messages, tool calls and other fields are all searched.
         grounds_in_pixels: Whether the model gives positions in the pixels of the image that it sees.
     """
-    for text in _texts([row.messages, row.rejected, row.fields]):
+    for text in _texts([row.messages, list(row.replies.values()), row.fields]):
         # A full-width comma carries its own space, and so is no thousands separator.
         text = unicodedata.normalize("NFKC", text.replace("\uff0c", ", "))
         text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)

@@ -47,7 +47,8 @@ def excerpt(row: Row, characters: int, gap: str = GAP) -> Row:
             for message, start in zip(messages, starts, strict=False)
         )
 
-    return replace(row, messages=shortened(row.messages), rejected=shortened(row.rejected))
+    replies = {name: shortened(reply) for name, reply in row.replies.items()}
+    return replace(row, messages=shortened(row.messages), replies=replies)
 
 
 def _without_middle(message: Message, head: int, gap: str, tags: re.Pattern[str]) -> Message:

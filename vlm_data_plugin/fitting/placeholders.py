@@ -15,8 +15,8 @@ def match_placeholders(
     """Returns the row with exactly one placeholder for each of its media.
 
     Media of a kind that has no placeholder goes in front of the first question. Placeholders in answers are text if
-    the prompts account for all the media, and are then hidden from the host until `reveal_placeholders`. A rejected
-    answer shares the media of the chosen answer if that has any, and its placeholders are text otherwise.
+    the prompts account for all the media, and are then hidden from the host until `reveal_placeholders`. Another
+    reply shares the media of the last message if that has any, and its placeholders are text otherwise.
 
     Args:
         row: The row, as its record has it.
@@ -35,8 +35,8 @@ def match_placeholders(
             continue
         placeholder = placeholders[kind]
         wanted, given = row.count(placeholder), len(row.of_kind(kind))
-        in_rejected = Row(row.rejected).count(placeholder)
-        if wanted < given and not in_rejected and (adds_any_missing or not wanted):
+        in_replies = any(Row(reply).count(placeholder) for reply in row.replies.values())
+        if wanted < given and not in_replies and (adds_any_missing or not wanted):
             row = _in_front(row, placeholder * (given - wanted))
         elif wanted > given:
             row = _hide(row, placeholder, "assistant")
@@ -47,7 +47,7 @@ def match_placeholders(
             error = UnfilledPlaceholder(Reason.PLACEHOLDER_MISMATCH, detail)
             error.kind, error.found = kind, frozenset(media.kind for media in row.media)
             raise error
-        row = _with_rejected_matched(row, placeholder, in_rejected)
+        row = _with_replies_matched(row, placeholder)
     return row
 
 
@@ -82,18 +82,20 @@ def _in_front(row: Row, placeholders: str) -> Row:
     return replace(row, messages=tuple(messages))
 
 
-def _with_rejected_matched(row: Row, placeholder: str, in_rejected: int) -> Row:
-    if not row.rejected:
+def _with_replies_matched(row: Row, placeholder: str) -> Row:
+    in_answer, replies = (
+        Row(row.messages[-1:]).count(placeholder),
+        {name: Row(each) for name, each in row.replies.items()},
+    )
+    for name, reply in replies.items() if in_answer else ():
+        if reply.count(placeholder) != in_answer:
+            detail = f"its answer has {in_answer} {placeholder} and `{name}` has {reply.count(placeholder)}"
+            raise BadRow(Reason.PLACEHOLDER_MISMATCH, f"{detail}, but both get the same media.")
+    if in_answer or not replies:
         return row
-    in_chosen = Row(row.messages[-1:]).count(placeholder)
-    if not in_chosen:
-        return replace(row, rejected=_hide(Row(row.rejected), placeholder, "assistant").messages)
-    if in_rejected != in_chosen:
-        detail = (
-            f"`chosen` has {in_chosen} {placeholder} and `rejected` has {in_rejected}, but both get the same media."
-        )
-        raise BadRow(Reason.PLACEHOLDER_MISMATCH, detail)
-    return row
+    return replace(
+        row, replies={name: _hide(reply, placeholder, "assistant").messages for name, reply in replies.items()}
+    )
 
 
 def _hide(row: Row, placeholder: str, role: str | None) -> Row:

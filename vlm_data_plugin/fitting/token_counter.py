@@ -45,7 +45,7 @@ class Measurement(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """The length of the longer side."""
+        """The length of the longest sequence."""
         return max(len(side.tokens) for side in self.sides)
 
 
@@ -58,7 +58,7 @@ class TokenCounter:
         self._costs_add_up = lru_cache(maxsize=None)(self._try_adding_up)
 
     def sides(self, row: Row) -> Sequence[Tokenized]:
-        """Returns one sequence for a row, and two for a preference pair, with blanks for its images and videos."""
+        """Returns the sequence of a row and those of its other replies, with blanks for its images and videos."""
         media = tuple(replace(item, blank=item.shape is not None) for item in row.media)
         return self._tokenize(replace(row, media=media))
 
@@ -173,9 +173,7 @@ def encode_flat(encoder: Encoder, row: Row) -> Encoded:
     """With tokens and labels as plain lists. Processors give them as a batch of one."""
     encoded = encoder.encode(row)
     labels = None if encoded.labels is None else _flat(encoded.labels)
-    return Encoded(
-        _flat(encoded.tokens), encoded.has_labels, encoded.load, encoded.paired_tokens, labels, encoded.sides
-    )
+    return Encoded(_flat(encoded.tokens), encoded.has_labels, encoded.load, labels, encoded.sides)
 
 
 def _flat(values: Any) -> Any:

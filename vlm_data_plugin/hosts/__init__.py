@@ -22,7 +22,7 @@ Run in a worker, by the readers and encoders:
     normalising.py    a faster way through some image processors
 
 Run by the command-line tools:
-    dry_run.py        a run without its model
+    spec.py        a run without its model
     stock.py          the host's own data path, for `compare`
     differences.py    where we differ from that on purpose
 

@@ -102,9 +102,9 @@ def _is_missing_from(row: Row, column: str, columns: Mapping[str, Kind]) -> bool
     """A row that has media may have further columns of files, such as masks, unless those have the usual names."""
     usual = _USUAL_NAME.fullmatch(column)
     if not usual or not row.media:
-        return not row.media
+        return not row.all_media()
     if usual["side"]:
-        return bool(row.rejected)
+        return bool(row.replies)
     numbered = [match for name in columns if (match := _USUAL_NAME.fullmatch(name)) and match["number"]]
     wanted = sum(match["kind"] == usual["kind"] for match in numbered) if usual["number"] else 1
     return len(row.of_kind(columns[column])) < wanted

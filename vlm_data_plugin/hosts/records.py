@@ -13,10 +13,9 @@ from PIL import Image
 
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.media.audio import wav_of
-from vlm_data_plugin.types import KINDS, ClassNumber, ImageCell, Kind, Media, MediaSource, Message, Record
+from vlm_data_plugin.types import KINDS, ClassNumber, Columns, ImageCell, Kind, Media, MediaSource, Message, Record
 
 Locate = Callable[[str], MediaSource]  # finds what a string names
-Columns = dict[Kind, list[MediaSource]]  # the media of one row, by kind
 
 _KINDS_BY_NAME: dict[str, Kind] = {kind: kind for kind in KINDS}
 _FRAME = re.compile(r"\.(bmp|jpe?g|png)$", re.IGNORECASE)

@@ -110,15 +110,15 @@ class RowWork:
         if sample is None:
             return Length(tokens=1, most=1, least=0)
 
-        def in_a_batch(longer_side: int) -> int:
+        def in_a_batch(longest: int) -> int:
             if not encoder.pads:
-                return longer_side + sample.paired_tokens
-            padded = longer_side + -longer_side % encoder.pad_multiple
-            return 2 * padded if encoder.takes_pairs else padded
+                return longest + sample.other_tokens
+            padded = longest + -longest % encoder.pad_multiple
+            return padded * max(encoder.sequences_per_row, len(sample.sequences))
 
         doubt = len(sample.row.media)  # the text on both sides of a placeholder may merge when that is left out
         return Length(
-            tokens=sample.tokens + sample.paired_tokens,
+            tokens=sample.tokens + sample.other_tokens,
             most=in_a_batch(max(sample.tokens + doubt + encoder.added_tokens(sample.row), 1)),
             least=0 if sample.is_estimate else in_a_batch(sample.tokens - doubt),
             kinds=frozenset(media.kind for media in sample.row.media),

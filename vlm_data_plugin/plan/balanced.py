@@ -157,7 +157,7 @@ class BalancedPlanner(Planner):
         positions = sorted(itertools.chain(*batches), key=lambda position: -lengths[position].most)
         longest_first = [lengths[position] for position in positions]
         groups: Sequence[Sequence[int]]
-        keeps_sizes = encoder.takes_pairs  # whose trainers gather a figure for each pair from all ranks
+        keeps_sizes = encoder.sequences_per_row > 1
         if self.keeps_media and any(length.kinds for length in longest_first):
             given = [[lengths[position] for position in batch] for batch in batches]
             groups = regroup_among_like(longest_first, given, encoder.pads)

@@ -8,7 +8,7 @@ from vlm_data_plugin.types import Batch, Kind, Outcome
 
 
 class Length(NamedTuple):
-    """What is known of a row before it is loaded. The numbers count both sides of a preference pair."""
+    """What is known of a row before it is loaded. The numbers count all its sequences."""
 
     tokens: int
     most: int  # that it takes in a batch, with all that the collator may add
@@ -52,7 +52,7 @@ def planned_usage(lengths: Sequence[Length], pads: bool) -> Usage:
 
 def loaded_usage(batch: Batch, outcomes: Sequence[Outcome], pads: bool) -> Usage:
     """Of a micro-batch that has been collated. A script's own collator may give one that does not show its size."""
-    real = sum(outcome.tokens + outcome.paired_tokens for outcome in outcomes)
+    real = sum(outcome.tokens + outcome.other_tokens for outcome in outcomes)
     input_ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if input_ids is not None and hasattr(input_ids, "numel"):
         return Usage(real, int(input_ids.numel()))

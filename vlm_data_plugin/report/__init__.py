@@ -1,6 +1,6 @@
 """What `check`, `preview` and `compare` find out about the data of a run, and how they show it.
 
-They start from a `DryRun`, and load rows with the code that training uses.
+They start from a `RunSpec`, and load rows with the code that training uses.
 
 Run in the command's own process:
     source_stats.py   `check`: the pass over all rows, and its counts for each source

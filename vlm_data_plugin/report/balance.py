@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.plan.balanced import BalancedPlanner
 from vlm_data_plugin.plan.cost import Usage, total
 from vlm_data_plugin.plan.planner import Measuring
@@ -15,7 +15,7 @@ MODES = ("none", "auto", "rows")
 _SAMPLE_ROWS = 2048
 
 
-def useful_shares(run: DryRun, steps: Steps, sample: int | None) -> dict[str, float] | None:
+def useful_shares(run: RunSpec, steps: Steps, sample: int | None) -> dict[str, float] | None:
     """Returns the useful share under each value of `balance`, over steps from all through the first epoch.
 
     It is None for a run whose ranks plan their own rows, since no row can then move to another rank.
@@ -23,7 +23,7 @@ def useful_shares(run: DryRun, steps: Steps, sample: int | None) -> dict[str, fl
     given = steps.planner
     if given.measuring is Measuring.OWN_ROWS or not steps.per_epoch:
         return None
-    groups = run.balancing.groups_by_length, given.keeps_media
+    groups = run.schedule.balancing.groups_by_length, given.keeps_media
     planner = BalancedPlanner(
         given.dataset, given.rank_slice, given.accumulation, given.moves, given.keeps_media, *groups
     )
@@ -33,7 +33,7 @@ def useful_shares(run: DryRun, steps: Steps, sample: int | None) -> dict[str, fl
         lengths = {draw.position: measured[draw] for draw in draws}
 
     def usages(mode: str) -> Iterator[Usage]:
-        moving = replace(planner, moves=run.balancing.moves(mode))
+        moving = replace(planner, moves=run.schedule.balancing.moves(mode))
         for window in windows:
             in_order = moving.sort(window, lengths)
             yield from (moving.usage(moving.arrange(step, in_order, lengths), lengths) for step in window)

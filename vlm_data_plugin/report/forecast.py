@@ -12,7 +12,7 @@ from functools import lru_cache
 from tqdm import tqdm
 
 from vlm_data_plugin.errors import LENGTH_REASONS, StreamError
-from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.loader.work import RowVisitor, filler
 from vlm_data_plugin.plan.cost import Length
@@ -54,7 +54,7 @@ class _CheckedDataset(LazyDataset):
 
 
 def why_run_stops(
-    run: DryRun, steps: Steps | None, found: Sequence[Sequence[SourceStats]], ranks: int, workers: int
+    run: RunSpec, steps: Steps | None, found: Sequence[Sequence[SourceStats]], ranks: int, workers: int
 ) -> str | None:
     """The message of each dataset that would stop it, or None. `found` has the sources of each of `run.datasets()`."""
     is_sampled = any(source.checked < source.rows for sources in found for source in sources)
@@ -68,7 +68,7 @@ def why_run_stops(
             elif run.evaluates and is_sampled:
                 _review(dataset, _estimate(dataset, sources, epochs=1), is_whole_run=not run.trains)
             elif run.evaluates:
-                rank_slice = RankSlice(run.eval_batch_size, ranks=max(ranks // run.peers, 1))
+                rank_slice = RankSlice(run.schedule.eval_batch_size, ranks=max(ranks // run.peers, 1))
                 _replay_evaluation(_CheckedDataset(dataset, sources), rank_slice, is_whole_run=not run.trains)
         except StreamError as error:
             messages.append(str(error))

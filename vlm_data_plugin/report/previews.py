@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vlm_data_plugin.config import suggest
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.loader.work import RowVisitor
 from vlm_data_plugin.log import counted, printable
@@ -24,7 +24,7 @@ from vlm_data_plugin.types import Location, Outcome, format_tokens
 
 
 def describe_row(
-    run: DryRun, source: str | None, row: int, in_colour: bool, folder: Path | None = None
+    run: RunSpec, source: str | None, row: int, in_colour: bool, folder: Path | None = None
 ) -> tuple[str, bool]:
     """The text, and whether the row is usable. `source` names a dataset or a file, and None is the first dataset.
 
@@ -48,7 +48,7 @@ def describe_row(
     return f"{heading}\n{text}\n\n{legend}", True
 
 
-def describe_step(run: DryRun, step: int, ranks: int, workers: int) -> str:
+def describe_step(run: RunSpec, step: int, ranks: int, workers: int) -> str:
     """The rows that each rank trains on at this step, which counts from 1."""
     dataset = run.training
     if not dataset:

@@ -18,28 +18,25 @@ from vlm_data_plugin.report.token_text import render_tokens
 from vlm_data_plugin.report.tokenizer import Tokenizer
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import Sample
-from vlm_data_plugin.types import SIDES, Collate, Media, Shape, describe
+from vlm_data_plugin.types import Collate, Media, Shape, describe
 
 _CHARACTERS_SHOWN = 60
 
 
 def full_text(sample: Sample, *, dataset: LazyDataset, collate: Collate, tokenizer: Tokenizer, in_colour: bool) -> str:
-    """A line for each of its media, and then its tokens, or those of both sides of a preference pair."""
+    """Returns a line for each of the row's media, and then the tokens of each of its sequences."""
     collate_alone(dataset, collate, sample)
 
-    def rendered(prefix: str) -> str:
-        tokens = sample.features.get(f"{prefix}input_ids", ())
-        labels = sample.features.get(f"{prefix}labels", ())
-        if np.shape(labels) in (np.shape(tokens), (0,)):
-            return render_tokens(tokens, labels, tokenizer, in_colour)
-        return f"{render_tokens(tokens, (), tokenizer, in_colour)}\n\nlabel: {labels}"
-
     lines = [printable(_media_line(media)) for media in sample.row.media]
-    if "chosen_input_ids" in sample.features:
-        for side in SIDES:
-            lines += ["", f"{side}:", rendered(f"{side}_")]
+    if len(sample.sequences) > 1:
+        for each in sample.sequences:
+            lines += ["", f"{each.name}:", render_tokens(each.tokens, each.labels or (), tokenizer, in_colour)]
+        return "\n".join(lines)
+    tokens, labels = (sample.features.get(name, ()) for name in ("input_ids", "labels"))
+    if np.shape(labels) in (np.shape(tokens), (0,)):
+        lines += ["", render_tokens(tokens, labels, tokenizer, in_colour)]
     else:
-        lines += ["", rendered("")]
+        lines += ["", render_tokens(tokens, (), tokenizer, in_colour), "", f"label: {labels}"]
     return "\n".join(lines)
 
 

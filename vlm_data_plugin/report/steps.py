@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.loader.prefetcher import Prefetcher
 from vlm_data_plugin.loader.scanner import measure_rows
 from vlm_data_plugin.loader.work import ROWS_PER_TASK, MeasureTask, RowWork
@@ -41,15 +41,16 @@ class Steps:
         planner: The planner of the first rank.
     """
 
-    def __init__(self, run: DryRun, dataset: LazyDataset, ranks: int, workers: int) -> None:
+    def __init__(self, run: RunSpec, dataset: LazyDataset, ranks: int, workers: int) -> None:
         if ranks % run.peers:
             raise StreamError(f"Groups of {run.peers} ranks share a batch, so --ranks must be a multiple of that.")
-        rank_slice = RankSlice(run.batch_size, 0, ranks // run.peers, run.drop_last)
-        accumulation = run.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / run.batch_size / ranks)
+        schedule = run.schedule
+        rank_slice = RankSlice(schedule.batch_size, 0, ranks // run.peers, schedule.drop_last)
+        accumulation = schedule.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / schedule.batch_size / ranks)
         measure = partial(measure_rows, never_stopping(dataset), workers=workers)
-        survey = Survey(measure, None if run.max_steps > 0 else run.epochs)
+        survey = Survey(measure, schedule.planned_epochs)
         self.dataset = dataset
-        self.planner, self._position, _ = start_planning(dataset, rank_slice, accumulation, run.balancing, survey)
+        self.planner, self._position, _ = start_planning(dataset, rank_slice, accumulation, schedule.balancing, survey)
         self._run, self._workers = run, workers
 
     @property
@@ -58,7 +59,7 @@ class Steps:
 
     @property
     def in_all(self) -> int:
-        run = self._run
+        run = self._run.schedule
         steps = run.max_steps if run.max_steps > 0 else math.ceil(run.epochs * self.per_epoch)
         if run.max_epochs:
             steps = min(steps, run.max_epochs * self.per_epoch)

@@ -122,7 +122,7 @@ class RowAttempts:
             sample.tokens,
             entry=skipped or fitted,
             prompt=sample.features.get("input_ids") if self._dataset.encoder.keeps_prompts else None,
-            paired_tokens=sample.paired_tokens,
+            other_tokens=sample.other_tokens,
             text_tokens=sample.text_tokens,
             kinds=frozenset(media.kind for media in sample.row.media),
             substitute_entry=fitted if skipped else None,

@@ -107,7 +107,7 @@ class MixtureComponent:
 
     def _finds_media(self, number: int) -> bool:
         """False for a row that has none. Raises MissingMedia if its first file is not there."""
-        media = self.row(number).media
+        media = self.row(number).all_media()
         if media:
             fetched(media[0].source)
         return bool(media)

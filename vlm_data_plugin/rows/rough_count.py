@@ -22,7 +22,7 @@ class RoughCount(NamedTuple):
     """Unless it is an estimate, it is right to within a token for each medium."""
 
     tokens: int
-    paired_tokens: int
+    other_tokens: int
     is_estimate: bool
     has_labels: bool = True
 
@@ -46,7 +46,7 @@ class RoughCounter:
             return RoughCount(self._encoder.limit, 0, is_estimate=True)  # the real row may yet be usable
         return RoughCount(
             text.tokens + media_tokens,
-            text.paired_tokens + media_tokens if text.paired_tokens else 0,
+            text.other_tokens + media_tokens if text.other_tokens else 0,
             text.is_estimate or not self._counter.can_add_up(row),
             text.has_labels,
         )
@@ -70,7 +70,7 @@ class RoughCounter:
         if huge:
             return RoughCount(huge.tokens, 0, is_estimate=True)
         encoded = encode_flat(self._encoder, row)
-        return RoughCount(len(encoded.tokens), encoded.paired_tokens, is_estimate=False, has_labels=encoded.has_labels)
+        return RoughCount(len(encoded.tokens), encoded.other_tokens, is_estimate=False, has_labels=encoded.has_labels)
 
     def _cost(self, media: Media, row: Row) -> int:
         seed_globals(0)  # costs are remembered, so they must not depend on the row that first asked for one

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from vlm_data_plugin.config import Config, MediaLimits
-from vlm_data_plugin.errors import BadRow, OverlongRow, Reason
+from vlm_data_plugin.errors import BadRow, OverlongRow, Reason, UnusableRow
 from vlm_data_plugin.fitting.fitter import Fitter
 from vlm_data_plugin.fitting.token_counter import RowSize, TokenCounter, encode_flat
 from vlm_data_plugin.fitting.truncation import truncated
@@ -21,8 +22,9 @@ from vlm_data_plugin.rows.seeding import seed_globals
 from vlm_data_plugin.rows.transform import Transform, after_the_transform
 from vlm_data_plugin.storage.cache import Evicted
 from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
-from vlm_data_plugin.types import Encoded, Features, Row, describe, format_tokens
+from vlm_data_plugin.types import Encoded, Features, Row, Tokenized, describe, format_tokens
 
+_FIRST = "main"  # the name of a row's own sequence, beside its others
 _FITTING_ROUNDS = 4
 _NO_ANSWER = "the row has no answer to learn from."
 _HOSTS_OWN = MediaLimits()
@@ -52,11 +54,12 @@ class Sample:
     tokens: int
     tokens_before: int  # fitting
     changes: Sequence[str] = ()  # the ledger's reasons
-    paired_tokens: int = 0
+    other_tokens: int = 0
     text_tokens: int = 0  # before fitting, if they were counted
     explanation: str | None = None  # of why it lost text while its media stayed large
     media_dropped: int = 0
     is_estimate: bool = False  # of a rough count
+    sequences: Sequence[Tokenized] = ()  # as they were encoded
 
 
 class _Version(NamedTuple):
@@ -112,12 +115,12 @@ class RowLoader:
         """Adds the files of the row's media to `paths`, once they have all been found."""
         seed_globals(seed)
         row = self._fetch(read())
-        paths += [path for media in row.media for path in paths_in(media.source)]
+        paths += [path for media in row.all_media() for path in paths_in(media.source)]
         try:
             if transform:  # it gets real pixels even to measure a row, since its result may depend on them
                 upright_row = self._probe(row, LoadOptions(reserve=options.reserve))
                 row = self._fetch(transform(upright_row, self._encoder.decoding_of("image")))
-            return self._sample_of(row, seed, options)
+            return (self._sample_of_all if row.others else self._sample_of)(row, seed, options)
         except (BadRow, OSError) as error:
             named = [path for path in paths if describe(path) == getattr(error, "media", None)]
             for path in named or paths:
@@ -127,6 +130,40 @@ class RowLoader:
             if transform and isinstance(error, BadRow) and error.reason == Reason.REJECTED_BY_TEMPLATE:
                 raise after_the_transform(error) from None
             raise
+
+    def _sample_of_all(self, row: Row, seed: int, options: LoadOptions) -> Sample:
+        """Loads each sequence of a row by itself, and has the encoder join them."""
+        sequences = {_FIRST: replace(row, others={}), **row.others}
+        samples, reserved = {}, dict.fromkeys(sequences, 0)
+
+        def reserve(name: str, size: int) -> None:
+            reserved[name] = size
+            options.reserve(sum(reserved.values()))
+
+        for name, sequence in sequences.items():
+            try:
+                samples[name] = self._sample_of(sequence, seed, replace(options, reserve=partial(reserve, name)))
+            except UnusableRow as fault:
+                raise fault if name == _FIRST else fault.within(name) from None
+        parts = list(samples.values())
+        longest, features = (
+            max(parts, key=lambda part: part.tokens_before),
+            {name: each.features for name, each in samples.items()},
+        )
+        tokens = max(part.tokens for part in parts)
+        return replace(
+            longest,
+            row=replace(parts[0].row, media=tuple(media for part in parts for media in part.row.media)),
+            features=self._encoder.join(row, features) if options.decode else {},
+            tokens=tokens,
+            other_tokens=sum(part.tokens for part in parts) - tokens,
+            changes=list(dict.fromkeys(change for part in parts for change in part.changes)),
+            is_estimate=any(part.is_estimate for part in parts),
+            sequences=[
+                Tokenized(each.sequences[0].tokens if each.sequences else (), name=name)
+                for name, each in samples.items()
+            ],
+        )
 
     def _sample_of(self, row: Row, seed: int, options: LoadOptions) -> Sample:
         probed = self._probe(row, options)
@@ -170,15 +207,16 @@ class RowLoader:
             tokens=len(version.encoded.tokens),
             tokens_before=tokens_before,
             changes=[*version.changes, *audio_changes],
-            paired_tokens=version.encoded.paired_tokens,
+            other_tokens=version.encoded.other_tokens,
             text_tokens=text_tokens,
             explanation=version.explanation,
             media_dropped=version.media_dropped,
+            sequences=version.encoded.tokenized(),
         )
 
     def _size_if_too_long(self, row: Row) -> RowSize | None:
         """From the headers, which saves encoding its media at full size."""
-        if self._encoder.takes_pairs or not self._rough_counter.looks_too_long(row):
+        if self._encoder.sequences_per_row > 1 or not self._rough_counter.looks_too_long(row):
             return None
         size = self._counter.size_with_blanks(row) if row.of_kind("video") else self._counter.add_up(row)
         return size if size and size.tokens > self._encoder.limit + _CLOSE_TOKENS else None
@@ -196,19 +234,20 @@ class RowLoader:
             features={},
             tokens=min(count.tokens, limit),
             tokens_before=count.tokens,
-            paired_tokens=min(count.paired_tokens, limit),
+            other_tokens=min(count.other_tokens, limit),
             is_estimate=count.is_estimate or count.tokens + len(row.media) > limit,
         )
 
     def start_downloads(self, row: Row) -> None:
-        for media in row.media:
+        for media in row.all_media():
             for remote in remotes_in(media.source):
                 self.has_downloaded = True
                 remote.start()
 
     def _fetch(self, row: Row) -> Row:
         self.start_downloads(row)
-        return replace(row, media=tuple(replace(item, source=fetched(item.source)) for item in row.media))
+        media = tuple(replace(item, source=fetched(item.source)) for item in row.media)
+        return replace(row, media=media, others={name: self._fetch(each) for name, each in row.others.items()})
 
     def _probe(self, row: Row, options: LoadOptions) -> Row:
         """With the shapes of its media, read from the headers."""

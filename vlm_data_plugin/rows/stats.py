@@ -126,7 +126,7 @@ class RowStats:
 
     def _add(self, outcome: Outcome) -> None:
         self.rows += 1
-        self.tokens += outcome.tokens + outcome.paired_tokens
+        self.tokens += outcome.tokens + outcome.other_tokens
         self.longest = max(self.longest, outcome.tokens)
         self.images += len(outcome.image_scales)
         self.blurred += outcome.blurred

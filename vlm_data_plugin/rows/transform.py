@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
@@ -83,7 +83,9 @@ class Transform:
     def __call__(self, row: Row, how: Decoding | None) -> Row:
         """An image is decoded only if the function looks at its pixels, or if `how` allows no shortcut."""
         given = [(_opened(media, how), media) for media in row.media]
-        sample = copy.deepcopy(self.sample_format.to_sample(_with_plain_text(row)))
+        sample = copy.deepcopy(
+            self.sample_format.to_sample(row.with_all_text(lambda each: reveal_placeholders(text_of(each))))
+        )
         sample |= {f"{kind}s": [item for item, media in given if media.kind == kind] for kind in KINDS}
         keys = _Keys.of(sample, self.sample_format)  # before it is changed in place
 
@@ -115,13 +117,6 @@ class Transform:
 def after_the_transform(fault: BadRow) -> BadRow:
     prefix = "after the transform, "
     return type(fault)(fault.reason, prefix + fault.detail.removeprefix(prefix), fault.media)
-
-
-def _with_plain_text(row: Row) -> Row:
-    def revealed(row: Row) -> Row:
-        return row.with_text(lambda message: reveal_placeholders(text_of(message)))
-
-    return replace(revealed(row), rejected=revealed(Row(row.rejected)).messages)
 
 
 def _opened(media: Media, how: Decoding | None) -> MediaSource:

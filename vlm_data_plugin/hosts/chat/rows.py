@@ -11,12 +11,12 @@ from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.chat.turns import PLACEHOLDERS, TEMPLATE_KEYS, take_messages
 from vlm_data_plugin.hosts.media_columns import ColumnCheck
-from vlm_data_plugin.hosts.records import Columns, flatten_content, read_media, without_gaps
+from vlm_data_plugin.hosts.records import flatten_content, read_media, without_gaps
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.storage.scratch import ScratchPath
-from vlm_data_plugin.types import Decoding, Kind, Media, MediaSource, Record, Row, text_of
+from vlm_data_plugin.types import Columns, Decoding, Kind, Media, MediaSource, Record, Row, text_of
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from vlm_data_plugin.errors import BadRow, Reason
-from vlm_data_plugin.hosts.records import Columns, clean_role, flatten_content, flatten_result, in_current_form
-from vlm_data_plugin.types import KINDS, Kind, Message, Record
+from vlm_data_plugin.hosts.records import clean_role, flatten_content, flatten_result, in_current_form
+from vlm_data_plugin.types import KINDS, Columns, Kind, Message, Record
 
 PLACEHOLDERS: dict[Kind, str] = {kind: f"<{kind}>" for kind in KINDS}
 COMPLETION = "completion"  # the key that marks its messages: "chat", or "text" for one that gets no template

@@ -30,6 +30,6 @@ Run in a worker:
 
 Run by the command-line tools:
     offline.py      the host, set up with no GPU and no weights
-    dry_run.py      our datasets, for `check`, `preview` and `compare`
+    spec.py      our datasets, for `check`, `preview` and `compare`
     stock.py        the host's own data path, for `compare`
 """

@@ -6,18 +6,11 @@ from typing import Any
 
 from llamafactory.hparams import DataArguments
 
-from vlm_data_plugin.hosts.api import (
-    YAML_PREFIX,
-    Arguments,
-    Config,
-    is_on,
-    mention_workarounds,
-    read_config,
-    show_messages,
-    take,
-    warn_of_unknown,
-)
+from vlm_data_plugin.config import YAML_PREFIX, Config, read_config
+from vlm_data_plugin.hosts.flags import Arguments, is_on, take
 from vlm_data_plugin.hosts.llamafactory.settings import DATA, DROPPED, refuse_what_cannot_be_done
+from vlm_data_plugin.hosts.settings import mention_workarounds, warn_of_unknown
+from vlm_data_plugin.log import show_messages
 
 ParsedArguments = tuple[Any, ...]  # the model's, data, training, fine-tuning and generating arguments
 Parser = Callable[[Arguments], ParsedArguments]

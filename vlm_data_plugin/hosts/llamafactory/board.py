@@ -11,7 +11,7 @@ from pathlib import Path
 from llamafactory.extras.constants import RUNNING_LOG
 from llamafactory.extras.misc import is_env_enabled
 
-from vlm_data_plugin.hosts.api import logger, printable
+from vlm_data_plugin.log import logger, printable
 
 _CHARACTERS_SHOWN = 20_000
 _POLL_SECONDS = 3  # two of waiting, and time to draw the chart

@@ -15,9 +15,13 @@ from llamafactory.data.mm_plugin import BasePlugin
 from PIL import Image
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from vlm_data_plugin.hosts.api import KINDS, Kind, MediaSource, Message, SizeOnly, assigned, logger, reveal_placeholders
+from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.hosts.llamafactory.decoding import extended
 from vlm_data_plugin.hosts.llamafactory.messages import PLACEHOLDERS
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.media.images import SizeOnly
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.types import KINDS, Kind, MediaSource, Message
 
 Method = Literal["shapes", "blanks", "pixels"]
 Size = tuple[int, int]  # width and height

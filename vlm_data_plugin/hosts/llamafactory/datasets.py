@@ -1,4 +1,4 @@
-"""LLaMA-Factory's dataset options, read with their stock meaning into lazy datasets."""
+"""LLaMA-Factory's dataset options, read with their stock meaning into a description of the data."""
 
 import math
 from collections.abc import Sequence
@@ -11,22 +11,7 @@ from llamafactory.data.parser import DatasetAttr
 from llamafactory.hparams import DataArguments, ModelArguments, TrainingArguments
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from vlm_data_plugin.hosts.api import (
-    Cache,
-    FrameCache,
-    Holdout,
-    LazyDataset,
-    MediaFinder,
-    MixtureComponent,
-    Source,
-    Strategy,
-    StreamError,
-    Subset,
-    apportion,
-    derive_key,
-    hold_out,
-    options_by_dataset,
-)
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.llamafactory.arguments import Request
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
@@ -34,6 +19,16 @@ from vlm_data_plugin.hosts.llamafactory.rows import ConverterReader
 from vlm_data_plugin.hosts.llamafactory.samples import Samples
 from vlm_data_plugin.hosts.llamafactory.settings import require_mapped_columns, review_entry
 from vlm_data_plugin.hosts.llamafactory.sources import list_files, open_in_place, open_table
+from vlm_data_plugin.hosts.per_dataset import options_by_dataset
+from vlm_data_plugin.hosts.spec import DataSpec
+from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.media.frame_cache import FrameCache
+from vlm_data_plugin.protocols import Source
+from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.sampling.mixture import Strategy, apportion
+from vlm_data_plugin.sampling.permutation import derive_key
+from vlm_data_plugin.sampling.subset import Subset
+from vlm_data_plugin.storage.cache import Cache
 
 _STRATEGIES: dict[str, Strategy] = {
     "concat": "concat",
@@ -44,8 +39,8 @@ _STRATEGIES: dict[str, Strategy] = {
 
 
 @dataclass(frozen=True)
-class Datasets:
-    """Opens the datasets of one run. `load` stands in for the host's `get_dataset`, and decodes no media."""
+class Describer:
+    """Opens the sources of one run, and decodes no media."""
 
     request: Request
     model_args: ModelArguments
@@ -54,50 +49,27 @@ class Datasets:
     template: Template
     stage: str  # "rm" for preference pairs
 
-    def load(self, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None) -> dict[str, Any]:
-        """What `get_dataset` returns."""
+    def describe(self, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None) -> DataSpec:
         data_args = self.data_args
         if data_args.mix_strategy not in _STRATEGIES:
             raise StreamError(f"mix_strategy cannot be {data_args.mix_strategy!r}. Use {', '.join(_STRATEGIES)}.")
-        training = self._components(data_args.dataset)
-        validation = self._components(data_args.eval_dataset)
-        if self._holds_out:
-            training, validation = hold_out(training, self._validation_counts(training))
-
-        frame_cache = FrameCache.of(self.request.config)
-        encoder = TemplateEncoder(self.template, tokenizer, processor, data_args, self.stage, frame_cache)
-        datasets: dict[str, Any] = {}
-        if training:
-            datasets["train_dataset"] = self._for_training(training, encoder)
-        if validation:
-            datasets["eval_dataset"] = self._for_evaluation(validation, encoder)
-        if training and validation and self._holds_out:
-            datasets["train_dataset"].holdout = Holdout(datasets["eval_dataset"], self._validation_counts)
-        return datasets
-
-    def _for_training(self, components: list[MixtureComponent], encoder: TemplateEncoder) -> LazyDataset:
-        args = self.training_args
-        is_sequential = getattr(args, "train_sampling_strategy", "") == "sequential"
-        return LazyDataset(
-            components,
-            encoder,
-            self.request.config,
+        training, evaluation = self._components(data_args.dataset), self._components(data_args.eval_dataset)
+        args, config = self.training_args, self.request.config
+        encoder = TemplateEncoder(self.template, tokenizer, processor, data_args, self.stage, FrameCache.of(config))
+        return DataSpec(
+            training=training,
+            evaluation=evaluation,
+            count_held_out=self._validation_counts if self._holds_out else None,
+            encoder=encoder,
+            evaluation_encoder=encoder.for_generation() if args.predict_with_generate else encoder,
+            config=config,
             seed=args.seed if args.data_seed is None else args.data_seed,
-            shuffle=self.request.shuffle and not is_sequential,
-            strategy=_STRATEGIES[self.data_args.mix_strategy],
-            weights=self.data_args.interleave_probs,
+            evaluation_seed=args.seed,
+            shuffle=self.request.shuffle and getattr(args, "train_sampling_strategy", "") != "sequential",
+            strategy=_STRATEGIES[data_args.mix_strategy],
+            weights=data_args.interleave_probs,
+            evaluates_apart=bool(data_args.eval_on_each_dataset and data_args.eval_dataset),
         )
-
-    def _for_evaluation(
-        self, components: list[MixtureComponent], encoder: TemplateEncoder
-    ) -> LazyDataset | dict[str, LazyDataset]:
-        config, seed = self.request.config, self.training_args.seed
-        components = [component.without("transform") for component in components]
-        if self.training_args.predict_with_generate:
-            encoder = encoder.for_generation()
-        if self.data_args.eval_on_each_dataset and self.data_args.eval_dataset:
-            return {component.name: LazyDataset([component], encoder, config, seed=seed) for component in components}
-        return LazyDataset(components, encoder, config, seed=seed)
 
     @cached_property
     def _cache(self) -> Cache:

@@ -17,29 +17,18 @@ from llamafactory.data.mm_plugin import BasePlugin
 from PIL import Image
 from transformers import ProcessorMixin
 
-from vlm_data_plugin.hosts.api import (
-    KINDS,
-    NO_FRAME_CACHE,
-    Decoding,
-    Draws,
-    FrameCache,
-    Kind,
-    LazyImage,
-    Media,
-    MediaLimits,
-    MediaSource,
-    Unplannable,
-    as_path,
-    assigned,
-    blaming_the_file,
-    describe,
-    logger,
-    render_image,
-    render_video,
-)
+from vlm_data_plugin.config import MediaLimits
 from vlm_data_plugin.hosts.llamafactory.frame_plan import Prepared, prepare_by_plan
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.video_loop import choose_by_true_header, decoding_chosen_frames
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.media.faults import blaming_the_file
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache, Unplannable
+from vlm_data_plugin.media.images import render_image
+from vlm_data_plugin.media.lazy_image import LazyImage
+from vlm_data_plugin.media.render import as_path, render_video
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.types import KINDS, Decoding, Kind, Media, MediaSource, describe
 
 _PREPARED = "_vlm_stream_prepared"  # an attribute of the images that the plugin has already resized
 # The processor's attribute for each of `MediaLimits`.

@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -13,39 +12,24 @@ from llamafactory.extras.constants import IGNORE_INDEX
 from llamafactory.hparams import DataArguments
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from vlm_data_plugin.hosts.api import (
-    KINDS,
-    NO_FRAME_CACHE,
-    SIDES,
-    BadRow,
-    Batch,
-    Encoded,
-    Encoder,
-    FeatureCheck,
-    Features,
-    FrameCache,
-    Kind,
-    Media,
-    MediaLimits,
-    MediaSource,
-    Reason,
-    Row,
-    SizeOnly,
-    StreamError,
-    Tokenized,
-    assigned,
-    audio_window_of,
-    blaming_the_row,
-    grounds_in_pixels,
-    image_bytes,
-    normalising_late,
-)
+from vlm_data_plugin.config import MediaLimits
+from vlm_data_plugin.errors import BadRow, Reason, StreamError
+from vlm_data_plugin.hosts.feature_check import FeatureCheck, audio_window_of
+from vlm_data_plugin.hosts.grounding import grounds_in_pixels
 from vlm_data_plugin.hosts.llamafactory.counting import counting_plugin, dummy_tokens
 from vlm_data_plugin.hosts.llamafactory.decoding import LIMITS, Decoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
 from vlm_data_plugin.hosts.llamafactory.tile_order import keeping_tile_order, visual_features
 from vlm_data_plugin.hosts.llamafactory.versions import mending_packs
+from vlm_data_plugin.hosts.normalising import normalising_late
+from vlm_data_plugin.hosts.pairs import SIDES, rejected_of, with_rejected
+from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache
+from vlm_data_plugin.media.images import SizeOnly
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.protocols import Encoder, image_bytes
+from vlm_data_plugin.types import KINDS, Batch, Encoded, Features, Kind, Media, MediaSource, Row, Tokenized
 
 _NO_CUTOFF = 2**40
 
@@ -76,7 +60,8 @@ class TemplateEncoder(Encoder):
         self.most_video_seconds = _most_video_seconds(processor)
         self.audio_window = audio_window_of(processor)
         self._reserved_tokens = int(bool(data_args.packing))  # the host lowers cutoff_len by one when it packs
-        self.takes_pairs = stage == "rm"
+        self._takes_pairs = stage == "rm"
+        self.sequences_per_row = 1 + self._takes_pairs
         self._processor = processor
         self._decoder = Decoder(keeping_tile_order(template.mm_plugin), processor, frame_cache)
         template.mm_plugin = self._decoder.plugin
@@ -111,8 +96,8 @@ class TemplateEncoder(Encoder):
         if not has_answer and not self.keeps_prompts:
             raise BadRow(Reason.NO_LABELS, "the row has no answer to learn from.")
         media = {kind: [self._for_counting(item) for item in row.of_kind(kind)] for kind in KINDS}
-        if self.takes_pairs and not row.rejected:  # one that was made up to measure media
-            row = replace(row, rejected=row.messages[-1:])
+        if self._takes_pairs and not rejected_of(row):  # one that was made up to measure media
+            row = with_rejected(row, row.messages[-1:])
         with blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
             columns = self._dataset_processor.preprocess_dataset(to_columns(row, media))
         features = {name: values[0] for name, values in columns.items()}
@@ -125,9 +110,9 @@ class TemplateEncoder(Encoder):
             videos = [self._decoder.finish(video) for video in media["video"]]
             return features | visual_features(self._decoder.plugin, row, images, videos)
 
-        if self.takes_pairs:
-            sides = [Tokenized(features[f"{side}_input_ids"], features[f"{side}_labels"]) for side in SIDES]
-            return Encoded.of_pair(sides, _has_labels(features["chosen_labels"]), load)
+        if self._takes_pairs:
+            sides = [Tokenized(features[f"{side}_input_ids"], features[f"{side}_labels"], name=side) for side in SIDES]
+            return Encoded.of_sides(sides, _has_labels(features["chosen_labels"]), load)
         if self.keeps_prompts:
             return Encoded(features["input_ids"], True, load)
         return Encoded(features["input_ids"], _has_labels(features["labels"]), load, labels=features["labels"])

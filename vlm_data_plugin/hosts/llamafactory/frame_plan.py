@@ -15,19 +15,10 @@ from av.video.stream import VideoStream
 from llamafactory.data.mm_plugin import BasePlugin
 from PIL import Image
 
-from vlm_data_plugin.hosts.api import (
-    NO_FRAME_CACHE,
-    Draws,
-    FrameCache,
-    FrameReader,
-    Frames,
-    MediaSource,
-    Unplannable,
-    has_reliable_frame_count,
-    open_video,
-    starts_hidden,
-)
 from vlm_data_plugin.hosts.llamafactory.video_loop import feeding_the_loop, to_image, with_true_header
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache, Frames, Unplannable
+from vlm_data_plugin.media.video_reader import FrameReader, has_reliable_frame_count, open_video, starts_hidden
+from vlm_data_plugin.types import MediaSource
 
 Prepared = Mapping[str, list[Any]]  # what `_regularize_videos` returns
 _Size = tuple[int, int]  # width and height

@@ -9,18 +9,9 @@ from llamafactory.data import Template
 from llamafactory.data.parser import DatasetAttr
 from llamafactory.extras.constants import AUDIO_PLACEHOLDER, IMAGE_PLACEHOLDER, VIDEO_PLACEHOLDER
 
-from vlm_data_plugin.hosts.api import (
-    BadRow,
-    Columns,
-    Kind,
-    Message,
-    Reason,
-    clean_role,
-    flatten_content,
-    flatten_result,
-    in_current_form,
-    parse_tool_calls,
-)
+from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.hosts.records import clean_role, flatten_content, flatten_result, in_current_form, parse_tool_calls
+from vlm_data_plugin.types import Columns, Kind, Message
 
 PLACEHOLDERS: dict[Kind, str] = {"image": IMAGE_PLACEHOLDER, "video": VIDEO_PLACEHOLDER, "audio": AUDIO_PLACEHOLDER}
 

@@ -11,8 +11,11 @@ from llamafactory.hparams import DataArguments, FinetuningArguments, ModelArgume
 from llamafactory.model import load_tokenizer
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from vlm_data_plugin.hosts.api import HARDWARE_SETTINGS, Collate, assigned, take
+from vlm_data_plugin.hosts.flags import take
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH
+from vlm_data_plugin.hosts.settings import HARDWARE_SETTINGS
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.types import Collate
 
 
 class Tools(NamedTuple):

@@ -11,8 +11,10 @@ import torch
 from transformers import Trainer
 from transformers.trainer_utils import PredictionOutput
 
-from vlm_data_plugin.hosts.api import Batch, Evaluation, Outcome, Record, assigned
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
+from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.types import Batch, Outcome, Record
 
 
 def patch_predictions(trainer: Trainer, evaluation: Evaluation, stage: str) -> None:

@@ -12,28 +12,16 @@ from llamafactory.data.converter import get_dataset_converter
 from llamafactory.data.parser import DatasetAttr
 from llamafactory.hparams import DataArguments
 
-from vlm_data_plugin.hosts.api import (
-    KINDS,
-    BadRow,
-    ColumnCheck,
-    Columns,
-    Config,
-    Kind,
-    Media,
-    MediaFinder,
-    MediaSource,
-    Reason,
-    Record,
-    Row,
-    as_answer,
-    as_text,
-    blaming_the_row,
-    match_placeholders,
-    read_media,
-    reveal_placeholders,
-    without_gaps,
-)
+from vlm_data_plugin.config import Config
+from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.llamafactory.messages import PLACEHOLDERS, Messages
+from vlm_data_plugin.hosts.media_columns import ColumnCheck
+from vlm_data_plugin.hosts.pairs import rejected_of
+from vlm_data_plugin.hosts.records import as_answer, as_text, read_media, without_gaps
+from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.types import KINDS, Columns, Kind, Media, MediaSource, Record, Row
 
 _ALTERNATIVES = ("answers", "targets")
 
@@ -102,7 +90,7 @@ class ConverterReader:
             messages,
             tuple(media),
             fields={"tools": tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)},
-            rejected=tuple(rejected) if self._attributes.ranking else (),
+            replies={"rejected": tuple(rejected)} if self._attributes.ranking else {},
         )
         if not self._is_multimodal and not media:  # a text model fills no placeholder
             return row
@@ -195,7 +183,7 @@ def to_columns(row: Row, media: Columns) -> dict[str, list[Any]]:
     system = reveal_placeholders(messages.pop(0)["content"]) if messages[0]["role"] == "system" else ""
     has_answer = len(messages) % 2 == 0  # a row for prediction may have none
     prompt_length = len(messages) - 1 if has_answer else len(messages)
-    answers = [*messages[prompt_length:], *map(dict, row.rejected)]
+    answers = [*messages[prompt_length:], *map(dict, rejected_of(row))]
     example = {"prompt": messages[:prompt_length], "response": answers, "system": system}
     example |= {"tools": row.fields.get("tools", ""), **{f"{kind}s": items for kind, items in media.items()}}
     return {f"_{name}": [value] for name, value in example.items()}

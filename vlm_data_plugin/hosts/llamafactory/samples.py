@@ -4,8 +4,10 @@ from llamafactory.data import Template
 from llamafactory.data.parser import DatasetAttr
 from llamafactory.hparams import DataArguments
 
-from vlm_data_plugin.hosts.api import MediaFinder, Record, Row
 from vlm_data_plugin.hosts.llamafactory.rows import ConverterReader
+from vlm_data_plugin.hosts.pairs import rejected_of
+from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.types import Record, Row
 
 _ROLES = {"observation": "tool", "function": "tool_call"}
 _COLUMNS = ("messages", "images", "videos", "audios", "tools", "chosen", "rejected")
@@ -33,7 +35,7 @@ class Samples:
     def to_sample(self, row: Row) -> Record:
         messages, rejected = (
             [{"role": _ROLES.get(message["role"], message["role"]), "content": message["content"]} for message in side]
-            for side in (row.messages, row.rejected)
+            for side in (row.messages, rejected_of(row))
         )
         return {"messages": messages, "tools": row.fields["tools"]} | ({"rejected": rejected[0]} if rejected else {})
 

@@ -9,22 +9,13 @@ from llamafactory.data.parser import DatasetAttr
 from llamafactory.extras.misc import is_env_enabled
 from llamafactory.hparams import FinetuningArguments
 
-from vlm_data_plugin.hosts.api import (
-    ALREADY_TOKENIZED,
-    MEGATRON,
-    PER_DATASET,
-    YAML_PREFIX,
-    Balancing,
-    Moves,
-    Record,
-    Settings,
-    StreamError,
-    is_on,
-    refuse,
-    warn_of_unknown,
-    why_not_stage,
-)
+from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.flags import is_on
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH
+from vlm_data_plugin.hosts.settings import ALREADY_TOKENIZED, MEGATRON, Settings, refuse, warn_of_unknown, why_not_stage
+from vlm_data_plugin.plan.moves import Balancing, Moves
+from vlm_data_plugin.types import Record
 
 DROPPED = ("streaming", "buffer_size", "dataset_shards", "dispatch_batches", "lazy_tokenize")  # before parsing
 

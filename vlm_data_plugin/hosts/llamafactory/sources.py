@@ -11,24 +11,17 @@ from llamafactory.data import loader
 from llamafactory.data.parser import DatasetAttr
 from llamafactory.hparams import DataArguments, ModelArguments, TrainingArguments
 
-from vlm_data_plugin.hosts.api import (
-    Cache,
-    Files,
-    Slices,
-    Source,
-    StreamError,
-    Table,
-    entries_at,
-    files_at,
-    is_readable,
-    is_url,
-    logger,
-    plain_data_files,
-    redact,
-    refuse_download,
-)
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.settings import ENTRY
+from vlm_data_plugin.hosts.settings import refuse_download
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.protocols import Source
+from vlm_data_plugin.sources.files import Files, Slices, entries_at, files_at
+from vlm_data_plugin.sources.folders import is_readable, plain_data_files
+from vlm_data_plugin.sources.table import Table
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.remote import is_url, redact
 
 _OTHER_SPLIT = re.compile(r"(^|[-._ ])(dev|eval|test|val|valid|validation)[-._ 0-9]")  # as `datasets` finds splits
 

@@ -11,10 +11,15 @@ from llamafactory.data import loader
 from llamafactory.data.parser import DatasetAttr
 from llamafactory.hparams import parser
 
-from vlm_data_plugin.hosts.api import KINDS, LLAMAFACTORY, YAML_PREFIX, Difference, Stock, StockRow, assigned, take
+from vlm_data_plugin.config import YAML_PREFIX
+from vlm_data_plugin.hosts.differences import LLAMAFACTORY, Difference
+from vlm_data_plugin.hosts.flags import take
 from vlm_data_plugin.hosts.llamafactory.offline import load_tools, read_settings
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.settings import DROPPED
+from vlm_data_plugin.hosts.stock import Stock, StockRow
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.types import KINDS
 
 _NO_CUTOFF = 2**40
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from llamafactory.data.mm_plugin import BasePlugin, InternVLPlugin
 
-from vlm_data_plugin.hosts.api import Features, MediaSource, Row
 from vlm_data_plugin.hosts.llamafactory.decoding import VideoPath, extended
 from vlm_data_plugin.hosts.llamafactory.messages import PLACEHOLDERS
+from vlm_data_plugin.types import Features, MediaSource, Row
 
 
 class _TilesInOrder:

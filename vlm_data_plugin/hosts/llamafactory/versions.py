@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from vlm_data_plugin.hosts.api import Batch
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
+from vlm_data_plugin.types import Batch
 
 
 def mending_packs() -> AbstractContextManager[None]:

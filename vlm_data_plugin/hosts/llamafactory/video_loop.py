@@ -17,16 +17,16 @@ from av.video.stream import VideoStream
 from llamafactory.data.mm_plugin import BasePlugin
 from PIL import Image
 
-from vlm_data_plugin.hosts.api import (
-    Decoding,
+from vlm_data_plugin.hosts.llamafactory.patches import Patches
+from vlm_data_plugin.media.lazy_image import LazyImage
+from vlm_data_plugin.media.video_reader import (
     FrameReader,
-    LazyImage,
     frame_rate,
     has_reliable_frame_count,
     open_video,
     starts_hidden,
 )
-from vlm_data_plugin.hosts.llamafactory.patches import Patches
+from vlm_data_plugin.types import Decoding
 
 _ChooseFrames = Callable[..., Sequence[int]]  # the plugin's `_get_video_sample_indices`
 _ReadFrames = Callable[[list[int]], Iterable[tuple[int, Callable[[], Image.Image]]]]  # each with its number, in order

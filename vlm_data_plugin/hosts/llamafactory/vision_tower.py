@@ -18,7 +18,8 @@ from llamafactory.model.model_utils.visual import COMPOSITE_MODELS
 from transformers import PretrainedConfig, Trainer
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from vlm_data_plugin.hosts.api import Batch, Collate, Features, logger
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.types import Batch, Collate, Features
 
 # The types of model whose `get_video_features` does just what their `get_image_features` does.
 _TAKE_VIDEOS_AS_IMAGES = (

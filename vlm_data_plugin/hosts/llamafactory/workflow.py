@@ -11,26 +11,22 @@ from llamafactory.data import Template, converter, loader
 from llamafactory.hparams import DataArguments, ModelArguments, TrainingArguments
 from transformers import Trainer
 
-from vlm_data_plugin.hosts.api import (
-    Arguments,
-    LazyDataset,
-    StreamError,
-    attach_with,
-    lazy_datasets,
-    require,
-    require_untrained_validation,
-    show_messages,
-    suggest,
-    take,
-    tensor_parallel_size,
-)
+from vlm_data_plugin.config import suggest
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.flags import Arguments, take
 from vlm_data_plugin.hosts.llamafactory.arguments import ON, ParsedArguments, Parser, is_option, parse, request_of
 from vlm_data_plugin.hosts.llamafactory.board import board_handler
-from vlm_data_plugin.hosts.llamafactory.datasets import Datasets
+from vlm_data_plugin.hosts.llamafactory.datasets import Describer
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH, Patches
 from vlm_data_plugin.hosts.llamafactory.predictions import patch_predictions
 from vlm_data_plugin.hosts.llamafactory.settings import allowed_balancing
 from vlm_data_plugin.hosts.llamafactory.vision_tower import call_tower_once
+from vlm_data_plugin.hosts.settings import tensor_parallel_size
+from vlm_data_plugin.hosts.trainer.attach import attach_with
+from vlm_data_plugin.hosts.trainer.earlier_runs import require_untrained_validation
+from vlm_data_plugin.log import show_messages
+from vlm_data_plugin.patching import require
+from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
 
 
 def set_up(arguments: Arguments, stock: Parser) -> ParsedArguments:
@@ -93,12 +89,12 @@ def _get_dataset(
     board = board_handler()
     if board:
         board.open()
-    datasets = Datasets(request, model_args, data_args, training_args, template, kwargs["stage"])
-    loaded = datasets.load(kwargs["tokenizer"], kwargs.get("processor"))
-    if training_args.do_train and not training_args.resume_from_checkpoint:
+    describer = Describer(request, model_args, data_args, training_args, template, kwargs["stage"])
+    training, evaluation = describer.describe(kwargs["tokenizer"], kwargs.get("processor")).build()
+    if training and training_args.do_train and not training_args.resume_from_checkpoint:
         weights = (model_args.adapter_name_or_path or [model_args.model_name_or_path])[-1]
-        require_untrained_validation(Path(weights), loaded["train_dataset"], _datasets_in_model_card(Path(weights)))
-    return loaded
+        require_untrained_validation(Path(weights), training, _datasets_in_model_card(Path(weights)))
+    return {name: each for name, each in (("train_dataset", training), ("eval_dataset", evaluation)) if each}
 
 
 def _datasets_in_model_card(weights: Path) -> list[str]:

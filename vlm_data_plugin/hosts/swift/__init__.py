@@ -31,7 +31,7 @@ The rank encodes by itself for generation, and for a template that may run a net
 
 Run by the command-line tools:
     offline.py    the host, set up with no GPU and no weights
-    dry_run.py    our datasets, for `check`, `preview` and `compare`
+    spec.py    our datasets, for `check`, `preview` and `compare`
     stock.py      the host's own data path, for `compare`
 
 Used everywhere:

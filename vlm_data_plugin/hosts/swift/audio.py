@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from vlm_data_plugin.hosts.api import Media, MediaSource, Row, as_path, audio_delay, audio_seconds, decoded_to_wav
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import Template
 from vlm_data_plugin.hosts.swift.videos import SEGMENT
+from vlm_data_plugin.media.audio import audio_delay, audio_seconds, decoded_to_wav
+from vlm_data_plugin.media.render import as_path
+from vlm_data_plugin.types import Media, MediaSource, Row
 
 _MOST_PADDING_SECONDS = 0.5
 _LOUDEST = 8  # where 1 is full scale

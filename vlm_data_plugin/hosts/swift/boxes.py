@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, cycle, repeat
 from typing import Any, NamedTuple
 
-from vlm_data_plugin.hosts.api import BadRow, OverlongRow, Reason, Row
+from vlm_data_plugin.errors import BadRow, OverlongRow, Reason
+from vlm_data_plugin.types import Row
 
 _BOX, _NAME = "<bbox>", "<ref-object>"
 

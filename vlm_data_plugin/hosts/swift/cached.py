@@ -4,7 +4,7 @@ import os
 
 from datasets import Dataset, load_from_disk
 
-from vlm_data_plugin.hosts.api import StreamError
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.swift.versions import SftArguments
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 

@@ -1,29 +1,13 @@
-"""ms-swift's dataset options, read with their stock meaning into lazy datasets."""
+"""ms-swift's dataset options, read with their stock meaning into a description of the data."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
-from vlm_data_plugin.hosts.api import (
-    Cache,
-    FrameCache,
-    Holdout,
-    LazyDataset,
-    MediaFinder,
-    MixtureComponent,
-    Source,
-    Strategy,
-    Subset,
-    Table,
-    derive_key,
-    hold_out,
-    is_url,
-    options_by_dataset,
-    read_config,
-    redact,
-    show_messages,
-)
+from vlm_data_plugin.config import read_config
+from vlm_data_plugin.hosts.per_dataset import options_by_dataset
+from vlm_data_plugin.hosts.spec import DataSpec
+from vlm_data_plugin.hosts.swift import retrieval
 from vlm_data_plugin.hosts.swift.cached import cached_names, load_cached, parse_cached_name
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
@@ -31,6 +15,17 @@ from vlm_data_plugin.hosts.swift.samples import Samples
 from vlm_data_plugin.hosts.swift.sources import Opened, open_source
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
+from vlm_data_plugin.log import show_messages
+from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.media.frame_cache import FrameCache
+from vlm_data_plugin.protocols import Source
+from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.sampling.mixture import Strategy
+from vlm_data_plugin.sampling.permutation import derive_key
+from vlm_data_plugin.sampling.subset import Subset
+from vlm_data_plugin.sources.table import Table
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.remote import is_url, redact
 
 TYPED_FLAGS = "vlm_stream_typed_flags"  # an attribute of the arguments, which `save_args` leaves out
 
@@ -44,8 +39,8 @@ class TypedFlags(NamedTuple):
     deletes_long_rows: bool  # which is also ms-swift's default
 
 
-class Datasets:
-    """Opens the datasets of one run. `load` stands in for the host's `_prepare_dataset`, and decodes no media.
+class Describer:
+    """Opens the sources of one run, and decodes no media.
 
     With `spot_checks`, a dataset whose media is missing is an error at start-up.
     """
@@ -64,35 +59,33 @@ class Datasets:
         self._config = replace(config, max_bad_fraction=0) if args.strict else config
         self._spot_checks = spot_checks
 
-    def load(self, template: Template) -> list[LazyDataset | None]:
-        """The datasets for training and for validation, as `_prepare_dataset` returns them."""
+    def describe(self, template: Template) -> DataSpec:
         args, config = self._args, self._config
-        encoder_for = partial(TemplateEncoder, template, frame_cache=FrameCache.of(config))
         training = [self._component(name, args.dataset_shuffle) for name in (*args.cached_dataset, *args.dataset)]
         validation = [self._component(name, args.dataset_shuffle) for name in args.cached_val_dataset]
         validation += [self._component(name, args.val_dataset_shuffle) for name in args.val_dataset]
-        holds_out = bool(args.dataset and args.split_dataset_ratio)
-        if holds_out:
-            training, validation = hold_out(training, self._validation_counts(training))
-
-        datasets: list[LazyDataset | None] = [None, None]
-        if training:
-            datasets[0] = LazyDataset(
-                training,
-                encoder_for(pack_length=args.packing_length if args.packing else None),
-                config,
-                seed=args.data_seed,
-                shuffle=args.dataset_shuffle or args.train_dataloader_shuffle,
-                strategy=_STRATEGIES[args.stopping_strategy] if args.interleave_prob else "concat",
-                weights=args.interleave_prob,
-            )
-        if validation:
-            encoder = encoder_for(for_generation=args.predict_with_generate)
-            validation = [component.without("transform") for component in validation]
-            datasets[1] = LazyDataset(validation, encoder, config, seed=args.data_seed)
-        if datasets[0] and datasets[1] and holds_out:
-            datasets[0].holdout = Holdout(datasets[1], self._validation_counts)
-        return datasets
+        holds_out, frame_cache = bool(args.dataset and args.split_dataset_ratio), FrameCache.of(config)
+        encoder: TemplateEncoder
+        evaluation_encoder: TemplateEncoder
+        if args.task_type in retrieval.TASKS:
+            encoder = evaluation_encoder = retrieval.RetrievalEncoder(template, frame_cache)
+        else:
+            pack_length = args.packing_length if args.packing and training else None
+            encoder = TemplateEncoder(template, pack_length=pack_length, frame_cache=frame_cache)
+            evaluation_encoder = TemplateEncoder(template, args.predict_with_generate, frame_cache=frame_cache)
+        return DataSpec(
+            training=training,
+            evaluation=validation,
+            count_held_out=self._validation_counts if holds_out else None,
+            encoder=encoder,
+            evaluation_encoder=evaluation_encoder,
+            config=config,
+            seed=args.data_seed,
+            evaluation_seed=args.data_seed,
+            shuffle=args.dataset_shuffle or args.train_dataloader_shuffle,
+            strategy=_STRATEGIES[args.stopping_strategy] if args.interleave_prob else "concat",
+            weights=args.interleave_prob,
+        )
 
     def _validation_counts(self, components: Sequence[MixtureComponent]) -> list[int]:
         """A cached dataset was split when it was exported."""
@@ -119,11 +112,21 @@ class Datasets:
             )
 
         options = self._options[name]
-        reader = PreprocessorReader(
+        is_retrieval = args.task_type in retrieval.TASKS
+        reader = (retrieval.RetrievalReader if is_retrieval else PreprocessorReader)(
             preprocessor, place, args, MediaFinder(self._cache), self._config.overridden(options)
         )
         component = MixtureComponent(
-            redact(name), source, reader, select(source), options, files, is_folder, name, select, Samples(reader)
+            redact(name),
+            source,
+            reader,
+            select(source),
+            options,
+            files,
+            is_folder,
+            name,
+            select,
+            None if is_retrieval else Samples(reader),
         )
         if self._spot_checks:
             component.require_media(self._config, "Set ROOT_IMAGE_DIR to the folder that the paths start from.")

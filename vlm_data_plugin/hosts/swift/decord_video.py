@@ -19,18 +19,10 @@ import xxhash
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
-from vlm_data_plugin.hosts.api import (
-    FrameCache,
-    FrameReader,
-    Frames,
-    MediaSource,
-    SkimmingFailed,
-    Unplannable,
-    describe,
-    logger,
-    open_video,
-    rotation_of,
-)
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.media.frame_cache import FrameCache, Frames, Unplannable
+from vlm_data_plugin.media.video_reader import FrameReader, SkimmingFailed, open_video, rotation_of
+from vlm_data_plugin.types import MediaSource, describe
 
 Pixels = NDArray[np.uint8]
 

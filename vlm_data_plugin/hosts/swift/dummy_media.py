@@ -12,10 +12,12 @@ import torch.distributed as dist
 from PIL import Image
 from transformers import Trainer
 
-from vlm_data_plugin.hosts.api import IGNORED_LABEL, Batch, Encoder, Kind, Media, Row, Shape, silence
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS
 from vlm_data_plugin.hosts.swift.versions import Template
+from vlm_data_plugin.media.audio import silence
+from vlm_data_plugin.protocols import Encoder
+from vlm_data_plugin.types import IGNORED_LABEL, Batch, Kind, Media, Row, Shape
 
 _SIDE = 64
 _FEATURE_KEYS: dict[Kind, str] = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
@@ -59,7 +61,9 @@ class DummyMedia:
         }[kind]
         messages = {"role": "user", "content": placeholder}, {"role": "assistant", "content": "."}
         features = self._encoder.encode(Row(messages, (media,))).load()
-        rows = sequences // 2 if self._encoder.takes_pairs else sequences
+        if self._encoder.scores_sequences:  # whose collator takes only whole rows
+            return self._trainer.template._data_collator([dict(features) for _ in range(sequences)])
+        rows = sequences // self._encoder.sequences_per_row
         return self._trainer.data_collator([dict(features) for _ in range(rows)])
 
 

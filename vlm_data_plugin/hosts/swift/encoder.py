@@ -4,51 +4,15 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from vlm_data_plugin.hosts.api import (
-    IGNORED_LABEL,
-    KINDS,
-    NO_FRAME_CACHE,
-    SIDES,
-    BadRow,
-    Batch,
-    Columns,
-    Encoded,
-    Encoder,
-    FeatureCheck,
-    Features,
-    FrameCache,
-    Kind,
-    Media,
-    MediaLimits,
-    MediaSource,
-    OverlongRow,
-    Reason,
-    Row,
-    ScratchPath,
-    Shape,
-    StreamError,
-    Tokenized,
-    as_path,
-    assigned,
-    audio_window_of,
-    blaming_the_row,
-    describe,
-    image_bytes,
-    in_common_codec,
-    logger,
-    normalising_late,
-    render_image,
-    render_video,
-    require,
-    reveal_placeholders,
-    seekable,
-    text_of,
-    write_blank_video,
-)
+from vlm_data_plugin.config import MediaLimits
+from vlm_data_plugin.errors import BadRow, OverlongRow, Reason, StreamError
+from vlm_data_plugin.fitting.placeholders import reveal_placeholders
+from vlm_data_plugin.hosts.feature_check import FeatureCheck, audio_window_of
+from vlm_data_plugin.hosts.normalising import normalising_late
+from vlm_data_plugin.hosts.pairs import SIDES, rejected_of, with_rejected
 from vlm_data_plugin.hosts.swift.audio import reading_true_audio
 from vlm_data_plugin.hosts.swift.frame_plan import RowVideos
 from vlm_data_plugin.hosts.swift.media_limits import Limiter
@@ -65,6 +29,31 @@ from vlm_data_plugin.hosts.swift.videos import (
     obey_pixel_limits,
     segment_of,
     showing_at_most,
+)
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache
+from vlm_data_plugin.media.images import render_image
+from vlm_data_plugin.media.render import as_path, render_video
+from vlm_data_plugin.media.video_writer import in_common_codec, seekable, write_blank_video
+from vlm_data_plugin.patching import assigned, require
+from vlm_data_plugin.protocols import Encoder, image_bytes
+from vlm_data_plugin.storage.scratch import ScratchPath
+from vlm_data_plugin.types import (
+    IGNORED_LABEL,
+    KINDS,
+    Batch,
+    Columns,
+    Encoded,
+    Features,
+    Kind,
+    Media,
+    MediaSource,
+    Row,
+    Shape,
+    Tokenized,
+    describe,
+    text_of,
 )
 
 _NO_LIMIT = 2**40
@@ -104,7 +93,7 @@ class TemplateEncoder(Encoder):
         if pack_length:
             self.pack_length = pack_length
             template.packing = template.padding_free = True
-        self.takes_pairs = template.mode == "rlhf"
+        self.sequences_per_row = max(self.sequences_per_row, 1 + (template.mode == "rlhf"))
         self.pads = not template.padding_free
         self.drop_oldest = template.truncation_strategy == "left"
         self.grounds_in_pixels = template.norm_bbox == "none"
@@ -124,8 +113,8 @@ class TemplateEncoder(Encoder):
         if self._template.task_type == "seq_cls" and not takes_pairs:
             self._check_classes(row.fields.get("label"))
         media = {kind: [self._open(item) for item in row.of_kind(kind)] for kind in KINDS}
-        if takes_pairs and not row.rejected and not has_second_prompt(row):  # one that was made up to measure media
-            row = replace(row, rejected=row.messages[-1:])
+        if takes_pairs and not rejected_of(row) and not has_second_prompt(row):  # one that was made up to measure media
+            row = with_rejected(row, row.messages[-1:])
         try:
             features = self._run_template(row, media)
         except BadRow:
@@ -137,7 +126,10 @@ class TemplateEncoder(Encoder):
         if self._for_generation:
             plain = to_inputs(row.with_text(lambda message: reveal_placeholders(text_of(message))), media)
             return Encoded(features["input_ids"], True, lambda: plain)
-        if takes_pairs:
+        return self._encoded(row, features)
+
+    def _encoded(self, row: Row, features: Features) -> Encoded:
+        if self._template.mode == "rlhf":
             return self._pair(row, features)
         if self._template.task_type == "seq_cls":
             return Encoded(features["input_ids"], "labels" in features, lambda: features)
@@ -192,7 +184,7 @@ class TemplateEncoder(Encoder):
 
     def _pair(self, row: Row, features: Features) -> Encoded:
         has_labels = "chosen_labels" not in features or _has_labels(features["chosen_labels"])  # rewards have none
-        encoded = Encoded.of_pair([self._side(features, f"{name}_") for name in SIDES], has_labels, lambda: features)
+        encoded = Encoded.of_sides([self._side(features, f"{name}_") for name in SIDES], has_labels, lambda: features)
         length = len(encoded.tokens)
         if length > self.limit and has_second_prompt(row):
             detail = f"it has {length:,} tokens, and its rejected side has a prompt or media of its own."
@@ -201,7 +193,9 @@ class TemplateEncoder(Encoder):
 
     def _side(self, features: Features, prefix: str) -> Tokenized:
         labels = None if self._template.is_encoder_decoder else features.get(f"{prefix}labels")
-        return Tokenized(features[f"{prefix}input_ids"], labels, features.get(f"{prefix}loss_scale"))
+        return Tokenized(
+            features[f"{prefix}input_ids"], labels, features.get(f"{prefix}loss_scale"), prefix.rstrip("_")
+        )
 
     def shown_shape(self, media: Media, row: Row) -> Shape | None:
         settings = row.media_settings

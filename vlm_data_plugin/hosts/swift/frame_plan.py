@@ -16,19 +16,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vlm_data_plugin.hosts.api import (
-    NO_FRAME_CACHE,
-    Draws,
-    FrameCache,
-    MediaSource,
-    ScratchPath,
-    Unplannable,
-    describe,
-    logger,
-)
 from vlm_data_plugin.hosts.swift.decord_video import DecordVideo, Pixels
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import Template
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache, Unplannable
+from vlm_data_plugin.storage.scratch import ScratchPath
+from vlm_data_plugin.types import MediaSource, describe
 
 _Function = Callable[..., Any]
 _Fill = Callable[[FrameCache], Any]  # gives a function's real result, once it has run on stand-ins

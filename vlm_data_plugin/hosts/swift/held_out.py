@@ -21,35 +21,21 @@ import xxhash
 from PIL import Image
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from vlm_data_plugin.hosts.api import (
-    KINDS,
-    BadRow,
-    Config,
-    LazyDataset,
-    Media,
-    MediaSource,
-    MixtureComponent,
-    Outage,
-    Reason,
-    Record,
-    ScratchPath,
-    UnusableRow,
-    announce,
-    as_configured,
-    describe,
-    fetched,
-    looks_different_in_stock,
-    open_header,
-    open_image,
-    probe,
-    remotes_in,
-    reveal_placeholders,
-    seekable,
-    text_of,
-    with_retries,
-)
+from vlm_data_plugin.config import Config
+from vlm_data_plugin.errors import BadRow, Outage, Reason, UnusableRow
+from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
 from vlm_data_plugin.hosts.swift.versions import SftArguments
+from vlm_data_plugin.log import announce
+from vlm_data_plugin.media.finding import fetched, remotes_in
+from vlm_data_plugin.media.images import as_configured, looks_different_in_stock, open_header, open_image
+from vlm_data_plugin.media.render import probe
+from vlm_data_plugin.media.video_writer import seekable
+from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.storage.retries import with_retries
+from vlm_data_plugin.storage.scratch import ScratchPath
+from vlm_data_plugin.types import KINDS, Media, MediaSource, Record, describe, text_of
 
 HELD_OUT_FILE = "val_dataset.jsonl"
 _MEDIA_FOLDER = "val_media"
@@ -100,6 +86,8 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         standard = component.reader.standardise(component.source.read(number))
         row = component.row(number).with_text(lambda message: reveal_placeholders(text_of(message)))
         record = {name: value for name, value in standard.items() if _has_json_form(value)}
+        if row.others:  # whose first sequence need not be the record's own messages
+            return record
         record["messages"] = row.messages
         for kind in KINDS:
             record.pop(f"{kind}s", None)

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
-from vlm_data_plugin.hosts.api import Media, MediaLimits, Row, Shape, StreamError, assigned
+from vlm_data_plugin.config import MediaLimits
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS
 from vlm_data_plugin.hosts.swift.versions import Template
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.types import Media, Row, Shape
 
 _QWEN = "qwen_vl_utils.vision_process"  # where MAX_PIXELS, VIDEO_MAX_PIXELS, FPS and FPS_MAX_FRAMES end up
 

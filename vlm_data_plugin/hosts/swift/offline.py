@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from swift.utils import parse_args
 
-from vlm_data_plugin.hosts.api import HARDWARE_SETTINGS, Batch, Collate, Features, Message, StreamError, assigned, take
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.flags import take
+from vlm_data_plugin.hosts.settings import HARDWARE_SETTINGS
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, RLHFArguments, SftArguments, Template
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.types import Batch, Collate, Features, Message
 
 _HARDWARE_FLAGS = {
     *HARDWARE_SETTINGS, "sequence_parallel_size", "use_liger_kernel", "quant_method", "quant_bits", "optim",

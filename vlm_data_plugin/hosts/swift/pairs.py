@@ -3,24 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from vlm_data_plugin.hosts.api import (
-    KINDS,
-    BadRow,
-    Config,
-    Media,
-    MediaSource,
-    Message,
-    Reason,
-    Record,
-    Row,
-    UnclearPair,
-    as_configured,
-    as_path,
-    fetched,
-    render_image,
-    render_video,
-    text_of,
-)
+from vlm_data_plugin.config import Config
+from vlm_data_plugin.errors import BadRow, Reason, UnclearPair
+from vlm_data_plugin.hosts.pairs import with_rejected
+from vlm_data_plugin.media.finding import fetched
+from vlm_data_plugin.media.images import as_configured, render_image
+from vlm_data_plugin.media.render import as_path, render_video
+from vlm_data_plugin.types import KINDS, Media, MediaSource, Message, Record, Row, text_of
 
 _PREFIX = "rejected_"
 _COLUMNS = ("images", "videos", "audios", "tools", "objects")
@@ -70,7 +59,7 @@ def read_pair(fields: Record, read_side: Callable[[Record], Row], config: Config
         if ours != theirs if shares_prompt else theirs:
             differing[f"{kind}s"] = [_opened(media, config) for media in rejected.of_kind(kind)]
     if shares_prompt:
-        chosen = replace(chosen, rejected=rejected.messages[end:])
+        chosen = with_rejected(chosen, rejected.messages[end:])
     else:
         differing["messages"] = list(map(dict, rejected.messages))
     return replace(chosen, fields={**chosen.fields, **{_PREFIX + name: value for name, value in differing.items()}})

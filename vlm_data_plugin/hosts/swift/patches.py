@@ -39,6 +39,9 @@ class Patches(PatchTable):
         "Allows two answers that differ only in their boxes or their media.",
         is_optional=True,
     )
+    ENCODE_EMBEDDING = Patch(f"{_HOST}:Template", "_embedding_encode", "Encodes a query or a document by itself.")
+    ENCODE_RERANKER = Patch(f"{_HOST}:Template", "_reranker_encode", "Encodes a query with one document.")
+    ENCODE_SEQUENCE = Patch(f"{_HOST}:Template", "_encode_truncated", "Gives a row the sequences that were fitted.")
     TOKENIZE = Patch(f"{_HOST}:Template", "_tokenize", "Lets a placeholder that is only text stay text.")
 
     # From when an encoder is made. They change only a video that carries a limit, or whose row is being encoded.

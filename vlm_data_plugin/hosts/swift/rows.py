@@ -13,31 +13,19 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from vlm_data_plugin.hosts.api import (
-    BadRow,
-    ColumnCheck,
-    Columns,
-    Config,
-    ImageCell,
-    Kind,
-    Media,
-    MediaFinder,
-    MediaSource,
-    Message,
-    MissingMedia,
-    Reason,
-    Record,
-    Row,
+from vlm_data_plugin.config import Config
+from vlm_data_plugin.errors import BadRow, MissingMedia, Reason
+from vlm_data_plugin.fitting.placeholders import match_placeholders
+from vlm_data_plugin.hosts.media_columns import ColumnCheck
+from vlm_data_plugin.hosts.pairs import rejected_of
+from vlm_data_plugin.hosts.records import (
     as_answer,
     as_text,
-    blaming_the_row,
     clean_role,
     flatten_content,
     flatten_result,
     in_current_form,
-    match_placeholders,
     read_media,
-    text_of,
     without_gaps,
 )
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
@@ -46,6 +34,9 @@ from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import IS_3, SftArguments, maps_columns
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.videos import settings_of
+from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.media.finding import MediaFinder
+from vlm_data_plugin.types import Columns, ImageCell, Kind, Media, MediaSource, Message, Record, Row, text_of
 
 PLACEHOLDERS: dict[Kind, str] = {"image": "<image>", "audio": "<audio>", "video": "<video>"}
 
@@ -98,12 +89,13 @@ class PreprocessorReader:
     def row_of(self, fields: Record, home: str) -> Row:
         """From a record in the standard form, which it uses up."""
         if hasattr(self._args, "rlhf_type"):  # a reward model is seq_cls too, and needs no label
-            return read_pair(fields, partial(self._side_of, home=home), self._config)
+            return read_pair(fields, partial(self.side_of, home=home), self._config)
         if self._args.task_type == "seq_cls" and fields.get("label") is None:
             raise BadRow(Reason.NO_LABELS, "it has no `label`.")
-        return self._side_of({name: value for name, value in fields.items() if not name.startswith("rejected_")}, home)
+        return self.side_of({name: value for name, value in fields.items() if not name.startswith("rejected_")}, home)
 
-    def _side_of(self, fields: Record, home: str) -> Row:
+    def side_of(self, fields: Record, home: str) -> Row:
+        """Returns one conversation with its media, from fields that have no prefix such as `rejected_`."""
         is_multimodal = self._args.model_meta.is_multimodal
         inline: Columns = {}
         messages = tuple(_flattened(message, inline) for message in fields.pop("messages"))
@@ -254,4 +246,4 @@ def to_inputs(row: Row, media: Columns) -> Record:
     inputs.pop("objects", None)
     if row.marks:
         inputs["objects"] = objects_of(row)
-    return with_rejected_side(inputs, row.rejected) if row.rejected else inputs
+    return with_rejected_side(inputs, rejected_of(row)) if rejected_of(row) else inputs

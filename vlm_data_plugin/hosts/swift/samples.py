@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
-from vlm_data_plugin.hosts.api import Reason, Record, Row, blaming_the_row
+from vlm_data_plugin.errors import Reason
+from vlm_data_plugin.hosts.pairs import rejected_of
 from vlm_data_plugin.hosts.swift.boxes import objects_of
 from vlm_data_plugin.hosts.swift.rows import PreprocessorReader, check_messages
 from vlm_data_plugin.hosts.swift.versions import dataset as host
+from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.types import Record, Row
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,8 @@ class Samples:
             sample["chat_template_kwargs"] = dict(row.media_settings)
         if row.marks:
             sample["objects"] = objects_of(row)
-        if row.rejected:
-            reply = list(map(dict, row.rejected))
+        if rejected_of(row):
+            reply = list(map(dict, rejected_of(row)))
             is_text = reply == [{"role": "assistant", "content": reply[0]["content"]}]
             sample["rejected_response"] = reply[0]["content"] if is_text else reply
         return sample

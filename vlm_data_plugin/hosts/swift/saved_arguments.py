@@ -19,10 +19,12 @@ from typing import Any
 
 from swift.utils import get_logger, is_master
 
-from vlm_data_plugin.hosts.api import HIDDEN, StreamError, assigned, hide_secrets
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.swift.datasets import TYPED_FLAGS
 from vlm_data_plugin.hosts.swift.held_out import HELD_OUT_FILE, held_out_path
 from vlm_data_plugin.hosts.swift.versions import SftArguments
+from vlm_data_plugin.log import HIDDEN, hide_secrets
+from vlm_data_plugin.patching import assigned
 
 _REAL_DATASET = "vlm_stream_dataset"
 # ms-swift quotes the path in its error, so the path is the message.

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from vlm_data_plugin.hosts.api import MEGATRON, Balancing, Moves, Settings, refuse, why_not_stage
+from vlm_data_plugin.hosts.settings import MEGATRON, Settings, refuse, why_not_stage
 from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
+from vlm_data_plugin.plan.moves import Balancing, Moves
 
 # Its data and template arguments, and those about loading among the rest.
 DATA = Settings(
@@ -46,8 +47,10 @@ def refuse_what_cannot_be_done(args: SftArguments) -> None:
         _refuse("Megatron", MEGATRON)
     if stage not in _STAGES:
         _refuse(f"{stage} training", why_not_stage(stage))
-    if args.task_type not in ("causal_lm", "seq_cls"):
-        _refuse(f"--task_type {args.task_type}", "only causal_lm and seq_cls are supported")
+    if args.task_type not in ("causal_lm", "seq_cls", "embedding", "reranker"):
+        _refuse(f"--task_type {args.task_type}", "only causal_lm, seq_cls, embedding and reranker are supported")
+    if args.packing and args.task_type in ("embedding", "reranker"):
+        _refuse(f"--packing with --task_type {args.task_type}", "a row has several sequences")
     if args.truncation_strategy == "split":
         _refuse("--truncation_strategy split", "it turns one row into several")
     if args.packing and args.task_type == "seq_cls" and stage != "rm":
@@ -76,7 +79,9 @@ def _safe_moves(args: SftArguments, template: Template) -> Moves:
     if template.mode == "rlhf":
         has_running_mean = "bco_pair" in str(args.loss_type)  # which each micro-batch moves for the next
         return Moves.NONE if has_running_mean else Moves.MICRO_BATCHES
-    if args.task_type == "seq_cls":  # each micro-batch is averaged by itself
+    if args.task_type == "embedding":  # the other rows of a micro-step, on all ranks, are a row's negatives
+        return Moves.NONE
+    if args.task_type != "causal_lm":  # each micro-batch is averaged by itself
         return Moves.MICRO_BATCHES
     has_own_loss = any("compute_sft_loss" in vars(base) for base in type(template).__mro__ if base is not Template)
     if has_own_loss or args.loss_type or getattr(template, "model_accepts_loss_kwargs", None) is not None:

@@ -9,29 +9,19 @@ from typing import NamedTuple
 from datasets.data_files import get_data_patterns, resolve_pattern
 from datasets.load import infer_module_for_data_files_list
 
-from vlm_data_plugin.hosts.api import (
-    BadRow,
-    Cache,
-    Files,
-    Source,
-    StreamError,
-    Table,
-    announce_unused_files,
-    data_files,
-    files_at,
-    is_media,
-    is_readable,
-    is_url,
-    logger,
-    plain_data_files,
-    redact,
-    refuse_download,
-    warn_of_unknown,
-)
+from vlm_data_plugin.errors import BadRow, StreamError
+from vlm_data_plugin.hosts.settings import refuse_download, warn_of_unknown
 from vlm_data_plugin.hosts.swift.settings import REGISTRATION
 from vlm_data_plugin.hosts.swift.tables import HostDataset
 from vlm_data_plugin.hosts.swift.versions import SftArguments, has_own_loader
 from vlm_data_plugin.hosts.swift.versions import dataset as host
+from vlm_data_plugin.log import logger
+from vlm_data_plugin.protocols import Source
+from vlm_data_plugin.sources.files import Files, files_at
+from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_media, is_readable, plain_data_files
+from vlm_data_plugin.sources.table import Table
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.remote import is_url, redact
 
 # Of the files that `datasets` reads in each format.
 _EXTENSIONS = {

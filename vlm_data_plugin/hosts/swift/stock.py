@@ -6,13 +6,16 @@ from pathlib import Path
 import numpy as np
 from datasets import Dataset
 
-from vlm_data_plugin.hosts.api import KINDS, SWIFT, Difference, Stock, StockRow, scan_flags, take
+from vlm_data_plugin.hosts.differences import SWIFT, Difference
+from vlm_data_plugin.hosts.flags import scan_flags, take
+from vlm_data_plugin.hosts.stock import Stock, StockRow
 from vlm_data_plugin.hosts.swift.cached import cached_names, load_cached, parse_cached_name
 from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
 from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
 from vlm_data_plugin.hosts.swift.versions import IS_3, preprocess_table
 from vlm_data_plugin.hosts.swift.versions import dataset as host
+from vlm_data_plugin.types import KINDS
 
 _REGISTER_FLAGS = ("custom_register_path", "external_plugins")
 
@@ -28,6 +31,7 @@ class HostStock(Stock):
         self._args, _ = parse_flags(flags, scratch)
         self._template = template = load_template(self._args)
         template.max_length = None
+        template.random_state = np.random  # from which the reranker draws documents. It is seeded for each row
         if self._args.packing:
             template.packing = template.padding_free = True
         self._datasets: dict[str, HostDataset] = {}

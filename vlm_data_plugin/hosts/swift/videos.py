@@ -10,20 +10,12 @@ from typing import Any
 
 import torch
 
-from vlm_data_plugin.hosts.api import (
-    BadRow,
-    Media,
-    MediaSource,
-    MissingPackage,
-    Reason,
-    Row,
-    Shape,
-    assigned,
-    blank_tensor,
-    describe,
-)
+from vlm_data_plugin.errors import BadRow, MissingPackage, Reason
+from vlm_data_plugin.hosts.normalising import blank_tensor
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import Template
+from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.types import Media, MediaSource, Row, Shape, describe
 
 SEGMENT = ("video_start", "video_end")
 

@@ -10,21 +10,9 @@ from typing import Any
 import torch.distributed as dist
 from transformers import Trainer
 
-from vlm_data_plugin.hosts.api import (
-    Evaluation,
-    Record,
-    announce,
-    keep_split_of,
-    mention_workarounds,
-    names_in,
-    refuse_stock_split,
-    replace_loaders,
-    require_untrained_validation,
-    show_messages,
-    tensor_parallel_size,
-    warn_of_unknown,
-)
-from vlm_data_plugin.hosts.swift.datasets import TYPED_FLAGS, Datasets, TypedFlags
+from vlm_data_plugin.hosts.flags import names_in
+from vlm_data_plugin.hosts.settings import mention_workarounds, tensor_parallel_size, warn_of_unknown
+from vlm_data_plugin.hosts.swift.datasets import TYPED_FLAGS, Describer, TypedFlags
 from vlm_data_plugin.hosts.swift.dummy_media import call_same_encoders
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, held_out_path
 from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
@@ -40,6 +28,11 @@ from vlm_data_plugin.hosts.swift.saved_arguments import (
 from vlm_data_plugin.hosts.swift.settings import DATA, allowed_balancing, refuse_what_cannot_be_done
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
 from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, sequence_parallel_group
+from vlm_data_plugin.hosts.trainer.attach import replace_loaders
+from vlm_data_plugin.hosts.trainer.earlier_runs import keep_split_of, refuse_stock_split, require_untrained_validation
+from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
+from vlm_data_plugin.log import announce, show_messages
+from vlm_data_plugin.types import Record
 
 
 @cache
@@ -90,7 +83,7 @@ def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> An
         setattr(args, name, [path for path in paths if Path(path).name != REGISTER_FILE])
     if need_of(pipeline.template) is Need.UNKNOWN:
         announce(f"Rows load with no workers. {describe_unknown(pipeline.template)}", logging.WARNING)
-    return Datasets(args).load(pipeline.template)
+    return list(Describer(args).describe(pipeline.template).build())
 
 
 def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, trainer: Trainer) -> Any:

@@ -4,7 +4,7 @@ from transformers import Trainer
 
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
-from vlm_data_plugin.hosts.trainer.settings import balancing_of, review_sampling, review_trainer
+from vlm_data_plugin.hosts.trainer.settings import review_sampling, review_trainer, schedule_of
 from vlm_data_plugin.hosts.trainer.training import Training
 from vlm_data_plugin.hosts.trainer.trl import is_sft_trainer, take_over_datasets
 from vlm_data_plugin.log import show_messages
@@ -39,5 +39,6 @@ def replace_loaders(trainer: Trainer, allowed: Balancing, workers: int | None, p
     review_trainer(trainer, peers)
     context = TrainerContext(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
     if isinstance(trainer.train_dataset, LazyDataset):
-        trainer.add_callback(Training(context, balancing_of(trainer.args, trainer.train_dataset, allowed)))
+        schedule_of(trainer.args, trainer.train_dataset, allowed)  # which refuses what cannot be served
+        trainer.add_callback(Training(context, allowed))
     return Evaluation(context)

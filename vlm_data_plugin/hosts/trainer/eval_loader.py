@@ -81,7 +81,7 @@ class EvalLoader:
     def _deliver(self, result: LoadedBatch) -> Batch:
         self.current = result.outcomes
         self.outcomes += result.outcomes
-        if not self._usable_in_batch() and "labels" in result.batch:
+        if not self._usable_in_batch() and "labels" in result.batch and not self.dataset.encoder.scores_sequences:
             result.batch["labels"].fill_(IGNORED_LABEL)  # for metrics that a host keeps by itself
         return self._context.transfer.send(result.batch)
 
@@ -95,6 +95,9 @@ class EvalLoader:
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         ranks = self._context.ranks
         tensor = torch.atleast_1d(tensor)
+        if self.dataset.encoder.scores_sequences:  # so an unusable row has left no entry to cut off
+            own = tensor[: len(tensor) * bool(self._usable_in_batch())].cpu()
+            return torch.cat(list(ranks.gather_from_leaders(own))).to(tensor.device)
         count = min(self._usable_in_batch(), len(tensor)) if ranks.leads else 0
         if ranks.size == 1:
             return tensor[:count]

@@ -5,6 +5,7 @@ from functools import partial
 from transformers import Trainer, TrainingArguments
 
 from vlm_data_plugin.hosts.settings import Settings, refuse, warn_of_unknown
+from vlm_data_plugin.hosts.spec import DataSpec, Schedule
 from vlm_data_plugin.plan.moves import Balancing, Moves
 from vlm_data_plugin.rows.dataset import LazyDataset
 
@@ -76,15 +77,33 @@ def review_sampling(trainer: Trainer, shuffles: bool) -> None:
         )
 
 
-def balancing_of(args: TrainingArguments, dataset: LazyDataset | None, allowed: Balancing) -> Balancing:
-    """`allowed` is what the host's loss and collator allow, if tokens are counted over all ranks."""
+def schedule_of(args: TrainingArguments, dataset: LazyDataset | DataSpec | None, allowed: Balancing) -> Schedule:
+    """Returns how a Trainer with these arguments takes its rows.
+
+    Args:
+        args: The trainer's arguments.
+        dataset: The training rows, or their description.
+        allowed: What the host's loss and collator allow, if tokens are counted over all ranks.
+
+    Raises:
+        StreamError: If `group_by_length` does not suit the dataset.
+    """
     strategy = getattr(args, "train_sampling_strategy", None)
     groups_by_length = bool(getattr(args, "group_by_length", False)) or strategy == "group_by_length"
     if groups_by_length and dataset and dataset.encoder.pack_length:
         _refuse("group_by_length and packing together", "packs are all of one length")
-    if groups_by_length and dataset and not dataset.sampler.shuffle:
+    if groups_by_length and dataset and not (dataset if isinstance(dataset, DataSpec) else dataset.sampler).shuffle:
         _refuse("group_by_length while shuffling is off", "sorting the rows would change their order")
     safe_moves = allowed.safe_moves
     if not getattr(args, "average_tokens_across_devices", False):  # a row's weight then depends on its rank
         safe_moves = min(safe_moves, Moves.WITHIN_RANK)
-    return allowed._replace(safe_moves=safe_moves, groups_by_length=groups_by_length)
+    return Schedule(
+        batch_size=args.per_device_train_batch_size,
+        eval_batch_size=args.per_device_eval_batch_size,
+        accumulation=args.gradient_accumulation_steps,
+        drop_last=args.dataloader_drop_last,
+        balancing=allowed._replace(safe_moves=safe_moves, groups_by_length=groups_by_length),
+        epochs=args.num_train_epochs,
+        max_steps=args.max_steps,
+        max_epochs=getattr(args, "max_epochs", None),
+    )

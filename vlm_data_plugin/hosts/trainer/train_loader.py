@@ -11,6 +11,7 @@ from typing import Any
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.earlier_runs import STATE_FILE, is_checkpoint, read_state
+from vlm_data_plugin.hosts.trainer.settings import schedule_of
 from vlm_data_plugin.loader.agreement import compare_records
 from vlm_data_plugin.loader.checkpoint import DataState, Resumed, keep_validation_split, resume
 from vlm_data_plugin.loader.ranks import Layout, Ranks
@@ -31,14 +32,14 @@ class TrainerLoader:
 
     def __init__(self, context: TrainerContext, balancing: Balancing, checkpoint: Path | None) -> None:
         trainer, args = context.trainer, context.trainer.args
-        layout = Layout(
-            context.ranks, trainer._train_batch_size, args.gradient_accumulation_steps, args.dataloader_drop_last
-        )
+        schedule = schedule_of(args, trainer.train_dataset, balancing)
+        # The Trainer's own batch size, which `auto_find_batch_size` may have lowered.
+        layout = Layout(context.ranks, trainer._train_batch_size, schedule.accumulation, schedule.drop_last)
         self._context = context
-        self._epochs = None if args.max_steps > 0 else args.num_train_epochs
+        self._epochs = schedule.planned_epochs
         self._checkpoint = checkpoint if checkpoint and is_checkpoint(checkpoint) else None
         loading = Loading(
-            trainer.data_collator, layout, context.workers, balancing, self._epochs, context.transfer.stage
+            trainer.data_collator, layout, context.workers, schedule.balancing, self._epochs, context.transfer.stage
         )
         dataset, resumed = trainer.train_dataset, DataState()
         if self._checkpoint:

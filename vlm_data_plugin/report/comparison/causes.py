@@ -139,7 +139,7 @@ def _has_other_rejected_side(row: Row, stock: StockRow) -> bool:
     """Returns whether stock gives a rejected side too little of the chosen side's columns, or too much."""
     record = stock.record or {}
     lacks_columns = any(record.get(name) and not record.get(f"rejected_{name}") for name in _SIDE_COLUMNS)
-    if not row.rejected or not lacks_columns:
+    if not row.replies or not lacks_columns:
         return False
     is_padded = any(record.get(f"rejected_{name}") == [] for name in _SIDE_COLUMNS)
     has_own_media = any(name.startswith("rejected_") for name in row.fields)
@@ -194,7 +194,7 @@ def _has_video_before_image(row: Row) -> bool:
     if not images or not videos:
         return False
     text = "".join(row.texts())
-    return bool(row.rejected) or text.find(videos[0].placeholder) < text.rfind(images[0].placeholder)
+    return bool(row.replies) or text.find(videos[0].placeholder) < text.rfind(images[0].placeholder)
 
 
 def _have_the_same_tiles(found: Sequence[Mismatch], config: Config) -> bool:

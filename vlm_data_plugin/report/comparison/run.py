@@ -4,7 +4,7 @@ from tqdm import tqdm
 
 from vlm_data_plugin.config import MediaLimits
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.dry_run import DryRun
+from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.hosts.stock import StockProcess
 from vlm_data_plugin.loader.selfcheck import choose_decoding
 from vlm_data_plugin.log import logger
@@ -15,9 +15,9 @@ from vlm_data_plugin.report.source_stats import all_rows, sampled_positions
 from vlm_data_plugin.rows.dataset import LazyDataset
 
 
-def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
+def compare(spec: RunSpec, stock: StockProcess, sample: int) -> Findings:
     """Takes `sample` rows of each source. Raises if stock can use none of them, since that would prove nothing."""
-    datasets = dry_run.datasets()
+    datasets = spec.datasets()
     components = [(split, component) for split, dataset in datasets for component in dataset.components]
     splits = stock.splits({component.key: len(component.source) for _, component in components})
     findings = Findings(
@@ -26,8 +26,8 @@ def compare(dry_run: DryRun, stock: StockProcess, sample: int) -> Findings:
     )
     for split, dataset in datasets:
         rows = all_rows(_as_in_stock(dataset))
-        choose_decoding(rows, dry_run.collate)
-        comparison = RowComparison(rows, split == "eval", dry_run.collate, dry_run.tokenizer, stock)
+        choose_decoding(rows, spec.collate)
+        comparison = RowComparison(rows, split == "eval", spec.collate, spec.tokenizer, stock)
         sources = [SourceFindings(component.name, split, len(component.subset)) for component in rows.components]
         findings.sources += sources
         for position in tqdm(sampled_positions(rows, sample), f"Comparing {split} rows", delay=1):

@@ -1,0 +1,95 @@
+"""Embedding and reranker rows, each of which is several sequences with media of their own."""
+
+import pytest
+
+from tests.hosts.test_resume import SAVING, resuming
+from tests.support.data import photo, write
+from tests.support.jobs import IS_SWIFT_3
+from tests.support.warm import run_tool
+
+pytestmark = pytest.mark.skipif(IS_SWIFT_3, reason="these tasks are run with ms-swift 4")
+
+LOSSES = {"embedding": "infonce", "reranker": "pointwise_reranker"}
+for_both = pytest.mark.parametrize("task", ["embedding", pytest.param("reranker", marks=pytest.mark.slow)])
+
+
+def query(task, number, positive, negatives, images=()):
+    def document(text, files):
+        return [{"role": "user" if task == "embedding" else "assistant", "content": "<image>" * len(files) + text}]
+
+    return {
+        "messages": [{"role": "user", "content": "<image>" * len(images) + f"Find {number}."}],
+        "images": list(images),
+        "positive_messages": [document(f"Right {number}.", positive)],
+        "positive_images": [positive],
+        "negative_messages": [document(f"Wrong {place}.", files) for place, files in enumerate(negatives)],
+        "negative_images": negatives,
+    }
+
+
+def settings_of(task, **more):
+    return {"task_type": task, "loss_type": LOSSES[task], **more}
+
+
+@for_both
+def test_tensors_and_losses_are_stocks(train, tmp_path, task):
+    a, b = photo(tmp_path / "a.jpg"), photo(tmp_path / "b.jpg", (140, 112))
+    negatives = [[b], []] if task == "embedding" else [[b]]  # of several, the reranker draws at random
+    data = write(tmp_path / "a.jsonl", [query(task, number, [a], negatives, [b] * (number % 2)) for number in range(4)])
+    settings = settings_of(task, val_dataset=data, eval_strategy="epoch")
+    shared = {"shuffle": False, "batch": 2, "step_seconds": None, "settings": settings, "options": {"balance": "none"}}
+    ours, stock = train(data, **shared), train(data, plugin=False, **shared)
+    assert len(ours.tensors()) == 2
+    assert ours.tensors() == stock.tensors()
+    assert ours.tensors("eval") == stock.tensors("eval")
+    for figure in "loss", "eval_loss":
+        assert ours.logged(figure) == pytest.approx(stock.logged(figure), rel=1e-6)
+
+
+@for_both
+def test_each_sequence_is_fitted_and_judged_by_itself_and_a_resume_draws_the_same(train, tmp_path, task):
+    small, large = photo(tmp_path / "a.jpg"), photo(tmp_path / "b.jpg", (900, 700))
+    rows = [query(task, number, [small], [[], [small], []]) for number in range(8)]
+    rows[1] = query(task, 1, [small], [[large], [small]])
+    rows[2] = query(task, 2, [small], [[], ["gone.jpg"]])
+    rows[3]["negative_messages"][2][0]["content"] = "Long. " * 300
+    rows[4]["negative_images"] = [[small]]
+    data = write(tmp_path / "a.jsonl", rows)
+    shared = {"length": 200, "batch": 2, "options": {"max_bad_fraction": 1}}
+    run = train(data, settings=settings_of(task, **SAVING), **shared)
+    lines = {line["row"]: line for line in run.ledger()}
+    assert {row: line["reason"] for row, line in lines.items()} == {
+        1: "media shrunk",
+        2: "missing media",
+        3: "cannot be fitted",
+        4: "malformed record",
+    }
+    assert len(lines[1]["sizes"]) == 1
+    assert "negative_messages[1]" in lines[2]["detail"]
+    assert "negative_messages[2]" in lines[3]["detail"]
+    assert 150 < max(length for batch in run.batches() for length in batch["lengths"]) <= 200
+    resumed = train(data, workers=1, settings=settings_of(task, **resuming(run, 2)), **shared)
+    assert resumed.tensors() == run.tensors()[2:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", LOSSES)
+def test_two_ranks_evaluate_rows_that_do_not_divide_evenly(train, tmp_path, task):
+    picture = photo(tmp_path / "a.jpg")
+    data = write(tmp_path / "a.jsonl", [query(task, number, [picture], [[]] * (1 + number % 2)) for number in range(5)])
+    run = train(
+        data, ranks=2, batch=2, step_seconds=None, settings=settings_of(task, val_dataset=data, eval_strategy="epoch")
+    )
+    assert run.logged("eval_rows") == [5]
+    assert run.logged("eval_loss")[0] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", LOSSES)
+def test_the_commands_take_these_rows(job, tmp_path, task):
+    picture = photo(tmp_path / "a.jpg")
+    data = write(tmp_path / "a.jsonl", [query(task, number, [picture], [[picture]] * 3) for number in range(2)])
+    made = job(data, settings=settings_of(task))
+    assert run_tool(made, "check")[0] == 0
+    assert "negative_messages[2]:" in run_tool(made, "preview")[1]
+    assert "2 identical" in run_tool(made, "compare")[1]

@@ -1,0 +1,34 @@
+"""Reads a LLaMA-Factory config as training does, and loads no weights."""
+
+from collections.abc import Sequence
+
+from llamafactory.hparams import parser
+
+from vlm_data_plugin.hosts.llamafactory.arguments import parse, request_of
+from vlm_data_plugin.hosts.llamafactory.datasets import Describer
+from vlm_data_plugin.hosts.llamafactory.offline import load_tools, read_settings
+from vlm_data_plugin.hosts.llamafactory.settings import allowed_balancing
+from vlm_data_plugin.hosts.settings import tensor_parallel_size
+from vlm_data_plugin.hosts.spec import RunSpec
+from vlm_data_plugin.hosts.trainer.settings import schedule_of
+
+
+def describe(words: Sequence[str], scratch: str) -> RunSpec:
+    """Returns the run of a config. `words` are the config file and any `key=value` overrides."""
+    settings, hardware = read_settings(words, scratch)
+    model_args, data_args, args, finetuning_args, _ = parse(settings, parser._parse_train_args, spot_checks=False)
+    tools = load_tools(model_args, data_args, finetuning_args)
+    request = request_of(data_args)
+    assert request
+    data = Describer(request, model_args, data_args, args, tools.template, tools.stage).describe(
+        tools.tokenizer, tools.processor
+    )
+    return RunSpec(
+        data=data,
+        schedule=schedule_of(args, data, allowed_balancing(finetuning_args)),
+        collate=tools.collator(),
+        tokenizer=tools.tokenizer,
+        peers=tensor_parallel_size(hardware.get("deepspeed")),
+        trains=args.do_train,
+        evaluates=args.do_eval or args.do_predict or args.eval_on_start,
+    )

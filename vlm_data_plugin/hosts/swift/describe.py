@@ -1,0 +1,34 @@
+"""Reads ms-swift's flags as training does, and loads no weights."""
+
+from collections.abc import Sequence
+
+from vlm_data_plugin.hosts.settings import tensor_parallel_size
+from vlm_data_plugin.hosts.spec import RunSpec
+from vlm_data_plugin.hosts.swift.datasets import Describer
+from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
+from vlm_data_plugin.hosts.swift.settings import allowed_balancing
+from vlm_data_plugin.hosts.swift.workflow import install
+from vlm_data_plugin.hosts.trainer.settings import schedule_of
+
+
+def describe(words: Sequence[str], scratch: str) -> RunSpec:
+    """Returns the run of a command. `words` are a subcommand and its flags."""
+    install()
+    args, hardware = parse_flags(words, scratch)
+    template = load_template(args)
+    data = Describer(args, spot_checks=False).describe(template)
+    is_sharded = bool(hardware.get("deepspeed") or hardware.get("fsdp"))
+    schedule = schedule_of(args.training_args, data, allowed_balancing(args, template, is_sharded))
+    return RunSpec(
+        data=data,
+        # The host has filled in an accumulation for one rank, unless the user gave one.
+        schedule=schedule._replace(accumulation=args.gradient_accumulation_steps or 0),
+        collate=collator_of(template),
+        tokenizer=template.tokenizer,
+        peers=max(
+            int(hardware.get("sequence_parallel_size", 1)),
+            args.deepspeed_autotp_size or 1,
+            tensor_parallel_size(hardware.get("deepspeed")),
+        ),
+        evaluates=args.training_args.eval_strategy != "no" or args.eval_on_start,
+    )

@@ -1,0 +1,119 @@
+"""The rows of `--task_type embedding` and `reranker`, each of which is a query with its positive and negative documents.
+
+Each document is a sequence of its own, with its own media, and is fitted by itself. A reranker reads the query again in
+front of each document, and has no sequence for the query alone.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
+from vlm_data_plugin.hosts.swift.patches import Patches
+from vlm_data_plugin.hosts.swift.rows import PreprocessorReader, check_messages
+from vlm_data_plugin.hosts.swift.versions import Template
+from vlm_data_plugin.hosts.swift.versions import dataset as host
+from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache
+from vlm_data_plugin.types import Columns, Encoded, Features, Record, Row
+
+TASKS = ("embedding", "reranker")
+
+_SIDES = ("positive", "negative")
+_MEDIA = ("images", "videos", "audios")
+_DOCUMENTS = "vlm_stream_documents"  # a field of the row, with the number of documents on each side
+
+
+class RetrievalReader(PreprocessorReader):
+    """Reads a record as a row whose `others` are its documents."""
+
+    def row_of(self, fields: Record, home: str) -> Row:
+        documents = {side: _take_documents(fields, side) for side in _SIDES}
+        if not documents["positive"]:
+            raise BadRow(Reason.NO_LABELS, "it has no `positive_messages`.")
+        is_reranker = self._args.task_type == "reranker"
+        if not is_reranker:
+            documents["positive"] = documents["positive"][:1]  # the host reads no others
+        sequences = {} if is_reranker else {"query": self.side_of(dict(fields), home)}
+        for side in _SIDES:
+            for number, document in enumerate(documents[side]):
+                name = f"{side}_messages[{number}]"
+                try:
+                    sequences[name] = self.side_of(_after_query(fields, document) if is_reranker else document, home)
+                except BadRow as fault:
+                    raise fault.within(name) from None
+        first = sequences.pop(next(iter(sequences)))
+        counts = {side: len(documents[side]) for side in _SIDES}
+        return replace(
+            first, others=sequences, fields={**first.fields, "label": fields.get("label"), _DOCUMENTS: counts}
+        )
+
+
+class RetrievalEncoder(TemplateEncoder):
+    """Encodes one sequence at a time, and then has the template put a row's sequences together."""
+
+    sequences_per_row = 2  # at least
+    scores_sequences = True
+
+    def __init__(self, template: Template, frame_cache: FrameCache = NO_FRAME_CACHE) -> None:
+        super().__init__(template, frame_cache=frame_cache)
+        # The reranker's collator draws documents. This generator is seeded for each row, whatever worker loads it.
+        template.random_state = np.random
+
+    def join(self, row: Row, features: Mapping[str, Features]) -> Features:
+        # The reranker lists each feature by document, so a document with no image needs a gap in the images' list.
+        gaps = dict.fromkeys(name for each in features.values() for name in each)
+        encoded = iter([gaps | each for each in features.values()])
+        skeleton = {"messages": [{"role": "user", "content": ""}], "label": row.fields["label"]}
+        for side, count in row.fields[_DOCUMENTS].items():
+            skeleton |= {f"{side}_messages": [[{"role": "user", "content": ""}]] * count} if count else {}
+        with Patches.ENCODE_SEQUENCE.replaced(lambda inputs: next(encoded), on=self._template):
+            return self._template.encode(skeleton, return_length=True)
+
+    def _run_template(self, row: Row, media: Columns) -> Features:
+        found: list[Features] = []
+
+        def encode_alone(stock: Callable[..., Features], inputs: Any) -> Features:
+            found[:] = [self._template._encode_truncated(inputs.chosen)]
+            return dict(found[0])
+
+        task = Patches.ENCODE_RERANKER if self._template.task_type == "reranker" else Patches.ENCODE_EMBEDDING
+        with task.wrapped(encode_alone, on=self._template):
+            super()._run_template(replace(row, fields={}), media)
+        return found[0]
+
+    def _encoded(self, row: Row, features: Features) -> Encoded:
+        """A document has no labels, so fitting shrinks its media and never cuts its text."""
+        return Encoded(features["input_ids"], True, lambda: features)
+
+
+def _take_documents(fields: Record, side: str) -> list[Record]:
+    """Takes the columns of one side out of `fields`. Each column is a list with an item for each document."""
+    columns = {name: fields.pop(f"{side}_{name}", None) or [] for name in ("messages", *_MEDIA)}
+    count = len(columns["messages"])
+    for name, values in columns.items():
+        if values and (
+            len(values) != count or (name == "messages" and not all(isinstance(each, list) for each in values))
+        ):
+            detail = f"`{side}_{name}` must be a list with one list for each {side} document."
+            raise BadRow(Reason.MALFORMED_RECORD, detail)
+    documents = [{name: values[number] for name, values in columns.items() if values} for number in range(count)]
+    for document in documents:
+        with blaming_the_row(Reason.MALFORMED_RECORD):
+            check_messages(host.RowPreprocessor._check_messages, document)
+    return documents
+
+
+def _after_query(query: Record, document: Record) -> Record:
+    """The document's system message takes the place of the query's."""
+    messages = [*query["messages"], *document["messages"]]
+    systems = [message for message in messages if message["role"] == "system"]
+    joined = {"messages": [*systems[-1:], *(message for message in messages if message["role"] != "system")]}
+    return joined | {name: [*(query.get(name) or ()), *_as_list(document.get(name))] for name in _MEDIA}
+
+
+def _as_list(items: Any) -> list[Any]:
+    return items if isinstance(items, list) else [items]
