@@ -102,9 +102,5 @@ class MediaTokenInText(BadRow):
     """The text holds a token that the model keeps for media."""
 
 
-class UnclearPair(BadRow):
-    """It is not clear which media or boxes belong to the rejected side of a preference pair."""
-
-
 class OverlongRow(UnusableRow):
     """The row is sound, but longer than the limit."""

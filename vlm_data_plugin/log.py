@@ -3,21 +3,25 @@
 import logging
 import os
 import re
+import sys
 
 logger = logging.getLogger("vlm_data_plugin")
 
 HIDDEN = "***"  # stands for a secret
 
+_ERASE_LINE = "\r\x1b[K"
 _URL = re.compile(r"(?P<scheme>://)(?P<password>[^/\s]*@)?(?P<place>[^?\s'\"`]*)(?P<query>\?[^#\s'\"`]*)?")
 _OBEYED = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _Formatter(logging.Formatter):
+    line_start = ""  # see `keep_clear_of_progress_bar`
+
     def format(self, record: logging.LogRecord) -> str:
         message = printable(super().format(record))
         if record.levelno == logging.DEBUG:  # these come from every process, so each says when and where
             message = f"{self.formatTime(record)} rank {os.environ.get('RANK', 0)} pid {record.process}: {message}"
-        return f"[vlm-stream] {message}"
+        return f"{self.line_start}[vlm-stream] {message}"
 
 
 def printable(text: str) -> str:
@@ -46,6 +50,14 @@ def show_messages(log_level: str = "info") -> None:
         logger.setLevel(logging.DEBUG)
     elif logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
+
+
+def keep_clear_of_progress_bar() -> None:
+    """Starts each later message on a line of its own, because a progress bar leaves its line unfinished.
+
+    `tqdm.write` would not do, since only the first rank has the bar, and all ranks and workers share the output.
+    """
+    _Formatter.line_start = _ERASE_LINE if sys.stderr.isatty() else "\n"
 
 
 def announce(message: str, level: int = logging.INFO, headline: str | None = None) -> None:

@@ -82,9 +82,7 @@ class Encoder(ABC):
     limit: int  # the most tokens that a row may have
     pack_length: int | None = None  # set if training rows are packed
     sequences_per_row = 1  # in a batch. Above 1, micro-batches keep their size, since trainers gather a figure per row
-    scores_sequences = (
-        False  # whether the model's outputs and the labels are one for each sequence, and not for each row
-    )
+    scores_sequences = False  # whether outputs and labels have one entry for each sequence, and not for each row
     pads = True  # whether the rows of a batch are padded to the longest, or else lie end to end
     pad_multiple = 1  # that the longest is rounded up to
     decodes_to_count = False  # whether `encode` works on the pixels, so that a long row is better told by its headers

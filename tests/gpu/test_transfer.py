@@ -5,7 +5,7 @@ import torch
 from accelerate.utils import send_to_device
 from transformers import BatchEncoding
 
-from vlm_data_plugin.hosts.trainer.transfer import Transfer
+from vlm_data_plugin.hosts.trainer.context import Transfer
 from vlm_data_plugin.types import LoadedBatch
 
 

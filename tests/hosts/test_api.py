@@ -78,7 +78,7 @@ def test_a_videos_frames_are_cached(encoder_for, tmp_path, monkeypatch):
     expected = dataset[0]
     encoder.decoding = "exact"
     cold = dataset[0]
-    monkeypatch.delattr("vlm_data_plugin.hosts.chat.videos.FrameReader")
+    monkeypatch.delattr("vlm_data_plugin.hosts.chat.encoder.FrameReader")
     assert list(mismatches([cold, dataset[0]], [expected] * 2)) == []
 
 

@@ -130,7 +130,7 @@ def test_a_pair_never_loses_text(fit):
     after_document = pair(dialogue(DOCUMENT, "I have read it.", QUESTION, ANSWER), "I cannot see any code.")
     late_turn = pair(dialogue("Six times seven?", f"48? {FILLER * 60}No, 42."), f"42? {FILLER * 60}No, 48.")
     for row in fit(after_document, late_turn, spare=pair(chat("spare-0"), "No."), stage="dpo", length=512):
-        assert (row["action"], "a preference pair cannot lose text" in row["detail"]) == ("skipped", True)
+        assert (row["action"], "its chosen and rejected replies cannot be cut" in row["detail"]) == ("skipped", True)
 
 
 def test_left_truncation_never_drops_or_moves_an_image(fit, tmp_path):

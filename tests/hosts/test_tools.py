@@ -55,7 +55,7 @@ def test_headers_alone_from_a_config_for_gpus_and_a_model_with_no_weights(job, m
             (tmp_path / "models" / file.parent.name).mkdir(parents=True, exist_ok=True)
             (tmp_path / "models" / file.parent.name / file.name).symlink_to(file)
     training = replace(job(*untidy, length=400, settings=FOR_GPUS), models=tmp_path / "models")
-    status, printed = run_tool(training, "check", "--ranks", 4)
+    status, printed = run_tool(training, "check", "--ranks", 4, "--verbose")
     assert status == 1
     assert f"{untidy[0]} row 41 (line 42): missing media" in printed
     assert "truncated media" not in printed
@@ -73,6 +73,19 @@ def test_a_clean_sample_exits_with_0_and_a_wrong_call_with_2(job, tmp_path):
     assert run_tool(job(data, settings={"no_such_setting": 1}), "check") == (2, "")
     assert run_tool(job(data), "preview", "--row", 500) == (2, "")
     assert data.read_bytes() == before
+
+
+def test_the_verdict_comes_first_and_then_a_line_for_each_dataset(job, tmp_path):
+    long = write(tmp_path / "a.jsonl", [dialogue("Why?", f"{tag}: " + "long " * 50) for tag in tags("a", 300)])
+    short = write(tmp_path / "b.jsonl", [*map(chat, tags("b", 99)), chat("b-99", images=["gone.jpg"])])
+    status, printed = run_tool(job(long, short), "check", "--html", tmp_path / "report.html")
+    verdict, datasets, _ = (part.splitlines() for part in printed.split("\n\n"))
+    assert (status, verdict[0]) == (1, "Training would run, but some rows would be skipped.")
+    assert f"{short} row 99 (line 100): missing media" in verdict[-1]
+    assert [line.rpartition("skipped ")[2] for line in datasets] == ["0", "1 (missing media: 1)"]
+    body = re.sub("<[^>]*>", "", (tmp_path / "report.html").read_text().partition("<body>")[2])
+    assert body.startswith(verdict[0])
+    assert [len(set(re.findall(rf"{name}-\d+", body))) for name in "ab"] == [5, 5]
 
 
 def test_the_page_shows_a_crop_at_the_resolution_that_the_model_gets(job, tmp_path):

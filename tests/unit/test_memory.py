@@ -10,8 +10,7 @@ from vlm_data_plugin.workers import memory_guard, memory_monitor
 from vlm_data_plugin.workers.cgroups import limited_cgroups
 from vlm_data_plugin.workers.cpus import container_quota
 from vlm_data_plugin.workers.memory_guard import MemoryGuard, Situation, Throttle
-from vlm_data_plugin.workers.memory_margin import Margin
-from vlm_data_plugin.workers.memory_monitor import MemoryMonitor, MemoryReading, NodeUsage
+from vlm_data_plugin.workers.memory_monitor import Margin, MemoryMonitor, MemoryReading, NodeUsage
 
 V2 = "30 25 0:26 {root} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = "35 30 0:30 {root} /sys/fs/cgroup/memory rw,nosuid - cgroup cgroup rw,memory\n"

@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--deep", action="store_true", help="decode every image, and not just its header")
     parser.add_argument("--sample", type=positive, metavar="N", help="estimate from N random rows of each source")
+    parser.add_argument("--verbose", action="store_true", help="also print the lengths, the steps and skipped rows")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as one page")
     parser.add_argument("--ledger", type=Path, metavar="FILE", help="also write a line for each fitted or skipped row")
@@ -75,7 +76,11 @@ def run(arguments: argparse.Namespace) -> int:
             useful_shares=balance.useful_shares(spec, steps, arguments.sample) if steps else None,
         )
         if arguments.html:
-            longest = list(examples.longest_rows(first_dataset, by_dataset[0], workers))
+            longest = [
+                example
+                for (_, dataset), of_dataset in zip(datasets, by_dataset, strict=True)
+                for example in examples.longest_rows(dataset, of_dataset, len(sources), workers)
+            ]
             arguments.html.write_text(page.render_page(report, summary.all_lengths(sources), longest), "utf-8")
         if arguments.ledger:
             _write_ledger(arguments.ledger, sources)
@@ -83,7 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
-        print(printable("\n".join(words.for_terminal(report))))
+        print(printable("\n".join(words.for_terminal(report, arguments.verbose))))
     return 1 if report["skipped"] > 0 else 0
 
 

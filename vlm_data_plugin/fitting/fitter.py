@@ -77,7 +77,8 @@ class Fitter:
         if measured.tokens <= limit:
             return self._grow_media(Plan(row, measured.tokens), limit)
         if len(measured.sides) > 1:
-            raise self._refusal(f"a preference pair cannot lose text to come within {limit:,}", limit)
+            names = " and ".join(side.name for side in measured.sides)
+            raise self._refusal(f"it does not fit in {limit:,} tokens, and its {names} replies cannot be cut", limit)
         if measured.sides[0].labels is None:
             raise self._refusal(
                 f"it does not fit in {limit:,} with all its text, and only a labelled answer may be cut", limit

@@ -2,9 +2,14 @@
 
 from dataclasses import replace
 
+from vlm_data_plugin.errors import BadRow
 from vlm_data_plugin.types import Message, Row
 
 SIDES = ("chosen", "rejected")  # as the names of their features start
+
+
+class UnclearPair(BadRow):
+    """It is not clear which media or boxes belong to the rejected side of a preference pair."""
 
 
 def rejected_of(row: Row) -> tuple[Message, ...]:

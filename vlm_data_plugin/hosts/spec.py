@@ -1,11 +1,11 @@
 """The contract between a host's adapter and the core: the adapter describes a run, and the core builds that run.
 
-Training, `check`, `preview` and `compare` all start from the same two descriptions. A `DataSpec` says which rows the run
-has, and a `Schedule` says how the trainer takes those rows. protocols.py has the contracts of the sources, the readers
-and the encoder that a `DataSpec` holds.
+Training, `check`, `preview` and `compare` all start from the same two descriptions. A `DataSpec` says which rows the
+run has, and a `Schedule` says how the trainer takes those rows. protocols.py has the contracts of the sources, the
+readers and the encoder that a `DataSpec` holds.
 
-An adapter has three entry points. Its `workflow` patches the host for training. Its `describe.describe(words, scratch)`
-returns the `RunSpec` of a config. Its `stock.HostStock` is the host's own data path, which `compare` takes as reference.
+An adapter has three entry points. Its `workflow` patches the host for training. Its `describe.describe` returns the
+`RunSpec` of a config. Its `stock.HostStock` is the host's own data path, which `compare` takes as its reference.
 """
 
 from collections.abc import Callable, Sequence

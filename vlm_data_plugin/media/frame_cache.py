@@ -14,7 +14,7 @@ import pickle
 import platform
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,12 +38,30 @@ _LENGTH_BYTES, _DIGEST_BYTES = 4, 16
 _END_BYTES = 2**16  # that are read of each end of a local file
 _CHUNK_BYTES = 2**20
 
+Pixels = NDArray[np.uint8]
+
 
 class Frames(NamedTuple):
     """What an entry holds."""
 
-    pixels: NDArray[np.uint8]
+    pixels: Pixels
     facts: Mapping[str, Any] = {}  # as JSON can hold them
+
+
+class FramePlan(NamedTuple):
+    """The frames that a host's video code asked for when that code ran on stand-in frames.
+
+    Attributes:
+        recipe: Describes the frames and their resizing. The `repr` of the recipe is part of the cache key.
+        length: The number of frames.
+        readers: Functions that each yield all the resized frames. If a reader fails, the next reader is tried.
+        to_result: Turns the stacked frames into the value that the host's code would have returned.
+    """
+
+    recipe: tuple[object, ...]
+    length: int
+    readers: Sequence[Callable[[], Iterator[Pixels]]]
+    to_result: Callable[[Pixels], Any]
 
 
 class FrameCache:
@@ -55,6 +73,27 @@ class FrameCache:
     @classmethod
     def of(cls, config: Config) -> "FrameCache":
         return cls(Cache(config.cache_dir, config.cache_bytes) if config.cache_frames else None)
+
+    def run_plan(self, video: str | bytes, make_plan: Callable[[], FramePlan]) -> Any:
+        """Returns the host's result for a video, with frames that come from the cache or are decoded one at a time.
+
+        Args:
+            video: The path or the content of the video.
+            make_plan: Runs the host's video code on stand-in frames.
+
+        Returns:
+            None if planning or decoding fails. The caller then runs the host's code on the real video, which reports
+            any real fault in the host's own way.
+        """
+        draws = Draws()
+        try:
+            plan = make_plan()
+            cache = NO_FRAME_CACHE if draws.were_made() else self
+            return plan.to_result(cache.frames(video, plan.recipe, lambda: _decode(plan, video)).pixels)
+        except Exception as error:
+            logger.debug("The frames of %s are not cached: %r", describe(video), error)
+            draws.undo()
+            return None
 
     def frames(self, video: str | bytes, recipe: tuple[object, ...], make: Callable[[], Frames]) -> Frames:
         """The `repr` of `recipe` must tell all that decides the result, but for `video` itself, PyAV and Pillow."""
@@ -98,6 +137,26 @@ class Draws:
 
     def _states(self) -> tuple[Any, ...]:
         return random.getstate(), np.random.get_state(), self._torch and self._torch.get_rng_state().numpy()
+
+
+def _decode(plan: FramePlan, video: str | bytes) -> Frames:
+    *faster_readers, last_reader = plan.readers
+    for read in faster_readers:
+        try:
+            return _stack(read(), plan.length)
+        except Exception as error:
+            logger.debug("The next reader decodes %s, after this error: %r", describe(video), error)
+    return _stack(last_reader(), plan.length)
+
+
+def _stack(frames: Iterator[Pixels], length: int) -> Frames:
+    """Copies each frame into one array as the frame arrives, so that the frames are never held twice."""
+    first = next(frames)
+    pixels = np.empty((length, *first.shape), np.uint8)
+    pixels[0] = first
+    for index, frame in zip(range(1, length), frames, strict=True):
+        pixels[index] = frame
+    return Frames(pixels)
 
 
 def _identity(video: str | bytes) -> tuple[object, ...]:

@@ -11,9 +11,9 @@ from xml.etree.ElementTree import Element, tostring
 
 from vlm_data_plugin.loader.ledger import Line
 from vlm_data_plugin.log import printable
-from vlm_data_plugin.report.example_row import ExampleRow, Figure
+from vlm_data_plugin.report.examples import ExampleRow, Examples, Figure
 from vlm_data_plugin.report.summary import SourceSummary, Summary
-from vlm_data_plugin.report.words import PERCENTILE_HEADINGS, conclusions, format_reasons, location_of
+from vlm_data_plugin.report.words import PERCENTILE_HEADINGS, details, format_reasons, location_of, verdict
 from vlm_data_plugin.types import Location, format_tokens
 
 _CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -22,7 +22,7 @@ _BARS_PER_DOUBLING = 8
 _NO_LIMIT = 2**30  # a length limit from here up stands for none
 
 
-def render_page(summary: Summary, lengths: Mapping[int, float], longest: Sequence[tuple[Location, ExampleRow]]) -> str:
+def render_page(summary: Summary, lengths: Mapping[int, float], longest: Sequence[Examples]) -> str:
     """`lengths` has the number of rows of each length. A section with nothing to show is left out."""
     head = _tag(
         "head",
@@ -32,15 +32,17 @@ def render_page(summary: Summary, lengths: Mapping[int, float], longest: Sequenc
         _tag("title", "vlm-stream check"),
         _tag("style", Path(__file__).with_name("page.css").read_text()),
     )
-    body = _tag("body", _tag("h1", "vlm-stream check"))
-    body.extend(_tag("p", line) for line in conclusions(summary))
+    headline, *sentences = verdict(summary)
+    body = _tag("body", _tag("p", _tag("strong", headline), class_="verdict"))
+    body.extend(_tag("p", line) for line in (*sentences, *details(summary)))
     if lengths:
         body.append(_section("Lengths before fitting", _histogram(lengths, summary["limit"])))
     body.append(_section("Sources", _mix_table(summary["sources"]), _tokens_table(summary["sources"])))
     if summary["first_skipped"]:
         body.append(_section("The first rows that would be skipped", _skipped_table(summary["first_skipped"])))
-    if longest:
-        body.append(_section("The longest rows", *(_example(where, row) for where, row in longest)))
+    for source, rows in longest:
+        if rows:
+            body.append(_section(f"The longest rows of {source}", *(_example(where, row) for where, row in rows)))
     return "<!doctype html>\n" + tostring(_tag("html", head, body, lang="en"), "unicode", method="html")
 
 

@@ -12,19 +12,77 @@ _PERCENTILE_NAMES = {50: "median", 100: "longest"}
 PERCENTILE_HEADINGS = [_PERCENTILE_NAMES.get(share, f"{share}%") for share in PERCENTILES]
 
 
-def for_terminal(summary: Summary) -> Iterator[str]:
-    """The whole report, line by line."""
+def for_terminal(summary: Summary, is_verbose: bool) -> Iterator[str]:
+    """Yields the lines of the report: the verdict, one line for each dataset, and with `is_verbose` the details."""
+    yield from verdict(summary)
+    yield ""
+    yield from map(_dataset_line, summary["sources"])
+    yield ""
+    if not is_verbose:
+        yield "Add --verbose for the lengths, the steps and more of the skipped rows."
+        return
     for source in summary["sources"]:
         yield from _source_lines(source)
         yield ""
     if summary["first_skipped"]:
         yield "The first rows that would be skipped:"
-        for line in summary["first_skipped"]:
-            media = line.get("media", "")
-            suffix = "" if media in line["detail"] else f" [{media}]"
-            yield f"  {location_of(line)}: {line['reason']}: {line['detail']}{suffix}"
+        yield from (f"  {_describe_skipped(line)}" for line in summary["first_skipped"])
         yield ""
-    yield from conclusions(summary)
+    yield from details(summary)
+
+
+def verdict(summary: Summary) -> Iterator[str]:
+    """Yields the sentences that begin the terminal's report and the page. The first says whether the run can train."""
+    if summary["training_would_stop"]:
+        yield f"Training would stop. {' '.join(summary['why_training_would_stop'].splitlines())}"
+    elif summary["skipped"]:
+        yield "Training would run, but some rows would be skipped."
+    else:
+        yield "Training would run, and no row would be skipped."
+    about = "About " if summary["checked"] < summary["rows"] else ""
+    yield (
+        f"{about}{summary['fitted']:,} of {summary['rows']:,} rows would be fitted to the limit of "
+        f"{summary['limit']:,} tokens, and {summary['skipped']:,} skipped."
+    )
+    if summary["answers_cut"]:
+        yield f"{about}{summary['answers_cut']:,} of the fitted rows would have their answer cut."
+    blurred = summary["images_under_half_scale"]
+    if blurred:
+        yield f"{about}{blurred:,} of {summary['images']:,} images and videos would lose over half of each side."
+    if summary["first_skipped"] and not summary["training_would_stop"]:
+        yield f"The first skipped row is {_describe_skipped(summary['first_skipped'][0])}"
+    if about:
+        yield f"This is an estimate from {summary['checked']:,} rows."
+    if not summary["deep"] and summary["images"]:
+        yield "Only the headers of images were read. Add --deep to decode them, which finds truncated files."
+
+
+def details(summary: Summary) -> Iterator[str]:
+    """Yields the sentences about the lengths and the steps of the whole run."""
+    lengths = summary["lengths_that_keep_rows_whole"]
+    listed = ", ".join(f"{length:,} for {share} of the rows" for share, length in lengths.items())
+    yield f"To keep rows whole, the length limit must be at least {listed}."
+    if summary["steps_per_epoch"]:
+        yield f"An epoch is {counted(summary['steps_per_epoch'], 'step')} on {counted(summary['ranks'], 'rank')}."
+    if summary["useful_share"]:
+        shares = ", ".join(f"{1 - share:.0%} with `balance: {mode}`" for mode, share in summary["useful_share"].items())
+        yield f"The part of each step that goes to padding and to waiting for other ranks is {shares}."
+
+
+def _dataset_line(source: SourceSummary) -> str:
+    facts = [counted(source["rows"], "row")]
+    if source["share_of_rows"] not in (None, 1):
+        facts.append(f"{source['share_of_rows']:.1%} of the mix")
+    if source["tokens"]["all"]["p100"]:
+        facts.append(f"up to {source['tokens']['all']['p100']:,} tokens long")
+    facts += [f"fitted {format_reasons(source['fitted'])}", f"skipped {format_reasons(source['skipped'])}"]
+    return f"{source['name']} ({source['split']}): {', '.join(facts)}"
+
+
+def _describe_skipped(line: Line) -> str:
+    media = line.get("media", "")
+    suffix = "" if media in line["detail"] else f" [{media}]"
+    return f"{location_of(line)}: {line['reason']}: {line['detail']}{suffix}"
 
 
 def _source_lines(source: SourceSummary) -> Iterator[str]:
@@ -41,33 +99,6 @@ def _source_lines(source: SourceSummary) -> Iterator[str]:
     if source["first_explained"]:
         yield f"           such as {location_of(source['first_explained'])}: {source['first_explained']['detail']}"
     yield f"  skipped  {format_reasons(source['skipped'])}"
-
-
-def conclusions(summary: Summary) -> Iterator[str]:
-    """The sentences about the run as a whole, which end the terminal's report and begin the page."""
-    about = "About " if summary["checked"] < summary["rows"] else ""
-    yield (
-        f"{about}{summary['fitted']:,} of {summary['rows']:,} rows would be fitted to the limit of "
-        f"{summary['limit']:,} tokens, and {summary['skipped']:,} skipped."
-    )
-    if summary["answers_cut"]:
-        yield f"{about}{summary['answers_cut']:,} of the fitted rows would have their answer cut."
-    blurred = summary["images_under_half_scale"]
-    if blurred:
-        yield f"{about}{blurred:,} of {summary['images']:,} images and videos would lose over half of each side."
-    if summary["training_would_stop"]:
-        why = " ".join(summary["why_training_would_stop"].splitlines())
-        yield f"Training would stop on these. {why}"
-    lengths = ", ".join(f"{length:,} for {share}" for share, length in summary["lengths_that_keep_rows_whole"].items())
-    yield f"The limits that keep rows whole are {lengths}."
-    if summary["steps_per_epoch"]:
-        noun = "ranks" if summary["ranks"] > 1 else "rank"
-        yield f"An epoch is {counted(summary['steps_per_epoch'], 'step')} on {summary['ranks']} {noun}."
-    if summary["useful_share"]:
-        shares = ", ".join(f"{share:.0%} with {mode}" for mode, share in summary["useful_share"].items())
-        yield f"Of the tokens that the ranks compute or wait for, the useful share by `balance` is {shares}."
-    if not summary["deep"]:
-        yield "Only the headers of images were read. --deep decodes them, and so finds files that are cut off."
 
 
 def format_reasons(counts: Mapping[str, int]) -> str:

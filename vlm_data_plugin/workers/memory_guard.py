@@ -1,13 +1,13 @@
 """Decides from memory readings how many workers may run, and whether they may prefetch. It runs in the rank."""
 
+import logging
 import math
 import time
 from collections import deque
 from dataclasses import dataclass, replace
 
 from vlm_data_plugin.log import format_bytes, logger
-from vlm_data_plugin.workers.memory_margin import Margin, usual_margin
-from vlm_data_plugin.workers.memory_monitor import MemoryMonitor, MemoryReading
+from vlm_data_plugin.workers.memory_monitor import Margin, MemoryMonitor, MemoryReading, usual_margin
 
 _IDLE_WORKER_BYTES = 96 * 2**20  # the pages that a fork comes to copy
 _MOST_PREFETCH_BYTES = 4 * 2**30
@@ -103,7 +103,9 @@ class MemoryGuard:
         if throttle.workers != old_workers:
             changes.append(f"workers {old_workers} -> {throttle.workers}")
         summary = ", ".join(changes)
-        logger.info(f"{self._name}: {summary}; {self.reading}, about {format_bytes(worker_cost)} a worker.")
+        message = f"{self._name}: {summary}; {self.reading}, about {format_bytes(worker_cost)} a worker."
+        is_forced_by_memory = situation.spare < 0
+        logger.log(logging.INFO if is_forced_by_memory else logging.DEBUG, message)
         logger.debug(
             "%s: %s, with a margin of %s (usually %s), %s spare for each of %d ranks, %s buffered, "
             "trainer_waited=%s and a backoff of %g seconds.",

@@ -12,7 +12,7 @@ import torch
 
 
 def install(trainer_class):
-    from vlm_data_plugin.hosts.trainer.transfer import Transfer
+    from vlm_data_plugin.hosts.trainer.context import Transfer
 
     training_step, send = trainer_class.training_step, Transfer.send
     forks, pinned = [], []  # for each fork, whether CUDA had started; for each batch sent, whether it was pinned

@@ -1,25 +1,31 @@
-"""An encoder and a collator for any Hugging Face processor that has a chat template."""
+"""An encoder and a collator for any Hugging Face processor that has a chat template.
+
+Samples the frames of a video for a processor.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from transformers.audio_utils import load_audio
+from transformers.video_utils import VideoMetadata
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.hosts.chat import labels
 from vlm_data_plugin.hosts.chat.collating import PER_TOKEN, Packer, end_to_end, side_by_side
 from vlm_data_plugin.hosts.chat.rows import messages_with, open_media, with_system_prompt
 from vlm_data_plugin.hosts.chat.turns import COMPLETION, PLACEHOLDERS
-from vlm_data_plugin.hosts.chat.videos import sampled
 from vlm_data_plugin.hosts.feature_check import FeatureCheck, audio_window_of
 from vlm_data_plugin.hosts.grounding import grounds_in_pixels
 from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.hosts.records import parsed_json
 from vlm_data_plugin.media.faults import blaming_the_file, blaming_the_row
-from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache, Frames
+from vlm_data_plugin.media.video_reader import FrameReader, frame_rate, open_video
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.types import IGNORED_LABEL, KINDS, Batch, Encoded, Features, Media, MediaSource, Row, Shape
 
@@ -179,3 +185,29 @@ class ChatEncoder(Encoder):
                     load_audio(sound, self._processor.feature_extractor.sampling_rate)
                 )
         return inputs
+
+
+def sampled(
+    video: MediaSource, fps: float, most: int, size: Shape | None, cache: FrameCache
+) -> tuple[NDArray[np.uint8], VideoMetadata]:
+    """Returns frames at even times over the whole video, and the metadata that gives them their timestamps.
+
+    The frames of a file are resized to any `size`. Those of a list have that size already.
+    """
+    if isinstance(video, list):
+        pixels = np.stack([np.asarray(frame.convert("RGB")) for frame in video])
+        return pixels, VideoMetadata(len(video), fps=float(fps), frames_indices=list(range(len(video))))
+    frames = cache.frames(video, ("evenly", fps, most, size), lambda: _decode(video, fps, most, size))
+    return frames.pixels, VideoMetadata(**frames.facts)
+
+
+def _decode(video: str, fps: float, most: int, size: Shape | None) -> Frames:
+    with blaming_the_file(video), open_video(video) as container:
+        reader = FrameReader(video, container)
+        rate = float(frame_rate(container.streams.video[0]))
+        total = len(reader.times)
+        count = min(max(round(total / rate * fps), 2), total, most)
+        numbers = np.linspace(0, total - 1, count).round().astype(int).tolist()
+        resizing = {"width": size.width, "height": size.height, "interpolation": "BICUBIC"} if size else {}
+        frames = [frame.to_ndarray(format="rgb24", **resizing) for _, frame in reader.read_all(numbers)]
+    return Frames(np.stack(frames), {"total_num_frames": total, "fps": rate, "frames_indices": numbers})

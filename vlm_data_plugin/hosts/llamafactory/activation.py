@@ -26,8 +26,10 @@ def _get_v1_args(stock: Callable[[Any], Any], args: Any = None) -> Any:
 
         arguments = dict.fromkeys(map(str, [*OmegaConf.load(arguments[0]), *OmegaConf.from_cli(arguments[1:])]))
     if SWITCH in names_in(arguments):
+        from vlm_data_plugin.hosts.refusals import report_refusals_plainly
         from vlm_data_plugin.hosts.settings import refuse
 
+        report_refusals_plainly()
         refuse("USE_V1", "that trainer has a data engine of its own", f"remove {SWITCH}")
     return stock(args)
 

@@ -15,8 +15,7 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.llamafactory.arguments import Request
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
-from vlm_data_plugin.hosts.llamafactory.rows import ConverterReader
-from vlm_data_plugin.hosts.llamafactory.samples import Samples
+from vlm_data_plugin.hosts.llamafactory.rows import ConverterReader, Samples
 from vlm_data_plugin.hosts.llamafactory.settings import require_mapped_columns, review_entry
 from vlm_data_plugin.hosts.llamafactory.sources import list_files, open_in_place, open_table
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset

@@ -18,17 +18,20 @@ from PIL import Image
 from transformers import ProcessorMixin
 
 from vlm_data_plugin.config import MediaLimits
-from vlm_data_plugin.hosts.llamafactory.frame_plan import Prepared, prepare_by_plan
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
-from vlm_data_plugin.hosts.llamafactory.video_loop import choose_by_true_header, decoding_chosen_frames
-from vlm_data_plugin.log import logger
+from vlm_data_plugin.hosts.llamafactory.video_loop import (
+    Prepared,
+    choose_by_true_header,
+    decoding_chosen_frames,
+    plan_frames,
+)
 from vlm_data_plugin.media.faults import blaming_the_file
-from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache, Unplannable
+from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.patching import assigned
-from vlm_data_plugin.types import KINDS, Decoding, Kind, Media, MediaSource, describe
+from vlm_data_plugin.types import KINDS, Decoding, Kind, Media, MediaSource
 
 _PREPARED = "_vlm_stream_prepared"  # an attribute of the images that the plugin has already resized
 # The processor's attribute for each of `MediaLimits`.
@@ -55,12 +58,12 @@ class VideoPath(str):
     def prepare(self, plugin: BasePlugin, run_loop: Callable[[], Prepared]) -> Prepared:
         """What the plugin's loop makes of it."""
         if self.how in ("exact", "fast"):
-            draws = Draws()
-            try:
-                return prepare_by_plan(plugin, run_loop, self.path, self.cache, self.source)
-            except Unplannable as reason:
-                logger.debug("The frames of %s are not cached: %s", describe(self.source), reason)
-                draws.undo()
+            with ExitStack() as opened:
+                prepared: Prepared | None = self.cache.run_plan(
+                    self.source, lambda: plan_frames(plugin, run_loop, self.path, opened)
+                )
+            if prepared:
+                return prepared
         with decoding_chosen_frames(plugin, self.path, self.how):
             return run_loop()
 

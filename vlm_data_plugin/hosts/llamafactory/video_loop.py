@@ -2,22 +2,29 @@
 
 That loop decodes every frame, and trusts the header's count of them, which many containers lack or get wrong.
 Here it gets a true count, and only the frames that it chose.
+
+Runs the video loop of LLaMA-Factory's multimodal plugin on frames that have no pixels, and fills them in afterwards.
+
+The loop thus tells which frames it wants and how it resizes them, which is their key in the frame cache. Frames that
+are not there are resized as they are decoded, so only one is held at full size.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 from av import VideoFrame
 from av.video.stream import VideoStream
 from llamafactory.data.mm_plugin import BasePlugin
 from PIL import Image
 
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
+from vlm_data_plugin.media.frame_cache import FramePlan, Pixels, Unplannable
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.media.video_reader import (
     FrameReader,
@@ -30,6 +37,8 @@ from vlm_data_plugin.types import Decoding
 
 _ChooseFrames = Callable[..., Sequence[int]]  # the plugin's `_get_video_sample_indices`
 _ReadFrames = Callable[[list[int]], Iterable[tuple[int, Callable[[], Image.Image]]]]  # each with its number, in order
+Prepared = Mapping[str, list[Any]]  # what `_regularize_videos` returns
+_Size = tuple[int, int]  # width and height
 
 
 @contextmanager
@@ -89,3 +98,64 @@ def to_image(frame: VideoFrame, how: Decoding | None) -> Image.Image:
     if how not in ("exact", "fast"):
         return cast(Image.Image, frame.to_image())
     return LazyImage(frame.to_ndarray(format="rgb24"))
+
+
+class _Resize(NamedTuple):
+    size: _Size
+    resample: int | None
+
+
+class _PlannedFrame(Image.Image):
+    """A frame's number, and the resizing that it has been through."""
+
+    def __init__(self, number: int, size: _Size, resizes: tuple[_Resize, ...] = ()) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._size, self._mode = size, "RGB"
+        self.number, self.resizes = number, resizes
+
+    def resize(self, size: _Size, resample: int | None = None) -> Image.Image:  # type: ignore[override]
+        width, height = size
+        return _PlannedFrame(self.number, (width, height), (*self.resizes, _Resize((width, height), resample)))
+
+    def load(self) -> Any:
+        raise Unplannable("the plugin reads the pixels of its frames")
+
+
+def plan_frames(plugin: BasePlugin, run_loop: Callable[[], Prepared], path: str, opened: ExitStack) -> FramePlan:
+    """Runs the plugin's loop on stand-in frames, and returns the frames that the loop wants of the video at `path`.
+
+    `opened` keeps the file open, and must stay open until the plan has run.
+    """
+
+    @cache
+    def reader() -> FrameReader:  # it reads every packet, which frames from the cache have no need of
+        return FrameReader(path, opened.enter_context(open_video(path)))
+
+    stream = opened.enter_context(open_video(path)).streams.video[0]
+    size = stream.codec_context.width, stream.codec_context.height
+    if not has_reliable_frame_count(stream, starts_hidden(stream)):
+        stream = with_true_header(stream, reader())
+
+    def read_stand_ins(chosen: list[int]) -> list[tuple[int, Callable[[], Image.Image]]]:
+        return [(number, partial(_PlannedFrame, number, size)) for number in sorted(set(chosen))]
+
+    with feeding_the_loop(plugin, stream, read_stand_ins):
+        prepared = run_loop()
+    (planned,) = prepared["videos"]
+    (resizes,) = {frame.resizes for frame in planned}
+    numbers = sorted({frame.number for frame in planned})
+
+    def read() -> Iterator[Pixels]:
+        for _, frame in reader().read_all(numbers):
+            if (frame.width, frame.height) != size:
+                raise Unplannable(f"a frame has {frame.width} x {frame.height} pixels")
+            image = to_image(frame, "exact")
+            for resize in resizes:
+                image = image.resize(*resize)
+            yield np.asarray(image)
+
+    def to_result(pixels: Pixels) -> Prepared:
+        images = dict(zip(numbers, map(Image.fromarray, pixels), strict=True))
+        return {**prepared, "videos": [[images[frame.number] for frame in planned]]}
+
+    return FramePlan(("llamafactory", numbers, resizes), len(numbers), [read], to_result)

@@ -21,10 +21,10 @@ from vlm_data_plugin.hosts.llamafactory.patches import SWITCH, Patches
 from vlm_data_plugin.hosts.llamafactory.predictions import patch_predictions
 from vlm_data_plugin.hosts.llamafactory.settings import allowed_balancing
 from vlm_data_plugin.hosts.llamafactory.vision_tower import call_tower_once
+from vlm_data_plugin.hosts.refusals import report_refusals_plainly
 from vlm_data_plugin.hosts.settings import tensor_parallel_size
 from vlm_data_plugin.hosts.trainer.attach import attach_with
 from vlm_data_plugin.hosts.trainer.earlier_runs import require_untrained_validation
-from vlm_data_plugin.log import show_messages
 from vlm_data_plugin.patching import require
 from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
 
@@ -36,9 +36,9 @@ def set_up(arguments: Arguments, stock: Parser) -> ParsedArguments:
     if value in (None, ""):
         _, without_options = take(rest, is_option)
         return stock(without_options)
+    report_refusals_plainly()
     if value != ON:
         raise StreamError(f"{SWITCH} cannot be {value!r}. {suggest(str(value), [ON])}")
-    show_messages()
     board_handler()
     parsed = parse(rest, stock)
     _, _, _, finetuning_args, _ = parsed

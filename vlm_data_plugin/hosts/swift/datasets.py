@@ -8,12 +8,10 @@ from vlm_data_plugin.config import read_config
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.hosts.spec import DataSpec
 from vlm_data_plugin.hosts.swift import retrieval
-from vlm_data_plugin.hosts.swift.cached import cached_names, load_cached, parse_cached_name
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
-from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
-from vlm_data_plugin.hosts.swift.samples import Samples
+from vlm_data_plugin.hosts.swift.rows import PreprocessorReader, Samples
 from vlm_data_plugin.hosts.swift.sources import Opened, open_source
-from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
+from vlm_data_plugin.hosts.swift.tables import HostDataset, cached_names, load_cached, parse_cached_name, parse_name
 from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
 from vlm_data_plugin.log import show_messages
 from vlm_data_plugin.media.finding import MediaFinder

@@ -17,14 +17,10 @@ import av
 import numpy as np
 import xxhash
 from av.video.stream import VideoStream
-from numpy.typing import NDArray
 
-from vlm_data_plugin.log import logger
-from vlm_data_plugin.media.frame_cache import FrameCache, Frames, Unplannable
-from vlm_data_plugin.media.video_reader import FrameReader, SkimmingFailed, open_video, rotation_of
-from vlm_data_plugin.types import MediaSource, describe
-
-Pixels = NDArray[np.uint8]
+from vlm_data_plugin.media.frame_cache import FrameCache, FramePlan, Frames, Pixels, Unplannable
+from vlm_data_plugin.media.video_reader import FrameReader, open_video, rotation_of
+from vlm_data_plugin.types import MediaSource
 
 _PLAIN_FORMATS = ("yuv420p", "yuvj420p")  # which are converted with no interpolation, if their sides are even
 _MARK_SHAPE = 2, 5, 3
@@ -51,7 +47,7 @@ class _Format(NamedTuple):
 class DecordVideo:
     """Has the members of `decord.VideoReader` that templates sample with. It gives tiny marks in place of frames.
 
-    A template whose result is still `marks()` has only chosen frames, and `frames` then gives the real ones.
+    A template whose result is still `marks()` has only chosen frames, and `plan` then describes the real ones.
     """
 
     def __init__(self, path: str, source: MediaSource, cache: FrameCache) -> None:
@@ -89,25 +85,13 @@ class DecordVideo:
         """Height, width and channels."""
         return tuple(self._header["shape"])
 
-    def frames(self, finish: Callable[[Pixels], Pixels], recipe: tuple[object, ...], cache: FrameCache) -> Pixels:
-        """What `finish`, which `recipe` describes, makes of each frame that was asked for."""
-
-        def collect(frames: Iterator[Pixels]) -> Frames:
-            first = finish(next(frames))
-            pixels = np.empty((len(self._numbers), *first.shape), np.uint8)
-            pixels[0] = first
-            for place, frame in zip(range(1, len(pixels)), frames, strict=True):
-                pixels[place] = finish(frame)
-            return Frames(pixels)
-
-        def read() -> Frames:
-            try:
-                return collect(self._read_with_pyav())
-            except (Unplannable, SkimmingFailed, av.FFmpegError) as reason:
-                logger.debug("decord reads %s: %r", describe(self._source), reason)
-            return collect(self._read_with_decord())
-
-        return cache.frames(self._source, ("decord", self._decord.__version__, self._reads, recipe), read).pixels
+    def plan(
+        self, finish: Callable[[Pixels], Pixels], recipe: tuple[object, ...], to_result: Callable[[Pixels], Any]
+    ) -> FramePlan:
+        """Returns the plan for the frames that were asked for. `recipe` describes what `finish` does to each frame."""
+        readers = [lambda: map(finish, self._read_with_pyav()), lambda: map(finish, self._read_with_decord())]
+        key = "decord", self._decord.__version__, self._reads, recipe
+        return FramePlan(key, len(self._numbers), readers, to_result)
 
     @property
     def _numbers(self) -> list[int]:

@@ -16,16 +16,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vlm_data_plugin.hosts.swift.decord_video import DecordVideo, Pixels
+from vlm_data_plugin.hosts.swift.decord_video import DecordVideo
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import Template
-from vlm_data_plugin.log import logger
-from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, Draws, FrameCache, Unplannable
+from vlm_data_plugin.media.frame_cache import Draws, FrameCache, FramePlan, Pixels, Unplannable
 from vlm_data_plugin.storage.scratch import ScratchPath
-from vlm_data_plugin.types import MediaSource, describe
+from vlm_data_plugin.types import MediaSource
 
 _Function = Callable[..., Any]
-_Fill = Callable[[FrameCache], Any]  # gives a function's real result, once it has run on stand-ins
 
 
 class _PlannedTensor:
@@ -107,21 +105,15 @@ class RowVideos:
             return _sharing_frames(result)
         return self._results.pop(key)
 
-    def _by_plan(self, path: str, plan: Callable[[DecordVideo], _Fill]) -> Any:
+    def _by_plan(self, path: str, plan: Callable[[DecordVideo], FramePlan]) -> Any:
         """None if the template has to read the video itself."""
-        source, draws = self._sources[path], Draws()
+        source = self._sources[path]
         if isinstance(source, ScratchPath):  # a blank, which is cheap to read
             return None
-        try:
-            fill = plan(DecordVideo(path, source, self._cache))
-            return fill(NO_FRAME_CACHE if draws.were_made() else self._cache)
-        except Exception as error:  # a true fault shows again, as the template's own
-            logger.debug("The frames of %s are not cached: %r", describe(source), error)
-            draws.undo()
-            return None
+        return self._cache.run_plan(source, lambda: plan(DecordVideo(path, source, self._cache)))
 
 
-def _plan_fetch(video: DecordVideo, fetch: Callable[[], Any], takes_bytes: bool) -> _Fill:
+def _plan_fetch(video: DecordVideo, fetch: Callable[[], Any], takes_bytes: bool) -> FramePlan:
     """For `fetch_video` of qwen-vl-utils. Each frame is resized as it is decoded, so only one is held at full size."""
     library = Patches.QWEN_READERS.owner
     if library.get_video_reader_backend() != "decord":
@@ -150,23 +142,23 @@ def _plan_fetch(video: DecordVideo, fetch: Callable[[], Any], takes_bytes: bool)
 
     resizer = torch.__version__, library.torchvision.__version__, torch.backends.cpu.get_cpu_capability()
 
-    def fill(cache: FrameCache) -> Any:
-        frames = torch.from_numpy(video.frames(finish, (resizer, args, kwargs), cache))
+    def to_result(pixels: Pixels) -> Any:
+        frames = torch.from_numpy(pixels)
         return _map_frames(
             result, _ResizedTensor, lambda _: frames.float() if planned.is_float and not takes_bytes else frames
         )
 
-    return fill
+    return video.plan(finish, (resizer, args, kwargs), to_result)
 
 
-def _plan_images(video: DecordVideo, load: _Function) -> _Fill:
+def _plan_images(video: DecordVideo, load: _Function) -> FramePlan:
     """For the templates that show a video as images, such as InternVL's and MiniCPM-V's. They resize those later."""
     _require_unreplaced(load.func if isinstance(load, partial) else load)
     with Patches.DECORD_READER.replaced(video.as_reader):
         marks = load(video)
     if not all(isinstance(mark, Image.Image) for mark in marks) or not np.array_equal(np.stack(marks), video.marks()):
         raise Unplannable("the template changes its frames")
-    return lambda cache: list(map(Image.fromarray, video.frames(np.asarray, (), cache)))
+    return video.plan(np.asarray, (), lambda pixels: list(map(Image.fromarray, pixels)))
 
 
 def _require_unreplaced(*functions: _Function) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from vlm_data_plugin.config import Config
-from vlm_data_plugin.errors import BadRow, Reason, UnclearPair
-from vlm_data_plugin.hosts.pairs import with_rejected
+from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.hosts.pairs import UnclearPair, with_rejected
 from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.media.images import as_configured, render_image
 from vlm_data_plugin.media.render import as_path, render_video

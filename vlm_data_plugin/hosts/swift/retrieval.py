@@ -1,4 +1,4 @@
-"""The rows of `--task_type embedding` and `reranker`, each of which is a query with its positive and negative documents.
+"""The rows of `--task_type embedding` and `reranker`: a query with its positive and negative documents.
 
 Each document is a sequence of its own, with its own media, and is fitted by itself. A reranker reads the query again in
 front of each document, and has no sequence for the query alone.

@@ -1,4 +1,7 @@
-"""From a record to a row through ms-swift's preprocessor, and from a row to what its template takes."""
+"""From a record to a row through ms-swift's preprocessor, and from a row to what its template takes.
+
+A row as a user's transform gets it: a record in ms-swift's standard format.
+"""
 
 import base64
 import contextlib
@@ -7,7 +10,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -247,3 +250,29 @@ def to_inputs(row: Row, media: Columns) -> Record:
     if row.marks:
         inputs["objects"] = objects_of(row)
     return with_rejected_side(inputs, rejected_of(row)) if rejected_of(row) else inputs
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A `SampleFormat`. In a pair, `rejected_response` is the worse reply, as text or else as messages."""
+
+    reader: PreprocessorReader
+    optional_keys = tuple(host.RowPreprocessor.standard_keys)
+    optional_message_keys = ("loss", "loss_scale", "name")
+
+    def to_sample(self, row: Row) -> Record:
+        sample = {**row.fields, "messages": list(map(dict, row.messages))}
+        if row.media_settings:
+            sample["chat_template_kwargs"] = dict(row.media_settings)
+        if row.marks:
+            sample["objects"] = objects_of(row)
+        if rejected_of(row):
+            reply = list(map(dict, rejected_of(row)))
+            is_text = reply == [{"role": "assistant", "content": reply[0]["content"]}]
+            sample["rejected_response"] = reply[0]["content"] if is_text else reply
+        return sample
+
+    def to_row(self, sample: Record, home: str) -> Row:
+        with blaming_the_row(Reason.MALFORMED_RECORD):
+            check_messages(host.RowPreprocessor._check_messages, sample)
+        return self.reader.row_of(sample, home)

@@ -9,10 +9,9 @@ from datasets import Dataset
 from vlm_data_plugin.hosts.differences import SWIFT, Difference
 from vlm_data_plugin.hosts.flags import scan_flags, take
 from vlm_data_plugin.hosts.stock import Stock, StockRow
-from vlm_data_plugin.hosts.swift.cached import cached_names, load_cached, parse_cached_name
 from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
-from vlm_data_plugin.hosts.swift.tables import HostDataset, parse_name
+from vlm_data_plugin.hosts.swift.tables import HostDataset, cached_names, load_cached, parse_cached_name, parse_name
 from vlm_data_plugin.hosts.swift.versions import IS_3, preprocess_table
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.types import KINDS

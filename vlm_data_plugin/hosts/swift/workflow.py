@@ -11,6 +11,7 @@ import torch.distributed as dist
 from transformers import Trainer
 
 from vlm_data_plugin.hosts.flags import names_in
+from vlm_data_plugin.hosts.refusals import report_refusals_plainly
 from vlm_data_plugin.hosts.settings import mention_workarounds, tensor_parallel_size, warn_of_unknown
 from vlm_data_plugin.hosts.swift.datasets import TYPED_FLAGS, Describer, TypedFlags
 from vlm_data_plugin.hosts.swift.dummy_media import call_same_encoders
@@ -31,14 +32,14 @@ from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, Sw
 from vlm_data_plugin.hosts.trainer.attach import replace_loaders
 from vlm_data_plugin.hosts.trainer.earlier_runs import keep_split_of, refuse_stock_split, require_untrained_validation
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
-from vlm_data_plugin.log import announce, show_messages
+from vlm_data_plugin.log import announce
 from vlm_data_plugin.types import Record
 
 
 @cache
 def install() -> None:
     """Patches ms-swift for the rest of the process. A second call does nothing."""
-    show_messages()
+    report_refusals_plainly()
     hide_secrets_in_log()
     Patches.TEMPLATE_ARGUMENTS.wrap(_note_typed_flags)
     Patches.DATA_ARGUMENTS.wrap(_review_arguments)

@@ -7,7 +7,7 @@ from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import review_sampling, review_trainer, schedule_of
 from vlm_data_plugin.hosts.trainer.training import Training
 from vlm_data_plugin.hosts.trainer.trl import is_sft_trainer, take_over_datasets
-from vlm_data_plugin.log import show_messages
+from vlm_data_plugin.log import keep_clear_of_progress_bar, show_messages
 from vlm_data_plugin.patching import require
 from vlm_data_plugin.plan.moves import Balancing
 from vlm_data_plugin.rows.dataset import LazyDataset
@@ -36,6 +36,8 @@ def replace_loaders(trainer: Trainer, allowed: Balancing, workers: int | None, p
     """`attach_with`, for a host whose own loader obeys none of the Trainer's settings for dealing out batches."""
     require("transformers", trainer, "gather_function", "_get_output_dir", "_train_batch_size")
     show_messages()
+    if not trainer.args.disable_tqdm:
+        keep_clear_of_progress_bar()
     review_trainer(trainer, peers)
     context = TrainerContext(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
     if isinstance(trainer.train_dataset, LazyDataset):

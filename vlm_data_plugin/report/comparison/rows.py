@@ -1,28 +1,38 @@
-"""Takes one row through both paths, and gives a verdict on it."""
+"""Takes one row through both paths, and gives a verdict on it.
+
+Puts the first difference between our value and stock's into words.
+
+Whether our reader and the host's table found the same record, but for what a table does to every record.
+"""
 
 import copy
+import itertools
+import json
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import date
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from vlm_data_plugin.errors import MissingPackage, OverlongRow, Reason, UnusableRow
+from vlm_data_plugin.hosts.causes import cause_of, is_bad_in_stock_too
 from vlm_data_plugin.hosts.differences import Difference
 from vlm_data_plugin.hosts.stock import StockProcess, StockRow
+from vlm_data_plugin.hosts.tokenizer import Tokenizer
 from vlm_data_plugin.loader.work import checked_batch
 from vlm_data_plugin.patching import assigned
-from vlm_data_plugin.report.comparison.causes import cause_of, is_bad_in_stock_too
-from vlm_data_plugin.report.comparison.details import describe_mismatch
 from vlm_data_plugin.report.comparison.findings import Result, Verdict, not_compared
-from vlm_data_plugin.report.comparison.records import first_change
-from vlm_data_plugin.report.tokenizer import Tokenizer
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.matching import Mismatch, mismatches
+from vlm_data_plugin.rows.matching import Mismatch, is_tensor, mismatches
 from vlm_data_plugin.rows.row_loader import LoadOptions
 from vlm_data_plugin.sampling.mixture import RowId
 from vlm_data_plugin.types import Batch, Collate
 
 _NO_LIMIT = 2**40
+_TOKENS_SHOWN = 8
 
 
 class _OurRow(NamedTuple):
@@ -168,3 +178,79 @@ def _verdict_on_failure(ours: _OurRow, stock: StockRow) -> Verdict:
     else:
         verdict = Verdict("unexplained", key="row", detail=f"stock trains on it, and it is skipped here: {ours.fault}")
     return verdict._replace(has_both_batches=False)
+
+
+def describe_mismatch(mismatch: Mismatch, tokenizer: Tokenizer) -> str:
+    """A sentence that follows the mismatch's key."""
+    key, ours, theirs = mismatch
+    are_tensors = is_tensor(ours) and is_tensor(theirs)
+    if are_tensors and key in ("input_ids", "labels") and len(ours) == len(theirs) and not ours.equal(theirs):
+        our_row, their_row = next((a, b) for a, b in zip(ours, theirs, strict=True) if not a.equal(b))
+        return _describe_tokens(our_row.tolist(), their_row.tolist(), tokenizer)
+    if are_tensors and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype):
+        first = int((ours != theirs).flatten().byte().argmax())
+        index = tuple(int(each) for each in np.unravel_index(first, ours.shape))
+        return f"at {list(index)} it is {ours[index].item():g} here and {theirs[index].item():g} in stock."
+    return f"it is {_in_brief(ours)} here and {_in_brief(theirs)} in stock."
+
+
+def _describe_tokens(ours: list[int], theirs: list[int], tokenizer: Tokenizer) -> str:
+    shorter = min(len(ours), len(theirs))
+    place = next((i for i in range(shorter) if ours[i] != theirs[i]), shorter)
+    here = _decode(ours[place : place + _TOKENS_SHOWN], tokenizer)
+    there = _decode(theirs[place : place + _TOKENS_SHOWN], tokenizer)
+    return f"from token {place} it reads {here!r} here and {there!r} in stock."
+
+
+def _decode(tokens: list[int], tokenizer: Tokenizer) -> str:
+    runs = itertools.groupby(tokens, lambda token: token < 0)
+    return "".join("(not learnt)" if is_ignored else tokenizer.decode(list(run)) for is_ignored, run in runs)
+
+
+def _in_brief(value: Any) -> str:
+    if is_tensor(value):
+        return f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}"
+    return "absent" if value is None else f"{value!r:.80}"
+
+
+def first_change(ours: object, theirs: object, path: str = "") -> str | None:
+    """A sentence on the first value that differs, or None. `path` is where these two are in their records.
+
+    It overlooks that a table pads with nulls, reorders keys, widens numbers, parses dates, and decodes images and
+    nested JSON.
+    """
+    if _is_null(ours) and _is_null(theirs):
+        return None
+    if isinstance(theirs, Image.Image) and ours is not None:
+        return None
+    if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+        children = [(f"{path}.{key}".lstrip("."), ours.get(key), theirs.get(key)) for key in {**theirs, **ours}]
+    elif isinstance(ours, list | tuple) and isinstance(theirs, list | tuple) and len(ours) == len(theirs):
+        children = [(f"{path}[{number}]", ours[number], theirs[number]) for number in range(len(ours))]
+    elif _is_same(ours, theirs):
+        return None
+    else:
+        return f"{path} is {ours!r:.80} here and {theirs!r:.80} in stock."
+
+    for child_path, our_child, their_child in children:
+        change = first_change(our_child, their_child, child_path)
+        if change:
+            return change
+    return None
+
+
+def _is_same(ours: object, theirs: object) -> bool:
+    if isinstance(ours, int | float) and isinstance(theirs, int | float):
+        return math.isclose(ours, theirs, abs_tol=1e-9)
+    if isinstance(ours, str) and isinstance(theirs, date):
+        return ours[:10] == theirs.isoformat()[:10]  # the day alone
+    if isinstance(ours, str) and ours != theirs:
+        try:
+            return first_change(json.loads(ours), theirs) is None
+        except ValueError:
+            return False
+    return bool(ours == theirs)
+
+
+def _is_null(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))

@@ -11,18 +11,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from PIL import Image
 
 from vlm_data_plugin.config import Config
-from vlm_data_plugin.errors import MediaTokenInText, Reason, UnclearPair, UnusableRow
+from vlm_data_plugin.errors import MediaTokenInText, Reason, UnusableRow
 from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.hosts.differences import SWIFT, Difference
+from vlm_data_plugin.hosts.pairs import UnclearPair
 from vlm_data_plugin.hosts.records import is_typed_part
 from vlm_data_plugin.hosts.stock import StockRow
+from vlm_data_plugin.hosts.tokenizer import Tokenizer
 from vlm_data_plugin.media.appearance import is_deep
 from vlm_data_plugin.media.audio import audio_delay
 from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.media.images import looks_different_in_stock, open_header, orientation_of
 from vlm_data_plugin.media.video_reader import FrameReader, open_video
 from vlm_data_plugin.media.video_writer import misleads_seeking
-from vlm_data_plugin.report.tokenizer import Tokenizer
 from vlm_data_plugin.rows.matching import Mismatch, mismatches
 from vlm_data_plugin.types import IGNORED_LABEL, Batch, Row
 
