@@ -9,11 +9,12 @@ import pytest
 from tests.support.data import tags, texts
 from tests.support.installs import ROOT
 from tests.support.jobs import Result
+from tests.support.recipes import recipe
 
 
 @pytest.mark.slow
 def test_a_warned_job_saves_and_its_next_start_goes_on_with_the_next_row(job, tmp_path):
-    settings = {"enable_jit_checkpoint": True, "save_only_model": False}
+    settings = recipe("A Slurm job")["settings"]
     made = job(texts(tmp_path, "a", 40), ranks=2, step_seconds=0.5, settings=settings)
     command, env = ["bash", ROOT / "examples" / "slurm.sh", *made.arguments()], made.environment()
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "scontrol $*"\n')
