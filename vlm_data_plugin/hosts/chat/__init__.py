@@ -1,11 +1,9 @@
-"""Records and an encoder for a script of one's own, with no host.
+"""The reader and the encoder behind the Python API, for a user's own training script that has no host.
 
-datasets.py  `open_dataset` and `scan`. Runs in the rank
-tables.py    a Hugging Face `Dataset` as a source. Made in the rank, and used by its workers
-turns.py     the messages of a record. Runs in a worker
-rows.py      from a record to a row, and from a row to Hugging Face's messages. Runs in a worker
-encoder.py   `ChatEncoder`. Runs in a worker
-collating.py joins rows into a batch or a pack. Runs in a worker
-videos.py    samples a video's frames. Runs in a worker
-labels.py    finds the answers among a processor's tokens. Runs in a worker
+datasets.py   `open_dataset` and `scan`. Runs in the rank.
+turns.py      Extracts the messages of a record. Runs in a worker.
+rows.py       Converts a record to a row, and a row to Hugging Face messages. Runs in a worker.
+encoder.py    `ChatEncoder`, which converts a row to model input. Runs in a worker.
+labels.py     Finds the answers among a processor's tokens, to label them. Runs in a worker.
+collating.py  Joins rows into a padded batch or a pack. Runs in a worker.
 """

@@ -1,4 +1,4 @@
-"""Joins the features of rows: side by side in a padded batch, or end to end in one sequence."""
+"""Joins the features of rows, either into a padded batch or into one packed sequence."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -14,12 +14,18 @@ if TYPE_CHECKING:
 
 PER_TOKEN = ("input_ids", "labels", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
-# The types of model that have been seen to keep apart rows whose positions start again from 0.
+# The model types for which tests show that packed rows do not attend to each other if each row's positions start at 0.
 _KEEP_PACKED_ROWS_APART = ("qwen2_5_vl", "qwen3_vl", "internvl", "llava")
 
 
 def side_by_side(rows: Sequence[Features], fillers: Mapping[str, int], multiple: int = 1) -> Features:
-    """Padded on the right, with zeros for all that has no filler. Sequences get a `multiple` of tokens."""
+    """Returns a batch of `rows`, with each feature padded on the right and concatenated along its first axis.
+
+    Args:
+        rows: The features of each row. A row may lack some features, such as `pixel_values`.
+        fillers: The padding value of each feature, by name. Any other feature is padded with zeros.
+        multiple: The length of the per-token features is rounded up to a multiple of this number.
+    """
     names = dict.fromkeys(name for row in rows for name in row)
     return {
         name: _joined(
@@ -32,7 +38,7 @@ def side_by_side(rows: Sequence[Features], fillers: Mapping[str, int], multiple:
 
 
 def end_to_end(rows: Sequence[Features]) -> Features:
-    """As a batch of one."""
+    """Returns a batch with one sequence, in which the tokens of `rows` follow each other."""
     joined = side_by_side([{name: row[name] for name in row if name not in PER_TOKEN} for row in rows], {})
     for name in PER_TOKEN:
         if any(name in row for row in rows):
@@ -41,7 +47,11 @@ def end_to_end(rows: Sequence[Features]) -> Features:
 
 
 class Packer:
-    """Makes one sequence of rows. transformers keeps them apart if it gets their positions, no mask and no cache."""
+    """Packs rows into one sequence for a given model.
+
+    transformers keeps packed rows from attending to each other if the model gets `position_ids` that restart for each
+    row, no attention mask and no cache. The constructor raises StreamError for a model type that is not known to do so.
+    """
 
     def __init__(self, model: "PreTrainedModel") -> None:
         model_type = model.config.model_type
@@ -50,19 +60,20 @@ class Packer:
                 f"Packed rows might attend to each other in a {model_type} model. Leave out `pack_for`, or use a model "
                 f"of type {', '.join(_KEEP_PACKED_ROWS_APART)}."
             )
-        # It reads only the config, so a worker can call it.
+        # `get_rope_index` reads only the model's config and no weights, so a worker can call it.
         owners = (module for module in model.modules() if hasattr(type(module), "get_rope_index"))
         self._rope_index = getattr(next(owners, None), "get_rope_index", None)
 
     def __call__(self, rows: Sequence[Features]) -> Features:
         batch = end_to_end(rows)
         batch["position_ids"] = torch.cat(list(map(self._positions, rows)), dim=-1)
-        batch["labels"][0, batch["position_ids"].flatten(0, -2)[0] == 0] = IGNORED_LABEL  # no row predicts the next
+        # Mask the first token of each row, so that the end of one row is not trained to predict the next row.
+        batch["labels"][0, batch["position_ids"].flatten(0, -2)[0] == 0] = IGNORED_LABEL
         del batch["attention_mask"]
         return batch | {"use_cache": False}
 
     def _positions(self, row: Features) -> torch.Tensor:
-        """For Qwen-VL, those in the text and then those in time, height and width."""
+        """Returns the `position_ids` of one row. Qwen-VL gets four sets: for the text, time, height and width."""
         in_text = torch.arange(row["input_ids"].shape[1])[None]
         if not self._rope_index:
             return in_text
@@ -73,7 +84,7 @@ class Packer:
 
 
 def _joined(tensors: list[torch.Tensor], filler: int, multiple: int) -> torch.Tensor:
-    """End to end along the first axis, and padded along the others."""
+    """Concatenates tensors along the first axis, and pads the other axes to a common size."""
     if len(tensors) == 1 and multiple == 1:
         return tensors[0]
     shape = [max(sizes) + -max(sizes) % multiple for sizes in zip(*(each.shape[1:] for each in tensors), strict=True)]

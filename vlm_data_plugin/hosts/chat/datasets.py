@@ -1,7 +1,4 @@
-"""Lazy datasets for a script of one's own.
-
-A Hugging Face `Dataset`, as a source for `open_dataset`.
-"""
+"""Opens and scans lazy datasets for a user's own training script."""
 
 import os
 import sys
@@ -31,7 +28,7 @@ from vlm_data_plugin.workers.cpus import default_workers
 
 T = TypeVar("T")
 Address = str | os.PathLike[str]
-Data = Any  # an Address, or a `datasets.Dataset`
+Data = Any  # an `Address` or a `datasets.Dataset`
 
 
 def open_dataset(
@@ -45,21 +42,45 @@ def open_dataset(
     convert: Callable[[Record], Record] = dict,
     config: Config | None = None,
 ) -> LazyDataset:
-    """Files, folders, URLs or Hugging Face datasets of conversations, mixed. docs/api.md describes each argument."""
+    """Opens one or more sources of conversations, and mixes them into one lazy dataset.
+
+    A record has `messages` or `conversations`, or else a `prompt` and a `completion`. docs/api.md describes these
+    forms. A few records of each source are read at once, to check that their media can be found.
+
+    Args:
+        data: A file, a folder, a URL or a Hugging Face `Dataset`, or a sequence of these. Files may be JSON, JSONL,
+            parquet or tar. A `Dataset` is named by its index in the sequence, as in "dataset 0".
+        encoder: Converts each row to model input. Use a `ChatEncoder`, or your own subclass of `Encoder`.
+        shares: Each source's share of an epoch. The epoch ends when one source runs out of rows. With None, an epoch
+            has every row once.
+        shuffle: Whether the rows are shuffled in each epoch.
+        seed: Determines the order of the rows, and seeds any random choices in encoding them.
+        media_dir: The folder that relative media paths start from. The annotation file's folder is tried next.
+        convert: Converts one of your records to one of the forms above.
+        config: The plugin's options. With None, they are read from environment variables. A `Config` that you pass
+            takes nothing from the environment.
+
+    Returns:
+        A dataset that has a length, and can be a trainer's `train_dataset` or `eval_dataset`.
+
+    Raises:
+        StreamError: If `encoder` is not an `Encoder`, a source cannot be opened, `shares` or an option is invalid, or
+            there are no rows. Also if the records that were checked have missing media or an unread media column.
+    """
     if not hasattr(encoder, "pack_length"):
         raise StreamError(
-            f"A {type(encoder).__name__} is no Encoder. For a processor, use ChatEncoder(processor, max_length)."
+            f"A {type(encoder).__name__} is not an Encoder. For a processor, use ChatEncoder(processor, max_length)."
         )
     config = config or read_config()
     show_messages(config.log_level)
     cache = Cache(config.cache_dir, config.cache_bytes)
-    is_chat_encoder = hasattr(encoder, "_frame_cache")  # that class takes torch to import
+    is_chat_encoder = hasattr(encoder, "_frame_cache")  # `isinstance` would need ChatEncoder, which imports torch
     if hasattr(encoder, "_frame_cache"):
         encoder._frame_cache = FrameCache.of(config)
     finder = MediaFinder(cache)
     samples = Samples(finder, os.fspath(media_dir))
     items = [data] if isinstance(data, str | os.PathLike) or is_table(data) else list(data)
-    names = [f"dataset {place}" if is_table(item) else str(item) for place, item in enumerate(items)]
+    names = [f"dataset {index}" if is_table(item) else str(item) for index, item in enumerate(items)]
     options = options_by_dataset(config, {name: [name] for name in names}, lists_all=False)
     components = []
     for name, item in zip(names, items, strict=True):
@@ -77,13 +98,19 @@ def _open_files(address: str, cache: Cache) -> Source:
     files = files_at(address)
     if not files:
         raise StreamError(f"{redact(address)} is not a JSON, JSONL, parquet or tar file, nor a folder of them.")
-    return Files(files, cache, parses_json=False)  # `convert` may do that itself
+    return Files(files, cache, parses_json=False)  # `convert` may parse columns of JSON text itself
 
 
 def scan(dataset: LazyDataset, function: Callable[[Features], T], *, workers: int | None = None) -> Iterator[T]:
-    """What `function` makes of each row, once and in the order of the files. It runs in the workers.
+    """Yields `function(features)` for every row of `dataset`, once and in the order of the files.
 
-    Rows are fitted as in training, but not transformed. An unusable one is logged and left out.
+    Rows are fitted to the length limit as in training, but no transform is applied. An unusable row is logged and left
+    out.
+
+    Args:
+        dataset: A dataset from `open_dataset`.
+        function: Takes the features of one row. It runs in the worker processes, which send its result back.
+        workers: The maximum number of worker processes. With None, the number is chosen from the available CPUs.
     """
     rows = dataset.each_row_once()
     visitor = RowVisitor(rows, lambda sample: function(sample.features), LoadOptions(transform=False))
@@ -95,19 +122,24 @@ def scan(dataset: LazyDataset, function: Callable[[Features], T], *, workers: in
 
 
 def is_table(data: object) -> bool:
-    """Raises StreamError for the other classes of `datasets`, which a script that has one has imported."""
-    library = sys.modules.get("datasets")
+    """Returns whether `data` is a Hugging Face `Dataset`.
+
+    Raises:
+        StreamError: If `data` is a dictionary of splits or an `IterableDataset`.
+    """
+    library = sys.modules.get("datasets")  # a script that has such an object has already imported the library
     if library and isinstance(data, library.DatasetDict | library.IterableDatasetDict):
-        raise StreamError(f"This is a dictionary of splits ({', '.join(data)}). Give one of them.")
+        raise StreamError(f"This is a dictionary of splits ({', '.join(data)}). Pass one of the splits.")
     if library and isinstance(data, library.IterableDataset):
-        raise StreamError("An IterableDataset has no random access. Load it without `streaming`, or give its files.")
+        raise StreamError("An IterableDataset has no random access. Load it without `streaming`, or pass its files.")
     return bool(library and isinstance(data, library.Dataset))
 
 
 class ScriptsTable(Table):
-    """Gives the rows that the script itself would get, through any `with_transform`.
+    """A script's Hugging Face `Dataset` as a source. Records are read as the script sees them, after `with_transform`.
 
-    Arrow gives each dictionary of a column the keys of all the others, as nulls. Those are left out again.
+    Arrow adds to each dictionary in a column the keys of all the other dictionaries, with null values. `read` removes
+    the null values again.
     """
 
     def __init__(self, dataset: Any, name: str) -> None:

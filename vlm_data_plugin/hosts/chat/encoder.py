@@ -1,7 +1,4 @@
-"""An encoder and a collator for any Hugging Face processor that has a chat template.
-
-Samples the frames of a video for a processor.
-"""
+"""An encoder and a collator for any Hugging Face processor that has a chat template."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -38,18 +35,32 @@ _DUMMY = Shape(64, 64)
 
 
 class ChatEncoder(Encoder):
-    """Encodes a row with the processor's chat template. `collate` makes a batch of such rows.
+    """Encodes rows with a processor's chat template. Pass the `collate` method to the trainer as its `data_collator`.
 
-    The answers are labelled, each with the token that ends its turn, or else a record's completion, as TRL labels it.
-    A video file is sampled at 2 frames a second, and at most 64 in all. docs/api.md describes the arguments.
+    Each answer is in the loss, together with the token that ends its turn. Tool calls are in the loss, and their
+    results are masked. For a record with a prompt and a completion, the whole completion is in the loss and nothing
+    else, as in TRL. A video file is sampled at 2 frames per second, up to 64 frames in total.
+
+    Args:
+        processor: A Hugging Face processor that has a chat template.
+        max_length: The maximum number of tokens in a row. A longer row is fitted to this limit, or skipped.
+        pack_for: The model to train. If it is given, training rows are packed to `max_length`. A batch is then one
+            sequence with `position_ids` and no attention mask, so use a batch size of 1 unless the model uses flash
+            attention. Qwen2.5-VL, Qwen3-VL, InternVL and LLaVA are supported.
+        dummy_image: Whether to add a black image to a batch that has no image or video. The image does not change the
+            loss, but its tokens may go beyond `max_length`. Without it, such a batch can hang the other ranks under
+            ZeRO-3 or FSDP.
+
+    Raises:
+        StreamError: If the processor has no chat template, or the model in `pack_for` is not supported.
     """
 
     most_video_seconds = _MOST_FRAMES / _FPS
     faster_kinds = ("image", "video")
     decodes_to_count = True
-    _frame_cache = NO_FRAME_CACHE  # until `open_dataset` gives it that of its options
-    chat_template: str | None = None  # in place of the processor's
-    adds_special_tokens = True  # such as a BOS token that the template does not write
+    _frame_cache = NO_FRAME_CACHE  # `open_dataset` replaces this with the cache that the options ask for
+    chat_template: str | None = None  # if set, overrides the processor's chat template
+    adds_special_tokens = True  # whether the tokenizer adds tokens that the template does not write, such as BOS
 
     def __init__(
         self,
@@ -74,33 +85,50 @@ class ChatEncoder(Encoder):
         self._media_tokens = set(self._tokenizer.convert_tokens_to_ids([str(token) for token in tokens if token]))
 
     def encode(self, row: Row) -> Encoded:
+        """Returns the tokens, labels and features of `row`, without truncation. This decodes all of the row's media.
+
+        Raises:
+            BadRow: If the row is malformed, a media file cannot be decoded, or the template or the processor rejects
+                the row.
+        """
         row = with_system_prompt(row)
         is_plain_text = any(message.get(COMPLETION) == "text" for message in row.messages)
         if is_plain_text and (row.media or len(row.messages) > 2):
-            raise BadRow(Reason.MALFORMED_RECORD, "with media or a `system`, its prompt must be messages.")
+            raise BadRow(
+                Reason.MALFORMED_RECORD,
+                "the row has media or a `system` prompt, so its `prompt` and `completion` must be lists of messages, "
+                "not plain text.",
+            )
         self._check.check_text(row)
         messages = messages_with(row, lambda media: open_media(media, self.decoding_of(media.kind)))
         parts = [part for message in messages for part in message["content"]]
-        images, videos, sounds = ([part[kind] for part in parts if part["type"] == kind] for kind in KINDS)
-        media = self._media_inputs(images, videos, sounds, row)
+        images, videos, audios = ([part[kind] for part in parts if part["type"] == kind] for kind in KINDS)
+        media = self._media_inputs(images, videos, audios, row)
         faster = [kind for kind in self.faster_kinds if self.decoding_of(kind) in ("exact", "fast")]
         processors = [getattr(self._processor, f"{kind}_processor", None) for kind in faster]
-        # Here and not in `shortcuts`, so that a script's own collator meets nothing that is patched.
+        # The processors are patched here and not in `shortcuts`, so that a script's own collator sees them unpatched.
         with normalising_late(*processors), blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
             has_completion = any(COMPLETION in message for message in row.messages)
             features = (self._completion if has_completion else self._conversation)(row, messages, media)
-        learnt = features["labels"][0].tolist()
-        has_labels = any(label != IGNORED_LABEL for label in learnt)
-        return Encoded(features["input_ids"][0].tolist(), has_labels, lambda: features, labels=learnt)
+        label_ids = features["labels"][0].tolist()
+        has_labels = any(label != IGNORED_LABEL for label in label_ids)
+        return Encoded(features["input_ids"][0].tolist(), has_labels, lambda: features, labels=label_ids)
 
     def collate(self, rows: list[Any]) -> Batch:
-        """For the trainer's `data_collator`. It pads rows on the right, and joins packs into one sequence."""
+        """Joins encoded rows into a batch. Pass this method to the trainer as its `data_collator`.
+
+        Args:
+            rows: The features of each row. With packing, each item is one pack, which is a list of such features.
+
+        Returns:
+            A dictionary of model inputs. Rows are padded on the right, and packs are joined into one sequence.
+        """
         is_packed = isinstance(rows[0], list)
         rows = [row for pack in rows for row in pack] if is_packed else list(rows)
         needs_dummy = self._adds_dummy and not any("pixel_values" in name for row in rows for name in row)
         if is_packed and self._packer:
             return self._packer([*rows, self._dummy] if needs_dummy else rows)
-        if needs_dummy:  # at the end of a row, where no token that is learnt can see it
+        if needs_dummy:  # the dummy image goes at the end of a row, where no token in the loss can attend to it
             shortest = min(range(len(rows)), key=lambda number: rows[number]["input_ids"].shape[1])
             rows[shortest] = end_to_end([rows[shortest], self._dummy])
         fillers = {"input_ids": self._tokenizer.pad_token_id or 0, "labels": IGNORED_LABEL}
@@ -121,6 +149,7 @@ class ChatEncoder(Encoder):
         self._check.check_batch(batch)
 
     def _conversation(self, row: Row, messages: list[dict[str, Any]], media: dict[str, Any]) -> Features:
+        """Returns the features of a conversation, with every answer in the loss."""
         render = self._renderer(row)
         marked = render(labels.with_answers_marked(messages))
         if labels.has_whole_turns(messages):
@@ -128,14 +157,17 @@ class ChatEncoder(Encoder):
         text, bos = labels.unmarked(marked), self._tokenizer.bos_token
         has_bos = bool(bos) and text.startswith(bos)  # some templates write it themselves
         features = self._process(text, media, self.adds_special_tokens and not has_bos)
-        learnt = labels.labels_for(features["input_ids"][0].tolist(), marked, self._tokenizer, self._media_tokens)
-        return features | {"labels": torch.tensor([learnt])}
+        label_ids = labels.labels_for(features["input_ids"][0].tolist(), marked, self._tokenizer, self._media_tokens)
+        return features | {"labels": torch.tensor([label_ids])}
 
     def _completion(self, row: Row, messages: list[dict[str, Any]], media: dict[str, Any]) -> Features:
-        """The prompt is tokenized by itself, as it will be for generation."""
+        """Returns the features of a prompt and a completion, with only the completion in the loss.
+
+        The prompt is tokenized separately from the completion, as it will be for generation.
+        """
         start = next(number for number, message in enumerate(row.messages) if COMPLETION in message)
         if any(part["type"] != "text" for message in messages[start:] for part in message["content"]):
-            raise BadRow(Reason.MALFORMED_RECORD, "its completion has media.")
+            raise BadRow(Reason.MALFORMED_RECORD, "the row's completion has media. Only the prompt may have media.")
         if row.messages[start][COMPLETION] == "text":
             prompt, completion = ("".join(part["text"] for part in message["content"]) for message in messages)
         else:
@@ -147,13 +179,18 @@ class ChatEncoder(Encoder):
         features = self._process(prompt, media, add_special_tokens=False)
         tokens = torch.tensor([self._tokenizer.encode(completion, add_special_tokens=False)], dtype=torch.long)
         if self._media_tokens.intersection(tokens[0].tolist()):
-            raise BadRow(Reason.REJECTED_BY_TEMPLATE, "the chat template rewrites its prompt once it has a completion.")
+            raise BadRow(
+                Reason.REJECTED_BY_TEMPLATE,
+                "the chat template renders the prompt differently when a completion follows it, so the prompt's media "
+                "tokens would be in the loss.",
+            )
         features["labels"] = torch.full_like(features["input_ids"], IGNORED_LABEL)
-        learnt = {"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones_like(tokens)}
-        return features | end_to_end([{name: features[name] for name in PER_TOKEN if name in features}, learnt])
+        answer = {"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones_like(tokens)}
+        return features | end_to_end([{name: features[name] for name in PER_TOKEN if name in features}, answer])
 
     def _renderer(self, row: Row) -> Callable[..., str]:
-        tools = parsed_json(row.fields.get("tools") or None, "its `tools`") or None
+        """Returns a function that renders messages as text with the chat template and the row's tools."""
+        tools = parsed_json(row.fields.get("tools") or None, "the row's `tools` field") or None
         return partial(
             self._processor.apply_chat_template, chat_template=self.chat_template, tools=tools, tokenize=False
         )
@@ -163,14 +200,14 @@ class ChatEncoder(Encoder):
 
     @cached_property
     def _dummy(self) -> Features:
-        """A question of one black image, with nothing to learn."""
+        """The features of a user message that holds only one black image. All of its tokens are masked."""
         image = Media("image", Image.new("RGB", (_DUMMY.width, _DUMMY.height)), PLACEHOLDERS["image"], shape=_DUMMY)
         return self.encode(Row(({"role": "user", "content": image.placeholder},), (image,))).load()
 
     def _media_inputs(
-        self, images: list[MediaSource], videos: list[MediaSource], sounds: list[MediaSource], row: Row
+        self, images: list[MediaSource], videos: list[MediaSource], audios: list[MediaSource], row: Row
     ) -> dict[str, Any]:
-        """The processor's arguments for them."""
+        """Returns the processor's keyword arguments for a row's media. This decodes the videos and the audio files."""
         inputs: dict[str, Any] = {"images": [images]} if images else {}
         if videos:
             cache = self._frame_cache if self.decoding_of("video") in ("exact", "fast") else NO_FRAME_CACHE
@@ -179,10 +216,10 @@ class ChatEncoder(Encoder):
                 *(sampled(video, _FPS, _MOST_FRAMES, size, cache) for video, size in sized), strict=True
             )
             inputs |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
-        for sound in sounds:
-            with blaming_the_file(sound):
+        for audio in audios:
+            with blaming_the_file(audio):
                 inputs.setdefault("audio", []).append(
-                    load_audio(sound, self._processor.feature_extractor.sampling_rate)
+                    load_audio(audio, self._processor.feature_extractor.sampling_rate)
                 )
         return inputs
 
@@ -190,9 +227,14 @@ class ChatEncoder(Encoder):
 def sampled(
     video: MediaSource, fps: float, most: int, size: Shape | None, cache: FrameCache
 ) -> tuple[NDArray[np.uint8], VideoMetadata]:
-    """Returns frames at even times over the whole video, and the metadata that gives them their timestamps.
+    """Returns evenly spaced frames of a video, and the metadata from which the processor computes their timestamps.
 
-    The frames of a file are resized to any `size`. Those of a list have that size already.
+    Args:
+        video: The path of a file, or a list of frames. A list is used whole, and already has its target size.
+        fps: The frames to take per second of a file. For a list, the frame rate to report.
+        most: The maximum number of frames to take from a file.
+        size: The size that the frames of a file are resized to, or None to keep their size.
+        cache: Stores the decoded frames of a file.
     """
     if isinstance(video, list):
         pixels = np.stack([np.asarray(frame.convert("RGB")) for frame in video])

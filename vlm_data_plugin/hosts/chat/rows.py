@@ -1,4 +1,4 @@
-"""Conversations outside a host: from a record to a row, and from a row to the messages of a chat template."""
+"""Converts a record to a row, and a row to the messages that a chat template takes, without a host."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,16 @@ from vlm_data_plugin.types import Columns, Decoding, Kind, Media, MediaSource, R
 
 @dataclass(frozen=True)
 class ChatReader:
-    """A `RowReader`. With `reads_all_media`, no encoder will look for media among the other fields of a record."""
+    """The `RowReader` of `open_dataset`.
+
+    Attributes:
+        finder: Finds media files.
+        media_dir: The first folder in which relative media paths are looked up.
+        convert: The user's function that converts a record to the form that `read_row` takes.
+        config: The options of this dataset.
+        reads_all_media: Whether the encoder gets only the media that this reader finds. If so, a record with media in
+            any other column is a bad row. A user's own encoder may read such a column from `Row.fields`.
+    """
 
     finder: MediaFinder
     media_dir: str
@@ -38,11 +47,18 @@ class ChatReader:
 
 
 def _how_to_read(column: str, kind: Kind) -> str:
-    return f"Have `convert` rename it to {kind}s."
+    return f"Rename the column to `{kind}s` in your `convert` function."
 
 
 def read_row(finder: MediaFinder, media_dir: str, record: Record, home: str) -> Row:
-    """Returns the row of a record that has the columns of a Hugging Face dataset."""
+    """Returns the row of a record in Hugging Face's conversation format. Media files are located, but not opened.
+
+    Relative media paths are looked up in `media_dir` and then in `home`, the folder or archive that holds the record.
+    Columns other than the messages and the media become `Row.fields`.
+
+    Raises:
+        BadRow: If the record is malformed, a media file is missing, or the placeholders do not match the media.
+    """
     record = without_gaps(record)
     inline: Columns = {}
     messages = take_messages(record, inline)
@@ -56,7 +72,7 @@ def read_row(finder: MediaFinder, media_dir: str, record: Record, home: str) -> 
 
 @dataclass(frozen=True)
 class Samples:
-    """A `SampleFormat`, which has the rest of the record beside its messages."""
+    """The `SampleFormat` of `open_dataset`. A user's transform gets `messages` and the record's other fields."""
 
     finder: MediaFinder
     media_dir: str
@@ -71,28 +87,46 @@ class Samples:
 
 
 def with_system_prompt(row: Row) -> Row:
-    """From the record's `system` column, unless it has a system message, as in the hosts."""
+    """Returns the row with the record's `system` column as its first message.
+
+    As in the hosts, a row that already starts with a system message is returned unchanged.
+
+    Raises:
+        BadRow: If the `system` column is not text.
+    """
     system = row.fields.get("system")
     if not system or row.messages[0]["role"] == "system":
         return row
     text = flatten_content(system, PLACEHOLDERS, {})
     if not isinstance(text, str):
-        raise BadRow(Reason.MALFORMED_RECORD, "its `system` is not text.")
+        raise BadRow(Reason.MALFORMED_RECORD, "the row's `system` field is not text.")
     prompt = match_placeholders(Row(({"role": "system", "content": text},)), PLACEHOLDERS, never_in="system")
     return replace(row, messages=(*prompt.messages, *row.messages))
 
 
 def chat_messages(row: Row, *, image_paths: bool = False) -> list[dict[str, Any]]:
-    """The row as Hugging Face messages, whose typed parts hold its media at the size that fitting chose.
+    """Converts a row to Hugging Face chat messages, for use in your own `Encoder.encode`.
 
-    Images are PIL images, or paths with `image_paths`. A path may name a temporary file, which lasts only as long
-    as that string is kept.
+    Args:
+        row: The row that `encode` received.
+        image_paths: Whether images are file paths instead of PIL images. A path may name a temporary file, which exists
+            only as long as you keep a reference to that string.
+
+    Returns:
+        One dictionary for each message, with `role`, `content` and any keys for the template, such as `tool_calls`.
+        `content` is a list of typed parts, such as `{"type": "text", "text": ...}` and `{"type": "image", "image":
+        ...}`. Images, and videos that are lists of frames, have the size that fitting chose. Video and audio files are
+        paths, and a video file keeps its original size.
+
+    Raises:
+        BadRow: If an image cannot be read or decoded. Let this error propagate, so that the row is recorded in the
+            ledger and replaced.
     """
     return messages_with(row, partial(open_media, image_paths=image_paths))
 
 
 def messages_with(row: Row, opener: Callable[[Media], MediaSource]) -> list[dict[str, Any]]:
-    """The same, with what `opener` makes of each medium."""
+    """Converts a row to Hugging Face chat messages. `opener` returns the value of each image, video or audio part."""
     media = {placeholder: iter(row.of_kind(kind)) for kind, placeholder in PLACEHOLDERS.items()}
 
     def part(piece: str) -> dict[str, Any]:
@@ -110,6 +144,17 @@ def messages_with(row: Row, opener: Callable[[Media], MediaSource]) -> list[dict
 
 
 def open_media(media: Media, how: Decoding | None = None, *, image_paths: bool = False) -> MediaSource:
+    """Returns an image, video or audio file in the form that a part of a chat message holds.
+
+    Args:
+        media: The item to open.
+        how: Which faster paths may be used to decode a PIL image.
+        image_paths: Whether to return an image as a path. An image that is not an unchanged file is written to a
+            temporary file.
+
+    Returns:
+        An RGB PIL image, a list of frames, or a path.
+    """
     if media.kind == "video":
         return render_video(media)
     if media.kind == "audio":

@@ -1,4 +1,4 @@
-"""The turns of a record in the forms that Hugging Face datasets have: messages, or a prompt and a completion."""
+"""Extracts the messages of a record, which has either a list of messages or a prompt and a completion."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,26 +8,34 @@ from vlm_data_plugin.hosts.records import clean_role, flatten_content, flatten_r
 from vlm_data_plugin.types import KINDS, Columns, Kind, Message, Record
 
 PLACEHOLDERS: dict[Kind, str] = {kind: f"<{kind}>" for kind in KINDS}
-COMPLETION = "completion"  # the key that marks its messages: "chat", or "text" for one that gets no template
-TEMPLATE_KEYS = ("tool_calls", "tool_call_id", "name", "reasoning_content", "thinking")  # that are passed on
+# The key that marks the messages of a completion. Its value is "chat", or "text" for plain text that gets no template.
+COMPLETION = "completion"
+TEMPLATE_KEYS = ("tool_calls", "tool_call_id", "name", "reasoning_content", "thinking")  # passed on to the template
 
 _ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"human": "user", "gpt": "assistant"}
 
 
 def take_messages(record: Record, inline: Columns) -> tuple[Message, ...]:
-    """Takes them out of `record`, with plain text for content. The media in that goes to `inline`."""
+    """Removes the conversation from `record`, and returns it as messages whose content is plain text.
+
+    Media in the content is replaced by placeholders, and is added to `inline`.
+
+    Raises:
+        BadRow: If the record has no conversation, a role is unknown, or the content of a message is not text.
+    """
     turns = record.pop("messages", None) or record.pop("conversations", None)
     if not turns and record.keys() >= {"prompt", "completion"}:
         turns = _joined(record.pop("prompt"), record.pop("completion"))
     if not _is_list_of_messages(turns):
         raise BadRow(
             Reason.MALFORMED_RECORD,
-            "it has no list of messages in 'messages' or 'conversations', nor a 'prompt' and a 'completion'.",
+            "the row has no list of messages in 'messages' or 'conversations', nor a 'prompt' and a 'completion'.",
         )
     return tuple(_message(turn, inline) for turn in turns)
 
 
 def _joined(prompt: Any, completion: Any) -> list[Message] | None:
+    """Returns a prompt and a completion as one list of messages, or None unless both are text or both are messages."""
     if isinstance(prompt, str) and isinstance(completion, str):
         return [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion, COMPLETION: "text"}]
     if _is_list_of_messages(prompt) and _is_list_of_messages(completion):
