@@ -1,4 +1,4 @@
-"""Takes our keys out of a config before LLaMA-Factory parses it, and leaves a request in their place."""
+"""Takes the plugin's options out of a config before LLaMA-Factory parses it, and stores them in a `Request`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from vlm_data_plugin.hosts.llamafactory.settings import DATA, DROPPED, refuse_wh
 from vlm_data_plugin.hosts.settings import mention_workarounds, warn_of_unknown
 from vlm_data_plugin.log import show_messages
 
-ParsedArguments = tuple[Any, ...]  # the model's, data, training, fine-tuning and generating arguments
+ParsedArguments = tuple[Any, ...]  # the model, data, training, fine-tuning and generating arguments
 Parser = Callable[[Arguments], ParsedArguments]
 
-ON = "vlm_stream"  # the switch's value
+ON = "vlm_stream"  # the value of `dataset_loader` that turns the plugin on
 
 _HARMLESS = ("preprocessing_num_workers", "preprocessing_batch_size")
 
@@ -24,27 +24,46 @@ _HARMLESS = ("preprocessing_num_workers", "preprocessing_batch_size")
 class Request:
     """What a run asks of the plugin.
 
-    It is kept on the parsed `DataArguments`, as an attribute and not a field, so that nothing saves it.
+    The request is stored on the parsed `DataArguments`. It is a plain attribute and not a dataclass field, so that it
+    is not saved with the arguments.
+
+    Attributes:
+        config: The plugin's options.
+        shuffle: False if the config sets `disable_shuffling`.
+        streaming: The user's `streaming` setting, which is removed before the host parses the config.
+        spot_checks: Whether a few rows are read at start-up, so that missing media or a misspelled column is an error.
     """
 
     config: Config
     shuffle: bool
-    streaming: bool  # as the user set it; the host never sees that
-    spot_checks: bool  # whether missing media is an error at start-up
+    streaming: bool
+    spot_checks: bool
 
 
 def request_of(data_args: DataArguments) -> Request | None:
-    """None for a run that did not ask for the plugin."""
+    """Returns the request that `parse` stored on `data_args`, or None if the run does not use the plugin."""
     return getattr(data_args, ON, None)
 
 
 def parse(arguments: Arguments, stock: Parser, spot_checks: bool = True) -> ParsedArguments:
-    """What `stock` makes of the host's own settings, with a request on its data arguments."""
+    """Reads the plugin's options from a config, and lets the host parse the remaining settings.
+
+    Args:
+        arguments: The config, without `dataset_loader`.
+        stock: The host's own parser.
+        spot_checks: See `Request`.
+
+    Returns:
+        The result of `stock`, with a `Request` stored on the data arguments.
+
+    Raises:
+        StreamError: If an option is invalid, or the plugin cannot run with one of the host's settings.
+    """
     options, rest = take(arguments, is_option)
     config = read_config(options)
     show_messages(config.log_level)
     dropped, rest = take(rest, lambda key: key in DROPPED)
-    grouping, rest = take(rest, lambda key: key == "group_by_length")  # which transformers 5 has renamed
+    grouping, rest = take(rest, lambda key: key == "group_by_length")  # transformers 5 renamed this setting
     settings, _ = take(rest, lambda key: True)
     refuse_what_cannot_be_done(settings)
 
@@ -65,4 +84,5 @@ def parse(arguments: Arguments, stock: Parser, spot_checks: bool = True) -> Pars
 
 
 def is_option(key: str) -> bool:
+    """Returns whether a key of the config is one of the plugin's options."""
     return key.startswith(YAML_PREFIX)

@@ -1,7 +1,8 @@
-"""Counts the tokens of images without their pixels, by running the plugin's own code on stand-ins.
+"""Counts the tokens of images without decoding them, by running the multimodal plugin's own code on stand-ins.
 
-Not every processor takes every stand-in. So each method is tried against real pixels at start-up, and the
-cheapest one that agrees is used.
+There are three methods, from the cheapest to the most expensive. "shapes" uses tensors on the meta device, "blanks"
+uses blank images, and "pixels" uses the decoded images. Not every processor accepts every stand-in. So at start-up the
+methods are compared with real pixels, and the cheapest method that produces the same tokens is used.
 """
 
 import re
@@ -25,25 +26,25 @@ from vlm_data_plugin.types import KINDS, Kind, MediaSource, Message
 
 Method = Literal["shapes", "blanks", "pixels"]
 Size = tuple[int, int]  # width and height
-MediaInputs = dict[str, Any]  # what the processor makes of media
+MediaInputs = dict[str, Any]  # the processor's output for the media of a row
 
 _STAND_INS: dict[Method, Callable[[Size], torch.Tensor | Image.Image]] = {
     "shapes": lambda size: torch.empty(3, size[1], size[0], dtype=torch.uint8, device="meta"),
     "blanks": lambda size: Image.new("RGB", size),
 }
 _SELF_CHECK_SIZES = [(230, 470), (100, 90)]
-_LARGEST_KEPT = 4096  # elements; anything larger is pixels, of which counting needs only the shape
+_LARGEST_KEPT = 4096  # in elements; a larger float tensor is taken to be pixels, and counting needs only its shape
 
 
 class _Counts:
-    """A mixin for the host's multimodal plugin. It expands placeholders as that does, and takes `SizeOnly` images.
+    """A mixin that lets the multimodal plugin expand the placeholders of `SizeOnly` images.
 
-    It serves only to encode text: the pixel values that it makes are not real.
+    Use it only to encode text, because the pixel values that it returns are not real.
     """
 
     method: Method
     processor: ProcessorMixin
-    inputs_for_sizes: Callable[[tuple[Size, ...], int | None], MediaInputs]  # `_inputs_for_sizes`, memoised
+    inputs_for_sizes: Callable[[tuple[Size, ...], int | None], MediaInputs]  # `_inputs_for_sizes` with a cache
 
     def process_messages(
         self,
@@ -55,7 +56,8 @@ class _Counts:
     ) -> list[Message]:
         stock = super().process_messages  # type: ignore[misc]
         if videos and any(base.__name__ == "Qwen3VLPlugin" for base in type(self).__mro__):
-            # It gives every video the first one's frame count, and timestamps by message. So each goes in alone.
+            # Qwen3VLPlugin uses the first video's frame count for every video, and looks timestamps up by message and
+            # not by video. So each video is expanded in a separate call.
             expanded = iter([_expand_video(video, stock, processor) for video in videos])
             fill = partial(re.sub, re.escape(PLACEHOLDERS["video"]), lambda match: next(expanded))
             messages = [{**message, "content": fill(message["content"])} for message in messages]
@@ -82,28 +84,38 @@ class _Counts:
     ) -> Any:
         if videos or audios or args or kwargs or not all(isinstance(image, SizeOnly) for image in images):
             stock = super()._get_mm_inputs  # type: ignore[misc]
-            with assigned(self, "method", "blanks" if videos else self.method):  # InternVL joins them to real frames
+            # InternVL concatenates images with real video frames, so a row with videos needs blank images.
+            with assigned(self, "method", "blanks" if videos else self.method):
                 return stock(images, videos, audios, processor, *args, **kwargs)
         sizes = tuple(image.size for image in images)
         memoised = self.inputs_for_sizes(sizes, getattr(processor, "image_max_pixels", None))
-        return _without_pixels(memoised)  # a copy, since plugins pop keys
+        return _without_pixels(memoised)  # returns a copy, because multimodal plugins pop keys from the result
 
     def _inputs_for_sizes(self, sizes: tuple[Size, ...], max_pixels: int | None) -> Any:
-        """`max_pixels` is the processor's at the moment, and is there to be part of the key."""
+        """Returns the processor's output for images of these sizes, without pixel data.
+
+        `max_pixels` is the processor's current limit. It is an argument only so that it is part of the cache key.
+        """
         stock = super()._get_mm_inputs  # type: ignore[misc]
         images = [SizeOnly(size) for size in sizes]
         try:
             return _without_pixels(stock(images, [], [], self.processor))
-        except Exception as error:  # these sizes may take a path that the self-check did not
-            logger.debug("Counting by %s fails for the sizes %s, so blanks are used: %r", self.method, sizes, error)
+        except Exception as error:  # these sizes may reach processor code that the start-up comparison did not
+            logger.debug(
+                "Counting image tokens by %s fails for the sizes %s, so blank images are used: %r",
+                self.method,
+                sizes,
+                error,
+            )
             with assigned(self, "method", "blanks"):
                 return _without_pixels(stock(images, [], [], self.processor))
 
 
 def counting_plugin(plugin: BasePlugin, processor: ProcessorMixin | None) -> BasePlugin:
-    """A copy of `plugin` that counts by the cheapest method that gives its tokens.
+    """Returns a copy of `plugin` that counts image tokens by the cheapest method that matches real pixels.
 
-    Its `method` says what it takes for an image: `pixels` the decoded one, the others a `SizeOnly`.
+    The copy's `method` attribute says which images to pass to it: decoded images for "pixels", and `SizeOnly` images
+    for the other methods.
     """
     if plugin.image_token is None or processor is None:
         logger.debug("The template takes no images, so there are none to count")
@@ -119,9 +131,9 @@ def counting_plugin(plugin: BasePlugin, processor: ProcessorMixin | None) -> Bas
             if _expand_images(counter, sizes, processor) == _expand_images(plugin, images, processor):
                 logger.debug("Image tokens are counted by %s", method)
                 return counter
-            logger.debug("Counting by %s gives other tokens than real pixels do", method)
-        except Exception as error:  # processors raise any type on a stand-in that they cannot take
-            logger.debug("Counting by %s fails: %r", method, error)
+            logger.debug("Counting image tokens by %s does not match counting by real pixels", method)
+        except Exception as error:  # a processor may raise any exception for a stand-in that it does not accept
+            logger.debug("Counting image tokens by %s fails: %r", method, error)
     logger.debug("Image tokens are counted by pixels")
     return _counter(plugin, processor, "pixels")
 
@@ -129,7 +141,10 @@ def counting_plugin(plugin: BasePlugin, processor: ProcessorMixin | None) -> Bas
 def dummy_tokens(
     plugin: BasePlugin, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None, kind: Kind
 ) -> int:
-    """The length of the image or sound that the host's collator makes up. 0 if the template takes no such media."""
+    """Returns the number of tokens of the dummy image or dummy audio that the host's collator adds to a batch.
+
+    Returns 0 if the template does not take this kind of media.
+    """
     if getattr(plugin, f"{kind}_token") is None:
         return 0
     dummy = Image.new("RGB", (64, 64)) if kind == "image" else np.zeros(1600)
@@ -154,14 +169,14 @@ def _expand_images(plugin: BasePlugin, images: list[MediaSource], processor: Pro
 
 
 def _expand_video(video: MediaSource, process_messages: Callable[..., list[Message]], processor: ProcessorMixin) -> str:
-    """The text that takes the place of its placeholder."""
+    """Returns the text that replaces the placeholder of one video."""
     alone = [{"role": "user", "content": PLACEHOLDERS["video"]}]
     text: str = process_messages(alone, [], [video], [], processor)[0]["content"]
     return text
 
 
 def _without_pixels(value: Any) -> Any:
-    """The same structure and shapes, holding no memory for pixels."""
+    """Returns a copy of `value` in which each tensor of pixels keeps its shape but uses almost no memory."""
     if isinstance(value, torch.Tensor):
         is_pixels = (value.is_meta or value.numel() > _LARGEST_KEPT) and value.is_floating_point()
         return torch.zeros((), dtype=value.dtype).expand(value.shape) if is_pixels else value

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's dataset options, read with their stock meaning into a description of the data."""
+"""Converts LLaMA-Factory's dataset options to a `DataSpec`. Each option keeps the meaning that it has in stock."""
 
 import math
 from collections.abc import Sequence
@@ -39,16 +39,21 @@ _STRATEGIES: dict[str, Strategy] = {
 
 @dataclass(frozen=True)
 class Describer:
-    """Opens the sources of one run, and decodes no media."""
+    """Builds the `DataSpec` of one run from the host's parsed arguments."""
 
     request: Request
     model_args: ModelArguments
     data_args: DataArguments
     training_args: TrainingArguments
     template: Template
-    stage: str  # "rm" for preference pairs
+    stage: str  # the host's data stage: "sft", or "rm" for preference pairs (also in DPO)
 
     def describe(self, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None) -> DataSpec:
+        """Opens the run's sources, creates its encoders, and returns its `DataSpec`. No media file is decoded.
+
+        Raises:
+            StreamError: If a setting is invalid, or a dataset cannot be opened or fails the start-up checks.
+        """
         data_args = self.data_args
         if data_args.mix_strategy not in _STRATEGIES:
             raise StreamError(f"mix_strategy cannot be {data_args.mix_strategy!r}. Use {', '.join(_STRATEGIES)}.")
@@ -76,6 +81,7 @@ class Describer:
 
     @cached_property
     def _options(self) -> dict[str, dict[str, Any]]:
+        """The options from `per_dataset`, by dataset name."""
         names = [*(self.data_args.dataset or ()), *(self.data_args.eval_dataset or ())]
         return options_by_dataset(self.request.config, {name: [name] for name in names})
 
@@ -84,7 +90,7 @@ class Describer:
         return bool(self.data_args.val_size > 1e-6)
 
     def _validation_counts(self, components: Sequence[MixtureComponent]) -> Sequence[int]:
-        """The rows to hold out of each. `val_size` is a number of rows if it is above 1, and else a share."""
+        """Returns how many rows to hold out of each dataset. A `val_size` above 1 is a count, and otherwise a share."""
         sizes = [component.subset.distinct for component in components]
         val_size = self.data_args.val_size
         total = int(val_size) if val_size > 1 else math.ceil(val_size * sum(sizes))
@@ -100,8 +106,8 @@ class Describer:
     def _component(self, name: str, attributes: DatasetAttr) -> MixtureComponent:
         if attributes.ranking != (self.stage == "rm"):
             raise StreamError(
-                f"{name} has `ranking: {str(attributes.ranking).lower()}` in dataset_info.json, which does not suit "
-                "the stage. dpo and rm train on preference pairs, and sft does not."
+                f"{name} has `ranking: {str(attributes.ranking).lower()}` in dataset_info.json, which does not match "
+                "`stage`. The stages dpo and rm need preference pairs (`ranking: true`), and sft cannot use them."
             )
         entries, is_folder = list_files(attributes, self.data_args.dataset_dir)
         source = open_in_place(name, attributes, self.data_args.dataset_dir, entries, self._cache)
@@ -127,6 +133,7 @@ class Describer:
         return component
 
     def _subset(self, source: Source, attributes: DatasetAttr) -> Subset:
+        """Returns the rows of `source` that the run uses, according to `num_samples` and `max_samples`."""
         rows, blocks = len(source), getattr(source, "blocks", None)
         key = derive_key(self.training_args.seed, "selection")
         most = math.inf if self.data_args.max_samples is None else self.data_args.max_samples

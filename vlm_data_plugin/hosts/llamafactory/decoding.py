@@ -1,7 +1,7 @@
-"""Decodes each file once.
+"""Makes LLaMA-Factory decode each media file only once.
 
-LLaMA-Factory's multimodal plugin opens every file twice, to count its tokens and again to collate it. Here the
-plugin's own code opens it ahead of time, and a subclass lets what is already prepared pass through.
+The multimodal plugin opens every file twice: to count its tokens, and again to collate it. Here each file is prepared
+(decoded and resized) once by the multimodal plugin's own code, and a subclass passes prepared media through unchanged.
 """
 
 import copy
@@ -33,30 +33,38 @@ from vlm_data_plugin.media.render import as_path, render_video
 from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.types import KINDS, Decoding, Kind, Media, MediaSource
 
-_PREPARED = "_vlm_stream_prepared"  # an attribute of the images that the plugin has already resized
-# The processor's attribute for each of `MediaLimits`.
+_PREPARED = "_vlm_stream_prepared"  # an attribute that marks images which the multimodal plugin has already resized
+# Maps each field of `MediaLimits` to the name of the processor's attribute for that limit.
 LIMITS = {name: name for name in MediaLimits._fields} | {"video_max_frames": "video_maxlen"}
 
 
 class VideoPath(str):
-    """A path that keeps its frames once they are decoded. Some plugins count from the header of a path alone."""
+    """The path of a video, which also stores the frames once they are decoded.
 
-    path: str  # keeps a scratch file alive
+    It is a string because some multimodal plugins count tokens from the file's header, and need a path to do so.
+    """
+
+    path: str  # the original string; a temporary file is deleted when its path object is released
     how: Decoding | None
-    max_pixels: int | None  # of a frame, if fitting has lowered the limit of the run
+    max_pixels: int | None  # the pixel limit for each frame, if fitting has lowered the run's limit
     cache: FrameCache
-    source: MediaSource  # what the cache knows it by
+    source: MediaSource  # identifies the video in the frame cache
     frames: Prepared | None = None
 
     @classmethod
     def at(cls, path: str, media: Media, how: Decoding | None, cache: FrameCache) -> "VideoPath":
+        """Returns a `VideoPath` for `media`, whose file is at `path`. Nothing is decoded yet."""
         video = cls(path)
         video.path, video.how, video.max_pixels, video.cache = path, how, media.max_pixels, cache
         video.source = path if media.blank else media.source
         return video
 
     def prepare(self, plugin: BasePlugin, run_loop: Callable[[], Prepared]) -> Prepared:
-        """What the plugin's loop makes of it."""
+        """Returns the result of `run_loop`, the multimodal plugin's video loop, for this video.
+
+        If faster decoding is allowed, the frames are planned first, so that they can come from the frame cache.
+        Otherwise, or if that fails, the loop runs on real frames.
+        """
         if self.how in ("exact", "fast"):
             with ExitStack() as opened:
                 prepared: Prepared | None = self.cache.run_plan(
@@ -69,7 +77,7 @@ class VideoPath(str):
 
 
 class FrameList(list[Image.Image]):
-    """A video that is a list of images. It keeps them as they were resized under its dataset's limits."""
+    """A video that is a list of images. It also stores the frames as they were resized under its dataset's limits."""
 
     path = "a list of frames"
     frames: Prepared | None = None
@@ -79,11 +87,12 @@ class FrameList(list[Image.Image]):
         self.max_pixels = max_pixels
 
     def prepare(self, plugin: BasePlugin, run_loop: Callable[[], Prepared]) -> Prepared:
+        """Returns the result of `run_loop`, the multimodal plugin's video loop, for these frames."""
         return run_loop()
 
 
 class _DecodesOnce:
-    """A mixin for the host's multimodal plugin. Prepared images pass through, and a video is prepared once."""
+    """A mixin for the multimodal plugin that passes prepared images through, and prepares each video only once."""
 
     def _regularize_images(self, images: list[MediaSource], **settings: Any) -> dict[str, list[MediaSource]]:
         stock = super()._regularize_images  # type: ignore[misc]
@@ -110,7 +119,10 @@ class _DecodesOnce:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """The video processor has one minimum for each call, so a video that has to go below it needs its own call."""
+        """Runs the processor on the media, with a separate call for each video if any video needs a lower minimum.
+
+        The video processor applies one minimum number of pixels to all the videos of a call.
+        """
         stock = super()._get_mm_inputs  # type: ignore[misc]
         if not any(_lowered_minimum(video, processor) for video in videos):
             return stock(images, videos, audios, processor, *args, **kwargs)
@@ -121,7 +133,7 @@ class _DecodesOnce:
         return _joined(parts)
 
     def _get_qwen_video_grid_metadata(self, videos: list[MediaSource], processor: ProcessorMixin) -> Any:
-        """Counting from the headers has to go by the limits of each video, as decoding does."""
+        """Computes the video grids from the headers, under each video's own pixel limits, so as to match decoding."""
         stock = super()._get_qwen_video_grid_metadata  # type: ignore[misc]
         if not any(getattr(video, "max_pixels", None) for video in videos):
             return stock(videos, processor)
@@ -132,14 +144,20 @@ class _DecodesOnce:
         return None if None in parts else _joined(parts)
 
     def _get_qwen_video_stream_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        """Qwen-VL counts tokens from the header. Given None, it counts the frames that were decoded."""
+        """Returns the header data from which Qwen-VL counts a video's tokens, or None if the header is unreliable.
+
+        After None, the multimodal plugin counts the decoded frames instead.
+        """
         with Patches.CHOOSE_FRAMES.wrapped(choose_by_true_header, on=self):
             metadata = super()._get_qwen_video_stream_metadata(*args, **kwargs)  # type: ignore[misc]
         return metadata if metadata and metadata["sample_indices"] is not None else None
 
 
 def _lowered_for(video: VideoPath | FrameList, settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns the plugin's settings with the pixel limits of one video. The minimum must not enlarge it again."""
+    """Returns the multimodal plugin's settings, lowered to the pixel limit that fitting chose for one video.
+
+    The minimum is lowered too, so that it does not enlarge the video again.
+    """
     if not video.max_pixels:
         return settings
     limits = {"image_max_pixels": video.max_pixels, "image_min_pixels": video.max_pixels // 2}
@@ -147,16 +165,17 @@ def _lowered_for(video: VideoPath | FrameList, settings: dict[str, Any]) -> dict
 
 
 def _lowered_minimum(video: MediaSource, processor: ProcessorMixin) -> int | None:
-    """Returns the pixels that replace the video processor's own minimum, if that would enlarge a fitted video."""
+    """Returns a lower minimum of pixels for the video processor, or None if its own would not enlarge this video."""
     least = (getattr(video, "max_pixels", None) or 0) // 2
     size = getattr(getattr(processor, "video_processor", None), "size", None) or {}
-    counts_pixels = size.get("shortest_edge") and size.get("longest_edge")  # either one alone is the length of a side
+    # If both keys are set, they are numbers of pixels. Either key alone is the length of a side.
+    counts_pixels = size.get("shortest_edge") and size.get("longest_edge")
     return least if counts_pixels and 0 < least < size["shortest_edge"] else None
 
 
 @contextmanager
 def _within_limits_of(video: MediaSource, processor: ProcessorMixin) -> Iterator[None]:
-    """Gives the processor the pixel limits of one video."""
+    """Sets the processor's pixel limits to those of one video, for the duration of a `with` block."""
     with ExitStack() as settings:
         if getattr(video, "max_pixels", None):
             own = {"image_max_pixels": processor.video_max_pixels, "image_min_pixels": processor.video_min_pixels}
@@ -166,13 +185,13 @@ def _within_limits_of(video: MediaSource, processor: ProcessorMixin) -> Iterator
             size = copy.copy(processor.video_processor.size)
             size["shortest_edge"] = least
             settings.enter_context(assigned(processor.video_processor, "size", size))
-            if getattr(processor.video_processor, "min_pixels", None):  # transformers 4 goes by this
+            if getattr(processor.video_processor, "min_pixels", None):  # transformers 4 reads this attribute
                 settings.enter_context(assigned(processor.video_processor, "min_pixels", least))
         yield
 
 
 def _joined(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Returns what one call of the plugin would have made of the media of several calls."""
+    """Merges the results of several calls of the multimodal plugin into the result that one call would have had."""
     joined = {}
     for name in dict.fromkeys(itertools.chain(*parts)):
         values = [part[name] for part in parts if name in part]
@@ -184,15 +203,20 @@ def _joined(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def extended(plugin: BasePlugin, mixin: type) -> BasePlugin:
-    """A copy of `plugin` whose class has `mixin` in front."""
+    """Returns a copy of `plugin` in which the methods of `mixin` override the original methods."""
     plugin = copy.copy(plugin)
-    if not isinstance(plugin, mixin):  # templates are global, so a second run in one process meets its own plugin
+    # Templates are global, so a second run in the same process gets a multimodal plugin that is already extended.
+    if not isinstance(plugin, mixin):
         plugin.__class__ = type(type(plugin).__name__, (mixin, type(plugin)), {})
     return plugin
 
 
 class Decoder:
-    """Prepares media with the plugin's own code and limits. `plugin` is the copy that takes what was prepared."""
+    """Decodes and resizes media with the multimodal plugin's own code and limits.
+
+    Attributes:
+        plugin: A copy of the multimodal plugin that accepts the prepared media, and does not decode it again.
+    """
 
     def __init__(self, plugin: BasePlugin, processor: ProcessorMixin | None, frame_cache: FrameCache) -> None:
         self.plugin = extended(plugin, _DecodesOnce)
@@ -201,7 +225,11 @@ class Decoder:
         self._captured: dict[object, dict[str, Any] | None] = {}
 
     def open(self, media: Media, how: Decoding | None) -> MediaSource:
-        """What the plugin is given. A video is not decoded until it is asked for."""
+        """Returns `media` in the form to pass to `self.plugin`. A video file is decoded only later, when it is needed.
+
+        Raises:
+            BadRow: If an image or an audio file cannot be decoded.
+        """
         if media.kind == "video":
             kept = self._frame_cache if how in ("exact", "fast") else NO_FRAME_CACHE
             video = render_video(media)
@@ -216,7 +244,7 @@ class Decoder:
             regularize = getattr(self.plugin, f"_regularize_{media.kind}s")
             item = regularize([item], **settings)[f"{media.kind}s"][0]
         if media.kind == "image":
-            if item is media.source:  # the row's own image must not get the mark
+            if item is media.source:  # the image that the row holds must not be marked as prepared
                 item = item.copy()
             if isinstance(item, LazyImage):
                 item.pixels()  # so that a bad file fails here, and not in the collator
@@ -224,7 +252,7 @@ class Decoder:
         return item
 
     def finish(self, video: MediaSource) -> MediaSource:
-        """Decodes a video that `open` gave, unless counting has already."""
+        """Decodes a video from `open`, unless counting its tokens has already decoded it, and returns the video."""
         if isinstance(video, VideoPath | FrameList):
             settings = self.settings("video")
             if settings is not None:
@@ -232,18 +260,22 @@ class Decoder:
         return video
 
     def settings(self, kind: Kind) -> dict[str, Any] | None:
-        """The limits that the plugin passes to its own decoding step, or None if it takes another route."""
+        """Returns the keyword arguments, such as limits, that the multimodal plugin passes to its `_regularize_*`.
+
+        Returns None if the multimodal plugin does not call that method for this kind of media.
+        """
         key = kind, *(getattr(self._processor, name, None) for name in LIMITS.values())
         if key not in self._captured:
             self._captured[key] = self._capture_settings(kind)
         return self._captured[key]
 
     def _capture_settings(self, kind: Kind) -> dict[str, Any] | None:
+        """Runs the multimodal plugin on dummy media, and records the arguments of its call to `_regularize_*`."""
         captured: list[dict[str, Any]] = []
 
         def capture(items: object, **settings: Any) -> None:
             captured.append(settings)
-            raise InterruptedError  # the rest of the plugin's work is not needed
+            raise InterruptedError  # the rest of the multimodal plugin's work is not needed
 
         plugin = copy.copy(self.plugin)
         setattr(plugin, f"_regularize_{kind}s", capture)
@@ -252,6 +284,6 @@ class Decoder:
         media = [[sample] if each == kind else [] for each in KINDS]
         try:
             plugin._get_mm_inputs(*media, self._processor)
-        except Exception:  # whatever is wrong will show again on the real row
+        except Exception:  # either the interruption above, or a real error that will occur again on a real row
             return captured[0] if captured else None
         return None

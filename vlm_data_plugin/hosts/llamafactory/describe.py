@@ -1,4 +1,4 @@
-"""Reads a LLaMA-Factory config as training does, and loads no weights."""
+"""Builds the `RunSpec` of a LLaMA-Factory config. The config is read as in training, but no weights are loaded."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,15 @@ from vlm_data_plugin.hosts.trainer.settings import schedule_of
 
 
 def describe(words: Sequence[str], scratch: str) -> RunSpec:
-    """Returns the run of a config. `words` are the config file and any `key=value` overrides."""
+    """Returns the run that a config describes.
+
+    Args:
+        words: The path of the config file, followed by any `key=value` overrides.
+        scratch: A temporary folder that replaces the config's `output_dir`.
+
+    Raises:
+        StreamError: If the plugin cannot run the config, or a dataset cannot be opened.
+    """
     settings, hardware = read_settings(words, scratch)
     model_args, data_args, args, finetuning_args, _ = parse(settings, parser._parse_train_args, spot_checks=False)
     tools = load_tools(model_args, data_args, finetuning_args)

@@ -1,4 +1,4 @@
-"""Encodes a row with LLaMA-Factory's own template and dataset processor, never letting them truncate."""
+"""Encodes a row with LLaMA-Factory's own template and dataset processor, with truncation turned off."""
 
 import copy
 import math
@@ -35,10 +35,19 @@ _NO_CUTOFF = 2**40
 
 
 class TemplateEncoder(Encoder):
-    """Gives the features that the host's dataset processor would, with media that its collator need not open again.
+    """Produces the same features as the host's dataset processor, with media that the collator need not decode again.
 
-    Images are counted by their sizes where `counting_method` allows, and decoded only by `Encoded.load`. `stage` is
-    "rm" for preference pairs.
+    Unless `counting_method` is "pixels", the tokens of images are counted from their sizes, and the images are decoded
+    only by `Encoded.load`.
+
+    Args:
+        template: The host's template. Its `mm_plugin` is replaced by a copy that accepts prepared media, because the
+            host's collator uses the same template.
+        tokenizer: The model's tokenizer.
+        processor: The model's processor, or None for a text-only model.
+        data_args: The host's data settings, such as `cutoff_len` and `packing`.
+        stage: "sft", or "rm" for preference pairs.
+        frame_cache: Stores decoded video frames.
     """
 
     pad_multiple = 8
@@ -54,7 +63,6 @@ class TemplateEncoder(Encoder):
         stage: str = "sft",
         frame_cache: FrameCache = NO_FRAME_CACHE,
     ) -> None:
-        """Gives `template`, which the collator shares, a plugin that takes prepared media."""
         self.limit = data_args.cutoff_len
         self.grounds_in_pixels = grounds_in_pixels(processor)
         self.most_video_seconds = _most_video_seconds(processor)
@@ -72,7 +80,7 @@ class TemplateEncoder(Encoder):
             self.pack_length = data_args.cutoff_len
             self._packer = loader._get_dataset_processor(data_args, stage, template, tokenizer, processor)
 
-        # Copies, since the collator and the packer go on with the originals.
+        # Change only copies, because the collator and the packer continue to use the originals.
         template, data_args = copy.copy(template), copy.copy(data_args)
         data_args.packing = False
         data_args.cutoff_len = _NO_CUTOFF
@@ -83,7 +91,11 @@ class TemplateEncoder(Encoder):
         self._dataset_processor = loader._get_dataset_processor(*self._dataset_processor_arguments)
 
     def for_generation(self) -> "TemplateEncoder":
-        """Prompt and answer come apart, and a row needs no answer. Only the prompt counts against the limit."""
+        """Returns a copy of this encoder for `predict_with_generate`.
+
+        The copy encodes the prompt and the answer separately, and accepts a row that has no answer. Only the prompt
+        counts against the length limit.
+        """
         encoder = copy.copy(self)
         encoder._dataset_processor = loader._get_dataset_processor(*self._dataset_processor_arguments, do_generate=True)
         encoder.keeps_prompts = True
@@ -96,7 +108,7 @@ class TemplateEncoder(Encoder):
         if not has_answer and not self.keeps_prompts:
             raise BadRow(Reason.NO_LABELS, "the row has no answer to learn from.")
         media = {kind: [self._for_counting(item) for item in row.of_kind(kind)] for kind in KINDS}
-        if self._takes_pairs and not rejected_of(row):  # one that was made up to measure media
+        if self._takes_pairs and not rejected_of(row):  # a synthetic row, used to measure media, has no rejected answer
             row = with_rejected(row, row.messages[-1:])
         with blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
             columns = self._dataset_processor.preprocess_dataset(to_columns(row, media))
@@ -121,13 +133,20 @@ class TemplateEncoder(Encoder):
         return f"cutoff_len to {tokens + self._reserved_tokens}"
 
     def added_tokens(self, row: Row) -> int:
-        """The collator gives a dummy image to a batch with no image or video, and a dummy sound to one with none."""
+        """Returns the tokens of the dummy media that the collator may add to this row.
+
+        The collator adds a dummy image to a batch with no image or video, and dummy audio to a batch with no audio.
+        """
         kinds = {media.kind for media in row.media}
         image = 0 if kinds & {"image", "video"} else self._dummy_tokens("image")
         return image + (0 if "audio" in kinds else self._dummy_tokens("audio"))
 
     def pack(self, rows: list[Features]) -> Features:
-        """The host packs conversations, so it gets empty ones, and these rows in place of their encoding."""
+        """Joins encoded rows into one pack with the host's own packing code.
+
+        That code expects conversations, and encodes them itself. So it gets empty conversations, and its encoding
+        method is patched to return the tokens of `rows`.
+        """
         encoded = iter(rows)
         columns = {f"_{kind}s": [row[f"{kind}s"] for row in rows] for kind in KINDS}
         columns |= {name: [[None]] * len(rows) for name in ("_prompt", "_response", "_system", "_tools")}
@@ -140,6 +159,7 @@ class TemplateEncoder(Encoder):
             return {name: pack for name, (pack,) in self._packer.preprocess_dataset(columns).items()}
 
     def _for_counting(self, media: Media) -> MediaSource:
+        """Returns a `SizeOnly` stand-in for an image that can be counted by its size, and otherwise opens the media."""
         shape = media.target or media.shape
         if media.kind == "image" and self.counting_method != "pixels" and shape:
             return SizeOnly((shape.width, shape.height))
@@ -150,12 +170,20 @@ class TemplateEncoder(Encoder):
 
     @contextmanager
     def limited_to(self, limits: MediaLimits) -> Iterator[None]:
-        """The plugin reads them from the processor. What it has prepared by them passes through the collator."""
+        """Sets one dataset's media limits on the processor, which is where the multimodal plugin reads them.
+
+        The collator needs no such limits, because it passes prepared media through unchanged.
+
+        Raises:
+            StreamError: If the template cannot apply one of the limits.
+        """
         with ExitStack() as settings:
             for name, value in limits.given().items():
                 kind: Kind = "image" if name.startswith("image") else "video"
                 if not getattr(self._decoder.plugin, f"{kind}_token") or self._decoder.settings(kind) is None:
-                    raise StreamError(f"This template cannot obey {name} for one dataset. Take it out of per_dataset.")
+                    raise StreamError(
+                        f"This template cannot apply {name} to a single dataset. Remove that option from per_dataset."
+                    )
                 settings.enter_context(assigned(self._processor, LIMITS[name], value))
             settings.enter_context(assigned(self, "most_video_seconds", _most_video_seconds(self._processor)))
             yield
@@ -188,10 +216,10 @@ class TemplateEncoder(Encoder):
 
 
 def _most_video_seconds(processor: ProcessorMixin | None) -> float:
-    """Returns the length beyond which a video gets no more frames."""
+    """Returns the duration in seconds at which a video reaches the processor's limit on frames."""
     return float(getattr(processor, "video_maxlen", math.inf) / (getattr(processor, "video_fps", None) or 1))
 
 
 def _has_labels(labels: list[int]) -> bool:
-    """Nothing predicts the first token, so its label does not count."""
+    """Returns whether any token is in the loss. The first label does not count, because no token predicts it."""
     return labels[1:].count(IGNORE_INDEX) < len(labels) - 1

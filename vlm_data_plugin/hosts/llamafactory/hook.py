@@ -1,7 +1,8 @@
-"""Makes LLaMA-Factory understand `dataset_loader`. It has no plugin system, so a `.pth` file imports this.
+"""Makes LLaMA-Factory recognize `dataset_loader`.
 
-That happens in every interpreter of the environment. So this module imports next to nothing, and does nothing until
-LLaMA-Factory's argument parser is loaded.
+LLaMA-Factory has no way to register an extension, so a `.pth` file imports this module in every Python process of the
+environment. The module therefore imports almost nothing, and does nothing until LLaMA-Factory's argument parser is
+imported.
 """
 
 from vlm_data_plugin.hosts.import_hook import after_import

@@ -1,4 +1,4 @@
-"""Sets LLaMA-Factory up from a config as training does, on any CPU and with no weights."""
+"""Sets LLaMA-Factory up from a config as training does, but with no GPU and no model weights."""
 
 import sys
 from collections.abc import Sequence
@@ -19,14 +19,15 @@ from vlm_data_plugin.types import Collate
 
 
 class Tools(NamedTuple):
-    """What turns rows into batches."""
+    """The host's objects that turn rows into batches."""
 
     template: Template
     tokenizer: PreTrainedTokenizerBase
     processor: ProcessorMixin | None
-    stage: str  # "rm" for preference pairs
+    stage: str  # the host's data stage: "sft", or "rm" for preference pairs (also in DPO)
 
     def collator(self) -> Collate:
+        """Returns a new instance of the host's collator for this stage."""
         shared = {"template": self.template, "tokenizer": self.tokenizer, "processor": self.processor}
         collate: Collate
         if self.stage == "sft":
@@ -37,13 +38,23 @@ class Tools(NamedTuple):
 
 
 def read_settings(words: Sequence[str], scratch: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those to parse, and those about hardware. `words` are the config file and any `key=value` overrides."""
+    """Reads a config, and separates the settings that need training hardware from the rest.
+
+    Args:
+        words: The path of the config file, followed by any `key=value` overrides.
+        scratch: A temporary folder that replaces the config's `output_dir`.
+
+    Returns:
+        The settings for the host to parse, changed to run on the CPU, and the settings that were removed. The removed
+        settings are the hardware settings and `dataset_loader`.
+    """
     with assigned(sys, "argv", ["vlm-stream", *words]):
         hardware, settings = take(parser.read_args(), lambda key: key == SWITCH or key in HARDWARE_SETTINGS)
     return settings | {"use_cpu": True, "output_dir": scratch, "report_to": "none"}, hardware
 
 
 def load_tools(model_args: ModelArguments, data_args: DataArguments, finetuning_args: FinetuningArguments) -> Tools:
+    """Loads the tokenizer, the processor and the template that training would use."""
     model_args.model_max_length = data_args.cutoff_len
     loaded = load_tokenizer(model_args)
     template = data.get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)

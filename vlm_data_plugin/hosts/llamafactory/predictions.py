@@ -1,4 +1,4 @@
-"""Keeps the host's generation and its files of predictions right when rows are fitted or skipped."""
+"""Keeps the host's generation and its predictions file correct when rows are fitted or skipped."""
 
 import json
 import math
@@ -18,9 +18,16 @@ from vlm_data_plugin.types import Batch, Outcome, Record
 
 
 def patch_predictions(trainer: Trainer, evaluation: Evaluation, stage: str) -> None:
+    """Patches how one trainer generates and saves predictions.
+
+    Args:
+        trainer: The host's trainer, after the plugin has been attached.
+        evaluation: The result of `attach_with`, which knows what happened to each evaluated row.
+        stage: "sft", "rm" or "dpo".
+    """
     evaluation.is_whole_run = not trainer.args.do_train
     if getattr(trainer.args, "predict_with_generate", False):
-        Patches.PREDICTION_STEP.wrap(partial(_leave_room_to_generate, trainer), on=trainer)
+        Patches.PREDICTION_STEP.wrap(partial(_step_with_enough_length, trainer), on=trainer)
         evaluation.keep_predictions = partial(_keep_predictions, trainer)
     if stage == "sft":
         Patches.SAVE_PREDICTIONS.wrap(partial(_save_predictions, trainer, evaluation), on=trainer)
@@ -28,10 +35,14 @@ def patch_predictions(trainer: Trainer, evaluation: Evaluation, stage: str) -> N
         Patches.SAVE_SCORES.wrap(partial(_save_scores, trainer, evaluation), on=trainer)
 
 
-def _leave_room_to_generate(
+def _step_with_enough_length(
     trainer: Trainer, stock: Callable[..., Any], model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any
 ) -> Any:
-    """During training, stock generates up to `cutoff_len` in all, and crashes on a prompt that fills it."""
+    """Runs `prediction_step` with a `max_length` that fits at least the prompt and the reference answer.
+
+    During training, stock limits the prompt and the generated tokens together to `cutoff_len`, and crashes on a prompt
+    that already has that length.
+    """
     settings = dict(getattr(trainer, "_gen_kwargs", {}))
     if settings.get("max_length") and not settings.get("max_new_tokens") and "labels" in inputs:
         as_long_as_the_reference = inputs["input_ids"].shape[-1] + inputs["labels"].shape[-1]
@@ -41,7 +52,7 @@ def _leave_room_to_generate(
 
 
 def _keep_predictions(trainer: Trainer, output: PredictionOutput, prefix: str) -> None:
-    """Generation takes long, so a run that is about to fail for its skipped rows still writes what it generated."""
+    """Saves the predictions of a run that is about to fail for too many skipped rows, because generation is slow."""
     if prefix == "predict":
         trainer.save_predictions(None, output)
 
@@ -49,6 +60,7 @@ def _keep_predictions(trainer: Trainer, output: PredictionOutput, prefix: str) -
 def _save_predictions(
     trainer: Trainer, evaluation: Evaluation, stock: Callable[..., None], _dataset: object, *args: Any
 ) -> None:
+    """Saves predictions with the prompts that evaluation recorded, and adds a line for each skipped row."""
     outcomes = evaluation.outcomes()
     stock({"input_ids": [outcome.prompt for outcome in outcomes if outcome.tokens]}, *args)
     _add_skipped_rows(trainer, outcomes, lambda row: {"prompt": "", "predict": "", "label": evaluation.reference(row)})
@@ -62,7 +74,7 @@ def _save_scores(
 
 
 def _add_skipped_rows(trainer: Trainer, outcomes: Sequence[Outcome], line_for: Callable[[Outcome], Record]) -> None:
-    """Gives the file that the host has written one line for each row, with the reason under `skipped`."""
+    """Inserts a line for each skipped row into the host's predictions file, with the reason under `skipped`."""
     if not trainer.is_world_process_zero() or all(outcome.tokens for outcome in outcomes):
         return
     path = Path(trainer.args.output_dir, "generated_predictions.jsonl")

@@ -1,6 +1,7 @@
-"""From a record to a row through LLaMA-Factory's converter, and from a row to its processor's columns.
+"""Converts between rows and LLaMA-Factory's data formats.
 
-A row as a user's transform gets it: a record in LLaMA-Factory's sharegpt format, with OpenAI's names.
+`ConverterReader` converts a record to a row. `to_columns` converts a row to the input of the host's dataset processor.
+`Samples` converts a row to and from the record that a user's transform gets.
 """
 
 import copy
@@ -26,15 +27,16 @@ from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.types import KINDS, Columns, Kind, Media, MediaSource, Record, Row
 
-_ALTERNATIVES = ("answers", "targets")
+_ALTERNATIVES = ("answers", "targets")  # in these columns, each item of a list is a correct answer
 _ROLES = {"observation": "tool", "function": "tool_call"}
 _COLUMNS = ("messages", "images", "videos", "audios", "tools", "chosen", "rejected")
 
 
 class ConverterReader:
-    """Reads the records of one entry of dataset_info.json with the host's converter for its `formatting`.
+    """Reads the records of one entry of dataset_info.json with the host's converter for that entry's `formatting`.
 
-    What the converter would drop or crash on is tidied where its meaning is plain, and otherwise raises BadRow.
+    A record that the converter would drop or crash on is normalized first, if its meaning is unambiguous. Otherwise
+    reading the record raises BadRow.
     """
 
     def __init__(
@@ -46,7 +48,7 @@ class ConverterReader:
         config: Config | None = None,
     ) -> None:
         self._attributes = attributes = copy.copy(attributes)
-        # An entry that sets any tag loses the defaults of the others, which OpenAI's `tool_calls` still need.
+        # An entry that sets any tag loses the defaults of all other tags, but OpenAI's `tool_calls` need these two.
         attributes.function_tag = attributes.function_tag or DatasetAttr.function_tag
         attributes.observation_tag = attributes.observation_tag or DatasetAttr.observation_tag
         self._messages = Messages(attributes, template)
@@ -55,9 +57,11 @@ class ConverterReader:
         self._check = ColumnCheck(config or Config(), self._how_to_map, self._text_columns())
         self._roots = [data_args.media_dir, ""] if attributes.load_from in ("file", "script") else [""]
         origin = os.path.join(data_args.dataset_dir, attributes.dataset_name)
-        self._last_roots = [origin] if os.path.isdir(origin) else []  # a repository has its rows in a subfolder
+        # A dataset repository keeps its records in a subfolder, so media paths may start from its top folder.
+        self._last_roots = [origin] if os.path.isdir(origin) else []
         self._converter = get_dataset_converter(attributes.formatting, attributes, data_args)
-        self._converter._find_medias = lambda column: column  # we look for the files, to say where we looked
+        # The plugin looks for media files itself, so that an error can list the paths that were tried.
+        self._converter._find_medias = lambda column: column
 
     def __call__(self, record: Record, home: str = "") -> Row:
         return self._check.read(partial(self._read, home=home), record, partial(self._locate, home=home))
@@ -66,10 +70,11 @@ class ConverterReader:
         return self._finder.find(name, [*self._roots, home, *self._last_roots])
 
     def _how_to_map(self, column: str, kind: Kind) -> str:
+        """Returns advice for an error message on how to make the host read `column` as media."""
         mapped = getattr(self._attributes, f"{kind}s")
         if column.startswith("rejected_"):
             return "LLaMA-Factory gives both sides of a pair the same media."
-        instead = f", in place of {mapped!r}. Only one column is read, so it must hold all of them" if mapped else ""
+        instead = f", in place of {mapped!r}. Only one column is read, so it must hold all the files" if mapped else ""
         return f'Add "{kind}s": "{column}" to `columns` in dataset_info.json{instead}.'
 
     def _text_columns(self) -> list[str | None]:
@@ -97,16 +102,17 @@ class ConverterReader:
             fields={"tools": tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)},
             replies={"rejected": tuple(rejected)} if self._attributes.ranking else {},
         )
-        if not self._is_multimodal and not media:  # a text model fills no placeholder
+        if not self._is_multimodal and not media:  # for a text-only model, a tag such as <image> is plain text
             return row
         return match_placeholders(row, PLACEHOLDERS, never_in="system")
 
     def reference(self, record: Record) -> str | None:
+        """Returns the last answer of a record, or None if there is none. Raises BadRow if the record is malformed."""
         answers = self._convert(self._tidied(record, {}))["_response"]
         return str(answers[0]["content"]) if answers else None
 
     def _tidied(self, record: Record, inline: Columns) -> Record:
-        """The record as the converter needs it, with plain text for content. The media in that goes to `inline`."""
+        """Returns the record as the converter needs it, with plain text as content. Moves inline media to `inline`."""
         attributes = self._attributes
         record = without_gaps(record)
         if attributes.formatting == "alpaca" and attributes.response in record:
@@ -116,9 +122,14 @@ class ConverterReader:
             raise self._no_pair()
         if attributes.formatting == "alpaca":
             if not attributes.prompt and not attributes.query:
-                raise BadRow(Reason.MALFORMED_RECORD, "its `columns` in dataset_info.json name no `prompt`. Add that.")
+                raise BadRow(
+                    Reason.MALFORMED_RECORD,
+                    "the dataset has no prompt column. Add `prompt` to `columns` in dataset_info.json.",
+                )
             if attributes.prompt not in record and attributes.query not in record:
-                raise BadRow(Reason.MALFORMED_RECORD, f"it has no {attributes.prompt!r}, only {list(record)!r:.200}.")
+                raise BadRow(
+                    Reason.MALFORMED_RECORD, f"the row has no {attributes.prompt!r}, only {list(record)!r:.200}."
+                )
             return self._require_text_answers(record)
         return self._with_flat_messages(record, inline)
 
@@ -133,7 +144,7 @@ class ConverterReader:
         if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
             raise BadRow(
                 Reason.MALFORMED_RECORD,
-                f"it has no list of messages in {attributes.messages!r}. Its fields are {list(record)!r:.200}.",
+                f"the row has no list of messages in {attributes.messages!r}. Its fields are {list(record)!r:.200}.",
             )
         tidy = self._messages
         flat = [tidy.flattened(message, inline) for message in tidy.in_order(messages)]
@@ -145,7 +156,7 @@ class ConverterReader:
         return record
 
     def _require_text_answers(self, record: Record) -> Record:
-        """The alpaca format takes the answers of a pair only as text."""
+        """Returns the record, or raises BadRow if an answer of a pair is not text, which the alpaca format requires."""
         attributes = self._attributes
         for column in (attributes.chosen, attributes.rejected) if attributes.ranking else ():
             if not isinstance(record[column], str):
@@ -155,17 +166,20 @@ class ConverterReader:
 
     def _no_pair(self) -> BadRow:
         columns = f"{self._attributes.chosen!r} and {self._attributes.rejected!r}"
-        return BadRow(Reason.MALFORMED_RECORD, f"it is no preference pair: it needs an answer in both {columns}.")
+        return BadRow(
+            Reason.MALFORMED_RECORD, f"the row is not a preference pair: it needs an answer in both {columns}."
+        )
 
     def _convert(self, record: Record) -> dict[str, Any]:
         attributes = self._attributes
         with blaming_the_row(Reason.MALFORMED_RECORD):
-            example: dict[str, Any] = self._converter(defaultdict(lambda: None, record))  # None, as in a table
+            # A missing column reads as None, as it does in the host's table.
+            example: dict[str, Any] = self._converter(defaultdict(lambda: None, record))
         if not example["_prompt"]:
             roles = [message.get(attributes.role_tag) for message in record[attributes.messages]]
             turns = f"{attributes.user_tag!r} and {attributes.assistant_tag!r}"
             ending = "a question, before `chosen` and `rejected`" if attributes.ranking else "an answer"
-            detail = f"its roles are {roles!r:.200}, but {turns} must take turns and end in {ending}."
+            detail = f"the row's roles are {roles!r:.200}, but {turns} must take turns and end in {ending}."
             if not {attributes.user_tag, attributes.assistant_tag}.issuperset(map(str, roles)):
                 detail += " Other roles need `system_tag`, `function_tag` or `observation_tag` in dataset_info.json."
             raise BadRow(Reason.WRONG_ROLES, detail)
@@ -173,20 +187,27 @@ class ConverterReader:
 
 
 def _one_answer(column: str, answer: Any) -> Any:
-    """A list may be several right answers, as in DocVQA, or one answer of several items."""
+    """Returns the first item if `answer` is a list, and otherwise `answer` itself.
+
+    A list may hold several correct answers, as in DocVQA, or one answer that has several items. So a list of several
+    items raises BadRow, unless the name of the column shows that the items are alternatives.
+    """
     if not isinstance(answer, list) or not answer:
         return answer
     if len(answer) > 1 and column not in _ALTERNATIVES:
-        detail = f"{column!r} is a list. Save the answer as text, or name the column `answers` if each item is right."
+        detail = (
+            f"{column!r} is a list. Save the answer as text, or name the column `answers` if each item is a correct "
+            "answer by itself."
+        )
         raise BadRow(Reason.MALFORMED_RECORD, detail)
     return answer[0]
 
 
 def to_columns(row: Row, media: Columns) -> dict[str, list[Any]]:
-    """A batch of one, as `preprocess_dataset` takes it."""
+    """Returns a row and its opened `media` as a batch of one example, in the format of `preprocess_dataset`."""
     messages = [dict(message) for message in row.messages]
     system = reveal_placeholders(messages.pop(0)["content"]) if messages[0]["role"] == "system" else ""
-    has_answer = len(messages) % 2 == 0  # a row for prediction may have none
+    has_answer = len(messages) % 2 == 0  # a row for prediction may have no answer
     prompt_length = len(messages) - 1 if has_answer else len(messages)
     answers = [*messages[prompt_length:], *map(dict, rejected_of(row))]
     example = {"prompt": messages[:prompt_length], "response": answers, "system": system}
@@ -195,7 +216,10 @@ def to_columns(row: Row, media: Columns) -> dict[str, list[Any]]:
 
 
 class Samples:
-    """A `SampleFormat`. In a pair, `messages` ends with the chosen answer, and `rejected` is the other message."""
+    """The `SampleFormat` for LLaMA-Factory. A transform gets a record in the sharegpt format, with OpenAI's names.
+
+    For a preference pair, `messages` ends with the chosen answer, and `rejected` holds the rejected message.
+    """
 
     optional_keys = optional_message_keys = ()
 

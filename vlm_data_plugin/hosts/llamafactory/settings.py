@@ -1,4 +1,4 @@
-"""What becomes of each of LLaMA-Factory's data settings."""
+"""Says which of LLaMA-Factory's data settings are honored, refused or without effect, and checks a config for them."""
 
 import difflib
 from collections.abc import Callable, Sequence
@@ -17,7 +17,8 @@ from vlm_data_plugin.hosts.settings import ALREADY_TOKENIZED, MEGATRON, Settings
 from vlm_data_plugin.plan.moves import Balancing, Moves
 from vlm_data_plugin.types import Record
 
-DROPPED = ("streaming", "buffer_size", "dataset_shards", "dispatch_batches", "lazy_tokenize")  # before parsing
+# These settings are removed from the config before the host parses it.
+DROPPED = ("streaming", "buffer_size", "dataset_shards", "dispatch_batches", "lazy_tokenize")
 
 DATA = Settings(
     honoured="""
@@ -30,7 +31,8 @@ DATA = Settings(
         buffer_size eval_num_beams overwrite_cache preprocessing_batch_size preprocessing_num_workers streaming
     """,
 )
-# An entry of dataset_info.json with its columns and tags, and the two attributes that the host derives from it.
+# The keys of an entry of dataset_info.json, including the keys under `columns` and `tags`. The host derives
+# `dataset_name` and `load_from` from the entry.
 ENTRY = Settings(
     honoured="""
         cloud_file_name file_name hf_hub_url ms_hub_url om_hub_url script_url dataset_name load_from
@@ -45,7 +47,7 @@ _refuse = partial(refuse, how_to_leave=f"remove {SWITCH}")
 
 
 def refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
-    """`settings` are not parsed yet."""
+    """Raises StreamError if the plugin cannot run with the environment or with `settings`, which are not parsed yet."""
     stage = settings.get("stage", "sft")
     if stage not in ("sft", "dpo", "rm"):
         _refuse(f"stage: {stage}", why_not_stage(stage))
@@ -59,13 +61,24 @@ def refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
 
 
 def allowed_balancing(finetuning_args: FinetuningArguments) -> Balancing:
-    """Each micro-batch is averaged by itself. The collator gives dummy media to a micro-batch that has none."""
-    has_running_mean = finetuning_args.stage == "dpo" and finetuning_args.pref_bco_weight  # each moves it for the next
+    """Returns how rows may move between ranks without changing the gradient of the host's loss.
+
+    The host averages the loss of each micro-batch separately, so only whole micro-batches may move. They need not have
+    the same kinds of media, because the collator adds dummy media to a micro-batch that has none.
+    """
+    # The BCO loss has a running mean that each micro-batch updates for the next, so the order must not change.
+    has_running_mean = finetuning_args.stage == "dpo" and finetuning_args.pref_bco_weight
     return Balancing(Moves.NONE if has_running_mean else Moves.MICRO_BATCHES, keeps_media=False)
 
 
 def review_entry(join: Callable[..., None], attributes: DatasetAttr, entry: dict[str, Any]) -> None:
-    """Stands in for the host's `join`, which reads an entry and ignores what it does not know."""
+    """Wraps `DatasetAttr.join`, which reads an entry of dataset_info.json and silently ignores unknown keys.
+
+    Warns if the entry uses a host setting that this version of the plugin does not know.
+
+    Raises:
+        StreamError: If the entry has `kto_tag`, or one of the plugin's options, which belong in the yaml.
+    """
     for key in entry:
         if key.startswith(YAML_PREFIX.rstrip("_")) or key in PER_DATASET:
             raise StreamError(
@@ -79,9 +92,10 @@ def review_entry(join: Callable[..., None], attributes: DatasetAttr, entry: dict
 
 
 def require_mapped_columns(name: str, attributes: DatasetAttr, records: Sequence[Record]) -> None:
-    """Raises StreamError if a mapped column is in none of `records`, while they have an unread column of a like name.
+    """Raises StreamError if `columns` in dataset_info.json seems to misspell the name of an optional column.
 
-    A column may be absent from many rows, so its absence alone says nothing.
+    A name counts as misspelled if none of `records` has that column, and some record has an unread column with a
+    similar name. Absence alone is not an error, because many rows may lack an optional column.
     """
     present = {column for record in records for column in record}
     unread = present - {value for value in vars(attributes).values() if isinstance(value, str)}
@@ -93,5 +107,6 @@ def require_mapped_columns(name: str, attributes: DatasetAttr, records: Sequence
         if alike:
             raise StreamError(
                 f"In dataset_info.json, {name} reads `{key}` from the column {mapped!r}, which none of "
-                f"{len(records)} rows has. They have {min(alike)!r}. Correct the name, or remove it from `columns`."
+                f"{len(records)} rows has. The rows have a column {min(alike)!r}. Correct the name, or remove it from "
+                "`columns`."
             )

@@ -1,4 +1,8 @@
-"""Finds the records behind an entry of dataset_info.json: in place where that gives the host's rows, else its table."""
+"""Opens the records of an entry of dataset_info.json.
+
+The files are read in place, without conversion, if that is known to produce the same rows as the host. Otherwise the
+host loads the dataset as a `datasets` table.
+"""
 
 import copy
 import os
@@ -23,11 +27,12 @@ from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import is_url, redact
 
-_OTHER_SPLIT = re.compile(r"(^|[-._ ])(dev|eval|test|val|valid|validation)[-._ 0-9]")  # as `datasets` finds splits
+# Matches the file names that `datasets` assigns to a split other than `train`.
+_OTHER_SPLIT = re.compile(r"(^|[-._ ])(dev|eval|test|val|valid|validation)[-._ 0-9]")
 
 
 def list_files(attributes: DatasetAttr, dataset_dir: str) -> tuple[list[str], bool]:
-    """Returns all the files at the address of an entry, and whether that address is a folder."""
+    """Returns all the files at the path or URL of an entry, and whether that path or URL is a folder."""
     origin = origin_of(attributes, dataset_dir)
     is_in_files = attributes.load_from == "file" or (attributes.load_from == "cloud_file" and is_url(origin))
     entries = entries_at(origin) if is_in_files else []
@@ -37,7 +42,18 @@ def list_files(attributes: DatasetAttr, dataset_dir: str) -> tuple[list[str], bo
 def open_in_place(
     name: str, attributes: DatasetAttr, dataset_dir: str, entries: list[str], cache: Cache
 ) -> Source | None:
-    """Returns the source, or None if the host has to load the dataset. `entries` are from `list_files`."""
+    """Returns a source that reads the entry's files directly, or None if the host has to load the dataset.
+
+    Args:
+        name: The dataset's name, for messages.
+        attributes: The dataset's entry of dataset_info.json.
+        dataset_dir: The folder that a relative `file_name` starts from.
+        entries: The files from `list_files`.
+        cache: Stores the indexes of the files.
+
+    Raises:
+        StreamError: If the files cannot be opened, or the entry's `split`, `subset` or `folder` is invalid.
+    """
     origin = origin_of(attributes, dataset_dir)
     is_readable_url = attributes.load_from == "cloud_file" and is_url(origin)
     if attributes.load_from != "file" and not is_readable_url:
@@ -48,20 +64,21 @@ def open_in_place(
     if _is_repository(origin):
         split, files = _repository_files(name, origin, attributes)
         if not files:
-            logger.debug("%s is not read in place: its split is not in files that we read", name)
+            logger.debug("%s is not read in place: its split is not in files that the plugin can read", name)
             return None
     elif entries != [origin] and not plain_data_files(entries) and not is_url(origin):
-        logger.debug("%s is not read in place: %s has no files that we read", name, origin)
+        logger.debug("%s is not read in place: %s has no files that the plugin can read", name, origin)
         return None
     else:
         files = files_at(origin)
-        if is_sliced:  # which rows a slice holds depends on the order in which the host meets the files
-            places = {entry: place for place, entry in enumerate(entries)}
-            files.sort(key=lambda file: places[file])
+        if is_sliced:  # which rows a slice holds depends on the order in which the host lists the files
+            indexes = {entry: index for index, entry in enumerate(entries)}
+            files.sort(key=lambda file: indexes[file])
     whole = Files(files, cache)
     is_known = whole.has_known_features and not ENTRY.unknown_in(attributes)
-    if not is_known and not is_url(origin) and not files[0].lower().endswith(".tar"):  # stock cannot load those
-        logger.debug("%s is not read in place: it has column types or settings that we do not know", name)
+    # Stock cannot load these URLs or tar files, so they are always read in place.
+    if not is_known and not is_url(origin) and not files[0].lower().endswith(".tar"):
+        logger.debug("%s is not read in place: the plugin does not know some of its column types or settings", name)
         return None
 
     slices = _slices(name, attributes, split, len(whole))
@@ -78,13 +95,18 @@ def open_table(
     args: TrainingArguments,
     streaming: bool,
 ) -> Table:
-    """All the rows as the host loads them, neither sampled nor converted."""
+    """Lets the host load a dataset, and returns all of its records, without sampling or converting them.
+
+    Raises:
+        StreamError: If the user set `streaming` and the dataset is on a hub, because all of it would be downloaded.
+    """
     origin = origin_of(attributes, data_args.dataset_dir)
     if streaming and attributes.load_from.endswith("_hub") and not Path(origin).exists():
         refuse_download(name)
     logger.debug("%s is read through LLaMA-Factory's table of %s", name, redact(origin))
     attributes, data_args = copy.copy(attributes), copy.copy(data_args)
-    if attributes.load_from == "file" and _is_repository(origin):  # `datasets` loads one as it does from the hub
+    # `datasets` loads a local repository in the same way as a repository on the hub.
+    if attributes.load_from == "file" and _is_repository(origin):
         attributes.load_from, attributes.dataset_name = "hf_hub", origin
     attributes.num_samples = data_args.max_samples = None
     in_turn = args.main_process_first(desc="load dataset", local=not data_args.data_shared_file_system)
@@ -93,7 +115,7 @@ def open_table(
 
 
 def origin_of(attributes: DatasetAttr, dataset_dir: str) -> str:
-    """An absolute path, a URL or a name on a hub."""
+    """Returns where an entry's data is: an absolute path, a URL or a name on a hub."""
     origin: str = attributes.dataset_name
     is_path = attributes.load_from == "file" and not is_url(origin)
     return os.path.abspath(os.path.join(dataset_dir, origin)) if is_path else origin
@@ -126,9 +148,13 @@ def _repository_files(name: str, origin: str, attributes: DatasetAttr) -> tuple[
 
 
 def _slices(name: str, attributes: DatasetAttr, whole: str, rows: int) -> Sequence[range]:
-    """By the arithmetic of `datasets`, which knows the rows as the split `whole`. Plain files are `train`."""
+    """Returns the ranges of rows that the entry's `split` selects, computed by `datasets` itself.
+
+    `whole` is the name of the split that has all `rows` rows. For plain files, that name is `train`.
+    """
     split = attributes.split or "train"
-    if split in (whole, "all") or (attributes.load_from == "cloud_file" and split.isidentifier()):  # a mere label
+    # For a cloud file, a plain split name is only a label, and selects all rows.
+    if split in (whole, "all") or (attributes.load_from == "cloud_file" and split.isidentifier()):
         return [range(rows)]
     try:
         instructions = ReadInstruction.from_spec(split).to_absolute({whole: rows})

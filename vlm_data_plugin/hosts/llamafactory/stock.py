@@ -1,4 +1,4 @@
-"""LLaMA-Factory's own way from a config to tensors, a row at a time."""
+"""Runs LLaMA-Factory's own data path from a config to tensors, one row at a time, as the reference for `compare`."""
 
 import glob
 import os
@@ -25,7 +25,12 @@ _NO_CUTOFF = 2**40
 
 
 class HostStock(Stock):
-    """`words` are the config file and any overrides. Truncation and packing are turned off."""
+    """LLaMA-Factory's data path without the plugin, and with truncation and packing turned off.
+
+    Args:
+        words: The path of the config file, followed by any `key=value` overrides.
+        scratch: A temporary folder that replaces the config's `output_dir`.
+    """
 
     host = LLAMAFACTORY
 
@@ -48,7 +53,7 @@ class HostStock(Stock):
         is_sliced = "[" in (attributes.split or "")
 
         def load_dataset(stock: Callable[..., Any], data_files: list[str] | None, **settings: Any) -> Any:
-            """The order of a listing is chance, so stock is given the one in which our rows are numbered."""
+            """Passes stock the files in the plugin's order, because the order of a folder listing is arbitrary."""
             files = data_files
             if files:
                 visible = [file for file in files if not os.path.basename(file).startswith(".")]
@@ -99,9 +104,10 @@ class HostStock(Stock):
         host = loader._get_dataset_processor(self._data_args, stage, template, tokenizer, processor, generates)
         encoded = host.preprocess_dataset(columns)
         if not encoded:
-            raise ValueError("LLaMA-Factory drops it as an invalid example.")
+            raise ValueError("LLaMA-Factory drops the row as an invalid example.")
         found.batch = dict(self._collate([{key: values[0] for key, values in encoded.items()}]))
 
     def _unconverted(self, attributes: DatasetAttr) -> datasets.Dataset:
+        """Returns the host's table of a dataset, with the records in their original format."""
         with Patches.ALIGN_DATASET.replaced(lambda table, *args, **kwargs: table):
             return loader._load_single_dataset(attributes, self._model_args, self._data_args, self._args)

@@ -1,8 +1,11 @@
 """Keeps InternVL's tiles in the order of their tokens.
 
-Its images and frames share one token, and one tensor of tiles. The host's plugin fills that with all of a batch's
-images and then all of its videos, so a video that comes before an image swaps pixels with it, even across rows.
-The host keeps one list in order through pairs, packs and batches. So here the videos travel in the list of images.
+InternVL uses the same token and the same tensor of tiles for images and for video frames. The multimodal plugin fills
+that tensor with all the images of a batch and then all the videos. So a video that comes before an image swaps pixels
+with that image, even if the two are in different rows.
+
+The host does keep the order within one list, also in preference pairs, packs and batches. So this module puts the
+videos into the list of images, in the order of their placeholders.
 """
 
 import itertools
@@ -18,7 +21,7 @@ from vlm_data_plugin.types import Features, MediaSource, Row
 
 
 class _TilesInOrder:
-    """A mixin for the host's plugin, which takes videos among the images."""
+    """A mixin that lets InternVL's multimodal plugin accept videos in the list of images."""
 
     def get_mm_inputs(self, images: list[MediaSource], videos: list[MediaSource], *rest: Any) -> Any:
         stock = super().get_mm_inputs  # type: ignore[misc]
@@ -28,12 +31,15 @@ class _TilesInOrder:
 
 
 def keeping_tile_order(plugin: BasePlugin) -> BasePlugin:
-    """Other plugins keep images and videos apart, and are returned as they are."""
+    """Returns a copy of InternVL's multimodal plugin that keeps tiles in order.
+
+    Any other multimodal plugin is returned unchanged, because it keeps images and videos in separate tensors.
+    """
     return extended(plugin, _TilesInOrder) if isinstance(plugin, InternVLPlugin) else plugin
 
 
 def visual_features(plugin: BasePlugin, row: Row, images: list[MediaSource], videos: list[MediaSource]) -> Features:
-    """The row's media, as a collator with this plugin takes them."""
+    """Returns the `images` and `videos` features of a row, in the form that a collator with this `plugin` takes."""
     if not isinstance(plugin, _TilesInOrder):
         return {"images": images, "videos": videos}
     items = {PLACEHOLDERS["image"]: iter(images), PLACEHOLDERS["video"]: iter(videos)}

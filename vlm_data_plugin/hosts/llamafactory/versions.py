@@ -1,4 +1,8 @@
-"""All that differs between LLaMA-Factory 0.9.5 and 0.9.4. The format of a pack does too, but the host builds those."""
+"""Fixes the collation of packs in LLaMA-Factory 0.9.5.
+
+Version 0.9.4 needs no fix. The format of a pack also differs between the versions, but the host builds the packs
+itself.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,11 +13,15 @@ from vlm_data_plugin.types import Batch
 
 
 def mending_packs() -> AbstractContextManager[None]:
-    """0.9.5 lengthens the mask of a pack with no images twice, and gives no positions to the collator's padding."""
-    return Patches.PACK_POSITIONS.wrapped(_mend)
+    """Returns a context manager that fixes two bugs in how the collator of 0.9.5 handles packs.
+
+    That collator extends the attention mask of a pack with no images twice, and computes no positions for the padding
+    that it adds.
+    """
+    return Patches.PACK_POSITIONS.wrapped(_compute_fixed_positions)
 
 
-def _mend(
+def _compute_fixed_positions(
     stock: Callable[..., None],
     collator: object,
     features: Batch,
@@ -30,5 +38,5 @@ def _mend(
 
 
 def _ending_at(length: int, pack: dict[str, Any]) -> dict[str, Any]:
-    """The last sequence of a pack is its padding, so it takes in the collator's too."""
+    """Returns `pack` with its last sequence, which is padding, extended to `length` to cover the collator's padding."""
     return {**pack, "sequence_boundaries": [*pack["sequence_boundaries"][:-1], length]}

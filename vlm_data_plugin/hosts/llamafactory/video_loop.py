@@ -1,12 +1,11 @@
-"""Feeds the video loop of LLaMA-Factory's multimodal plugin.
+"""Supplies the frames for the video loop of LLaMA-Factory's multimodal plugin (`_regularize_videos`).
 
-That loop decodes every frame, and trusts the header's count of them, which many containers lack or get wrong.
-Here it gets a true count, and only the frames that it chose.
+That loop decodes every frame, and trusts the frame count in the header, which is missing or wrong in many files. This
+module gives the loop the true count, and only the frames that the loop samples.
 
-Runs the video loop of LLaMA-Factory's multimodal plugin on frames that have no pixels, and fills them in afterwards.
-
-The loop thus tells which frames it wants and how it resizes them, which is their key in the frame cache. Frames that
-are not there are resized as they are decoded, so only one is held at full size.
+`decoding_chosen_frames` supplies real frames. `plan_frames` supplies stand-ins that have no pixels, to learn which
+frames the loop samples and how it resizes them. That plan is the key in the frame cache. Frames that are not in the
+cache are resized as they are decoded, so only one frame at a time is in memory at full size.
 """
 
 import itertools
@@ -35,15 +34,16 @@ from vlm_data_plugin.media.video_reader import (
 )
 from vlm_data_plugin.types import Decoding
 
-_ChooseFrames = Callable[..., Sequence[int]]  # the plugin's `_get_video_sample_indices`
-_ReadFrames = Callable[[list[int]], Iterable[tuple[int, Callable[[], Image.Image]]]]  # each with its number, in order
+_ChooseFrames = Callable[..., Sequence[int]]  # the multimodal plugin's `_get_video_sample_indices`
+# Takes frame numbers, and yields each number in ascending order with a function that returns the frame's image.
+_ReadFrames = Callable[[list[int]], Iterable[tuple[int, Callable[[], Image.Image]]]]
 Prepared = Mapping[str, list[Any]]  # what `_regularize_videos` returns
 _Size = tuple[int, int]  # width and height
 
 
 @contextmanager
 def decoding_chosen_frames(plugin: BasePlugin, path: str, how: Decoding | None) -> Iterator[None]:
-    """Inside a `with` block, the plugin's loop gets the real frames of this one video."""
+    """Makes the video loop get the sampled frames of the video at `path`, for the duration of a `with` block."""
 
     def read(chosen: list[int]) -> Iterator[tuple[int, Callable[[], Image.Image]]]:
         for number, frame in reader.read_all(chosen or range(len(reader.times))):
@@ -57,7 +57,10 @@ def decoding_chosen_frames(plugin: BasePlugin, path: str, how: Decoding | None) 
 
 @contextmanager
 def feeding_the_loop(plugin: BasePlugin, stream: VideoStream | SimpleNamespace, read: _ReadFrames) -> Iterator[None]:
-    """Inside a `with` block, the plugin's `av.open` gives a stand-in for a container that has this one stream."""
+    """Makes the video loop get its frames from `read`, for the duration of a `with` block.
+
+    The multimodal plugin's `av.open` is patched to return a stand-in container, whose only stream is `stream`.
+    """
     chosen: list[int] = []
 
     def note_choice(stock: _ChooseFrames, *args: Any, **kwargs: Any) -> Sequence[int]:
@@ -66,7 +69,7 @@ def feeding_the_loop(plugin: BasePlugin, stream: VideoStream | SimpleNamespace, 
         return numbers
 
     def decode(stream: object) -> Iterator[SimpleNamespace | None]:
-        """The loop counts frames, and looks only at those that it chose. So it gets None for the others."""
+        """Yields the sampled frames, and None for each frame before or between them, which the loop only counts."""
         given = 0
         for number, make_image in read(chosen):
             yield from itertools.repeat(None, number - given)
@@ -80,12 +83,12 @@ def feeding_the_loop(plugin: BasePlugin, stream: VideoStream | SimpleNamespace, 
 
 
 def choose_by_true_header(stock: _ChooseFrames, stream: VideoStream, **settings: Any) -> Sequence[int] | None:
-    """The frames that the plugin would choose, or None if the header is not to be trusted."""
+    """Returns the numbers of the frames that `stock` samples, or None if the header's frame count is unreliable."""
     return stock(stream, **settings) if has_reliable_frame_count(stream, starts_hidden(stream)) else None
 
 
 def with_true_header(stream: VideoStream, reader: FrameReader) -> VideoStream | SimpleNamespace:
-    """The stream, or a stand-in with the frame count and the duration that its packets show."""
+    """Returns `stream` if its header is correct, or else a stand-in with the packets' frame count and duration."""
     if reader.agrees_with_header():
         return stream
     frames, rate = len(reader.times), frame_rate(stream)
@@ -95,6 +98,7 @@ def with_true_header(stream: VideoStream, reader: FrameReader) -> VideoStream | 
 
 
 def to_image(frame: VideoFrame, how: Decoding | None) -> Image.Image:
+    """Converts a decoded frame to a PIL image. If `how` allows, the result is a `LazyImage`, which resizes faster."""
     if how not in ("exact", "fast"):
         return cast(Image.Image, frame.to_image())
     return LazyImage(frame.to_ndarray(format="rgb24"))
@@ -106,7 +110,7 @@ class _Resize(NamedTuple):
 
 
 class _PlannedFrame(Image.Image):
-    """A frame's number, and the resizing that it has been through."""
+    """A stand-in frame with no pixels, which records its frame number and each resize that is applied to it."""
 
     def __init__(self, number: int, size: _Size, resizes: tuple[_Resize, ...] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -118,17 +122,24 @@ class _PlannedFrame(Image.Image):
         return _PlannedFrame(self.number, (width, height), (*self.resizes, _Resize((width, height), resample)))
 
     def load(self) -> Any:
-        raise Unplannable("the plugin reads the pixels of its frames")
+        raise Unplannable("LLaMA-Factory's multimodal plugin reads the pixels of the frames")
 
 
 def plan_frames(plugin: BasePlugin, run_loop: Callable[[], Prepared], path: str, opened: ExitStack) -> FramePlan:
-    """Runs the plugin's loop on stand-in frames, and returns the frames that the loop wants of the video at `path`.
+    """Runs the video loop on stand-in frames, and returns a plan of the frames that it samples and of their resizing.
 
-    `opened` keeps the file open, and must stay open until the plan has run.
+    Args:
+        plugin: The multimodal plugin that owns the loop.
+        run_loop: Runs the loop on this one video.
+        path: The video file.
+        opened: Keeps the file open. The caller must not close this stack until the plan has run.
+
+    Raises:
+        Unplannable: If the loop reads the pixels of a frame.
     """
 
     @cache
-    def reader() -> FrameReader:  # it reads every packet, which frames from the cache have no need of
+    def reader() -> FrameReader:  # created on demand: it reads every packet, and cached frames do not need that
         return FrameReader(path, opened.enter_context(open_video(path)))
 
     stream = opened.enter_context(open_video(path)).streams.video[0]

@@ -1,11 +1,13 @@
-"""Has every micro-batch call the vision tower once.
+"""Makes the model call its vision tower only once for each micro-batch.
 
-A model calls its tower for a batch's images, and again for its videos. Under DDP, reentrant checkpointing then reports
-each of the tower's gradients twice, which is an error. Under ZeRO-3 and FSDP, every call gathers the weights, and waits
-for ranks that make one call fewer. A dummy video in every batch would cure only the hang, and make the error certain.
+A model calls its vision tower once for a batch's images, and again for its videos. Under DDP with reentrant gradient
+checkpointing, each of the tower's gradients is then reported twice, which is an error. Under ZeRO-3 and FSDP, every
+call all-gathers the weights, so the run hangs if another rank makes one call fewer. A dummy video in every batch would
+fix the hang, but would cause the DDP error in every batch.
 
-Qwen's towers take both kinds alike, as patches on a grid of time, height and width. So the videos go in among the
-images, once the collator has worked out the positions, which is all that the model tells them apart for.
+Qwen's vision towers treat images and videos alike, as patches on a grid of time, height and width. The model
+distinguishes them only to compute the positions. So once the collator has computed the positions, this module passes
+the videos as images.
 """
 
 from collections.abc import Callable
@@ -21,7 +23,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.types import Batch, Collate, Features
 
-# The types of model whose `get_video_features` does just what their `get_image_features` does.
+# The model types whose `get_video_features` does exactly the same as their `get_image_features`.
 _TAKE_VIDEOS_AS_IMAGES = (
     "qwen2_vl",
     "qwen2_5_vl",
@@ -35,7 +37,11 @@ _TAKE_VIDEOS_AS_IMAGES = (
 
 
 def call_tower_once(trainer: Trainer, verify: Callable[[Batch], None]) -> None:
-    """Wraps the trainer's collator, in a run that a second call could stop."""
+    """Wraps the trainer's collator in a `JoiningCollator`, if a second call of the vision tower could break the run.
+
+    That is the case with several ranks, if the weights are sharded or the vision tower is trained. `verify` checks each
+    batch before its videos are joined to its images.
+    """
     if trainer.args.world_size == 1:
         return
     is_sharded = trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled()
@@ -45,7 +51,7 @@ def call_tower_once(trainer: Trainer, verify: Callable[[Batch], None]) -> None:
 
 @dataclass(frozen=True)
 class JoiningCollator:
-    """Gives the host's batch, and changes only one that holds both images and videos. Its loss stays the same."""
+    """Wraps the host's collator, and passes the videos as images in a batch that has both. The loss does not change."""
 
     collate: Collate
     verify: Callable[[Batch], None]  # raises BadRow if media tokens and features do not match
@@ -68,13 +74,13 @@ class JoiningCollator:
 class _Item(NamedTuple):
     """An image or a video of a batch."""
 
-    start: int  # its first token, counting through all rows
+    start: int  # the index of its first token in the flattened `input_ids`
     grid: torch.Tensor
     patches: torch.Tensor
 
 
 def _join(batch: Batch, config: PretrainedConfig) -> None:
-    """The model fills the image tokens in order, so the items are sorted by where they stand."""
+    """Turns the batch's videos into images in place, sorted by position, because the model fills tokens in order."""
     input_ids = batch["input_ids"]
     is_image, is_video = input_ids == config.image_token_id, input_ids == config.video_token_id
     images = _items(is_image, batch["image_grid_thw"], batch["pixel_values"])
@@ -86,10 +92,11 @@ def _join(batch: Batch, config: PretrainedConfig) -> None:
 
 
 def _items(is_token: torch.Tensor, grids: torch.Tensor, patches: torch.Tensor) -> list[_Item]:
-    places = is_token.flatten().nonzero().flatten()
+    """Splits the patches of one kind of media into items. `is_token` marks that kind's tokens in the batch."""
+    positions = is_token.flatten().nonzero().flatten()
     sizes = grids.prod(-1)
-    patches_per_token = len(patches) // len(places)
-    starts = places[(sizes.cumsum(0) - sizes) // patches_per_token]
+    patches_per_token = len(patches) // len(positions)
+    starts = positions[(sizes.cumsum(0) - sizes) // patches_per_token]
     return list(map(_Item, starts.tolist(), grids, patches.split(sizes.tolist())))
 
 
@@ -102,6 +109,7 @@ def _tower_trains(model: torch.nn.Module) -> bool:
 @cache  # once in each process
 def _warn_of_hanging() -> None:
     logger.warning(
-        "A batch holds both images and videos, which this model takes in two calls. If another rank makes only one, "
-        "the run hangs. Then train with DDP and `use_reentrant_gc: false`, in place of ZeRO-3 or FSDP."
+        "A batch holds both images and videos, which this model takes in two calls of its vision tower. If another "
+        "rank makes only one call, the run hangs. In that case, train with DDP and `use_reentrant_gc: false` "
+        "instead of ZeRO-3 or FSDP."
     )

@@ -1,4 +1,4 @@
-"""Steps into LLaMA-Factory's workflows. Runs that did not ask for the plugin pass through untouched."""
+"""Patches LLaMA-Factory's training workflows to use the plugin. A run that does not ask for the plugin is unchanged."""
 
 import re
 from collections.abc import Callable
@@ -30,7 +30,17 @@ from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
 
 
 def set_up(arguments: Arguments, stock: Parser) -> ParsedArguments:
-    """In place of the host's `get_train_args`, which is `stock`, for a config that has the switch."""
+    """Parses a config that has `dataset_loader`, and patches the workflow of the config's stage.
+
+    If `dataset_loader` is empty, the plugin's options are removed and nothing is patched.
+
+    Args:
+        arguments: The unparsed config.
+        stock: The host's own `get_train_args`, which this function replaces.
+
+    Raises:
+        StreamError: If `dataset_loader` or an option is invalid, or a setting or the host's version is not supported.
+    """
     taken, rest = take(arguments, lambda key: key == SWITCH)
     value = taken[SWITCH]
     if value in (None, ""):
@@ -48,7 +58,7 @@ def set_up(arguments: Arguments, stock: Parser) -> ParsedArguments:
 
 @cache
 def _install(stage: str) -> None:
-    """For one stage alone, since DPO's trainer imports trl, which is slow."""
+    """Patches the workflow of one stage. Other stages are left alone, because importing trl for DPO is slow."""
     library = Patches.library()
     require(library, loader, "get_dataset_list", "_load_single_dataset", "_get_dataset_processor")
     require(library, converter, "get_dataset_converter")
@@ -83,6 +93,7 @@ def _get_dataset(
     training_args: TrainingArguments,
     **kwargs: Any,
 ) -> dict[str, Any]:
+    """Wraps the host's `get_dataset`, and returns lazy datasets for a run that uses the plugin."""
     request = request_of(data_args)
     if not request:
         return stock(template, model_args, data_args, training_args, **kwargs)
@@ -98,13 +109,14 @@ def _get_dataset(
 
 
 def _datasets_in_model_card(weights: Path) -> list[str]:
-    """Returns the names of a stock run's datasets, which it keeps nowhere but in its output folder's model card."""
+    """Returns the names of the datasets of a stock run, which stock records only in the output folder's model card."""
     card = (weights.parent if weights.name.startswith("checkpoint-") else weights) / "README.md"
     sentence = re.search(r" on (the .*) datasets?\.", card.read_text(errors="replace") if card.is_file() else "")
     return re.findall(r"\bthe ([^\s,]+)", sentence[1]) if sentence else []
 
 
 def _init_trainer(stage: str, stock: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    """Wraps the trainer's constructor, and attaches the plugin if the trainer has a lazy dataset."""
     stock(trainer, *args, **kwargs)
     datasets = [*lazy_datasets(trainer.train_dataset), *lazy_datasets(trainer.eval_dataset)]
     if not datasets:
@@ -118,8 +130,8 @@ def _init_trainer(stage: str, stock: Callable[..., None], trainer: Trainer, *arg
 def _calculate_tps(
     stock: Callable[..., float], dataset: LazyDataset | Dataset, metrics: dict[str, float], stage: str
 ) -> float:
-    """Stock goes through the whole dataset again to count its tokens."""
+    """Returns the tokens per second from the count kept in training. Stock would read the whole dataset again."""
     if not isinstance(dataset, LazyDataset):
         return stock(dataset, metrics, stage)
-    # One made-up row, as long as all that were trained on.
+    # Stock gets one synthetic row whose length is the total number of tokens that were trained on.
     return stock([{"input_ids": range(dataset.tokens_trained)}], {**metrics, "epoch": 1}, "sft")
