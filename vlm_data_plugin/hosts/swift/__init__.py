@@ -1,41 +1,42 @@
-"""The adapter for ms-swift. Giving it the file in register/ turns it on.
+"""The adapter for ms-swift. The user turns the plugin on by passing the file in register/ to ms-swift.
 
-Run in every interpreter:
-    hook.py       keeps secrets out of the command that the launcher prints
+Runs in every Python interpreter:
+    hook.py             hides the secrets of URLs in the command that the `swift` launcher prints
 
-Run in the rank:
-    register/     the file that ms-swift imports
-    workflow.py   steps into the host's training pipelines
-    settings.py   what becomes of each of the host's settings
-    datasets.py   from its dataset options to lazy datasets
-    sources.py    the records behind a dataset's name
-    tables.py     that name and its table, as the host understands them
-    cached.py     the table of a --cached_dataset
-    held_out.py   saves the validation split for `swift infer`
-    saved_arguments.py  what goes into args.json
+Runs in the training process (the rank):
+    register/           holds the file that ms-swift imports
+    workflow.py         patches ms-swift's training pipelines
+    settings.py         lists the supported settings, and decides how batches may be balanced
+    datasets.py         turns ms-swift's dataset options into a `DataSpec`
+    sources.py          opens the records of a dataset
+    tables.py           parses a dataset name, and loads a table with ms-swift's own code
+    dummy_media.py      makes all ranks of a sharded model call the same media encoders
+    held_out.py         saves the validation split for `swift infer`
+    saved_arguments.py  controls what args.json stores, and reads that file back
 
-Made in the rank, and then used by its workers:
-    rows.py       from a record to a row, by the host's preprocessor
-    encoder.py    from a row to features, by the host's template
-    samples.py    a row as a user's transform gets it
-    media_limits.py  one dataset's own limits for pixels and frames
-    pairs.py      the two sides of a preference pair
-    boxes.py      grounding boxes, which follow their images
-    videos.py     a row's own settings for its videos
+Created in the rank, and then used by the rank's workers:
+    rows.py             converts a record to a row with ms-swift's preprocessor
+    encoder.py          converts a row to features with ms-swift's template
+    retrieval.py        reads and encodes rows for embedding and reranker models
+    pairs.py            reads the two sides of a preference pair
+    boxes.py            keeps grounding boxes aligned with their images
+    media_limits.py     applies one dataset's own limits on pixels and frames
+    videos.py           applies a row's own settings to the row's videos
+    audio.py            loads the audio of audio files and videos
 
-Run in a worker:
-    frame_plan.py    each video decoded once, and its frames cached
-    decord_video.py  the frames that decord would give, sooner
+Runs in a worker:
+    frame_plan.py       decodes each video once, and caches the frames
+    decord_video.py     returns the same frames as decord, but faster
 
-The rank encodes by itself for generation, and for a template that may run a network.
+The rank encodes rows without workers for generation, and for a template that may run a neural network.
 
-Run by the command-line tools:
-    offline.py    the host, set up with no GPU and no weights
-    spec.py    our datasets, for `check`, `preview` and `compare`
-    stock.py      the host's own data path, for `compare`
+Used by the command-line tools:
+    offline.py          sets ms-swift up with no GPU and no weights
+    describe.py         describes the run for `check`, `preview` and `compare`
+    stock.py            runs ms-swift's own data path for `compare`
 
 Used everywhere:
-    patches.py    all that we patch in the host
-    templates.py  what each template needs of the model, and so whether it gets workers
-    versions.py   what differs between the host's versions
+    patches.py          lists everything that the plugin patches in ms-swift
+    templates.py        lists what each template needs from the model, which decides whether workers can be used
+    versions.py         hides the differences between versions of ms-swift
 """

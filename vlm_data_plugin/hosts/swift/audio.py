@@ -1,4 +1,4 @@
-"""Has a template read the audio that belongs to a row, whatever copy of a video it was given for the frames."""
+"""Makes a template load the correct audio for a row, even if the template was given a copy of the row's video."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -16,12 +16,21 @@ from vlm_data_plugin.media.render import as_path
 from vlm_data_plugin.types import Media, MediaSource, Row
 
 _MOST_PADDING_SECONDS = 0.5
-_LOUDEST = 8  # where 1 is full scale
+_LOUDEST = 8  # the largest plausible amplitude, where 1 is full scale
 
 
 @contextmanager
 def reading_true_audio(template: Template, row: Row, opened_videos: list[MediaSource]) -> Iterator[None]:
-    """Patches `load_audio` in the modules of the template, which have imported that function by name."""
+    """Patches `load_audio` so that the audio of a video comes from the original file and the row's segment.
+
+    The patch goes on each module that defines one of the template's classes, because those modules import `load_audio`
+    by name.
+
+    Args:
+        template: The template that is about to encode `row`.
+        row: The row with the original media files.
+        opened_videos: What the template is given for each video of `row`, in the same order.
+    """
     pairs = zip(opened_videos, row.of_kind("video"), strict=True)
     videos = {path: video for path, video in pairs if video.is_video_file and not video.blank}
     modules = (
@@ -44,6 +53,7 @@ def _load_audio(
     sampling_rate: int,
     **options: Any,
 ) -> Any:
+    """Replaces `load_audio`. `videos` maps each path that the template was given to the row's original video."""
     video = videos.get(audio) if isinstance(audio, str) else None
     source = video.source if video else audio
     if not isinstance(source, str | bytes) or options.get("return_sr") or not options.get("mono", True):
@@ -53,7 +63,8 @@ def _load_audio(
         path = as_path(file)
         return stock(path, sampling_rate, **options)
 
-    # The host's readers lack some formats, stop early in some MP3 files, and take some whole numbers for floats.
+    # ms-swift's readers lack some formats, stop early in some MP3 files, and mistake some integer samples for floats.
+    # In those cases the file is converted to WAV and loaded again.
     samples: Any = None
     seconds = audio_seconds(source)
     with suppress(Exception) if seconds else nullcontext():
@@ -68,6 +79,7 @@ def _load_audio(
 
 
 def _is_plausible(samples: Any, sampling_rate: int, seconds: float) -> bool:
+    """Returns whether the samples last about `seconds` and have a normal amplitude."""
     return bool(
         abs(len(samples) / sampling_rate - seconds) < _MOST_PADDING_SECONDS and np.abs(samples).max() < _LOUDEST
     )

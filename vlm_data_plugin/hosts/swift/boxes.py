@@ -1,4 +1,4 @@
-"""ms-swift's grounding `objects`, kept true when images shrink and turns are dropped."""
+"""Keeps ms-swift's grounding `objects` correct when images are shrunk and turns are dropped."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, cycle, repeat
@@ -11,14 +11,18 @@ _BOX, _NAME = "<bbox>", "<ref-object>"
 
 
 class _Box(NamedTuple):
-    """A box or a point as the record has it, with x and y in turn."""
+    """A box or a point as the record stores it, with alternating x and y coordinates."""
 
     corners: Sequence[float]
-    image: int | None  # among the record's images; None if it has none
+    image: int | None  # an index into the record's images, or None if the record has no images
 
 
 def marks_of(objects: Mapping[str, Any] | None, image_count: int) -> dict[str, Sequence[Any]]:
-    """The boxes and the names of a record's `objects`, as `Row.marks`."""
+    """Returns the boxes and the object names of a record's `objects`, in the form of `Row.marks`.
+
+    Raises:
+        BadRow: If a coordinate is not a number, or an `image_id` is out of range.
+    """
     if not objects:
         return {}
     boxes = objects.get("bbox") or []
@@ -32,14 +36,21 @@ def marks_of(objects: Mapping[str, Any] | None, image_count: int) -> dict[str, S
 
 
 def objects_of(row: Row) -> dict[str, Any]:
-    """The inverse of `marks_of`, with each box scaled and renumbered as its image was."""
+    """Returns the `objects` of a row, with each box scaled and renumbered to match the box's image.
+
+    This is the inverse of `marks_of`.
+
+    Raises:
+        OverlongRow: If fitting has dropped an image that a remaining box refers to.
+    """
     objects = row.fields["objects"]
     images = {media.number: (place, media) for place, media in enumerate(row.of_kind("image"))}
     boxes, places = [], []
     for box in row.marks[_BOX]:
         if box.image is not None and box.image not in images:
             raise OverlongRow(
-                Reason.CANNOT_BE_FITTED, f"it fits only without image {box.image}, which a box refers to."
+                Reason.CANNOT_BE_FITTED,
+                f"the row fits the length limit only without image {box.image}, but a box refers to that image.",
             )
         place, media = images.get(box.image, (0, None))
         scales = (1.0, 1.0)
@@ -51,5 +62,5 @@ def objects_of(row: Row) -> dict[str, Any]:
 
 
 def _scaled(corners: Sequence[float], scales: tuple[float, float]) -> list[float]:
-    """An integer that is not scaled stays an integer."""
+    """Returns the coordinates multiplied by the x and y scales. An integer stays an integer if its scale is 1."""
     return [value if scale == 1 else value * scale for value, scale in zip(corners, cycle(scales))]

@@ -1,4 +1,4 @@
-"""ms-swift's dataset options, read with their stock meaning into a description of the data."""
+"""Turns ms-swift's dataset options into a `DataSpec`. Each option means the same as in stock ms-swift."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,29 +25,31 @@ from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import is_url, redact
 
-TYPED_FLAGS = "vlm_stream_typed_flags"  # an attribute of the arguments, which `save_args` leaves out
+TYPED_FLAGS = "vlm_stream_typed_flags"  # the attribute of the arguments that holds `TypedFlags`; never saved
 
 _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
 
 
 class TypedFlags(NamedTuple):
-    """What the user's flags said, before ms-swift or the plugin changed them."""
+    """The flags as the user gave them, before ms-swift or the plugin changed their values."""
 
     streaming: bool
-    deletes_long_rows: bool  # which is also ms-swift's default
+    deletes_long_rows: bool  # whether the user asked for `--truncation_strategy delete`, which is also the default
 
 
 class Describer:
-    """Opens the sources of one run, and decodes no media.
+    """Opens the sources of one run and describes the run's data, without decoding any media.
 
-    With `spot_checks`, a dataset whose media is missing is an error at start-up.
+    Args:
+        args: ms-swift's arguments, with the `TYPED_FLAGS` attribute set.
+        spot_checks: Whether to raise an error at start-up for a dataset whose media files are missing.
     """
 
     def __init__(self, args: SftArguments, spot_checks: bool = True) -> None:
         typed: TypedFlags = getattr(args, TYPED_FLAGS)
         self._args = args
         self._streaming = typed.streaming
-        # Only now has ms-swift exported --model_kwargs.
+        # The options cannot be read any earlier, because ms-swift must first export --model_kwargs to the environment.
         config = read_config(overflow="skip" if typed.deletes_long_rows else "fit")
         show_messages(config.log_level)
         listed = {name: [name, parse_name(name).dataset] for name in (*args.dataset, *args.val_dataset)}
@@ -58,6 +60,7 @@ class Describer:
         self._spot_checks = spot_checks
 
     def describe(self, template: Template) -> DataSpec:
+        """Opens every dataset of the run, and returns a `DataSpec` whose encoders use `template`."""
         args, config = self._args, self._config
         training = [self._component(name, args.dataset_shuffle) for name in (*args.cached_dataset, *args.dataset)]
         validation = [self._component(name, args.dataset_shuffle) for name in args.cached_val_dataset]
@@ -86,11 +89,15 @@ class Describer:
         )
 
     def _validation_counts(self, components: Sequence[MixtureComponent]) -> list[int]:
-        """A cached dataset was split when it was exported."""
+        """Returns how many rows to hold out of each dataset.
+
+        The count is 0 for a cached dataset, which was already split when it was exported.
+        """
         ratio, cached = self._args.split_dataset_ratio, self._args.cached_dataset
         return [0 if each.key in cached else max(int(each.subset.distinct * ratio), 1) for each in components]
 
     def _component(self, name: str, shuffle: bool) -> MixtureComponent:
+        """Opens the dataset `name`, and returns a component with the dataset's reader and selected rows."""
         args = self._args
         if name in cached_names(args):
             syntax = parse_cached_name(name)

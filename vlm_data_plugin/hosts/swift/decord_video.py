@@ -1,8 +1,9 @@
-"""Stands in for decord's reader, to learn which frames a template wants, and then reads those.
+"""Records which frames a template requests from decord, and then reads those frames, with PyAV where possible.
 
-decord decodes every frame up to a wanted one, and PyAV can skip about half. Both decode as the codec's standard says,
-but they bundle different versions of FFmpeg, which may turn the result into RGB differently. So PyAV reads a video
-only if it matches decord on a frame of that video, and on noise in the same format.
+decord decodes every frame up to a requested frame, whereas PyAV can skip about half of the frames. Both libraries
+decode as the codec's standard specifies, but they bundle different versions of FFmpeg, which may convert the result to
+RGB differently. So PyAV reads a video only if PyAV matches decord on one frame of that video, and on a frame of noise
+in the same format.
 """
 
 import io
@@ -22,12 +23,12 @@ from vlm_data_plugin.media.frame_cache import FrameCache, FramePlan, Frames, Pix
 from vlm_data_plugin.media.video_reader import FrameReader, open_video, rotation_of
 from vlm_data_plugin.types import MediaSource
 
-_PLAIN_FORMATS = ("yuv420p", "yuvj420p")  # which are converted with no interpolation, if their sides are even
-_MARK_SHAPE = 2, 5, 3
+_PLAIN_FORMATS = ("yuv420p", "yuvj420p")  # converted with no interpolation if the width and height are even
+_MARK_SHAPE = 2, 5, 3  # the height, width and channels of a stand-in frame
 
 
 class _Format(NamedTuple):
-    """All that a frame's conversion to RGB goes by."""
+    """All the properties that determine how a frame is converted to RGB."""
 
     width: int
     height: int
@@ -45,19 +46,30 @@ class _Format(NamedTuple):
 
 
 class DecordVideo:
-    """Has the members of `decord.VideoReader` that templates sample with. It gives tiny marks in place of frames.
+    """A stand-in for `decord.VideoReader` that records which frames a template requests.
 
-    A template whose result is still `marks()` has only chosen frames, and `plan` then describes the real ones.
+    The class has the methods that templates use to sample frames. Those methods return tiny stand-in frames, called
+    marks. If the template's result still equals `marks()`, the template has only selected frames, and `plan` can
+    describe the real frames.
+
+    Args:
+        path: The file to read.
+        source: The original video, which identifies the file in the cache.
+        cache: Stores the video's frame count, frame rate and frame shape.
     """
 
     def __init__(self, path: str, source: MediaSource, cache: FrameCache) -> None:
-        """The cache knows the file at `path` as `source`."""
         self._path, self._source, self._cache = path, source, cache
         self._decord = import_module("decord")
-        self._reads: list[int | list[int]] = []  # of one frame, or of a batch
+        self._reads: list[int | list[int]] = []  # for each request, one frame number or a batch of frame numbers
 
     def as_reader(self, video: object, ctx: object = None, num_threads: int = 0) -> "DecordVideo":
-        """In place of the class. Any other argument would change the frames, and so is a TypeError."""
+        """Returns this object, in place of a call to the `decord.VideoReader` constructor.
+
+        Raises:
+            Unplannable: If the template opens another file or decodes on a GPU.
+            TypeError: For any other argument of the constructor, since that argument would change the frames.
+        """
         if video is not self or str(ctx or "cpu(0)") != "cpu(0)":
             raise Unplannable("the template opens another file, or decodes on a GPU")
         return self
@@ -66,9 +78,11 @@ class DecordVideo:
         return int(self._header["frames"])
 
     def get_avg_fps(self) -> float:
+        """Returns the average frame rate, as decord reports it."""
         return float(self._header["fps"])
 
     def get_batch(self, indices: list[int]) -> SimpleNamespace:
+        """Records a request for these frames, and returns an object whose `asnumpy()` returns their marks."""
         self._reads.append(list(map(int, indices)))
         return SimpleNamespace(asnumpy=self.marks()[-len(indices) :].copy)
 
@@ -77,18 +91,24 @@ class DecordVideo:
         return SimpleNamespace(asnumpy=self.marks()[-1].copy)
 
     def marks(self) -> Pixels:
-        """One for each frame that was asked for. They are noise, so that any change to them shows."""
+        """Returns a stand-in for each frame requested so far. The pixels are noise, so any change is detectable."""
         return _noise((len(self._numbers), *_MARK_SHAPE))
 
     @property
     def frame_shape(self) -> tuple[int, ...]:
-        """Height, width and channels."""
+        """The height, width and channels of a real frame."""
         return tuple(self._header["shape"])
 
     def plan(
         self, finish: Callable[[Pixels], Pixels], recipe: tuple[object, ...], to_result: Callable[[Pixels], Any]
     ) -> FramePlan:
-        """Returns the plan for the frames that were asked for. `recipe` describes what `finish` does to each frame."""
+        """Returns the plan for reading the requested frames.
+
+        Args:
+            finish: Processes one decoded frame, for example by resizing the frame.
+            recipe: Describes what `finish` does. The recipe becomes part of the cache key.
+            to_result: Turns the stacked frames into the value that the template expects.
+        """
         readers = [lambda: map(finish, self._read_with_pyav()), lambda: map(finish, self._read_with_decord())]
         key = "decord", self._decord.__version__, self._reads, recipe
         return FramePlan(key, len(self._numbers), readers, to_result)
@@ -99,12 +119,15 @@ class DecordVideo:
 
     @cached_property
     def _header(self) -> Mapping[str, Any]:
-        """decord reads every packet to tell these, so they are cached too."""
+        """The frame count, frame rate and frame shape, and the number and digest of one sample frame.
+
+        These facts are cached like frames, because decord reads every packet of the file to find them.
+        """
 
         def read() -> Frames:
             reader = self._open(num_threads=1)
             keys = reader.get_key_indices() or [0]
-            number = keys[len(keys) // 2]  # a key frame is cheap, and the first is often black
+            number = keys[len(keys) // 2]  # a key frame is cheap to decode, but the first frame is often black
             sample = reader[number].asnumpy()
             facts = {"frames": len(reader), "fps": reader.get_avg_fps(), "shape": sample.shape}
             return Frames(np.empty(0, np.uint8), facts | {"sample": number, "digest": _digest(sample)})
@@ -112,38 +135,46 @@ class DecordVideo:
         return self._cache.frames(self._source, ("decord", self._decord.__version__, "header"), read).facts
 
     def _open(self, **options: int) -> Any:
-        with open(self._path, "rb") as file:  # as ms-swift gives it, with no name to guess its format by
+        with open(self._path, "rb") as file:  # as in ms-swift, decord gets no file name to guess the format from
             return self._decord.video_reader.VideoReader(file, **options)
 
     def _read_with_decord(self) -> Iterator[Pixels]:
-        """By the template's own calls, since in an odd file the frame that decord finds depends on them."""
+        """Yields the requested frames by repeating the template's exact calls.
+
+        In an unusual file, the frame that decord returns depends on the sequence of calls.
+        """
         reader = self._open()
         for read in self._reads:
             yield from reader.get_batch(read).asnumpy() if isinstance(read, list) else [reader[read].asnumpy()]
 
     def _read_with_pyav(self) -> Iterator[Pixels]:
-        """Raises, maybe after the last frame, unless they are sure to be decord's."""
+        """Yields the requested frames, decoded with PyAV.
+
+        Raises:
+            Unplannable: If the frames might differ from decord's. This may be raised after the last frame.
+        """
         numbers, sample = self._numbers, self._header["sample"]
         with open_video(self._path) as container:
             stream = container.streams.video[0]
             if "mp4" not in container.format.name or len(container.streams.video) > 1 or numbers != sorted(numbers):
-                raise Unplannable("it is no MP4 with one video stream, read in order")
+                raise Unplannable("the file is not an MP4 with one video stream, or frames are read out of order")
             reader = FrameReader(self._path, container)
             if not reader.has_closed_groups() or len(reader.times) != len(self) or numbers[0] < 0:
-                raise Unplannable("its frames may be numbered differently")
+                raise Unplannable("PyAV and decord may number the frames differently")
             repeats = Counter(numbers)
             for number, frame in reader.skim([*numbers, sample]):
                 is_plain = not frame.interlaced_frame and not rotation_of(container, frame)
                 if not is_plain or not _converts_alike(_Format.of(frame, stream)):
-                    raise Unplannable("its frames may be converted differently")
+                    raise Unplannable("PyAV and decord may convert the frames to RGB differently")
                 pixels = frame.to_ndarray(format="rgb24")
                 if number == sample and _digest(pixels) != self._header["digest"]:
-                    raise Unplannable(f"frame {number} differs")
+                    raise Unplannable(f"frame {number} differs between PyAV and decord")
                 yield from [pixels] * repeats[number]
 
 
 @lru_cache(maxsize=1024)
 def _converts_alike(video: _Format) -> bool:
+    """Returns whether PyAV and decord convert a frame of noise in this format to the same RGB pixels."""
     if video.pix_fmt not in _PLAIN_FORMATS or video.width % 2 or video.height % 2:
         return False
     file = io.BytesIO()
@@ -163,7 +194,7 @@ def _converts_alike(video: _Format) -> bool:
 
 
 def _noise(shape: tuple[int, ...]) -> Pixels:
-    """Always the same, so a longer one starts with a shorter."""
+    """Returns noise from a fixed seed, so a longer array starts with the values of a shorter array."""
     return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 

@@ -1,4 +1,4 @@
-"""Reads ms-swift's flags as training does, and loads no weights."""
+"""Describes an ms-swift run for the command-line tools. Flags are parsed as in training, but no weights are loaded."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,12 @@ from vlm_data_plugin.hosts.trainer.settings import schedule_of
 
 
 def describe(words: Sequence[str], scratch: str) -> RunSpec:
-    """Returns the run of a command. `words` are a subcommand and its flags."""
+    """Returns the run that an ms-swift command would start.
+
+    Args:
+        words: The subcommand, such as `sft`, followed by its flags.
+        scratch: A temporary folder that replaces `--output_dir`.
+    """
     install()
     args, hardware = parse_flags(words, scratch)
     template = load_template(args)
@@ -21,7 +26,7 @@ def describe(words: Sequence[str], scratch: str) -> RunSpec:
     schedule = schedule_of(args.training_args, data, allowed_balancing(args, template, is_sharded))
     return RunSpec(
         data=data,
-        # The host has filled in an accumulation for one rank, unless the user gave one.
+        # Use only the user's own value. The default in `training_args` was computed for a single rank.
         schedule=schedule._replace(accumulation=args.gradient_accumulation_steps or 0),
         collate=collator_of(template),
         tokenizer=template.tokenizer,

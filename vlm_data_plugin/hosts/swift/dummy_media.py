@@ -1,6 +1,7 @@
-"""Has all ranks of a sharded model call the same encoders, or they would wait for each other forever.
+"""Makes all ranks of a sharded model call the same media encoders, so that no rank waits forever for the others.
 
-ms-swift gives only some models a dummy image when a batch has none, and most of those only under DeepSpeed.
+ms-swift adds a dummy image to a batch without images only for some models, and for most of those models only under
+DeepSpeed.
 """
 
 import sys
@@ -24,8 +25,12 @@ _FEATURE_KEYS: dict[Kind, str] = {"image": "pixel_values", "video": "pixel_value
 
 
 def call_same_encoders(trainer: Trainer, template: Template, encoder: Encoder) -> None:
-    """Patches a trainer whose model is sharded by DeepSpeed or FSDP."""
-    if type(template)._post_encode is Template._post_encode:  # so the model gets the batch as it was collated
+    """Makes every rank call the same media encoders, for a trainer whose model is sharded by DeepSpeed or FSDP.
+
+    If the template passes batches to the model unchanged, `DummyMedia` adds the missing media. For other templates,
+    ms-swift's own dummy image is turned on under FSDP too.
+    """
+    if type(template)._post_encode is Template._post_encode:  # the model gets the batch exactly as collated
         Patches.PREPARE_INPUTS.wrap(DummyMedia(trainer, encoder).add_where_needed, on=trainer)
     elif trainer.is_fsdp_enabled:
         for name, module in list(sys.modules.items()):
@@ -34,14 +39,18 @@ def call_same_encoders(trainer: Trainer, template: Template, encoder: Encoder) -
 
 
 class DummyMedia:
-    """Puts masked media in front of a batch that lacks a kind of media that another rank has."""
+    """Prepends masked dummy media to a batch that lacks a kind of media that another rank's batch has."""
 
     def __init__(self, trainer: Trainer, encoder: Encoder) -> None:
         self._trainer, self._encoder = trainer, encoder
 
     def add_where_needed(self, stock: Callable[[Batch], Batch], batch: Batch) -> Batch:
-        """Stands in for the Trainer's `_prepare_inputs`, which all ranks call for each batch, also in evaluation."""
-        if "input_ids" not in batch:  # generation
+        """Adds the missing kinds of media to `batch`, and then calls `stock`, the Trainer's `_prepare_inputs`.
+
+        This method runs an all-reduce. That is safe because every rank calls `_prepare_inputs` for each batch, in
+        training and in evaluation.
+        """
+        if "input_ids" not in batch:  # a batch for generation, which is not encoded yet
             return stock(batch)
         device = self._trainer.args.device
         on_any_rank = torch.tensor([int(key in batch) for key in _FEATURE_KEYS.values()], device=device)
@@ -52,7 +61,7 @@ class DummyMedia:
         return stock(batch)
 
     def _collate_dummies(self, kind: Kind, sequences: int) -> Batch:
-        """Returns a dummy for every sequence, since some models take their media row by row."""
+        """Returns a batch with dummy media in every sequence, since some models take their media row by row."""
         placeholder = PLACEHOLDERS[kind]
         media = {
             "image": Media(kind, Image.new("RGB", (_SIDE, _SIDE)), placeholder),
@@ -61,14 +70,17 @@ class DummyMedia:
         }[kind]
         messages = {"role": "user", "content": placeholder}, {"role": "assistant", "content": "."}
         features = self._encoder.encode(Row(messages, (media,))).load()
-        if self._encoder.scores_sequences:  # whose collator takes only whole rows
+        if self._encoder.scores_sequences:  # the trainer's collator takes only whole rows, not single sequences
             return self._trainer.template._data_collator([dict(features) for _ in range(sequences)])
         rows = sequences // self._encoder.sequences_per_row
         return self._trainer.data_collator([dict(features) for _ in range(rows)])
 
 
 def _with_masked_prefix(batch: Batch, dummies: Batch) -> Batch:
-    """Returns `batch` with the tokens and the features of `dummies`. No real token attends to those tokens."""
+    """Returns `batch` with the tokens of `dummies` prepended and the features of `dummies` added.
+
+    The dummy tokens are masked in the loss, and no real token attends to them.
+    """
     device, length = batch["input_ids"].device, batch["input_ids"].shape[1]
 
     def has_value_per_token(value: Any, of: Batch) -> bool:

@@ -1,4 +1,4 @@
-"""Encodes a row with ms-swift's own template, never letting it truncate."""
+"""Encodes a row with ms-swift's own template, with the template's truncation turned off."""
 
 import math
 import os
@@ -58,17 +58,23 @@ from vlm_data_plugin.types import (
 
 _NO_LIMIT = 2**40
 
-# Templates do not tell how they sample a video, so these stand in.
+# Templates do not expose how they sample a video, so estimates use these typical values.
 _USUAL_FPS = 2
 _USUAL_MOST_FRAMES = 768
 _USUAL_FRAME_PIXELS = 448 * 448
 
 
 class TemplateEncoder(Encoder):
-    """Gives the features that the host's template would. Templates use pixels directly, so `encode` decodes the media.
+    """An encoder that returns the same features as ms-swift's template.
 
-    For generation the trainer wants rows that are not encoded, so encoding only checks and fits them. `pack_length`
-    turns packing on in the template, which the collator shares.
+    Templates work directly on pixels, so `encode` decodes the media.
+
+    Args:
+        template: The run's template, which the collator uses too.
+        for_generation: Whether the rows are for `--predict_with_generate`. The trainer then expects rows that are not
+            encoded, so encoding serves only to check and fit the rows.
+        pack_length: The most tokens in a pack. A value turns packing on in `template`, and so in the collator.
+        frame_cache: Stores decoded video frames.
     """
 
     most_video_seconds = _USUAL_MOST_FRAMES / _USUAL_FPS
@@ -102,7 +108,7 @@ class TemplateEncoder(Encoder):
         self.hears_videos = bool(getattr(template, "use_audio_in_video", False))
         self.in_process = for_generation or need_of(template).rules_out_workers
         if self.in_process:
-            reason = "they are for generation" if for_generation else "it may run a network"
+            reason = "the rows are for generation" if for_generation else "the template may run a neural network"
             logger.debug("%s encodes rows in the rank, with no workers: %s", type(template).__name__, reason)
         ids = [token for token in template.placeholder_tokens if isinstance(token, int) and token >= 0]
         self._check = FeatureCheck(template.processor, template.tokenizer.convert_ids_to_tokens(ids))
@@ -113,7 +119,8 @@ class TemplateEncoder(Encoder):
         if self._template.task_type == "seq_cls" and not takes_pairs:
             self._check_classes(row.fields.get("label"))
         media = {kind: [self._open(item) for item in row.of_kind(kind)] for kind in KINDS}
-        if takes_pairs and not rejected_of(row) and not has_second_prompt(row):  # one that was made up to measure media
+        # A synthetic row that measures media has no rejected side, but the template requires a pair.
+        if takes_pairs and not rejected_of(row) and not has_second_prompt(row):
             row = with_rejected(row, row.messages[-1:])
         try:
             features = self._run_template(row, media)
@@ -140,21 +147,25 @@ class TemplateEncoder(Encoder):
         return f"--max_length {'and --packing_length ' if self.pack_length else ''}to {tokens}"
 
     def _check_classes(self, label: object) -> None:
-        """One that the model lacks would crash the step, count from the end if negative, or be rounded down."""
+        """Raises BadRow if a classification label is not one of the model's classes.
+
+        Such a label would crash the step, index from the end if negative, or be rounded down if fractional.
+        """
         config = self._template.config
         if label is not None and config.problem_type != "regression":
             classes = label if isinstance(label, list) else [label]
             if config.problem_type == "single_label_classification":
                 classes = [int(label) if isinstance(label, str) and label.strip().isdecimal() else label]
             if not all(each in range(config.num_labels) for each in classes):
-                detail = f"its label is {label!r:.50}, but --num_labels gives 0 to {config.num_labels - 1}."
+                detail = f"the row's label is {label!r:.50}, but --num_labels allows only 0 to {config.num_labels - 1}."
                 raise BadRow(Reason.MALFORMED_RECORD, detail)
 
     def _decoding_once(self, videos: list[Media], opened: list[MediaSource]) -> AbstractContextManager[None]:
+        """Returns a context in which each video file is decoded only once, if the self-check has allowed that."""
         sources = {
             path: video.source
             for video, path in zip(videos, opened, strict=True)
-            if isinstance(path, str) and not video.blank  # a blank is cheap to read, and not worth caching
+            if isinstance(path, str) and not video.blank  # a blank video is cheap to read and not worth caching
         }
         if not sources or not self._is_faster("video"):
             return nullcontext()
@@ -164,9 +175,9 @@ class TemplateEncoder(Encoder):
         return self.decoding_of(kind) in ("exact", "fast")
 
     def _run_template(self, row: Row, media: Columns) -> Features:
-        """With no length limit, and with what it raises blamed on the row."""
+        """Runs the template with no length limit, and turns the template's errors into BadRow."""
         template, inputs = self._template, to_inputs(row, media)
-        # Images are open by now, so a file that the template fails on is a video or a sound.
+        # Images are already decoded, so any file that the template fails to read is a video or audio file.
         unread = next((describe(item.source) for item in row.media if item.kind != "image"), None)
         with ExitStack() as settings:
             settings.enter_context(self._decoding_once(row.of_kind("video"), media["video"]))
@@ -175,7 +186,7 @@ class TemplateEncoder(Encoder):
             settings.enter_context(blaming_the_row(Reason.REJECTED_BY_TEMPLATE, unread))
             settings.enter_context(assigned(template, "max_length", None))
             settings.enter_context(Patches.TOKENIZE.wrapped(_tokenize, on=template))
-            if self._for_generation:  # as the trainer will encode it: the prompt alone
+            if self._for_generation:  # encode only the prompt, as the trainer will
                 settings.enter_context(assigned(template, "mode", INFERENCE_MODE))
                 if inputs["messages"][-1]["role"] == "assistant":
                     inputs["messages"].pop()
@@ -183,15 +194,21 @@ class TemplateEncoder(Encoder):
         return features
 
     def _pair(self, row: Row, features: Features) -> Encoded:
-        has_labels = "chosen_labels" not in features or _has_labels(features["chosen_labels"])  # rewards have none
+        """Returns the encoding of a preference pair. Raises OverlongRow for a long pair that cannot be fitted."""
+        # The features for a reward model have no labels, and need none.
+        has_labels = "chosen_labels" not in features or _has_labels(features["chosen_labels"])
         encoded = Encoded.of_sides([self._side(features, f"{name}_") for name in SIDES], has_labels, lambda: features)
         length = len(encoded.tokens)
         if length > self.limit and has_second_prompt(row):
-            detail = f"it has {length:,} tokens, and its rejected side has a prompt or media of its own."
+            detail = (
+                f"the pair has {length:,} tokens, which is over the length limit. The pair cannot be shortened, "
+                "because the rejected side has its own prompt or media."
+            )
             raise OverlongRow(Reason.CANNOT_BE_FITTED, detail, None, length)
         return encoded
 
     def _side(self, features: Features, prefix: str) -> Tokenized:
+        """Returns the sequence whose feature names start with `prefix`, such as `chosen_`."""
         labels = None if self._template.is_encoder_decoder else features.get(f"{prefix}labels")
         return Tokenized(
             features[f"{prefix}input_ids"], labels, features.get(f"{prefix}loss_scale"), prefix.rstrip("_")
@@ -205,17 +222,20 @@ class TemplateEncoder(Encoder):
 
     @cached_property
     def _reads_segments(self) -> bool:
-        """Most templates show the whole video, whatever the row says. One that obeys gives a segment fewer tokens."""
+        """Whether the template obeys a row's `video_start` and `video_end`. Most templates show the whole video.
+
+        The test encodes a blank video twice. A template that obeys produces fewer tokens for a segment.
+        """
         video = Media("video", ScratchPath(), PLACEHOLDERS["video"])
         write_blank_video(video.source.file, Shape(64, 64, frames=16, seconds=15, has_audio=self.hears_videos))
         messages = {"role": "user", "content": video.placeholder}, {"role": "assistant", "content": "Yes."}
-        sampling = {"fps": 1, "max_frames": 16}  # whatever the environment says
+        sampling = {"fps": 1, "max_frames": 16}  # overrides the environment variables
         whole = Row(messages, (video,), media_settings=sampling)
         segment = Row(messages, (video,), media_settings=sampling | {"video_end": 2})
         return len(self.encode(segment).tokens) < len(self.encode(whole).tokens)
 
     def _open(self, media: Media) -> MediaSource:
-        """What the template is given."""
+        """Returns the image, video or audio in the form that the template is given."""
         if media.is_video_file and media.shape and media.shape.seconds and not media.blank:
             return marked(as_path(seekable(media.source, media.shape)), media)
         if media.kind == "video":
@@ -224,16 +244,16 @@ class TemplateEncoder(Encoder):
             return as_path(media.source)
         if not self._for_generation and self._template.load_images:
             return render_image(media, self.decoding_of("image"))
-        image = render_image(media)  # in full, to be sure of the file before its path is passed on
+        image = render_image(media)  # decode the whole file, to validate it before passing on its path
         is_unchanged_file = isinstance(media.source, str) and not media.target and not media.blank
         return media.source if is_unchanged_file else image
 
     @contextmanager
     def limited_to(self, limits: MediaLimits) -> Iterator[None]:
-        if self._for_generation:  # the trainer encodes such a row again by itself
+        if self._for_generation:  # the trainer encodes the row again, without these limits
             raise StreamError(
                 f"--predict_with_generate cannot obey {', '.join(limits.given())} in per_dataset. "
-                "Give --val_dataset a dataset that has no limits of its own."
+                "Set --val_dataset to a dataset that has no media limits in per_dataset."
             )
         with self._limiter.applying(limits), assigned(self, "_limits", limits):
             yield
@@ -267,7 +287,10 @@ class TemplateEncoder(Encoder):
 
 
 def _for_any_reader(video: Media, opened: MediaSource) -> MediaSource:
-    """Returns a copy of a video whose codec the template's reader may lack, as decord lacks AV1, or else `opened`."""
+    """Returns a copy of the video in a common codec, or `opened` if the codec cannot be the problem.
+
+    The template's reader may lack the original codec. For example, decord cannot decode AV1.
+    """
     copy = in_common_codec(video.source) if video.is_video_file and not video.blank else None
     return marked(copy, video) if copy else opened
 
@@ -277,4 +300,5 @@ def _has_labels(labels: Sequence[int]) -> bool:
 
 
 def _tokenize(stock: Callable[..., list[int]], text: object, **kwargs: Any) -> list[int]:
+    """Restores placeholders that are only literal text, and then calls the template's own `_tokenize`."""
     return stock(reveal_placeholders(text) if isinstance(text, str) else text, **kwargs)

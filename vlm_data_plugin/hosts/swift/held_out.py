@@ -1,7 +1,7 @@
-"""Saves the validation split, so that `swift infer --load_data_args true` scores our rows without the plugin.
+"""Saves the validation split, so that `swift infer --load_data_args true` scores the same rows without the plugin.
 
-Left to itself it would draw a split of its own, most of which has trained. So args.json names a file of the held-out
-rows as `val_dataset`, which takes precedence.
+By default `swift infer` would draw a new split, and the model has trained on most rows of that split. So args.json sets
+`val_dataset`, which takes precedence, to a file with the held-out rows.
 """
 
 import contextlib
@@ -39,15 +39,20 @@ from vlm_data_plugin.types import KINDS, Media, MediaSource, Record, describe, t
 
 HELD_OUT_FILE = "val_dataset.jsonl"
 _MEDIA_FOLDER = "val_media"
-_SCHEMA_BYTES = 2**20  # `datasets` takes a file's columns from its start, and fails on any that come much later
+# `datasets` infers the columns from the start of a file, and fails on a column that first appears much later.
+_SCHEMA_BYTES = 2**20
 
 
 def held_out_path(args: SftArguments) -> Path:
+    """Returns the absolute path of the file of held-out rows, in the run's output folder."""
     return Path(args.output_dir, HELD_OUT_FILE).absolute()
 
 
 class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
-    """Writes the rows once there is a checkpoint to score. Before step 1 it would be a pass over their media."""
+    """A callback that writes the held-out rows to `path` at the first checkpoint, or at the end of training.
+
+    Writing reads the media of every held-out row, which would delay step 1 if it were done at start-up.
+    """
 
     def __init__(self, trainer: Trainer, path: Path) -> None:
         self._trainer = trainer
@@ -56,7 +61,7 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
 
     @property
     def _dataset(self) -> LazyDataset:
-        """Resuming may give the trainer another dataset, after this callback is made."""
+        """The trainer's current evaluation dataset. Resuming may replace the dataset after this callback is created."""
         dataset: LazyDataset = self._trainer.eval_dataset
         return dataset
 
@@ -65,7 +70,8 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
             return
         try:
             missing = len(self._dataset) - _write_lines(self._path, self._records())
-        except Outage as outage:  # the other ranks are not waiting for this one, and training does not need the file
+        except Outage as outage:
+            # Do not wait for the storage. The other ranks do not wait for this rank, and training needs no such file.
             announce(f"{outage}, so {self._path} is put off until the next checkpoint.", logging.WARNING)
             return
         self._is_written = True
@@ -81,12 +87,12 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
                     yield with_retries(partial(self._record, component, component.subset[index], config))
 
     def _record(self, component: MixtureComponent, number: int, config: Config) -> Record:
-        """In the standard form, with every image, video and sound as the path of a plain file."""
+        """Returns a record in ms-swift's standard format, with a plain file's path for each image, video and audio."""
         assert isinstance(component.reader, PreprocessorReader)
         standard = component.reader.standardise(component.source.read(number))
         row = component.row(number).with_text(lambda message: reveal_placeholders(text_of(message)))
         record = {name: value for name, value in standard.items() if _has_json_form(value)}
-        if row.others:  # whose first sequence need not be the record's own messages
+        if row.others:  # the first sequence of a retrieval row may differ from the record's own messages
             return record
         record["messages"] = row.messages
         for kind in KINDS:
@@ -96,6 +102,7 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         return record
 
     def _column_item(self, media: Media, config: Config) -> MediaSource:
+        """Returns the entry for `media` in the `images`, `videos` or `audios` column."""
         source = _as_trained(replace(media, source=fetched(media.source)), config)
         is_temporary = bool(remotes_in(media.source)) or isinstance(source, ScratchPath)
         if isinstance(source, list):
@@ -104,7 +111,10 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         return {"bytes": None, "path": path} if media.kind == "image" else path
 
     def _file_of(self, source: MediaSource, is_temporary: bool) -> str:
-        """What is embedded, packed in an archive or downloaded to the cache is copied next to the rows."""
+        """Returns the path of a plain file with the content of `source`.
+
+        Media that is embedded, stored in an archive or downloaded to the cache is copied next to the held-out rows.
+        """
         if isinstance(source, str) and not is_temporary:
             return os.path.abspath(source)
         suffix = os.path.splitext(describe(source))[1][:8]
@@ -113,7 +123,7 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
             source.convert("RGB").save(encoded, "PNG")
             source, suffix = encoded.getvalue(), ".png"
         if not isinstance(source, str | bytes):
-            raise BadRow(Reason.MALFORMED_RECORD, "its sound is an array, and no file.")
+            raise BadRow(Reason.MALFORMED_RECORD, "the row's audio is an array of samples, not a file.")
         content = Path(source).read_bytes() if isinstance(source, str) else source
         path = self._path.with_name(_MEDIA_FOLDER) / (xxhash.xxh3_128_hexdigest(content) + suffix)
         path.parent.mkdir(exist_ok=True)
@@ -122,7 +132,7 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
 
 
 def _as_trained(media: Media, config: Config) -> MediaSource:
-    """Its source, or a copy where stock would make something else of that than we do."""
+    """Returns the source of `media`, or a converted copy if stock would decode the source differently."""
     shape = probe(media)
     source = as_configured(media, config).source
     if media.is_video_file and shape and shape.seconds:
@@ -134,7 +144,10 @@ def _as_trained(media: Media, config: Config) -> MediaSource:
 
 
 def _write_lines(path: Path, records: Iterator[Record]) -> int:
-    """A late record with a field that none before it has goes first. Returns how many were written."""
+    """Writes the records as JSON Lines, and returns how many records were written.
+
+    A record that introduces a new field after `_SCHEMA_BYTES` is moved to the start, where `datasets` sees the field.
+    """
     draft = path.with_suffix(".part")
     seen: set[str] = set()
     count = 0
@@ -155,7 +168,7 @@ def _write_lines(path: Path, records: Iterator[Record]) -> int:
 
 
 def _fields_of(value: object, path: str = "") -> Iterator[str]:
-    """The path and the type of each value in it. The items of a list share one path."""
+    """Yields the path and the type of each value nested in `value`. All items of a list share one path."""
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from _fields_of(inner, f"{path}/{key}")

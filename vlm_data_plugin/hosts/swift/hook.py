@@ -1,4 +1,4 @@
-"""Keeps the secrets of URLs out of the command that the `swift` launcher prints.
+"""Hides the secrets of URLs in the command that the `swift` launcher prints.
 
 The launcher never loads the register file, so a `.pth` file imports this module in every interpreter. A command that
 does not name the register file is printed unchanged.
@@ -6,7 +6,7 @@ does not name the register file is printed unchanged.
 
 from vlm_data_plugin.hosts.import_hook import after_import
 
-TYPE_CHECKING = False  # so that not even `typing` is imported
+TYPE_CHECKING = False  # avoids importing `typing` in every interpreter
 if TYPE_CHECKING:
     from typing import Any
 

@@ -1,4 +1,4 @@
-"""One dataset's own limits for media, set where ms-swift keeps those of the run."""
+"""Applies one dataset's own media limits, by temporarily overriding the limits that ms-swift keeps for the run."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -12,11 +12,12 @@ from vlm_data_plugin.hosts.swift.versions import Template
 from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.types import Media, Row, Shape
 
-_QWEN = "qwen_vl_utils.vision_process"  # where MAX_PIXELS, VIDEO_MAX_PIXELS, FPS and FPS_MAX_FRAMES end up
+# ms-swift copies the environment variables MAX_PIXELS, VIDEO_MAX_PIXELS, FPS and FPS_MAX_FRAMES into this module.
+_QWEN = "qwen_vl_utils.vision_process"
 
 
 class Limiter:
-    """Applies limits to a template. `count` gives the tokens that the template makes of a row."""
+    """Applies media limits to a template. `count` returns how many tokens the template produces for a row."""
 
     def __init__(self, template: Template, count: Callable[[Row], int]) -> None:
         self._template = template
@@ -24,24 +25,30 @@ class Limiter:
 
     @contextmanager
     def applying(self, limits: MediaLimits) -> Iterator[None]:
-        """Raises StreamError for one that the template has no setting for."""
+        """Applies `limits` inside a `with` block.
+
+        Raises:
+            StreamError: If the template has no setting for one of the limits, or a pixel limit is below the model's
+                minimum.
+        """
         template = self._template
         with ExitStack() as settings:
             if self._uses_qwen_vl_utils:
                 for name, value in self._in_qwens_terms(limits).items():
                     settings.enter_context(assigned(sys.modules[_QWEN], name, value))
-                if limits.image_max_pixels:  # --max_pixels would shrink it first
+                if limits.image_max_pixels:  # otherwise --max_pixels would shrink the image first
                     settings.enter_context(assigned(template, "max_pixels", None))
             elif limits._replace(image_max_pixels=None).given():
                 raise StreamError(
                     f"The template {template.template_meta.template_type} has no setting for the size, the rate or "
-                    "the frames of a video. Take those out of per_dataset."
+                    "the frames of a video. Remove the video limits from per_dataset."
                 )
             else:
                 settings.enter_context(assigned(template, "max_pixels", limits.image_max_pixels))
             yield
 
     def _in_qwens_terms(self, limits: MediaLimits) -> dict[str, float]:
+        """Returns the limits as values for the module variables of qwen-vl-utils, which counts tokens, not pixels."""
         images = self._template.processor.image_processor
         pixels_per_token = (images.patch_size * images.merge_size) ** 2
         values = {
@@ -58,14 +65,17 @@ class Limiter:
             least = least_tokens * pixels_per_token
             if pixels and pixels < least:
                 raise StreamError(
-                    f"per_dataset has {option}: {pixels}, but ms-swift gives this model at least {least}. "
-                    f"Raise it, or set the variable {variable} to {pixels} or less."
+                    f"per_dataset has {option}: {pixels}, but ms-swift's minimum for this model is {least} pixels. "
+                    f"Raise {option}, or set the environment variable {variable} to {pixels} or less."
                 )
         return {name: value for name, value in values.items() if value}
 
     @cached_property
     def _uses_qwen_vl_utils(self) -> bool:
-        """Found by trial, since templates do not tell."""
+        """Whether the template resizes with qwen-vl-utils.
+
+        Templates do not expose this, so the test encodes a blank image under two limits and compares the token counts.
+        """
         library = sys.modules.get(_QWEN)
         if not hasattr(library, "IMAGE_MAX_TOKEN_NUM"):
             return False

@@ -1,4 +1,4 @@
-"""Sets ms-swift up from its flags as training does, on any CPU and with no weights."""
+"""Sets ms-swift up from its flags as training does, but on the CPU and without weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,25 +18,40 @@ _HARDWARE_FLAGS = {
     *HARDWARE_SETTINGS, "sequence_parallel_size", "use_liger_kernel", "quant_method", "quant_bits", "optim",
     "use_flash_ckpt", "device_groups", "ray_exp_name", "torch_compile", "experts_impl", "max_memory",
 }  # fmt: skip
-_PRETRAINING = ["--use_chat_template", "false", "--loss_scale", "all"]  # all that `swift pt` changes
+_PRETRAINING = ["--use_chat_template", "false", "--loss_scale", "all"]  # how `swift pt` differs from `swift sft`
 _ON_ANY_CPU = ["--use_cpu", "true", "--torch_dtype", "float32", "--bf16", "false", "--fp16", "false"]
 
 
 def parse_flags(words: Sequence[str], scratch: str) -> tuple[SftArguments, dict[str, Any]]:
-    """The arguments, and the flags about hardware. `words` are a subcommand and its flags."""
+    """Parses an ms-swift command for a run on the CPU.
+
+    Args:
+        words: The subcommand, such as `sft`, followed by its flags.
+        scratch: A temporary folder that replaces `--output_dir`.
+
+    Returns:
+        ms-swift's arguments, and the values of the hardware flags, which are not passed to ms-swift.
+
+    Raises:
+        StreamError: If ms-swift does not know a flag, unless `--ignore_args_error` is set.
+    """
     command, *given = words
     hardware, flags = take(given, lambda key: key in _HARDWARE_FLAGS)
     defaults = _PRETRAINING if command == "pt" else []
     flags = [*defaults, *flags, *_ON_ANY_CPU, "--report_to", "none", "--output_dir", scratch]
     args, unknown = parse_args(RLHFArguments if command == "rlhf" else SftArguments, flags)
-    args.attn_impl = "eager"  # only now, since ms-swift checks that packing has flash attention
+    args.attn_impl = "eager"  # set after parsing, because the parser requires flash attention for packing
     if unknown and not args.ignore_args_error:
         raise StreamError(f"ms-swift does not know {' '.join(unknown)}. Give the flags that you train with.")
     return args, hardware
 
 
 def load_template(args: SftArguments) -> Template:
-    """In the mode for training. Raises StreamError for a template that needs the weights."""
+    """Returns the run's template in training mode, without loading any weights.
+
+    Raises:
+        StreamError: If the template needs the model's weights, or the plugin cannot tell whether it does.
+    """
     _, processor = args.get_model_processor(load_model=False)
     template = args.get_template(processor)
     template.set_mode("rlhf" if isinstance(args, RLHFArguments) else "train")
@@ -56,8 +71,8 @@ def _model_without_weights(args: SftArguments) -> torch.nn.Module:
     try:
         with torch.device("meta"):
             return args.get_model_processor(return_dummy_model=True)[0]
-    except Exception as error:  # it runs the model's own code, which may raise anything
-        reason = f"It reads the model, which could not be built without weights ({type(error).__name__}: {error})."
+    except Exception as error:  # the model's own code may raise any type of exception
+        reason = f"It needs the model, which could not be built without weights ({type(error).__name__}: {error})."
         raise _only_in_training(args, reason) from error
 
 
@@ -66,7 +81,10 @@ def _only_in_training(args: SftArguments, reason: str) -> StreamError:
 
 
 def collator_of(template: Template) -> Collate:
-    """Rows for generation come unencoded, and the trainer makes prompts of them."""
+    """Returns a collate function that builds batches as ms-swift's trainer does.
+
+    Rows for generation arrive unencoded. The function removes their answers and encodes the prompts.
+    """
 
     def collate(rows: list[Features]) -> Batch:
         if "messages" not in rows[0]:

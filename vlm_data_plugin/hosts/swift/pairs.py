@@ -1,4 +1,4 @@
-"""ms-swift's ways of writing a preference pair, brought to one prompt with two replies wherever that is possible."""
+"""Converts ms-swift's formats for a preference pair to one prompt with two replies, wherever that is possible."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,12 +17,19 @@ _WHERE_MEDIA_GOES = "Give the media of the rejected side in `rejected_images`, `
 
 
 def read_pair(fields: Record, read_side: Callable[[Record], Row], config: Config) -> Row:
-    """Returns the chosen side with the rejected reply. What the two sides do not share stays in the row's fields.
+    """Returns a preference pair as one row, which holds the chosen conversation and the rejected reply.
+
+    If the rejected side has its own prompt, media, tools or boxes, the row keeps them in `fields`, under names that
+    start with `rejected_`.
 
     Args:
-        fields: A record in the standard form, which is used up.
-        read_side: Reads the fields of one side, which have no prefix.
+        fields: A record in ms-swift's standard format. The function removes keys from this dictionary.
+        read_side: Converts the fields of one side, without the `rejected_` prefix, to a row.
         config: The options of the dataset.
+
+    Raises:
+        BadRow: If the record is not a valid pair.
+        UnclearPair: If it is not clear which media or boxes belong to the rejected side.
     """
     given = {name.removeprefix(_PREFIX): fields.pop(name) for name in list(fields) if name.startswith(_PREFIX)}
     messages, end = fields["messages"], _prompt_length(fields["messages"])
@@ -33,7 +40,8 @@ def read_pair(fields: Record, read_side: Callable[[Record], Row], config: Config
         own = {name: value for name, value in own.items() if value != fields.get(name)}
     if other == messages and not own and "response" in given:
         detail = (
-            "its two answers are the same, and it has no `rejected_images` or `rejected_objects` to tell them apart."
+            "the chosen and rejected answers are the same, and the row has no `rejected_images` or "
+            "`rejected_objects` to tell them apart."
         )
         raise BadRow(Reason.MALFORMED_RECORD, detail)
 
@@ -44,7 +52,8 @@ def read_pair(fields: Record, read_side: Callable[[Record], Row], config: Config
             _require_shared_marks(chosen, end, other[end:])
         side = _shared_media(chosen, end, other[end:], own) | side
         if not own.keys() & {f"{kind}s" for kind in KINDS} or not all(map(text_of, other[:end])):
-            side["messages"] = [*chosen.messages[:end], *other[end:]]  # whose media has been taken out of the text
+            # Reuse the chosen prompt, in which placeholders have already replaced any inline media.
+            side["messages"] = [*chosen.messages[:end], *other[end:]]
     try:
         rejected = read_side(side)
     except BadRow as fault:
@@ -66,12 +75,15 @@ def read_pair(fields: Record, read_side: Callable[[Record], Row], config: Config
 
 
 def has_second_prompt(row: Row) -> bool:
-    """Returns whether the rejected side has a prompt or media of its own. Such a pair cannot be fitted."""
+    """Returns whether the rejected side has its own prompt, media, tools or boxes. Such a pair cannot be fitted."""
     return any(name.startswith(_PREFIX) and value is not None for name, value in row.fields.items())
 
 
 def with_rejected_side(inputs: Record, reply: Sequence[Message]) -> Record:
-    """Both sides get the same objects for their media, so an image is decoded once."""
+    """Returns the template's `inputs` with `rejected_` fields added for the same prompt followed by `reply`.
+
+    Both sides share the same media objects, so each image is decoded only once.
+    """
     prompt = inputs["messages"][: _prompt_length(inputs["messages"])]
     side = inputs | {"messages": [dict(message) for message in (*prompt, *reply)]}
     rejected = {_PREFIX + name: value for name, value in side.items() if not name.startswith(_PREFIX)}
@@ -80,13 +92,17 @@ def with_rejected_side(inputs: Record, reply: Sequence[Message]) -> Record:
 
 
 def _rejected_messages(given: Record, messages: list[Message], end: int) -> list[Message]:
-    """`rejected_response` is text, typed parts, or the messages that follow the last question."""
+    """Returns the whole conversation of the rejected side.
+
+    `given` holds the `rejected_` fields without their prefix, and `end` is the number of messages in the prompt.
+    `rejected_response` may be text, a list of typed content parts, or the messages that follow the last question.
+    """
     response = given.get("response")
     if response is None:
         if not given.get("messages") and not any(given.get(f"{kind}s") for kind in KINDS):
-            detail = "it is no preference pair: it has no rejected_response or rejected_messages."
+            detail = "the row is not a preference pair: it has no rejected_response or rejected_messages."
             raise BadRow(Reason.MALFORMED_RECORD, detail)
-        other = given.get("messages") or messages  # the same messages may be about other media
+        other = given.get("messages") or messages  # the two sides may differ only in their media
         return other if _prompt_length(other) else [*messages[:end], *other]
     is_one_answer = not isinstance(response, list) or any(
         isinstance(each, dict) and "type" in each for each in response
@@ -101,7 +117,10 @@ def _rejected_messages(given: Record, messages: list[Message], end: int) -> list
 
 
 def _shared_media(chosen: Row, end: int, reply: Sequence[Message], own: Record) -> Record:
-    """Returns the media of the prompt, and that of the chosen reply if the rejected reply has placeholders for it."""
+    """Returns the media columns that the rejected side takes from the chosen side.
+
+    The columns have the prompt's media, and the chosen reply's media too if the rejected reply has placeholders for it.
+    """
     columns = {}
     for kind in KINDS:
         media = chosen.of_kind(kind)
@@ -110,23 +129,32 @@ def _shared_media(chosen: Row, end: int, reply: Sequence[Message], own: Record) 
             in_prompt, in_reply = Row(chosen.messages[:end]).count(placeholder), Row(tuple(reply)).count(placeholder)
             in_chosen = len(media) - in_prompt
             if in_chosen and in_reply not in (0, in_chosen):
-                detail = f"its answers have {in_chosen} and {in_reply} {placeholder}. {_WHERE_MEDIA_GOES}"
+                detail = (
+                    f"the chosen answer has {in_chosen} {placeholder} placeholder(s), but the rejected answer has "
+                    f"{in_reply}. {_WHERE_MEDIA_GOES}"
+                )
                 raise UnclearPair(Reason.PLACEHOLDER_MISMATCH, detail)
             columns[f"{kind}s"] = media if in_reply else media[:in_prompt]
     return columns
 
 
 def _require_shared_marks(chosen: Row, end: int, reply: Sequence[Message]) -> None:
-    """The host fills both sides from the start of `objects`, so a box that is meant for the rejected side is unused."""
+    """Raises UnclearPair unless the rejected reply can use the same boxes and object names as the chosen reply.
+
+    ms-swift fills both sides from the start of `objects`, so a box that is meant for the rejected side is never used.
+    """
     for placeholder, values in chosen.marks.items():
         in_chosen, in_reply = Row(chosen.messages[end:]).count(placeholder), Row(tuple(reply)).count(placeholder)
         if values and in_reply and (in_reply > in_chosen or len(values) > chosen.count(placeholder)):
-            detail = f"it is not clear what fills {placeholder} in its rejected answer. Give it `rejected_objects`."
+            detail = f"it is not clear what fills {placeholder} in the rejected answer. Add `rejected_objects`."
             raise UnclearPair(Reason.PLACEHOLDER_MISMATCH, detail)
 
 
 def _opened(media: Media, config: Config) -> MediaSource:
-    """The media of a second prompt is never fitted, and so goes straight to the template."""
+    """Returns the rejected side's own image, video or audio in the form that the template takes.
+
+    This media is never fitted, so the media can be opened while the record is read.
+    """
     media = as_configured(replace(media, source=fetched(media.source)), config)
     if media.kind == "image":
         return render_image(media)

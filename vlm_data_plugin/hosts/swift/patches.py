@@ -1,38 +1,50 @@
-"""What we patch in ms-swift."""
+"""Lists everything that the plugin patches in ms-swift."""
 
 from vlm_data_plugin.patching import Patch, PatchTable
 
-_HOST = "vlm_data_plugin.hosts.swift.versions"  # which knows where each version keeps these classes
+_HOST = "vlm_data_plugin.hosts.swift.versions"  # exports these classes for every supported version of ms-swift
 _QWEN = "qwen_vl_utils.vision_process"
 
-_LIMIT = "Gives a fitted video its own limit on pixels."
+_LIMIT = "Applies the pixel limit that fitting chose for a video."
 _ONCE = "Decodes a video once for both sides of a pair, and for all epochs."
 
 
 class Patches(PatchTable):
-    """ms-swift's table, by when each row applies."""
+    """The patch table for ms-swift, grouped by when each patch applies."""
 
-    # As soon as the register file is loaded. Export and inference pass through them untouched.
+    # Applied as soon as the register file is loaded. These patches leave the data of export and inference unchanged.
     TEMPLATE_ARGUMENTS = Patch(
-        f"{_HOST}:TemplateArguments", "__post_init__", "Notes which flags were typed, before defaults replace them."
+        f"{_HOST}:TemplateArguments",
+        "__post_init__",
+        "Records the flags that the user gave, before ms-swift fills in defaults.",
     )
-    DATA_ARGUMENTS = Patch(f"{_HOST}:DataArguments", "__post_init__", "Refuses what cannot be served.")
-    SAVE_ARGUMENTS = Patch(f"{_HOST}:SftArguments", "save_args", "Names our held-out rows, and hides secrets.")
-    PREPARE_DATASET = Patch(f"{_HOST}:SwiftSft", "_prepare_dataset", "Gives lazy datasets.")
-    TRAIN = Patch(f"{_HOST}:SwiftSft", "train", "Attaches our loaders to the trainer.")
+    DATA_ARGUMENTS = Patch(
+        f"{_HOST}:DataArguments", "__post_init__", "Refuses settings that the plugin does not support."
+    )
+    SAVE_ARGUMENTS = Patch(
+        f"{_HOST}:SftArguments", "save_args", "Points args.json to the file of held-out rows, and hides URL secrets."
+    )
+    PREPARE_DATASET = Patch(f"{_HOST}:SwiftSft", "_prepare_dataset", "Returns lazy datasets.")
+    TRAIN = Patch(f"{_HOST}:SwiftSft", "train", "Attaches the plugin's data loaders to the trainer.")
 
-    # On the trainer and its writer, each dataset's preprocessor and the run's template.
+    # Applied to the trainer, the trainer's prediction writer, each dataset's preprocessor and the run's template.
     COUNT_LABELS = Patch(
-        "transformers:Trainer", "_get_num_items_in_batch", "Counts a row's labels over all its shards in evaluation."
+        "transformers:Trainer",
+        "_get_num_items_in_batch",
+        "Counts a row's labels over all sequence-parallel shards in evaluation.",
     )
-    PREPARE_INPUTS = Patch("transformers:Trainer", "_prepare_inputs", "Has all ranks call the same encoders.")
+    PREPARE_INPUTS = Patch("transformers:Trainer", "_prepare_inputs", "Makes all ranks call the same media encoders.")
     WANTS_DUMMY = Patch(
         "swift.utils", "is_deepspeed_enabled", "Turns on a model's dummy image under FSDP too.", is_optional=True
     )
     WRITE_PREDICTIONS = Patch(
-        "swift.utils:JsonlWriter", "append", "Keeps one line for each row, also for an unusable one."
+        "swift.utils:JsonlWriter", "append", "Writes one prediction line for each row, including skipped rows."
     )
-    CHECK_MESSAGES = Patch(f"{_HOST}:dataset.RowPreprocessor", "_check_messages", "Gives a wrong role its own reason.")
+    CHECK_MESSAGES = Patch(
+        f"{_HOST}:dataset.RowPreprocessor",
+        "_check_messages",
+        "Reports an unknown role under its own reason in the ledger.",
+    )
     CHECK_REJECTED = Patch(
         f"{_HOST}:dataset.RowPreprocessor",
         "_check_rejected_response",
@@ -41,28 +53,38 @@ class Patches(PatchTable):
     )
     ENCODE_EMBEDDING = Patch(f"{_HOST}:Template", "_embedding_encode", "Encodes a query or a document by itself.")
     ENCODE_RERANKER = Patch(f"{_HOST}:Template", "_reranker_encode", "Encodes a query with one document.")
-    ENCODE_SEQUENCE = Patch(f"{_HOST}:Template", "_encode_truncated", "Gives a row the sequences that were fitted.")
-    TOKENIZE = Patch(f"{_HOST}:Template", "_tokenize", "Lets a placeholder that is only text stay text.")
+    ENCODE_SEQUENCE = Patch(
+        f"{_HOST}:Template", "_encode_truncated", "Builds a row from queries and documents that are already encoded."
+    )
+    TOKENIZE = Patch(
+        f"{_HOST}:Template", "_tokenize", "Tokenizes a placeholder that stands for no media as plain text."
+    )
 
-    # From when an encoder is made. They change only a video that carries a limit, or whose row is being encoded.
+    # Applied when an encoder is created. These patches affect a video only if the video carries a pixel limit, or
+    # while the video's row is being encoded.
     FETCH_VIDEO = Patch("qwen_vl_utils", "fetch_video", f"{_LIMIT} {_ONCE}", is_optional=True)
     FETCH_OMNI_VIDEO = Patch("qwen_omni_utils", "fetch_video", _LIMIT, is_optional=True)
 
-    # While a row with audio or a video file is encoded.
+    # Applied while a row with audio or a video file is being encoded.
     LOAD_AUDIO = Patch(
-        f"{_HOST}:vision_utils", "load_audio", "Takes a video's audio from its own file and segment.", is_optional=True
+        f"{_HOST}:vision_utils",
+        "load_audio",
+        "Loads a video's audio from the original file and the row's segment.",
+        is_optional=True,
     )
     VIDEO_TO_IMAGES = Patch(f"{_HOST}:Template", "replace_video2image", _ONCE, is_optional=True)
     LOAD_WHOLE_VIDEOS = Patch(
         f"{_HOST}:vision_utils", "load_video_hf", "Decodes a video once for both sides of a pair.", is_optional=True
     )
-    DECORD_READER = Patch("decord", "VideoReader", "Learns which frames are wanted.", is_optional=True)
-    QWEN_READERS = Patch(_QWEN, "VIDEO_READER_BACKENDS", "Gives frames that have no pixels.", is_optional=True)
+    DECORD_READER = Patch("decord", "VideoReader", "Records which frames a template requests.", is_optional=True)
+    QWEN_READERS = Patch(
+        _QWEN, "VIDEO_READER_BACKENDS", "Returns stand-in frames, so that nothing is decoded yet.", is_optional=True
+    )
     QWEN_TRANSFORMS = Patch(
-        _QWEN, "transforms", "Learns how those are resized, and spares blanks that.", is_optional=True
+        _QWEN, "transforms", "Records how frames are resized, and skips resizing for blank videos.", is_optional=True
     )
     OMNI_TRANSFORMS = Patch(
-        "qwen_omni_utils.v2_5.vision_process", "transforms", "Spares blanks their resizing.", is_optional=True
+        "qwen_omni_utils.v2_5.vision_process", "transforms", "Skips resizing for blank videos.", is_optional=True
     )
 
     @classmethod

@@ -1,7 +1,7 @@
-"""The rows of `--task_type embedding` and `reranker`: a query with its positive and negative documents.
+"""Reads and encodes rows for `--task_type embedding` and `reranker`: a query with positive and negative documents.
 
-Each document is a sequence of its own, with its own media, and is fitted by itself. A reranker reads the query again in
-front of each document, and has no sequence for the query alone.
+Each document is a separate sequence with its own media, and is fitted to the length limit separately. For a reranker,
+the query is repeated in front of each document, and no sequence holds the query alone.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,19 +24,23 @@ TASKS = ("embedding", "reranker")
 
 _SIDES = ("positive", "negative")
 _MEDIA = ("images", "videos", "audios")
-_DOCUMENTS = "vlm_stream_documents"  # a field of the row, with the number of documents on each side
+_DOCUMENTS = "vlm_stream_documents"  # the field of a row that counts the positive and the negative documents
 
 
 class RetrievalReader(PreprocessorReader):
-    """Reads a record as a row whose `others` are its documents."""
+    """Reads a record as a row that holds the first sequence, with all further sequences in `Row.others`.
+
+    The first sequence is the query for an embedding model, and the query with the first positive document for a
+    reranker.
+    """
 
     def row_of(self, fields: Record, home: str) -> Row:
         documents = {side: _take_documents(fields, side) for side in _SIDES}
         if not documents["positive"]:
-            raise BadRow(Reason.NO_LABELS, "it has no `positive_messages`.")
+            raise BadRow(Reason.NO_LABELS, "the row has no `positive_messages`.")
         is_reranker = self._args.task_type == "reranker"
         if not is_reranker:
-            documents["positive"] = documents["positive"][:1]  # the host reads no others
+            documents["positive"] = documents["positive"][:1]  # ms-swift uses only the first positive document
         sequences = {} if is_reranker else {"query": self.side_of(dict(fields), home)}
         for side in _SIDES:
             for number, document in enumerate(documents[side]):
@@ -53,18 +57,20 @@ class RetrievalReader(PreprocessorReader):
 
 
 class RetrievalEncoder(TemplateEncoder):
-    """Encodes one sequence at a time, and then has the template put a row's sequences together."""
+    """Encodes one sequence at a time, and then lets the template combine the sequences of a row."""
 
-    sequences_per_row = 2  # at least
+    sequences_per_row = 2  # a lower bound, since the number of documents varies
     scores_sequences = True
 
     def __init__(self, template: Template, frame_cache: FrameCache = NO_FRAME_CACHE) -> None:
         super().__init__(template, frame_cache=frame_cache)
-        # The reranker's collator draws documents. This generator is seeded for each row, whatever worker loads it.
+        # The reranker's collator samples documents at random. NumPy's global generator is seeded for each row, so the
+        # sample does not depend on which worker loads the row.
         template.random_state = np.random
 
     def join(self, row: Row, features: Mapping[str, Features]) -> Features:
-        # The reranker lists each feature by document, so a document with no image needs a gap in the images' list.
+        # The reranker keeps one list per feature, with an item per document. So a document with no image needs a None
+        # in the list of images.
         gaps = dict.fromkeys(name for each in features.values() for name in each)
         encoded = iter([gaps | each for each in features.values()])
         skeleton = {"messages": [{"role": "user", "content": ""}], "label": row.fields["label"]}
@@ -74,6 +80,7 @@ class RetrievalEncoder(TemplateEncoder):
             return self._template.encode(skeleton, return_length=True)
 
     def _run_template(self, row: Row, media: Columns) -> Features:
+        """Returns the features of one sequence, encoded without the rest of its row."""
         found: list[Features] = []
 
         def encode_alone(stock: Callable[..., Features], inputs: Any) -> Features:
@@ -86,12 +93,15 @@ class RetrievalEncoder(TemplateEncoder):
         return found[0]
 
     def _encoded(self, row: Row, features: Features) -> Encoded:
-        """A document has no labels, so fitting shrinks its media and never cuts its text."""
+        """Returns an encoding without labels, so that fitting shrinks the media and never cuts the text."""
         return Encoded(features["input_ids"], True, lambda: features)
 
 
 def _take_documents(fields: Record, side: str) -> list[Record]:
-    """Takes the columns of one side out of `fields`. Each column is a list with an item for each document."""
+    """Removes the columns of the positive or negative side from `fields`, and returns a record for each document.
+
+    Each column is a list with one item for each document.
+    """
     columns = {name: fields.pop(f"{side}_{name}", None) or [] for name in ("messages", *_MEDIA)}
     count = len(columns["messages"])
     for name, values in columns.items():
@@ -108,7 +118,7 @@ def _take_documents(fields: Record, side: str) -> list[Record]:
 
 
 def _after_query(query: Record, document: Record) -> Record:
-    """The document's system message takes the place of the query's."""
+    """Returns a record with the query followed by the document. The document's system message replaces the query's."""
     messages = [*query["messages"], *document["messages"]]
     systems = [message for message in messages if message["role"] == "system"]
     joined = {"messages": [*systems[-1:], *(message for message in messages if message["role"] != "system")]}

@@ -1,6 +1,7 @@
-"""From a record to a row through ms-swift's preprocessor, and from a row to what its template takes.
+"""Converts between records, rows and template inputs for ms-swift.
 
-A row as a user's transform gets it: a record in ms-swift's standard format.
+`PreprocessorReader` turns a record into a row with ms-swift's preprocessor, and `to_inputs` turns a row into the input
+of a template. `Samples` shows a row to a user's transform as a record in ms-swift's standard format.
 """
 
 import base64
@@ -48,16 +49,23 @@ _TEXT_COLUMNS = ("system", "query", "response", "instruction", "input", "output"
 _ANSWERS = ("response", "answer", "output")
 _READ_AS = dict.fromkeys(_TEXT_COLUMNS, as_text) | dict.fromkeys(("response", "output"), as_answer)
 _MEDIA = ("images", "videos", "audios")
-_LAST_RESORTS = ("text", "content")  # columns that ms-swift also takes for the answer
+_LAST_RESORTS = ("text", "content")  # other columns that ms-swift accepts as the answer
 _MARKED = ("bbox", "image_id", "ref")  # the keys of `objects` that become the row's marks
 _INLINE_IMAGE = re.compile("<img>(.+?)</img>")
-_SHORTEST_BASE64 = 64  # a shorter name that is no file is a wrong path, even if it would decode
+_SHORTEST_BASE64 = 64  # a shorter string that names no file counts as a wrong path, even if it is valid base64
 
 
 class PreprocessorReader:
-    """Reads the records of one dataset with the host's preprocessor, run on one record at a time.
+    """A `RowReader` that runs ms-swift's preprocessor on one record of a dataset at a time.
 
-    `preprocessor` is None for records that are in the standard form already. What it would drop raises BadRow.
+    A record that the preprocessor would drop raises BadRow.
+
+    Args:
+        preprocessor: The dataset's preprocessor, or None if the records are already in the standard format.
+        name: The dataset's path or ID, which ms-swift 4 adds to each record as `dataset`.
+        args: ms-swift's arguments.
+        finder: Finds the media files that records name.
+        config: The options of this dataset.
     """
 
     def __init__(
@@ -86,15 +94,19 @@ class PreprocessorReader:
         return self._check.read(read, record, partial(self._locate, home=home))
 
     def reference(self, record: Record) -> str | None:
+        """Returns the record's final answer, or None if the last message is not from the assistant."""
         last = self.standardise(record)["messages"][-1]
         return text_of(_flattened(last, {})) if last["role"] == "assistant" else None
 
     def row_of(self, fields: Record, home: str) -> Row:
-        """From a record in the standard form, which it uses up."""
-        if hasattr(self._args, "rlhf_type"):  # a reward model is seq_cls too, and needs no label
+        """Returns the row for a record in the standard format, and may remove keys from `fields`.
+
+        `home` is the folder or archive that holds the record, and is one of the locations searched for media files.
+        """
+        if hasattr(self._args, "rlhf_type"):  # checked first, since a reward model is seq_cls too but needs no label
             return read_pair(fields, partial(self.side_of, home=home), self._config)
         if self._args.task_type == "seq_cls" and fields.get("label") is None:
-            raise BadRow(Reason.NO_LABELS, "it has no `label`.")
+            raise BadRow(Reason.NO_LABELS, "the row has no `label`.")
         return self.side_of({name: value for name, value in fields.items() if not name.startswith("rejected_")}, home)
 
     def side_of(self, fields: Record, home: str) -> Row:
@@ -112,27 +124,34 @@ class PreprocessorReader:
         for kind, placeholder in PLACEHOLDERS.items():
             media += read_media(kind, columns[kind], inline, placeholder, locate)
         marks = marks_of(fields.get("objects"), sum(item.kind == "image" for item in media))
-        if marks:  # boxes there follow their image, and must not count as coordinates that cannot
+        if marks:
+            # Boxes in `marks` are scaled with their image. A copy left in `fields` would be mistaken for coordinates
+            # that cannot be scaled.
             fields["objects"] = {name: value for name, value in fields["objects"].items() if name not in _MARKED}
         row = replace(row, media=tuple(media), marks=marks)
         if not is_multimodal and not media:
             return row
-        # <video> and <audio> are also tags of HTML, whereas a stray <image> means that an image was lost.
+        # <video> and <audio> are also HTML tags, so they are placeholders only if the row has such media. An <image>
+        # without an image always means that an image was lost.
         meant = {kind: tag for kind, tag in PLACEHOLDERS.items() if kind == "image" or row.of_kind(kind)}
         return match_placeholders(row, meant, adds_any_missing=True)
 
     def standardise(self, record: Record) -> Record:
-        """The record as ms-swift's own table would hold it."""
+        """Returns the record in ms-swift's standard format, as ms-swift's own table would hold the record.
+
+        Raises:
+            BadRow: If the preprocessor rejects the record, or the result has no messages.
+        """
         if self._preprocessor:
             record = self._preprocess(record)
         if self._args.remove_unused_columns:
             record = {key: value for key, value in record.items() if key in host.RowPreprocessor.standard_keys}
         if not record.get("messages"):
-            raise BadRow(Reason.MALFORMED_RECORD, "it has no messages.")
+            raise BadRow(Reason.MALFORMED_RECORD, "the row has no messages.")
         return record if IS_3 else {**record, "dataset": self._name}
 
     def _preprocess(self, record: Record) -> Record:
-        """The steps of the preprocessor's `__call__`, which takes only a whole table."""
+        """Runs the steps of the preprocessor's `__call__` on one record. `__call__` itself takes only a whole table."""
         record = _renamed(record, self._args.columns or {})
         null_columns = record.keys() - without_gaps(record).keys()
         is_unanswered = any(key.lower() in _ANSWERS for key in null_columns)
@@ -143,20 +162,22 @@ class PreprocessorReader:
         kept = {"solution": record["solution"]} if "solution" in record else {}
         record = _renamed(record, preprocessor.origin_columns)
         if maps_columns(self._args):
-            # Where the answer is null, a column such as `text` must not become the answer in its place.
+            # If the answer is null, a column such as `text` must not be used as the answer instead.
             barred = _LAST_RESORTS if is_unanswered else ()
             record = _renamed(record, {old: new for old, new in preprocessor.columns.items() if old not in barred})
-        for name in "images", "rejected_images":  # ms-swift decodes lists of images, but not single ones
+        for name in "images", "rejected_images":  # ms-swift decodes lists of images, but not a single image
             if isinstance(record.get(name), ImageCell):
                 record[name] = dict(record[name])
         for name in "messages", "rejected_messages", "rejected_response":
             if isinstance(record.get(name), list):
                 record[name] = [_with_clean_role(message, preprocessor) for message in record[name]]
         if not record:
-            raise BadRow(Reason.MALFORMED_RECORD, "it is empty.")
+            raise BadRow(Reason.MALFORMED_RECORD, "the row is empty.")
         if not any(key in record for key in ("messages", "history", *_TEXT_COLUMNS)):
             raise BadRow(
-                Reason.MALFORMED_RECORD, f"it has only {list(record)!r:.200}. Name its messages with --columns."
+                Reason.MALFORMED_RECORD,
+                f"the row has only the columns {list(record)!r:.200}. "
+                "Use --columns to map the column with the conversation to `messages`.",
             )
         has_question = record.keys() & {"messages", "history", "query", "instruction", "input"}
         unread = [key for key in record.keys() - _TEXT_COLUMNS if isinstance(record[key], str) and " " in record[key]]
@@ -164,8 +185,9 @@ class PreprocessorReader:
         if unread and not has_question and getattr(self._args, "use_chat_template", True):
             raise BadRow(
                 Reason.UNREAD_COLUMN,
-                f"it has no question, and its column {min(unread)!r} is not read. Name the question with --columns, as "
-                "`query`. If there is none, list that column in the option ignore_columns.",
+                f"the row has no question, and its column {min(unread)!r} is not read. Use --columns to map the "
+                "question's column to `query`. If there is no question, list the unread column in the option "
+                "ignore_columns.",
             )
         columns = {key: [_READ_AS.get(key, lambda value: value)(value)] for key, value in record.items()}
         with blaming_the_row(Reason.MALFORMED_RECORD):
@@ -173,7 +195,7 @@ class PreprocessorReader:
         return kept | {key: values[0] for key, values in columns.items() if values}
 
     def _locate(self, name: str, home: str) -> MediaSource:
-        """ms-swift also takes the bytes of a file as bare base64."""
+        """Returns the media file that `name` refers to. As in ms-swift, `name` may also be a file's bytes in base64."""
         try:
             return self._finder.find(name, ["", os.environ.get("ROOT_IMAGE_DIR", ""), home])
         except MissingMedia:
@@ -183,46 +205,56 @@ class PreprocessorReader:
             raise
 
     def _preprocessor_for(self, columns: tuple[str, ...]) -> host.RowPreprocessor:
+        """Returns the preprocessor for records with these columns, with the plugin's patches applied."""
         preprocessor: host.RowPreprocessor = self._preprocessor
         if isinstance(preprocessor, host.AutoPreprocessor):
             preprocessor = preprocessor._get_preprocessor(SimpleNamespace(features=columns))
-        if "_check_messages" not in vars(preprocessor):  # one may serve several sets of columns
+        if "_check_messages" not in vars(preprocessor):  # patch once, though several column sets may share it
             Patches.CHECK_MESSAGES.wrap(check_messages, on=preprocessor)
             Patches.CHECK_REJECTED.wrap(lambda stock, record: None, on=preprocessor)
-        preprocessor.random_state = np.random  # which is seeded for each row, whatever worker loads it
+        preprocessor.random_state = np.random  # seeded for each row, whichever worker loads the row
         return preprocessor
 
 
 def _how_to_map(column: str, kind: Kind) -> str:
+    """Returns advice on mapping a column to ms-swift's column for this kind of media."""
     return f"Pass --columns '{json.dumps({column: f'{kind}s'})}'."
 
 
 def _with_clean_role(message: object, preprocessor: host.RowPreprocessor) -> object:
+    """Returns the message with a normalized role and tool calls, and with `weight: 0` turned into `loss: False`."""
     if not isinstance(message, dict):
         return message
     groups = ("user_roles", "assistant_roles", "tool_call_roles", "tool_response_roles")
     known = [getattr(preprocessor, "system_role", "system"), *_ROLES]
     known += [role for group in groups for role in getattr(preprocessor, group, ())]
     keys = message.keys() & getattr(preprocessor, "role_keys", ["role"])
-    masked = {"loss": False} if message.get("weight") == 0 else {}  # as OpenAI marks a message that must not train
+    masked = {"loss": False} if message.get("weight") == 0 else {}  # OpenAI's way to mask a message in the loss
     return in_current_form(message) | masked | {key: clean_role(message[key], known) for key in keys}
 
 
 def check_messages(stock: Callable[[Record], None], record: Record) -> None:
-    """The host's check, after one that gives a wrong role its own reason in the ledger."""
+    """Checks the roles and tool calls of a record's messages, and then runs ms-swift's own check, `stock`.
+
+    Raises:
+        BadRow: If a message has an unknown role, which gets its own reason in the ledger, or still has `tool_calls`.
+    """
     for message in record.get("messages", ()):
         if message.get("role") not in _ROLES:
             raise BadRow(
                 Reason.WRONG_ROLES, f"a message has the role {message.get('role')!r}, not one of {', '.join(_ROLES)}."
             )
-        if message.get("tool_calls"):  # which the host's check would drop
+        if message.get("tool_calls"):  # ms-swift's check would silently drop this key
             detail = "this version of ms-swift drops `tool_calls`. Upgrade it, or give each call the role tool_call."
             raise BadRow(Reason.MALFORMED_RECORD, detail)
     stock(record)
 
 
 def _renamed(record: Record, names: Mapping[str, str]) -> Record:
-    """ms-swift's rule: case does not matter, and columns that would get the same name keep their own."""
+    """Returns the record with its columns renamed by `names`.
+
+    As in ms-swift, matching ignores case, and columns that would get the same new name keep their old names.
+    """
     targets = {old.lower(): new for old, new in names.items()}
     claims = Counter(targets.get(key.lower()) for key in record)
     renamed = {}
@@ -233,15 +265,16 @@ def _renamed(record: Record, names: Mapping[str, str]) -> Record:
 
 
 def _flattened(message: Message, inline: Columns) -> Message:
+    """Returns the message with its content as plain text, and adds any media in the content to `inline`."""
     content = message.get("content")
-    if message["role"] == "tool_call":  # its content is any JSON, which the template writes out like this
+    if message["role"] == "tool_call":  # the content may be any JSON, and is serialized as the template would
         return message if isinstance(content, str) else {**message, "content": json.dumps(content, ensure_ascii=False)}
     flatten = flatten_result if message["role"].startswith("tool") else flatten_content
     return {**message, "content": flatten(content, PLACEHOLDERS, inline)}
 
 
 def to_inputs(row: Row, media: Columns) -> Record:
-    """What `Template.encode` takes. `media` is the row's, opened."""
+    """Returns the input of `Template.encode` for a row. `media` holds the row's opened media, by kind."""
     inputs = {**row.fields, "messages": [dict(message) for message in row.messages]}
     inputs |= {f"{kind}s": items for kind, items in media.items() if items}
     if row.media_settings:
@@ -254,7 +287,11 @@ def to_inputs(row: Row, media: Columns) -> Record:
 
 @dataclass(frozen=True)
 class Samples:
-    """A `SampleFormat`. In a pair, `rejected_response` is the worse reply, as text or else as messages."""
+    """The `SampleFormat` for ms-swift, which shows a row to a user's transform as a record in the standard format.
+
+    In a preference pair, `rejected_response` holds the rejected reply: as text if the reply is one plain assistant
+    message, and otherwise as a list of messages.
+    """
 
     reader: PreprocessorReader
     optional_keys = tuple(host.RowPreprocessor.standard_keys)

@@ -1,10 +1,12 @@
-"""What goes into args.json, which every checkpoint copies, and how `--load_data_args` reads it back.
+"""Controls what ms-swift writes to args.json, and how `--load_data_args` reads that file back.
 
-People publish that file with their weights, so it holds no secret of a URL.
+Every checkpoint has a copy of args.json, and people publish the file with their weights. So the secrets of URLs are
+removed from the file.
 
-With a validation split, `val_dataset` names the file of our held-out rows, which `swift infer` then scores. Stock
-training would take all of `dataset` beside that file, and has no setting to leave single rows out. So `dataset` names a
-path that does not exist, which stops such a run, and the real list is kept under a key of our own.
+If the run has a validation split, `val_dataset` names the file of held-out rows, which `swift infer` then scores. Stock
+training with these arguments would train on all of `dataset`, including the held-out rows, because stock has no setting
+to exclude single rows. So `dataset` names a path that does not exist, which stops such a run. The real list of datasets
+is stored under the plugin's own key.
 """
 
 import json
@@ -27,14 +29,17 @@ from vlm_data_plugin.log import HIDDEN, hide_secrets
 from vlm_data_plugin.patching import assigned
 
 _REAL_DATASET = "vlm_stream_dataset"
-# ms-swift quotes the path in its error, so the path is the message.
+# ms-swift quotes a missing path in its error, so this path is worded as a message to the user.
 _STOPS_STOCK = "/vlm-stream must stay on with --load_data_args, or the held-out rows would train"
 _MAY_HOLD_URLS = ("dataset", "val_dataset", "custom_dataset_info", "model_kwargs")
-_CONFIG_FILE = "SWIFT_CONFIG_FILE"  # names the user's yaml, which ms-swift copies next to args.json
+_CONFIG_FILE = "SWIFT_CONFIG_FILE"  # the environment variable for the user's YAML file, copied next to args.json
 
 
 def save_args(stock: Callable[..., None], args: SftArguments, output_dir: str | None = None) -> None:
-    """Writes args.json, and leaves the arguments of the run itself unchanged."""
+    """Writes args.json through `stock`, without secrets and with the file of held-out rows as `val_dataset`.
+
+    The arguments of the running job stay unchanged. The user's YAML file, if any, is also copied without secrets.
+    """
     saved = {name: _without_secrets(getattr(args, name, None)) for name in _MAY_HOLD_URLS}
     if args.dataset and args.split_dataset_ratio:
         saved[_REAL_DATASET] = saved["dataset"]
@@ -52,14 +57,18 @@ def save_args(stock: Callable[..., None], args: SftArguments, output_dir: str | 
 
 
 def restore_data_args(args: SftArguments) -> None:
-    """Undoes `save_args` for a training run that has loaded the data arguments of a checkpoint."""
+    """Undoes the changes of `save_args` in a training run that has loaded the data arguments of a checkpoint.
+
+    Raises:
+        StreamError: If a saved URL had a secret, and the command line does not give the whole URL again.
+    """
     if not args.load_data_args or not args.ckpt_dir:
         return
     if args.dataset == [_STOPS_STOCK]:
         args.dataset = read_saved_args(args.ckpt_dir)[_REAL_DATASET]
     if args.split_dataset_ratio and [Path(name).name for name in args.val_dataset] == [HELD_OUT_FILE]:
         args.val_dataset = []
-    # ms-swift has put the saved URLs in place of any that were typed, which have their secrets.
+    # ms-swift has replaced the URLs from the command line with the saved URLs, which lack their secrets.
     typed = {hide_secrets(word): word for word in sys.argv}
     args.dataset = [typed.get(name, name) for name in args.dataset]
     args.val_dataset = [typed.get(name, name) for name in args.val_dataset]
@@ -72,13 +81,13 @@ def restore_data_args(args: SftArguments) -> None:
 
 
 def read_saved_args(folder: str | None) -> dict[str, Any]:
-    """Returns the arguments of the run that saved `folder`. A model that ms-swift did not train has none."""
+    """Returns the contents of args.json in `folder`, or an empty dictionary if ms-swift did not train that model."""
     file = Path(folder or "", "args.json")
     return json.loads(file.read_bytes()) if folder and file.is_file() else {}
 
 
 def shared_datasets(args: SftArguments, earlier: dict[str, Any]) -> list[str]:
-    """Returns the datasets of this run that the earlier run also listed, whatever number of rows each takes."""
+    """Returns the datasets of this run that the `earlier` arguments also list, ignoring any `#N` sample size."""
 
     def without_sample(name: str) -> str:
         return os.path.realpath(hide_secrets(name).partition("#")[0])
@@ -88,20 +97,23 @@ def shared_datasets(args: SftArguments, earlier: dict[str, Any]) -> list[str]:
 
 
 def refuse_registered_urls(args: SftArguments) -> None:
-    """ms-swift would take such a URL for a local path, and print it with its secrets when that is not found."""
+    """Raises StreamError if a `dataset_path` in `--custom_dataset_info` is a URL.
+
+    ms-swift would treat the URL as a local path, fail to find that path, and print the URL with its secrets.
+    """
     given = args.custom_dataset_info
     for info in [given] if isinstance(given, str) else given:
         text = Path(info).read_text("utf-8") if os.path.isfile(info) else info
         url = re.search(r'"dataset_path"\s*:\s*"(\w+://[^"]*)', text)
         if url:
             raise StreamError(
-                f"In --custom_dataset_info, dataset_path must be a local path, and is {hide_secrets(url[1])}. "
+                f"In --custom_dataset_info, dataset_path must be a local path, but is {hide_secrets(url[1])}. "
                 "Give that URL in --dataset, and its columns in --columns."
             )
 
 
 def hide_secrets_in_log() -> None:
-    """Filters the log of ms-swift, which prints all its arguments."""
+    """Hides the secrets of URLs in ms-swift's log, where ms-swift prints all its arguments."""
 
     def hide(record: logging.LogRecord) -> bool:
         record.msg, record.args = hide_secrets(record.getMessage()), ()
@@ -119,5 +131,6 @@ def _without_secrets(value: Any) -> Any:
 
 
 def _copy_without_secrets(file: Path, folder: Path) -> None:
+    """Copies a text file into `folder` on the main rank, with the secrets of URLs hidden."""
     if is_master() and not folder.samefile(file.parent):
         (folder / file.name).write_text(hide_secrets(file.read_text("utf-8")), "utf-8")

@@ -1,4 +1,4 @@
-"""What becomes of each of ms-swift's data settings."""
+"""Says which ms-swift settings the plugin honors or refuses, and how batches may be balanced under those settings."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ from vlm_data_plugin.hosts.settings import MEGATRON, Settings, refuse, why_not_s
 from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
 from vlm_data_plugin.plan.moves import Balancing, Moves
 
-# Its data and template arguments, and those about loading among the rest.
+# ms-swift's data and template arguments, and any other arguments that concern data loading.
 DATA = Settings(
     honoured="""
         cached_dataset cached_val_dataset
@@ -25,7 +25,7 @@ DATA = Settings(
         adapter_length eval_dataset eval_dataset_args lora_ga_batch_size lora_ga_max_length max_new_tokens
     """,
 )
-# Of a dataset or a subset, as an entry of --custom_dataset_info or `register_dataset` makes it.
+# The fields of a dataset or subset that is registered with --custom_dataset_info or `register_dataset`.
 REGISTRATION = Settings(
     honoured="""
         dataset_name dataset_path hf_dataset_id hf_revision load_function loader ms_dataset_id ms_revision
@@ -40,7 +40,10 @@ _refuse = partial(refuse, how_to_leave="remove its register path")
 
 
 def refuse_what_cannot_be_done(args: SftArguments) -> None:
-    """`swift pt` is SFT with other defaults for its template."""
+    """Raises StreamError if the arguments ask for something that the plugin does not support.
+
+    `swift pt` counts as SFT, because that command only changes the defaults of the template.
+    """
     stage = getattr(args, "rlhf_type", "sft")
     packing_strategy = getattr(args, "packing_strategy", "binpack")
     if not isinstance(args, SftArguments):
@@ -52,36 +55,43 @@ def refuse_what_cannot_be_done(args: SftArguments) -> None:
     if args.packing and args.task_type in ("embedding", "reranker"):
         _refuse(f"--packing with --task_type {args.task_type}", "a row has several sequences")
     if args.truncation_strategy == "split":
-        _refuse("--truncation_strategy split", "it turns one row into several")
+        _refuse("--truncation_strategy split", "that strategy turns one row into several rows")
     if args.packing and args.task_type == "seq_cls" and stage != "rm":
-        _refuse("--packing with --task_type seq_cls", "a pack has no place for a label of each row")
+        _refuse("--packing with --task_type seq_cls", "a pack cannot hold a separate label for each row")
     if args.packing and stage != "sft":
         _refuse(f"--packing in {stage} training", "preference pairs are not packed")
     if args.packing and packing_strategy != "binpack":
         _refuse(
             f"--packing_strategy {packing_strategy}",
-            "packs are filled from a window of rows, and do not keep their order",
+            "packs are filled from a window of rows, so the rows do not keep their order",
         )
     if args.cached_dataset and args.interleave_prob:
-        _refuse("--cached_dataset and --interleave_prob", "the shares would leave out the cached rows")
+        _refuse("--cached_dataset and --interleave_prob", "the probabilities would not cover the cached rows")
     if args.cached_val_dataset and args.dataset and args.split_dataset_ratio:
-        _refuse("--cached_val_dataset and --split_dataset_ratio", "evaluation takes one or the other")
+        _refuse(
+            "--cached_val_dataset and --split_dataset_ratio", "the validation rows can come from only one of the two"
+        )
 
 
 def allowed_balancing(args: SftArguments, template: Template, is_sharded: bool) -> Balancing:
-    """Most templates call no encoder for a micro-batch without media, which is safe only if no rank waits in one."""
+    """Returns how the loader may move rows to balance the ranks without changing the gradient or causing a hang.
+
+    Most templates do not call the media encoder for a micro-batch without media. That is safe only if no other rank
+    waits inside the encoder. So if the model is sharded or the encoder is trained, rows trade positions only with rows
+    that have the same kinds of media.
+    """
     trains_encoder = not (args.freeze_vit and args.freeze_aligner) or bool(args.trainable_parameters)
     return Balancing(_safe_moves(args, template), keeps_media=is_sharded or trains_encoder)
 
 
 def _safe_moves(args: SftArguments, template: Template) -> Moves:
-    """Those that leave the gradient of this run's loss unchanged."""
+    """Returns the moves that leave the gradient of this run's loss unchanged."""
     if template.mode == "rlhf":
-        has_running_mean = "bco_pair" in str(args.loss_type)  # which each micro-batch moves for the next
+        has_running_mean = "bco_pair" in str(args.loss_type)  # each micro-batch updates the mean that the next one uses
         return Moves.NONE if has_running_mean else Moves.MICRO_BATCHES
-    if args.task_type == "embedding":  # the other rows of a micro-step, on all ranks, are a row's negatives
+    if args.task_type == "embedding":  # a row's negatives are the other rows of its micro-step, on all ranks
         return Moves.NONE
-    if args.task_type != "causal_lm":  # each micro-batch is averaged by itself
+    if args.task_type != "causal_lm":  # the loss is averaged within each micro-batch
         return Moves.MICRO_BATCHES
     has_own_loss = any("compute_sft_loss" in vars(base) for base in type(template).__mro__ if base is not Template)
     if has_own_loss or args.loss_type or getattr(template, "model_accepts_loss_kwargs", None) is not None:

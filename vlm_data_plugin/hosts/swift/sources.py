@@ -1,4 +1,8 @@
-"""Finds the records behind an ms-swift dataset name: in place where that gives the host's rows, else its table."""
+"""Opens the records of an ms-swift dataset.
+
+Files are read in place if that produces the same rows as ms-swift. Otherwise the records come from the table that
+ms-swift loads.
+"""
 
 import contextlib
 import re
@@ -23,27 +27,45 @@ from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import is_url, redact
 
-# Of the files that `datasets` reads in each format.
+# The extensions of the files that `datasets` reads in each format.
 _EXTENSIONS = {
     "json": re.compile(r"\.(json|jsonl|ndjson)(\.(gz|zst|zstd|bz2|xz|lz4))?$", re.IGNORECASE),
     "parquet": re.compile(r"\.(parquet|geoparquet|gpq)$", re.IGNORECASE),
 }
-# Where media, notes or shards outnumber the annotation files, `datasets` finds no conversations at all.
+# `datasets` picks one of these loaders if media, text files or tar shards outnumber the annotation files in a folder.
+# It then finds no conversations at all.
 _NO_CONVERSATIONS = (None, "audiofolder", "imagefolder", "pdffolder", "text", "videofolder", "webdataset")
 _FILE_COLUMN = re.compile(r"(.*_)?file_names?")
 
 
 class Opened(NamedTuple):
-    """The records of a dataset, and what is left to do to them."""
+    """The records of a dataset, and the preprocessing that the records still need.
+
+    Attributes:
+        source: The records.
+        preprocessor: The preprocessor to run on each record, or None if ms-swift has already run it.
+        listed_files: The files found for the dataset, including any that are not read.
+        is_folder: Whether the dataset is a folder, and not a single file.
+    """
 
     source: Source
-    preprocessor: host.RowPreprocessor | None  # still to be run on each record; None if ms-swift has run it
+    preprocessor: host.RowPreprocessor | None
     listed_files: Sequence[str] = ()
     is_folder: bool = False
 
 
 def open_source(syntax: host.DatasetSyntax, args: SftArguments, cache: Cache, streaming: bool) -> Opened:
-    """`streaming` is the user's flag, under which nothing is downloaded from a hub."""
+    """Opens a dataset, in place where possible and otherwise through ms-swift's table.
+
+    Args:
+        syntax: The parsed name of the dataset.
+        args: ms-swift's arguments.
+        cache: Stores the indexes of files that are read in place.
+        streaming: Whether the user passed `--streaming`, which forbids downloading a dataset from a hub.
+
+    Raises:
+        StreamError: If a data file does not exist, or the dataset is on a hub and `streaming` is set.
+    """
     name = redact(syntax.dataset)
     if is_url(syntax.dataset):
         logger.debug("%s is read in place, as every URL is", name)
@@ -51,12 +73,12 @@ def open_source(syntax: host.DatasetSyntax, args: SftArguments, cache: Cache, st
         return Opened(Files(files, cache), host.AutoPreprocessor(), files, files != [syntax.dataset])
     dataset = HostDataset(syntax, args)
     meta, path = dataset.meta, Path(dataset.place.dataset)
-    if is_readable(str(path)) and not path.exists():  # ms-swift would look for it on a hub
-        raise StreamError(f"{path.absolute()} does not exist. Check that path among the datasets.")
+    if is_readable(str(path)) and not path.exists():  # ms-swift would look for the missing file on a hub
+        raise StreamError(f"{path.absolute()} does not exist. Check the path in --dataset or --val_dataset.")
     if streaming and not path.exists():
         refuse_download(syntax.dataset)
     if not dataset.is_row_by_row:
-        logger.debug("%s is read through ms-swift's table, which its preprocessor needs whole", name)
+        logger.debug("%s is read through ms-swift's table, because the preprocessor needs the whole table", name)
         return Opened(Table(dataset.preprocessed(), syntax.dataset), None)
 
     candidates = _training_files(path) if not syntax.subsets and meta.split == ["train"] else []
@@ -74,9 +96,9 @@ def open_source(syntax: host.DatasetSyntax, args: SftArguments, cache: Cache, st
             return Opened(source, meta.preprocess_func, candidates, path.is_dir())
         reason = "`datasets` would cast or decode its columns"
     elif is_ordinary:
-        reason = "it has no local files that give us the same rows"
+        reason = "the dataset has no local files from which the plugin would read the same rows"
     else:
-        reason = "it is registered with a loader, subsets or settings of its own"
+        reason = "the dataset is registered with its own loader, subsets or settings"
 
     logger.debug("%s is read through ms-swift's table: %s", name, reason)
     table = Table(dataset.records(), dataset.place.dataset)
@@ -84,11 +106,16 @@ def open_source(syntax: host.DatasetSyntax, args: SftArguments, cache: Cache, st
 
 
 def _is_whole(subset: "host.SubsetDataset") -> bool:
+    """Returns whether `subset` is the default subset with the default training split."""
     return subset.subset == "default" and subset.split in (None, ["train"])
 
 
 def _training_files(path: Path) -> list[str]:
-    """In a folder, `datasets` decides which files are for training, unless a dataset card does."""
+    """Returns the training files at `path`.
+
+    In a folder, the file name patterns of `datasets` select the files. The result is empty if the folder's dataset card
+    defines configs, because the card then selects the files.
+    """
     if not path.is_dir():
         return files_at(str(path)) if path.exists() else []
     if "configs:" in _card(path):
@@ -101,7 +128,10 @@ def _training_files(path: Path) -> list[str]:
 
 
 def _choose(candidates: list[str], cache: Cache) -> list[str]:
-    """Those of the format that `datasets` picks. Empty if it would make other rows of the folder than we can."""
+    """Returns the data files in the format that `datasets` would pick for a folder.
+
+    The result is empty if `datasets` would build different rows from the folder than the plugin can.
+    """
     files = data_files(candidates)
     module = infer_module_for_data_files_list(candidates)[0]
     has_media = any(is_media(file) or file.endswith(".zip") for file in candidates)
@@ -114,7 +144,7 @@ def _choose(candidates: list[str], cache: Cache) -> list[str]:
 
 
 def _lists_media(file: str, cache: Cache) -> bool:
-    """Whether it is the metadata of an image, audio or video folder, which `datasets` joins to the files."""
+    """Returns whether `file` is the metadata of a media folder, which `datasets` joins with the media files."""
     if Path(file).stem != "metadata":
         return False
     records = Files([file], cache)
@@ -125,12 +155,15 @@ def _lists_media(file: str, cache: Cache) -> bool:
 
 
 def _card(path: Path) -> str:
-    """The text of a folder's dataset card, if it has one."""
+    """Returns the text of a folder's dataset card, or an empty string if the folder has no card."""
     card = path / "README.md"
     return card.read_text(errors="replace") if card.is_file() else ""
 
 
 def _card_adds_features(path: Path, source: Files) -> bool:
-    """`datasets` casts the columns to them. A parquet file that it wrote has them already."""
+    """Returns whether the folder's dataset card declares column types that `datasets` would cast the columns to.
+
+    A parquet file that `datasets` wrote already has those types, and needs no cast.
+    """
     has_them = bool(source.features) and all(features.are_declared for features in source.features)
     return ("dataset_info:" in _card(path) and not has_them) or (path / ".huggingface.yaml").is_file()

@@ -1,4 +1,4 @@
-"""ms-swift's own way from its flags to tensors, a row at a time."""
+"""Runs ms-swift's own data path from flags to tensors, one row at a time, as the reference for `compare`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,7 +20,12 @@ _REGISTER_FLAGS = ("custom_register_path", "external_plugins")
 
 
 class HostStock(Stock):
-    """`words` are a subcommand and its flags. Truncation is turned off."""
+    """ms-swift's data path without the plugin, and with truncation turned off.
+
+    Args:
+        words: The subcommand, such as `sft`, followed by its flags.
+        scratch: A temporary folder that replaces `--output_dir`.
+    """
 
     host = SWIFT
 
@@ -30,7 +35,7 @@ class HostStock(Stock):
         self._args, _ = parse_flags(flags, scratch)
         self._template = template = load_template(self._args)
         template.max_length = None
-        template.random_state = np.random  # from which the reranker draws documents. It is seeded for each row
+        template.random_state = np.random  # seeded for each row; the reranker samples documents with it
         if self._args.packing:
             template.packing = template.padding_free = True
         self._datasets: dict[str, HostDataset] = {}
@@ -39,7 +44,7 @@ class HostStock(Stock):
         if name in cached_names(self._args):
             return load_cached(parse_cached_name(name).dataset)
         if "://" in name:
-            raise ValueError("ms-swift reads no dataset from a URL.")
+            raise ValueError("ms-swift cannot read a dataset from a URL.")
         self._datasets[name] = dataset = HostDataset(parse_name(name), self._args)
         return dataset.records() if dataset.is_row_by_row else dataset.preprocessed()
 
@@ -73,14 +78,14 @@ class HostStock(Stock):
             found.differences.add(Difference.MIXING)
 
     def encode(self, name: str, table: Dataset, is_evaluation: bool, found: StockRow) -> None:
-        dataset = self._datasets.get(name)  # None for a cached one, whose rows are ready
+        dataset = self._datasets.get(name)  # None for a cached dataset, whose rows are already preprocessed
         if dataset and dataset.is_row_by_row:
             table = preprocess_table(table, dataset.meta, self._args)
         if not len(table):
-            raise ValueError("ms-swift drops it.")
+            raise ValueError("ms-swift drops this row.")
         row = table[0]
         if dataset and not IS_3:
-            row["dataset"] = dataset.place.dataset  # as `load_dataset` tags it
+            row["dataset"] = dataset.place.dataset  # ms-swift's `load_dataset` adds this column too
         found.messages = row["messages"]
         found.media = {kind: len(row.get(f"{kind}s") or ()) for kind in KINDS}
         if not (is_evaluation and self._args.predict_with_generate):
@@ -89,7 +94,10 @@ class HostStock(Stock):
 
 
 def _without_the_plugin(words: Sequence[str]) -> list[str]:
-    """Other files under the same flags stay, since they may register models and datasets."""
+    """Returns the command without the plugin's register file.
+
+    Other files under the same flags are kept, since those files may register models and datasets.
+    """
     kept = []
     for flag in scan_flags(words):
         files = [value for value in flag.values if Path(value).name != REGISTER_FILE]

@@ -1,6 +1,7 @@
-"""A dataset's name as ms-swift understands it, and its table as ms-swift loads it.
+"""Parses dataset names and loads dataset tables as ms-swift does.
 
-What `swift export --to_cached_dataset` writes: rows in the standard form, each with its length.
+This includes cached datasets, which `swift export --to_cached_dataset` writes. A cached dataset holds rows in the
+standard format, each with its length.
 """
 
 import os
@@ -13,14 +14,18 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.swift.versions import SftArguments, load_table
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 
-# These give one row for each record. Any other may drop or split records, or need the whole table.
+# These preprocessors return one row for each record. Any other may drop or split records, or need the whole table.
 _ONE_TO_ONE = (host.AutoPreprocessor, host.AlpacaPreprocessor, host.MessagesPreprocessor, host.ResponsePreprocessor)
 
 
 class HostDataset:
-    """One dataset as ms-swift resolves its name. Nothing is loaded until `records` or `preprocessed` is called.
+    """One dataset, resolved from its name as ms-swift does it.
 
-    `meta` is its registration, and `place` its syntax with a registered name replaced by the path or id.
+    Nothing is loaded until `records` or `preprocessed` is called.
+
+    Attributes:
+        meta: The dataset's registration in ms-swift.
+        place: The parsed name, with a registered name replaced by the dataset's path or hub ID.
     """
 
     def __init__(self, syntax: host.DatasetSyntax, args: SftArguments) -> None:
@@ -39,7 +44,7 @@ class HostDataset:
 
     @property
     def is_row_by_row(self) -> bool:
-        """Whether its preprocessor can be run on one record at a time."""
+        """Whether the dataset's preprocessor can run on one record at a time."""
         preprocessor = self.meta.preprocess_func
         return (
             all(subset.preprocess_func is None for subset in self.meta.subsets)
@@ -49,11 +54,11 @@ class HostDataset:
         )
 
     def records(self) -> Dataset:
-        """The table with all its columns, before preprocessing."""
+        """Loads the table with all its columns, without preprocessing."""
         return load_table(self.place, self.meta, self._options, _with_images_undecoded)
 
     def preprocessed(self) -> Dataset:
-        """The table in the standard form, after ms-swift has gone through all of it."""
+        """Loads the table in the standard format. ms-swift preprocesses every record before this method returns."""
         syntax = self._syntax
         hub = {True: "hf::", False: "ms::", None: ""}[syntax.use_hf]
         name = hub + syntax.dataset + (f":{'/'.join(syntax.subsets)}" if syntax.subsets else "")
@@ -61,15 +66,18 @@ class HostDataset:
 
 
 def parse_name(name: str) -> host.DatasetSyntax:
-    """As the user listed it, such as `train.jsonl#500`. Unlike ms-swift, it takes a URL too."""
+    """Parses a dataset name such as `train.jsonl#500`. Unlike ms-swift's parser, this function accepts a URL too."""
     if "://" not in name:
         return host.DatasetSyntax.parse(name)
-    url, _, sample = name.partition("#")  # ms-swift would take the URL's colon for the start of a subset
+    url, _, sample = name.partition("#")  # ms-swift would read the URL's colon as the start of a subset name
     return host.DatasetSyntax(url, dataset_sample=int(sample) if sample else None)
 
 
 def _with_images_undecoded(table: Dataset, **_: Any) -> Dataset:
-    """As the preprocessor leaves a column of single images. Decoding would apply EXIF rotation."""
+    """Returns the table with decoding turned off for each column of single images.
+
+    ms-swift's preprocessor leaves such columns undecoded too. Decoding would apply the EXIF rotation.
+    """
     for name, feature in table.features.items():
         if type(feature).__name__ == "Image":
             table = table.cast_column(name, type(feature)(decode=False))
@@ -77,11 +85,12 @@ def _with_images_undecoded(table: Dataset, **_: Any) -> Dataset:
 
 
 def cached_names(args: SftArguments) -> list[str]:
+    """Returns the names in `--cached_dataset` and `--cached_val_dataset`."""
     return [*args.cached_dataset, *args.cached_val_dataset]
 
 
 def parse_cached_name(name: str) -> host.DatasetSyntax:
-    """A folder, perhaps with `#N`."""
+    """Parses the name of a cached dataset, which is a folder with an optional `#N` sample size."""
     path, _, sample = name.rpartition("#")
     if os.path.exists(name) or not sample.isdigit():
         return host.DatasetSyntax(name)
@@ -89,13 +98,21 @@ def parse_cached_name(name: str) -> host.DatasetSyntax:
 
 
 def load_cached(path: str) -> Dataset:
-    """Without the lengths, which hold only for the template and the pixel limits that they were counted with."""
+    """Loads a cached dataset without its stored lengths.
+
+    The lengths are valid only for the template and the pixel limits that the export used.
+
+    Raises:
+        StreamError: If `path` is not a cached dataset, or the dataset holds tokens instead of messages.
+    """
     if not os.path.isfile(os.path.join(path, "state.json")):
-        raise StreamError(f"{path} is no cached dataset. Give the `train` or `val` folder that `swift export` wrote.")
+        raise StreamError(
+            f"{path} is not a cached dataset. Give the `train` or `val` folder that `swift export` wrote."
+        )
     table = load_from_disk(path)
     if "messages" not in table.column_names:
         raise StreamError(
             f"{path} holds tokens and no messages, as after an export with --truncation_strategy split. "
-            "Export it without that, or train without vlm-stream."
+            "Export the dataset again without that flag, or train without vlm-stream."
         )
     return table.remove_columns([name for name in ("length", "lengths") if name in table.column_names])

@@ -1,33 +1,44 @@
-"""What each template needs of the model to encode and collate, which decides whether workers can do that.
+"""Lists what each template needs from the model to encode and collate, which decides whether workers can be used.
 
-A worker is a fork of the rank. It can read the model's attributes, but must never touch CUDA, where the weights are.
-The host's `use_model` does not tell the two apart, so the lists below come from reading each class: `_encode`,
-`replace_tag`, `_data_collator`, `packing_row` and what they call. `_post_encode` runs in the trainer, so is left out.
+A worker is a fork of the rank. A worker can read the model's attributes, but must never touch CUDA, where the weights
+are. ms-swift's `use_model` flag does not distinguish these two uses. So the lists below come from reading the code of
+each class: `_encode`, `replace_tag`, `_data_collator`, `packing_row` and the functions that they call. `_post_encode`
+is not considered, because that method runs in the trainer.
 """
 
 from enum import Enum, auto
 
 from vlm_data_plugin.hosts.swift.versions import Template
 
-# A user sets it to True on a template class that needs no more than `Need.ATTRIBUTES`.
+# A user sets this attribute to True on a template class that needs no more than `Need.ATTRIBUTES`.
 SAFE_IN_WORKERS = "vlm_stream_workers"
 
 
 class Need(Enum):
-    """What a template needs beside its processor."""
+    """What a template needs from the model, in addition to the processor.
+
+    Attributes:
+        NOTHING: The template does not use the model.
+        ATTRIBUTES: The template reads a config, a dtype, a preprocessor or the rule for position IDs. A model without
+            weights has all of these.
+        VISION_TOWER: As `ATTRIBUTES`, but ms-swift cannot build the model without the weights of the vision tower.
+        NETWORK: The template runs a neural network.
+        UNKNOWN: The template sets `use_model`, and is on none of the lists in this module.
+    """
 
     NOTHING = auto()
-    ATTRIBUTES = auto()  # a config, a dtype, a preprocessor or the rule for position ids, all there with no weights
-    VISION_TOWER = auto()  # the same, of a model that the host cannot build without its vision tower's weights
-    NETWORK = auto()  # it runs one
-    UNKNOWN = auto()  # it asks for the model, and is on no list
+    ATTRIBUTES = auto()
+    VISION_TOWER = auto()
+    NETWORK = auto()
+    UNKNOWN = auto()
 
     @property
     def rules_out_workers(self) -> bool:
+        """Whether rows must be encoded in the rank, because the template may use the GPU."""
         return self in (Need.NETWORK, Need.UNKNOWN)
 
 
-# Of both versions. Each subclass is listed too, since it may need more than its base.
+# The template classes of ms-swift 3 and 4. Subclasses are listed too, since a subclass may need more than its base.
 _CLASSES = {
     Need.NOTHING: (
         "DeepseekJanus", "DeepseekVL2Template", "DeepseekVLTemplate",
@@ -42,7 +53,7 @@ _CLASSES = {
         "GLM4VTemplate", "GLM4_1VTemplate", "GLM4_5VTemplate",
         "MiniCPMV2_5Template", "MiniCPMVTemplate",
         "Ovis1_6Template", "Ovis2Template", "Ovis2_5Template",
-        # Qwen2-VL's, and those built on it.
+        # Qwen2-VL's template, and the templates that are built on it.
         "Qwen2VLTemplate", "Qwen2_5VLTemplate", "Qwen2_5OmniTemplate", "Qwen3OmniTemplate",
         "Qwen3VLTemplate", "Qwen3VLEmbTemplate", "Qwen3VLRerankerTemplate",
         "Qwen3_5Template", "Qwen3_5EmbTemplate", "Qwen3_8Template",
@@ -54,7 +65,7 @@ _CLASSES = {
     ),
     Need.NETWORK: (
         "MiMoV2Template", "Qwen3TTSTemplate", "StepAudioTemplate",
-        # These do not set `use_model`: their processor holds an image tokenizer, on the GPU.
+        # These templates do not set `use_model`, but their processor holds an image tokenizer on the GPU.
         "Emu3ChatTemplate", "Emu3GenTemplate",
     ),
 }  # fmt: skip
@@ -62,7 +73,11 @@ _NEEDS = {name: need for need, names in _CLASSES.items() for name in names}
 
 
 def need_of(template: Template) -> Need:
-    """A class that is not listed gets workers only if it is given no model, or says that it is safe."""
+    """Returns what `template` needs from the model.
+
+    A class that is not listed can use workers only if the class sets `SAFE_IN_WORKERS`, or if the class neither sets
+    `use_model` nor inherits from a template that runs a network.
+    """
     own = type(template)
     if getattr(template, SAFE_IN_WORKERS, False):
         return Need.ATTRIBUTES if template.use_model else Need.NOTHING
@@ -72,10 +87,10 @@ def need_of(template: Template) -> Need:
 
 
 def describe_unknown(template: Template) -> str:
-    """What to tell the user about a template whose need is `Need.UNKNOWN`."""
+    """Returns the explanation and the advice for a template whose need is `Need.UNKNOWN`."""
     return (
         f"{type(template).__name__} sets use_model, and the plugin does not know what it does with the model. "
-        f"If it encodes and collates with no weights and no GPU, set {SAFE_IN_WORKERS} = True on that class."
+        f"If the template needs no weights and no GPU to encode and collate, set {SAFE_IN_WORKERS} = True on its class."
     )
 
 

@@ -1,4 +1,4 @@
-"""All that differs between ms-swift 4 and 3.12. The rest of the adapter imports the host through here."""
+"""Hides the differences between ms-swift 4 and 3.12. The rest of the adapter imports ms-swift's classes from here."""
 
 import inspect
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import swift
 from datasets import Dataset
 
 IS_3 = swift.__version__.startswith("3.")
-INFERENCE_MODE = "pt" if IS_3 else "transformers"  # of a template
+INFERENCE_MODE = "pt" if IS_3 else "transformers"  # the name of a template's mode for inference
 
 if IS_3:
     from swift.llm import RLHFArguments, Template, dataset
@@ -45,20 +45,21 @@ def sequence_parallel_group() -> Any:
 
 
 def maps_columns(args: SftArguments) -> bool:
-    """Whether columns such as `question` get their standard names without being asked."""
+    """Returns whether ms-swift automatically renames columns such as `question` to their standard names."""
     return not getattr(args, "disable_auto_column_mapping", False)
 
 
 def has_own_loader(meta: dataset.DatasetMeta) -> bool:
+    """Returns whether a dataset is registered with a custom loader."""
     name = "load_function" if IS_3 else "loader"
     return bool(getattr(meta, name) != getattr(dataset.DatasetMeta(), name))
 
 
 def preprocess_table(table: Dataset, meta: dataset.DatasetMeta, args: SftArguments) -> Dataset:
-    """What the host's loader does to a table that it has read."""
+    """Renames, preprocesses and removes columns as ms-swift's loader does after reading a table."""
     table = dataset.RowPreprocessor.safe_rename_columns(table, args.columns or {})
     options: dict[str, Any] = {"num_proc": 1 if IS_3 else None}
-    if "enable_auto_mapping" in inspect.signature(dataset.RowPreprocessor.__call__).parameters:  # since 4.2
+    if "enable_auto_mapping" in inspect.signature(dataset.RowPreprocessor.__call__).parameters:  # ms-swift 4.2+
         options["enable_auto_mapping"] = maps_columns(args)
     table = meta.preprocess_func(table, load_from_cache_file=False, strict=True, **options)
     return dataset.RowPreprocessor.remove_useless_columns(table) if args.remove_unused_columns else table
@@ -67,7 +68,14 @@ def preprocess_table(table: Dataset, meta: dataset.DatasetMeta, args: SftArgumen
 def load_table(
     place: dataset.DatasetSyntax, meta: dataset.DatasetMeta, options: dict[str, Any], preprocess: Callable[..., Dataset]
 ) -> Dataset:
-    """The dataset's table with all its columns, after `preprocess` in place of its own preprocessor."""
+    """Loads a dataset's table with all its columns, using ms-swift's loader.
+
+    Args:
+        place: The parsed path or hub ID of the dataset.
+        meta: The dataset's registration.
+        options: The keyword arguments for ms-swift's `load_dataset`.
+        preprocess: Runs on the table in place of the dataset's own preprocessor.
+    """
     meta = replace(meta, preprocess_func=preprocess)
     use_hf = options["use_hf"]
     names = ("num_proc", "load_from_cache_file", "strict", "download_mode", "hub_token")

@@ -1,4 +1,4 @@
-"""How a template reads a video: within the pixel limit that fitting chose, and by the row's `chat_template_kwargs`."""
+"""Makes a template read a video within the pixel limit that fitting chose, and by the row's `chat_template_kwargs`."""
 
 import math
 import sys
@@ -19,33 +19,39 @@ from vlm_data_plugin.types import Media, MediaSource, Row, Shape, describe
 
 SEGMENT = ("video_start", "video_end")
 
-# The libraries that templates read videos with, each with the patches for its reading and for its resizing.
+# The libraries that templates use to read videos. Each library has one patch for reading and one for resizing.
 _LIBRARIES = {
     "qwen_vl_utils": (Patches.FETCH_VIDEO, Patches.QWEN_TRANSFORMS),
     "qwen_omni_utils": (Patches.FETCH_OMNI_VIDEO, Patches.OMNI_TRANSFORMS),
 }
-_FRAME_LIMITS = ("video_segments", "max_num_frames", "num_frames")  # attributes of the templates that use neither
+# The attributes that limit the number of frames in templates that use neither library.
+_FRAME_LIMITS = ("video_segments", "max_num_frames", "num_frames")
 _LEAST_PIXELS = 56 * 56  # four tokens
 
 
 class MarkedPath(str):
-    """The path of a video that `fetch_video` has to read in a special way.
+    """A video path that also tells `fetch_video` the video's pixel limit, and whether the video is blank.
 
-    The marks travel with the video, since generation encodes a row again long after we did.
+    The path itself carries these facts, because for generation the trainer encodes a row again long after the plugin
+    did.
     """
 
-    path: str  # keeps a scratch file alive
+    path: str  # the original path object; this reference keeps a scratch file from being deleted
     max_pixels: int | None
     is_blank: bool
 
     def __repr__(self) -> str:
-        return f"{self.path!r} within {self.max_pixels} pixels"  # so that it differs as a key from the whole video
+        # The repr is used as a key, and must differ from the key of the same video at full size.
+        return f"{self.path!r} within {self.max_pixels} pixels"
 
 
 def marked(video: MediaSource, media: Media) -> MediaSource:
-    """Returns a path or a list of frames that tells `fetch_video` the pixel limit of `media`, and if it is a blank."""
+    """Returns `video` marked for `fetch_video` with the pixel limit of `media`, and with whether `media` is blank.
+
+    A path becomes a `MarkedPath`. For a list of frames, only the limit is stored, in the `info` of the first frame.
+    """
     if isinstance(video, list) and media.max_pixels:
-        video[0].info["max_pixels"] = media.max_pixels  # the host makes new lists, but keeps the frames
+        video[0].info["max_pixels"] = media.max_pixels  # ms-swift copies the list, but not the frames
     if not isinstance(video, str) or not (media.max_pixels or media.blank):
         return video
     path = MarkedPath(video)
@@ -54,7 +60,10 @@ def marked(video: MediaSource, media: Media) -> MediaSource:
 
 
 def obey_pixel_limits() -> None:
-    """Patches the libraries that templates read videos with. The host has imported them with the processor."""
+    """Patches the video libraries so that they obey the marks that `marked` adds.
+
+    Only imported libraries are patched. ms-swift imports the library that a model needs while loading the processor.
+    """
     for name in _LIBRARIES.keys() & sys.modules.keys():
         _patch_library(name)
 
@@ -68,14 +77,22 @@ def _patch_library(name: str) -> None:
 def _fetch_as_marked(
     library: ModuleType, resizing: Patches, stock: Callable[..., Any], ele: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """`ele` is the video with its settings. The library's minimum must not enlarge the frames again."""
+    """Calls the library's `fetch_video` with the pixel limit that the video is marked with.
+
+    `ele` is a dictionary with the video and the video's settings. The minimum size is lowered too, so that the library
+    does not enlarge the frames again.
+
+    Raises:
+        MissingPackage: If no working video reader is installed.
+        BadRow: If the installed reader cannot read the video.
+    """
     video = ele["video"]
     first = video[0] if isinstance(video, list) and video else None
     most = video.max_pixels if isinstance(video, MarkedPath) else getattr(first, "info", {}).get("max_pixels")
     with ExitStack() as patches:
         if most:
             ele = ele | {"max_pixels": min(most, ele.get("max_pixels", most)), "min_pixels": min(most, _LEAST_PIXELS)}
-            # The library warns of each limit that is above its own, and keeps its own.
+            # If a limit is above the library's own limit, the library uses its own limit and logs a warning each time.
             patches.enter_context(assigned(library.logger, "disabled", True))
         if isinstance(video, MarkedPath) and video.is_blank:
             transforms = SimpleNamespace(functional=SimpleNamespace(resize=_resize_blank))
@@ -85,16 +102,16 @@ def _fetch_as_marked(
         except AttributeError as error:
             if error.name != "read_video":
                 raise
-            # The library's last resort is torchvision, which no longer reads videos.
+            # The library falls back to torchvision, whose recent versions have no `read_video`.
             if library.get_video_reader_backend() == "torchvision":
-                raise MissingPackage("ms-swift has no video reader here. Install decord.") from None
+                raise MissingPackage("ms-swift has no video reader in this environment. Install decord.") from None
             name = describe(getattr(video, "path", video))
             detail = f"{library.get_video_reader_backend()} cannot read {name} ({str(error.__context__)[:200]})."
             raise BadRow(Reason.UNDECODABLE_MEDIA, detail, name) from None
 
 
 def _resize_blank(frames: torch.Tensor, size: list[int], **_: Any) -> SimpleNamespace:
-    """Gives frames of the new size that take no memory, and that stay bytes when the library asks for floats."""
+    """Returns blank frames of the new size that take no memory, and that stay uint8 when `.float()` is called."""
     resized = blank_tensor(*frames.shape[:2], *size)
     return SimpleNamespace(float=lambda: resized)
 
@@ -107,7 +124,7 @@ def frame_limit_setting(template: Template) -> str | None:
 
 @contextmanager
 def showing_at_most(template: Template, frames: int) -> Iterator[None]:
-    """Has the effect of giving the variable of `frame_limit_setting` this value."""
+    """Limits each video to `frames` frames inside a `with` block, as the variable of `frame_limit_setting` would."""
     with ExitStack() as settings:
         for name in _FRAME_LIMITS:
             if hasattr(template, name):
@@ -118,7 +135,10 @@ def showing_at_most(template: Template, frames: int) -> Iterator[None]:
 
 
 def segment_of(shape: Shape, settings: Mapping[str, Any]) -> Shape:
-    """The frames between `video_start` and `video_end`. Wrong bounds are left for the template to report."""
+    """Returns the shape of the part of a video between `video_start` and `video_end`.
+
+    If the bounds are invalid, the function returns `shape` unchanged and leaves the error for the template to report.
+    """
     start, end = (settings.get(name) for name in SEGMENT)
     if not shape.seconds or not all(isinstance(time, int | float | None) for time in (start, end)):
         return shape
@@ -132,7 +152,11 @@ def segment_of(shape: Shape, settings: Mapping[str, Any]) -> Shape:
 
 
 def settings_of(row: Row) -> dict[str, Any]:
-    """Returns the row's settings. A blank video is already the segment, and may be a pair of frames."""
+    """Returns the `chat_template_kwargs` for a row, without the settings that do not apply to a blank video.
+
+    A blank video already has the length of the segment, so `video_start` and `video_end` are removed. `nframes` is
+    removed too if the blank videos have only two frames.
+    """
     blanks = [video.shape.frames for video in row.media if video.is_video_file and video.blank and video.shape]
     if not blanks:
         return dict(row.media_settings)
@@ -144,9 +168,9 @@ def settings_of(row: Row) -> dict[str, Any]:
 
 @contextmanager
 def naming_missing_frames(row: Row) -> Iterator[None]:
-    """Raises BadRow in place of the template's error, if `nframes` is more than a video has.
+    """Replaces the template's error with a clear BadRow if `nframes` is more than a video's number of frames.
 
-    The template's reader meets that by trying another library, and reports whatever that one raises.
+    In that case the template's reader tries another library, and reports that library's unrelated error.
     """
     try:
         yield
@@ -157,6 +181,6 @@ def naming_missing_frames(row: Row) -> Iterator[None]:
         for video in row.of_kind("video"):
             if video.is_video_file and video.shape and round(wanted / 2) * 2 > video.shape.frames:
                 name = describe(video.source)
-                detail = f"nframes is {wanted}, but {name} has only {video.shape.frames} frames to show. Lower it."
+                detail = f"nframes is {wanted}, but {name} has only {video.shape.frames} frames to show. Lower nframes."
                 raise BadRow(Reason.REJECTED_BY_TEMPLATE, detail, name) from error
         raise

@@ -1,4 +1,4 @@
-"""Steps into ms-swift's training pipelines. It runs while ms-swift is still setting up its arguments."""
+"""Patches ms-swift's training pipelines. `install` runs while ms-swift is still setting up its arguments."""
 
 import logging
 import sys
@@ -49,11 +49,12 @@ def install() -> None:
 
 
 def _is_training(args: object) -> bool:
-    """Export and inference go through the same patches, and are left alone."""
+    """Returns whether `args` belong to a training run. Export and inference also pass through the patched functions."""
     return isinstance(args, SftArguments) or type(args).__module__.startswith("swift.megatron")
 
 
 def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
+    """Refuses unsupported settings, and turns off ms-swift's streaming and lazy tokenization before `stock` runs."""
     if _is_training(args):
         refuse_what_cannot_be_done(args)
         warn_of_unknown(DATA.unknown_in(args, DataArguments))
@@ -65,8 +66,9 @@ def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments)
 
 
 def _note_typed_flags(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
+    """Stores the user's `TypedFlags` on `args`, before `stock` fills in defaults."""
     if _is_training(args):
-        # With --load_args, the default of an earlier run has been read from its args.json by now.
+        # With --load_args, the value may be an earlier run's default from args.json, and not the user's choice.
         is_typed = "truncation_strategy" in names_in(sys.argv)
         is_inherited = args.load_args and args.ckpt_dir and not is_typed
         deletes_long_rows = args.truncation_strategy == "delete" and not is_inherited
@@ -75,11 +77,13 @@ def _note_typed_flags(stock: Callable[[SftArguments], None], args: SftArguments)
 
 
 def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> Any:
+    """Returns lazy training and evaluation datasets in place of ms-swift's own datasets."""
     args = pipeline.args
     if not _is_training(args):
         return stock(pipeline)
     for name in "external_plugins", "custom_register_path":
-        # They go into args.json, and `swift infer` fails wherever such a path does not exist.
+        # These paths are saved in args.json, and `swift infer` fails on a machine that lacks one of them. So the
+        # plugin's register file is removed from the list.
         paths = getattr(args, name, None) or []
         setattr(args, name, [path for path in paths if Path(path).name != REGISTER_FILE])
     if need_of(pipeline.template) is Need.UNKNOWN:
@@ -88,9 +92,11 @@ def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> An
 
 
 def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, trainer: Trainer) -> Any:
+    """Checks the validation split against any earlier run, attaches the plugin's loaders, and starts training."""
     args = pipeline.args
     peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args.deepspeed))
-    # These two runs start at step 0, so the Trainer is given no checkpoint. They promise its data all the same.
+    # With --load_data_args or --resume_only_model, a run may start at step 0 and give the Trainer no
+    # checkpoint. Such a run must still keep the checkpoint's validation split.
     checkpoint = args.resume_from_checkpoint or (args.load_data_args and args.ckpt_dir)
     earlier = read_saved_args(checkpoint or args.ckpt_dir)
     if checkpoint and earlier.get("split_dataset_ratio"):
@@ -114,7 +120,10 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
 
 
 def _count_labels_of_whole_rows(evaluation: Evaluation, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """In evaluation each rank counts the labels of its own shard, while ms-swift sums the loss of all shards."""
+    """Returns the number of labels in a batch, summed over the sequence-parallel ranks during evaluation.
+
+    In evaluation each rank counts only the labels of its own shard, whereas ms-swift sums the loss of all shards.
+    """
     count = stock(*args, **kwargs)
     if count is not None and evaluation.is_running:
         dist.all_reduce(count, group=sequence_parallel_group())
@@ -124,7 +133,10 @@ def _count_labels_of_whole_rows(evaluation: Evaluation, stock: Callable[..., Any
 def _write_predictions(
     evaluation: Evaluation, stock: Callable[..., None], results: list[Record], **kwargs: Any
 ) -> None:
-    """Keeps one line for each row. That of a skipped row has the reference, and the reason under `skipped`."""
+    """Writes one line of predictions for each row, including skipped rows.
+
+    The line of a skipped row has an empty response, the reference answer, and the reason under `skipped`.
+    """
     generated, lines = iter(results), []
     for outcome in evaluation.latest.current:
         if outcome.entry and not outcome.tokens:
