@@ -1,30 +1,36 @@
-"""Joins the loader to the trainers, which we call hosts. No other package imports one.
+"""Connects the loader to the training programs, which are called hosts. No other package imports a host.
 
-Start with api.py, which is all that an adapter may import, and then read one adapter:
+Start with spec.py, the contract between a host's adapter and the core, and then read one adapter:
+    spec.py           the description of a run, without its model
     llamafactory/     the adapter for LLaMA-Factory
     swift/            the adapter for ms-swift
-    trainer/          puts our loaders in any transformers Trainer; both adapters build on it
-    chat/             records and an encoder for a script with no host
+    trainer/          installs the plugin's loaders in any transformers Trainer; both adapters build on this package
+    chat/             a record reader and an encoder for a script that has no host
 
-The files here are what those share.
+The adapters share the other files, which are grouped here by where they run.
 
-Run in every interpreter:
-    import_hook.py    calls code of ours when a host imports one of its modules
+In every Python interpreter:
+    import_hook.py    calls plugin code when a host imports one of its own modules
 
-Run in the rank, while the config is read:
-    flags.py          takes settings out of a yaml's keys or command-line flags
-    settings.py       has each of a host's settings honoured, refused or warned of
-    per_dataset.py    matches the option `per_dataset` to the datasets
+In the training process, mostly while the config is read:
+    flags.py          extracts settings from yaml keys or command-line flags
+    settings.py       classifies a host's settings, refuses unsupported settings and warns about unknown settings
+    refusals.py       prints the message of a `StreamError` without a traceback
+    per_dataset.py    matches the names in the option `per_dataset` to the datasets
+    grounding.py      detects models that write coordinates in pixels
 
-Run in a worker, by the readers and encoders:
-    records.py        the text and media of a record, in their many shapes
-    feature_check.py  whether media tokens match their features
-    normalising.py    a faster way through some image processors
+In a worker, called by the readers and encoders:
+    records.py        reads the text and media of a record, in all supported formats
+    media_columns.py  detects media columns that the config does not read
+    pairs.py          names the two sides of a preference pair
+    feature_check.py  checks that all media reaches the model, and that media tokens match their features
+    normalising.py    speeds up some image and video processors
 
-Run by the command-line tools:
-    spec.py        a run without its model
-    stock.py          the host's own data path, for `compare`
-    differences.py    where we differ from that on purpose
+In the command-line tools:
+    tokenizer.py      the tokenizer methods that the reports need
+    stock.py          runs the host's own data path, as the reference for `compare`
+    differences.py    lists the deliberate differences from that data path
+    causes.py         finds the deliberate difference that explains a row
 
-patches.py lists what we patch in transformers and `datasets`, wherever that runs.
+patches.py lists what the plugin patches in transformers and `datasets`, in all of these processes.
 """

@@ -1,6 +1,7 @@
-"""Finds the deliberate difference behind a row that differs.
+"""Finds the deliberate difference that explains why a row differs between the plugin and stock.
 
-Each needs evidence in the row itself, and excuses only what it can cause. Otherwise it could hide a fault.
+A difference is accepted only if the row itself shows evidence of it, and only for mismatches that it can cause. A
+looser rule could hide a bug.
 """
 
 import itertools
@@ -29,7 +30,8 @@ from vlm_data_plugin.types import IGNORED_LABEL, Batch, Row
 
 _AUDIO_FRAMES_OF_PADDING = 25
 _SIDE_COLUMNS = ("images", "videos", "audios", "tools", "objects")
-# What templates write just before a frame's tokens. A bare number among the labels is an answer.
+# The caption, such as a timestamp, that a template writes just before a video frame's tokens. A bare number counts as
+# a caption only in `input_ids`, because in `labels` it is an answer.
 _FRAME_LABEL = r"<[\d.]+ seconds>|Frame ?\d+:"
 _FRAME_LABELS = {"input_ids": rf"({_FRAME_LABEL}|\d\d:\d\d|^[\d.]+)?\s*$", "labels": rf"({_FRAME_LABEL})?\s*$"}
 _FAULTS_THAT_STOCK_IGNORES = (
@@ -44,7 +46,10 @@ _FAULTS_THAT_STOCK_IGNORES = (
 
 
 def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
-    """For a row that we skip and stock makes a batch of: whether stock's own version of it shows the same fault."""
+    """Returns whether stock's version of a row has the fault for which the plugin skipped the row.
+
+    Call this function only for a row that stock turned into a batch.
+    """
     if isinstance(fault, MediaTokenInText | UnclearPair):
         return True
     if fault.reason in (Reason.PLACEHOLDER_MISMATCH, Reason.MISSING_MEDIA):
@@ -59,7 +64,16 @@ def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
 def cause_of(
     found: Sequence[Mismatch], row: Row, batch: Batch, stock: StockRow, config: Config, tokenizer: Tokenizer
 ) -> Difference | None:
-    """The first that explains how our `batch` differs. `row` is as it was read, before any turning or fitting."""
+    """Returns the first deliberate difference that explains a row's mismatches, or None if no difference does.
+
+    Args:
+        found: The mismatches between the plugin's batch and stock's batch.
+        row: The row as it was read, before any rotation or fitting.
+        batch: The plugin's batch for this row alone.
+        stock: Stock's result for the same row.
+        config: The options of the row's dataset.
+        tokenizer: Decodes both batches, so that their text can be compared.
+    """
     if _hides_a_placeholder_before_a_real_one(row):
         return Difference.PLACEHOLDER_IN_TEXT
     if _has_media_that_stock_misses(stock):
@@ -78,7 +92,7 @@ def cause_of(
     if stock.host == SWIFT and _has_other_rejected_side(row, stock):
         return Difference.REJECTED_SIDE
     if not _have_the_same_text(batch, stock.batch, tokenizer):
-        return None  # all the other causes change only what stands for media
+        return None  # the remaining causes change only media tokens and features, never the text
 
     headers = list(_image_headers(row))
     is_in_pixels = all(mismatch.is_in_pixels for mismatch in found)
@@ -101,14 +115,20 @@ def cause_of(
 
 
 def _has_surplus_placeholder(stock: StockRow) -> bool:
-    """The tag of a video or a sound counts only in a row that has one."""
+    """Returns whether stock's messages have more placeholders of some kind than the row has files of that kind.
+
+    A video or audio placeholder counts only if the row has at least one file of that kind.
+    """
     text = json.dumps([message["content"] for message in stock.messages], ensure_ascii=False, default=str)
     text = text.replace("<img>", "<image>")
     return any(text.count(f"<{kind}>") > count for kind, count in stock.media.items() if count or kind == "image")
 
 
 def _hides_a_placeholder_before_a_real_one(row: Row) -> bool:
-    """Stock would put the media at the one that we keep as text."""
+    """Returns whether a placeholder that the plugin keeps as text comes before a placeholder that marks a file.
+
+    Stock would insert the file at the earlier placeholder.
+    """
     text = "".join(row.texts())
     for placeholder in {media.placeholder for media in row.media}:
         before_last = text[: text.rfind(placeholder)]
@@ -118,7 +138,10 @@ def _hides_a_placeholder_before_a_real_one(row: Row) -> bool:
 
 
 def _has_media_that_stock_misses(stock: StockRow) -> bool:
-    """ms-swift looks for the file of a typed part of a message only under the name of its type."""
+    """Returns whether a typed part of a message names its file only under `url` or `path`.
+
+    ms-swift looks for the file only under the key that equals the part's type, such as `image`.
+    """
     contents = [message["content"] for message in stock.messages if isinstance(message["content"], list)]
     parts = [part for content in contents for part in content if isinstance(part, Mapping)]
     return any(not part.get(part.get("type")) and (part.get("url") or part.get("path")) for part in parts)
@@ -137,7 +160,7 @@ def _has_tool_messages_that_stock_misreads(stock: StockRow) -> bool:
 
 
 def _has_other_rejected_side(row: Row, stock: StockRow) -> bool:
-    """Returns whether stock gives a rejected side too little of the chosen side's columns, or too much."""
+    """Returns whether stock copies fewer or more columns from the chosen to the rejected side than the plugin does."""
     record = stock.record or {}
     lacks_columns = any(record.get(name) and not record.get(f"rejected_{name}") for name in _SIDE_COLUMNS)
     if not row.replies or not lacks_columns:
@@ -154,7 +177,7 @@ def _differs_in_audio(found: Sequence[Mismatch]) -> bool:
 
 
 def _hears_other_audio(row: Row, batch: Batch, stock: StockRow) -> bool:
-    """Returns whether the row has a segment or a late audio track, or stock's reader gives audio of another length."""
+    """Returns whether the row has a video segment or a delayed audio track, or stock's audio has another length."""
     if row.media_settings.keys() & {"video_start", "video_end"}:
         return True
     if any(audio_delay(fetched(media.source)) for media in row.media if media.is_video_file):
@@ -166,7 +189,7 @@ def _hears_other_audio(row: Row, batch: Batch, stock: StockRow) -> bool:
 
 
 def _have_the_same_text(ours: Batch, theirs: Batch, tokenizer: Tokenizer) -> bool:
-    """In both their tokens and their labels."""
+    """Returns whether two batches have the same plain text, in both `input_ids` and `labels`."""
     special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
     return all(
         _plain_texts(ours, key, tokenizer, special) == _plain_texts(theirs, key, tokenizer, special)
@@ -175,7 +198,7 @@ def _have_the_same_text(ours: Batch, theirs: Batch, tokenizer: Tokenizer) -> boo
 
 
 def _plain_texts(batch: Batch, key: str, tokenizer: Tokenizer, special: set[int]) -> list[str]:
-    """The pieces of text between special tokens, without the labels of frames."""
+    """Returns the pieces of text between special tokens in `batch[key]`, without the captions of video frames."""
     tokens = batch[key].flatten().tolist() if key in batch else []
     runs = itertools.groupby(tokens, lambda token: token != IGNORED_LABEL and token not in special)
     decoded = [tokenizer.decode(list(run)) for is_text, run in runs if is_text]
@@ -184,13 +207,16 @@ def _plain_texts(batch: Batch, key: str, tokenizer: Tokenizer, special: set[int]
 
 
 def _may_be_in_timestamps(found: Sequence[Mismatch], batch: Batch, tokenizer: Tokenizer) -> bool:
-    """Whether the template writes the times of frames, and the frames themselves are stock's."""
+    """Returns whether the template writes frame timestamps, and the frames themselves match stock's frames."""
     has_timestamps = " seconds>" in tokenizer.decode(batch["input_ids"][0])
     return has_timestamps and not any("pixel" in mismatch.key or "grid" in mismatch.key for mismatch in found)
 
 
 def _has_video_before_image(row: Row) -> bool:
-    """The batch of a pair has the row's media twice."""
+    """Returns whether a video comes before an image in the row's batch.
+
+    That is always so for a preference pair with both kinds, because the pair's batch holds the row's media twice.
+    """
     images, videos = row.of_kind("image"), row.of_kind("video")
     if not images or not videos:
         return False
@@ -199,7 +225,10 @@ def _has_video_before_image(row: Row) -> bool:
 
 
 def _have_the_same_tiles(found: Sequence[Mismatch], config: Config) -> bool:
-    """Whether only their order differs. Each of ours is matched with the nearest of stock's that is left."""
+    """Returns whether the two batches differ only in the order of their image tiles.
+
+    Each of the plugin's tiles is matched with the most similar stock tile that is still unmatched.
+    """
     if len(found) != 1 or found[0].value.ndim != 4:
         return False
     ours, theirs = found[0].value, found[0].expected
@@ -211,7 +240,7 @@ def _have_the_same_tiles(found: Sequence[Mismatch], config: Config) -> bool:
 
 
 def _image_headers(row: Row) -> Iterator[Image.Image]:
-    """Of its images, and of the frames of each video that is a list of them."""
+    """Yields the header of each image of the row, and of each frame of a video that is given as a list of images."""
     for media in row.media:
         if media.kind == "image" or media.is_frame_list:
             sources = media.source if media.kind == "video" else [media.source]
@@ -224,7 +253,7 @@ def _is_turned(header: Image.Image) -> bool:
 
 
 def _is_misread(source: str | bytes, host: str) -> bool:
-    """Whether the video's header leads this host to the wrong frames."""
+    """Returns whether the video's header makes this host pick the wrong frames."""
     with open_video(source) as container:
         reader = FrameReader(source, container)
         if host == SWIFT:

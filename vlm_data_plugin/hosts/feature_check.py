@@ -16,7 +16,7 @@ from vlm_data_plugin.types import KINDS, Batch, Row, text_of
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
 
-# Each media token, with the number of features of every item in the batch that fills it.
+# Yields each media token, with the number of features of each image, video or tile that fills that token in the batch.
 _FeatureCounts = Iterator[tuple[str, list[int]]]
 _Rule = Callable[[Batch, "ProcessorMixin"], _FeatureCounts]
 
@@ -39,7 +39,7 @@ def _by_patch(batch: Batch, processor: "ProcessorMixin") -> _FeatureCounts:
     yield processor.image_token, sizes
 
 
-# For the rest, the hosts take their counts from the features themselves.
+# Other processors need no rule, because the hosts derive their token counts from the features themselves.
 _RULES: dict[str, _Rule] = {
     "InternVLProcessor": _by_tile,
     "PixtralProcessor": _by_patch,
@@ -47,11 +47,12 @@ _RULES: dict[str, _Rule] = {
     "Qwen2_5_VLProcessor": _by_grid,
     "Qwen3VLProcessor": _by_grid,
 }
-_GIVEN_ROLES = ("user", "tool", "tool_response", "observation")  # an answer may well write such JSON
+# The roles in whose messages a typed part written as JSON text is a mistake. In an answer, such JSON may be intended.
+_GIVEN_ROLES = ("user", "tool", "tool_response", "observation")
 
 
 def audio_window_of(processor: "ProcessorMixin") -> float:
-    """Returns the seconds of audio after which the feature extractor truncates, unless it is told not to."""
+    """Returns the seconds of audio after which the feature extractor truncates by default, or infinity if never."""
     extractor: Any = getattr(processor, "feature_extractor", None)
     if not getattr(extractor, "sampling_rate", None):
         return math.inf
@@ -77,9 +78,11 @@ def _media_part_in(text: str) -> Mapping[str, object] | None:
 
 
 class FeatureCheck:
-    """Raises BadRow for text or a batch whose media tokens the model could not match to features.
+    """Raises BadRow for a row or a batch whose media tokens the model could not match to features.
 
-    `processor` may be a bare tokenizer, or None. `media_tokens` are any that the host knows beyond the processor's.
+    Args:
+        processor: The model's processor. It may also be a bare tokenizer, or None.
+        media_tokens: Any media tokens that the host knows in addition to the processor's tokens.
     """
 
     def __init__(self, processor: "ProcessorMixin", media_tokens: Iterable[str | None] = ()) -> None:
@@ -93,7 +96,10 @@ class FeatureCheck:
         self._media_ids = {special[token] for token in self._tokens}
 
     def check_text(self, row: Row) -> None:
-        """The model cannot tell a media token in the text from one that stands for media."""
+        """Raises MediaTokenInText if the row's text contains one of the model's media tokens.
+
+        The model cannot tell such a token from a token that marks real media.
+        """
         placeholders = {media.placeholder for media in row.media}
         for text in row.all_texts():
             for placeholder in placeholders:
@@ -102,15 +108,21 @@ class FeatureCheck:
             for token in self._tokens:
                 if token in text:
                     raise MediaTokenInText(
-                        Reason.TOKEN_MISMATCH, f"the text holds {token}, which this model keeps for media. Remove it."
+                        Reason.TOKEN_MISMATCH,
+                        f"the text holds {token}, which this model reserves for media. Remove that token.",
                     )
 
     def check_row(self, row: Row, tokens: Sequence[int]) -> None:
-        """A template can drop media without an error, or leave it as text, as for a kind that the model lacks."""
+        """Raises BadRow if some of the row's media is missing from `tokens`, the token ids of the encoded row.
+
+        A template can drop a file without an error or leave its placeholder as text, for example if the model does not
+        support that kind of media. A file is also lost if its typed part is stored as JSON text.
+        """
         for message in row.messages:
             if message["role"] in _GIVEN_ROLES and (part := _media_part_in(text_of(message))):
                 detail = (
-                    f"a message holds a part of type {part['type']!r} as JSON text. Make its content a list of parts."
+                    f"a message holds a part of type {part['type']!r} as JSON text. Store the message's content as a "
+                    "list of parts, not as a string."
                 )
                 raise BadRow(Reason.MEDIA_LOST, detail)
         if not row.media:
@@ -122,20 +134,24 @@ class FeatureCheck:
         if lost:
             raise BadRow(
                 Reason.MEDIA_LOST,
-                f"the template does not give the model all its `{lost[0].kind}s`. Use a model that takes them, or set "
-                "the option text_only to true.",
+                f"the template does not pass all of the row's `{lost[0].kind}s` to the model. Use a model that accepts "
+                "this kind of media, or set the option text_only to true.",
             )
 
     def check_batch(self, batch: Batch) -> None:
-        """A script's own collator may give a batch of any form. Only the one that models take can be checked."""
+        """Raises BadRow if the number of media tokens in a batch does not match the number of features.
+
+        A script's own collator may return a batch of any form. The check runs only on a mapping with two-dimensional
+        `input_ids`, and only for the processors in `_RULES`.
+        """
         if not self._rule or not isinstance(batch, Mapping) or getattr(batch.get("input_ids"), "ndim", 0) != 2:
             return
         for token, sizes in self._rule(batch, self._processor):
             token_id = self._processor.tokenizer.convert_tokens_to_ids(token)
-            counts = (batch["input_ids"] == token_id).sum(-1).tolist()  # of each row
-            # Each row has to end where an item ends, so that the errors of two rows cannot cancel.
+            counts = (batch["input_ids"] == token_id).sum(-1).tolist()  # one count for each row
+            # Each row must end where an image, video or tile ends, so that the errors of two rows cannot cancel out.
             item_ends = {0, *accumulate(sizes)}
             if sum(counts) != sum(sizes) or not item_ends.issuperset(accumulate(counts)):
                 raise BadRow(
-                    Reason.TOKEN_MISMATCH, f"it has {sum(counts):,} {token} tokens for {sum(sizes):,} features."
+                    Reason.TOKEN_MISMATCH, f"the row has {sum(counts):,} {token} tokens for {sum(sizes):,} features."
                 )

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar, cast
 
-Arguments = dict[str, Any] | list[str]  # a yaml's keys, or command-line flags
+Arguments = dict[str, Any] | list[str]  # the settings of a yaml file, or the words of a command line
 _Form = TypeVar("_Form", bound=Arguments)
 
 
 class Flag(NamedTuple):
     """A flag with the words that follow it, as in `--name=value`, `--name value more`, or `--name` alone."""
 
-    name: str  # with underscores for hyphens. It is empty for the words before the first flag
+    name: str  # without `--`, and with underscores in place of hyphens; empty for the words before the first flag
     values: list[str]
-    words: list[str]  # as they were typed
+    words: list[str]  # the flag and its values, exactly as they were typed
 
 
 def scan_flags(words: Iterable[str]) -> list[Flag]:
-    """Returns the flags of a command line. The first has no name, and holds any words before the first real flag."""
+    """Splits a command line into flags. The first `Flag` has no name, and holds any words before the first flag."""
     flags = [Flag("", [], [])]
     for word in words:
         name, equals, value = word.partition("=")
@@ -34,7 +34,12 @@ def names_in(arguments: Arguments) -> set[str]:
 
 
 def take(arguments: _Form, wanted: Callable[[str], bool]) -> tuple[dict[str, Any], _Form]:
-    """Returns the wanted settings by name, and the other arguments in the form that they came in."""
+    """Splits the arguments into the settings whose name `wanted` accepts, and the rest.
+
+    Returns:
+        The wanted settings by name, and the other arguments in their original form (a dictionary or a list). The value
+            of a wanted flag is its first value, or True if the flag has no value.
+    """
     rest: Arguments
     if isinstance(arguments, dict):
         taken = {key: value for key, value in arguments.items() if wanted(key)}

@@ -1,6 +1,6 @@
-"""Runs code of ours when a host imports one of its modules, for what the host's own plugin system cannot reach.
+"""Runs plugin code when a host imports one of its modules, to patch what the host's own plugin system cannot reach.
 
-`vlm_data_plugin.pth` loads this in every interpreter of the environment, so it imports nothing.
+`vlm_data_plugin.pth` loads this module in every interpreter of the environment, so the module imports only `sys`.
 """
 
 import sys
@@ -20,7 +20,7 @@ def after_import(name: str, action: "Callable[[ModuleType], None]") -> None:
 
 
 class _Finder:
-    """Lets the other finders find a module, and calls the action once the module has run."""
+    """An import finder that delegates to the other finders, and calls the registered action after the module runs."""
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None

@@ -1,4 +1,4 @@
-"""Notices a column of media that a config does not read, without which a row would train on too little."""
+"""Detects a media column that the config does not read, so that a row never silently trains without its media."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -28,7 +28,7 @@ _FILE_NAMES: dict[Kind, re.Pattern[str]] = {
     )
 }
 _EMBEDDED: dict[Kind, tuple[str, ...]] = {
-    "image": ("data:image/", "/9j/4", "iVBORw0KGgo"),  # the last two begin JPEG and PNG files in base64
+    "image": ("data:image/", "/9j/4", "iVBORw0KGgo"),  # a data URL, a JPEG in base64, or a PNG in base64
     "video": ("data:video/",),
     "audio": ("data:audio/",),
 }
@@ -40,8 +40,9 @@ class ColumnCheck:
 
     Attributes:
         config: The options of the dataset.
-        advice: Says how to have the host read a column as media of a kind.
-        text_columns: Columns that the host reads in some other way.
+        advice: Takes a column's name and a kind of media, and returns a sentence that tells the user how to make the
+            host read that column.
+        text_columns: Columns that the host reads as something other than media. They are not checked.
     """
 
     config: Config
@@ -49,15 +50,15 @@ class ColumnCheck:
     text_columns: Collection[str | None] = ()
 
     def read(self, read: Callable[[Record], Row], record: Record, locate: Locate) -> Row:
-        """Returns `read(record)`, without the columns that the options leave out.
+        """Converts a record to a row, without the columns that `ignore_columns` or `text_only` exclude.
 
         Args:
-            read: Turns a record into a row. It may use the record up.
-            record: The record.
-            locate: Finds a file, or raises BadRow.
+            read: Turns a record into a row. It may modify the record that it receives.
+            record: The record as the source stores it.
+            locate: Finds the file that a string names, or raises BadRow.
 
         Raises:
-            BadRow: With the name of a column that is not read.
+            BadRow: If a media column, `video_start` or `video_end` would be ignored, or if `read` refuses the record.
         """
         ignored = {name.strip() for name in self.config.ignore_columns.split(",")}
         record = {name: value for name, value in record.items() if name not in ignored}
@@ -82,8 +83,8 @@ class ColumnCheck:
         if row.of_kind("video") and values.keys() & _SEGMENT:
             raise BadRow(
                 Reason.UNREAD_SETTING,
-                "it has `video_start` or `video_end`, which the trainer would ignore. Cut the file. If the model is to "
-                "see the whole video, list those columns in the option ignore_columns.",
+                "the row has `video_start` or `video_end`, which the trainer would ignore. Cut the video file to that "
+                "segment. If the model should see the whole video, list those columns in the option ignore_columns.",
             )
         for name, kind in columns.items():
             if _is_missing_from(row, name, columns) and _is_media(name, values[name], row, locate):
@@ -93,13 +94,18 @@ class ColumnCheck:
     def _unread(self, column: str, kind: Kind) -> BadRow:
         return BadRow(
             Reason.UNREAD_COLUMN,
-            f"its column {column!r} holds {kind} files, which would not reach the model. {self.advice(column, kind)} "
-            "If the model does not need them, list the column in the option ignore_columns, or set text_only to true.",
+            f"the column {column!r} holds {kind} files, which would not reach the model. {self.advice(column, kind)} "
+            "If the model does not need these files, list the column in the option ignore_columns, or set text_only "
+            "to true.",
         )
 
 
 def _is_missing_from(row: Row, column: str, columns: Mapping[str, Kind]) -> bool:
-    """A row that has media may have further columns of files, such as masks, unless those have the usual names."""
+    """Returns whether the row lacks the media of `column`.
+
+    A row that has media may have further columns of files, such as masks. Such a column counts as missing only if it
+    has a standard media name, such as `video` or `image_2`.
+    """
     usual = _USUAL_NAME.fullmatch(column)
     if not usual or not row.media:
         return not row.all_media()
@@ -111,7 +117,10 @@ def _is_missing_from(row: Row, column: str, columns: Mapping[str, Kind]) -> bool
 
 
 def _is_media(column: str, value: Any, row: Row, locate: Locate) -> bool:
-    """A file's name may also be part of the text, or say where the text came from."""
+    """Returns whether a column's value is media that is meant for the model.
+
+    A value that looks like a file name may also be part of the text, or record where the text came from.
+    """
     if not isinstance(value, str) or _embedded_kind(value):
         return True
     if any(value in text for text in row.all_texts()):
@@ -125,7 +134,7 @@ def _is_media(column: str, value: Any, row: Row, locate: Locate) -> bool:
 
 
 def _read_text(read: Callable[[Record], Row], record: Record, columns: Mapping[str, Kind]) -> Row:
-    """Drops the columns with their placeholders, so that the files need not exist."""
+    """Reads a record without its media columns and placeholders, so that the media files need not exist."""
     placeholders = re.compile("|".join(f"<{kind}>\n?" for kind in {"image", *columns.values()}))
 
     def is_media_part(item: object) -> bool:
@@ -148,7 +157,7 @@ def _first_of(value: Any) -> Any:
 
 
 def _kind_of(column: str, value: Any) -> Kind | None:
-    """Returns the kind of media that a column may hold, by its name or else by its first value."""
+    """Returns the kind of media that a column may hold, judged by the column's name or else by its first value."""
     is_cell = (
         isinstance(value, Mapping)
         and value.keys() <= {"bytes", "path", "array", "sampling_rate"}

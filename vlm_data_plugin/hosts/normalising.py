@@ -1,9 +1,10 @@
-"""Cuts pixels into an image processor's tiles or patches and normalises them, in one pass.
+"""Speeds up image processors by cutting pixels into tiles or patches and normalizing them in one pass.
 
-By itself a processor copies an image five or six times, mostly as floats. Here it is given an outline of the image: a
-tensor of its size with no channels, and so no values. It still decides everything, and each resize is done on
-the real pixels, by its own code. A byte has only 256 values, so its normalising is asked for a table of those. What
-is ours is the order of the values, so only processors that have been read and tested take this path.
+An unpatched processor copies an image five or six times, mostly as floats. This module runs the processor on an
+"outline" instead: a tensor with the image's height and width but no channels, and so no values. The processor still
+makes every decision, and its own code resizes the real pixels. A byte has only 256 values, so the processor's
+normalization runs once on those values to build a lookup table. The plugin itself only arranges the output values. That
+order differs between processors, so this path is used only for processors whose code was read and tested.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -24,20 +25,23 @@ from vlm_data_plugin.media.tiling import Frames, Tables, UnevenSize, write_patch
 if TYPE_CHECKING:
     from transformers import BaseImageProcessor, BatchFeature
 
-# A JPEG stays an image until its new size is known, if `decode: fast` may then halve it.
+# A JPEG that `decode: fast` may decode at half size stays a LazyImage until its target size is known.
 _Input: TypeAlias = torch.Tensor | LazyImage
 
 _RESIZES_ONCE = "Qwen2VLImageProcessor"
-_TILED = {"GotOcr2ImageProcessor"}  # InternVL's
+_TILED = {"GotOcr2ImageProcessor"}  # InternVL's image processor
 _PATCHED = {"Qwen2VLImageProcessor", "Qwen2VLVideoProcessor", "Qwen3VLVideoProcessor"}
 _CHANNELS = 3
 _JOINS = (torch.cat, torch.concat)
-_WORTH_NOT_COPYING = 2**18  # values
+_WORTH_NOT_COPYING = 2**18  # the fewest tensor elements for which a copy is avoided
 
 
 @contextmanager
 def normalising_late(*processors: object) -> Iterator[None]:
-    """Takes image and video processors. One that is None or not known is left as it is."""
+    """Patches these image and video processors to use the fast path inside a `with` block.
+
+    An argument that is None or an unknown processor is ignored.
+    """
     classes = {type(processor) for processor in processors if hasattr(processor, "rescale_and_normalize")}
     known = [each for each in classes if _name_of(each) in _TILED | _PATCHED]
     with ExitStack() as patches:
@@ -55,10 +59,10 @@ def _name_of(processor_class: type) -> str:
 
 
 class _SkipsLoneJoins(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Inside a `with` block, joining one large tensor gives that tensor, and no copy.
+    """Inside a `with` block, makes `torch.cat` of a single large tensor return that tensor instead of a copy.
 
-    Templates join a row's images and collators a batch's rows, and often there is just one. For these processors,
-    neither writes to what it has joined.
+    Templates concatenate the images of a row, and collators concatenate the rows of a batch. Often there is only one
+    tensor. With the supported processors, neither templates nor collators write to the result, so no copy is needed.
     """
 
     def __torch_function__(
@@ -79,7 +83,7 @@ class _SkipsLoneJoins(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 def _image_to_tensor(
     stock: Callable[..., torch.Tensor], processor: "BaseImageProcessor", image: object, **kwargs: Any
 ) -> _Input:
-    """A view of an RGB image's pixels, where the processor would make three copies."""
+    """Returns a view of an RGB image's pixels, instead of the three copies that the processor would make."""
     is_plain = not kwargs.get("input_data_format") and not kwargs.get("device")
     if not (is_plain and isinstance(image, Image.Image) and image.mode == "RGB"):
         return stock(processor, image, **kwargs)
@@ -91,7 +95,7 @@ def _image_to_tensor(
 
 
 def blank_tensor(*shape: int) -> torch.Tensor:
-    """Returns black pixels that take no memory. They are only for counting tokens, and are never normalised."""
+    """Returns a black uint8 tensor that takes no memory. It is only for counting tokens, and is never normalized."""
     return torch.zeros((), dtype=torch.uint8).expand(shape)
 
 
@@ -109,14 +113,17 @@ def _tensor_of(image: Image.Image | torch.Tensor) -> torch.Tensor:
 def _videos_to_tensors(
     stock: Callable[..., list[torch.Tensor]], processor: "BaseImageProcessor", videos: list[Any], **kwargs: Any
 ) -> list[torch.Tensor]:
-    """Keeps their channels interleaved, which saves a copy and makes resizing three times as fast."""
+    """Converts videos to tensors in channels-last memory order, which saves a copy and resizes three times as fast."""
     if not kwargs.get("input_data_format") and all(map(_is_interleaved_video, videos)):
         videos = [torch.from_numpy(np.ascontiguousarray(video)).permute(0, 3, 1, 2) for video in videos]
     return stock(processor, videos, **kwargs)
 
 
 def _is_interleaved_video(video: object) -> bool:
-    """A height of 1 or 3 would be taken for the channels."""
+    """Returns whether `video` is an array of shape (frames, height, width, 3) with a height above 3.
+
+    The processor would mistake a height of 1 or 3 for the channel dimension.
+    """
     return isinstance(video, np.ndarray) and video.shape[3:] == (_CHANNELS,) and video.shape[1] > _CHANNELS
 
 
@@ -127,7 +134,7 @@ def _preprocess(
     gives_floats = settings.get("do_normalize") and settings.get("return_tensors") == "pt"
     if gives_floats and inputs and not more and all(map(_is_rgb_bytes, inputs)):
         outlines = [_Outline(stock, processor, pixels, settings) for pixels in inputs]
-        with suppress(UnevenSize):  # the processor will say what is wrong, and the row gets the blame
+        with suppress(UnevenSize):  # the unpatched processor then raises its own error for the row
             return _filled_in(outlines)
     return stock(processor, list(map(_tensor_of, inputs)), *more, **settings)
 
@@ -139,7 +146,7 @@ def _is_rgb_bytes(pixels: _Input) -> bool:
 
 
 def _filled_in(outlines: list["_Outline"]) -> "BatchFeature":
-    """What the processor would have made of them all."""
+    """Returns the output that the processor would have made for all these inputs, with the real pixel values."""
     output = outlines[0].output
     for name in output:
         parts = [outline.output[name] for outline in outlines]
@@ -154,7 +161,7 @@ def _filled_in(outlines: list["_Outline"]) -> "BatchFeature":
 
 
 class _Outline:
-    """What a processor makes of one image or video. In `output`, the pixel values have no channels."""
+    """The processor's output for the outline of one image or video. The pixel values in `output` have no channels."""
 
     def __init__(
         self,
@@ -166,7 +173,7 @@ class _Outline:
         self._pixels = pixels
         self._settings = settings
         self._is_tiled = _name_of(type(processor)) in _TILED
-        self._resized: list[torch.Tensor] = []  # InternVL's are a sheet of tiles, and then a thumbnail
+        self._resized: list[torch.Tensor] = []  # for InternVL, the image to cut into tiles and then a thumbnail
         self._tables: Tables | None = None
         with (
             TransformersPatches.RESIZE.wrapped(self._resize, on=processor),
@@ -175,13 +182,13 @@ class _Outline:
             self.output = preprocess(processor, [_outline_of(pixels, torch.uint8)], **settings)
 
     def item_shape(self, values: torch.Tensor) -> tuple[int, ...]:
-        """That of one tile or patch of `values`, were the channels there."""
+        """Returns the shape that one tile or patch of `values` has once its channels are added."""
         if self._is_tiled:
             return _CHANNELS, *values.shape[2:]
         return (_CHANNELS * self._settings["temporal_patch_size"] * self._settings["patch_size"] ** 2,)
 
     def write(self, target: NDArray[np.float32]) -> None:
-        """Fills in the pixel values."""
+        """Writes the normalized tiles or patches into `target`. Nothing is written for a blank image or blank video."""
         assert self._tables is not None
         if _is_blank(self._pixels):
             return
@@ -194,10 +201,13 @@ class _Outline:
             write_patches(frames, self._tables, target, *sizes)
 
     def _resize(self, stock: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-        """The outline that comes back has floats, which tells what was cut from it apart from the input."""
+        """Resizes the real pixels, stores the result for `write`, and returns an outline of the new size.
+
+        The returned outline has a float dtype, so that later calls can tell its tiles from the uint8 input.
+        """
         given = args[0] if args else kwargs.pop(next(name for name in kwargs if torch.is_tensor(kwargs[name])))
         if given.dtype != torch.uint8:
-            return given  # a tile, which has its size already
+            return given  # a tile, which already has its final size
         if _is_blank(self._pixels):
             resized = blank_tensor(*given.shape[:-3], _CHANNELS, *stock(given, *args[1:], **kwargs).shape[-2:])
         elif isinstance(self._pixels, LazyImage):
@@ -219,13 +229,19 @@ class _Outline:
 
 
 def _outline_of(pixels: _Input, dtype: torch.dtype) -> torch.Tensor:
-    """A `meta` tensor would do, but costs milliseconds, since its operations are written in Python."""
+    """Returns an empty tensor with the shape of `pixels`, but with zero channels.
+
+    A `meta` tensor would also work, but costs milliseconds because its operations are written in Python.
+    """
     shape = (_CHANNELS, pixels.height, pixels.width) if isinstance(pixels, LazyImage) else pixels.shape
     return torch.empty((*shape[:-3], 0, *shape[-2:]), dtype=dtype)
 
 
 def _with_padding(pixels: torch.Tensor) -> torch.Tensor:
-    """All four channels, if it is a view of RGBX. torch resizes those where they lie, and would repack three."""
+    """Returns all four channels if `pixels` is a view of RGBX memory, and otherwise `pixels` itself.
+
+    torch resizes four interleaved channels directly, but would first copy three channels into a new layout.
+    """
     if pixels.dim() == 3 and pixels.stride() == (1, 4 * pixels.shape[2], 4):
         return pixels.as_strided((4, *pixels.shape[1:]), pixels.stride())
     return pixels

@@ -1,31 +1,56 @@
-"""What we patch in transformers and `datasets`, under either host and under `attach`."""
+"""Lists what the plugin patches in transformers and `datasets`, under either host and under `attach`."""
 
 from vlm_data_plugin.patching import Patch, PatchTable
 
-_TRAINER = "transformers:Trainer"  # only the trainer that is attached
-_PROCESSOR = "transformers:Qwen2VLVideoProcessor"  # and the others that normalising.py knows
+_TRAINER = "transformers:Trainer"  # patched only on the attached instance, never on the class
+_PROCESSOR = "transformers:Qwen2VLVideoProcessor"  # represents every processor that normalising.py supports
 
 
 class TransformersPatches(PatchTable):
-    """Those of a Trainer apply only to one that is attached, and the others only while they are needed."""
+    """The patch table. Trainer patches apply only to an attached trainer, and the other patches are temporary."""
 
-    TRAIN = Patch(_TRAINER, "train", "Learns which checkpoint is resumed, and ends the workers after the run.")
-    TRAIN_LOADER = Patch(_TRAINER, "get_train_dataloader", "Gives our DataLoader.")
-    SKIP_BATCHES = Patch("transformers.trainer", "skip_first_batches", "Resumes without loading what is skipped.")
+    TRAIN = Patch(_TRAINER, "train", "Notes which checkpoint is resumed, and stops the workers after the run.")
+    TRAIN_LOADER = Patch(_TRAINER, "get_train_dataloader", "Returns the plugin's training loader.")
+    SKIP_BATCHES = Patch(
+        "transformers.trainer", "skip_first_batches", "Resumes without loading the batches that are skipped."
+    )
     COUNT_STEPS = Patch(_TRAINER, "set_initial_training_values", "Lets extra steps follow the last packed epoch.")
-    LOAD_OPTIMIZER = Patch(_TRAINER, "_load_optimizer_and_scheduler", "Under FSDP, forks the workers' parent first.")
-    SAVE_CHECKPOINT = Patch(_TRAINER, "_save_checkpoint", "Writes the data state before the rest.")
-    LOG = Patch(_TRAINER, "log", "Adds the data_ figures beside the loss.")
-    EVAL_LOADER = Patch(_TRAINER, "get_eval_dataloader", "Gives our loader for a lazy dataset.")
-    TEST_LOADER = Patch(_TRAINER, "get_test_dataloader", "The same, for prediction.")
-    EVALUATION_LOOP = Patch(_TRAINER, "evaluation_loop", "Has every usable row count once, on any number of ranks.")
+    LOAD_OPTIMIZER = Patch(
+        _TRAINER,
+        "_load_optimizer_and_scheduler",
+        "Under FSDP, starts the workers' fork server before the optimizer's state is loaded.",
+    )
+    SAVE_CHECKPOINT = Patch(_TRAINER, "_save_checkpoint", "Writes the data state before the rest of the checkpoint.")
+    LOG = Patch(_TRAINER, "log", "Adds the data_* metrics to each log entry that has a loss.")
+    EVAL_LOADER = Patch(_TRAINER, "get_eval_dataloader", "Returns the plugin's loader to evaluate on a lazy dataset.")
+    TEST_LOADER = Patch(_TRAINER, "get_test_dataloader", "Returns the plugin's loader to predict on a lazy dataset.")
+    EVALUATION_LOOP = Patch(_TRAINER, "evaluation_loop", "Counts every usable row once, on any number of ranks.")
 
-    # Around each batch, in a worker.
-    IMAGE_TO_TENSOR = Patch(_PROCESSOR, "process_image", "Views the pixels, with no copy.", is_optional=True)
-    VIDEOS_TO_TENSORS = Patch(_PROCESSOR, "_prepare_input_videos", "The same, for videos.", is_optional=True)
-    PREPROCESS = Patch(_PROCESSOR, "_preprocess", "Runs on shapes, and one pass writes the values.", is_optional=True)
-    RESIZE = Patch(_PROCESSOR, "resize", "Meanwhile gets the real pixels.", is_optional=True)
-    NORMALISE = Patch(_PROCESSOR, "rescale_and_normalize", "Meanwhile gives a table of all bytes.", is_optional=True)
+    # These patches are active only while a worker builds a batch. See normalising.py.
+    IMAGE_TO_TENSOR = Patch(
+        _PROCESSOR, "process_image", "Converts an image to a tensor without copying its pixels.", is_optional=True
+    )
+    VIDEOS_TO_TENSORS = Patch(
+        _PROCESSOR,
+        "_prepare_input_videos",
+        "Converts a video to a tensor without copying its pixels.",
+        is_optional=True,
+    )
+    PREPROCESS = Patch(
+        _PROCESSOR,
+        "_preprocess",
+        "Runs the processor on empty tensors, and then writes all pixel values in one pass.",
+        is_optional=True,
+    )
+    RESIZE = Patch(
+        _PROCESSOR, "resize", "Resizes the real pixels while _preprocess runs on empty tensors.", is_optional=True
+    )
+    NORMALISE = Patch(
+        _PROCESSOR,
+        "rescale_and_normalize",
+        "Builds a lookup table of all 256 byte values while _preprocess runs on empty tensors.",
+        is_optional=True,
+    )
 
     IMAGE_TO_BYTES = Patch(
         "datasets.features.image",

@@ -13,17 +13,21 @@ from vlm_data_plugin.storage.remote import is_url, redact
 def options_by_dataset(
     config: Config, spellings: Mapping[str, Sequence[str]], lists_all: bool = True
 ) -> dict[str, dict[str, Any]]:
-    """The options that each dataset has of its own.
+    """Returns the options that `per_dataset` sets for each dataset in `spellings`.
 
-    `spellings` has each dataset as the user listed it, with the names that it goes by, the most specific first.
+    Args:
+        config: The plugin's options.
+        spellings: Maps each dataset, as the user listed it, to all of its names, with the most specific name first.
+        lists_all: Whether `spellings` has every dataset of the run. A script may open more datasets later, so if this
+            is False, `per_dataset` may also name another existing file or folder, or a URL.
 
-    A name that matches none is an error. A script may open more datasets later, so unless `lists_all`, it is enough
-    for such a name to be another file, folder or URL.
+    Raises:
+        StreamError: If a name in `per_dataset` matches no dataset.
     """
     found: dict[str, dict[str, Any]] = {dataset: {} for dataset in spellings}
     unused = dict.fromkeys(config.per_dataset)
     for dataset, names in spellings.items():
-        for name in reversed(names):  # so that the most specific wins
+        for name in reversed(names):  # so that the options of the most specific name win
             for key, options in config.per_dataset.items():
                 if _canonical(str(key)) == _canonical(name):
                     found[dataset].update(options)
@@ -36,7 +40,10 @@ def options_by_dataset(
 
 
 def _is_another_dataset(name: str, datasets: Iterable[str]) -> bool:
-    """A file within a folder that is read as one dataset is none, and nor is a folder above one."""
+    """Returns whether `name` is a URL or an existing path that could be a dataset separate from `datasets`.
+
+    A file inside a dataset's folder is not a separate dataset, and neither is a folder that contains a dataset.
+    """
     path = PurePath(_canonical(name))
     others = [PurePath(_canonical(dataset)) for dataset in datasets]
     is_nested = any(path.is_relative_to(other) or other.is_relative_to(path) for other in others)

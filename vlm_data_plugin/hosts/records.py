@@ -1,4 +1,7 @@
-"""Reads the text and the media of a record, in the many shapes that users give them."""
+"""Reads the text and the media of a record, in the many formats that datasets use.
+
+A "typed part" is one item of a message's content, such as `{"type": "image", "url": "cat.jpg"}`.
+"""
 
 import json
 import math
@@ -15,12 +18,12 @@ from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.media.audio import wav_of
 from vlm_data_plugin.types import KINDS, ClassNumber, Columns, ImageCell, Kind, Media, MediaSource, Message, Record
 
-Locate = Callable[[str], MediaSource]  # finds what a string names
+Locate = Callable[[str], MediaSource]  # finds the file that a path or URL names
 
 _KINDS_BY_NAME: dict[str, Kind] = {kind: kind for kind in KINDS}
 _FRAME = re.compile(r"\.(bmp|jpe?g|png)$", re.IGNORECASE)
 _EMBEDDED = {"image": (bytes, Image.Image), "video": (bytes,), "audio": (bytes, np.ndarray)}
-# The keys of a typed part that qwen-vl-utils or transformers would obey. No trainer passes them on.
+# Settings in a typed part that qwen-vl-utils or transformers would obey. No trainer passes these settings on.
 _SETTINGS = {
     "audio_end", "audio_start", "fps", "max_frames", "max_pixels", "min_frames", "min_pixels", "nframes", "num_frames",
     "raw_fps", "resized_height", "resized_width", "sample_fps", "total_pixels", "video_end", "video_start",
@@ -28,36 +31,49 @@ _SETTINGS = {
 
 
 def without_gaps(record: Record) -> Record:
-    """null, and the NaN that pandas writes, both mean that a field is absent."""
+    """Returns the record without its absent fields. Both null and the NaN that pandas writes mean "absent"."""
     return {key: value for key, value in record.items() if not _is_gap(value)}
 
 
 def as_text(value: Any) -> Any:
-    """An answer such as 42 or true is often stored without its quotes, and a class as its number."""
+    """Converts a number or a boolean to text, and a class number to the class's name. Other values are unchanged.
+
+    Datasets often store an answer such as 42 or true without quotes, and a class as its number.
+    """
     if isinstance(value, ClassNumber):
         return value.name
     return json.dumps(value) if isinstance(value, int | float) and not _is_gap(value) else value
 
 
 def as_answer(value: Any) -> Any:
-    """Returns the text of a column of answers. A box or a dictionary is JSON, and other lists are left as they are."""
+    """Converts the value of an answer column to text, or to a list if the column holds several answers.
+
+    A list of numbers, such as a box, or a dictionary that is not a typed part becomes JSON text.
+
+    Raises:
+        BadRow: If the answer is a list of several classes.
+    """
     is_numbers = (
         isinstance(value, list) and value and not any(isinstance(each, str | dict | ClassNumber) for each in value)
     )
     if is_numbers or (isinstance(value, dict) and not is_typed_part(value)):
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, list) and any(isinstance(each, ClassNumber) for each in value) and len(value) > 1:
-        raise BadRow(Reason.MALFORMED_RECORD, "its answer is a list of classes. Save the answer as text.")
+        raise BadRow(Reason.MALFORMED_RECORD, "the row's answer is a list of classes. Save the answer as text.")
     if isinstance(value, list):  # VQAv2 has a dictionary for each annotator's answer
         return [as_text(each.get("answer", each) if isinstance(each, dict) else each) for each in value]
     return as_text(value)
 
 
 def in_current_form(message: Message) -> Record:
-    """Returns an OpenAI message with parsed `tool_calls`, also where it has the older `function_call`."""
+    """Returns a copy of an OpenAI message with parsed `tool_calls`, converting the older `function_call` too.
+
+    Raises:
+        BadRow: If a tool call is not valid JSON or has no name.
+    """
     current = dict(message)
     if current.get("function_call"):
-        current["tool_calls"] = [parsed_json(current.pop("function_call"), "its `function_call`")]
+        current["tool_calls"] = [parsed_json(current.pop("function_call"), "a message's `function_call`")]
     if current.get("tool_calls"):
         current["tool_calls"] = parse_tool_calls(current)
     if current.get("role") == "tool" and current.get("content") is None:
@@ -68,13 +84,19 @@ def in_current_form(message: Message) -> Record:
 def clean_role(role: Any, known: Iterable[str]) -> Any:
     """Returns the known role that differs from `role` only in case or in spaces, or else `role`."""
     names = list(known)
-    role = "system" if role == "developer" and role not in names else role  # as OpenAI now calls it
+    role = "system" if role == "developer" and role not in names else role  # OpenAI's newer name for "system"
     alike = (name for name in names if isinstance(role, str) and name.strip().lower() == role.strip().lower())
     return role if role in names else next(alike, role)
 
 
 def parsed_json(value: Any, what: str) -> Any:
-    """Tables store as text what has no fixed shape."""
+    """Parses `value` as JSON if it is a string, and otherwise returns it unchanged.
+
+    Tables store a value as JSON text if the value has no fixed schema.
+
+    Raises:
+        BadRow: If the string is not valid JSON. The message calls the value `what`.
+    """
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:
@@ -82,21 +104,28 @@ def parsed_json(value: Any, what: str) -> Any:
 
 
 def parse_tool_calls(message: Message) -> list[Record]:
-    """Returns OpenAI's `tool_calls` with their arguments as dictionaries, and not as the text that its API gives."""
-    given = parsed_json(message.get("tool_calls") or [], "its `tool_calls`")
+    """Returns a message's `tool_calls` with their arguments as dictionaries. OpenAI's API returns them as JSON text.
+
+    Raises:
+        BadRow: If a tool call is not valid JSON or has no name.
+    """
+    given = parsed_json(message.get("tool_calls") or [], "a message's `tool_calls`")
     calls = []
     for call in given if isinstance(given, list) else [given]:
         function = call.get("function") or call if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise BadRow(Reason.MALFORMED_RECORD, "one of its `tool_calls` has no name.")
-        arguments = parsed_json(function.get("arguments") or {}, "the `arguments` of one of its `tool_calls`")
+            raise BadRow(Reason.MALFORMED_RECORD, "one of the row's `tool_calls` has no name.")
+        arguments = parsed_json(function.get("arguments") or {}, "the `arguments` of one of the row's `tool_calls`")
         outer = {"type": "function"} if function is call else call
         calls.append({**outer, "function": {**function, "arguments": arguments}})
     return calls
 
 
 def is_typed_part(value: object) -> bool:
-    """Returns whether a value in a tool's result is a part of a message. A result may be any JSON with a `type`."""
+    """Returns whether a value is a typed part: a text, image, video or audio item of a message.
+
+    A tool's result may be any JSON that has a `type` key, so a value with unknown keys does not count as a part.
+    """
     if not isinstance(value, Mapping):
         return False
     label = str(value.get("type"))
@@ -107,7 +136,7 @@ def is_typed_part(value: object) -> bool:
 
 
 def flatten_result(content: Any, placeholders: Mapping[Kind, str], inline: Columns) -> Any:
-    """Returns the text of a tool's result, which is typed parts or any JSON. Its media is added to `inline`."""
+    """Returns a tool's result as text. Typed parts go through `flatten_content`, and other values become JSON text."""
     parts = content if isinstance(content, list) else [content]
     if parts and all(map(is_typed_part, parts)):
         return flatten_content(parts, placeholders, inline)
@@ -115,9 +144,16 @@ def flatten_result(content: Any, placeholders: Mapping[Kind, str], inline: Colum
 
 
 def flatten_content(content: Any, placeholders: Mapping[Kind, str], inline: Columns) -> Any:
-    """A list of typed parts becomes text with placeholders, and the media that it names is added to `inline`.
+    """Converts a message's typed parts to text with a placeholder for each image, video or audio file.
 
-    Other content only goes through `as_text`, so the caller has to check that it got text.
+    Args:
+        content: A typed part, or a list of typed parts and strings. Any other content only goes through `as_text`, so
+            the caller must check that the result is a string.
+        placeholders: The placeholder to write for each kind of media.
+        inline: Collects the files that the parts name, by kind. This function appends to it.
+
+    Raises:
+        BadRow: If a part is neither text nor media, or has a setting that the trainer would ignore.
     """
     parts = [content] if isinstance(content, Mapping) and "type" in content else content
     if not isinstance(parts, list) or not all(isinstance(part, str | Mapping) for part in parts):
@@ -139,7 +175,7 @@ def flatten_content(content: Any, placeholders: Mapping[Kind, str], inline: Colu
             inline.setdefault(kind, []).extend(_listed(_media_of(part, label, kind)))
         elif "role" in part:
             raise BadRow(
-                Reason.MALFORMED_RECORD, "it has messages where a text is expected. Map that column as messages."
+                Reason.MALFORMED_RECORD, "the row has messages where a text is expected. Map that column as messages."
             )
         else:
             raise BadRow(
@@ -157,39 +193,51 @@ def _refuse_settings(part: Mapping[str, Any], kind: Kind) -> None:
     if settings:
         raise BadRow(
             Reason.UNREAD_SETTING,
-            f"the part for its {kind} has {', '.join(settings)}, which the trainer would ignore. Cut or resize the "
-            "file, or set media limits in per_dataset, or in ms-swift use `chat_template_kwargs`. Then remove that.",
+            f"a message's {kind} part has {', '.join(settings)}, which the trainer would ignore. Cut or resize the "
+            "file, set media limits in per_dataset, or in ms-swift use `chat_template_kwargs`. Then remove the "
+            "ignored keys from the part.",
         )
 
 
 def _media_of(part: Mapping[str, Any], label: str, kind: Kind) -> MediaSource:
-    """What a typed part names, in the form of a media column."""
+    """Returns the file that a typed part names, in the form that a media column would have."""
     keys = (label, kind, f"{kind}_url", "url", "path")
     value = next((part[key] for key in keys if part.get(key) is not None), None)
-    if value is None and part.get("data"):  # as MCP servers give it
+    if value is None and part.get("data"):  # the format that MCP servers use
         value = part
     if isinstance(value, Mapping):
         if value.get("url"):
             return value["url"]
         if value.get("data"):
             return f"data:;base64,{value['data']}"
-    return [value] if isinstance(value, list) else value  # a list is the frames of one video
+    return [value] if isinstance(value, list) else value  # a list holds the frames of one video
 
 
 def read_media(kind: Kind, column: object, inline: Columns, placeholder: str, locate: Locate) -> list[Media]:
-    """A record's media of one kind, from its column or else from its messages. None of it is opened."""
+    """Returns a record's media of one kind, from its media column or from its messages. No file is opened.
+
+    Args:
+        kind: The kind of media to read.
+        column: The value of the record's column for this kind: one item, a list of items, or None.
+        inline: The files that `flatten_content` collected from the record's messages.
+        placeholder: The placeholder that marks this kind of media in the text.
+        locate: Finds the file that a path or URL names.
+
+    Raises:
+        BadRow: If both the column and the messages have files, an item has the wrong type, or `locate` fails.
+    """
     in_column, in_messages = _listed(column), inline.get(kind, [])
     if kind == "video" and in_column and all(isinstance(item, str) and _FRAME.search(item) for item in in_column):
         in_column = [in_column]  # the frames of one video
     if in_messages and not all(isinstance(item, Media) for item in in_column):
-        raise BadRow(Reason.MALFORMED_RECORD, f"it has {kind}s both in its messages and in a column.")
+        raise BadRow(Reason.MALFORMED_RECORD, f"the row has {kind}s both in its messages and in a column.")
     found = []
     for number, item in enumerate([*in_column, *in_messages]):
-        if isinstance(item, Media):  # as a transform has left it, or from the other side of a pair
+        if isinstance(item, Media):  # already read: it comes from a transform, or from the other side of a pair
             found.append(replace(item, number=number))
             continue
         media = Media(kind, _source(kind, item, locate), placeholder, number)
-        cell = _listed(item)[0]  # of a list of frames, the first
+        cell = _listed(item)[0]  # the item itself, or the first frame of a list of frames
         if isinstance(cell, ImageCell):
             media = replace(media, follows_exif=True, mode=cell.mode)
         found.append(media)
@@ -197,7 +245,7 @@ def read_media(kind: Kind, column: object, inline: Columns, placeholder: str, lo
 
 
 def _listed(column: object) -> list[MediaSource]:
-    """The items of a column, which may hold one or a list, less those that are empty."""
+    """Returns the non-empty items of a column, which may hold a single item or a list."""
     items = column if isinstance(column, list) else [column]
     return [item for item in items if not _is_empty(_unwrapped(item))]
 
@@ -207,7 +255,7 @@ def _is_empty(item: object) -> bool:
 
 
 def _unwrapped(item: MediaSource) -> MediaSource:
-    """Tables store a file as a dictionary of its bytes and its path."""
+    """Returns the bytes, path or URL inside the dictionary in which a table stores a file. Audio samples become WAV."""
     if isinstance(item, Mapping) and item.get("array") is not None and item.get("sampling_rate"):
         return wav_of(item["array"], item["sampling_rate"])
     while isinstance(item, Mapping) and item.keys() & {"bytes", "path", "url"}:
@@ -223,7 +271,7 @@ def _source(kind: Kind, item: MediaSource, locate: Locate) -> MediaSource:
         return item
     if kind == "video" and isinstance(item, list) and _listed(item):
         return [_source("image", frame, locate) for frame in _listed(item)]
-    raise BadRow(Reason.MALFORMED_RECORD, f"its {kind}s hold a {type(item).__name__} where a path is expected.")
+    raise BadRow(Reason.MALFORMED_RECORD, f"the row's {kind}s hold a {type(item).__name__} where a path is expected.")
 
 
 def _is_gap(value: object) -> bool:

@@ -1,7 +1,7 @@
-"""Ends a host's run on a `StreamError` with the error's message alone.
+"""Prints only the message, without a traceback, when a `StreamError` ends a host's run.
 
-The message names the cause and the next step, and a traceback through the host would only bury those. The exit status
-is still 1. A script that calls `attach` or `DataLoader` keeps Python's usual behavior.
+The message names the cause and the next step, and a traceback through the host's code would bury that message. The exit
+status is still 1. A script that calls `attach` or `DataLoader` keeps Python's usual behavior.
 """
 
 import json
@@ -40,12 +40,13 @@ def _report(
 
 
 def _claim_report(message: str, error_file: Path) -> bool:
-    """Returns whether this rank is the first on its node to stop with `message`, and if so tells torchrun the message.
+    """Returns whether this rank is the first on its node to stop with `message`.
 
-    torchrun ends the log with a traceback of its own. It then shows the earliest error file as the root cause.
+    The first rank also writes the message to its torchrun error file. torchrun ends the log with its own traceback, and
+    then shows the earliest error file as the root cause.
     """
     try:
-        # torchrun gives each rank a folder, inside one folder for each attempt on each node.
+        # torchrun creates one folder for each attempt on a node, with a subfolder for each rank.
         (error_file.parents[1] / xxhash.xxh3_64_hexdigest(printable(message).encode())).touch(exist_ok=False)
         error_file.write_text(json.dumps({"message": printable(message), "timestamp": int(time.time())}))
     except OSError as error:

@@ -95,12 +95,12 @@ class Schedule(NamedTuple):
 
     batch_size: int
     eval_batch_size: int
-    accumulation: int  # 0 where the host chooses it by the number of ranks
+    accumulation: int  # gradient accumulation steps, or 0 if the host derives them from the number of ranks
     drop_last: bool
     balancing: Balancing
     epochs: float
-    max_steps: int  # beats `epochs` when it is above 0
-    max_epochs: int | None = None  # ends the run early, whatever those two say
+    max_steps: int  # overrides `epochs` if above 0
+    max_epochs: int | None = None  # ends the run early, regardless of `epochs` and `max_steps`
 
     @property
     def planned_epochs(self) -> float | None:
@@ -116,8 +116,8 @@ class RunSpec:
     schedule: Schedule
     collate: Collate
     tokenizer: Any
-    peers: int  # the ranks that split one batch
-    trains: bool = True  # a host may open the training datasets only to hold rows out of them
+    peers: int  # the number of ranks that split one batch
+    trains: bool = True  # False if the host opens the training datasets only to hold out validation rows
     evaluates: bool  # whether the evaluation datasets are ever used
 
     @cached_property
@@ -126,10 +126,12 @@ class RunSpec:
 
     @property
     def training(self) -> LazyDataset | None:
+        """The training dataset, or None if the run has no training rows."""
         return self._built.training
 
     @property
     def evaluation(self) -> list[LazyDataset]:
+        """The evaluation datasets, as a list that may be empty."""
         return lazy_datasets(self._built.evaluation)
 
     def datasets(self) -> list[tuple[Split, LazyDataset]]:

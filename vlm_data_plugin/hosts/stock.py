@@ -1,4 +1,4 @@
-"""The host's own data path, for `compare`. It uses none of our readers, and runs in a process of its own."""
+"""Runs the host's own data path for `compare`, in a separate process and without any of the plugin's readers."""
 
 import multiprocessing
 import pickle
@@ -23,36 +23,55 @@ _LONGEST_ERROR = 300
 
 @dataclass
 class StockSplits:
-    """Which rows stock trains on and evaluates.
+    """The rows that stock trains on and evaluates.
 
-    Datasets go by the names that the config gives them, and their rows by their number in the host's table.
+    A dataset is identified by its name in the config, and a row by its index in the host's table.
+
+    Attributes:
+        lengths: The number of rows of each dataset.
+        unreadable: The host's error for each dataset that the host cannot load.
+        rows: The row indices for each pair of split and dataset, before any mixing.
+        sampled: The datasets whose rows are drawn at random.
+        holds_out: Whether the validation rows are taken from the training datasets.
+        differences: The deliberate differences that came up while loading and splitting.
     """
 
     lengths: dict[str, int] = field(default_factory=dict)
-    unreadable: dict[str, str] = field(default_factory=dict)  # with the host's error
-    rows: dict[tuple[str, str], list[int]] = field(default_factory=dict)  # by split and dataset, before any mixing
-    sampled: set[str] = field(default_factory=set)  # the datasets whose rows are drawn at random
-    holds_out: bool = False  # whether the validation rows come out of the training datasets
+    unreadable: dict[str, str] = field(default_factory=dict)
+    rows: dict[tuple[str, str], list[int]] = field(default_factory=dict)
+    sampled: set[str] = field(default_factory=set)
+    holds_out: bool = False
     differences: set[Difference] = field(default_factory=set)
 
 
 @dataclass
 class StockRow:
-    """What stock makes of one row. It is filled in as far as the host gets."""
+    """Stock's result for one row. If the host fails on the row, the fields of the later stages keep their defaults.
+
+    Attributes:
+        host: The name of the host.
+        record: The record as the host's table holds it.
+        messages: The messages after the host's conversion.
+        media: The number of files of each kind after the host's conversion.
+        batch: A batch of this row alone, without truncation.
+        error: The exception that the host raised, as one line of text.
+        recompresses: Whether the host would have altered an image, such as a JPEG, by compressing it again. The
+            comparison prevents that compression.
+    """
 
     host: str
     record: Record | None = None
-    messages: Sequence[Message] = ()  # once they are converted, as are `media`
-    media: Mapping[str, int] = field(default_factory=dict)  # how many of each kind
-    batch: Batch = None  # of this row alone, however long it is
+    messages: Sequence[Message] = ()
+    media: Mapping[str, int] = field(default_factory=dict)
+    batch: Batch = None
     error: str | None = None
-    recompresses: bool = False  # whether it would have altered a JPEG, which it was kept from doing
+    recompresses: bool = False
 
 
 class Stock(ABC):
-    """The host's data path, with none of the plugin in it. Call `splits` once, and then `row` for any row.
+    """The host's data path without the plugin. Call `splits` once, and then `row` for any row.
 
-    A subclass parses the config in its constructor, and calls the host for each of `load`, `split` and `encode`.
+    A subclass parses the config in its constructor, and implements `load`, `split` and `encode` by calling the host.
     """
 
     host: str
@@ -63,18 +82,21 @@ class Stock(ABC):
 
     @abstractmethod
     def load(self, name: str) -> datasets.Dataset:
-        """The table of a dataset, before it is converted or sampled."""
+        """Returns the table of a dataset, before conversion and sampling."""
 
     @abstractmethod
     def split(self, numbers: Mapping[str, datasets.Dataset]) -> None:
-        """Samples and splits these tables of row numbers, and notes the result in `found`."""
+        """Samples and splits tables of row indices as the host would, and stores the result in `self.found`."""
 
     @abstractmethod
     def encode(self, name: str, table: datasets.Dataset, is_evaluation: bool, found: StockRow) -> None:
-        """Converts, encodes and collates the table's one row."""
+        """Converts, encodes and collates the table's only row, and stores each stage's result in `found`."""
 
     def splits(self, lengths: Mapping[str, int]) -> StockSplits:
-        """`lengths` stand in for those of datasets that the host cannot load."""
+        """Loads the datasets that `lengths` names, and returns the rows that stock puts in each split.
+
+        If the host cannot load a dataset, the dataset's value in `lengths` is used as its number of rows.
+        """
         for name, length in lengths.items():
             try:
                 self.tables[name] = self.load(name)
@@ -82,19 +104,19 @@ class Stock(ABC):
             except Exception as error:
                 self.found.unreadable[name] = _described(error)
             self.found.lengths[name] = length
-        datasets.disable_caching()  # or each row would leave files in the user's cache
+        datasets.disable_caching()  # otherwise each row would leave files in the user's cache
         datasets.disable_progress_bars()
         self.split({name: _row_numbers(length) for name, length in self.found.lengths.items()})
         return self.found
 
     def row(self, name: str, number: int, is_evaluation: bool, seed: int) -> StockRow:
-        """Whatever the host raises becomes the row's `error`."""
+        """Returns stock's result for row `number` of dataset `name`. An exception in the host becomes its `error`."""
         found = StockRow(self.host)
 
         def losslessly(to_bytes: Callable[[Image.Image], bytes], image: Image.Image) -> bytes:
             is_lossy = image.format in ("JPEG", "MPO", "WEBP", "AVIF")
             found.recompresses |= is_lossy
-            return to_bytes(image.copy() if is_lossy else image)  # with no format, it becomes a PNG
+            return to_bytes(image.copy() if is_lossy else image)  # a copy has no format, so it is saved as a PNG
 
         try:
             with TransformersPatches.IMAGE_TO_BYTES.wrapped(losslessly):
@@ -108,20 +130,27 @@ class Stock(ABC):
 
 
 class StockProcess:
-    """Calls a `Stock` that lives in a fork of this process, as it was when this was made."""
+    """A proxy for a `Stock` that lives in a child process.
+
+    The constructor forks the child, so patches that this process applies later do not affect the `Stock`. `splits` and
+    `row` raise StreamError if the host cannot run the config or the child dies.
+    """
 
     def __init__(self, make: Callable[[], Stock]) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
         self._started = self._pool.submit(_make, make)
 
     def close(self) -> None:
+        """Stops the child process."""
         self._pool.shutdown(cancel_futures=True)
 
     def splits(self, lengths: Mapping[str, int]) -> StockSplits:
+        """Calls `Stock.splits` in the child process."""
         found: StockSplits = self._call("splits", lengths)
         return found
 
     def row(self, name: str, number: int, is_evaluation: bool, seed: int) -> StockRow:
+        """Calls `Stock.row` in the child process."""
         found: StockRow = self._call("row", name, number, is_evaluation, seed)
         return found
 
@@ -129,13 +158,14 @@ class StockProcess:
         try:
             self._started.result()
             return pickle.loads(self._pool.submit(_call, method, *arguments).result())
-        except Exception as error:  # the host raises any type, and its process may be killed
+        except Exception as error:  # the host may raise any exception, and its process may be killed
             raise StreamError(
-                f"Stock cannot run this config, so there is nothing to compare. {_described(error)}"
+                "Stock (the host without vlm-stream) cannot run this config, so there is nothing to compare. "
+                f"{_described(error)}"
             ) from error
 
 
-_made: list[Stock] = []  # the fork's one instance, which has to outlast each call
+_made: list[Stock] = []  # the child process's only `Stock`, which must survive from one call to the next
 
 
 def _make(make: Callable[[], Stock]) -> None:
@@ -143,7 +173,10 @@ def _make(make: Callable[[], Stock]) -> None:
 
 
 def _call(method: str, *arguments: Any) -> bytes:
-    """As bytes, since the pool would send tensors through /dev/shm, which may be too small."""
+    """Calls a method of the child's `Stock`, and returns the pickled result.
+
+    Without explicit pickling, the pool would send tensors through /dev/shm, which may be too small.
+    """
     return pickle.dumps(getattr(_made[0], method)(*arguments))
 
 

@@ -1,16 +1,16 @@
-"""What the reports ask of the host's tokenizer."""
+"""Declares the tokenizer methods that the reports need."""
 
 from typing import Protocol
 
 
 class Tokenizer(Protocol):
-    """The little of a transformers tokenizer that it takes to show tokens, and to tell special ones from text."""
+    """The part of a transformers tokenizer that is needed to show tokens and to tell special tokens from text."""
 
     @property
     def all_special_ids(self) -> list[int]: ...
 
     def get_added_vocab(self) -> dict[str, int]:
-        """The ids of added tokens, such as those that stand for media."""
+        """Returns the id of each added token, such as the tokens that mark media."""
 
     def decode(self, tokens: list[int], /) -> str:
-        """It takes no negative ids."""
+        """Returns the text of these token ids, none of which may be negative."""

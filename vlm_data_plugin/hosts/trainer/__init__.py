@@ -1,13 +1,13 @@
-"""Joins lazy datasets to any transformers Trainer. Both host adapters build on this. All of it runs in the rank.
+"""Connects lazy datasets to any transformers Trainer. Both host adapters build on this package.
 
-attach.py        the entry point
-settings.py      what becomes of each of the Trainer's settings
-trl.py           lazy datasets for TRL's `SFTTrainer`
-context.py       what training and evaluation share
-training.py      follows a run: resuming, logging and saving
-train_loader.py  our DataLoader, as a Trainer drives it
-extra_steps.py   steps for the rows that a packed run has left at its end
-evaluation.py    follows each evaluation
-eval_loader.py   its loader, under which every usable row counts once
-transfer.py      moves batches to the device
+All of this code runs in the training process, not in the workers. In reading order:
+    attach.py        the entry point, `attach`
+    settings.py      checks the Trainer's settings, and turns them into a `Schedule`
+    trl.py           makes the datasets of TRL's `SFTTrainer` lazy
+    context.py       holds the state that training and evaluation share, and moves batches to the device
+    training.py      hooks into a training run to resume, log and save
+    train_loader.py  the training loader that the Trainer iterates over
+    earlier_runs.py  reads an earlier run's checkpoint, to keep trained rows out of validation
+    extra_steps.py   adds steps for the rows that are left at the end of a packed run
+    evaluation.py    the evaluation loader, and the hooks that count every usable row once
 """

@@ -1,4 +1,4 @@
-"""Puts our loaders in a Trainer's place."""
+"""Replaces a Trainer's data loaders with the plugin's loaders."""
 
 from transformers import Trainer
 
@@ -14,10 +14,26 @@ from vlm_data_plugin.rows.dataset import LazyDataset
 
 
 def attach(trainer: Trainer, *, workers: int | None = None, peers: int = 1) -> Evaluation:
-    """Makes `trainer` load its lazy datasets through the worker pool. Call it before `train` or `evaluate`.
+    """Makes a Trainer load its lazy datasets through the plugin's worker pool.
 
-    `workers` defaults to `dataloader_num_workers`. `peers` is the size of a tensor- or sequence-parallel group.
-    What it returns is for the host adapters, and no part of the public API.
+    Call this function before `trainer.train()` or `trainer.evaluate()`. The trainer is patched in place. It then also
+    writes the ledger of fitted and skipped rows, saves the data state in each checkpoint, and checks that state when it
+    resumes. The trainer's collator runs in the workers, so the collator must not use the GPU.
+
+    Args:
+        trainer: A transformers `Trainer` whose datasets come from `open_dataset`. Other datasets keep the Trainer's own
+            loader, except in TRL's `SFTTrainer`, whose Hugging Face datasets are made lazy automatically.
+        workers: The largest number of worker processes for each rank. None means `dataloader_num_workers`. If the
+            number is 0, the plugin derives it from this rank's share of the CPUs.
+        peers: The number of consecutive ranks that split one batch through tensor or sequence parallelism. These ranks
+            receive identical batches.
+
+    Returns:
+        An object that only the host adapters use. It is not part of the public API.
+
+    Raises:
+        StreamError: If the trainer has a setting that the plugin cannot obey (see docs/hosts.md and docs/trl.md), the
+            installed transformers is not supported, or a dataset of an `SFTTrainer` cannot be made lazy.
     """
     if is_sft_trainer(trainer):
         show_messages()
@@ -26,14 +42,21 @@ def attach(trainer: Trainer, *, workers: int | None = None, peers: int = 1) -> E
 
 
 def attach_with(trainer: Trainer, allowed: Balancing, workers: int | None, peers: int) -> Evaluation:
-    """`attach`, for a host that knows which moves leave the gradient of its loss unchanged."""
+    """Attaches the plugin as `attach` does, for a host that knows how its rows may be balanced.
+
+    `allowed` says how far rows may move within a step without changing the gradient of the host's loss. The other
+    arguments and the errors are those of `attach`, but TRL's datasets are not converted.
+    """
     if isinstance(trainer.train_dataset, LazyDataset):
         review_sampling(trainer, trainer.train_dataset.sampler.shuffle)
     return replace_loaders(trainer, allowed, workers, peers)
 
 
 def replace_loaders(trainer: Trainer, allowed: Balancing, workers: int | None, peers: int) -> Evaluation:
-    """`attach_with`, for a host whose own loader obeys none of the Trainer's settings for dealing out batches."""
+    """Attaches the plugin as `attach_with` does, but does not check the Trainer's sampling settings.
+
+    Use this function for a host whose own loader ignores those settings, such as `split_batches`.
+    """
     require("transformers", trainer, "gather_function", "_get_output_dir", "_train_batch_size")
     show_messages()
     if not trainer.args.disable_tqdm:
@@ -41,6 +64,6 @@ def replace_loaders(trainer: Trainer, allowed: Balancing, workers: int | None, p
     review_trainer(trainer, peers)
     context = TrainerContext(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
     if isinstance(trainer.train_dataset, LazyDataset):
-        schedule_of(trainer.args, trainer.train_dataset, allowed)  # which refuses what cannot be served
+        schedule_of(trainer.args, trainer.train_dataset, allowed)  # called only to refuse bad settings early
         trainer.add_callback(Training(context, allowed))
     return Evaluation(context)

@@ -1,7 +1,4 @@
-"""What the training and the evaluation of one Trainer share.
-
-Moves batches to the trainer's device, on the current stream, as the Trainer's own loader does.
-"""
+"""Holds what the training and the evaluation of one Trainer share, including the transfer of batches to the device."""
 
 import torch
 from accelerate.utils import recursively_apply, send_to_device
@@ -19,7 +16,18 @@ from vlm_data_plugin.workers.task import Result
 
 
 class TrainerContext:
-    """One for each attached Trainer. Both splits write to its `stats`, and so to one ledger and one summary."""
+    """The shared state of one attached Trainer.
+
+    Attributes:
+        trainer: The attached Trainer.
+        workers: The largest number of workers for this rank.
+        ranks: This rank, and which ranks share a batch.
+        transfer: Moves batches to the trainer's device.
+        stats: The row counts of both splits, which therefore share one ledger and one summary.
+        evaluated: The evaluation datasets whose rows are already in `stats`. Later passes do not count the rows again.
+        training_prefetcher: The prefetcher of the training loader, or None before training begins.
+        successors: Maps a validation dataset that was built from the config to its replacement in a resumed run.
+    """
 
     def __init__(self, trainer: Trainer, workers: int | None, peers: int) -> None:
         args = trainer.args
@@ -28,45 +36,53 @@ class TrainerContext:
         self.ranks = Ranks.consecutive(args.process_index, args.world_size, peers)
         self.transfer = Transfer(args.device, args.dataloader_pin_memory)
         self.stats = RunStats(args.output_dir, self.ranks)
-        self.evaluated: list[LazyDataset] = []  # whose rows are in `stats`; later passes would meet the same rows
+        self.evaluated: list[LazyDataset] = []
         self.training_prefetcher: Prefetcher | None = None
-        self.successors: dict[LazyDataset, LazyDataset] = {}  # the datasets of a resumed run, by those of the config
+        self.successors: dict[LazyDataset, LazyDataset] = {}
 
     def use(self, dataset: LazyDataset) -> None:
-        """Gives the trainer a resumed run's training rows and held-out rows, in place of those that it has."""
+        """Replaces the trainer's training dataset and held-out validation dataset with those of a resumed run."""
         trainer = self.trainer
         earlier, trainer.train_dataset = trainer.train_dataset, dataset
         if dataset.holdout and earlier.holdout and dataset.holdout.dataset is not earlier.holdout.dataset:
-            # A host may still hold the earlier dataset, and ask for an evaluation of that.
+            # A host may still hold a reference to the earlier validation dataset, and ask to evaluate on it.
             self.successors = dict.fromkeys([*self.successors, earlier.holdout.dataset], dataset.holdout.dataset)
             if trainer.eval_dataset is earlier.holdout.dataset:
                 trainer.eval_dataset = dataset.holdout.dataset
 
     def evaluation_work(self, dataset: LazyDataset) -> RowWork:
-        """Equal each time, while the trainer keeps its collator. So training's fork server can have it ready."""
+        """Returns the work that the workers run to load an evaluation dataset.
+
+        The results of repeated calls compare equal as long as the trainer keeps its collator. The fork server of
+        training can therefore be given this work in advance.
+        """
         choose_decoding(dataset, self.trainer.data_collator)
         return RowWork(dataset, self.trainer.data_collator)
 
     def pause_training(self) -> None:
-        """Leaves memory for saving or evaluating. Loading goes on when the next batch is asked for."""
+        """Pauses the training loader to free memory for saving or evaluating, until the next batch is requested."""
         if self.training_prefetcher:
             self.training_prefetcher.pause()
 
 
 class Transfer:
-    """`stage` pins a batch, and `send` moves it. Only a batch for CUDA is pinned."""
+    """Moves batches to the trainer's device on the current stream, as the Trainer's own loader does."""
 
     def __init__(self, device: torch.device, pin_memory: bool) -> None:
         self._device = device
         self._pins = pin_memory and device.type == "cuda"
 
     def stage(self, result: Result) -> Result:
-        """Runs in the pool's thread as soon as a batch arrives."""
+        """Pins a loaded batch if `pin_memory` is on and the device is CUDA. Returns any other result unchanged.
+
+        This method runs in the worker pool's thread as soon as a batch arrives.
+        """
         if not self._pins or not isinstance(result, LoadedBatch):
             return result
-        with torch.cuda.device(self._device):  # or this thread would open a context on the first GPU
+        with torch.cuda.device(self._device):  # otherwise this thread would create a CUDA context on the first GPU
             return result._replace(batch=recursively_apply(torch.Tensor.pin_memory, result.batch))
 
     def send(self, batch: Batch) -> Batch:
-        # From memory that is not pinned, the copy has to end before a worker may reuse the buffer.
+        """Returns the batch on the device."""
+        # A copy from unpinned memory must block, because it has to finish before a worker reuses the buffer.
         return send_to_device(batch, self._device, non_blocking=self._pins)

@@ -1,4 +1,4 @@
-"""What a run learns from the folder of an earlier run, so that no row is both trained on and scored."""
+"""Reads the checkpoint of an earlier run, so that no row is used for both training and validation."""
 
 import json
 import logging
@@ -19,12 +19,16 @@ STATE_FILE = "vlm_stream_state.json"
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Without that file, the Trainer takes only the weights from a folder."""
+    """Returns whether the folder has a trainer_state.json. Without that file, the Trainer loads only the weights."""
     return (folder / "trainer_state.json").exists()
 
 
 def read_state(checkpoint: Path) -> dict[str, Any] | None:
-    """Returns None for a checkpoint that was made without the plugin."""
+    """Returns the data state of a checkpoint, or None if the checkpoint was made without the plugin.
+
+    Raises:
+        StreamError: If the state file is damaged.
+    """
     try:
         return {**json.loads((checkpoint / STATE_FILE).read_text())}
     except FileNotFoundError:
@@ -34,7 +38,11 @@ def read_state(checkpoint: Path) -> dict[str, Any] | None:
 
 
 def keep_split_of(checkpoint: Path, trainer: Trainer) -> None:
-    """Has a new trainer hold out the same rows as the run that saved `checkpoint`, or raises StreamError."""
+    """Makes a new trainer hold out the same rows as the run that saved `checkpoint`.
+
+    Raises:
+        StreamError: If those rows are not known, or cannot be found again.
+    """
     if is_checkpoint(checkpoint):
         dataset, _ = keep_validation_split(read_state(checkpoint), trainer.train_dataset, str(checkpoint))
         trainer.train_dataset = dataset
@@ -43,20 +51,24 @@ def keep_split_of(checkpoint: Path, trainer: Trainer) -> None:
 
 
 def refuse_stock_split(checkpoint: Path) -> None:
-    """Raises StreamError if stock saved `checkpoint`. The caller knows that the earlier run held rows out."""
+    """Raises StreamError if `checkpoint` was saved without the plugin.
+
+    Call this function only if the earlier run held out validation rows, because the plugin cannot reproduce that split.
+    """
     if is_checkpoint(checkpoint) and read_state(checkpoint) is None:
         raise made_without_plugin(str(checkpoint))
 
 
 def require_untrained_validation(weights: Path, dataset: LazyDataset, trained_on: Collection[str]) -> None:
-    """Raises StreamError if a new run would hold out rows that its initial weights have trained on.
+    """Raises StreamError if a new run would hold out rows that its initial weights were trained on.
 
-    It also gives `dataset` the history of those weights, which the new run's checkpoints pass on.
+    This function also stores the training history of those weights in `dataset.trained_before`, so that the new run's
+    checkpoints record that history too.
 
     Args:
         weights: A checkpoint, or the output folder of a run.
         dataset: The training dataset of the new run.
-        trained_on: The new run's datasets that the host's own files list for the earlier run.
+        trained_on: The keys of the new run's datasets that the earlier run also used, according to the host's files.
     """
     if not is_checkpoint(weights):
         return
@@ -78,6 +90,7 @@ def require_untrained_validation(weights: Path, dataset: LazyDataset, trained_on
     if not state:
         announce(
             f"This run starts from {weights}, and draws a validation split of its own. If the earlier run trained on "
-            "the same data under another name, evaluate on a separate dataset.",
+            "the same data under another name, this split may contain trained rows. In that case, evaluate on a "
+            "separate dataset.",
             logging.WARNING,
         )

@@ -1,7 +1,4 @@
-"""Gives a Trainer our loader for each evaluation or prediction, and counts each dataset's rows once.
-
-The evaluation loader of one rank, and the gathering that makes every usable row count exactly once.
-"""
+"""Evaluates and predicts on lazy datasets in a Trainer, so that every usable row counts exactly once."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -27,20 +24,28 @@ from vlm_data_plugin.types import IGNORED_LABEL, Batch, LoadedBatch, Outcome
 
 
 class EvalLoader:
-    """Gives the batches that a single rank would make, shared out between the ranks. It has workers only in a pass.
+    """Yields this rank's share of the batches that a single-rank run would make. Workers run only during a pass.
 
-    Unlike in training, no row is repeated or replaced. A batch that has no usable row gets a filler with no weight.
+    Unlike in training, no row is repeated or replaced. A batch with no usable row gets a filler row, whose results are
+    discarded.
+
+    Attributes:
+        is_in_loop: Whether the Trainer's evaluation loop is iterating over this loader. Only then is it certain that
+            all ranks take part, and so can communicate.
+        records_rows: Whether this pass writes to the ledger.
+        current: The outcome of each row of the latest batch.
+        outcomes: The outcome of each of this rank's rows in the latest pass.
     """
 
     def __init__(self, dataset: LazyDataset, context: TrainerContext) -> None:
         ranks = context.ranks
         self.dataset = dataset
         self.batch_size = context.trainer.args.eval_batch_size
-        self.is_in_loop = False  # whether the Trainer is going through it, and so every rank is
-        self.records_rows = False  # whether this pass goes into the ledger
-        self.current: list[Outcome] = []  # of the latest batch
-        self.outcomes: list[Outcome] = []  # of the latest pass
-        # What accelerate reads from the loader that is running.
+        self.is_in_loop = False
+        self.records_rows = False
+        self.current: list[Outcome] = []
+        self.outcomes: list[Outcome] = []
+        # accelerate reads these two attributes from the active loader.
         self.end_of_dataloader, self.remainder = False, -1
 
         self._context = context
@@ -58,7 +63,7 @@ class EvalLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         trainer = self._context.trainer
-        trainer.gather_function = self._gather  # the Trainer puts its own back after each loop
+        trainer.gather_function = self._gather  # the Trainer restores its own function after each loop
         self.outcomes = []
         training = self._context.training_prefetcher
         self.prefetcher.fork_server = training.fork_server if training else None
@@ -74,7 +79,7 @@ class EvalLoader:
             self.prefetcher.close()
 
     def _take(self, executor: Executor, number: int) -> LoadedBatch:
-        """The ranks agree on each batch, so that none is left waiting for one that has failed."""
+        """Loads batch `number`. All ranks report their result, so that no rank keeps waiting for a failed rank."""
         stats = self._context.stats
         try:
             ((result, _),) = executor.run(number, Position(), len(self), stats.ranks).batches
@@ -92,20 +97,20 @@ class EvalLoader:
         self.current = result.outcomes
         self.outcomes += result.outcomes
         if not self._usable_in_batch() and "labels" in result.batch and not self.dataset.encoder.scores_sequences:
-            result.batch["labels"].fill_(IGNORED_LABEL)  # for metrics that a host keeps by itself
+            result.batch["labels"].fill_(IGNORED_LABEL)  # keeps the filler row out of the host's own metrics
         return self._context.transfer.send(result.batch)
 
     def _usable_in_batch(self) -> int:
         return sum(outcome.tokens > 0 for outcome in self.current)
 
     def _gather(self, data: Any) -> Any:
-        """Losses, predictions or labels, with one entry for each usable row of every rank's batch."""
+        """Gathers losses, predictions or labels from all ranks, keeping only the entries of usable rows."""
         return recursively_apply(self._gather_tensor, data)
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         ranks = self._context.ranks
         tensor = torch.atleast_1d(tensor)
-        if self.dataset.encoder.scores_sequences:  # so an unusable row has left no entry to cut off
+        if self.dataset.encoder.scores_sequences:  # an unusable row has no entry here, so only a filler is dropped
             own = tensor[: len(tensor) * bool(self._usable_in_batch())].cpu()
             return torch.cat(list(ranks.gather_from_leaders(own))).to(tensor.device)
         count = min(self._usable_in_batch(), len(tensor)) if ranks.leads else 0
@@ -118,12 +123,16 @@ class EvalLoader:
 
 
 class Evaluation:
-    """Patches the trainer when it is made. Adapters ask it which rows were skipped, to line predictions up.
+    """Patches a trainer's evaluation and prediction when it is constructed.
+
+    The adapters ask this object which rows were skipped, to align predictions with the rows of the dataset.
 
     Attributes:
+        latest: The most recently created evaluation loader.
         is_running: Whether the Trainer is in a pass over a lazy dataset.
-        is_whole_run: Whether the run only evaluates or predicts. Such a run fails if it leaves too many rows out.
-        keep_predictions: Is given the output of a pass just before that failure, and the prefix of its metrics.
+        is_whole_run: Whether the run only evaluates or predicts. Such a run fails if it skips too many rows.
+        keep_predictions: Called just before that failure with the output of the pass and the prefix of its metrics, so
+            that the host can still save its predictions.
     """
 
     latest: EvalLoader
@@ -138,7 +147,7 @@ class Evaluation:
         TransformersPatches.EVALUATION_LOOP.wrap(self._loop, on=context.trainer)
 
     def outcomes(self) -> list[Outcome]:
-        """Returns what became of each row of the latest pass, in the order of the dataset. All ranks must call it."""
+        """Returns the outcome of each row of the latest pass, in dataset order. All ranks must call this method."""
         shares = self._context.ranks.gather_from_leaders(self.latest.outcomes)
         return sorted((outcome for share in shares for outcome in share), key=lambda outcome: outcome.position)
 
@@ -161,7 +170,7 @@ class Evaluation:
         return self.latest
 
     def _dataset_meant_by(self, argument: object) -> object:
-        """The Trainer passes a dataset, the name of one, or None for its own."""
+        """Returns the dataset for the Trainer's argument, which is a dataset, a name, or None for `eval_dataset`."""
         own = self._context.trainer.eval_dataset
         dataset = argument
         if argument is None:
@@ -206,7 +215,7 @@ class Evaluation:
         return output
 
     def _count_pass(self, loader: EvalLoader) -> RowStats:
-        """Returns the counts of all ranks."""
+        """Returns the row counts of the loader's latest pass, summed over all ranks."""
         ranks, own = self._context.ranks, RowStats()
         for outcome in loader.outcomes:
             own.count(outcome)

@@ -1,8 +1,9 @@
-"""Adds steps to a packed run whose last epoch ends before all its rows have trained.
+"""Adds steps to a packed run whose last epoch ends before all of its rows have been trained on.
 
-The packs of an epoch are estimated from a sample, and the Trainer fixes its steps and its learning rates from that
-estimate. So the Trainer is allowed any number of epochs, and `max_steps` ends the run. That limit moves on by one step
-while rows are left. All ranks know the windows of all, so they add the same steps.
+The number of packs in an epoch is estimated from a sample, and the Trainer derives its step count and its learning rate
+schedule from that estimate. To allow more steps, this module gives the Trainer an unlimited number of epochs, so that
+only `max_steps` ends the run. While rows are left, `max_steps` is raised by one step at a time. Every rank knows the
+packing windows of all ranks, so all ranks add the same steps.
 """
 
 import copy
@@ -19,21 +20,22 @@ from vlm_data_plugin.log import announce, counted
 
 
 class ExtraSteps:
-    """Follows one call of `train`. It does nothing unless the run is packed and ends with an epoch."""
+    """Adds the extra steps for one call of `train`. Does nothing unless the run is packed and has whole epochs."""
 
     def __init__(self, trainer: Trainer, loader: TrainerLoader) -> None:
         args = trainer.args
-        epochs = min(args.num_train_epochs, getattr(args, "max_epochs", None) or math.inf)  # ms-swift has both
+        # ms-swift has `max_epochs` in addition to `num_train_epochs`.
+        epochs = min(args.num_train_epochs, getattr(args, "max_epochs", None) or math.inf)
         self._trainer, self._loader, self._epochs = trainer, loader, int(epochs)
         ends_with_epoch = args.max_steps <= 0 and epochs == self._epochs
         self._last_step = loader.allow_extra_steps(self._epochs) if ends_with_epoch else None
         if self._last_step and loader.resumed_step >= self._last_step and not loader.rows_left(self._epochs):
-            self._last_step = None  # the checkpoint is of a finished run
+            self._last_step = None  # the checkpoint comes from a finished run
         self._restore_schedule: Callable[[], None] | None = None
         self._has_announced = False
 
     def allow_more_epochs(self, epochs: int) -> int:
-        """Returns the number of epochs for the Trainer's loop, in place of `epochs`."""
+        """Returns the Trainer's epoch count: unlimited if extra steps may follow, and otherwise `epochs`."""
         if not self._last_step:
             return epochs
         trainer_log = logging.getLogger(Trainer.__module__)
@@ -46,6 +48,7 @@ class ExtraSteps:
         return sys.maxsize
 
     def on_train_begin(self) -> None:
+        """Restores the real epoch count in the Trainer's state, and lets a run that resumes at its end continue."""
         state = self._trainer.state
         if self._last_step:
             state.num_train_epochs = math.ceil(self._trainer.args.num_train_epochs)
@@ -53,7 +56,10 @@ class ExtraSteps:
                 self._run_until(state.global_step + 1)
 
     def on_step_begin(self) -> None:
-        """The step has been loaded by now, so it is known whether another step has to follow."""
+        """Raises `max_steps` by one if this step would be the last but leaves rows untrained.
+
+        The step is already loaded at this point, so the number of remaining rows is known.
+        """
         step = self._trainer.state.global_step + 1
         if not self._last_step or step < self._last_step:
             return
@@ -61,8 +67,8 @@ class ExtraSteps:
         if rows_left and not self._has_announced:
             rate = self._trainer.optimizer.param_groups[0]["lr"]
             announce(
-                f"The packs were estimated too few, and {counted(rows_left, 'row')} will be left after step {step:,}. "
-                f"Extra steps train on them, at that step's learning rate of {rate:.2g}."
+                f"The number of packs was underestimated, and {counted(rows_left, 'row')} will be left after step "
+                f"{step:,}. Extra steps will train on the remaining rows, at that step's learning rate of {rate:.2g}."
             )
             self._has_announced = True
         if rows_left:
@@ -71,7 +77,7 @@ class ExtraSteps:
             self._restore_schedule = _snapshot_schedule(self._trainer)
 
     def on_step_end(self) -> None:
-        """Gives the next step the learning rate of this one, since the schedule would go on to zero."""
+        """Keeps this step's learning rate for the next extra step, because the schedule would decay to zero."""
         if self._restore_schedule:
             self._restore_schedule()
             self._restore_schedule = None

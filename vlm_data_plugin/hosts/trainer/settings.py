@@ -1,4 +1,4 @@
-"""What becomes of each setting of a Trainer that bears on loading."""
+"""Checks the Trainer's settings that affect data loading, and turns them into a `Schedule`."""
 
 from functools import partial
 
@@ -35,7 +35,12 @@ _refuse = partial(refuse, how_to_leave="train without vlm-stream")
 
 
 def review_trainer(trainer: Trainer, peers: int) -> None:
-    """Refuses what no host's run can be served with."""
+    """Checks the Trainer settings that matter under every host, and warns about unknown loader settings.
+
+    Raises:
+        StreamError: If `include_tokens_per_second` is on, or accelerate's parallelism is unsupported or does not match
+            `peers`, the number of ranks that split one batch.
+    """
     config = getattr(trainer.accelerator, "parallelism_config", None)
     sizes = {name: getattr(config, name, None) or 1 for name in ("tp_size", "cp_size", "sp_size")}
     sizes["tp_size"] = max(sizes["tp_size"], getattr(trainer.model, "_tp_size", None) or 1)
@@ -43,7 +48,7 @@ def review_trainer(trainer: Trainer, peers: int) -> None:
         given = ", ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)
         _refuse(
             f"accelerate's parallelism_config ({given})",
-            "ranks that share one batch would each get another. DeepSpeed's tensor parallelism is supported",
+            "ranks that must share one batch would get different batches. DeepSpeed's tensor parallelism is supported",
         )
     if getattr(trainer.args, "include_tokens_per_second", False):
         _refuse("include_tokens_per_second", "it loads every row before step 1")
@@ -52,23 +57,29 @@ def review_trainer(trainer: Trainer, peers: int) -> None:
 
 
 def review_sampling(trainer: Trainer, shuffles: bool) -> None:
-    """Refuses what the Trainer's own training loader obeys, and ours does not. ms-swift's obeys none of these."""
+    """Raises StreamError for a sampling setting that the Trainer's own loader obeys and the plugin's loader cannot.
+
+    `shuffles` says whether the training dataset is shuffled. ms-swift's own loader ignores all of these settings, so
+    the ms-swift adapter skips this check.
+    """
     args, ranks = trainer.args, trainer.args.world_size
     if ranks > 1 and args.accelerator_config.split_batches:
         _refuse(
             "accelerator_config.split_batches",
-            f"each rank loads its own batch. For the same steps, turn it off and divide the batch size by {ranks}",
+            "each rank loads its own batch. To keep the same number of rows per step, turn split_batches off and "
+            f"divide the batch size by {ranks}",
         )
     if ranks > 1 and not args.accelerator_config.even_batches:
         _refuse(
             "accelerator_config.even_batches off",
-            "every rank gets the same number of batches. Evaluation counts each row once even so",
+            "every rank always gets the same number of batches. Evaluation still counts each row exactly once",
         )
     strategy = getattr(args, "train_sampling_strategy", "random")
     if strategy not in ("random", "sequential", "group_by_length"):
         _refuse(
             f"train_sampling_strategy {strategy}",
-            "it needs the length of every row before step 1. The option `balance: rows` does as much without",
+            "it needs the length of every row before step 1. The option `balance: rows` balances the ranks without "
+            "measuring every row first",
         )
     if strategy == "sequential" and shuffles:
         _refuse(
@@ -78,20 +89,21 @@ def review_sampling(trainer: Trainer, shuffles: bool) -> None:
 
 
 def schedule_of(args: TrainingArguments, dataset: LazyDataset | DataSpec | None, allowed: Balancing) -> Schedule:
-    """Returns how a Trainer with these arguments takes its rows.
+    """Returns the schedule by which a Trainer with these arguments takes its rows.
 
     Args:
         args: The trainer's arguments.
-        dataset: The training rows, or their description.
-        allowed: What the host's loss and collator allow, if tokens are counted over all ranks.
+        dataset: The training dataset, or its description.
+        allowed: The balancing that the host's loss and collator allow if `average_tokens_across_devices` is on. If that
+            setting is off, moving a row to another rank does not count as safe.
 
     Raises:
-        StreamError: If `group_by_length` does not suit the dataset.
+        StreamError: If `group_by_length` is combined with packing, or with a dataset that is not shuffled.
     """
     strategy = getattr(args, "train_sampling_strategy", None)
     groups_by_length = bool(getattr(args, "group_by_length", False)) or strategy == "group_by_length"
     if groups_by_length and dataset and dataset.encoder.pack_length:
-        _refuse("group_by_length and packing together", "packs are all of one length")
+        _refuse("group_by_length and packing together", "all packs have the same length")
     if groups_by_length and dataset and not (dataset if isinstance(dataset, DataSpec) else dataset.sampler).shuffle:
         _refuse("group_by_length while shuffling is off", "sorting the rows would change their order")
     safe_moves = allowed.safe_moves

@@ -1,4 +1,4 @@
-"""The training loader that a Trainer drives, with its data state as a file in each checkpoint."""
+"""Provides the training loader that a Trainer iterates over, and saves its data state as a file in each checkpoint."""
 
 import json
 import logging
@@ -24,10 +24,18 @@ from vlm_data_plugin.types import Batch
 
 
 class TrainerLoader:
-    """Gives the micro-batches of a step loader one by one, on the trainer's device.
+    """Yields the micro-batches of a `StepLoader` one at a time, on the trainer's device.
 
-    The Trainer owns the position: it counts the steps, and says what to `skip`. Until `join_run`, the loader is only
-    being looked at: it keeps no ledger, and waits for no other rank.
+    The Trainer owns the position: it counts the steps, and calls `skip` when it resumes. Before `join_run` is called,
+    the loader is only for inspecting batches, so it writes no ledger and waits for no other rank.
+
+    Args:
+        context: The shared state of the attached Trainer.
+        balancing: How far rows may move within a step without changing the gradient.
+        checkpoint: The checkpoint to resume from. None, or a folder with only weights, starts a new run.
+
+    Raises:
+        StreamError: If a setting cannot be obeyed, or the run cannot resume from the checkpoint.
     """
 
     def __init__(self, context: TrainerContext, balancing: Balancing, checkpoint: Path | None) -> None:
@@ -50,7 +58,7 @@ class TrainerLoader:
 
         self.dataset, self.batch_size, self.prefetcher = dataset, layout.batch_size, self._steps.prefetcher
         self.resumed_step, self.tokens_resumed = resumed.step, resumed.stats.tokens
-        self.epoch = 0  # of the next pass
+        self.epoch = 0  # the epoch of the next pass
         self._skipped = 0
         self._stats = RunStats(None, Ranks())
         self._has_joined = False
@@ -67,52 +75,57 @@ class TrainerLoader:
         return self._pass(self.epoch, skipped)
 
     def set_epoch(self, epoch: int) -> None:
+        """Sets the epoch of the next pass."""
         self.epoch = epoch
 
     def skip(self, batches: int) -> "TrainerLoader":
-        """Has the next pass start this many micro-batches into its epoch. The skipped steps are never loaded."""
+        """Makes the next pass skip this many micro-batches, and returns `self`. Skipped steps are never loaded."""
         self._skipped = batches
         return self
 
     def join_run(self) -> None:
-        """Makes this the loader that the Trainer trains on. All ranks must call it."""
+        """Makes this loader the one that the Trainer trains on. All ranks must call this method."""
         self._stats, self._has_joined, self._before_step = self._context.stats, True, None
         self.fork_after_sharding()
         compare_records(self._context.ranks, [self.dataset, *self._evaluated()])
         self._steps.begin(self._stats, self._checkpoint and self._checkpoint.resolve().parent)
 
     def fork_after_sharding(self) -> None:
-        """Forks the fork server of an FSDP run. Before sharding, the fork would keep a copy of all the weights."""
+        """Starts the fork server of an FSDP run. A fork before sharding would keep a copy of all the weights."""
         if self._awaits_sharding:
             self._awaits_sharding = False
             self._fork()
 
     def allow_extra_steps(self, epochs: int) -> int | None:
-        """Has the steps after that many epochs train on the rows that are left.
+        """Makes the steps that follow the first `epochs` epochs train only on the rows that those epochs left over.
 
         Returns:
-            The steps of those epochs, or None if no extra step can follow them.
+            The number of steps in those epochs, or None if no extra step can follow them.
         """
         return epochs * self._steps.planner.steps_per_epoch if self._steps.end_after(epochs) else None
 
     def rows_left(self, epochs: int) -> int:
+        """Returns the number of rows of the first `epochs` epochs that no rank has loaded yet."""
         return self._steps.rows_left(epochs)
 
     def finished_state(self) -> DataState:
-        """Returns the state after the Trainer's `global_step`, even if the next step has been loaded."""
+        """Returns the data state after the Trainer's `global_step`, even if the next step is already loaded."""
         step, before = self._context.trainer.state.global_step, self._before_step
         return before if before and before.step == step else replace(self._steps.state, step=step)
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns `finished_state()` as a dictionary that can be saved as JSON."""
         return self._steps.to_json(self.finished_state())
 
     def save_state(self, checkpoint: Path) -> None:
+        """Writes the data state atomically into the folder `checkpoint`, and creates the folder if needed."""
         checkpoint.mkdir(parents=True, exist_ok=True)
         draft = checkpoint / f"{STATE_FILE}.part"
         draft.write_text(json.dumps(self.state_dict()))
         draft.replace(checkpoint / STATE_FILE)
 
     def close(self) -> None:
+        """Stops the workers."""
         self._steps.close()
 
     def _pass(self, epoch: int, skipped: int) -> Iterator[Batch]:
@@ -122,7 +135,7 @@ class TrainerLoader:
         self.epoch = epoch + (not steps)
         for step in steps:
             batches = self._load(step)[max(first - planner.batches_of(step).start, 0) :]
-            while batches:  # so that no micro-batch is held here once it is given out
+            while batches:  # popping drops this reference to each micro-batch once it is yielded
                 if step == steps[-1] and len(batches) == 1:
                     self.epoch = epoch + 1
                 yield self._context.transfer.send(batches.pop(0))
@@ -130,7 +143,7 @@ class TrainerLoader:
     def _load(self, step: int) -> list[Batch]:
         planner, trainer_state, before = self._steps.planner, self._context.trainer.state, self.finished_state()
         epochs = planner.epoch_of(step) + 1
-        is_extra_step = self._epochs is not None and epochs - 1 >= self._epochs  # and it is not known how many follow
+        is_extra_step = self._epochs is not None and epochs - 1 >= self._epochs  # the run's end is then unknown
         end = step + trainer_state.max_steps - trainer_state.global_step
         end = end if self._has_joined and not is_extra_step else ENDLESS
         batches = self._steps.load(step, self._stats, end, logged_as=trainer_state.global_step + 1)
@@ -142,8 +155,9 @@ class TrainerLoader:
             and not planner.ending_after(epochs)
         ):
             announce(
-                f"The run ends with {counted(self.rows_left(epochs), 'row')} not reached, since it keeps the full "
-                "packs that it began with. Resume with more epochs to reach those rows.",
+                f"The run ends with {counted(self.rows_left(epochs), 'row')} not reached, because this run fills every "
+                "pack regardless of epoch boundaries and cannot add steps. Resume with more epochs to train on the "
+                "remaining rows.",
                 logging.WARNING,
             )
         return batches
@@ -158,7 +172,10 @@ class TrainerLoader:
 
 
 def _is_on_all_ranks(context: TrainerContext) -> bool:
-    """Outside `train`, or once training has begun, a script may be asking for a loader on one rank alone."""
+    """Returns whether all ranks are certain to be creating a loader now, so that they can communicate.
+
+    Outside `train`, or once training has begun, a script may request a loader on one rank only.
+    """
     return context.trainer.is_in_train and not context.training_prefetcher and context.ranks.sees_all
 
 
@@ -174,14 +191,15 @@ def _resume(context: TrainerContext, checkpoint: Path, loading: Loading) -> Resu
     has_evaluated = any(key.startswith("eval_") for entry in trainer_state["log_history"] for key in entry)
     if content is None and has_evaluated and not trainer.eval_dataset:
         raise StreamError(
-            f"{checkpoint} was made without vlm-stream, by a run that evaluated. If that run held rows out, they "
-            "would now train, so finish it without vlm-stream. If it had an evaluation dataset, give that again."
+            f"{checkpoint} was made without vlm-stream, by a run that evaluated, but this run has no evaluation "
+            "dataset. If the earlier run held out validation rows, this run would train on them, so finish the run "
+            "without vlm-stream. If the earlier run had a separate evaluation dataset, set that dataset again."
         )
     dataset, state = keep_validation_split(content, trainer.train_dataset, str(checkpoint))
     if not trainer.args.ignore_data_skip:
         announce(
-            f"{checkpoint} was made without this loader, so its order of rows is not known. Training goes on from "
-            "the same step, and in this epoch some rows may come twice and others not at all.",
+            f"{checkpoint} was made without this loader, so its order of rows is not known. Training continues from "
+            "the same step. In this epoch, some rows may be trained on twice and others not at all.",
             logging.WARNING,
         )
     return Resumed(dataset, replace(state, step=step))

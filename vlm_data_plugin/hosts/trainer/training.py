@@ -1,4 +1,4 @@
-"""Gives a Trainer our training loader, and follows its run."""
+"""Installs the plugin's training loader in a Trainer, and hooks into the run to resume, log and save."""
 
 import logging
 from collections.abc import Callable
@@ -19,7 +19,10 @@ from vlm_data_plugin.plan.moves import Balancing
 
 
 class Training(TrainerCallback):  # type: ignore[misc]
-    """Patches the trainer when it is made, and must then be added to the trainer's callbacks."""
+    """A callback that manages the training loader during a run.
+
+    The constructor patches the trainer. The caller must then add this object to the trainer's callbacks.
+    """
 
     def __init__(self, context: TrainerContext, balancing: Balancing) -> None:
         self._context = context
@@ -27,11 +30,11 @@ class Training(TrainerCallback):  # type: ignore[misc]
         self._usage_logged = Usage()
         self._loader: TrainerLoader | None = None
         self._stall_monitor: StallMonitor | None = None
-        self._checkpoint: Path | None = None  # that the run resumes from
+        self._checkpoint: Path | None = None  # the checkpoint that the run resumes from
         self._newest_loader: TrainerLoader | None = None
         self._saved_step = 0
         self._extra_steps: ExtraSteps | None = None
-        # transformers' callback for `enable_jit_checkpoint`, which `_save_if_preempted` calls in the Trainer's place.
+        # transformers' callback for `enable_jit_checkpoint` is called by `_save_if_preempted`, and not by the Trainer.
         callbacks = context.trainer.callback_handler.callbacks
         self._on_sigterm = next((callback for callback in callbacks if getattr(callback, "jit_manager", None)), None)
         if self._on_sigterm:
@@ -46,8 +49,11 @@ class Training(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, train_dataloader: Any, **_: Any
     ) -> None:
-        """Only now is it known which loader is trained on. Others may have been asked for, to look at a batch."""
-        # A script may have wrapped ours in a loader of its own.
+        """Starts the run on the loader that the Trainer has chosen.
+
+        That loader is known only now, because a script may have requested other loaders to inspect a batch.
+        """
+        # A script may have wrapped the plugin's loader in its own loader.
         loader = train_dataloader if isinstance(train_dataloader, TrainerLoader) else self._newest_loader
         if loader is None:
             return
@@ -83,7 +89,11 @@ class Training(TrainerCallback):  # type: ignore[misc]
             self._on_sigterm.on_train_end(args, state, control)
 
     def _save_if_preempted(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
-        """Stock saves wherever each rank notices SIGTERM, which can be inside a step, and in another step on each."""
+        """Makes all ranks save a checkpoint after this step if any rank has received SIGTERM.
+
+        Stock saves whenever each rank notices the signal, which can be inside a step, and in a different step on each
+        rank.
+        """
         if self._on_sigterm and any(self._context.ranks.gather(self._on_sigterm.jit_manager.is_checkpoint_requested)):
             self._context.pause_training()
             self._on_sigterm.jit_manager.is_checkpoint_requested = True
@@ -112,13 +122,13 @@ class Training(TrainerCallback):  # type: ignore[misc]
             stats.totals["train"] = self._loader.finished_state().stats  # a callback may have stopped a step halfway
             trainer.train_dataset.tokens_trained = stats.totals["train"].tokens - self._loader.tokens_resumed
             stats.summarise()
-            if trainer.args.should_save:  # beside the final weights, from which another run may start
+            if trainer.args.should_save:  # save beside the final weights, because another run may start from them
                 self._loader.save_state(Path(trainer.args.output_dir))
         return result
 
     def _train_loader(self, stock: Callable[..., Any], skip_batches: int = 0) -> TrainerLoader:
         trainer = self._context.trainer
-        if not trainer.args.auto_find_batch_size:  # transformers 4 would go back to the checkpoint's
+        if not trainer.args.auto_find_batch_size:  # transformers 4 would restore the checkpoint's batch size
             trainer._train_batch_size = trainer.args.train_batch_size
         loader = TrainerLoader(self._context, self._balancing, self._checkpoint).skip(skip_batches)
         if trainer.is_in_train:
@@ -133,13 +143,19 @@ class Training(TrainerCallback):  # type: ignore[misc]
         return epochs, *others
 
     def _load_optimizer(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """The weights have been sharded by now, and a later fork would keep a copy of the optimizer's state."""
+        """Starts the fork server of an FSDP run, and then loads the optimizer.
+
+        The weights are sharded by now, and a later fork would keep a copy of the optimizer's state.
+        """
         if self._newest_loader is not None:
             self._newest_loader.fork_after_sharding()
         stock(*args, **kwargs)
 
     def _save_checkpoint(self, stock: Callable[..., Any], model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
-        """The data state goes first. A kill must not leave a checkpoint that looks whole and lacks it."""
+        """Saves the data state, and then the rest of the checkpoint.
+
+        In this order, a killed process cannot leave a checkpoint that looks complete but lacks the data state.
+        """
         trainer = self._context.trainer
         step = trainer.state.global_step
         if self._loader and trainer.args.should_save:
@@ -150,7 +166,10 @@ class Training(TrainerCallback):  # type: ignore[misc]
         return result
 
     def _save_before_stopping(self) -> None:
-        """The ranks have stopped together and between two steps, so they can still save the one that is finished."""
+        """Saves a checkpoint of the last finished step after an error.
+
+        Saving is still possible because all ranks have stopped together, between two steps.
+        """
         trainer = self._context.trainer
         step = trainer.state.global_step
         if self._loader is None or trainer.args.save_strategy == "no" or step == 0:
@@ -161,7 +180,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
             trainer._save_checkpoint(trainer.model_wrapped, None)
             trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
         elif trainer.args.should_save and checkpoint.is_dir():
-            self._loader.save_state(checkpoint)  # which now has the count of bad rows start again
+            self._loader.save_state(checkpoint)  # the new state resets the count of bad rows for the resumed run
         if checkpoint.is_dir():
             announce(f"The run has to stop. Its last finished step is saved in {checkpoint}.", logging.WARNING)
 

@@ -1,4 +1,7 @@
-"""TRL's `SFTTrainer`, which takes nothing but a Hugging Face `Dataset`, and so gets lazy ones only once it is made."""
+"""Makes the datasets of TRL's `SFTTrainer` lazy.
+
+The constructor of `SFTTrainer` accepts only a Hugging Face `Dataset`, so the datasets are replaced afterwards.
+"""
 
 from functools import partial
 from typing import Any
@@ -19,21 +22,32 @@ _refuse = partial(refuse, how_to_leave="train without vlm-stream")
 
 
 def is_sft_trainer(trainer: Trainer) -> bool:
+    """Returns whether the trainer is TRL's `SFTTrainer` or a subclass, without importing TRL."""
     return any(base.__name__ == "SFTTrainer" and base.__module__.startswith("trl.") for base in type(trainer).__mro__)
 
 
 def take_over_datasets(trainer: Trainer) -> None:
-    """Opens those that are not lazy yet, with the encoder of any that is, or else one made from the `SFTConfig`."""
+    """Replaces the trainer's Hugging Face datasets with lazy datasets, and TRL's collator with the encoder's collator.
+
+    If the trainer already has a lazy dataset, the new datasets share that dataset's encoder and options. Otherwise a
+    `ChatEncoder` is built from the `SFTConfig`.
+
+    Raises:
+        StreamError: If a dataset is already tokenized, or the collator or a setting is not supported.
+    """
     given = [*lazy_datasets(trainer.train_dataset), *lazy_datasets(trainer.eval_dataset)]
     has_own_collator = not type(trainer.data_collator).__module__.startswith("trl.")
     if has_own_collator and not given:
-        _refuse("a data_collator of your own", "it takes records, and would get encoded rows. Write an Encoder")
+        _refuse(
+            "a data_collator of your own",
+            "the collator expects raw records, but would receive encoded rows. Move its code into an Encoder",
+        )
     encoder = given[0].encoder if given else _encoder_for(trainer)
     if isinstance(encoder, ChatEncoder):
         _follow_settings(encoder, trainer)
     if not has_own_collator:
         if not hasattr(encoder, "collate"):
-            _refuse("TRL's own collator", f"it takes records. Give {type(encoder).__name__} a `collate` method")
+            _refuse("TRL's own collator", f"it expects raw records. Give {type(encoder).__name__} a `collate` method")
         trainer.data_collator = encoder.collate
 
     args = trainer.args
@@ -44,7 +58,10 @@ def take_over_datasets(trainer: Trainer) -> None:
         if dataset is None or isinstance(dataset, LazyDataset):
             return dataset
         if "input_ids" in (dataset.column_names or ()):
-            _refuse("a dataset that is tokenized", "TRL does that to one whose first row has no `image` or `images`")
+            _refuse(
+                "a dataset that is tokenized",
+                "TRL tokenizes a dataset in advance if its first row has no `image` or `images` column",
+            )
         convert = dict if given else _as_trl_reads_it
         return open_dataset(dataset, encoder, shuffle=shuffle, seed=seed, convert=convert, config=config)
 
@@ -56,14 +73,14 @@ def take_over_datasets(trainer: Trainer) -> None:
 
 
 def _as_trl_reads_it(record: Record) -> Record:
-    """To TRL a `system` column is no system prompt."""
+    """Returns the record without its `system` column, because TRL does not treat that column as a system prompt."""
     return {column: value for column, value in record.items() if column != "system"}
 
 
 def _encoder_for(trainer: Trainer) -> ChatEncoder:
     args = trainer.args
     if not hasattr(trainer.processing_class, "tokenizer"):
-        _refuse("a tokenizer for processing_class", "it serves models that have a processor")
+        _refuse("a tokenizer for processing_class", "the plugin needs the model's processor")
     waits_for_every_weight = args.world_size > 1 and not args.ddp_find_unused_parameters
     needs_dummy = trainer.is_fsdp_enabled or is_deepspeed_zero3_enabled() or waits_for_every_weight
     return ChatEncoder(trainer.processing_class, args.max_length or _NO_LIMIT, dummy_image=needs_dummy)
@@ -72,11 +89,11 @@ def _encoder_for(trainer: Trainer) -> ChatEncoder:
 def _follow_settings(encoder: ChatEncoder, trainer: Trainer) -> None:
     args = trainer.args
     if args.completion_only_loss is False:
-        _refuse("completion_only_loss=False", "prompts are never learnt")
+        _refuse("completion_only_loss=False", "the plugin always masks prompts in the loss")
     if args.packing or args.padding_free:
-        _refuse("packing or padding_free in SFTConfig", "it is ChatEncoder that packs, given `pack_for`")
+        _refuse("packing or padding_free in SFTConfig", "to pack rows, pass `pack_for` to ChatEncoder instead")
     if not args.assistant_only_loss and not trainer.completion_only_loss:
-        announce("Only the answers are learnt, as with assistant_only_loss. TRL by itself would learn every token.")
+        announce("Only the answers are in the loss, as with assistant_only_loss. TRL alone would train on every token.")
     if args.max_length not in (None, encoder.limit):
         announce(f"Rows are fitted to the encoder's {encoder.limit:,} tokens, not to max_length={args.max_length}.")
     encoder.pad_multiple = args.pad_to_multiple_of or 1
