@@ -1,4 +1,4 @@
-"""Measures audio without decoding it, and writes the WAV files that stand in for it."""
+"""Measures audio without decoding it, and writes WAV files of silence, of samples or of an audio track."""
 
 import io
 import wave
@@ -13,16 +13,18 @@ from vlm_data_plugin.media.faults import blaming_the_file
 from vlm_data_plugin.media.video_reader import cut_off, open_video
 from vlm_data_plugin.types import MediaSource
 
-_RATE = 16_000  # which is also what the hosts assume for an array of samples
+_RATE = 16_000  # samples per second; the hosts also assume this rate for an array of samples
 _SAMPLE_BYTES = 2
-_MISSING_SECONDS = 1.0  # by which a header may overstate the length
+_MISSING_SECONDS = 1.0  # how much a header may overstate the length
 _NOTICEABLE_DELAY = 0.1  # in seconds
 _HEAD_BYTES = 2**16
 _UNKNOWN_SIZE = 2**31 - 2**16  # a WAV file that was written to a pipe states a size above this
 
 
 def audio_seconds(source: MediaSource) -> float | None:
-    """Returns the length of the first audio track, or None for a file that only the host may be able to read.
+    """Returns the length of the first audio track in seconds, or 0 if the file has no audio track.
+
+    Returns None if PyAV cannot read the file, since the host may still be able to read it.
 
     Raises:
         BadRow: If the file ends well before the length that its header states.
@@ -42,7 +44,7 @@ def audio_seconds(source: MediaSource) -> float | None:
 
 
 def _stated_seconds(source: str | bytes, container: InputContainer) -> float:
-    """Returns 0 where FFmpeg would only guess the length from the size of the file."""
+    """Returns the length that the header states, or 0 if FFmpeg would only guess the length from the file size."""
     stream, name = container.streams.audio[0], container.format.name
     with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
         head = file.read(_HEAD_BYTES)
@@ -55,7 +57,7 @@ def _stated_seconds(source: str | bytes, container: InputContainer) -> float:
 
 
 def audio_delay(video: str | bytes) -> float:
-    """Returns the seconds by which the audio track of a video starts after its first frame."""
+    """Returns how many seconds a video's audio starts after its first frame, or 0 if the delay is not noticeable."""
     with blaming_the_file(video), open_video(video) as container:
         starts = [
             (each.start_time or 0) * each.time_base
@@ -66,23 +68,23 @@ def audio_delay(video: str | bytes) -> float:
 
 
 def silence(seconds: int) -> bytes:
-    """Returns a WAV file."""
+    """Returns the content of a WAV file with `seconds` of silence."""
     return wav_of(np.zeros(seconds * _RATE), _RATE)
 
 
 def wav_of(samples: ArrayLike, rate: int) -> bytes:
-    """Returns a WAV file of one channel of samples from -1 to 1."""
+    """Returns the content of a mono WAV file. `samples` range from -1 to 1, and `rate` is in samples per second."""
     file = io.BytesIO()
-    with wave.open(file, "wb") as sound:
-        sound.setnchannels(1)
-        sound.setsampwidth(_SAMPLE_BYTES)
-        sound.setframerate(rate)
-        sound.writeframes((np.asarray(samples) * 2**15).round().clip(-(2**15), 2**15 - 1).astype("<i2").tobytes())
+    with wave.open(file, "wb") as writer:
+        writer.setnchannels(1)
+        writer.setsampwidth(_SAMPLE_BYTES)
+        writer.setframerate(rate)
+        writer.writeframes((np.asarray(samples) * 2**15).round().clip(-(2**15), 2**15 - 1).astype("<i2").tobytes())
     return file.getvalue()
 
 
 def decoded_to_wav(source: str | bytes) -> bytes:
-    """Returns the first audio track as a WAV file of one channel, which every reader gets right."""
+    """Decodes the first audio track, and returns it as a mono WAV file, which every audio reader reads correctly."""
     with blaming_the_file(source), open_video(source) as container:
         track = container.streams.audio[0]
         file = io.BytesIO()

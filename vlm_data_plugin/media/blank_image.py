@@ -1,4 +1,4 @@
-"""A black image for counting tokens, which costs nothing to resize."""
+"""Provides a black image for counting tokens. Resizing this image costs nothing."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ from PIL import Image
 
 
 class BlankImage(Image.Image):
-    """An RGB image that gets its pixels when they are first asked for. From then on it is like any other."""
+    """A black RGB image that allocates its pixels on first use, and from then on behaves like any other image."""
 
-    has_pixels = True  # as Pillow's own copies have
+    has_pixels = True  # the value for copies that Pillow makes, which do have pixels
 
     def __init__(self, size: tuple[int, int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -35,12 +35,12 @@ class BlankImage(Image.Image):
 
     def resize(self, size: tuple[int, int], *args: Any, **kwargs: Any) -> Image.Image:
         width, height = size
-        if self.has_pixels or min(width, height) < 1:  # which Pillow refuses
+        if self.has_pixels or min(width, height) < 1:  # Pillow raises its own error for a side below 1
             return super().resize(size, *args, **kwargs)
         return self._like((width, height))
 
     def _like(self, size: tuple[int, int]) -> "BlankImage":
-        """Returns another blank. It keeps `info`, as Pillow's own copies do."""
+        """Returns a new blank image of `size`. The new image keeps `info`, as Pillow's own copies do."""
         blank = BlankImage(size)
         blank.info = dict(self.info)
         return blank

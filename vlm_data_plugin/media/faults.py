@@ -1,4 +1,4 @@
-"""Turns what a decoder or a host raises into a BadRow that names the file, where the row is at fault."""
+"""Turns an error from a decoder or a host into a BadRow that names the file, if the row is at fault."""
 
 import errno
 import io
@@ -18,7 +18,7 @@ from vlm_data_plugin.storage.retries import is_transient
 from vlm_data_plugin.types import MediaSource, describe
 
 _EXHAUSTED = {errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC}
-_UNREAD_IMAGES = {  # by `brand_of`
+_UNREAD_IMAGES = {  # formats that Pillow may be unable to read, keyed by the result of `brand_of`
     b"heic": "a HEIC",
     b"heix": "a HEIC",
     b"hevc": "a HEIC",
@@ -27,18 +27,21 @@ _UNREAD_IMAGES = {  # by `brand_of`
     b"avif": "an AVIF",
 }
 
-_END_MARKERS = {b"\xff\xd8": b"\xff\xd9", b"\x89PNG": b"IEND"}  # by the start of the file
+_END_MARKERS = {b"\xff\xd8": b"\xff\xd9", b"\x89PNG": b"IEND"}  # keyed by the first bytes of the file
 _TAIL_BYTES = 64
 _LONGEST_DETAIL = 400
 
 
 def is_never_the_rows_fault(error: BaseException) -> bool:
-    """Whether the machine lacks something, such as memory. Skipping the row would hide that."""
+    """Returns whether `error` means that the machine has run out of memory, file handles or disk space.
+
+    Skipping the row would hide such a problem.
+    """
     return isinstance(error, MemoryError) or getattr(error, "errno", None) in _EXHAUSTED
 
 
 def _require_packages(error: Exception) -> None:
-    """Raises MissingPackage if that is the cause of `error`."""
+    """Raises MissingPackage if `error` is an ImportError."""
     if isinstance(error, ImportError):
         remedy = f" Install {error.name.partition('.')[0]}." if error.name else ""
         raise MissingPackage(f"The trainer lacks a package that it needs for this data: {error}{remedy}") from error
@@ -46,7 +49,17 @@ def _require_packages(error: Exception) -> None:
 
 @contextmanager
 def blaming_the_file(source: MediaSource) -> Iterator[None]:
-    """Blames `source` for what a decoder raises. Decoders raise nearly every type on damaged input."""
+    """Turns an exception from the enclosed code into a BadRow that names `source`.
+
+    Every exception type is caught, because decoders raise nearly every type on damaged input. Errors that are not the
+    file's fault, such as a transient I/O error or a lack of memory, are raised unchanged.
+
+    Raises:
+        BadRow: If the file is missing, truncated, too large or undecodable.
+        MissingPackage: If the decoder needs a package that is not installed.
+        Outage: If the storage that holds the file is unavailable.
+        Evicted: If the file was deleted from the cache while it was in use.
+    """
     try:
         yield
     except Exception as error:
@@ -63,14 +76,14 @@ def blaming_the_file(source: MediaSource) -> Iterator[None]:
             fault = _bad_row_for(error, source)
         except (IsADirectoryError, PermissionError):
             fault = BadRow(Reason.UNDECODABLE_MEDIA, f"{describe(source)} cannot be read ({error}).", describe(source))
-        except FileNotFoundError as vanished:  # while it was being looked at
+        except FileNotFoundError as vanished:  # the file was deleted while `_bad_row_for` was inspecting it
             _require_storage(source, vanished)
             fault = _bad_row_for(vanished, source)
         raise fault from error
 
 
 def _require_storage(path: str, error: Exception) -> None:
-    """Raises Outage if `error` came of the file's storage, and not of the file."""
+    """Raises Outage or Evicted if `error` was caused by the file's storage, and not by the file itself."""
     if isinstance(error, FileNotFoundError):
         require_cached(path)
     require_folders(path, is_watched)
@@ -88,13 +101,13 @@ def _bad_row_for(error: Exception, source: MediaSource) -> BadRow:
     if isinstance(error, UnidentifiedImageError):
         kind = _UNREAD_IMAGES.get(brand_of(source))
         if kind:
-            problem = f"is {kind} image, which this Pillow cannot read. Convert it to JPEG or PNG."
+            problem = f"is {kind} image, which the installed Pillow cannot read. Convert it to JPEG or PNG."
             return BadRow(Reason.UNDECODABLE_MEDIA, f"{name} {problem}", name)
     return BadRow(Reason.UNDECODABLE_MEDIA, f"{name} cannot be decoded ({error}).", name)
 
 
 def _lacks_its_end(source: str | bytes) -> bool:
-    """Returns whether a JPEG, PNG or RIFF file stops before the end that its format gives it."""
+    """Returns whether a JPEG or PNG file lacks its end marker, or a RIFF file is shorter than its header states."""
     with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
         head, size = file.read(8), file.seek(0, os.SEEK_END)
         file.seek(max(size - _TAIL_BYTES, 0))
@@ -105,7 +118,7 @@ def _lacks_its_end(source: str | bytes) -> bool:
 
 
 def brand_of(source: MediaSource) -> bytes:
-    """What a file of the MP4 family, such as HEIC, calls itself. Empty for any other."""
+    """Returns the brand (the format code) of a file in the MP4 family, such as b"heic", or b"" for any other file."""
     if isinstance(source, str):
         with open(source, "rb") as file:
             source = file.read(12)
@@ -114,7 +127,15 @@ def brand_of(source: MediaSource) -> bytes:
 
 @contextmanager
 def blaming_the_row(reason: str, media: str | None = None) -> Iterator[None]:
-    """Blames the row for what a host raises, which may be any type. A fault in every row soon stops the run."""
+    """Turns an exception of any type from the enclosed host code into a BadRow.
+
+    This does not hide a fault that affects every row, because too many bad rows soon stop the run. Errors that are not
+    the row's fault are raised as in `blaming_the_file`.
+
+    Args:
+        reason: The reason that the ledger records.
+        media: The name of the file at fault, if it is known.
+    """
     try:
         yield
     except (UnusableRow, StreamError):

@@ -1,4 +1,4 @@
-"""From the name of a media file, as a record gives it, to something that can be decoded."""
+"""Resolves the name of a media file in a record to a path, to bytes or to a download."""
 
 import base64
 import os
@@ -25,21 +25,24 @@ _DOWNLOADS_AT_ONCE = 16  # for each worker
 
 
 class _Unpacked(bytes):
-    """A member of an archive."""
+    """The content of a member of an archive."""
 
-    label: str  # what `describe` calls it
+    label: str  # the name that `describe` returns
 
 
 class _Downloaded(str):
     """The path of a download in the cache."""
 
-    label: str  # its URL, without credentials
+    label: str  # the URL of the download, without credentials
 
 
 class Remote:
-    """A file that is not fetched until its row is loaded, or is about to be.
+    """A remote file, which is not downloaded until its row is loaded or is about to be loaded.
 
-    `fetch()` gives its path in the cache, or raises MissingMedia. `label` is its URL without credentials.
+    Attributes:
+        label: The URL of the file, without credentials.
+        fetch: Downloads the file if necessary, and returns its path in the cache. Raises MissingMedia if the server
+            does not have the file.
     """
 
     def __init__(self, url: str, finder: "MediaFinder", shard: Shard | None = None) -> None:
@@ -47,15 +50,16 @@ class Remote:
         self.fetch = partial(finder.fetch, url, shard)
 
     def start(self) -> None:
-        """Downloads it in the background. A failure here is dropped, and met again when its row fetches it."""
+        """Starts the download in the background. A failure is ignored, since the row's own `fetch` will report it."""
         _threads(os.getpid()).submit(self.fetch)
 
 
 class MediaFinder:
     """Resolves the names of media: paths, members of archives, `data:` URIs and URLs.
 
-    It decodes nothing, and asks no server until `fetch`. It may be made in the rank and used in forked workers,
-    which share what it learns. Where storage that has worked for any of them is away, it raises Outage.
+    The finder decodes nothing, and contacts no server until `fetch` is called. It may be created in the rank and used
+    in forked workers. These processes share a record of the folders and servers that have worked. If such storage
+    becomes unavailable, the finder raises Outage.
     """
 
     def __init__(self, cache: Cache) -> None:
@@ -65,10 +69,18 @@ class MediaFinder:
         self._has_fetched = False
 
     def find(self, name: str, roots: Sequence[str]) -> str | bytes | Remote:
-        """Raises MissingMedia if it is nowhere. `roots` are where a relative name may start from, in order.
+        """Returns the path of a local file, the content of an embedded or archived file, or a `Remote` to download.
 
-        The members of the row's own shard come first, and then the local roots. Of the roots that are URLs only the
-        first is used, since trying one takes a request.
+        Args:
+            name: The name of the file, as the record has it.
+            roots: The folders, archives and URLs that a relative name may start from. The row's own shard is searched
+                first, and then the local roots in order. Only the first root that is a URL is used, since trying a URL
+                takes a request.
+
+        Raises:
+            MissingMedia: If the file is not found under any root.
+            BadRow: If the name is a damaged `data:` URI, a pipe or a device.
+            Outage: If a folder that has worked earlier is unavailable.
         """
         if name[:5].lower() == "data:":
             return _embedded(name)
@@ -86,7 +98,7 @@ class MediaFinder:
         local_roots = [root for root in roots if not is_url(root)]
         paths = dict.fromkeys(os.path.join(root, spelling) for root in local_roots for spelling in spellings)
         remote_roots = [root for root in roots if is_url(root)]
-        for _ in range(2):  # a folder may have come back just before it was checked
+        for _ in range(2):  # search twice, since an outage may end between the search and the check of the folders
             for path in paths:
                 found = self._look_at(path)
                 if found is not None:
@@ -100,7 +112,7 @@ class MediaFinder:
         raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {' and '.join(tried)}.", describe(name))
 
     def _look_at(self, path: str) -> str | bytes | None:
-        """The path if it exists, or the bytes if it leads into an archive."""
+        """Returns `path` if it exists, the member's content if `path` leads into an archive, and otherwise None."""
         try:
             status = os.stat(path)
         except NotADirectoryError:
@@ -136,7 +148,16 @@ class MediaFinder:
         return member
 
     def fetch(self, url: str, shard: Shard | None = None) -> str:
-        """Returns its path in the cache. It is downloaded unless the cache has the version that its server has."""
+        """Returns the path of a remote file in the cache, and downloads it unless the cache has the server's version.
+
+        Args:
+            url: The URL of a file, or the URL of an archive followed by the name of a member.
+            shard: The row's own shard, if the file is a member of that shard.
+
+        Raises:
+            MissingMedia: If the server does not have the file, or denies access to it.
+            Outage: If a server that has worked earlier is unavailable.
+        """
         inside = _IN_ARCHIVE.fullmatch(url)
         served, member = (inside["archive"], inside["member"]) if inside else (url, "")
         is_first, self._has_fetched = not self._has_fetched, True
@@ -145,7 +166,7 @@ class MediaFinder:
         def build(path: Path) -> None:
             nonlocal is_downloaded
             if member:
-                path.write_bytes((shard.archive if shard else Archive(place, self._cache)).read(member))
+                path.write_bytes((shard.archive if shard else Archive(stored, self._cache)).read(member))
             else:
                 download(url, path, MOST_MEDIA_BYTES)
             is_downloaded = True
@@ -153,8 +174,8 @@ class MediaFinder:
         label = redact(url)
         extension = os.path.splitext(label)[1][:8]
         try:
-            place = shard.archive.place if shard else StoredFile.in_this_run(served, self._cache)
-            path = _Downloaded(self._cache.evictable(f"{place.cache_key} {member}", extension, build))
+            stored = shard.archive.place if shard else StoredFile.in_this_run(served, self._cache)
+            path = _Downloaded(self._cache.evictable(f"{stored.cache_key} {member}", extension, build))
         except FileNotFoundError:
             raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {label}.", label) from None
         except PermissionError as error:
@@ -163,49 +184,52 @@ class MediaFinder:
             if is_read_failure(error):
                 self._servers.require_server(url)
             raise
-        # What another rank or an earlier run has cached says nothing of the server, so the first time it is asked.
-        if is_downloaded or (is_first and not fault_of(place.address)):
-            self._servers.note(place.address)
+        # A file that another rank or an earlier run has cached does not prove that the server works. So the first fetch
+        # contacts the server even if the file is in the cache.
+        if is_downloaded or (is_first and not fault_of(stored.address)):
+            self._servers.note(stored.address)
         path.label = label
         return path
 
 
 def remotes_in(source: MediaSource) -> list[Remote]:
+    """Returns each `Remote` in `source`, which is one file or a list of frames."""
     items = source if isinstance(source, list) else [source]
     return [item for item in items if isinstance(item, Remote)]
 
 
 def fetched(source: MediaSource) -> MediaSource:
-    """With each `Remote` in it downloaded, and replaced by its path."""
+    """Downloads each `Remote` in `source`, and returns `source` with paths in place of the `Remote` objects."""
     if isinstance(source, list):
         return list(map(fetched, source))
     return source.fetch() if isinstance(source, Remote) else source
 
 
 def paths_in(source: MediaSource) -> list[str]:
-    """The files that it names on this machine, downloads among them."""
+    """Returns the paths of the local files in `source`, including the paths of finished downloads."""
     items = source if isinstance(source, list) else [source]
     return [item for item in items if isinstance(item, str)]
 
 
 def discard_download(path: str) -> None:
-    """Removes a download from the cache, so that it is fetched again. Any other file is left alone."""
+    """Removes a download from the cache, so that it is fetched again. Does nothing if `path` is not a download."""
     if isinstance(path, _Downloaded):
         Path(path).unlink(missing_ok=True)
 
 
 def _embedded(uri: str) -> bytes:
+    """Returns the content of a `data:` URI."""
     header, _, data = uri.partition(",")
     try:
         content = unquote_to_bytes(data)
         if not header.lower().endswith("base64"):
             return content
-        return base64.b64decode(content + b"==", altchars=b"-_")  # it may lack its padding, or be URL-safe
+        return base64.b64decode(content + b"==", altchars=b"-_")  # the base64 may be unpadded or URL-safe
     except ValueError as error:
         raise BadRow(Reason.UNDECODABLE_MEDIA, f"a data: URI is damaged ({error}).") from None
 
 
 @cache
 def _threads(pid: int) -> ThreadPoolExecutor:
-    """`pid` gives each process its own, since threads do not survive a fork."""
+    """Returns the download threads of process `pid`. Each process needs its own, as threads do not survive a fork."""
     return ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "vlm-stream download")

@@ -1,10 +1,11 @@
 """Keeps the sampled, resized frames of videos in the cache folder, so that they are decoded once for all epochs.
 
-An entry is not keyed by the host's settings, which are too many to be sure of. The host's own code runs every time,
-on stand-ins, and the key is what it asked for: these frames of this file, at this size. Whatever option, variable or
-edit changes the frames therefore changes the key.
+The cache key is not built from the host's settings, because there are too many to be sure of covering them all.
+Instead, the host's own code runs every time on stand-in frames, and the key records what that code asked for: which
+frames of which file, at which size. So any option, environment variable or code edit that changes the frames also
+changes the key.
 
-An entry is the raw pixels, a JSON header, the header's length, and a digest of the key and all of those.
+An entry holds the raw pixels, a JSON header, the length of the header, and a digest of the key and those three parts.
 """
 
 import contextlib
@@ -32,20 +33,20 @@ from vlm_data_plugin.storage.cache import Cache, is_cached
 from vlm_data_plugin.storage.scratch import ScratchPath
 from vlm_data_plugin.types import describe
 
-_FORMAT = 1  # of an entry, and of what our own code makes of a recipe
+_FORMAT = 1  # increase this if the layout of an entry changes, or the frames that the plugin makes from a recipe
 _MAKERS = __version__, av.__version__, sorted(av.library_versions.items()), PIL.__version__, platform.machine()
 _LENGTH_BYTES, _DIGEST_BYTES = 4, 16
-_END_BYTES = 2**16  # that are read of each end of a local file
+_END_BYTES = 2**16  # how much is read from each end of a local file to identify the file
 _CHUNK_BYTES = 2**20
 
 Pixels = NDArray[np.uint8]
 
 
 class Frames(NamedTuple):
-    """What an entry holds."""
+    """The content of one cache entry."""
 
     pixels: Pixels
-    facts: Mapping[str, Any] = {}  # as JSON can hold them
+    facts: Mapping[str, Any] = {}  # metadata, such as the frame rate; must be JSON-serializable
 
 
 class FramePlan(NamedTuple):
@@ -65,13 +66,14 @@ class FramePlan(NamedTuple):
 
 
 class FrameCache:
-    """Gives what `make` would, from the cache if it is there. With no cache it just calls `make`."""
+    """Stores decoded frames in `cache` and reads them back. If `cache` is None, frames are decoded every time."""
 
     def __init__(self, cache: Cache | None = None) -> None:
         self._cache = cache
 
     @classmethod
     def of(cls, config: Config) -> "FrameCache":
+        """Returns the frame cache for a run. It stores nothing unless the option `cache_frames` is on."""
         return cls(Cache(config.cache_dir, config.cache_bytes) if config.cache_frames else None)
 
     def run_plan(self, video: str | bytes, make_plan: Callable[[], FramePlan]) -> Any:
@@ -82,8 +84,8 @@ class FrameCache:
             make_plan: Runs the host's video code on stand-in frames.
 
         Returns:
-            None if planning or decoding fails. The caller then runs the host's code on the real video, which reports
-            any real fault in the host's own way.
+            The host's result, or None if planning or decoding fails. The caller then runs the host's code on the real
+            video, so that the host reports any real fault in its own way.
         """
         draws = Draws()
         try:
@@ -96,8 +98,15 @@ class FrameCache:
             return None
 
     def frames(self, video: str | bytes, recipe: tuple[object, ...], make: Callable[[], Frames]) -> Frames:
-        """The `repr` of `recipe` must tell all that decides the result, but for `video` itself, PyAV and Pillow."""
-        if not self._cache or isinstance(video, ScratchPath):  # whose name is soon another's
+        """Returns the frames from the cache, or else calls `make` and offers its result to the cache.
+
+        Args:
+            video: The path or the content of the video.
+            recipe: Its `repr` is part of the cache key, and must cover everything that affects the result, except for
+                the video itself and the versions of PyAV and Pillow.
+            make: Decodes the frames.
+        """
+        if not self._cache or isinstance(video, ScratchPath):  # a scratch path is soon reused for another file
             return make()
         identity = _identity(video)
         key = ascii((_FORMAT, _MAKERS, identity, recipe))
@@ -106,7 +115,7 @@ class FrameCache:
             logger.debug("Cache hit for the frames of %s.", describe(video))
             return frames
         frames = make()
-        if _identity(video) == identity:  # or it was replaced meanwhile
+        if _identity(video) == identity:  # otherwise, the file was replaced while it was being decoded
             self._cache.offer(key, frames.pixels.nbytes, lambda path: _write(path, key, frames))
         return frames
 
@@ -115,21 +124,25 @@ NO_FRAME_CACHE = FrameCache()
 
 
 class Unplannable(Exception):
-    """The host does more than choose frames and resize them, or a video is not as its header says."""
+    """No `FramePlan` applies: the host does more than select and resize frames, or a video contradicts its header."""
 
 
 class Draws:
-    """What is drawn from the global random generators from now on. Frames that came of a draw are not worth keeping."""
+    """Detects use of the global random generators after this object is created.
+
+    Frames that depend on a random number are not worth caching.
+    """
 
     def __init__(self) -> None:
         self._torch = sys.modules.get("torch")
         self._before = self._states()
 
     def were_made(self) -> bool:
+        """Returns whether any random number has been drawn since this object was created."""
         return pickle.dumps(self._states()) != pickle.dumps(self._before)
 
     def undo(self) -> None:
-        """So that code which runs again draws the same."""
+        """Restores the generators' states, so that code which runs again draws the same numbers."""
         random.setstate(self._before[0])
         np.random.set_state(self._before[1])
         if self._torch:
@@ -140,12 +153,13 @@ class Draws:
 
 
 def _decode(plan: FramePlan, video: str | bytes) -> Frames:
+    """Returns the frames from the first of the plan's readers that succeeds."""
     *faster_readers, last_reader = plan.readers
     for read in faster_readers:
         try:
             return _stack(read(), plan.length)
         except Exception as error:
-            logger.debug("The next reader decodes %s, after this error: %r", describe(video), error)
+            logger.debug("A reader failed to decode %s, so the next reader is tried: %r", describe(video), error)
     return _stack(last_reader(), plan.length)
 
 
@@ -160,7 +174,11 @@ def _stack(frames: Iterator[Pixels], length: int) -> Frames:
 
 
 def _identity(video: str | bytes) -> tuple[object, ...]:
-    """A local file is known by its path, its times and its ends. Any other has no lasting times, and is read whole."""
+    """Returns the part of the cache key that identifies a video.
+
+    A local file is identified by its path, size, timestamps, and first and last bytes. A download or an embedded video
+    has no stable timestamps, so its whole content is hashed.
+    """
     if isinstance(video, bytes):
         return (xxhash.xxh3_128_hexdigest(video),)
     digest = xxhash.xxh3_128()
@@ -170,7 +188,8 @@ def _identity(video: str | bytes) -> tuple[object, ...]:
                 digest.update(chunk)
             return (digest.hexdigest(),)
         status = os.fstat(file.fileno())
-        # No tool preserves ctime. The ends hold the index of the packets, for file systems that have no ctime.
+        # No tool can preserve ctime when it changes a file. For file systems without ctime, both ends of the file are
+        # hashed too, because the index of the packets is stored at one of the ends.
         for start in 0, max(status.st_size - _END_BYTES, 0):
             digest.update(os.pread(file.fileno(), _END_BYTES, start))
     return os.path.abspath(video), status.st_size, status.st_mtime_ns, status.st_ctime_ns, digest.hexdigest()
@@ -187,7 +206,7 @@ def _write(path: Path, key: str, frames: Frames) -> None:
 
 
 def _read(path: Path, key: str) -> Frames | None:
-    """None if it is not there, or is damaged."""
+    """Returns the entry at `path`, or None if the entry is missing or damaged. A damaged entry is deleted."""
     try:
         with path.open("rb") as file:
             content = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
@@ -198,7 +217,7 @@ def _read(path: Path, key: str) -> Frames | None:
     digest = xxhash.xxh3_128(key.encode())
     digest.update(body.data)
     if digest.digest() != content[-_DIGEST_BYTES:].tobytes():
-        logger.debug("%s is damaged, so it is made again.", path)
+        logger.debug("The cache entry %s is damaged, so its frames are decoded again.", path)
         with contextlib.suppress(OSError):
             path.unlink()
         return None

@@ -1,4 +1,4 @@
-"""Reads an image: its size from the header, and its pixels, turned upright or resized where that is asked for."""
+"""Reads an image's size from its header, and decodes its pixels, rotated upright or resized on request."""
 
 import io
 import math
@@ -17,14 +17,14 @@ from vlm_data_plugin.types import Decoding, Media, Shape, describe
 
 ImageSource = str | bytes | Image.Image
 
-_TRUE_TO_HEADER = {"BMP", "JPEG", "MPO", "PNG", "WEBP"}  # others, such as TIFF, can change size as they load
-_QUARTER_TURNS = (5, 6, 7, 8)  # of the EXIF orientations
+_TRUE_TO_HEADER = {"BMP", "JPEG", "MPO", "PNG", "WEBP"}  # other formats, such as TIFF, can change size on load
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
 class SizeOnly(Image.Image):
     """An RGB image with a size and no pixels, for counting tokens. It can only be resized and converted.
 
-    It goes through a host's resizing rules at no cost, and comes out with the size that real pixels would have.
+    It passes through a host's resizing code at no cost, and ends with the size that a real image would have.
     """
 
     def __init__(self, size: tuple[int, int]) -> None:
@@ -40,18 +40,29 @@ class SizeOnly(Image.Image):
 
 
 def probe_image(source: ImageSource) -> Shape:
-    """The size that `open_image` would give, from the header alone."""
+    """Returns the size of the image that `open_image` would return, and reads only the header."""
     if isinstance(source, Image.Image):
         return Shape(*source.size)
     with blaming_the_file(source), open_header(source) as image:
         tags = getattr(image, "tag_v2", {})
-        if tags.get(ExifTags.Base.Orientation) in _QUARTER_TURNS:  # Pillow turns a TIFF as it loads it
+        if tags.get(ExifTags.Base.Orientation) in _QUARTER_TURNS:  # Pillow rotates a TIFF as it loads the file
             return Shape(tags[ExifTags.Base.ImageLength], tags[ExifTags.Base.ImageWidth])
         return Shape(*image.size)
 
 
 def open_image(source: ImageSource, how: Decoding | None = None) -> Image.Image:
-    """In the file's own mode: hosts differ in whether they resize or convert first, and it shows in the pixels."""
+    """Opens an image, and returns it as a screen shows it (see `as_on_screen`).
+
+    The image is not converted to RGB. Hosts differ in whether they resize or convert first, and the order affects the
+    pixels.
+
+    Args:
+        source: A path, the content of a file, or a PIL image.
+        how: With "exact" or "fast", a plain RGB image is returned as a `LazyImage`, which decodes later.
+
+    Raises:
+        BadRow: If the image is missing or cannot be decoded.
+    """
     with blaming_the_file(source):
         if isinstance(source, LazyImage) and source.is_lazy:
             return source.copy()
@@ -73,25 +84,25 @@ def _is_plain_rgb(image: Image.Image) -> bool:
 
 
 def open_grey(source: ImageSource, reduction: int) -> Image.Image:
-    """Returns an image in grey, with each side divided by at most `reduction`, for as little decoding as possible."""
+    """Returns an image in grayscale, with each side divided by at most `reduction`. Decodes as little as possible."""
     with blaming_the_file(source):
         image = source if isinstance(source, Image.Image) else open_header(source)
         width = image.width
         if image is not source:
-            image.draft("L", (math.ceil(width / reduction), math.ceil(image.height / reduction)))  # for a JPEG
+            image.draft("L", (math.ceil(width / reduction), math.ceil(image.height / reduction)))  # affects only JPEG
         image.load()
         return as_on_screen(image, describe(source)).convert("L").reduce(max(reduction * image.width // width, 1))
 
 
 def looks_different_in_stock(header: Image.Image) -> bool:
-    """Returns whether the hosts would show the image otherwise than a screen does. It may decode the image."""
+    """Returns whether a stock host would show the image differently from a screen. This may decode the image."""
     if not is_deep(header) and not may_be_transparent(header):
         return False
     return is_deep(header) or header.convert("RGBA").getchannel("A").getextrema()[0] != 255
 
 
 def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
-    """The image to hand the host: blank, as it is, or at its target size."""
+    """Returns the image to pass to the host: a blank image, the original, or the original resized to its target."""
     shape = media.target or media.shape
     if media.blank and shape:
         return BlankImage((shape.width, shape.height))
@@ -102,23 +113,24 @@ def render_image(media: Media, how: Decoding | None = None) -> Image.Image:
 
 
 def open_header(source: str | bytes) -> Image.Image:
-    """Decodes no pixels, and leaves Pillow's errors as they are."""
+    """Opens an image without decoding its pixels. Pillow's errors are raised unchanged."""
     return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
 
 
 def as_configured(media: Media, config: Config) -> Media:
-    """Returns an image or a list of frames with the depth, the orientation and the mode that its dataset asks for."""
+    """Returns an image or a list of frames with the bit depth, orientation and mode that its dataset asks for."""
     if config.image_bits:
         media = _with_images(media, lambda source: _at_depth(source, config.image_bits))
     return upright(media) if config.exif_rotation == "apply" or media.follows_exif else media
 
 
 def upright(media: Media) -> Media:
-    """Returns an image or a list of frames turned as its EXIF says, and in the mode that its dataset asks for."""
+    """Returns an image or a list of frames rotated by its EXIF orientation, in the mode that its dataset asks for."""
     return _with_images(media, lambda source: _upright_image(source, media.mode))
 
 
 def _with_images(media: Media, change: Callable[[ImageSource], ImageSource]) -> Media:
+    """Applies `change` to an image or to each frame of a list. Audio and video files are returned unchanged."""
     if media.kind == "audio" or media.is_video_file:
         return media
     sources = media.source if media.kind == "video" else [media.source]
@@ -131,6 +143,7 @@ def _with_images(media: Media, change: Callable[[ImageSource], ImageSource]) -> 
 
 
 def _at_depth(source: ImageSource, bits: int | None) -> ImageSource:
+    """Scales a deep image from `bits` to 8 bits. Any other source is returned unchanged."""
     with blaming_the_file(source):
         image = source if isinstance(source, Image.Image) else open_header(source)
         if not is_deep(image):
@@ -140,22 +153,25 @@ def _at_depth(source: ImageSource, bits: int | None) -> ImageSource:
 
 
 def _upright_image(source: ImageSource, mode: str | None = None) -> ImageSource:
-    """`source` itself, if there is nothing to change."""
+    """Returns the image rotated upright and converted to `mode`, or `source` itself if nothing has to change."""
     with blaming_the_file(source):
         header = source if isinstance(source, Image.Image) else open_header(source)
-        orientation = orientation_of(header) if header.format != "TIFF" else 1  # which Pillow turns by itself
+        orientation = orientation_of(header) if header.format != "TIFF" else 1  # Pillow rotates a TIFF by itself
         if orientation == 1 and mode in (None, header.mode):
             return source
         image = open_image(source).copy()
         image.info = {name: value for name, value in image.info.items() if name == "transparency"}
         image.getexif().clear()
-        image.getexif()[ExifTags.Base.Orientation] = orientation  # alone, since the other tags may be broken
-        turned = ImageOps.exif_transpose(image) or image  # None is only for `in_place`
+        image.getexif()[ExifTags.Base.Orientation] = orientation  # only this tag, since the other tags may be broken
+        turned = ImageOps.exif_transpose(image) or image  # Pillow returns None only with `in_place`
         return turned.convert(mode) if mode else turned
 
 
 def orientation_of(image: Image.Image) -> int:
-    """From 1, upright, to 8. EXIF that makes no sense says nothing. A file that cannot be read is another matter."""
+    """Returns the EXIF orientation, from 1 (upright) to 8.
+
+    Invalid EXIF data counts as upright. An OSError or a MemoryError while reading the file is still raised.
+    """
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
     except Exception as error:

@@ -1,12 +1,12 @@
-/* Two loops that nothing in Python does fast enough: Pillow's resize, to the bit, and a look-up from bytes to floats.
+/* Two loops that are too slow in Python: a bit-exact version of Pillow's resize, and a lookup from bytes to floats.
  *
  * This is a plain shared library, which kernels.py calls through ctypes. So it needs no Python headers, one build
- * serves every Python, and the GIL is released during each call. It keeps no state.
+ * serves every Python version, and the GIL is released during each call. The library keeps no state.
  *
- * Pillow resizes one axis at a time. Each new pixel is a weighted sum of old ones, in fixed point with 22 fractional
- * bits, rounded to a byte. Faster libraries cut the weights to 16 bits, and so give other pixels. Here both axes come
- * down to `blend`, a weighted sum of lines of bytes. For the height, the lines are the rows. For the width, a strip
- * of rows is transposed first, so that its columns become lines.
+ * Pillow resizes one axis at a time. Each output pixel is a weighted sum of input pixels, computed in fixed point with
+ * 22 fractional bits and rounded to a byte. Faster libraries reduce the weights to 16 bits, and so produce different
+ * pixels. In this file, both axes use `blend`, which computes a weighted sum of lines of bytes. To resize the height,
+ * the lines are the rows. To resize the width, a strip of rows is transposed first, so that its columns become lines.
  *
  * Compile with -ffp-contract=off and without -ffast-math, or the weights may round differently from Pillow's.
  */
@@ -23,21 +23,22 @@
 #endif
 
 enum status { OK, BAD_ARGUMENT, NO_MEMORY };
-enum filter { LANCZOS = 1, BILINEAR = 2, BICUBIC = 3 }; /* as Pillow numbers them */
+enum filter { LANCZOS = 1, BILINEAR = 2, BICUBIC = 3 }; /* the same numbers as in Pillow */
 
 enum {
     LONGEST_SIDE = 1 << 20,
     FRACTION_BITS = 22,
     HALF = 1 << (FRACTION_BITS - 1),
-    LOW_BITS = 11,         /* of a weight that is split in two */
-    PIXEL = 4,             /* bytes, as Pillow stores RGB */
+    LOW_BITS = 11,         /* the bits in the low half of a weight that is split in two */
+    PIXEL = 4,             /* the bytes per pixel, as Pillow stores RGB */
     STRIP = 8,             /* rows that are transposed together */
     BLOCK = STRIP * PIXEL, /* bytes that are blended together: a column of a strip, and an AVX2 register */
 };
 
 /* ---- Weights ---- */
 
-/* What makes one new line: `count` old ones from `first` on. An odd count is followed by a weight of zero. */
+/* The inputs of one output line: `count` input lines starting at `first`, and their weights.
+ * If `count` is odd, one more weight of zero follows, because the AVX2 loop reads the weights in pairs. */
 struct window {
     ptrdiff_t first, count;
     int32_t *weights;
@@ -57,12 +58,13 @@ static double filter_at(enum filter filter, double x) {
     return x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
 }
 
-/* A window for each new line, all in one allocation, or NULL. The order of the arithmetic is part of the result. */
+/* Returns one window per output line, all in one allocation, or NULL if memory runs out.
+ * Do not reorder the arithmetic, because its order affects the rounding of the weights. */
 static struct window *make_windows(enum filter filter, ptrdiff_t old_length, ptrdiff_t new_length) {
     const double step = (double)old_length / (double)new_length;
     const double stretch = step > 1 ? step : 1, squeeze = 1 / stretch;
     const double radius = (filter == LANCZOS ? 3 : filter == BICUBIC ? 2 : 1) * stretch;
-    const size_t room = 2 * (size_t)ceil(radius) + 2; /* the widest window, made even */
+    const size_t room = 2 * (size_t)ceil(radius) + 2; /* the widest window, rounded up to an even length */
 
     struct window *windows = calloc(new_length, sizeof *windows + room * (sizeof(int32_t) + 2 * sizeof(int16_t)));
     double *values = malloc(room * sizeof *values);
@@ -101,7 +103,7 @@ static struct window *make_windows(enum filter filter, ptrdiff_t old_length, ptr
 
 /* ---- The inner loops, in plain C that a compiler can vectorise ---- */
 
-/* The first `length` bytes, at most a BLOCK, of the window's weighted sum of lines that lie `stride` apart. */
+/* Writes the first `length` bytes (at most BLOCK) of a window's weighted sum. The lines are `stride` bytes apart. */
 static inline void blend_part(uint8_t *restrict out, const uint8_t *restrict lines, ptrdiff_t stride,
                               const struct window *window, ptrdiff_t length) {
     int32_t sums[BLOCK];
@@ -128,12 +130,12 @@ static inline void transpose_part(uint8_t *restrict out, ptrdiff_t out_stride, c
             memcpy(out + x * out_stride + y * PIXEL, in + y * in_stride + x * PIXEL, PIXEL);
 }
 
-/* A square of STRIP by STRIP pixels. */
+/* Transposes a square of STRIP by STRIP pixels. */
 static void transpose(uint8_t *out, ptrdiff_t out_stride, const uint8_t *in, ptrdiff_t in_stride) {
     transpose_part(out, out_stride, in, in_stride, STRIP, STRIP);
 }
 
-/* ---- The same two in AVX2 ---- */
+/* ---- `blend` and `transpose` in AVX2 ---- */
 
 #ifdef AVX2
 AVX2 static inline __m256i load(const uint8_t *bytes) { return _mm256_loadu_si256((const __m256i *)bytes); }
@@ -146,7 +148,8 @@ AVX2 static inline __m256i repeat_pair(const int16_t *pair) {
     return _mm256_set1_epi32(both);
 }
 
-/* Eight sums. `madd` weighs two lines at once, but only by 16 bits, so each half of the weights is summed apart. */
+/* Eight running sums. `madd` multiplies two lines by their weights at once, but takes only 16-bit weights.
+ * So the low halves and the high halves of the weights are summed separately. */
 struct sums {
     __m256i low, high;
 };
@@ -173,12 +176,12 @@ AVX2 static void blend_avx2(uint8_t *out, const uint8_t *lines, ptrdiff_t stride
         c = add_products(c, _mm256_unpacklo_epi8(right, zero), low, high);
         d = add_products(d, _mm256_unpackhi_epi8(right, zero), low, high);
     }
-    /* Packing clips, and undoes the order that unpacking left. */
+    /* Packing clips the values to bytes, and restores the byte order that unpacking changed. */
     const __m256i front = _mm256_packs_epi32(rounded(a), rounded(b)), back = _mm256_packs_epi32(rounded(c), rounded(d));
     store(out, _mm256_packus_epi16(front, back));
 }
 
-/* Interleaves single pixels, then pairs, then fours. */
+/* Transposes a square by interleaving single pixels, then pairs, then groups of four. */
 AVX2 static void transpose_avx2(uint8_t *out, ptrdiff_t out_stride, const uint8_t *in, ptrdiff_t in_stride) {
     __m256i pairs[STRIP], fours[STRIP];
     for (int i = 0; i < STRIP; i += 2) {
@@ -221,7 +224,7 @@ static struct loops choose_loops(int portable) {
 
 /* ---- Resizing ---- */
 
-/* Rows of four-byte pixels, with no gaps. */
+/* Contiguous rows of four-byte pixels. */
 struct image {
     uint8_t *pixels;
     ptrdiff_t height, width;
@@ -239,7 +242,7 @@ static enum status resize_height(struct image in, struct image out, const struct
 
 static enum status resize_width(struct image in, struct image out, const struct window *windows, struct loops loops) {
     const ptrdiff_t in_stride = in.width * PIXEL, out_stride = out.width * PIXEL;
-    uint8_t *columns = calloc(in.width, BLOCK); /* zeroed, since a strip of fewer rows is still blended whole */
+    uint8_t *columns = calloc(in.width, BLOCK); /* zeroed, since `blend` reads all STRIP rows even in a shorter strip */
     if (!columns) return NO_MEMORY;
 
     for (ptrdiff_t y = 0; y < in.height; y += STRIP) {
@@ -266,12 +269,14 @@ static enum status resize_width(struct image in, struct image out, const struct 
     return OK;
 }
 
+/* Returns whether the image has a valid size, and occupies exactly `bytes` bytes. */
 static int fills(struct image image, ptrdiff_t bytes) {
     return image.pixels && 1 <= image.height && image.height <= LONGEST_SIDE && 1 <= image.width &&
            image.width <= LONGEST_SIDE && (int64_t)image.height * image.width * PIXEL == bytes;
 }
 
-/* One of Pillow's two passes. The images differ in exactly one of height and width, and do not overlap. */
+/* Resizes along one axis, like one of Pillow's two passes, and returns an `enum status`.
+ * The images must differ in exactly one of height and width, and must not overlap. */
 int resize_axis(uint8_t *source, ptrdiff_t source_bytes, ptrdiff_t source_height, ptrdiff_t source_width,
                 uint8_t *target, ptrdiff_t target_bytes, ptrdiff_t target_height, ptrdiff_t target_width,
                 int filter, int portable) {
@@ -289,7 +294,7 @@ int resize_axis(uint8_t *source, ptrdiff_t source_bytes, ptrdiff_t source_height
     return status;
 }
 
-/* ---- Looking up ---- */
+/* ---- Table lookup ---- */
 
 enum { TABLE = 256, FRAME_AXES = 4, MOST_AXES = 16 };
 
@@ -299,7 +304,7 @@ static inline void look_up_row(float *restrict out, const uint8_t *restrict in, 
     for (ptrdiff_t x = 0; x < length; x++) out[x] = table[in[x * step]];
 }
 
-/* The last four axes: frames of one shape, whose planes in the target have no gaps. */
+/* Converts the last four axes (frame, channel, y, x). Each plane of the target must be contiguous. */
 static void look_up_frames(const uint8_t *in, const ptrdiff_t *in_strides, char *out, const ptrdiff_t *out_strides,
                            const ptrdiff_t *shape, const float *tables) {
     const ptrdiff_t frames = shape[0], channels = shape[1], height = shape[2], width = shape[3];
@@ -307,7 +312,7 @@ static void look_up_frames(const uint8_t *in, const ptrdiff_t *in_strides, char 
         for (ptrdiff_t frame = 0; frame < frames; frame++) {
             const uint8_t *bytes = in + frame * in_strides[0] + channel * in_strides[1];
             char *plane = out + frame * out_strides[0] + channel * out_strides[1];
-            if (frame > 0 && in_strides[0] == 0) { /* a still image that is repeated */
+            if (frame > 0 && in_strides[0] == 0) { /* a repeated still image: copy the previous frame's plane */
                 memmove(plane, plane - out_strides[0], height * width * sizeof(float));
                 continue;
             }
@@ -328,8 +333,9 @@ static void look_up_axes(const uint8_t *in, const ptrdiff_t *in_strides, char *o
                      axes - 1, tables);
 }
 
-/* target[..., frame, channel, y, x] = tables[channel][source[..., frame, channel, y, x]], for arrays of one shape.
- * Strides are in bytes, as numpy gives them. They may be anything, but the target has no gaps along y and x. */
+/* Sets target[..., frame, channel, y, x] to tables[channel][source[..., frame, channel, y, x]].
+ * Both arrays have the same shape. Strides are in bytes, as in numpy. Any strides are allowed, except that the target
+ * must be contiguous along y and x. Returns an `enum status`. */
 int look_up(const uint8_t *source, const ptrdiff_t *source_strides, float *target, const ptrdiff_t *target_strides,
             const ptrdiff_t *shape, int axes, const float *tables, ptrdiff_t table_count) {
     if (axes < FRAME_AXES || axes > MOST_AXES) return BAD_ARGUMENT;

@@ -1,4 +1,4 @@
-"""Calls kernels.c, where it was compiled. Whatever uses it has a slower way to the same result."""
+"""Calls the compiled code of kernels.c, if it was built. Every caller has a slower fallback with the same result."""
 
 import ctypes
 from functools import cache
@@ -9,16 +9,19 @@ import numpy as np
 from numpy.ctypeslib import ndpointer
 from numpy.typing import NDArray
 
-LIBRARY = Path(__file__).with_name("libkernels.so")  # hatch_build.py makes it
+LIBRARY = Path(__file__).with_name("libkernels.so")  # built by hatch_build.py
 LONGEST_SIDE = 2**20
 
 _BAD_ARGUMENT, _NO_MEMORY = 1, 2
 
 
 class Kernels:
-    """The compiled loops. Each releases the GIL, and raises ValueError for arrays that it cannot take.
+    """The compiled loops. Each method releases the GIL, and raises ValueError for arrays that it does not support.
 
-    `portable` keeps to the plain C that every processor but an x86-64 with AVX2 runs.
+    Args:
+        path: The shared library.
+        portable: Whether to use the plain C loops even on an x86-64 processor with AVX2. All other processors always
+            use the plain C loops.
     """
 
     def __init__(self, path: Path, portable: bool = False) -> None:
@@ -33,7 +36,10 @@ class Kernels:
         library.look_up.argtypes = [source, sizes, target, sizes, sizes, integer, tables, size]
 
     def resize_axis(self, pixels: NDArray[np.uint8], height: int, width: int, resample: int) -> NDArray[np.uint8]:
-        """One of Pillow's two passes, over four-byte pixels. Either the height or the width changes."""
+        """Resizes four-byte pixels along one axis, like one of the two passes of Pillow's resize.
+
+        Exactly one of `height` and `width` must differ from the size of `pixels`. `resample` is a Pillow filter.
+        """
         if pixels.shape[2:] != (4,) or max(height, width) > LONGEST_SIDE:
             raise ValueError(f"Cannot resize an array of shape {pixels.shape} to {width} x {height}.")
         result = np.empty((height, width, 4), np.uint8)
@@ -44,10 +50,13 @@ class Kernels:
     def look_up(self, source: NDArray[np.uint8], tables: NDArray[np.float32], target: NDArray[np.float32]) -> None:
         """Sets `target[..., frame, channel, y, x]` to `tables[channel, source[..., frame, channel, y, x]]`.
 
-        Both may be any view, so long as the target has no gaps along y and x.
+        `source` and `target` may have any strides, except that `target` must be contiguous along y and x.
         """
         if source.shape != target.shape or tables.shape[1:] != (256,):
-            raise ValueError(f"Cannot look up {source.shape} in {tables.shape} to give {target.shape}.")
+            raise ValueError(
+                f"The source {source.shape} and the target {target.shape} must have the same shape, "
+                f"and the tables {tables.shape} must have 256 columns."
+            )
         arrays = source, source.ctypes.strides, target, target.ctypes.strides
         self._call("look_up", *arrays, source.ctypes.shape, source.ndim, tables, len(tables))
 
@@ -59,12 +68,12 @@ class Kernels:
         if status == _NO_MEMORY:
             raise MemoryError
         if status == _BAD_ARGUMENT:
-            raise ValueError(f"{name} cannot take these sizes, or this filter.")
+            raise ValueError(f"{name} does not support these array sizes or this filter.")
 
 
 @cache
 def compiled() -> Kernels | None:
-    """None if they were not built, or were built for another machine."""
+    """Returns the compiled loops, or None if the library was not built or was built for another machine."""
     try:
         return Kernels(LIBRARY)
     except OSError:

@@ -1,8 +1,8 @@
-"""An image that is decoded only when a host needs its pixels, by which time the size it wants is known.
+"""Provides an image that is decoded only when a host needs its pixels. By then, the target size is known.
 
-Its pixels stay in one array from libjpeg to the image processor, with four bytes each, and are never repacked. With
-`decode: fast` it is resized by torch, whose weights have fewer bits, and a JPEG is decoded at half size where that is
-safe.
+The pixels stay in one array, with four bytes per pixel, from libjpeg to the image processor, and are never repacked.
+With `decode: fast`, torch resizes the image, using filter weights that have fewer bits than Pillow's. A JPEG is then
+also decoded at half size where that is safe.
 """
 
 import contextlib
@@ -27,18 +27,18 @@ from vlm_data_plugin.media.resizing import (
 )
 
 _TORCH_FILTERS = {Image.Resampling.BICUBIC: "bicubic", Image.Resampling.BILINEAR: "bilinear"}
-_LEAST_SHRINKING = 2.5  # below this, even photos lose too much at half size
-_LARGEST_ERROR = 255**2 / 10**3.8  # mean squared, at 38 dB
-_ERROR_PER_DETAIL = 0.16  # the worst of photos, textures, noise and print down to 10 pixels
+_LEAST_SHRINKING = 2.5  # if an image shrinks by a smaller factor, even photos lose too much at half size
+_LARGEST_ERROR = 255**2 / 10**3.8  # the mean squared error at a PSNR of 38 dB
+_ERROR_PER_DETAIL = 0.16  # the worst case among photos, textures, noise, and text down to 10 pixels high
 
 
 class LazyImage(Image.Image):
-    """An RGB image. Until Pillow needs its pixels, its copies cost nothing, and all share one decoding.
+    """An RGB image that is decoded on first use. Until then, copies cost nothing and all share one decoding.
 
-    Loading gives it pixels of its own, so a change to one copy never shows in another.
+    `load` gives a copy its own pixels, so a change to one copy never affects another copy.
     """
 
-    _shared: "_Content | None" = None  # None once it has pixels of its own
+    _shared: "_Content | None" = None  # None once the image has its own pixels
 
     def __init__(
         self,
@@ -47,9 +47,14 @@ class LazyImage(Image.Image):
         source: str | bytes | None = None,
         jpeg: bytes | None = None,
     ) -> None:
-        """`image` need not be loaded, and must keep its size when it is. An array is never written to.
+        """Wraps an image without decoding it.
 
-        `source` is blamed if decoding fails. `jpeg` is the image's file, if it is one.
+        Args:
+            image: A PIL image or an array. A PIL image need not be loaded, but loading must not change its size. An
+                array is never written to.
+            is_fast: Whether to use the approximations of `decode: fast`.
+            source: The file that the error names if decoding fails.
+            jpeg: The content of the image's file, if that file is a JPEG.
         """
         super().__init__()  # type: ignore[no-untyped-call]
         self._shared = _Content(image, is_fast, source, jpeg)
@@ -59,16 +64,16 @@ class LazyImage(Image.Image):
 
     @property
     def is_lazy(self) -> bool:
-        """Whether it still shares its pixels, and so cannot have been changed."""
+        """Whether the image still shares its pixels, and so cannot have been modified."""
         return self._shared is not None
 
     @property
     def may_be_halved(self) -> bool:
-        """Whether resizing it could still save on decoding."""
+        """Whether `resize` may still decode the JPEG at half size, which saves time."""
         return bool(self._shared and self._shared.may_be_halved)
 
     def pixels(self) -> Pixels:
-        """Decodes it, if nothing has yet. They may be shared, and must not be written to."""
+        """Returns the pixels, and decodes them on first use. The array may be shared, so do not write to it."""
         return self._shared.pixels() if self._shared else pixels_of(self)
 
     def copy(self) -> Image.Image:
@@ -104,7 +109,7 @@ class LazyImage(Image.Image):
 
 
 class _Content:
-    """What the copies of a LazyImage share: an image or a file until its pixels are asked for, and then only those."""
+    """The data that the copies of a LazyImage share: an image or a file at first, and only the pixels once decoded."""
 
     def __init__(
         self, image: Image.Image | Pixels, is_fast: bool, source: str | bytes | None, jpeg: bytes | None
@@ -121,7 +126,7 @@ class _Content:
 
     def pixels(self) -> Pixels:
         if self._jpeg and isinstance(self._image, Image.Image):
-            with contextlib.suppress(ValueError):  # the usual route below says what is wrong
+            with contextlib.suppress(ValueError):  # Pillow's normal decoding below reports the error
                 self._image = _decode(self._jpeg, self.size, scale=1)
         with blaming_the_file(self._source):
             self._image = pixels_of(self._image)
@@ -130,14 +135,14 @@ class _Content:
     def resized(self, size: Size, resample: Image.Resampling) -> Pixels:
         if self._is_fast and resample in _TORCH_FILTERS:
             return _resize_with_torch(self._pixels_for(size), size, _TORCH_FILTERS[resample])
-        if isinstance(self._image, Image.Image) and not pass_order():  # Pillow will resize it, and so keeps it
+        if isinstance(self._image, Image.Image) and not pass_order():  # Pillow will resize, so keep the PIL image
             with blaming_the_file(self._source):
                 self._image.load()
             return resize(self._image, size, resample)
         return resize(self.pixels(), size, resample)
 
     def _pixels_for(self, wanted: Size) -> Pixels:
-        """Enough of them to be resized to `wanted`."""
+        """Returns the pixels to resize to `wanted`: at half size if that is safe, and otherwise at full size."""
         half = None
         if self._jpeg and self.may_be_halved:
             with contextlib.suppress(ValueError):
@@ -146,7 +151,7 @@ class _Content:
 
 
 def _resize_with_torch(pixels: Pixels, size: Size, method: str) -> Pixels:
-    """Within 2/255 of Pillow."""
+    """Resizes with torch. Each value is within 2/255 of Pillow's result."""
     torch = sys.modules["torch"]
     planes = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)  # a batch of one, channels first
     planes = torch.nn.functional.interpolate(planes, size[::-1], mode=method, antialias=True)
@@ -154,28 +159,32 @@ def _resize_with_torch(pixels: Pixels, size: Size, method: str) -> Pixels:
 
 
 def at_half_size(jpeg: bytes, size: Size, wanted: Size) -> Pixels | None:
-    """None if that would show once it is resized to `wanted`. Raises ValueError on a damaged file."""
+    """Decodes a JPEG of `size` at half size, or returns None if the loss would be visible after resizing to `wanted`.
+
+    Raises:
+        ValueError: If the file is damaged.
+    """
     shrinking = min(size[0] / wanted[0], size[1] / wanted[1])
     if shrinking < _LEAST_SHRINKING or size[0] % 2 or size[1] % 2:  # an odd side would be padded
         return None
     half = _decode(jpeg, size, scale=2)
-    # Halving blurs, which shows in proportion to the fine detail, and less the more the image shrinks after it.
+    # Halving blurs the image. The error grows with the amount of fine detail, and falls with further shrinking.
     return half if _ERROR_PER_DETAIL * _detail(half) / shrinking**3 <= _LARGEST_ERROR else None
 
 
 def _decode(data: bytes, size: Size, scale: int) -> Pixels:
     width, height = size[0] // scale, size[1] // scale
     pixels = np.empty((height, width, 4), np.uint8)
-    # Pillow decodes straight into the array. The last arguments are its JPEG decoder's: modes, scale and draft.
+    # Pillow decodes straight into the array. The last arguments go to the JPEG decoder: two modes, scale and draft.
     view_of(pixels).frombytes(data, "jpeg", "RGBX", "", scale, 0)
     return pixels
 
 
 def _detail(pixels: Pixels) -> float:
-    """The mean squared second difference across and down, at every few pixels of every few rows."""
-    whole = pixels.view(np.uint32)[..., 0]  # picking words is several times as fast as picking their bytes
+    """Estimates the fine detail as the mean squared second difference along both axes, on a sample of the pixels."""
+    whole = pixels.view(np.uint32)[..., 0]  # indexing 32-bit words is several times faster than indexing bytes
     height, width = whole.shape
-    step = 3 if whole.size < 500_000 else 5  # odd, so as to fall on every part of a JPEG's blocks
+    step = 3 if whole.size < 500_000 else 5  # odd, so that the sample covers every position in a JPEG block
 
     def shifted(down: int, across: int) -> NDArray[np.float32]:
         picked = whole[1 + down : height - 1 + down : step, 1 + across : width - 1 + across : step]

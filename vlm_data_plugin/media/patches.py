@@ -1,25 +1,27 @@
-"""What we change in Pillow and PyAV, for the whole process. Nothing is changed until `install` is called."""
+"""Lists and applies the plugin's process-wide changes to Pillow and PyAV. Nothing changes until `install` is called."""
 
 import os
 from functools import cache
 
 from vlm_data_plugin.patching import Patch, PatchTable
 
-_abandoned_converters: list[object] = []  # referred to for ever, so that they are never freed
+_abandoned_converters: list[object] = []  # keeps a reference to each converter, so that it is never freed
 
 
 class MediaPatches(PatchTable):
-    """Those of Pillow and PyAV, which `install` applies."""
+    """The patches to Pillow and PyAV, which `install` applies."""
 
     PNG_TEXT_LIMIT = Patch(
         "PIL.PngImagePlugin",
         "MAX_TEXT_CHUNK",
-        "Image generators store whole projects in one chunk of a PNG. The limit on all its text still holds.",
+        "Raises the size limit for one text chunk of a PNG, since image generators store whole projects in one chunk. "
+        "The limit on the total text of a PNG still applies.",
     )
     COLOUR_CONVERTER = Patch(
         "av.video.frame",
         "_thread_local",
-        "Newer PyAV keeps a converter whose threads a fork lacks. To use it there, or to free it, would hang.",
+        "Drops the color converter that newer PyAV keeps, after a fork. The converter's threads do not exist in the "
+        "child process, so using or freeing the converter there would hang.",
         is_optional=True,
     )
 
@@ -30,7 +32,7 @@ class MediaPatches(PatchTable):
 
 @cache
 def install() -> None:
-    """Call it before any media is opened, and before workers are forked. Further calls do nothing."""
+    """Applies the patches. Call this before opening any media and before forking workers. Later calls do nothing."""
     png = MediaPatches.PNG_TEXT_LIMIT.owner
     png.MAX_TEXT_CHUNK = max(png.MAX_TEXT_CHUNK, png.MAX_TEXT_MEMORY)
     frames = MediaPatches.COLOUR_CONVERTER.owner

@@ -1,4 +1,4 @@
-"""Media of any kind: what its header says, and what to hand the host for it."""
+"""Reads the shape of media of any kind, and prepares media in the form that the host takes."""
 
 import math
 from dataclasses import replace
@@ -9,12 +9,12 @@ from vlm_data_plugin.media.video_writer import write_blank_video
 from vlm_data_plugin.storage.scratch import ScratchPath
 from vlm_data_plugin.types import Media, MediaSource, Shape, describe
 
-_MOST_ELONGATION = 100  # Qwen-VL refuses more than 200, after rounding
+_MOST_ELONGATION = 100  # the largest aspect ratio; Qwen-VL refuses a ratio above 200, after rounding
 _BLANK_MARGIN = 1.5
 
 
 def probe(media: Media) -> Shape | None:
-    """None for what cannot be resized, such as audio."""
+    """Returns the shape from the header, or None for media that cannot be resized, such as audio."""
     if media.kind == "image":
         return probe_image(media.source)
     if media.kind == "video" and isinstance(media.source, str | bytes):
@@ -25,7 +25,10 @@ def probe(media: Media) -> Shape | None:
 
 
 def stretched_for_host(media: Media) -> Media:
-    """Stretches media that is sound but that hosts refuse. A sliver is widened, and a lone frame gets a second."""
+    """Returns a stretched version of valid media that hosts refuse, or `media` itself if no stretching applies.
+
+    A very thin image is widened. A video file with a single frame becomes a list of two copies of that frame.
+    """
     shape = media.shape
     if not shape:
         return media
@@ -41,17 +44,19 @@ def stretched_for_host(media: Media) -> Media:
 
 
 def render_video(media: Media) -> MediaSource:
-    """Returns a list of frames at their target size, or the path of a file.
+    """Returns the video to pass to the host: a list of frames at their target size, or the path of a file.
 
-    A file is never resized here. An encoder whose host can limit the pixels of a frame gives it `media.max_pixels`.
+    A real video file is never resized here. If the host can limit the pixels of a frame, the encoder passes
+    `media.max_pixels` to the host.
     """
     if media.is_frame_list:
         return [render_image(replace(media, kind="image", source=frame)) for frame in media.source]
     if not media.blank or not media.shape:
         return as_path(media.source)
     shape = media.shape
-    # A limit on pixels gives one result for all larger frames of the same proportions, so a long blank can be small.
-    # A pair of frames keeps its size, and so shows whether the host obeys such a limit at all.
+    # Under a pixel limit, all larger frames with the same aspect ratio end at the same size. So a long blank video only
+    # needs frames that are somewhat larger than the target. A blank video of two frames keeps its full size, and so
+    # shows whether the host obeys a pixel limit at all.
     if media.target and shape.frames > 2:
         share = min(_BLANK_MARGIN * media.target.share_of(shape), 1)
         shape = shape._replace(width=round(shape.width * share), height=round(shape.height * share))
@@ -61,7 +66,10 @@ def render_video(media: Media) -> MediaSource:
 
 
 def as_path(source: MediaSource) -> MediaSource:
-    """Gives embedded bytes a name, since the hosts' video and audio readers want one."""
+    """Writes bytes to a scratch file and returns its path. Any other source is returned unchanged.
+
+    The hosts' video and audio readers need a path.
+    """
     if not isinstance(source, bytes):
         return source
     path = ScratchPath()

@@ -1,4 +1,4 @@
-"""Writes bytes as floats, by a table for each channel, in the order in which a vision model takes them."""
+"""Converts pixel bytes to floats with one lookup table per channel, in the layout that a vision model takes."""
 
 from collections.abc import Sequence
 
@@ -7,16 +7,23 @@ from numpy.typing import NDArray
 
 from vlm_data_plugin.media import kernels
 
-Frames = NDArray[np.uint8]  # frames, channels, height, width, with any strides. An image is one frame
-Tables = NDArray[np.float32]  # channels, 256
+Frames = NDArray[np.uint8]  # (frames, channels, height, width), with any strides; an image is one frame
+Tables = NDArray[np.float32]  # (channels, 256): the float for each byte value
 
 
 class UnevenSize(ValueError):
-    """An image is no whole number of tiles or patches."""
+    """The size of an image is not a whole number of tiles or patches."""
 
 
 def write_tiles(images: Sequence[Frames], tables: Tables, target: NDArray[np.float32]) -> None:
-    """As InternVL takes them. Each image is cut up in reading order, into a `target` of tiles, channels, y and x."""
+    """Cuts each image into tiles in reading order, and writes the tiles to `target` in InternVL's layout.
+
+    `target` has the shape (tiles, channels, height, width).
+
+    Raises:
+        UnevenSize: If an image is not a whole number of tiles.
+        ValueError: If the images do not have as many tiles as `target`.
+    """
     _, channels, height, width = target.shape
     start = 0
     for image in images:
@@ -25,15 +32,24 @@ def write_tiles(images: Sequence[Frames], tables: Tables, target: NDArray[np.flo
         _look_up(tiles, tables, target[start : start + rows * columns].reshape(tiles.shape))
         start += rows * columns
     if start != len(target):
-        raise ValueError(f"The images make {start} tiles, and not {len(target)}.")
+        raise ValueError(f"The images have {start} tiles, but the target has {len(target)}.")
 
 
 def write_patches(
     frames: Frames, tables: Tables, target: NDArray[np.float32], side: int, merged: int, depth: int
 ) -> None:
-    """As Qwen-VL takes them. A row of `target` is a patch, `side` pixels square and `depth` frames deep.
+    """Cuts frames into patches, and writes the patches to `target` in Qwen-VL's layout.
 
-    Patches come in blocks of `merged` by `merged`. The last frame is repeated to make up the depth.
+    Args:
+        frames: The frames of a video, or an image as one frame.
+        tables: The float for each byte value of each channel.
+        target: The output, with one row per patch.
+        side: The width and height of a patch, in pixels.
+        merged: Patches are ordered in blocks of `merged` by `merged`.
+        depth: The number of frames in a patch. The last frame is repeated to fill the last patches.
+
+    Raises:
+        UnevenSize: If a frame is not a whole number of blocks.
     """
     channels = frames.shape[1]
     rows, columns = _grid(frames, side * merged, side * merged)
@@ -57,7 +73,8 @@ def _look_up(source: NDArray[np.uint8], tables: Tables, target: NDArray[np.float
     if compiled:
         compiled.look_up(source, tables, target)
         return
-    for values, floats in zip(source, target, strict=True):  # few at a time, since numpy widens each index to 8 bytes
+    # Convert one slice at a time, since numpy widens each index to 8 bytes.
+    for values, floats in zip(source, target, strict=True):
         if values.strides[-4] == 0:
             values = values[..., :1, :, :, :]  # a repeated frame is looked up once
         for channel, table in enumerate(tables):

@@ -1,7 +1,8 @@
-"""Reads a video: its shape from the header, and chosen frames, decoding as few others as the codec allows.
+"""Reads a video's shape from its header, and decodes selected frames with as few other frames as the codec allows.
 
-Reading packets is cheap and decoding them is not. So all packets are listed, which needs no seek index and no
-steady frame rate, and only those that lead to a wanted frame are decoded. Any doubt ends in a plain full decode.
+Reading packets is cheap, and decoding them is expensive. So the reader lists all packets, which needs neither a seek
+index nor a constant frame rate, and decodes only the packets that a wanted frame depends on. In any doubtful case, the
+reader falls back to a plain full decode.
 """
 
 import bisect
@@ -27,11 +28,11 @@ from vlm_data_plugin.types import Shape, describe
 
 NumberedFrame = tuple[int, av.VideoFrame]
 
-_PLAIN_CODECS = {"h264", "hevc", "vp9", "mjpeg", "png", "rawvideo"}  # one packet is one frame in these
+_PLAIN_CODECS = {"h264", "hevc", "vp9", "mjpeg", "png", "rawvideo"}  # codecs with one packet per frame
 _INTRA = 1  # the `pict_type` of a frame that depends on no other
 _DEFAULT_RATE = 25  # as in FFmpeg
-_ROUNDING_FRAMES = 2  # by which a header's count and its duration may disagree
-_MOST_HELD_BYTES = 64 * 2**20  # of packets; the rest are read a second time
+_ROUNDING_FRAMES = 2  # how much a header's frame count and its duration may disagree
+_MOST_HELD_BYTES = 64 * 2**20  # the limit on packets held in memory; later packets are read a second time
 
 # Headers often overstate the length by a few frames, so this much may be missing.
 _MISSING_FRAMES = 30
@@ -39,11 +40,16 @@ _MISSING_TAIL_SECONDS = 1.0
 
 
 def open_video(source: str | bytes) -> InputContainer:
+    """Opens a video or audio file with PyAV, from its path or its content."""
     return av.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r")
 
 
 def probe_video(source: str | bytes) -> Shape:
-    """From the header, or from the times of the packets where that has no usable length."""
+    """Returns the shape of a video from its header, or from the packets' timestamps if the header has no usable length.
+
+    Raises:
+        BadRow: If the file cannot be read or has no video stream.
+    """
     with blaming_the_file(source), open_video(source) as container:
         if not container.streams.video:
             raise BadRow(Reason.UNDECODABLE_MEDIA, f"{describe(source)} has no video stream.", describe(source))
@@ -53,7 +59,8 @@ def probe_video(source: str | bytes) -> Shape:
         frames = (
             stream.frames if has_reliable_frame_count(stream, starts_hidden=False) else max(1, round(seconds * rate))
         )
-        # A live recording states no length, and Matroska's may or may not count from a late first frame.
+        # A live recording states no length. If the first frame starts late, the length that Matroska states may or may
+        # not include that delay.
         starts_late = not stream.duration and start_seconds(stream) > _MISSING_TAIL_SECONDS / 2
         if not seconds or starts_late:
             times = FrameReader(source, container).times
@@ -64,7 +71,10 @@ def probe_video(source: str | bytes) -> Shape:
 
 
 def _stated_seconds(container: InputContainer, stream: VideoStream) -> float:
-    """0 if no length is stated. The container's comes last, since it covers the sound too, which may be longer."""
+    """Returns the length that the header states, or 0 if it states none.
+
+    The container's length is the last choice, since it also covers the audio, which may be longer than the video.
+    """
     if stream.duration and stream.time_base:
         return float(stream.duration * stream.time_base)
     tagged = _tagged_seconds(stream)
@@ -74,7 +84,7 @@ def _stated_seconds(container: InputContainer, stream: VideoStream) -> float:
 
 
 def _tagged_seconds(stream: VideoStream) -> float:
-    """Matroska keeps a stream's length in a tag."""
+    """Returns the length in the stream's DURATION tag, where Matroska stores it, or 0 if there is no such tag."""
     tag = re.fullmatch(r"(\d+):(\d+):([\d.]+)", stream.metadata.get("DURATION", ""))
     if not tag:
         return 0
@@ -83,22 +93,26 @@ def _tagged_seconds(stream: VideoStream) -> float:
 
 
 def start_seconds(stream: VideoStream) -> Fraction:
-    """The time of its first frame."""
+    """Returns the time of the stream's first frame."""
     start: Fraction = (stream.start_time or 0) * stream.time_base
     return start
 
 
 def frame_rate(stream: VideoStream) -> Fraction | int:
-    """The average, or else FFmpeg's guess."""
+    """Returns the average frame rate, or else FFmpeg's guess, or else FFmpeg's default."""
     rate: Fraction | None = stream.average_rate or stream.guessed_rate
     return rate if rate else _DEFAULT_RATE
 
 
 def has_reliable_frame_count(stream: VideoStream, starts_hidden: bool) -> bool:
-    """Whether the header's count can be taken for the frames that a decoder gives.
+    """Returns whether the header's frame count can be trusted to be the number of frames that a decoder returns.
 
-    TS, WMV, MPG and Matroska have none. That of a fragmented MP4 covers one fragment, and that of a file cut by
-    stream copy takes in frames before the cut, which an edit list hides.
+    TS, WMV, MPG and Matroska headers have no frame count. The count of a fragmented MP4 covers only one fragment. The
+    count of a file that was cut by stream copy includes frames before the cut, which an edit list hides.
+
+    Args:
+        stream: The video stream.
+        starts_hidden: Whether an edit list hides the first frame.
     """
     if starts_hidden or not (stream.frames and stream.duration and stream.average_rate):
         return False
@@ -107,14 +121,15 @@ def has_reliable_frame_count(stream: VideoStream, starts_hidden: bool) -> bool:
 
 
 def starts_hidden(stream: VideoStream) -> bool:
-    """Whether an edit list hides its first frame. The stream must be freshly opened, and a packet is used up."""
+    """Returns whether an edit list hides the first frame. The stream must be newly opened. One packet is consumed."""
     return any(packet.is_discard for packet in itertools.islice(_packets(stream.container), 1))
 
 
 def is_plain_mp4(container: InputContainer) -> bool:
-    """Whether it is an MP4 with a true count, no hidden frames, and its last packet. Only the last group is read.
+    """Returns whether the video is an MP4 with a reliable frame count, no hidden frames, and an intact last packet.
 
-    The container must be freshly opened, and is used up.
+    Only the first packet and the last group of pictures (GOP) are read. The container must be newly opened, and cannot
+    be used for reading afterwards.
     """
     stream = container.streams.video[0]
     if "mp4" not in container.format.name or not has_reliable_frame_count(stream, starts_hidden(stream)):
@@ -132,18 +147,19 @@ def is_plain_mp4(container: InputContainer) -> bool:
 
 
 def cut_off(source: str | bytes) -> BadRow:
+    """Returns the error for a file that ends before the length that its header states."""
     name = describe(source)
     return BadRow(Reason.TRUNCATED_MEDIA, f"{name} is cut off or damaged before the end that its header states.", name)
 
 
 class SkimmingFailed(Exception):
-    """A video is damaged, or its frames do not come as its packets say."""
+    """`FrameReader.skim` cannot be trusted: the video is damaged, or the decoded frames do not match the packets."""
 
 
 class _PacketFacts(NamedTuple):
     pts: int  # None in a stream without timestamps
     is_key: bool
-    is_hidden: bool  # by an edit list
+    is_hidden: bool  # whether an edit list hides the frame
     is_corrupt: bool
     duration: int
 
@@ -153,21 +169,32 @@ class _PacketFacts(NamedTuple):
 
 
 class FrameReader:
-    """Gives the very frames that a full decode of the first video stream would, by their numbers in it.
+    """Reads selected frames of the first video stream. Their numbers and pixels are the same as in a full decode.
 
-    Making one reads every packet and decodes none. `times` then has the time of each frame that is shown, in seconds
-    from the first, and `hidden` is the number of frames that an edit list hides.
+    Creating a reader reads every packet, but decodes nothing.
+
+    Attributes:
+        times: The time of each visible frame, in seconds from the first frame.
+        hidden: The number of frames that an edit list hides.
+        last_frame_seconds: How long the last frame is shown.
     """
 
     def __init__(self, source: str | bytes, container: InputContainer, may_skip: bool = True) -> None:
-        """`container` is `source`, freshly opened. Opening costs as much as ten frames, so callers share theirs."""
+        """Lists the packets of a video.
+
+        Args:
+            source: The path or the content of the video.
+            container: `source`, newly opened. Opening a video costs as much as decoding ten frames, so the caller
+                passes the container that it already has.
+            may_skip: Whether `read` may skip packets. If False, `read` always decodes from the start.
+        """
         self._source = source
         self._stream = container.streams.video[0]
         packets, self._held = _list_packets(container)
-        # A packet's "place" is its number in the order of decoding, which is the order of these two.
+        # A packet's "index" is its position in decoding order. The next two lists are in that order.
         self._stamps = [packet.pts for packet in packets]
-        self._key_places = [place for place, packet in enumerate(packets) if packet.is_key]
-        self._shown = [packet.pts for packet in packets if not packet.is_hidden]  # by frame number, once sorted
+        self._key_indices = [index for index, packet in enumerate(packets) if packet.is_key]
+        self._shown = [packet.pts for packet in packets if not packet.is_hidden]  # indexed by frame number, once sorted
         self._starts_hidden = bool(packets) and packets[0].is_hidden
         self.hidden = len(packets) - len(self._shown)
 
@@ -181,7 +208,8 @@ class FrameReader:
             interval = 1 / float(frame_rate(self._stream))
             self.times = [number * interval for number in range(len(self._shown))]
 
-        self.last_frame_seconds = packets[-1].duration * time_base if packets else 0  # a GIF may hold it for long
+        # A GIF may show its last frame for a long time.
+        self.last_frame_seconds = packets[-1].duration * time_base if packets else 0
         starts_with_key = bool(packets) and packets[0].is_key
         is_whole = starts_with_key and not any(packet.is_hidden or packet.is_corrupt for packet in packets)
         self._can_skip = (
@@ -189,18 +217,28 @@ class FrameReader:
         )
 
     def agrees_with_header(self) -> bool:
-        """If not, only `times` tells its length. A file that merely lacks its tail agrees, and fails when read."""
+        """Returns whether the header's length can be used. If it cannot, only `times` has the true length.
+
+        Returns True for a file that is only missing its end. Such a file fails later, when its frames are read.
+        """
         stream = self._stream
         if has_reliable_frame_count(stream, self._starts_hidden):
             return True
         return bool(stream.duration and stream.frames >= len(self.times) and not self.hidden)
 
     def has_closed_groups(self) -> bool:
-        """Whether it is whole, and decoding may start at any key frame. Readers that seek then agree on its frames."""
-        return self._can_skip and self._clean_starts() == self._key_places
+        """Returns whether the video is intact, and decoding can start at any key frame (every GOP is closed).
+
+        If so, all readers that seek return the same frames.
+        """
+        return self._can_skip and self._clean_starts() == self._key_indices
 
     def read_all(self, numbers: Iterable[int]) -> Iterator[NumberedFrame]:
-        """As `read`, but the last frame stands in for a short tail that is missing. A long one raises BadRow."""
+        """Yields frames like `read`, but repeats the last decoded frame if a few frames are missing at the end.
+
+        Raises:
+            BadRow: If more than a few frames are missing.
+        """
         wanted = set(numbers)
         last = len(self.times) - 1
         frame = None
@@ -217,8 +255,8 @@ class FrameReader:
             yield number, frame
 
     def read(self, numbers: Iterable[int]) -> Iterator[NumberedFrame]:
-        """Frames by their number in a full decode, in order. Numbers past the end are left out."""
-        wanted = sorted(set(numbers), reverse=True)  # the next is at the end
+        """Yields each wanted frame with its number, in ascending order. Numbers past the end are ignored."""
+        wanted = sorted(set(numbers), reverse=True)  # the next frame to yield is at the end of the list
         if self._can_skip:
             wanted = [number for number in wanted if number < len(self._shown)]
             with contextlib.suppress(av.FFmpegError, SkimmingFailed):
@@ -235,32 +273,37 @@ class FrameReader:
                         return
 
     def skim(self, numbers: Iterable[int]) -> Iterator[NumberedFrame]:
-        """Decodes only from a key frame to the last wanted frame after it. Raises SkimmingFailed when in doubt."""
+        """Yields frames like `read`, but decodes only from a key frame to the last wanted frame that follows it.
+
+        Raises:
+            SkimmingFailed: If the frames might differ from the frames of a full decode.
+        """
         wanted = sorted(set(numbers), reverse=True)
         stamps = {self._shown[number] for number in wanted}
         runs = self._runs_for(stamps)
         decoder = self._stream.codec_context
         decoder.thread_count = 1
         start, last = 0, -1
-        for place, packet in enumerate(self._packets_again()):
-            if place in runs:
-                start, last = place, runs.pop(place)
-            if place > last:
+        for index, packet in enumerate(self._packets_again()):
+            if index in runs:
+                start, last = index, runs.pop(index)
+            if index > last:
                 continue
-            # Of the frames that are not wanted, only those that others refer to are decoded.
-            decoder.skip_frame = "DEFAULT" if packet.pts in stamps or place == start else "NONREF"
+            # An unwanted frame is decoded only if other frames refer to it.
+            decoder.skip_frame = "DEFAULT" if packet.pts in stamps or index == start else "NONREF"
             frames = decoder.decode(packet)
-            if place == last:
-                frames += decoder.decode(None)  # those that it was holding back
+            if index == last:
+                frames += decoder.decode(None)  # flush the frames that the decoder has buffered
             for frame in frames:
-                is_refreshing = frame.pts == self._stamps[start] and frame.pict_type != _INTRA  # and so is not whole
+                # A key frame that is not an intra frame only starts a gradual refresh, so its picture is incomplete.
+                is_refreshing = frame.pts == self._stamps[start] and frame.pict_type != _INTRA
                 if is_refreshing or frame.is_corrupt:
                     raise SkimmingFailed
                 if frame.pts in stamps:
                     if not wanted or frame.pts != self._shown[wanted[-1]]:
                         raise SkimmingFailed
                     yield wanted.pop(), frame
-            if place == last:
+            if index == last:
                 decoder.flush_buffers()
                 if not runs:
                     break
@@ -268,28 +311,32 @@ class FrameReader:
             raise SkimmingFailed
 
     def _runs_for(self, stamps: set[int]) -> dict[int, int]:
-        """The runs of packets that lead to these frames, as the place of the last by the place of the first."""
+        """Returns the runs of packets to decode for the frames at `stamps`, as a map from first index to last index."""
         starts = self._clean_starts()
         runs = {}
-        for place, pts in enumerate(self._stamps):
+        for index, pts in enumerate(self._stamps):
             if pts in stamps:
-                start = starts[bisect.bisect_right(starts, place) - 1]
-                runs[start] = place
+                start = starts[bisect.bisect_right(starts, index) - 1]
+                runs[start] = index
         return runs
 
     def _packets_again(self) -> Iterator[av.Packet]:
+        """Yields all packets: first the packets held in memory, and then the rest, which are read again."""
         yield from self._held
         if len(self._held) < len(self._stamps):
             with open_video(self._source) as container:
                 yield from itertools.islice(_packets(container), len(self._held), None)
 
     def _clean_starts(self) -> list[int]:
-        """Key frames that no frame is reordered across. Those of an open GOP need the group before them."""
-        return [place for place in self._key_places if self._shown[place] == self._stamps[place]]
+        """Returns the indices of the key frames at which decoding can start, as no frame is reordered across them.
+
+        The key frame of an open GOP is left out, because that GOP depends on the GOP before it.
+        """
+        return [index for index in self._key_indices if self._shown[index] == self._stamps[index]]
 
 
 def _list_packets(container: InputContainer) -> tuple[list[_PacketFacts], list[av.Packet]]:
-    """The facts of all packets up to any damage, and as many of the first packets as may be held in memory."""
+    """Returns the facts of all packets up to any damage, and as many of the first packets as may be held in memory."""
     facts, held, size = [], [], 0
     with contextlib.suppress(av.InvalidDataError):
         for packet in _packets(container):
@@ -301,21 +348,22 @@ def _list_packets(container: InputContainer) -> tuple[list[_PacketFacts], list[a
 
 
 def _packets(container: InputContainer) -> Iterator[av.Packet]:
-    """Without the empty one that PyAV adds at the end."""
+    """Returns the video packets, without the empty packet that PyAV adds at the end."""
     return (packet for packet in container.demux(video=0) if packet.size)
 
 
 def key_frames(source: str | bytes, shape: Shape, count: int) -> Iterator[Image.Image]:
-    """Yields the key frames before `count` even times of the span of `shape`, each only once and upright.
+    """Yields the key frame before each of `count` evenly spaced times in the span of `shape`, upright and only once.
 
-    They need no other frame decoded, and encoders put one wherever the scene changes.
+    Key frames are used because they decode without any other frame, and video encoders put a key frame at each scene
+    change.
     """
     with blaming_the_file(source), open_video(source) as container:
         stream, seen = container.streams.video[0], set()
         for part in range(count):
             time = start_seconds(stream) + shape.start + shape.seconds * part / max(count - 1, 1)
             if part:
-                with contextlib.suppress(av.FFmpegError):  # where seeking fails, the next frame has to do
+                with contextlib.suppress(av.FFmpegError):  # if seeking fails, the next frame is used instead
                     container.seek(int(time / stream.time_base), stream=stream)
             frame = next(container.decode(stream), None)
             if frame is not None and frame.pts not in seen:
@@ -326,7 +374,10 @@ def key_frames(source: str | bytes, shape: Shape, count: int) -> Iterator[Image.
 
 
 def rotation_of(container: InputContainer, frame: av.VideoFrame) -> int:
-    """Anticlockwise, as decord finds it: from the display matrix of an MP4, and from a tag in any other file."""
+    """Returns the counterclockwise rotation of a frame, in degrees.
+
+    Like decord, this reads the display matrix of an MP4, and the `rotate` tag of any other file.
+    """
     if "mp4" in container.format.name:
         return int(frame.rotation) if hasattr(frame, "rotation") else _rotation_in_side_data(frame)
     tags = {name.lower(): value for name, value in container.streams.video[0].metadata.items()}
@@ -334,7 +385,7 @@ def rotation_of(container: InputContainer, frame: av.VideoFrame) -> int:
 
 
 def _rotation_in_side_data(frame: av.VideoFrame) -> int:
-    """What `frame.rotation` gives from PyAV 14.1 on."""
+    """Computes the value of `frame.rotation`, which PyAV lacks before version 14.1."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return 0
@@ -343,7 +394,7 @@ def _rotation_in_side_data(frame: av.VideoFrame) -> int:
 
 
 def require_whole(source: str | bytes, reader: FrameReader, shape: Shape) -> None:
-    """Raises BadRow if the frames end well before `shape` does."""
+    """Raises BadRow if the frames end well before the end of the time span in `shape`."""
     tolerance = max(_MISSING_TAIL_SECONDS, reader.last_frame_seconds)
     if not reader.times or shape.start + shape.seconds - reader.times[-1] > tolerance:
         raise cut_off(source)

@@ -1,10 +1,10 @@
-"""Writes videos in memory, which the host reads like any other file.
+"""Writes blank videos and seekable copies of real videos in memory. The host reads them like any other file.
 
-A blank video has the size and the timing of a real one. It shows how many tokens the host makes of that video, without
-us knowing how the host samples frames.
+A blank video has the size and the timing of a real video. Encoding the blank video shows how many tokens the host makes
+of the real video, so the plugin does not need to know how the host samples frames.
 
-A seekable copy is for readers that seek by frame number, and so take the wrong frames from some containers. It keeps
-the audio, which some models hear.
+A seekable copy is for readers that seek by frame number, and so take the wrong frames from some containers. The copy
+keeps the audio track, which some models take as input.
 """
 
 import contextlib
@@ -35,15 +35,18 @@ from vlm_data_plugin.media.video_reader import (
 from vlm_data_plugin.storage.scratch import ScratchPath
 from vlm_data_plugin.types import Shape, describe
 
-_SILENCE_RATE = 8000  # samples a second
+_SILENCE_RATE = 8000  # samples per second
 
 _UNINDEXED = ("asf", "mpeg", "mpegts")  # containers without a seek index
-_MOST_HIDDEN_SECONDS = 0.2  # less shifts no frame by enough to be worth encoding it again
+_MOST_HIDDEN_SECONDS = 0.2  # a shorter hidden part shifts the frames too little to justify transcoding
 _NEARLY_LOSSLESS = {"preset": "ultrafast", "crf": "10"}
 
 
 def write_blank_video(out: BinaryIO, shape: Shape) -> None:
-    """Writes one black frame, compressed once and repeated, so that a video of any size costs next to nothing."""
+    """Writes a black video with the size and the timing of `shape`, and with silence if `shape` has audio.
+
+    One frame is compressed once and then repeated, so a video of any size costs almost nothing.
+    """
     rate = Fraction(max(shape.frames - 1, 1) / max(shape.seconds, 0.01)).limit_denominator(10_000)
     with av.open(out, "w", format="mov") as container:
         stream = container.add_stream("mjpeg", rate)
@@ -70,17 +73,24 @@ def write_blank_video(out: BinaryIO, shape: Shape) -> None:
 
 
 def set_rotation(out: BinaryIO, degrees: float) -> None:
-    """Writes the display matrix into the track's header, which follows the frames. PyAV 16 has no call for this."""
+    """Sets the rotation of a finished MP4 or MOV file by overwriting the display matrix in its track header.
+
+    The track header comes after the frames in the file. PyAV 16 has no function for this.
+    """
     angle = math.radians(degrees)
     cosine, sine = round(math.cos(angle) * 2**16), round(math.sin(angle) * 2**16)  # in 16.16 fixed point
     with mmap.mmap(out.fileno(), 0) as file:
         header = file.find(b"tkhd", file.rfind(b"moov"))
-        matrix = header + (56 if file[header + 4] else 44)  # version 1 has longer times before it
+        matrix = header + (56 if file[header + 4] else 44)  # a version 1 header has wider time fields before the matrix
         file[matrix : matrix + 20] = struct.pack(">5i", cosine, -sine, 0, sine, cosine)
 
 
 def seekable(source: str | bytes, shape: Shape) -> str | bytes:
-    """A video in which seeking by frame number works: `source` itself, or a copy. Raises if its tail is missing."""
+    """Returns a video in which seeking by frame number works: `source` itself, or the path of a copy.
+
+    Raises:
+        BadRow: If the video cannot be read, or ends well before the end of the time span in `shape`.
+    """
     with blaming_the_file(source), open_video(source) as container:
         if is_plain_mp4(container):
             return source
@@ -90,19 +100,22 @@ def seekable(source: str | bytes, shape: Shape) -> str | bytes:
         if not misleads_seeking(container, reader):
             return source
         if not _is_cut(container, reader):
-            logger.debug("Remuxing %s, since seeking in it gives the wrong frames.", describe(source))
-            with contextlib.suppress(ValueError, av.FFmpegError):  # such as for a codec that MP4 does not take
+            logger.debug("Remuxing %s, since seeking in it returns the wrong frames.", describe(source))
+            with contextlib.suppress(ValueError, av.FFmpegError):  # for example, MP4 does not support the codec
                 return _copy(source, _remux)
         logger.debug("Transcoding %s, which has hidden frames or cannot be remuxed.", describe(source))
         return _copy(source, _transcode)
 
 
 def in_common_codec(source: str | bytes) -> str | None:
-    """Returns a copy in H.264 for a reader that has failed on `source`, or None if the codec cannot be the cause."""
+    """Returns the path of an H.264 copy, for a reader that has failed on `source`.
+
+    Returns None if `source` is already in H.264, since the codec then cannot be the cause of the failure.
+    """
     with blaming_the_file(source), open_video(source) as container:
         if container.streams.video[0].codec_context.name == "h264":
             return None
-        logger.debug("Transcoding %s, whose codec the host may lack.", describe(source))
+        logger.debug("Transcoding %s, since the host may not support its codec.", describe(source))
         return _copy(source, _transcode)
 
 
@@ -114,17 +127,21 @@ def _copy(source: str | bytes, write: Callable[[BinaryIO, str | bytes], None]) -
 
 
 def misleads_seeking(container: InputContainer, reader: FrameReader) -> bool:
-    """Whether it is TS, MPG, WMV, fragmented or cut by stream copy."""
+    """Returns whether seeking by frame number can return the wrong frames.
+
+    This is the case for TS, MPG and WMV files, for fragmented MP4 files, and for files that were cut by stream copy.
+    """
     is_fragmented = "mp4" in container.format.name and container.streams.video[0].frames < len(reader.times)
     return is_fragmented or container.format.name in _UNINDEXED or _is_cut(container, reader)
 
 
 def _is_cut(container: InputContainer, reader: FrameReader) -> bool:
+    """Returns whether an edit list hides enough frames to matter, as it does after a cut by stream copy."""
     return bool(reader.hidden > _MOST_HIDDEN_SECONDS * frame_rate(container.streams.video[0]))
 
 
 def _remux(out: BinaryIO, source: str | bytes) -> None:
-    """The same packets in an MP4, with the first frame at time 0."""
+    """Copies the packets unchanged into an MP4, with the first frame at time 0."""
     with open_video(source) as container, av.open(out, "w", format="mp4") as copy:
         streams = [container.streams.video[0], *container.streams.audio[:1]]
         copies = {stream.index: add_stream_like(copy, stream) for stream in streams}
@@ -142,36 +159,39 @@ def _remux(out: BinaryIO, source: str | bytes) -> None:
 
 
 def add_stream_like(container: OutputContainer, stream: Stream) -> Stream:
-    """A stream that takes the packets of `stream` as they are."""
+    """Adds a stream to `container` that accepts the packets of `stream` unchanged, and returns the new stream."""
     if hasattr(container, "add_stream_from_template"):
         return container.add_stream_from_template(stream)
     return container.add_stream(template=stream)  # before PyAV 14
 
 
 def _transcode(out: BinaryIO, source: str | bytes) -> None:
-    """Hidden frames can be left out only this way, since those that are shown depend on them."""
+    """Re-encodes a video in nearly lossless H.264, and keeps its audio and its rotation.
+
+    Re-encoding is the only way to remove hidden frames, since the visible frames depend on them.
+    """
     rotation = 0
     with open_video(source) as container, av.open(out, "w", format="mov") as copy:
         video = container.streams.video[0]
         stream = copy.add_stream("libx264", frame_rate(video), options=_NEARLY_LOSSLESS)
         stream.width, stream.height = video.width, video.height
         stream.thread_count = 1
-        stream.pix_fmt = "yuv444p" if video.width % 2 or video.height % 2 else "yuv420p"  # which needs even sides
-        sounds = container.streams.audio[:1]
-        # One channel of floats is the only raw form that all the audio readers of ms-swift get right.
-        sound = copy.add_stream("pcm_f32le", sounds[0].rate, layout="mono") if sounds else None
+        stream.pix_fmt = "yuv444p" if video.width % 2 or video.height % 2 else "yuv420p"  # yuv420p needs even sides
+        tracks = container.streams.audio[:1]
+        # Mono float samples are the only raw format that all the audio readers of ms-swift read correctly.
+        audio = copy.add_stream("pcm_f32le", tracks[0].rate, layout="mono") if tracks else None
         numbers = itertools.count()
-        for packet in container.demux([video, *sounds]):
+        for packet in container.demux([video, *tracks]):
             for frame in packet.decode():
-                if sound and packet.stream.type == "audio":
+                if audio and packet.stream.type == "audio":
                     frame.pts = None
-                    copy.mux(sound.encode(frame))
+                    copy.mux(audio.encode(frame))
                 else:
                     if not rotation:
                         rotation = rotation_of(container, frame)
                     frame.pts, frame.time_base = next(numbers), 1 / frame_rate(video)
                     copy.mux(stream.encode(frame))
-        copy.mux([*stream.encode(), *(sound.encode() if sound else ())])
+        copy.mux([*stream.encode(), *(audio.encode() if audio else ())])
     out.flush()
     if rotation:
         set_rotation(out, rotation)
