@@ -1,4 +1,4 @@
-"""Shares the tokens that a row's text leaves between its media."""
+"""Divides the tokens that a row's text leaves free among the row's images, videos and audio files."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -11,18 +11,22 @@ from vlm_data_plugin.fitting.legibility import least_legible_scale
 from vlm_data_plugin.fitting.token_counter import Cost, TokenCounter
 from vlm_data_plugin.types import Media, Row, Shape
 
-_MOST_FOR_MEDIA = 0.8  # of the tokens that the first prompt leaves, when the answers have to be cut
-_STEPS_PER_LIMIT = 40  # how finely the budget for media is raised from half of the limit towards that
-# The pixels that a side of a frame can lose, as a host rounds down to whole patches to keep a limit on pixels.
+_MOST_FOR_MEDIA = 0.8  # if answers must be cut, the media's largest share of the tokens left by the first prompt
+_STEPS_PER_LIMIT = 40  # `reserve_half` raises the media's budget in steps of about the limit divided by this
+# How many pixels a side of a frame can lose when a host rounds down to whole patches to stay within a pixel limit.
 _ROUNDING_OF_FILES, _ROUNDING_OF_FRAME_LISTS = 32, 64
 
 
 class MediaSizes:
     """The versions of one image, video or audio file that fitting can choose from.
 
+    Args:
+        keeps_size: Whether shrinking is forbidden, as it is for a row with pixel coordinates.
+
     Attributes:
-        media: The version that is not resized. `best` returns this very object, so `is` tells whether it resized.
-        is_held: Whether print, coordinates or `min_image_scale` rule out sizes that would have fewer tokens.
+        media: The version that is not resized. `best` returns this same object when it does not resize, so callers can
+            compare with `is`.
+        is_held: Whether text in the image, pixel coordinates or `min_image_scale` rule out sizes with fewer tokens.
     """
 
     def __init__(self, media: Media, row: Row, counter: TokenCounter, config: Config, keeps_size: bool) -> None:
@@ -40,7 +44,7 @@ class MediaSizes:
 
     @property
     def pixels(self) -> int:
-        """In all the frames of the original. Audio has none."""
+        """The number of pixels in all the frames of the original, or 0 for audio."""
         if not self._original:
             return 0
         return self._original.width * self._original.height * self._original.frames
@@ -52,13 +56,15 @@ class MediaSizes:
 
     @cached_property
     def floor_tokens(self) -> int:
+        """The number of tokens of the smallest version that is allowed."""
         return self.cost(self.floor).tokens
 
     def cost(self, version: Media) -> Cost:
+        """Returns the tokens that `version` adds to the row."""
         return self._whole_cost if version is self.media else self._counter.cost(version, self._row)
 
     def best(self, token_budget: int) -> Media:
-        """Returns the largest version within the budget, or the floor."""
+        """Returns the largest version within `token_budget`, or the smallest allowed version if no version fits."""
         versions = self._versions
         version = versions[bisect_right(versions, token_budget, lo=1, key=lambda each: self.cost(each).tokens) - 1]
         if version is self.media:
@@ -68,16 +74,18 @@ class MediaSizes:
 
     @cached_property
     def _whole_cost(self) -> Cost:
-        """The counter remembers only what blanks cost, and audio has no blank."""
+        """The cost without resizing. It is cached here, because the counter caches only images and videos."""
         return self._counter.cost(self.media, self._row)
 
     def _allowed_shapes(self, candidates: Candidates, original: Shape, config: Config) -> list[Shape]:
+        """Returns the shapes that `min_image_scale` allows. With "auto", these are the shapes with legible text."""
         if config.min_image_scale != "auto":
             return candidates.with_scale_from(config.min_image_scale)
         if not candidates.shapes:
             return []
         smallest = candidates.shapes[0]
-        shown = min(smallest.share_of(original) / candidates.scale(smallest), 1)  # of the file, without fitting
+        # The fraction of each side of the file that the host would show without fitting.
+        shown = min(smallest.share_of(original) / candidates.scale(smallest), 1)
         least = least_legible_scale(self.media, shown)
         lost = 0
         if least and self.media.kind == "video":
@@ -90,8 +98,12 @@ class MediaSizes:
 
 
 def share_budget(items: Sequence[MediaSizes], token_budget: int) -> tuple[Media, ...]:
-    """Gives each item an equal share, or its floor if that is more. What one leaves unused goes to the others."""
-    # The small ones go first, since they are the likeliest to leave some of their share.
+    """Divides `token_budget` among `items`, and returns the chosen version of each item, in the same order.
+
+    Each item gets an equal share, or the tokens of its smallest allowed version if that is more. Tokens that one item
+    leaves unused go to the other items.
+    """
+    # Small items go first, since they are the most likely to leave part of their share unused.
     smallest_first = sorted(items, key=lambda item: item.pixels)
     chosen: dict[MediaSizes, Media] = {}
 
@@ -104,7 +116,7 @@ def share_budget(items: Sequence[MediaSizes], token_budget: int) -> tuple[Media,
         chosen[item] = item.best(max(share, item.floor_tokens))
         left -= tokens(item)
 
-    # Sizes come in steps, so the last may have left enough for an earlier one to grow.
+    # Sizes come in steps, so the last item may have left enough tokens for an earlier item to grow.
     for item in sorted(smallest_first[:-1], key=tokens):
         if left > 0 and chosen[item] is not item.media:
             left += tokens(item)
@@ -114,9 +126,13 @@ def share_budget(items: Sequence[MediaSizes], token_budget: int) -> tuple[Media,
 
 
 def reserve_half(items: Sequence[MediaSizes], limit: int, prompt_tokens: int = 0) -> tuple[Media, ...]:
-    """Returns the media for a row that has to lose text: at half of the limit, or at its full size if that is less.
+    """Returns the media for a row that has to lose text, sized to take half of `limit`, or less if it is that small.
 
-    The media gets less where the `prompt_tokens` before the first answer would otherwise leave that answer too few.
+    Args:
+        items: The versions of each image, video or audio file of the row.
+        limit: The length limit, in tokens.
+        prompt_tokens: The text tokens before the first answer. The media gets less than half of the limit if the answer
+            would otherwise have too few tokens left.
     """
     most = int((limit - prompt_tokens) * _MOST_FOR_MEDIA)
     for token_budget in range(limit // 2, most, limit // _STEPS_PER_LIMIT + 1):
@@ -129,6 +145,6 @@ def reserve_half(items: Sequence[MediaSizes], limit: int, prompt_tokens: int = 0
 
 
 def _equal_share(floors: Sequence[int], token_budget: int) -> int:
-    """The most that each can have, when those whose floor is higher get their floor."""
+    """Returns the largest equal share within the budget, given that each item gets at least its entry in `floors`."""
     shares = range(token_budget + 1)
     return bisect_right(shares, token_budget, lo=1, key=lambda share: sum(max(share, floor) for floor in floors)) - 1

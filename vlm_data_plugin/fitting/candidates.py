@@ -1,7 +1,7 @@
-"""The smaller sizes that one image, or the frames of one video, can be given.
+"""Lists the smaller sizes to which one image, or the frames of one video, can be resized.
 
-Fewer pixels is not always fewer tokens, so every candidate is measured. Candidates lie on one absolute scale, which
-lets media of the same proportions share measurements.
+Fewer pixels do not always mean fewer tokens, so every candidate is measured. All media takes its candidates from one
+fixed list of side lengths, so that images with the same aspect ratio share their measurements.
 """
 
 import math
@@ -18,11 +18,11 @@ Measure = Callable[[Shape], Cost]  # raises BadRow for a shape that the host ref
 
 _SIZES_PER_DOUBLING = 24
 _LONG_SIDES = sorted({round(28 * 2 ** (step / _SIZES_PER_DOUBLING)) for step in range(240)})  # from one patch up
-_ROUNDING = 1.25  # how far a host's rounding to whole patches can move a count
+_ROUNDING = 1.25  # the factor by which a host's rounding to whole patches can change a token count
 _TILE = 448  # pixels on each side
 _MOST_TILES = 12
 _MOST_STRETCH = 1.5
-_SHARE_FOR_FRAMES = 0.25  # of `min_image_tokens`, that a pair of frames keeps
+_SHARE_FOR_FRAMES = 0.25  # the fraction of `min_image_tokens` that a pair of frames keeps
 
 
 class Candidates(Protocol):
@@ -30,49 +30,64 @@ class Candidates(Protocol):
 
     @property
     def shapes(self) -> list[Shape]:
-        """From the fewest tokens to the most. It is empty if no smaller size saves tokens."""
+        """The smaller sizes, from the fewest tokens to the most. The list is empty if no smaller size saves tokens."""
 
     def scale(self, shape: Shape) -> float:
-        """Returns the share of each side that is left, of the file's size or of the host's, whichever is smaller."""
+        """Returns the fraction of each side that `shape` keeps.
+
+        The fraction is relative to the file's size or to the size that the host would use, whichever is smaller.
+        """
 
     def with_scale_from(self, least: float) -> list[Shape]:
-        """Returns the shapes whose scale is at least this."""
+        """Returns the shapes whose `scale` is at least `least`."""
 
 
 def find_candidates(media: Media, original: Shape, row: Row, counter: TokenCounter, least_tokens: int) -> Candidates:
-    """Returns the kind of candidates that suits this media and the model. `least_tokens` is `min_image_tokens`."""
+    """Returns the candidates that suit `media` and the model: grids of tiles, or scaled versions of the original.
+
+    Args:
+        media: An image or a video.
+        original: The shape of `media` before fitting.
+        row: The row that holds `media`. The row's media settings affect the token counts.
+        counter: Measures each candidate.
+        least_tokens: The option `min_image_tokens`.
+    """
 
     def measure(shape: Shape) -> Cost:
         return counter.cost(media.resized(shape), row)
 
     def measure_two_frames(shape: Shape) -> Cost:
-        """Many models merge frames in pairs, and all videos of one size share these measurements."""
+        """Measures a video of only two frames, so that all videos of one size share the measurement.
+
+        Two frames are used because many models merge frames in pairs.
+        """
         pair = replace(media, shape=Shape(original.width, original.height, 2, 0.5, has_audio=original.has_audio))
         return counter.cost(pair if shape == original else pair.resized(Shape(shape.width, shape.height, 2)), row)
 
     if media.kind == "video":
         return ScaledCandidates(original, measure_two_frames, math.ceil(least_tokens * _SHARE_FOR_FRAMES))
-    # Only a model that tiles by proportions charges more for a tiny oblong than for a whole square tile.
+    # Only a model that picks a grid of tiles by aspect ratio uses more tokens for a tiny rectangle than for one whole
+    # square tile.
     if measure(Shape(_TILE, _TILE)).tokens < measure(Shape(64, 48)).tokens:
         return TiledCandidates(original, measure, least_tokens)
     return ScaledCandidates(original, measure, least_tokens)
 
 
 class ScaledCandidates:
-    """The same proportions at lower resolution."""
+    """Sizes with the original's aspect ratio and a lower resolution."""
 
     def __init__(self, original: Shape, measure: Measure, least_features: int) -> None:
         self._original = original
         self._measure = measure
         self.shapes = []
-        if self._is_accepted(original):  # a template that wants many frames refuses a pair
+        if self._is_accepted(original):  # a template that needs many frames refuses a video of two frames
             shapes = self._without_refused([*_smaller_shapes(original), original])
             lowest = self._lowest_useful(shapes, least_features)
             if measure(shapes[lowest]).features < measure(original).features:
                 self.shapes = shapes[lowest:-1]
 
     def scale(self, shape: Shape) -> float:
-        """The host's size is told by the tokens, since those show whatever limits the host has on pixels."""
+        """Infers the size that the host would use from token counts, which reflect all of the host's pixel limits."""
         of_host = math.sqrt(self._measure(shape).features / max(self._measure(self._original).features, 1))
         return min(max(of_host, shape.share_of(self._original)), 1)
 
@@ -81,7 +96,7 @@ class ScaledCandidates:
         return shapes[bisect_left(shapes, least, key=self.scale) :] if least else shapes
 
     def _without_refused(self, shapes: list[Shape]) -> list[Shape]:
-        """Some processors refuse a side that is shorter than a patch."""
+        """Drops the smallest shapes if the host refuses them. Some processors refuse a side shorter than a patch."""
         if self._is_accepted(shapes[0]):
             return shapes
         first = bisect_left(shapes, True, hi=len(shapes) - 1, key=self._is_accepted)
@@ -95,7 +110,7 @@ class ScaledCandidates:
         return True
 
     def _lowest_useful(self, shapes: list[Shape], least_features: int) -> int:
-        """The index of the smallest shape that has enough features, and that the host does not enlarge again."""
+        """Returns the index of the smallest shape that has enough features and that the host does not enlarge."""
 
         def features(index: int) -> int:
             return self._measure(shapes[index]).features
@@ -103,15 +118,18 @@ class ScaledCandidates:
         lowest = bisect_left(range(len(shapes) - 1), least_features, key=features)
         if lowest > 0:
             return lowest
-        # The host enlarges what is smaller than some size, so going below that loses pixels and saves nothing.
-        # Its rounding makes the cost uneven down there, so that size is approached from above.
+        # The host enlarges images below some minimum size, so shrinking further loses pixels and saves no tokens. The
+        # host's rounding makes the cost uneven below that minimum, so the search approaches it from above.
         top = bisect_right(range(len(shapes)), _ROUNDING * features(0), lo=1, key=features) - 1
         bottom = max(top - _SIZES_PER_DOUBLING // 2, 0)
         return bisect_right(range(top + 1), features(0), lo=bottom + 1, key=features) - 1
 
 
 class TiledCandidates:
-    """Sizes that are a whole grid of tiles. The model picks that grid, and would have stretched to it anyway."""
+    """Sizes that are a whole grid of tiles, for a model that tiles its images.
+
+    The model picks the same grid for an image of such a size, and would have stretched the image to a grid anyway.
+    """
 
     def __init__(self, original: Shape, measure: Measure, least_features: int) -> None:
         grids = _grids_like(original)
@@ -119,7 +137,7 @@ class TiledCandidates:
         hosts_grid = next((grid for grid in grids if measure(grid).tokens == tokens), original)
         self._unfitted = Shape(min(hosts_grid.width, original.width), min(hosts_grid.height, original.height))
         cheaper = [grid for grid in grids if measure(grid).tokens < tokens and measure(grid).features >= least_features]
-        cheaper.reverse()  # of the grids that cost the same, the last is chosen, and it should be the least stretched
+        cheaper.reverse()  # among grids of equal cost the last is chosen, so put the least stretched grid last
         self.shapes = sorted(cheaper, key=lambda grid: measure(grid).tokens)
 
     def scale(self, shape: Shape) -> float:
@@ -130,7 +148,7 @@ class TiledCandidates:
 
 
 def _smaller_shapes(original: Shape) -> list[Shape]:
-    """Smallest first, with both sides rounded up, and neither down to one pixel."""
+    """Returns the scaled shapes, smallest first. Both sides are rounded up, and each side has at least two pixels."""
     longest = max(original.width, original.height)
     shapes = []
     for long_side in _LONG_SIDES:
@@ -144,10 +162,13 @@ def _smaller_shapes(original: Shape) -> list[Shape]:
 
 
 def _grids_like(original: Shape) -> list[Shape]:
-    """The grids that stretch it little, or least for so many tiles. The least stretched comes first."""
+    """Returns the grids of tiles that suit the original's aspect ratio, with the least stretched grid first.
+
+    A grid is included if it stretches the image only a little, or if it is the closest grid within some tile count.
+    """
 
     def stretch(grid: Shape) -> float:
-        """The factor by which the proportions change, in either direction."""
+        """Returns the factor by which the aspect ratio changes, in either direction."""
         return math.exp(abs(math.log(grid.width * original.height / (grid.height * original.width))))
 
     counts = range(1, _MOST_TILES + 1)

@@ -1,10 +1,12 @@
-"""Finds pixel coordinates in the text of a row. Shrinking its media would make them wrong.
+"""Finds pixel coordinates in the text of a row. Shrinking the row's media would make such coordinates wrong.
 
-No rule tells coordinates from other numbers by the text alone, so the model decides how strict to be:
+No rule can tell coordinates from other numbers by the text alone, so the strictness depends on the model:
 
-- For a model that grounds in pixels, a miss would train on wrong answers, and a false alarm only keeps an image large.
-  So any numbers that stand together count, and so does a number beside a word such as "pixel" or "column".
-- Other models ground on a scale that ends at 1000. Only a box or a named coordinate above that can be in pixels.
+- Some models ground (state positions) in pixels. Missing a coordinate would then train on wrong answers, while a false
+  alarm only keeps an image large. So any adjacent numbers count as coordinates, and so does a number next to a word
+  such as "pixel" or "column".
+- Other models ground on a scale that ends at 1000. For these models, only a box or a named coordinate above 1000 can be
+  in pixels.
 """
 
 import json
@@ -16,10 +18,10 @@ from typing import NamedTuple
 from vlm_data_plugin.types import Row
 
 _END_OF_RELATIVE_SCALE = 1000
-_LARGEST_DIGIT = 9  # in "1, 2 or 3" and "[1][2]"
+_LARGEST_DIGIT = 9  # single digits, as in "1, 2 or 3" and "[1][2]", are not coordinates unless they are named
 _YEARS = range(1500, 2100)
-_LONGEST_EXAMPLE = 60  # characters that are quoted in the ledger
-_LONGEST_GAP = 80  # characters between two numbers that stand together, or between a name and its numbers
+_LONGEST_EXAMPLE = 60  # the most characters that the ledger quotes
+_LONGEST_GAP = 80  # the most characters between two adjacent numbers, or between a name and its numbers
 
 
 def _any_of(*alternatives: str) -> re.Pattern[str]:
@@ -39,7 +41,7 @@ _NEVER_COORDINATES = _any_of(
 
 _VALUE = r"\d{1,6}(?:\.\d{1,20})?"
 _NUMBER = re.compile(rf"(?<![a-z\d.]){_VALUE}(?=px|[^a-z\d]|\Z)", re.IGNORECASE)
-# All that may stand between the numbers of a point or a box: punctuation, a unit, tags, and the names of the numbers.
+# The text that may separate the numbers of a point or a box: punctuation, a unit, tags, and the names of the numbers.
 _SEPARATORS = _any_of(r"px|\\n|</?[a-z_]*", r"""["']\w+\\*["']:|\w+=""", r"""[\s,;|()\[\]{}"'\\>\u3001\u060c\u2212-]""")
 
 _AXIS = r"(?:(?<![a-z])(?<!\d )[cb]?|(?-i:(?<=[a-z])(?=[XY])))[xy](?:_?(?:\d|min|max))?"  # x, y2, xmin, startX
@@ -54,7 +56,7 @@ _NUMBER_IN_PROSE = _any_of(
     rf"坐标\D?{_VALUE}",
     r"第 ?\d+ ?[行列]",
 )
-# These two match the text that comes just before some numbers.
+# The next two patterns match the text just before a group of numbers.
 _NAME_OF_POINT = _any_of(
     r"(?:box|point|click|tap|swipe|drag|move_?to|coord|position|polygon|loc_)\w{0,12}(?: at| on| to)?[\W_]{0,40}\Z",
     r"(?:坐标|点击|位置).?\W{0,40}\Z",
@@ -63,14 +65,14 @@ _OPENING = _any_of(r"(?:\bat |[(\[{<\u3010]|\A)\s*[\u2212-]?\Z")
 
 
 def find_pixel_coordinates(row: Row, grounds_in_pixels: bool) -> str | None:
-    """Returns the first coordinates in a row that a smaller image would make wrong, as text for a message.
+    """Returns the first pixel coordinates in a row, as text to quote in a message, or None if the row has none.
 
     Args:
         row: The row, whose messages, tool calls and other fields are all searched.
-        grounds_in_pixels: Whether the model gives positions in the pixels of the image that it sees.
+        grounds_in_pixels: Whether the model states positions in pixels of its input image.
     """
     for text in _texts([row.messages, list(row.replies.values()), row.fields]):
-        # A full-width comma carries its own space, and so is no thousands separator.
+        # A full-width comma includes its own space, so it is never a thousands separator.
         text = unicodedata.normalize("NFKC", text.replace("\uff0c", ", "))
         text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
         for found in _find_numbers(_NEVER_COORDINATES.sub("#", text)):
@@ -84,7 +86,7 @@ class _Numbers(NamedTuple):
 
     text: str
     largest: float
-    is_named: bool  # as by `x=`, `bbox` or `click`, or by the form of a box: four numbers in brackets
+    is_named: bool  # marked as coordinates by a name such as `x=`, `bbox` or `click`, or as four numbers in brackets
 
     def are_pixels(self, grounds_in_pixels: bool) -> bool:
         if grounds_in_pixels:
@@ -96,7 +98,8 @@ def _find_numbers(text: str) -> Iterator[_Numbers]:
     for group in _groups(text):
         start, end = group[0].start(), group[-1].end()
         before, values = text[max(start - _LONGEST_GAP, 0) : start], [float(number[0]) for number in group]
-        others = sum(value not in _YEARS for value in values)  # "On May 5, 2020" has one, and "(2019, 2020)" has none
+        # Count the numbers that cannot be years. "On May 5, 2020" has one, and "(2019, 2020)" has none.
+        others = sum(value not in _YEARS for value in values)
         is_box = len(group) == 4 and others > 0 and before.rstrip().endswith(("[", "("))
         is_named = is_box or bool(_NAME_OF_POINT.search(before))
         if is_named or others >= (1 if _OPENING.search(before) else 2):
@@ -120,7 +123,10 @@ def _groups(text: str) -> Iterator[list[re.Match[str]]]:
 
 
 def _texts(value: object, key: object = "") -> Iterator[str]:
-    """Yields every string within `value`, and as JSON its numbers with their `key`, such as the arguments of a call."""
+    """Yields every string nested in `value`, and every number or list of numbers as JSON together with its `key`.
+
+    The numbers matter because the arguments of a tool call, for example, can hold coordinates.
+    """
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping):
@@ -134,4 +140,4 @@ def _texts(value: object, key: object = "") -> Iterator[str]:
 
 
 def _is_number(value: object) -> bool:
-    return type(value) in (int, float)  # `isinstance` would let a bool in
+    return type(value) in (int, float)  # `isinstance` would also accept a bool

@@ -1,7 +1,7 @@
-"""Shortens a row of megabytes to an excerpt that is quick to tokenize.
+"""Shortens a row with megabytes of text to an excerpt that is quick to tokenize.
 
-An excerpt has the start of the row unchanged. It also keeps what a chat template looks at to encode that start: the
-end of each message, and the last turn, since many templates treat the last turn differently from the earlier ones.
+An excerpt keeps the start of the row unchanged. It also keeps the parts that a chat template looks at to encode that
+start: the end of each message, and the last turn. Many templates treat the last turn differently from earlier turns.
 """
 
 import itertools
@@ -11,21 +11,27 @@ from dataclasses import replace
 
 from vlm_data_plugin.types import CALL_ROLES, Message, Row, text_of
 
-GAP = " ... "  # stands wherever something was taken out
+GAP = " ... "  # inserted wherever text or media was removed
 
-_CHARACTERS_PER_TOKEN = 16  # four times what prose has
-_ALWAYS_TOKENIZED = 2**17  # characters
-_END_CHARACTERS = 64  # that stay at each end of a message
+_CHARACTERS_PER_TOKEN = 16  # four times the average of prose
+_ALWAYS_TOKENIZED = 2**17  # a row with at most this many characters is never shortened
+_END_CHARACTERS = 64  # the number of characters that are kept at each end of a message
 _THINKING_TAGS = ("<think>", "</think>")
 
 
 def excerpt_size(limit: int) -> int:
-    """Returns a number of characters that is far more than `limit` tokens in any ordinary text."""
+    """Returns a number of characters that amounts to far more than `limit` tokens in any ordinary text."""
     return max(_CHARACTERS_PER_TOKEN * limit, _ALWAYS_TOKENIZED)
 
 
 def excerpt(row: Row, characters: int, gap: str = GAP) -> Row:
-    """Returns an excerpt whose first `characters` are those of the row, or the row itself if it has no more."""
+    """Returns a shorter row that starts with the same text, or `row` itself if it has at most `characters` characters.
+
+    Args:
+        row: The whole row.
+        characters: How many characters at the start of the row stay unchanged.
+        gap: The text to insert wherever something is removed.
+    """
     if row.characters() <= characters:
         return row
     turns, texts = row.turns(), row.texts()
@@ -52,7 +58,7 @@ def excerpt(row: Row, characters: int, gap: str = GAP) -> Row:
 
 
 def _without_middle(message: Message, head: int, gap: str, tags: re.Pattern[str]) -> Message:
-    """Keeps the first `head` characters of a message, its end, and the `tags` between them."""
+    """Returns the message with only its first `head` characters, its end, and any `tags` between those two parts."""
     text = text_of(message)
     tail = len(text) - _END_CHARACTERS
     if tail - head <= _END_CHARACTERS:
@@ -60,13 +66,16 @@ def _without_middle(message: Message, head: int, gap: str, tags: re.Pattern[str]
     inner = [tag for tag in tags.finditer(text) if tag.end() > head and tag.start() < tail]
     if inner:
         head, tail = min(head, inner[0].start()), max(tail, inner[-1].end())
-    if message["role"] in CALL_ROLES:  # which is huge for one long string, such as a file to write
+    if message["role"] in CALL_ROLES:  # a huge tool call holds one long string, such as a file to write
         return _call_without_middle(message, head, tail, gap)
     return {**message, "content": text[:head] + gap + "".join(tag[0] for tag in inner) + text[tail:]}
 
 
 def _call_without_middle(message: Message, head: int, tail: int, gap: str) -> Message:
-    """Leaves the call whole unless it is still JSON with the gap. Both cuts move to a space, and so split no escape."""
+    """Replaces the text between `head` and `tail` of a tool call with `gap`, if the result is still valid JSON.
+
+    Both cuts move to a space, so that no escape sequence is split.
+    """
     text = text_of(message)
     shorter = text[: max(text.rfind(" ", 0, head), 0)] + gap + text[text.rfind(" ", 0, tail) + 1 :]
     try:

@@ -1,4 +1,4 @@
-"""Matches placeholders to media, and tells them from the same characters meant as text."""
+"""Matches placeholders such as <image> to a row's media, and tells them from the same characters in plain text."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,23 +6,27 @@ from dataclasses import replace
 from vlm_data_plugin.errors import BadRow, Reason, UnfilledPlaceholder
 from vlm_data_plugin.types import Kind, Message, Row, text_of
 
-_GUARD = "\ufdd0"  # a noncharacter, which Unicode keeps for such internal use
+_GUARD = "\ufdd0"  # a noncharacter, which Unicode reserves for internal use
 
 
 def match_placeholders(
     row: Row, placeholders: Mapping[Kind, str], never_in: str | None = None, adds_any_missing: bool = False
 ) -> Row:
-    """Returns the row with exactly one placeholder for each of its media.
+    """Returns the row with exactly one placeholder for each of its images, videos and audio files.
 
-    Media of a kind that has no placeholder goes in front of the first question. Placeholders in answers are text if
-    the prompts account for all the media, and are then hidden from the host until `reveal_placeholders`. Another
-    reply shares the media of the last message if that has any, and its placeholders are text otherwise.
+    If the text has no placeholder for some kind of media, the placeholders are added before the first question.
+
+    If the prompts already have a placeholder for every file, placeholders in the answers count as plain text. They are
+    hidden from the host until `reveal_placeholders` restores them.
+
+    If the last message has media, each alternative reply (such as the rejected reply of a pair) shares that media.
+    Otherwise, placeholders in an alternative reply count as plain text.
 
     Args:
         row: The row, as its record has it.
-        placeholders: What stands for each kind of media.
-        never_in: A role in whose messages all placeholders are text.
-        adds_any_missing: Whether media also goes in front when the text has a placeholder for only some of it.
+        placeholders: The placeholder for each kind of media.
+        never_in: A role in whose messages all placeholders count as plain text.
+        adds_any_missing: Whether to add the missing placeholders even if the text already has some of that kind.
 
     Raises:
         BadRow: If the placeholders cannot be matched to the media.
@@ -30,7 +34,7 @@ def match_placeholders(
     for placeholder in placeholders.values() if never_in else ():
         row = _hide(row, placeholder, never_in)
     row = _with_videos_at_image_tags(row, placeholders)
-    for kind in "image", "audio", "video":  # the order in which ms-swift puts them in front
+    for kind in "image", "audio", "video":  # the order in which ms-swift prepends missing placeholders
         if kind not in placeholders:
             continue
         placeholder = placeholders[kind]
@@ -41,7 +45,7 @@ def match_placeholders(
         elif wanted > given:
             row = _hide(row, placeholder, "assistant")
         if row.count(placeholder) != given:
-            detail = f"the text has {wanted} {placeholder} for {given} {kind} file(s)."
+            detail = f"the text has {wanted} {placeholder} for {given} {kind} file(s). The two counts must match."
             if given:
                 raise BadRow(Reason.PLACEHOLDER_MISMATCH, detail)
             error = UnfilledPlaceholder(Reason.PLACEHOLDER_MISMATCH, detail)
@@ -52,18 +56,18 @@ def match_placeholders(
 
 
 def reveal_placeholders(text: str) -> str:
-    """Restores hidden placeholders. For the host to call once it has filled the real ones."""
+    """Restores the placeholders that `match_placeholders` hid. Call this after the host has filled the real ones."""
     return text.replace(_GUARD, "")
 
 
 def count_literal(row: Row, placeholder: str) -> int:
-    """Returns how often `placeholder` is meant as text in a row whose placeholders have been matched."""
+    """Returns how often `placeholder` occurs as plain text in a row that `match_placeholders` has returned."""
     in_all = sum(reveal_placeholders(text).count(placeholder) for text in row.texts())
     return in_all - sum(media.placeholder == placeholder for media in row.media)
 
 
 def _with_videos_at_image_tags(row: Row, placeholders: Mapping[Kind, str]) -> Row:
-    """LLaVA's datasets mark the place of a video with the placeholder of an image."""
+    """Replaces image placeholders with video placeholders in a row that marks its videos as LLaVA's datasets do."""
     videos = len(row.of_kind("video"))
     if not videos or row.of_kind("image") or row.count(placeholders["video"]):
         return row
@@ -75,6 +79,7 @@ def _with_videos_at_image_tags(row: Row, placeholders: Mapping[Kind, str]) -> Ro
 
 
 def _in_front(row: Row, placeholders: str) -> Row:
+    """Returns the row with `placeholders` added at the start of its first question."""
     messages = list(row.messages)
     first = next((number for number, message in enumerate(messages) if message["role"] == "user"), None)
     first = min(row.turns()[0].start, len(messages) - 1) if first is None else first
@@ -83,14 +88,15 @@ def _in_front(row: Row, placeholders: str) -> Row:
 
 
 def _with_replies_matched(row: Row, placeholder: str) -> Row:
+    """Requires the answer's number of placeholders in each alternative reply, or hides them if the answer has none."""
     in_answer, replies = (
         Row(row.messages[-1:]).count(placeholder),
         {name: Row(each) for name, each in row.replies.items()},
     )
     for name, reply in replies.items() if in_answer else ():
         if reply.count(placeholder) != in_answer:
-            detail = f"its answer has {in_answer} {placeholder} and `{name}` has {reply.count(placeholder)}"
-            raise BadRow(Reason.PLACEHOLDER_MISMATCH, f"{detail}, but both get the same media.")
+            detail = f"the answer has {in_answer} {placeholder} and `{name}` has {reply.count(placeholder)}"
+            raise BadRow(Reason.PLACEHOLDER_MISMATCH, f"{detail}. Both get the same media, so the counts must match.")
     if in_answer or not replies:
         return row
     return replace(
@@ -99,7 +105,7 @@ def _with_replies_matched(row: Row, placeholder: str) -> Row:
 
 
 def _hide(row: Row, placeholder: str, role: str | None) -> Row:
-    """Breaks up the placeholder in the messages of this role, so that the host does not find it."""
+    """Inserts a guard character into `placeholder` in the messages of `role`, so that the host does not find it."""
 
     def hide(message: Message) -> str:
         if message["role"] != role:

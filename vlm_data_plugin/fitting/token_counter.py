@@ -1,7 +1,7 @@
-"""Counts tokens by running the host's own encoding on blanks, so that no image has to be decoded for it.
+"""Counts tokens by running the host's own encoding on blank images and videos, so that no real image is decoded.
 
-No formula of ours stands in for the host: the helpers that processors offer for counting disagree with what the
-hosts really encode. What a blank of one size costs is measured once, and remembered.
+The plugin uses no formula in place of the host, because the counting helpers that processors offer disagree with what
+the hosts really encode. The cost of a blank image or video of each size is measured once, and then cached.
 """
 
 import json
@@ -21,15 +21,15 @@ _UNLIKE_SHAPES = Shape(230, 470), Shape(640, 90)
 
 
 class Cost(NamedTuple):
-    """What one image, video or audio file adds to a row."""
+    """The tokens that one image, video or audio file adds to a row."""
 
     tokens: int
-    features: int  # those tokens without delimiters, line breaks and timestamps
-    token_ids: frozenset[int]  # of all the tokens
+    features: int  # `tokens` without the delimiters, line breaks and timestamps
+    token_ids: frozenset[int]  # the ids of all the added tokens
 
 
 class RowSize(NamedTuple):
-    """The length of a whole row that was not encoded as it is."""
+    """The length of a whole row, found without encoding the row with its real media."""
 
     tokens: int
     text_tokens: int
@@ -37,10 +37,13 @@ class RowSize(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """A row as it was tokenized with blank media. For a huge row, that is an excerpt which is itself too long."""
+    """A row that was tokenized with blank images and videos.
+
+    For a huge row, `row` is an excerpt that is itself over the limit.
+    """
 
     row: Row
-    characters: int  # that `excerpt` was given
+    characters: int  # the `characters` argument that was passed to `excerpt`
     sides: Sequence[Tokenized]
 
     @property
@@ -50,7 +53,7 @@ class Measurement(NamedTuple):
 
 
 class TokenCounter:
-    """Measures rows and single media for one encoder. It opens no image or video."""
+    """Counts the tokens of rows and of single media files for one encoder, without opening any image or video."""
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
@@ -58,12 +61,12 @@ class TokenCounter:
         self._costs_add_up = lru_cache(maxsize=None)(self._try_adding_up)
 
     def sides(self, row: Row) -> Sequence[Tokenized]:
-        """Returns the sequence of a row and those of its other replies, with blanks for its images and videos."""
+        """Tokenizes a row with blank images and videos. Returns its sequence, and one for each alternative reply."""
         media = tuple(replace(item, blank=item.shape is not None) for item in row.media)
         return self._tokenize(replace(row, media=media))
 
     def measure(self, row: Row, limit: int) -> Measurement:
-        """Tokenizes the row, or as much of a huge row as shows that it is over `limit`."""
+        """Tokenizes a row. Of a huge row, only an excerpt is tokenized, if that excerpt is already over `limit`."""
         characters = excerpt_size(limit)
         while True:
             part = excerpt(row, characters)
@@ -77,13 +80,16 @@ class TokenCounter:
         settings = json.dumps(row.media_settings, sort_keys=True, default=str)
         if media.shape is None:
             return self._measure_media(media, settings)
-        if media.kind == "image":  # the size of its file makes no difference, so more images share a measurement
+        if media.kind == "image":  # the key omits the original size, so that more images share a measurement
             size = media.target or media.shape
             return self._blank_cost("image", media.placeholder, size, size, False, settings)
         return self._blank_cost("video", media.placeholder, media.shape, media.target, media.is_frame_list, settings)
 
     def can_add_up(self, row: Row) -> bool:
-        """Not so for video and sound, nor for boxes, whose digits depend on the size of their image."""
+        """Returns whether the row's length is the length of its text plus the cost of each image.
+
+        Returns False for a row with video or audio, and for a row with boxes, whose digits depend on the image's size.
+        """
         if not row.media:
             return True
         if row.marks or any(media.kind != "image" for media in row.media):
@@ -91,7 +97,7 @@ class TokenCounter:
         return self._costs_add_up(row.media[0].placeholder)
 
     def add_up(self, row: Row) -> RowSize | None:
-        """The exact size of a row with images, from their headers. None if it has to be encoded as it is."""
+        """Returns the exact size of a row with images from their headers, or None if the row has to be encoded."""
         if not row.media or not self.can_add_up(row):
             return None
         try:
@@ -100,7 +106,7 @@ class TokenCounter:
             return None
 
     def size_with_blanks(self, row: Row) -> RowSize | None:
-        """Returns the size of a row from one encoding with blanks. None if it has to be encoded as it is."""
+        """Returns the size of a row from one encoding with blank images and videos, or None if that encoding fails."""
         try:
             (side,) = self.sides(row)
         except UnusableRow:
@@ -108,7 +114,10 @@ class TokenCounter:
         return RowSize(len(side.tokens), self._tokens_without_media(row), has_labels=True)
 
     def estimate(self, row: Row, limit: int) -> RowSize | None:
-        """For a row that is far too long to be worth tokenizing, from an excerpt. None for any other."""
+        """Estimates the size of a row from an excerpt, if the row is far too long to be worth tokenizing.
+
+        Returns None for any other row.
+        """
         part = excerpt(row, excerpt_size(limit))
         if part is row:
             return None
@@ -120,7 +129,7 @@ class TokenCounter:
         return RowSize(EstimatedTokens(text_tokens + media_tokens), text_tokens, has_labels=True)
 
     def text_tokens(self, row: Row, tokens: int) -> int:
-        """How many of the row's `tokens` are not those of its media."""
+        """Returns the number of tokens in the row's text. `tokens` is the length of the row including its media."""
         if not row.media:
             return tokens
         size = self.add_up(row)
@@ -136,7 +145,7 @@ class TokenCounter:
             return 0
 
     def _add_up(self, row: Row) -> RowSize:
-        """The text is encoded round tiny blanks, and each image adds what a blank of its size costs over a tiny one."""
+        """Encodes the row with tiny blank images, and then replaces their cost with the cost at each image's size."""
         tiny = [replace(media, target=_TINY, blank=True) for media in row.media]
         encoded = encode_flat(self._encoder, replace(row, media=tuple(tiny)))
         text_tokens = len(encoded.tokens) - sum(self.cost(media, row).tokens for media in tiny)
@@ -144,7 +153,10 @@ class TokenCounter:
         return RowSize(text_tokens + media_tokens, text_tokens, encoded.has_labels)
 
     def _try_adding_up(self, placeholder: str) -> bool:
-        """Costs do not add up where a processor pads images to a common size, or shares a budget of tiles."""
+        """Tests whether the encoder's image costs add up, on two blank images of different shapes.
+
+        Costs do not add up if a processor pads images to a common size, or divides a budget of tiles among them.
+        """
         images = [
             Media("image", None, placeholder, number, shape=shape, target=shape, blank=True)
             for number, shape in enumerate(_UNLIKE_SHAPES)
@@ -162,7 +174,10 @@ class TokenCounter:
         return self._measure_media(Media(kind, source, placeholder, shape=shape, target=target, blank=True), settings)
 
     def _measure_media(self, media: Media, settings: str) -> Cost:
-        """`settings` are the row's, as JSON, so that they can be part of a cache's key."""
+        """Measures `media` by encoding a short row with and without it.
+
+        `settings` holds the row's media settings as JSON, so that the settings can be part of a cache key.
+        """
         with_media = self._tokenize(_row_about([media], settings))[0].tokens
         without = self._tokenize(_row_about([], settings))[0].tokens
         added = Counter(with_media) - Counter(without)
@@ -170,7 +185,7 @@ class TokenCounter:
 
 
 def encode_flat(encoder: Encoder, row: Row) -> Encoded:
-    """With tokens and labels as plain lists. Processors give them as a batch of one."""
+    """Encodes a row, and returns its tokens and labels as plain lists. Processors return them as a batch of one."""
     encoded = encoder.encode(row)
     labels = None if encoded.labels is None else _flat(encoded.labels)
     return Encoded(_flat(encoded.tokens), encoded.has_labels, encoded.load, labels, encoded.sides)
@@ -184,6 +199,7 @@ def _flat(values: Any) -> Any:
 
 
 def _row_about(media: Sequence[Media], settings: str = "{}") -> Row:
+    """Returns a minimal question and answer that hold `media`."""
     question = "".join(item.placeholder for item in media) + "Why?"
     messages = {"role": "user", "content": question}, {"role": "assistant", "content": "Yes."}
     return Row(messages, tuple(media), media_settings=json.loads(settings))
