@@ -1,26 +1,29 @@
-"""Runs the plans of a run, and keeps count of what became of its rows.
+"""Loads the planned steps of a run on the worker pool, and records what happened to each row.
 
-All of these files run in the trainer's own process, except for `work.py`.
+All of this code runs in the trainer's own process, except for `work.py` and the task in `background_sample.py`.
 
+Loading:
     dataloader.py         the public DataLoader, which wraps a step loader
-    steps.py              the step loader, which joins the rest
-    executor.py           runs any planner's plans on the worker pool
-    work.py               what a worker does with rows
-    prefetcher.py         runs tasks ahead of their use
-    scanner.py            a pass over rows that makes no batches
-    selfcheck.py          chooses how media is decoded
-    background_sample.py  samples rare datasets while the run trains
-    outages.py            waits for storage that is away
-    stall_monitor.py      notices when training waits for data
+    steps.py              the step loader, which connects the other modules of this package
+    executor.py           runs the plans of any planner on the worker pool
+    work.py               the tasks that a worker runs: measuring, loading and visiting rows
+    prefetcher.py         runs tasks before their results are needed
+    scanner.py            iterates over rows without making batches
+    selfcheck.py          chooses how images and videos are decoded
+    background_sample.py  checks samples of rarely drawn datasets and of evaluation datasets during training
+    outages.py            waits for storage that is unavailable
+    stall_monitor.py      warns when training waits for data
 
-    ranks.py              this process among the ranks, and the layout of a step
-    agreement.py          has all ranks go on together or stop together
+Coordinating the ranks, and reporting:
+    ranks.py              the ranks of a run, and how a step is divided between them
+    agreement.py          makes all ranks continue together or stop together
     run_stats.py          counts rows, and writes the summary
-    ledger.py             writes a line for each row that was changed or skipped
-    advice.py             warns of what the length limit costs
+    ledger.py             writes a line for each row that was fitted or skipped
+    advice.py             warns when the length limit or skipped rows cost much of a dataset
 
-    checkpoint.py         the data state, and resuming from it
-    repairs.py            finds a run's rows again in data that has changed
-    record_sample.py      tells whether rows have moved, or differ between ranks
-    migrations.py         opens the data states of earlier releases
+Resuming:
+    checkpoint.py         saves the data state, and resumes from it
+    repairs.py            finds a run's original rows in datasets that have changed
+    record_sample.py      detects records that have moved, or that differ between ranks
+    migrations.py         reads the data states of earlier releases
 """

@@ -1,4 +1,4 @@
-"""What the ranks tell each other before each step, and whether they can all take it."""
+"""Exchanges reports between the ranks before each step, so that all ranks continue together or stop together."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -17,31 +17,48 @@ from vlm_data_plugin.types import Outcome, Split
 
 
 class LoadedRow(NamedTuple):
-    """Enough of an outcome to tell whether a peer has the same row at that position."""
+    """The part of an outcome that shows whether a peer loaded the same row at the same position."""
 
     tokens: int
-    substitute: int | None  # its number; its path may differ between nodes
+    substitute: int | None  # the substitute's row number; its path is left out, since paths may differ between nodes
     fault: str | None
 
 
 class Place(NamedTuple):
-    """Where a loader takes itself to be. Ranks that differ in this would repeat some rows and miss others."""
+    """Where one rank's loader is in the run. Ranks that disagree would repeat some rows and miss others.
+
+    Attributes:
+        rank: The rank that the loader was given.
+        batch: The number of the step's first micro-batch, counted through the whole run.
+        order: The digest of the run's order.
+        plan: The digest of the step's plan if the step is balanced, and otherwise an empty string. It is None if the
+            rank could not make a plan.
+    """
 
     rank: int
-    batch: int  # through the whole run
-    order: str  # a digest
-    plan: str | None = ""  # a digest of this step's, if it is balanced; None if the rank could make none
+    batch: int
+    order: str
+    plan: str | None = ""
 
 
 class RankReport(NamedTuple):
-    """One rank's part in a review."""
+    """What one rank sends to the other ranks in a review.
 
-    stats: RowStats  # of its rows since the last review
-    rows: Mapping[int, LoadedRow]  # of this step, by position; only where there are peers
-    place: Place | None  # these two in training
-    share: Any  # of the planner's position
+    Attributes:
+        stats: The counts of the rank's rows since the last review.
+        rows: The rows of this step, by position. It is empty unless the run has peers.
+        place: Where the rank is in the run, or None outside training.
+        share: The rank's part of the planner's position, or None outside training.
+        failure: The message of the error that kept the rank from loading, if any.
+        usages: The real and padded tokens of each micro-batch of this step, in training order.
+    """
+
+    stats: RowStats
+    rows: Mapping[int, LoadedRow]
+    place: Place | None
+    share: Any
     failure: str | None
-    usages: Sequence[Usage] = ()  # of this step's micro-batches, in the order in which they will train
+    usages: Sequence[Usage] = ()
 
 
 def review(
@@ -56,26 +73,27 @@ def review(
     usages: Sequence[Usage] = (),
     judges: bool = True,
 ) -> list[Any]:
-    """Has all ranks go on together or stop together. All ranks must call it, since it runs an all-gather.
+    """Adds up the counts of all ranks, and decides for all ranks whether the run continues.
 
-    A rank that has no process group judges its own rows.
+    Every rank must call this function, because it runs an all-gather. A rank that has no process group judges only its
+    own rows.
 
     Args:
-        stats: Has this rank's new counts, and gets the counts of all ranks.
+        stats: Provides this rank's new counts, and is updated with the counts of all ranks.
         split: The split of the rows.
         dataset: The dataset of the rows.
-        outcomes: Of the micro-batches that this rank has just loaded.
-        failure: What kept this rank from loading.
+        outcomes: The outcomes of the micro-batches that this rank has just loaded.
+        failure: The error that kept this rank from loading, if any.
         place: Where this rank is in the run.
         share: This rank's part of the planner's position.
-        usages: Of this rank's micro-batches.
-        judges: Whether to judge the share of bad rows now. Strict mode always does.
+        usages: The real and padded tokens of each of this rank's micro-batches.
+        judges: Whether to check the share of skipped rows now. A dataset in strict mode is always checked.
 
     Returns:
         The `share` of each data-parallel rank.
 
     Raises:
-        StreamError: On all ranks, if the run has to stop. A rank with a `failure` raises that.
+        StreamError: On all ranks, if the run has to stop. A rank that has a `failure` raises that error instead.
     """
     ranks = stats.ranks
     rows = _rows_in(outcomes) if ranks.data_size < ranks.size else {}
@@ -97,7 +115,13 @@ def review(
 
 
 def compare_records(ranks: Ranks, datasets: Sequence[LazyDataset]) -> None:
-    """Raises on all ranks unless their copies of these datasets have the same order. All ranks must call it."""
+    """Checks that every rank has the same records in the same order, by comparing hashes of a sample.
+
+    Every rank must call this function, because it runs an all-gather. Without a process group it does nothing.
+
+    Raises:
+        StreamError: On all ranks, if the copies of a dataset differ.
+    """
     if ranks.size == 1 or not ranks.sees_all:
         return
     first, *others = ranks.gather(
@@ -126,7 +150,7 @@ def _rows_in(outcomes: Sequence[Outcome]) -> dict[int, LoadedRow]:
 
 
 def _why_ranks_cannot_go_on(reports: Sequence[RankReport], ranks: Ranks) -> str | None:
-    """Returns a message if a rank has failed, if the ranks are not in the same run, or if peers have other rows."""
+    """Returns a message if a rank has failed, if the ranks disagree on the run, or if peers loaded different rows."""
     for rank, report in enumerate(reports):
         if report.failure:
             return f"Loading failed on rank {rank}. {report.failure}"
@@ -145,32 +169,36 @@ def _why_ranks_cannot_go_on(reports: Sequence[RankReport], ranks: Ranks) -> str 
 
 
 def _mistake_in(places: Sequence[Place]) -> str | None:
+    """Returns a description of the first disagreement between the ranks, or None if they agree."""
     if len(places) < 2:
         return None
     for rank, place in enumerate(places):
         if place.rank != rank:
-            return f"the loader of rank {rank} was given rank={place.rank}. Give each its own."
+            return f"the loader of rank {rank} was given rank={place.rank}. Give each loader the rank of its process."
         if place.order != places[0].order:
             return (
                 f"ranks 0 and {rank} differ in their seed, their batch size or the rows of their datasets. "
-                "Give all of them the same."
+                "Give all ranks the same seed, batch size and datasets."
             )
         if place.batch != places[0].batch:
             return (
                 f"rank 0 is at batch {places[0].batch:,} of the run, and rank {rank} at batch {place.batch:,}. "
-                "Call load_state_dict and set_epoch on every rank, and take the same batches on each."
+                "Call load_state_dict and set_epoch on every rank, and fetch the same batches on every rank."
             )
     for rank, place in enumerate(places):
         if place.plan is None or place.plan != places[0].plan:
             return (
-                f"ranks 0 and {rank} do not agree on how to balance this step. Give all of them the same options, "
+                f"ranks 0 and {rank} do not agree on how to balance this step. Give all ranks the same options, "
                 "and call load_state_dict on every rank or on none."
             )
     return None
 
 
 def _difference(rows_by_rank: Mapping[int, Mapping[int, LoadedRow]]) -> str | None:
-    """A row that only one of them could not use, if there is one."""
+    """Describes how the rows of two peers differ, or returns None if the rows are the same.
+
+    A row that only one peer could not use is reported in preference to any other difference.
+    """
     positions = sorted({position for rows in rows_by_rank.values() for position in rows})
     difference = None
     for position in positions:

@@ -1,4 +1,4 @@
-"""Has one worker sample the rare datasets and the evaluation datasets of a run, while the run trains."""
+"""Checks samples of the rarely drawn datasets and the evaluation datasets in one worker, while the run trains."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,16 +14,22 @@ from vlm_data_plugin.workers.task import Progress
 
 
 class BackgroundSample:
-    """This rank's share of the sampling. No step waits for it, and its worker ends once it has a verdict."""
+    """This rank's share of the sampling. No step waits for the result, and the worker ends after it reports one."""
 
     def __init__(self, training: LazyDataset, evaluations: Sequence[LazyDataset]) -> None:
         self._datasets = training, *(dataset for dataset in evaluations if not dataset.in_process)
         self.work = _InTurn(self._datasets)
         self._prefetcher: Prefetcher | None = None
-        self._verdicts: list[str | None] = []  # the pool's thread appends to this
+        self._verdicts: list[str | None] = []  # the pool's thread appends an error message, or None
 
     def start(self, ranks: Ranks, fork_server: SharedForkServer | None, substitutes: bool) -> None:
-        """`substitutes` says whether training replaces unusable rows."""
+        """Starts one worker on this rank's share of the datasets, if there are any and workers can be used.
+
+        Args:
+            ranks: The ranks that divide the datasets between them.
+            fork_server: The process that forks the worker. With None, the rank itself is forked.
+            substitutes: Whether training replaces unusable rows.
+        """
         self.close()
         training, *evaluations = self._datasets
         wanted = [find_rare_components(training), *(range(len(dataset.components)) for dataset in evaluations)]
@@ -34,7 +40,7 @@ class BackgroundSample:
             self._prefetcher.start([(task, substitutes)], on_arrival=self._verdicts.append)
 
     def failure(self) -> StreamError | None:
-        """Returns the error that has to stop the run, if the sample has shown one by now."""
+        """Returns the error that must stop the run, or None if the sample is unfinished or found no problem."""
         if not self._verdicts:
             return None
         verdict = self._verdicts[0]
@@ -42,6 +48,7 @@ class BackgroundSample:
         return StreamError(verdict) if verdict else None
 
     def close(self) -> None:
+        """Ends the worker, and discards any result."""
         if self._prefetcher:
             self._prefetcher.close()
         self._prefetcher = None
@@ -50,13 +57,16 @@ class BackgroundSample:
 
 @dataclass(frozen=True)
 class _InTurn:
-    """A pool's work, from the numbers of the components of each dataset to the first verdict against any."""
+    """The pool's work: samples each dataset in turn, and returns the first message that stops the run, or None.
+
+    A task holds the component indices to sample for each dataset, and whether training replaces unusable rows.
+    """
 
     datasets: Sequence[LazyDataset]  # the training dataset comes first
 
     def __call__(self, task: tuple[Sequence[Sequence[int]], bool], progress: Progress) -> str | None:
         (training, *evaluations), (wanted, substitutes) = self.datasets, task
         judges = [SampleJudge(training, "train", substitutes), *(SampleJudge(each, "eval") for each in evaluations)]
-        indices = itertools.count()  # the pool tells the rows of one task apart by these
+        indices = itertools.count()  # gives each row of the task its own attempt ids
         verdicts = (judge(components, progress, indices) for judge, components in zip(judges, wanted, strict=True))
         return next(filter(None, verdicts), None)

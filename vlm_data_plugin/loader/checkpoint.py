@@ -1,7 +1,8 @@
-"""The data state, which is what a checkpoint records about the data. docs/order.md has the format.
+"""Saves and restores the data state, which is what a checkpoint records about the data.
 
-Resuming has three stages: parse the state, migrate it if it is old, and reconcile it with the datasets as they are now.
-The result is a new dataset and a state. The dataset that was given is never changed.
+Resuming has three stages: migrate the state if it is old, parse it, and reconcile it with the current datasets. The
+result is a dataset and a state. The dataset that the caller passed is never modified. docs/order.md describes the
+format.
 """
 
 import copy
@@ -24,25 +25,36 @@ from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.sampling.subset import Subset
 
 FORMAT = 3
-READERS = 3  # goes up when a dataset comes to be read otherwise
+READERS = 3  # increase this version whenever a release reads the same dataset differently
 
-_FOLLOWS_THE_ROWS = ("selection", "mixing")
+_FOLLOWS_THE_ROWS = ("selection", "mixing")  # the keys of the order that change with the number of rows
 
 
 @dataclass(frozen=True)
 class DataState:
-    """Where a run stands. The defaults are those of a run that has not begun, or whose order is not known."""
+    """The progress of a run through its data. The defaults describe a new run, or a run whose order is unknown.
 
-    step: int = 0  # the steps that are done
-    stats: RowStats = field(default_factory=RowStats)  # of training, on all ranks
-    since_repair: RowStats = field(default_factory=RowStats)  # the counts that `max_bad_fraction` judges
+    Attributes:
+        step: The number of finished steps.
+        stats: The counts of the training rows, summed over all ranks.
+        since_repair: The counts that are compared with `max_bad_fraction`. They restart from zero when the data has
+            changed or loading has stopped the run.
+        position: The planner's position after those steps.
+        steps_per_epoch: The number of steps in an epoch, or 0 if it is unknown.
+        readers: The version of the rules for reading datasets. It is below `READERS` in a run that continues with the
+            rows that an older release read.
+    """
+
+    step: int = 0
+    stats: RowStats = field(default_factory=RowStats)
+    since_repair: RowStats = field(default_factory=RowStats)
     position: Position = field(default_factory=Position)
     steps_per_epoch: int = 0
-    readers: int = READERS  # lower in a run that goes on with the rows that an older release read
+    readers: int = READERS
 
 
 class Resumed(NamedTuple):
-    """The rows that a run began with, and where that run stands."""
+    """The dataset with the rows that a run began with, and the state from which that run continues."""
 
     dataset: LazyDataset
     state: DataState
@@ -64,7 +76,10 @@ def state_to_json(state: DataState, order: Order, files: Mapping[str, Any]) -> d
 
 
 def digest_of(order: Order) -> str:
-    """Returns a digest that is equal on all ranks. Fingerprints are left out, since copies of a file can differ."""
+    """Returns a digest of the order, which the ranks compare with each other.
+
+    Fingerprints are left out, because two nodes can have different copies of a file.
+    """
     return xxhash.xxh3_64_hexdigest(repr({**order, "data": None}).encode())
 
 
@@ -75,7 +90,7 @@ def resume(
     origin: str,
     evaluated: Sequence[MixtureComponent] = (),
 ) -> Resumed:
-    """Returns what a run needs to go on at the next unseen row.
+    """Returns the dataset and the state that a run needs to continue at the next unseen row.
 
     Args:
         content: The stored data state.
@@ -115,15 +130,15 @@ def resume(
 
 
 def keep_validation_split(content: Mapping[str, Any] | None, dataset: LazyDataset, origin: str) -> Resumed:
-    """Returns a dataset that holds out the rows that a checkpoint's run held out, for a run with an order of its own.
+    """Returns a dataset with the same validation split as a checkpoint's run, for a run that starts a new order.
 
     Args:
         content: The stored data state, or None if the checkpoint was made without the plugin.
-        dataset: The training dataset, as the config and the files give it now.
+        dataset: The training dataset, as the config and the files define it now.
         origin: Names the checkpoint in messages.
 
     Raises:
-        StreamError: If those rows are not known, or cannot be found again.
+        StreamError: If the held-out rows of the checkpoint's run are unknown, or cannot be found again.
     """
     if content is None:
         if dataset.holdout:
@@ -135,7 +150,7 @@ def keep_validation_split(content: Mapping[str, Any] | None, dataset: LazyDatase
             return Resumed(dataset, DataState())
         restored, rereading = _reconcile(_migrated(content, dataset), dataset)
         now = [component.subset for component in restored.components]
-        # How often the training rows are repeated has no bearing on the split.
+        # The counts are ignored, because repeating the training rows does not affect the split.
         if [replace(subset, count=0) for subset in now] != [replace(subset, count=0) for subset in stored]:
             raise LostRows(describe_change("selection", content["order"]["selection"], list(map(astuple, now))))
     if rereading and rereading.old_sources:
@@ -146,7 +161,13 @@ def keep_validation_split(content: Mapping[str, Any] | None, dataset: LazyDatase
 
 
 def cannot_resume(origin: str, change: str, advice: str = "") -> StreamError:
-    """Returns the error for a state whose run had other rows. `origin` names the checkpoint."""
+    """Returns the error for a checkpoint whose run had different rows or a different order.
+
+    Args:
+        origin: Names the checkpoint.
+        change: A clause that says what has changed.
+        advice: Any further sentences for the end of the message.
+    """
     return StreamError(
         f"{origin} cannot be resumed at the next unseen row: {change}. Undo that change. {advice}".strip()
     )
@@ -158,18 +179,19 @@ def is_damaged(origin: str, error: Exception) -> StreamError:
 
 
 def made_without_plugin(origin: str) -> StreamError:
-    """Returns the error for a stock checkpoint where either run holds rows out."""
+    """Returns the error for resuming a stock checkpoint when the old run or the new run holds out validation rows."""
     return StreamError(
         f"{origin} was made without vlm-stream, which would hold out other rows for validation than that run did. "
-        "Rows would be both trained on and scored. Finish that run without vlm-stream."
+        "Some rows would be used for both training and validation. Finish that run without vlm-stream."
     )
 
 
 @contextmanager
 def _reading(content: Mapping[str, Any], origin: str) -> Iterator[None]:
+    """Rejects a newer format, and converts errors from reading the state into StreamError."""
     try:
         if content["format"] > FORMAT:
-            raise StreamError(f"{origin} was saved by a newer vlm-data-plugin. Upgrade it.")
+            raise StreamError(f"{origin} was saved by a newer vlm-data-plugin. Upgrade the plugin.")
         yield
     except LostRows as change:
         raise cannot_resume(origin, *change.args) from None
@@ -196,10 +218,13 @@ def _parse(content: Mapping[str, Any]) -> DataState:
 
 
 def _reconcile(content: Mapping[str, Any], dataset: LazyDataset) -> tuple[LazyDataset, migrations.Rereading | None]:
-    """Returns the dataset without any added rows, and with the stored validation split whatever the seed is now."""
+    """Returns the dataset as the stored run had it, and any change in how this release reads that dataset.
+
+    Rows that were added later are left out. The stored validation split is kept, even if the seed has changed.
+    """
     rereading = migrations.find_rereading(content, dataset) if content["readers"] < READERS else None
     sources = rereading.old_sources if rereading else sources_as_they_began(dataset, content)
-    if sources is None:  # the run goes on with the corrected data
+    if sources is None:  # the run continues with the corrected data
         return dataset, rereading
     stored = _stored_subsets(content)
     dataset = dataset.with_sources(sources, [subset.key for subset in stored] if _holds_out(stored) else None)

@@ -1,6 +1,7 @@
-"""The training loader of one rank, for a loop of one's own. Each of its batches is one step.
+"""The public `DataLoader`, which loads one rank's training batches for a custom training loop.
 
-It is no subclass of torch's DataLoader, since accelerate swaps those for a stock one when a run resumes.
+The class does not subclass torch's DataLoader, because accelerate replaces any such loader with a plain DataLoader when
+a run resumes.
 """
 
 import logging
@@ -24,20 +25,45 @@ from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.types import Batch, Collate
 from vlm_data_plugin.workers.cpus import default_workers
 
-_GIVEN_STATE = "This run"  # what messages call the origin of a state
+_GIVEN_STATE = "This run"  # messages use this in place of a checkpoint's name
 
 _ledger_writers: "weakref.WeakValueDictionary[tuple[Path, int], DataLoader]" = weakref.WeakValueDictionary()
 
 
 class DataLoader:
-    """The training batches of one rank. docs/api.md describes each argument.
+    """Loads the training batches of one rank in worker processes, without a Trainer. Each batch is one step.
 
-    Each pass gives `len` batches, the same number on every rank, or raises. They depend only on the dataset, the
-    epoch and the layout of the ranks, and a bad row gives way to its substitute. The last batch moves `epoch` on.
+    A pass over the loader yields `len(loader)` batches, the same number on every rank. The batches depend only on the
+    dataset, the epoch and the layout of the ranks. An unusable row is replaced by a substitute. Iterating raises
+    `StreamError` if too many rows are unusable, if loading fails, or if the ranks disagree.
 
-    With a process group, every rank must make its loader and take every batch, because the ranks then exchange data.
-    `len` and `state_dict` do not communicate, and are the same on all ranks. After `load_state_dict`, no pass gives a
-    batch from before that state.
+    With a process group, every rank must create its loader and fetch every batch, because fetching runs an all-gather.
+    `len()` and `state_dict()` do not communicate and return the same value on all ranks, so one rank alone can save the
+    state.
+
+    Create the loader before the optimizer has any state. The workers are forked from a copy of the process that is made
+    here, so they see the encoder and `collate` as they are now. docs/api.md has an example.
+
+    Args:
+        dataset: The result of `open_dataset`.
+        batch_size: The number of rows in a batch on each rank. The last batch of an epoch may be smaller.
+        collate: Makes a batch from a list of encoded rows. It runs in the workers, so it must not use the GPU. The
+            default is `dataset.encoder.collate`.
+        rank: The rank of this process. It is never read from the process group or the environment.
+        world_size: The number of processes that train.
+        peers: The number of consecutive ranks that split one batch by tensor or sequence parallelism, and therefore get
+            the same rows.
+        workers: The maximum number of worker processes for this rank. None or 0 derives it from the CPU count.
+        drop_last: Whether to leave out the last batch of an epoch if it is not full on every rank.
+        output_dir: The folder in which `vlm_stream/` gets the ledger and the summary. With None, no files are written
+            and every skipped row is logged.
+
+    Attributes:
+        batch_size: The number of rows in a batch on each rank.
+        epoch: The epoch of the next pass. It advances when the last batch of a pass is yielded.
+
+    Raises:
+        StreamError: If an argument is invalid, if there is no collate function, or if an epoch would have no batch.
     """
 
     def __init__(
@@ -55,35 +81,36 @@ class DataLoader:
     ) -> None:
         show_messages()
         if not isinstance(dataset, LazyDataset):
-            raise StreamError(f"DataLoader takes what open_dataset returns, and was given a {type(dataset).__name__}.")
+            raise StreamError(f"DataLoader takes what open_dataset returns, but was given a {type(dataset).__name__}.")
         batch_size, ranks = _count("batch_size", batch_size, least=1), _checked_ranks(rank, world_size, peers)
         collate = collate or getattr(dataset.encoder, "collate", None)
         if not callable(collate):
-            raise StreamError("Give DataLoader a `collate`: a function from a list of rows to a batch.")
+            raise StreamError("DataLoader needs `collate`, a function that makes a batch from a list of rows.")
         if process_group_size() > 1 and ranks.size == 1:
             announce(
                 f"The process group has {process_group_size()} ranks, but DataLoader was given world_size=1, so each "
-                "rank gets every row. Give it rank and world_size to share the rows out.",
+                "rank gets every row. Pass rank and world_size to divide the rows between the ranks.",
                 logging.WARNING,
             )
         self.batch_size = batch_size
-        self.epoch = 0  # of the next pass
+        self.epoch = 0
         workers = _count("workers", workers or 0, least=0) or default_workers()
         self._loading = Loading(collate, Layout(ranks, batch_size, drop_last=drop_last), workers)
         self._stats = RunStats(output_dir, ranks)
         self._steps = StepLoader(dataset, self._loading, is_on_all_ranks=lambda: ranks.sees_all)
-        self._length = self._steps.planner.batches_per_epoch  # now, so that `len` never has to communicate
+        self._length = self._steps.planner.batches_per_epoch  # computed here, so that `len` never communicates
         self._steps.fork()
         self._next_batch = 0  # batches are numbered through the whole run
         self._has_begun = self._has_compared_records = self._is_summary_due = False
 
     @property
     def dataset(self) -> LazyDataset:
-        """The dataset that was given, or after `load_state_dict` the rows that the resumed run began with."""
+        """The dataset being loaded. After `load_state_dict`, it has the rows that the resumed run began with."""
         return self._steps.dataset
 
     @property
     def prefetcher(self) -> Prefetcher:
+        """The prefetcher that owns the workers and the memory guard. It is not part of the public API."""
         return self._steps.prefetcher
 
     def __len__(self) -> int:
@@ -100,15 +127,29 @@ class DataLoader:
         self.close()
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order of the next pass, and moves the state to where that will start."""
+        """Sets the epoch of the next pass, and moves the data state to the start of that pass.
+
+        Args:
+            epoch: The epoch, counted from 0. It determines the order of the rows.
+
+        Raises:
+            StreamError: If `epoch` is not an integer of at least 0.
+        """
         self.epoch = _count("epoch", epoch, least=0)
         self._next_batch = max(self.epoch * len(self), self._steps.resumed.step)
         self._steps.seek(self._next_batch)
 
     def remaining_batches(self) -> Iterator[Batch]:
-        """Yields the batches that the rows of the finished epochs still need, the same number on every rank.
+        """Yields extra batches for the rows that the finished epochs did not reach.
 
-        Call it after the last epoch. There are such batches only if a packed epoch was estimated too short.
+        Call this method on every rank after the last epoch. It yields nothing unless the run is packed and the number
+        of packs in an epoch was underestimated.
+
+        Yields:
+            Collated batches, the same number on every rank.
+
+        Raises:
+            StreamError: If too many rows are unusable, if loading fails, or if the ranks disagree.
         """
         if self._steps.rows_left(self.epoch):
             self._steps.end_after(self.epoch)
@@ -117,20 +158,33 @@ class DataLoader:
         self._summarise()
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns plain JSON, from which a run goes on with the batch after the latest batch that was given out."""
+        """Returns the data state, from which a run continues after the last batch that was yielded.
+
+        Returns:
+            A JSON-serializable dictionary for `load_state_dict`. It is the same on all ranks, and its `step` is the
+            number of the next batch, counted from 0 through the whole run.
+        """
         return self._steps.to_json(replace(self._steps.state, step=self._next_batch))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from the result of an earlier `state_dict`.
+        """Restores a data state, so that iteration continues at the next unseen batch.
+
+        Call this method on every rank. No batch from before the state is loaded again, so a pass over a finished epoch
+        is empty. `epoch` becomes the epoch of the next unseen batch.
+
+        Args:
+            state: The result of an earlier `state_dict()`.
 
         Raises:
-            StreamError: Unless this loader has the same rows in each step as the loader that the state is from.
+            StreamError: If the steps of this loader would hold different rows than the steps of the saved loader, or if
+                the state is damaged or comes from a newer release.
         """
         dataset, resumed = resume(state, self.dataset, self._loading.order_of, _GIVEN_STATE)
         logger.debug("Resuming after step %d.", resumed.step)
         steps, earlier = StepLoader(dataset, self._loading, resumed), self._steps
         steps.require_same_steps(_GIVEN_STATE)
-        if dataset is earlier.dataset:  # a later fork would keep a copy of the optimizer's state
+        # Reuse the fork server if possible, because a new fork would keep a copy of the optimizer's state.
+        if dataset is earlier.dataset:
             steps.prefetcher.fork_server, earlier.prefetcher.fork_server = earlier.prefetcher.fork_server, None
         earlier.close()
         if not steps.prefetcher.fork_server:
@@ -140,7 +194,7 @@ class DataLoader:
         self.epoch = self._next_batch // len(self)
 
     def close(self) -> None:
-        """Ends the workers and brings the summary up to date. Another pass would start new workers."""
+        """Ends the workers and updates the summary. Iterating again starts new workers."""
         self._steps.close()
         self._summarise()
         for key, writer in list(_ledger_writers.items()):
@@ -155,14 +209,18 @@ class DataLoader:
         self._steps.seek(numbers.start, begins_pass=True)
         for number in numbers:
             batch = self._load(number)
-            if number == numbers[-1]:  # now, since `zip` and `islice` never ask what comes after the last batch
+            # Finish the epoch before the last yield, because `zip` and `islice` never resume the generator after it.
+            if number == numbers[-1]:
                 self.epoch = epoch + 1
                 self._report_rows_left()
                 self._summarise()
             yield batch
 
     def _begin(self) -> None:
-        """Cuts the ledger back to where the run goes on from, so this must wait for any `load_state_dict`."""
+        """Prepares the run when the first batch is needed.
+
+        This method truncates the ledger to the run's starting step, so it must not run before `load_state_dict`.
+        """
         if self._has_begun:
             return
         self._claim_ledger()
@@ -184,8 +242,8 @@ class DataLoader:
         if rows:
             announce(
                 f"Epoch {self.epoch} ends with {counted(rows, 'row')} of {len(self.dataset):,} not reached, "
-                "since the rows need more packs than was estimated. They come first in the next epoch. After the last "
-                "epoch, train on loader.remaining_batches().",
+                "since the rows need more packs than was estimated. Those rows come first in the next epoch. "
+                "After the last epoch, train on loader.remaining_batches().",
                 logging.WARNING,
             )
 
@@ -195,15 +253,18 @@ class DataLoader:
             self._is_summary_due = False
 
     def _claim_ledger(self) -> None:
-        """A second loader, such as one for validation, would erase the lines of the first."""
+        """Registers this loader as the ledger's writer, unless a loader of different data already writes there.
+
+        Without this check, a second loader, such as a validation loader, would erase the lines of the first.
+        """
         if self._stats.folder is None:
             return
         key = self._stats.folder.resolve(), self._stats.ranks.rank
         other = _ledger_writers.get(key, self)
         if [each.name for each in other.dataset.components] != [each.name for each in self.dataset.components]:
             raise StreamError(
-                f"A DataLoader of other data keeps its ledger in {self._stats.folder}. "
-                "Give this one another output_dir, or close that one first."
+                f"Another DataLoader, with different datasets, writes its ledger to {self._stats.folder}. "
+                "Give this one another output_dir, or close the other loader first."
             )
         _ledger_writers[key] = self
 
@@ -214,12 +275,12 @@ def _checked_ranks(rank: int, world_size: int, peers: int) -> Ranks:
     if rank >= world_size:
         raise StreamError(f"rank cannot be {rank} with world_size={world_size}. Ranks count from 0.")
     if world_size % peers:
-        raise StreamError(f"Groups of {peers} ranks share a batch, so world_size must be a multiple of that.")
+        raise StreamError(f"Groups of {peers} ranks share a batch, so world_size must be a multiple of {peers}.")
     return Ranks.consecutive(rank, world_size, peers)
 
 
 def _count(name: str, value: object, least: int) -> int:
-    """As a plain int, which numpy's are not, so that the state stays JSON."""
+    """Validates an integer argument and returns it as a plain int, since JSON cannot store a NumPy integer."""
     if not isinstance(value, Integral) or int(value) < least:
         raise StreamError(f"{name} cannot be {value!r}. It must be a whole number, {least} or more.")
     return int(value)

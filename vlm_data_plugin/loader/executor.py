@@ -1,6 +1,6 @@
 """Runs the plans of any planner on the worker pool, some steps ahead of training.
 
-One pool both measures rows and loads micro-batches, so the ceiling on workers and the memory guard cover both.
+One pool both measures rows and loads micro-batches, so the worker limit and the memory guard cover both.
 """
 
 import itertools
@@ -20,49 +20,57 @@ from vlm_data_plugin.workers.task import Result, Task
 
 
 class RunningStep(NamedTuple):
-    """What is known of a step whose micro-batches are being loaded."""
+    """A step whose micro-batches are being loaded.
 
-    batches: Iterator[tuple[LoadedBatch, Position]]  # each with the planner's position after it
-    digest: str | None = ""  # of the plan; None if a rank has failed or is at another step, so that there is no plan
+    Attributes:
+        batches: Yields each micro-batch together with the planner's position after that micro-batch.
+        digest: The digest of the plan, which the ranks compare. It is None if no plan could be made, because a rank has
+            failed or is at another step.
+    """
+
+    batches: Iterator[tuple[LoadedBatch, Position]]
+    digest: str | None = ""
 
 
 class Executor:
-    """Gives any step that is asked for, and prefetches the steps after it. So nothing drains between epochs.
+    """Loads any requested step and prefetches the steps after it, also across the end of an epoch.
 
-    This class serves planners that need only this rank's lengths, or none. It plans in the pool's own thread, as soon
-    as the lengths arrive.
+    This class serves planners that need no lengths, or only the lengths of this rank's rows. It plans in the pool's own
+    thread, as soon as the lengths arrive.
     """
 
     def __init__(self, prefetcher: Prefetcher, planner: Planner, known: Lengths) -> None:
         self._prefetcher = prefetcher
         self._planner = planner
-        self._lengths = dict(known)  # of the rows that are measured and not yet planned
+        self._lengths = dict(known)  # the lengths of the rows that are measured but not yet planned
         self._requested: set[Draw] = set()  # the rows that are being measured
-        self._positions: deque[Position] = deque()  # after each micro-batch that is being loaded
-        self._steps = range(0)  # that the workers have still to give
+        self._positions: deque[Position] = deque()  # the position after each micro-batch that is being loaded
+        self._steps = range(0)  # the steps that the workers have yet to deliver
 
     @staticmethod
     def of(prefetcher: Prefetcher, planner: Planner, known: Lengths) -> "Executor":
-        """Returns the executor that can give `planner` its lengths. `known` are lengths that are measured already."""
+        """Returns the kind of executor that `planner` needs. `known` holds the lengths that are already measured."""
         if isinstance(planner, BalancedPlanner):
             return _SharingExecutor(prefetcher, planner)
         return Executor(prefetcher, planner, known)
 
     def run(self, step: int, position: Position, end: int, ranks: Ranks) -> RunningStep:
-        """Starts to give the micro-batches of a step. All of `ranks` must call it.
+        """Starts to deliver the micro-batches of a step. Every rank must call it, since it may run an all-gather.
+
+        The workers are restarted unless `step` follows the last step that was delivered completely.
 
         Args:
             step: The step to load.
-            position: Where the planner stood after the step before.
-            end: The first step that will never be asked for.
-            ranks: Those that share the measuring.
+            position: The planner's position after the previous step.
+            end: The first step that will never be requested. Prefetching stops there.
+            ranks: The ranks that share the work of measuring rows.
         """
-        steps, self._steps = self._steps, range(0)  # which stays empty if anything fails
+        steps, self._steps = self._steps, range(0)  # stays empty after a failure, which forces a restart
         if not steps or step != steps.start:
             steps = range(step, max(end, step + 1))
             epoch, batch = divmod(self._planner.batches_of(step).start, self._planner.batches_per_epoch)
             logger.debug("Loading starts at batch %d of epoch %d.", batch, epoch)
-            self._prefetcher.close()  # or its thread could still be planning
+            self._prefetcher.close()  # otherwise the pool's thread could still be planning
             self._positions.clear()
             self._start(steps, position, ranks)
         digest = self._begin_step(step, ranks)
@@ -74,12 +82,13 @@ class Executor:
         self._steps = range(0)
 
     def _begin_step(self, step: int, ranks: Ranks) -> str | None:
+        """Prepares a step, and returns the digest of its plan, or None if no plan could be made."""
         return ""
 
     def _take(self, steps: range) -> Iterator[tuple[LoadedBatch, Position]]:
         for _ in self._planner.batches_of(steps.start):
             result = self._prefetcher.take()
-            while not isinstance(result, LoadedBatch):  # lengths, which were noted when they arrived
+            while not isinstance(result, LoadedBatch):  # skip lengths, which were stored when they arrived
                 assert result is not None
                 result = self._prefetcher.take()
             yield result, self._positions.popleft()
@@ -89,14 +98,14 @@ class Executor:
         planner = self._planner
         batches = range(planner.batches_of(steps[0]).start, planner.batches_of(steps[-1]).stop)
         tasks: Iterator[Task] = self._tasks(batches, position)
-        if planner.measuring is Measuring.NOTHING:  # otherwise measuring starts the downloads
+        if planner.measuring is Measuring.NOTHING:  # with other planners, measuring starts the downloads
             now, later = itertools.tee(tasks)
             pairs = itertools.zip_longest(now, itertools.islice(later, 2 * self._prefetcher.workers + 4, None))
             tasks = (task._replace(ahead=ahead.batch.draws) if ahead else task for task, ahead in pairs)
         self._prefetcher.start(tasks, on_arrival=self._note_lengths)
 
     def _tasks(self, batches: range, position: Position) -> Iterator[LoadTask | MeasureTask]:
-        """Yields each micro-batch as soon as it can be planned, and until then more rows to measure."""
+        """Yields a load task as soon as a micro-batch can be planned, and measuring tasks until then."""
         planner, upcoming, unplanned = self._planner, None, 0
         for number in batches:
             start = planner.position_for(number, position)
@@ -125,14 +134,17 @@ class Executor:
             yield LoadTask(batch)
 
     def _note_lengths(self, result: Result) -> None:
-        """Under memory pressure a task can run twice, and its second result is not wanted."""
+        """Stores newly measured lengths, and ignores those of a task that ran again under memory pressure."""
         if not isinstance(result, LoadedBatch):
             self._lengths.update((draw, length) for draw, length in result.items() if draw in self._requested)
             self._requested.difference_update(result)
 
 
 class _TaskQueue(Iterator[Task]):
-    """Tasks for a pool, which asks again after it has found none. One thread adds tasks, and any thread takes them."""
+    """An iterator of tasks that can be refilled after it runs empty, since the pool keeps asking for more.
+
+    One thread adds tasks, and any thread may take them.
+    """
 
     def __init__(self) -> None:
         self._tasks: deque[Task] = deque()
@@ -149,29 +161,31 @@ class _TaskQueue(Iterator[Task]):
 class _SharingExecutor(Executor):
     """Serves a planner that needs the lengths of whole steps. Each rank measures a share of each step.
 
-    The tasks come in this order: the micro-batches of a step, the rows to measure before the next step, and then that
-    step's micro-batches. So taking lengths never waits for a micro-batch that is not needed yet. The ranks exchange
-    lengths once for each step and from the training thread, so they cannot miss each other, however each is throttled.
+    Tasks are queued in this order: the micro-batches of a step, the rows to measure before the next step, and then the
+    micro-batches of that next step. So waiting for lengths never means waiting for a micro-batch that is not needed
+    yet. The ranks exchange lengths exactly once per step, from the training thread. Their all-gathers therefore always
+    match, however the memory guard throttles each rank.
     """
 
     _planner: BalancedPlanner
 
     def __init__(self, prefetcher: Prefetcher, planner: BalancedPlanner) -> None:
         super().__init__(prefetcher, planner, {})
-        self._lead = -(-2 * prefetcher.workers // planner.accumulation) + 1  # the steps that prefetching can hold
+        self._lead = -(-2 * prefetcher.workers // planner.accumulation) + 1  # how many steps prefetching can hold
         self._queue = _TaskQueue()
-        self._span = range(0)  # from the step at which the workers started, to where they are to stop
-        self._position = Position()  # after the latest step that was planned
+        self._span = range(0)  # the steps from where the workers started to where they will stop
+        self._position = Position()  # the position after the latest planned step
         self._next_to_measure = self._next_to_plan = 0
-        self._measuring: deque[tuple[int, int]] = deque()  # the step before which lengths are due, and their tasks
-        self._digests: dict[int, str] = {}  # of the steps that are being loaded
+        # Each entry holds a step, and the number of measuring tasks whose results are due before that step.
+        self._measuring: deque[tuple[int, int]] = deque()
+        self._digests: dict[int, str] = {}  # the plan digest of each step that is being loaded
 
     def _start(self, steps: range, position: Position, ranks: Ranks) -> None:
         self._span, self._position, self._queue = steps, position, _TaskQueue()
         self._measuring, self._digests = deque(), {}
         window = self._planner.window_of(steps.start)
         self._next_to_measure, self._next_to_plan = window.start, steps.start
-        # Later lengths are kept, since a rank that starts again alone would not get them from the others again.
+        # Keep the lengths of later rows. If this rank restarts alone, the other ranks will not send them again.
         first = next(self._planner.draws_of(window))
         self._lengths = {draw: length for draw, length in self._lengths.items() if draw >= first}
         self._measure_before(steps.start, ranks)
@@ -184,7 +198,7 @@ class _SharingExecutor(Executor):
             while self._measuring and self._measuring[0][0] <= step:
                 for _ in range(self._measuring.popleft()[1]):
                     measured.update(self._prefetcher.take())
-        finally:  # the other ranks are waiting, whatever has gone wrong here
+        finally:  # join the all-gather even after an error, because the other ranks are waiting in it
             for share in ranks.gather(measured):
                 self._lengths.update(share)
         self._plan_ahead(ranks)
@@ -194,6 +208,7 @@ class _SharingExecutor(Executor):
         return self._digests.pop(step, None)
 
     def _plan_ahead(self, ranks: Ranks) -> None:
+        """Plans each further step whose lengths are all known, and queues the micro-batches of those steps."""
         planner = self._planner
         while self._next_to_plan in self._span:
             step = self._next_to_plan
@@ -204,12 +219,16 @@ class _SharingExecutor(Executor):
             self._position, self._digests[step] = plan.position, plan.digest
             for batch in plan.batches:
                 self._positions.append(plan.position)
-                self._queue.append(LoadTask(batch, ahead=batch.draws))  # another node may have measured these rows
+                # Another node may have measured these rows, so this node may still have to download their media.
+                self._queue.append(LoadTask(batch, ahead=batch.draws))
             self._next_to_plan += 1
             self._measure_before(step + 1, ranks)
 
     def _measure_before(self, step: int, ranks: Ranks) -> None:
-        """Queues what is to be exchanged as `step` begins. The lead grows slowly, so that the first step comes soon."""
+        """Queues the measuring tasks whose results the ranks exchange when `step` begins.
+
+        Measuring gets ahead of training only gradually, so that the first step starts soon.
+        """
         planner, first, last = self._planner, self._span[0], self._span[-1]
         needed = planner.window_of(min(step + 1, last)).stop
         growing = planner.window_of(min(first + 1, last)).stop + 2 * (step - first)

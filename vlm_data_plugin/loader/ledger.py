@@ -1,4 +1,4 @@
-"""One line for every row that was changed or skipped, in a file for each rank. docs/fitting.md has the format."""
+"""Writes the ledger, which has one line for each fitted or skipped row. docs/fitting.md describes the format."""
 
 import contextlib
 import json
@@ -16,23 +16,30 @@ Line = dict[str, Any]
 
 
 class Ledger:
-    """One rank's file. Call `start` before `write`. Each write is on disk at once, so a killed run keeps its lines."""
+    """The ledger file of one rank. Call `start` before `write`.
+
+    Every `write` closes the file, so a run that is killed keeps its lines.
+    """
 
     def __init__(self, folder: Path, rank: int, ranks: int) -> None:
         self.path = folder / f"rows-rank{rank}.jsonl"
-        self.pattern = self.path if ranks == 1 else folder / "rows-rank*.jsonl"  # for the files of all ranks
+        self.pattern = self.path if ranks == 1 else folder / "rows-rank*.jsonl"  # matches the files of all ranks
         self._rank = rank
         self._ranks = ranks
 
     def start(self, keep: Callable[[Line], bool]) -> None:
-        """Keeps only the earlier lines that this run will not write again, also those of ranks that are gone."""
+        """Creates the file, and removes the existing lines for which `keep` returns False.
+
+        The caller drops the lines that this run will write again. If an earlier run had more ranks, this rank also
+        filters its share of the files of those extra ranks.
+        """
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.touch()
         for path in self._own_files(self.path.parent):
             _filter(path, keep)
 
     def copy_from(self, folder: Path) -> None:
-        """Replaces this rank's files with those in the ledger folder of the run that this run resumes."""
+        """Replaces this rank's files with copies from `folder`, the ledger folder of the run that is being resumed."""
         own_folder = self.path.parent
         own_folder.mkdir(parents=True, exist_ok=True)
         if not folder.is_dir() or folder.samefile(own_folder):
@@ -43,25 +50,27 @@ class Ledger:
             shutil.copyfile(path, own_folder / path.name)
 
     def _own_files(self, folder: Path) -> list[Path]:
-        """Returns this rank's file, and its share of the files of ranks that are gone."""
+        """Returns this rank's file, and this rank's share of the files of ranks that no longer exist."""
         numbers = {path: path.stem.removeprefix("rows-rank") for path in folder.glob("rows-rank*.jsonl")}
         return [
             path for path, number in numbers.items() if number.isdigit() and int(number) % self._ranks == self._rank
         ]
 
     def write(self, entries: Sequence[LedgerEntry], **when: str | int) -> None:
+        """Appends a line for each entry to this rank's file. `when` is as in `append_lines`."""
         if entries:
             append_lines(self.path, entries, **when)
 
 
 def append_lines(path: Path, entries: Sequence[LedgerEntry], **when: str | int) -> None:
-    """`when` has the keys that place them in the run, such as the split and the step."""
+    """Appends a JSON line for each entry. `when` holds extra keys for every line, such as the split and the step."""
     with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         for entry in entries:
             file.write(json.dumps(line_of(entry) | when | {"format": FORMAT}, ensure_ascii=False) + "\n")
 
 
 def line_of(entry: LedgerEntry) -> Line:
+    """Returns the JSON object for an entry, without the keys whose value is None."""
     line = {**asdict(entry.where), "action": entry.action, "reason": entry.reason, **entry.facts}
     if isinstance(entry.tokens_before, EstimatedTokens):
         line["tokens_before_estimated"] = True

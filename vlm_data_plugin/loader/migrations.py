@@ -1,7 +1,8 @@
-"""Opens the data states of earlier releases. A run that began with this release never calls this module.
+"""Reads the data states of earlier releases. A run that began with this release never calls this module.
 
-Formats 1 and 2 lack some keys. The first release also read some datasets otherwise: it ignored `split`, left out files
-such as `_part1.jsonl`, and read in place what the hosts now load. Both releases read all the splits of a repository.
+Formats 1 and 2 lack some keys. The first release also read some datasets differently: it ignored `split`, left out
+files such as `_part1.jsonl`, and directly read some datasets that the hosts now load. Both earlier releases read all
+the splits of a repository.
 """
 
 import itertools
@@ -22,7 +23,7 @@ _NEW_ORDER = " The order is new, so in this epoch some rows may come twice and o
 
 
 def upgrade(content: Mapping[str, Any], components: Sequence[MixtureComponent]) -> dict[str, Any]:
-    """Returns a state of format 1 or 2 with all the keys of format 3. What is unknown of a dataset is None."""
+    """Adds the keys of format 3 to a state of format 1 or 2. Facts about a dataset that are unknown become None."""
     defaults = {"readers": 1, "tally_since_repair": content["tally"], "sorted_window": None}
     state: dict[str, Any] = defaults | {"has_lost_position": False, "groups_keep_media": False, **content}
     state["order"] = {"group_by_length": False, **content["order"]}
@@ -42,6 +43,7 @@ def upgrade(content: Mapping[str, Any], components: Sequence[MixtureComponent]) 
 
 
 def _infer_files(component: MixtureComponent, rows_then: int) -> list[list[str | int]] | None:
+    """Returns the name and row count that each file had when the state was saved, or None if that is unknown."""
     if not isinstance(component.source, Files):
         return None
     now: list[list[str | int]] = [list(file) for file in component.source.file_rows]
@@ -51,7 +53,10 @@ def _infer_files(component: MixtureComponent, rows_then: int) -> list[list[str |
 
 
 def _sample_from(landmarks: Sequence[Any] | None, files: Sequence[Any]) -> dict[str, Any] | None:
-    """`landmarks` are the hashes of a few records of each JSON file."""
+    """Converts the sampled record hashes of format 2 into the fields of a `RecordSample`, or returns None.
+
+    `landmarks` holds the hashes of a few records of each JSON file. The result is None if any file has no hashes.
+    """
     if not landmarks or not all(landmarks):
         return None
     starts = itertools.accumulate((rows for _, rows in files), initial=0)
@@ -63,14 +68,23 @@ def _sample_from(landmarks: Sequence[Any] | None, files: Sequence[Any]) -> dict[
 
 
 class Rereading(NamedTuple):
-    """How a run of an earlier release goes on, if some of its datasets are now read otherwise."""
+    """How a run from an earlier release continues when this release reads some of its datasets differently.
+
+    Attributes:
+        changed: The components that are now read differently.
+        old_sources: The source of every component as the earlier release read it, if the run must keep those rows to
+            keep its validation split. With None, the run continues on the corrected data.
+    """
 
     changed: Sequence[MixtureComponent]
-    old_sources: Sequence[Source] | None  # of all components, if the run has to keep the rows that it began with
+    old_sources: Sequence[Source] | None
 
 
 def find_rereading(content: Mapping[str, Any], dataset: LazyDataset) -> Rereading | None:
-    """Returns None unless an earlier release's way of reading explains every fingerprint that has changed."""
+    """Returns a `Rereading` if an earlier release's way of reading explains every fingerprint that has changed.
+
+    Returns None if no fingerprint has changed, or if any fingerprint has changed for another reason.
+    """
     components, fingerprints, readers = dataset.components, content["order"]["data"], content["readers"]
     if len(fingerprints) != len(components):
         return None
@@ -92,20 +106,28 @@ def find_rereading(content: Mapping[str, Any], dataset: LazyDataset) -> Rereadin
 def announce_rereading(
     origin: str, components: Sequence[MixtureComponent], readers: int, keeps_rows: bool, keeps_order: bool
 ) -> None:
-    """Warns of the datasets among `components` that an earlier release read otherwise, if there are any."""
+    """Logs a warning that names the datasets that an earlier release read differently, if there are any.
+
+    Args:
+        origin: Names the checkpoint.
+        components: The datasets to check.
+        readers: The version of the rules for reading datasets that the checkpoint's run used.
+        keeps_rows: Whether the run keeps the rows that the earlier release read.
+        keeps_order: Whether the run keeps its order.
+    """
     changes = dict.fromkeys(
         f"{each.name}: {_describe_change(each, readers)}." for each in components if _describe_change(each, readers)
     )
     if not changes:
         return
-    outcome = f"Training goes on from the same step, on the corrected data.{'' if keeps_order else _NEW_ORDER}"
+    outcome = f"Training continues from the same step, on the corrected data.{'' if keeps_order else _NEW_ORDER}"
     if keeps_rows:
         outcome = (
-            "This run keeps the rows that it began with, because the corrected data would have another "
+            "This run keeps the rows that it began with, because the corrected data would have a different "
             "validation split."
         )
     announce(
-        f"{origin} comes from a version that read its data otherwise. {' '.join(changes)} {outcome}", logging.WARNING
+        f"{origin} comes from a version that read its data differently. {' '.join(changes)} {outcome}", logging.WARNING
     )
 
 
@@ -115,7 +137,7 @@ def _old_files(component: MixtureComponent, readers: int) -> list[str]:
 
 
 def _describe_change(component: MixtureComponent, readers: int) -> str:
-    """Returns how the dataset differs from what an earlier release read, or nothing."""
+    """Describes how the dataset differs from what an earlier release read. Returns "" if there is no difference."""
     before, source = _old_files(component, readers), component.source
     if not before or (readers > 1 and not isinstance(source, Files)):
         return ""

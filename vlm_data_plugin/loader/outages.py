@@ -1,4 +1,7 @@
-"""Waits for storage that is away. The rank does it, and not a worker, so that no row is timed out for it."""
+"""Waits for storage that is temporarily unavailable.
+
+The wait happens in the rank and not in a worker, so an outage does not count against any row's timeout.
+"""
 
 import time
 from collections.abc import Callable
@@ -11,15 +14,20 @@ from vlm_data_plugin.log import logger
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0  # in seconds
-_SHARE_OF_GROUP_TIMEOUT = 0.8  # the rest is for the last try, and for telling the other ranks
+_SHARE_OF_GROUP_TIMEOUT = 0.8  # leaves time for the last attempt, and for telling the other ranks
 
 
 def waiting_out_outages(action: Callable[[], T], outage_timeout: float) -> T:
-    """Calls `action` again while it raises Outage. Raises StreamError once that has gone on for too long."""
+    """Returns the result of `action`, and retries with growing pauses for as long as `action` raises Outage.
+
+    Raises:
+        StreamError: If the outage lasts longer than `outage_timeout` seconds, or than 80% of the process group's
+            timeout.
+    """
     try:
         return action()
     except Outage:
-        pass  # a prefetched task may have failed long ago, so the first retry is not worth a line
+        pass  # a prefetched task may have failed long ago, so retry once before logging a warning
 
     limit = min(outage_timeout, _SHARE_OF_GROUP_TIMEOUT * process_group_timeout())
     started, pause, has_warned = time.monotonic(), _FIRST_PAUSE, False

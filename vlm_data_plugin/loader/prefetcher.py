@@ -1,4 +1,4 @@
-"""Runs a stream of tasks ahead of their use, under the memory guard, and times the waits for them."""
+"""Runs tasks under the memory guard before their results are needed, and measures the time spent waiting for them."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,22 +16,31 @@ Stage = Callable[[Result], Result]
 
 
 def unchanged(result: Result) -> Result:
+    """Returns `result` as it is. This is the default `Stage`."""
     return result
 
 
 class Prefetcher:
-    """Gives the results of `work` in the order of its tasks. It has workers only between `start` and `close`.
+    """Runs `work` on a stream of tasks, and returns the results in task order.
 
-    It can be started again, and keeps what the guard has learnt. A dataset that cannot leave this process gets no
-    workers: then each task runs when its result is taken.
+    Workers exist only between `start` and `close`. A prefetcher can be started again, and keeps the memory guard's
+    measurements. If the dataset must be loaded in this process, there are no workers, and each task runs when its
+    result is taken.
+
+    Args:
+        dataset: Provides the options, and says whether workers can be used.
+        work: The function that runs each task.
+        workers: The maximum number of workers.
+        name: The prefix of the memory guard's log lines.
+        burst: The number of results that the caller takes at once.
+        stage: A function that is applied to each result as it arrives, in this process.
     """
 
     def __init__(
         self, dataset: LazyDataset, work: Work, *, workers: int, name: str, burst: int = 1, stage: Stage = unchanged
     ) -> None:
-        """`name` starts its log lines. `burst` results are taken at once. `stage` is applied to each as it arrives."""
         self.work = work
-        self.fork_server: SharedForkServer | None = None  # without one, each `start` forks the rank
+        self.fork_server: SharedForkServer | None = None  # with None, each `start` forks the rank
         self.guard = MemoryGuard(MemoryMonitor(dataset.config.memory_limit), workers, name)
         self.pool: Pool | None = None
         self.seconds_waited = 0.0
@@ -42,7 +51,11 @@ class Prefetcher:
         self._results: Iterator[Result] = iter(())
 
     def start(self, tasks: Iterable[Task], on_arrival: Callable[[Result], None] = lambda result: None) -> None:
-        """`on_arrival` sees each result as soon as it is made, and never while `tasks` is being advanced."""
+        """Ends any earlier workers, and starts to run `tasks`.
+
+        `on_arrival` is called with each result as soon as that result is ready, but never while the `tasks` iterator is
+        being advanced.
+        """
         self.close()
         if self._dataset.in_process:
             self._results = _InProcess(self.work, tasks, on_arrival, self._stage)
@@ -59,25 +72,29 @@ class Prefetcher:
         )
 
     def take(self) -> Result:
-        """None after the last result. It raises what the task raised, but waits out an outage."""
+        """Waits for the next result and returns it. Returns None after the last result.
+
+        An error from the task is raised here. After an Outage, the task is retried until `outage_timeout` has passed.
+        """
         started = time.monotonic()
         result = waiting_out_outages(lambda: next(self._results, None), self._dataset.config.outage_timeout)
         self.seconds_waited += time.monotonic() - started
         return result
 
     def pause(self) -> None:
-        """Starts nothing new until the next `take`."""
+        """Keeps the workers from starting new tasks until the next `take`."""
         if self.pool:
             self.pool.pause()
 
     def close(self) -> None:
+        """Ends the workers, and discards the results that have not been taken."""
         if self.pool:
             self.pool.close()
         self._results, self.pool = iter(()), None
 
 
 class _InProcess(Iterator[Result]):
-    """What a pool does, with no workers. A task that fails runs again when the next result is asked for."""
+    """Runs tasks in this process, in place of a pool. A failed task runs again when the next result is requested."""
 
     def __init__(self, work: Work, tasks: Iterable[Task], on_arrival: Callable[[Result], None], stage: Stage) -> None:
         self._work = work

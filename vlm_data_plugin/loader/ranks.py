@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the all-gathers that the loader needs."""
+"""Describes the ranks of a run, and provides the all-gathers that the loader needs."""
 
 import math
 import sys
@@ -11,17 +11,17 @@ from vlm_data_plugin.sampling.rank_slice import RankSlice
 
 T = TypeVar("T")
 
-_SHORTEST_DEFAULT_TIMEOUT = 600  # NCCL's, in seconds
+_SHORTEST_DEFAULT_TIMEOUT = 600  # NCCL's default, in seconds
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among the ranks of a run.
+    """The ranks of a run, as seen from one process.
 
     Attributes:
-        rank: The number of this process.
-        data_ranks: The data-parallel rank of every rank. Ranks with the same number are peers: they split one batch
-            by tensor, by sequence or by pipeline stage, and so load the same rows.
+        rank: The global rank of this process.
+        data_ranks: The data-parallel rank of every global rank. Ranks with the same data-parallel rank are peers: they
+            split one batch by tensor, by sequence or by pipeline stage, and so load the same rows.
     """
 
     rank: int = 0
@@ -29,7 +29,7 @@ class Ranks:
 
     @classmethod
     def consecutive(cls, rank: int, size: int, peers: int = 1) -> "Ranks":
-        """Returns the ranks of a run in which each `peers` ranks in turn share a batch."""
+        """Returns the ranks of a run of `size` processes, where every `peers` consecutive ranks share a batch."""
         return cls(rank, tuple(each // peers for each in range(size)))
 
     @property
@@ -42,25 +42,30 @@ class Ranks:
 
     @cached_property
     def leaders(self) -> Sequence[int]:
-        """The first rank of each data-parallel rank. It speaks for its peers, so that their rows count once."""
+        """The lowest rank in each group of peers. Only these ranks report rows, so that each row is counted once."""
         first = {data_rank: rank for rank, data_rank in reversed(list(enumerate(self.data_ranks)))}
         return [first[data_rank] for data_rank in range(len(first))]
 
     @property
     def data_size(self) -> int:
+        """The number of data-parallel ranks."""
         return len(self.leaders)
 
     @property
     def leads(self) -> bool:
+        """Whether this process is the leader of its group of peers."""
         return self.leaders[self.data_rank] == self.rank
 
     @property
     def sees_all(self) -> bool:
-        """Whether `gather` hears from every rank. With several, that takes a process group of just these."""
+        """Whether `gather` reaches every rank. With several ranks, that needs a process group of the same size."""
         return self.size in (1, process_group_size())
 
     def gather(self, value: T) -> list[T]:
-        """The value of each rank, in order, or else this one's alone. All ranks must call it."""
+        """Returns the `value` of every rank, in rank order. Every rank must call this method.
+
+        Without a matching process group, the list holds only this rank's value.
+        """
         if self._is_alone:
             return [value]
         values = [value] * self.size
@@ -68,15 +73,15 @@ class Ranks:
         return values
 
     def of_leaders(self, gathered: Sequence[T]) -> Sequence[T]:
-        """Returns the values of the leaders among the result of `gather`."""
+        """Selects the leaders' values from the result of `gather`."""
         return gathered if self._is_alone else [gathered[rank] for rank in self.leaders]
 
     def gather_from_leaders(self, value: T) -> Sequence[T]:
-        """Returns the value of each data-parallel rank. All ranks must call it."""
+        """Returns the `value` of each data-parallel rank. Every rank must call this method."""
         return self.of_leaders(self.gather(value))
 
     def share_of(self, items: range) -> range:
-        """This rank's part of some work, such that `gather` brings all the parts together."""
+        """Returns the items that this rank should process, so that a `gather` of the results covers all `items`."""
         return items if self._is_alone else items[self.rank :: self.size]
 
     @property
@@ -99,23 +104,23 @@ class Layout:
 
 
 def process_group_size() -> int:
-    """0 if there is none."""
+    """Returns the world size of the default process group, or 0 if there is no process group."""
     dist = _distributed()
     return int(dist.get_world_size()) if dist else 0
 
 
 def process_group_timeout() -> float:
-    """The seconds for which other ranks will wait for this one in a collective."""
+    """Returns how many seconds the other ranks will wait for this rank in an operation such as an all-gather."""
     if process_group_size() < 2:
         return math.inf
     group = _distributed().group.WORLD
-    try:  # torch has no public way to tell
+    try:  # torch has no public API for the timeout
         return float(min(group._get_backend(device).options._timeout.total_seconds() for device in group._device_types))
     except (AttributeError, RuntimeError, ValueError):
         return _SHORTEST_DEFAULT_TIMEOUT
 
 
 def _distributed() -> Any:
-    """`torch.distributed`, if it has a process group."""
+    """Returns `torch.distributed` if a process group is initialized, and otherwise None."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() else None

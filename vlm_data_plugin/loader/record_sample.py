@@ -1,7 +1,7 @@
-"""Hashes of a sample of each dataset's records, which show whether a row number still means the same record.
+"""Hashes a sample of each dataset's records, to show whether a row number still refers to the same record.
 
-The order and the validation split are functions of row numbers. So a resumed run needs its records at the numbers that
-they had, and every rank needs the same record at each number. docs/order.md gives the bounds of this check.
+The order and the validation split are functions of row numbers. So a resumed run needs every record at its old row
+number, and all ranks need the same record at each row number. docs/order.md describes the limits of this check.
 """
 
 import bisect
@@ -20,36 +20,43 @@ from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.permutation import scramble
 from vlm_data_plugin.sources.files import Files, record_hashes
 
-StoredHashes = Sequence[Sequence[Any]]  # each is a row number, and then the fields of its `RecordHash`
+StoredHashes = Sequence[Sequence[Any]]  # each item is a row number, followed by the fields of a `RecordHash`
 
-_SAMPLED_ROWS = 512  # of a whole dataset, and again of its held-out rows
-_MOST_CHANGED = 0.1  # twice the share that a repair may have, so that chance does not refuse a repair
+_SAMPLED_ROWS = 512  # the sample size for a whole dataset, and again for its held-out rows
+_MOST_CHANGED = 0.1  # twice the share that a repair may change, so that sampling error does not reject a repair
 _SEARCHED_ROWS = 100_000
 _LEAST_OVERLAP = 0.05  # unrelated datasets can have a few records in common
 
-# Embedded media is costly to read, since it comes by whole row groups. It is hashed only where the rest of the records
-# does not tell them apart, as in a dataset of classes, and only in a few runs of rows.
+# Embedded media is expensive to read, because it is read in whole row groups. So it is hashed only if the other fields
+# do not tell the records apart, as in a classification dataset, and only for a few ranges of consecutive rows.
 _LEAST_DISTINCT = 0.98
 _RUNS_WITH_MEDIA = 32
 _SEARCHED_ROWS_WITH_MEDIA = 2_000
 
 
 class Change(NamedTuple):
-    """Why the rows of a dataset cannot be trusted."""
+    """Evidence that the records of a dataset are no longer at their old row numbers."""
 
     evidence: str
-    harmless_if: str | None = None  # what only the user can know
+    harmless_if: str | None = None  # a condition that makes the change harmless, which only the user can check
 
 
 class RecordSample(NamedTuple):
-    """The sample of one dataset. Broken records are left out. Checkpoints store the fields by name."""
+    """The sampled record hashes of one dataset, without broken records. Checkpoints store the fields by name.
 
-    spread: StoredHashes  # evenly over the dataset, so they also tell what share of it has changed
-    watched: StoredHashes = ()  # held-out rows, and the last row of each file, which any insertion or deletion moves
+    Attributes:
+        spread: Rows spread evenly over the dataset, which also show what share of the dataset has changed.
+        watched: Held-out rows, and the last row of each file. Any insertion or deletion moves a file's last row.
+        with_media: Rows hashed together with their embedded media, if the other fields do not tell records apart.
+    """
+
+    spread: StoredHashes
+    watched: StoredHashes = ()
     with_media: StoredHashes = ()
 
     @classmethod
     def of(cls, component: MixtureComponent) -> "RecordSample":
+        """Reads and returns the full sample of a component, including the `watched` rows."""
         source, held_out = component.source, component.subset.held_out
         sample = cls.of_source(source)
         watched = {held_out[index] for index in _spread_over(len(held_out))} | set(_last_rows(source))
@@ -66,11 +73,11 @@ class RecordSample(NamedTuple):
         return cls(spread, with_media=_sample(source, rows, with_media=True))
 
     def find_change(self, source: Source, kept: Sequence[range]) -> Change | None:
-        """Returns the evidence that the records are not where they were, or None if the dataset was only repaired.
+        """Returns evidence that records may have moved, or None if the dataset is unchanged or was only repaired.
 
         Args:
             source: The dataset as it is now.
-            kept: The rows of `source` that the sampled dataset had, as one range for each file.
+            kept: The rows of `source` that the dataset already had when it was sampled, as one range for each file.
         """
         starts = list(itertools.accumulate(map(len, kept), initial=0))
 
@@ -86,25 +93,31 @@ class RecordSample(NamedTuple):
         )
 
     def overlaps(self, source: Source, rows_then: int) -> bool:
-        """Returns whether a notable share of `source` was in the sampled dataset, in whatever order."""
+        """Returns whether more than about 5% of `source` was in the sampled dataset, in any order.
+
+        `rows_then` is the number of rows that the dataset had when it was sampled.
+        """
         stored, with_media = self.with_media or self.spread, bool(self.with_media)
         searched = range(min(len(source), _SEARCHED_ROWS_WITH_MEDIA if with_media else _SEARCHED_ROWS))
         hashes = _hashes_of(source, searched, with_media)
-        # A record may have a new id or path. Its text counts only if that tells it from the other records.
+        # A record may have a new id or path, so a match of its text also counts, if no other record has that text.
         found, texts = {each.whole for each in hashes.values()}, _rows_by_unique_hash(hashes, "text")
         shared = sum(whole in found or text in texts for _, whole, text in stored)
         return shared * rows_then > _LEAST_OVERLAP * len(searched) * len(stored)
 
 
 def hash_held_out(component: MixtureComponent) -> dict[int, int]:
-    """Returns the held-out rows of a training component by their hashes, without those that share a hash."""
+    """Returns a mapping from record hash to row number for the held-out rows of a training component.
+
+    Rows that share a hash are left out, and at most `_SEARCHED_ROWS` rows are read.
+    """
     held_out = component.subset.held_out
     rows = [held_out[index] for index in range(min(len(held_out), _SEARCHED_ROWS))]
     return _rows_by_unique_hash(_hashes_of(component.source, rows, with_media=False), "whole")
 
 
 def digest_records(datasets: Iterable[LazyDataset]) -> list[tuple[str, str]]:
-    """Returns the name of each dataset with a digest that is equal on all ranks whose copies have the same order."""
+    """Returns the name and a digest of each component. Copies with the same records in order have equal digests."""
     digests = []
     for dataset in datasets:
         for component, config in zip(dataset.components, dataset.configs, strict=True):
@@ -120,6 +133,7 @@ def _compare(
     also_search_at: Iterable[int],
     with_media: bool,
 ) -> Change | None:
+    """Hashes the sampled rows again, and returns a `Change` if a record has moved or too many records differ."""
     stored = spread | watched
     now = _hashes_of(source, stored, with_media)
     changed = [row for row in stored if row not in now or now[row].whole != stored[row].whole]
@@ -148,9 +162,9 @@ def _compare(
 def _moves(
     stored: Mapping[int, RecordHash], found: Mapping[int, RecordHash], changed: Iterable[int], field: str
 ) -> list[tuple[int, int]]:
-    """Returns the old and the new row of each changed record whose hash of that `field` is found at another row.
+    """Returns the old and the new row number of each changed record whose `field` hash is found at another row.
 
-    A record that has copies is no evidence, since one copy may have been repaired without the others.
+    A record that has duplicates is not evidence of a move, because one duplicate alone may have been repaired.
     """
     before, after, suspects = _rows_by_unique_hash(stored, field), _rows_by_unique_hash(found, field), set(changed)
     return [(row, after[each]) for each, row in before.items() if row in suspects and after.get(each, row) != row]
@@ -162,7 +176,10 @@ def _rows_by_unique_hash(hashes: Mapping[int, RecordHash], field: str) -> dict[i
 
 
 def _spread_over(rows: int) -> list[int]:
-    """One row from each of many equal stretches. A fixed stride could fall in step with a pattern in the data."""
+    """Returns one pseudo-random row from each of up to `_SAMPLED_ROWS` equal parts of a dataset.
+
+    A fixed stride is avoided because it could line up with a repeating pattern in the data.
+    """
     stretches = min(rows, _SAMPLED_ROWS)
     bounds = [rows * number // stretches for number in range(1, stretches + 1)]
     return [start + scramble(start) % (stop - start) for start, stop in itertools.pairwise([0, *bounds])]

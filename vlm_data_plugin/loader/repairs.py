@@ -1,7 +1,7 @@
-"""Lets a run resume on datasets that have been repaired, or added to, since its checkpoint.
+"""Lets a run resume on datasets that have been repaired or extended since its checkpoint.
 
-The order depends on how many rows each dataset has, and not on what they hold. So a changed row keeps its position, and
-rows that were added are left out: the run goes on with the rows that it began with.
+The order depends on the number of rows in each dataset, and not on their content. So an edited row keeps its position,
+and added rows are left out: the run continues with the rows that it began with.
 """
 
 import itertools
@@ -17,18 +17,21 @@ from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files
 
-FileRows = Sequence[Sequence[str | int]]  # the name and the rows of each file of a source
+FileRows = Sequence[Sequence[str | int]]  # the name and the row count of each file of a source
 
 _KEEP_POSITIONS = "A row can be repaired, and new rows appended, but every row must keep its position."
 _HOW_TO_VOUCH = "If {}, set the option trust_row_order to true."
 
 
 class LostRows(Exception):
-    """The rows that the run began with cannot be found again. Its arguments are the change and any advice."""
+    """The rows that the run began with cannot be found again.
+
+    The first argument is a clause that says what has changed. An optional second argument is advice for the user.
+    """
 
 
 def describe_files(components: Sequence[MixtureComponent]) -> dict[str, Any]:
-    """The keys of a data state that let a later run find its rows again. It reads a sample of the records."""
+    """Returns the keys of a data state that let a later run find the same rows. It reads a sample of the records."""
     return {
         "files": [_file_rows_of(component.source) for component in components],
         "record_hashes": [RecordSample.of(component)._asdict() for component in components],
@@ -37,14 +40,14 @@ def describe_files(components: Sequence[MixtureComponent]) -> dict[str, Any]:
 
 
 def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> list[Source]:
-    """Returns the source of each component, without the rows that were added since the data state was saved.
+    """Returns the source of each component, without the rows that were added after the data state was saved.
 
     Raises:
-        LostRows: If the other rows are not known to be at their old positions.
+        LostRows: If the original rows are not known to be at their old positions.
     """
     before, now = state["order"]["data"], [component.source.fingerprint for component in dataset.components]
     if len(before) != len(now) or any(new != old and new in before for new, old in zip(now, before, strict=True)):
-        raise LostRows(f"the list of datasets has changed, in its order or its length, which was {len(before)}")
+        raise LostRows(f"the list of datasets has changed, in order or in length (it had {len(before)} before)")
     sources = []
     for number, (component, config) in enumerate(zip(dataset.components, dataset.configs, strict=True)):
         source, has_changed = component.source, now[number] != before[number]
@@ -58,7 +61,8 @@ def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> lis
                     "records",
                     _HOW_TO_VOUCH.format("every row has kept its position"),
                 )
-            # Even with an equal fingerprint, since that covers only the metadata of a parquet or tar file.
+            # Compare the records even if the fingerprint is unchanged, because the fingerprint of a parquet or tar file
+            # covers only its metadata.
             change = sample and sample.find_change(source, kept)
             if change:
                 advice = _HOW_TO_VOUCH.format(change.harmless_if) if change.harmless_if else _KEEP_POSITIONS
@@ -70,13 +74,16 @@ def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> lis
 
 
 def history_of(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Returns what identifies the data of the run that saved `state`, and of the runs that it started from."""
+    """Returns the order and record hashes of the run that saved `state`, and of each run that it started from."""
     own = {key: state[key] for key in ("order", "record_hashes") if key in state}
     return [*state.get("trained_before", ()), own]
 
 
 def find_trained_validation(dataset: LazyDataset, state: Mapping[str, Any]) -> str | None:
-    """Returns the name of a dataset whose held-out rows may have trained in a run of `history_of`."""
+    """Returns the name of a dataset whose held-out rows an earlier run may have trained on, or None.
+
+    `state` describes the earlier run, and is one item of the result of `history_of`.
+    """
     order = state["order"]
     for component, number in itertools.product(dataset.components, range(len(order["data"]))):
         source, now, before = component.source, component.subset, Subset(*order["selection"][number])
@@ -94,25 +101,34 @@ def find_trained_validation(dataset: LazyDataset, state: Mapping[str, Any]) -> s
 
 
 def mention_changes(components: Sequence[MixtureComponent], sources: Sequence[Source], before: Sequence[str]) -> None:
-    """One line for each dataset whose fingerprint is not as `before`, or that has more rows than its source."""
+    """Logs a warning for each dataset that has gained rows or has changed since the checkpoint.
+
+    Args:
+        components: The datasets as they are now.
+        sources: The source that the run uses for each component, without any added rows.
+        before: The fingerprint of each component in the checkpoint.
+    """
     for component, source, fingerprint in zip(components, sources, before, strict=True):
         added = len(component.source) - len(source)
         if added:
             announce(
-                f"{component.name} has gained {counted(added, 'row')}, which this run leaves out. It goes on with "
-                f"the {len(source):,} that it began with.",
+                f"{component.name} has gained {counted(added, 'row')}, which this run leaves out. The run continues "
+                f"with the {len(source):,} rows that it began with.",
                 logging.WARNING,
             )
         elif source.fingerprint != fingerprint:
             announce(
-                f"{component.name} has changed since the checkpoint, and has as many rows. "
-                "Training goes on at the next unseen row.",
+                f"{component.name} has changed since the checkpoint, but has the same number of rows. "
+                "Training continues at the next unseen row.",
                 logging.WARNING,
             )
 
 
 def _kept_rows(component: MixtureComponent, then: FileRows | None, has_changed: bool) -> list[range]:
-    """Returns the rows of its source that are among `then`, as one range for each file that it has now."""
+    """Returns the rows that the source already had at the checkpoint, as one range for each current file.
+
+    `then` lists the files at the checkpoint, or is None if they are unknown. Raises LostRows if rows are missing.
+    """
     source = component.source
     if not isinstance(source, Files) and _file_rows_of(source) == then:
         return [range(len(source))]
@@ -133,17 +149,17 @@ def _kept_rows(component: MixtureComponent, then: FileRows | None, has_changed: 
 
 
 def _places_of(then: FileRows, now: Sequence[tuple[str, int]]) -> Sequence[int]:
-    """Where each of the earlier files is among those that there are now."""
+    """Returns the index in `now` of each file in `then`. Raises LostRows if a file cannot be found."""
     place_of = {name: place for place, (name, _) in enumerate(now)}
     gone = [name for name, _ in then if name not in place_of]
     if not gone:
         return [place_of[str(name)] for name, _ in then]
     keep_their_order = all(place_of.get(str(name), place) == place for place, (name, _) in enumerate(then))
-    if len(now) == len(then) and keep_their_order:  # so some have only been renamed
+    if len(now) == len(then) and keep_their_order:  # the missing files have only been renamed
         return range(len(now))
-    raise LostRows(f"the file {gone[0]} is gone, or has a name that changes its place among the others")
+    raise LostRows(f"the file {gone[0]} is gone, or has a name that changes its place in the order of the files")
 
 
 def _file_rows_of(source: Source) -> FileRows:
-    """A host's table counts as one file with no name."""
+    """Returns the name and the row count of each file. A host's table counts as one file with an empty name."""
     return [list(file) for file in getattr(source, "file_rows", [("", len(source))])]

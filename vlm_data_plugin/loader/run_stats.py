@@ -1,4 +1,4 @@
-"""Keeps the ledger and the summary of a run."""
+"""Counts the rows of a run, and writes its ledger and its summary."""
 
 import json
 import os
@@ -20,19 +20,28 @@ _SKIPS_LOGGED = 5
 
 
 class RunStats:
-    """What became of the rows of a run, split by split. With no `output_dir`, nothing is written.
+    """Records what happened to the rows of a run, for each split. With no `output_dir`, no file is written.
 
-    Each rank calls `record` for its own batches. Before the model sees those batches, `agreement.review` gives every
-    rank the counts of all ranks. This class itself never communicates.
+    Each rank calls `record` for its own batches. Before the model sees those batches, `agreement.review` passes the
+    counts of all ranks to `add` on every rank. This class itself never communicates.
+
+    Attributes:
+        folder: The folder of the ledger and the summary, or None.
+        totals: The counts of each split at the latest review, including the counts from before a resume.
+        since_repair: The counts of the training rows that are compared with `max_bad_fraction`.
+        usage: The real and padded training tokens of all ranks, since the run started or resumed.
+        is_started: Whether `start_training` or `start_without_training` has been called.
+        has_stopped_together: Whether a review stopped all ranks at once, in which case they can still save.
+        ranks: The ranks of the run.
     """
 
     def __init__(self, output_dir: str | os.PathLike[str] | None, ranks: Ranks) -> None:
         self.folder = None if output_dir is None else Path(output_dir, _FOLDER)
-        self.totals: dict[Split, RowStats] = {}  # as of the latest review, with what a resumed run had counted
-        self.since_repair = RowStats()  # those of training that count towards `max_bad_fraction`
-        self.usage = Usage()  # of training on all ranks, since the run started or resumed
+        self.totals: dict[Split, RowStats] = {}
+        self.since_repair = RowStats()
+        self.usage = Usage()
         self.is_started = False
-        self.has_stopped_together = False  # so that the ranks can still save
+        self.has_stopped_together = False
         self.ranks = ranks
         self._ledger = Ledger(self.folder, ranks.rank, ranks.size) if self.folder else None
         self._unreviewed: dict[Split, RowStats] = {}  # this rank's rows since the last review
@@ -40,12 +49,17 @@ class RunStats:
         self._earlier_summary: dict[str, Any] = {}
         self._advice = Advice()
         self._skips_logged = 0
-        self._explained: set[str] = set()  # the datasets of which a fitted row has been logged
+        self._explained: set[str] = set()  # the datasets for which a fitted row has been logged
 
     def start_training(self, step: int, resumed: RowStats, since_repair: RowStats, earlier: Path | None) -> None:
-        """The ledger keeps its lines up to `step`, whose counts are `resumed`.
+        """Resets the counts and the ledger to the step at which training starts or resumes.
 
-        `earlier` is the output folder of the resumed run, if that is known. It may be this run's folder too.
+        Args:
+            step: The number of finished steps. The ledger keeps only the training lines of those steps.
+            resumed: The training counts of those steps.
+            since_repair: The part of those counts that is compared with `max_bad_fraction`.
+            earlier: The output folder of the resumed run, if known, from which the ledger is copied. It may be the same
+                as this run's folder.
         """
         if self._ledger and earlier:
             self._ledger.copy_from(earlier / _FOLDER)
@@ -53,7 +67,7 @@ class RunStats:
         self._unreviewed, self.totals, self.since_repair = {}, {"train": resumed}, since_repair
 
     def start_without_training(self) -> None:
-        """An evaluation that writes to the folder of a finished run leaves the record of its training."""
+        """Starts a run that only evaluates. Any training lines and training summary in the folder are kept."""
         assert self.folder
         self._start(keep=lambda line: line.get("split") == "train")
         try:
@@ -62,6 +76,10 @@ class RunStats:
             self._earlier_summary = {}
 
     def record(self, split: Split, outcomes: Sequence[Outcome], **when: int) -> None:
+        """Counts outcomes of this rank. The leader of a group of peers also logs them and writes them to the ledger.
+
+        `when` holds extra keys for each ledger line, such as the epoch and the step.
+        """
         own = self._unreviewed.setdefault(split, RowStats())
         for outcome in outcomes:
             own.count(outcome)
@@ -77,11 +95,11 @@ class RunStats:
             self._explain_fitting(outcome)
 
     def take_unreviewed(self, split: Split) -> RowStats:
-        """Returns the counts of this rank's rows since the last review."""
+        """Returns the counts of this rank's rows since the last review, and resets those counts."""
         return self._unreviewed.pop(split, RowStats())
 
     def add(self, split: Split, dataset: LazyDataset, shares: Sequence[RowStats]) -> RowStats:
-        """Adds the new counts of each data-parallel rank, and returns the counts that `max_bad_fraction` judges."""
+        """Adds the new counts of each data-parallel rank, and returns the counts to compare with `max_bad_fraction`."""
         self._reviewed[dataset] = split
         self.totals[split] = RowStats.merge([self.totals.get(split, RowStats()), *shares])
         if split != "train":
@@ -90,6 +108,7 @@ class RunStats:
         return self.since_repair
 
     def advise(self, split: Split, dataset: LazyDataset) -> None:
+        """Logs any new warnings about how much of `dataset` is being fitted or skipped."""
         self._advice.give(split, dataset, self.totals[split])
 
     @property
@@ -98,19 +117,19 @@ class RunStats:
         return self._ledger.pattern if self._ledger else None
 
     def summarise(self) -> None:
-        """As of the latest reviews."""
+        """Logs the final warnings, and writes and logs the summary, using the counts of the latest reviews."""
         for dataset, split in self._reviewed.items():
             if split in self.totals:
                 self._advice.give(split, dataset, self.totals[split], is_final=True)
         self._log_summary()
 
     def summarise_after_crash(self) -> None:
-        """For a run that something other than a review has ended."""
+        """Writes and logs the summary after an error, unless a review stopped the run and has already done so."""
         if self.is_started and not self.has_stopped_together:
             self._log_summary()
 
     def write_summary(self, **overrides: RowStats) -> None:
-        """Writes summary.json from the first rank. `overrides` stand in for the totals of their splits."""
+        """Writes summary.json on rank 0. `overrides` maps a split to counts that replace its totals."""
         if self.ranks.rank != 0 or not self.folder:
             return
         summary: dict[str, Any] = {"format": FORMAT} | ({} if self.ranks.sees_all else {"first_rank_only": True})
@@ -127,12 +146,12 @@ class RunStats:
         self.is_started, self.has_stopped_together = True, False
 
     def _log_skip(self, entry: LedgerEntry) -> None:
-        """Only the first few, unless there is no ledger to hold the rest."""
+        """Logs the first few skipped rows, or every skipped row if there is no ledger."""
         self._skips_logged += 1
         if self._ledger is None or self._skips_logged < _SKIPS_LOGGED:
             logger.warning(f"Skipped {entry}")
         elif self._skips_logged == _SKIPS_LOGGED:
-            logger.warning(f"Skipped {entry} Further ones go only to {self._ledger.path}.")
+            logger.warning(f"Skipped {entry} Further skipped rows are listed only in {self._ledger.path}.")
 
     def _explain_fitting(self, outcome: Outcome) -> None:
         """Logs the first row of each dataset that lost text because its media had to stay large."""

@@ -1,4 +1,4 @@
-"""Chooses how media is decoded. No faster way is trusted until it has matched the host's own on a real row."""
+"""Chooses how media is decoded. A faster method is used only after it has matched the host's output on a real row."""
 
 import logging
 from contextlib import closing
@@ -15,7 +15,10 @@ from vlm_data_plugin.types import Collate
 
 
 def choose_decoding(dataset: LazyDataset, collate: Collate) -> None:
-    """Sets it on the encoder, once. Every rank tries the same rows, and so comes to the same choice."""
+    """Runs the self-check and sets `dataset.encoder.decoding`, unless that attribute is already set.
+
+    Every rank tests the same rows, and therefore makes the same choice.
+    """
     encoder, wanted = dataset.encoder, dataset.config.decode
     if encoder.decoding:
         return
@@ -23,16 +26,18 @@ def choose_decoding(dataset: LazyDataset, collate: Collate) -> None:
         encoder.decoding = wanted
         return
     if kernels.compiled() and not pass_order():
-        message = f"The compiled resize does not match Pillow {PIL.__version__}. Using Pillow's own, which is slower."
+        message = f"The compiled resize does not match Pillow {PIL.__version__}. Using Pillow's slower resize."
         announce(message, logging.WARNING)
-    # In a worker, where a row that crashes its decoder does no harm.
+    # The check runs in a worker, so that a row that crashes the decoder cannot end the rank.
     with closing(Prefetcher(dataset, DecodingCheck(dataset, collate), workers=1, name="Self-check")) as prefetcher:
         prefetcher.start([wanted])
         choice: DecodingChoice = prefetcher.take()
     encoder.decoding, encoder.untried_kinds = choice.decoding, choice.untried_kinds
     logger.debug(
-        "Decoding is `%s`. Untried, and so left to the host: %s.", choice.decoding, sorted(choice.untried_kinds)
+        "Decoding is `%s`. The host decodes these kinds of media, because no row was found to test them: %s.",
+        choice.decoding,
+        sorted(choice.untried_kinds),
     )
     if choice.mismatch:
-        instead = "exact decoding" if choice.decoding == "exact" else "the host's own, slower path"
+        instead = "exact decoding" if choice.decoding == "exact" else "the host's own decoding, which is slower"
         announce(f"{choice.mismatch} Using {instead}.", logging.WARNING)

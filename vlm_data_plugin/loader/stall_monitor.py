@@ -1,4 +1,4 @@
-"""Figures for the trainer's loggers, and one notice when loading is what holds training up."""
+"""Provides loading metrics for the trainer's loggers, and warns once if loading slows training down."""
 
 import logging
 import time
@@ -20,17 +20,17 @@ class _Moment(NamedTuple):
 
 
 class StallMonitor:
-    """Watches the share of time that training waits for data, period by period. Call `after_step` at every step."""
+    """Tracks the share of time that training waits for data, period by period. Call `after_step` after every step."""
 
     def __init__(self, prefetcher: Prefetcher) -> None:
         self._prefetcher = prefetcher
         self._seconds_logged = 0.0
         self._period_start: _Moment | None = None
-        self._is_first_period = True  # in which the workers are still being added
+        self._is_first_period = True  # never warn in the first period, while workers are still being added
         self._has_warned = False
 
     def figures(self) -> dict[str, float]:
-        """The wait is that since the last call."""
+        """Returns the metrics to log: the seconds waited since the last call, the workers, and the memory in use."""
         prefetcher = self._prefetcher
         waited = prefetcher.seconds_waited - self._seconds_logged
         self._seconds_logged = prefetcher.seconds_waited
@@ -41,6 +41,7 @@ class StallMonitor:
         }
 
     def after_step(self, step: int) -> None:
+        """Ends the current period if it is long enough, and warns if training spent over a quarter of it waiting."""
         now = _Moment(time.monotonic(), self._prefetcher.seconds_waited, step)
         start = self._period_start = self._period_start or now
         if self._has_warned or now.time - start.time < _PERIOD_SECONDS or step - start.step < _PERIOD_STEPS:
@@ -55,10 +56,13 @@ class StallMonitor:
         guard = self._prefetcher.guard
         workers, ceiling = guard.throttle.workers, guard.throttle.ceiling
         if not self._prefetcher.pool:
-            return "There are no workers, as in_process or the template asks. Turn that off, or use smaller media."
+            return (
+                "Rows load without workers, because in_process is set or the template requires it. "
+                "Turn that off, or use smaller media."
+            )
         if workers < ceiling:
             return (
-                f"Memory holds the workers at {workers} of {ceiling}: {guard.reading}. "
+                f"Only {workers} of {ceiling} workers are running, because memory is short: {guard.reading}. "
                 "Give the job more memory, or lower the pixel limits."
             )
         if ceiling < default_workers():

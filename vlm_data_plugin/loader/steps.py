@@ -1,7 +1,7 @@
-"""The step loader, which gives one rank whole steps once all ranks agree that they can train on them.
+"""The step loader, which returns one rank's part of a step once all ranks agree that they can train on that step.
 
-`DataLoader` and the Trainer's loader both wrap it. A step loader serves one dataset from one starting point, so
-resuming makes a new step loader.
+`DataLoader` and the Trainer's loader both wrap a step loader. A step loader serves one dataset from one starting point,
+so resuming creates a new step loader.
 """
 
 import logging
@@ -35,20 +35,21 @@ from vlm_data_plugin.types import Batch, Collate, LoadedBatch
 from vlm_data_plugin.workers.fork_server import SharedForkServer
 from vlm_data_plugin.workers.task import Work
 
-ENDLESS = 2**60  # as the end of a run
+ENDLESS = 2**60  # the `end` of a run whose last step is unknown
 
 
 @dataclass(frozen=True)
 class Loading:
-    """How a run loads its training rows, whatever dataset it has and wherever it starts.
+    """The settings for loading training rows, which do not depend on the dataset or on the starting point.
 
     Attributes:
-        collate: Makes a micro-batch of encoded rows.
-        layout: The ranks, the batch size and the accumulation.
-        workers: The most workers of this rank.
-        balancing: What the trainer's loss allows.
-        epochs: The epochs that the run may have, or None if the run is counted in steps.
-        stage: Is applied to each result as it arrives. It must not refer to a loader, which would never be freed.
+        collate: Makes a micro-batch from encoded rows.
+        layout: The ranks, the batch size and the gradient accumulation.
+        workers: The maximum number of workers on this rank.
+        balancing: Which ways of moving rows within a step the trainer's loss allows.
+        epochs: The number of epochs that the run may have, or None if the run is counted in steps.
+        stage: A function that is applied to each result as it arrives. It must not hold a reference to a loader, or
+            that loader would never be freed.
     """
 
     collate: Collate
@@ -59,6 +60,7 @@ class Loading:
     stage: Stage = unchanged
 
     def order_of(self, dataset: LazyDataset) -> Order:
+        """Returns everything that determines the rows of each step, if `dataset` is loaded with these settings."""
         return describe_order(dataset, self.layout.rank_slice, self.layout.accumulation, self.balancing)
 
 
@@ -69,7 +71,7 @@ class StepLoader:
         dataset: The training rows.
         resumed: The state that the run starts from.
         state: The state after the latest step that all ranks could load.
-        prefetcher: Holds the workers.
+        prefetcher: Owns the workers.
     """
 
     def __init__(
@@ -80,14 +82,18 @@ class StepLoader:
         evaluated: Sequence[LazyDataset] = (),
         is_on_all_ranks: Callable[[], bool] = bool,
     ) -> None:
-        """Starts no worker that outlives this call.
+        """Runs the decoding self-check and hashes a sample of the records. No worker outlives this call.
 
         Args:
             dataset: The training rows.
-            loading: The layout and the collator.
+            loading: The layout, the collator and the other settings.
             resumed: The state to start from, or None for a new run.
-            evaluated: The datasets that the run will evaluate on, which are sampled for bad rows while it trains.
-            is_on_all_ranks: Says whether all ranks are making their planners, so that they can share any measuring.
+            evaluated: The evaluation datasets, which are sampled for bad rows during training.
+            is_on_all_ranks: Returns whether every rank is creating its planner at this moment, so that the ranks can
+                share the work of measuring rows. The default returns False.
+
+        Raises:
+            StreamError: If an epoch would have no batch, or if the storage stays unavailable.
         """
         require_one_batch(dataset, loading.layout.rank_slice)
         choose_decoding(dataset, loading.collate)
@@ -105,12 +111,12 @@ class StepLoader:
         )
         self._sample = BackgroundSample(dataset, evaluated)
         weakref.finalize(self, _end_workers, self.prefetcher, self._sample)
-        # Now, since by the time of a checkpoint the files may be away, or changed.
+        # Describe the files now, because they may be unavailable or changed when a checkpoint is saved.
         self._files = waiting_out_outages(partial(describe_files, dataset.components), dataset.config.outage_timeout)
         self._files["trained_before"] = list(dataset.trained_before)
         self._order = loading.order_of(dataset)
         self._order_digest = digest_of(self._order)
-        self._state_before: dict[int, DataState] = {}  # the steps at which a pass began
+        self._state_before: dict[int, DataState] = {}  # the state before each step at which a pass began
         self._last_recorded: dict[int, int] = {}  # the latest micro-batch of each epoch that has been counted
 
     # Starting
@@ -125,7 +131,7 @@ class StepLoader:
 
     @cached_property
     def _start(self) -> Start:
-        """Is made on first use, since a new packed run has to measure rows for it."""
+        """The planner and its starting position. They are made on first use, since a new packed run measures rows."""
         loading, resumed, layout = self._loading, self.resumed, self._loading.layout
         gather = layout.ranks.gather_from_leaders if self._is_on_all_ranks() else None
         survey = Survey(partial(measure_rows, self.dataset, workers=loading.workers), loading.epochs, gather)
@@ -137,23 +143,26 @@ class StepLoader:
         return Executor.of(self.prefetcher, self.planner, self._start.lengths)
 
     def require_same_steps(self, origin: str) -> None:
-        """Raises StreamError if an epoch now has another number of steps than it had in the resumed run."""
+        """Raises StreamError if the steps per epoch differ from the resumed run's. `origin` names the checkpoint."""
         before = self.resumed.steps_per_epoch
         if before and before != self.planner.steps_per_epoch:
             raise cannot_resume(origin, f"steps per epoch was {before} and is now {self.planner.steps_per_epoch}")
 
     def fork(self, other_works: Sequence[Work] = ()) -> None:
-        """Forks the process that will fork all workers, also those for `other_works`.
+        """Starts the fork server, which is the process that forks all workers, including those for `other_works`.
 
-        That process keeps an image of the rank, so whatever the rank rewrites afterwards is held twice. Call this
-        method before an optimizer has any state.
+        The fork server keeps a copy-on-write image of the rank, so any memory that the rank overwrites afterwards is
+        held twice. Call this method before the optimizer has any state.
         """
         _end_workers(self.prefetcher, self._sample)
         if not self.dataset.in_process:
             self.prefetcher.fork_server = SharedForkServer([self.prefetcher.work, self._sample.work, *other_works])
 
     def begin(self, stats: RunStats, earlier_output_dir: Path | None = None) -> None:
-        """Goes back to the resumed state, cuts the ledger back to that state, and announces the run."""
+        """Resets the loader and the ledger to the resumed state, starts the background sample, and logs the start.
+
+        `earlier_output_dir` is the output folder of the resumed run, from which the ledger is copied.
+        """
         resumed, planner = self.resumed, self.planner
         self.state, self._last_recorded = replace(resumed, position=self._start.position), {}
         self._executor.close()
@@ -167,22 +176,26 @@ class StepLoader:
     # Loading
 
     def seek(self, step: int, begins_pass: bool = False) -> None:
-        """Goes back to the state before `step` if a pass has begun there. `begins_pass` says that one begins now."""
+        """Restores the state from before `step`, if an earlier pass began at that step.
+
+        With `begins_pass`, the state is also remembered, so that a later call can return to `step`.
+        """
         self.state = self._state_before.get(step, self.state)
         if begins_pass:
             self._state_before[step] = self.state
 
     def load(self, step: int, stats: RunStats, end: int = ENDLESS, logged_as: int | None = None) -> list[Batch]:
-        """Returns the micro-batches of a step. All the ranks of `stats` must call it, because they exchange data.
+        """Returns the micro-batches of a step. Every rank must call this method, because it runs an all-gather.
 
         Args:
             step: The step to load.
-            stats: Counts the rows, and knows the ranks.
-            end: The first step that will never be asked for.
-            logged_as: The number of the step in the ledger, if that is not `step + 1`.
+            stats: Records the rows, and provides the ranks that take part.
+            end: The first step that will never be requested. Prefetching stops there.
+            logged_as: The number of the step in the ledger. The default is `step + 1`.
 
         Raises:
-            StreamError: On all ranks, if any rank has failed or too many rows are bad.
+            StreamError: On all ranks, if a rank has failed, if the ranks disagree, or if too many rows are unusable. A
+                rank that failed raises its own error instead.
         """
         planner, position = self.planner, self.state.position
         numbers, epoch = planner.batches_of(step), planner.epoch_of(step)
@@ -192,7 +205,8 @@ class StepLoader:
             batches, digest = self._executor.run(step, position, end, stats.ranks)
             for number, (batch, position) in enumerate(batches, numbers.start):  # noqa: B007
                 loaded.append(batch)
-                if number > self._last_recorded.get(epoch, -1):  # not again, as after a look at the first batch
+                # Count each micro-batch once, even if it is loaded again after a script has peeked at the first batch.
+                if number > self._last_recorded.get(epoch, -1):
                     stats.record("train", batch.outcomes, epoch=epoch, step=logged_as or step + 1)
                     self._last_recorded[epoch] = number
         except Exception as error:
@@ -210,8 +224,9 @@ class StepLoader:
                 usages=list(map(planner.usage_of, loaded)),
             )
         except Exception:
-            self._executor.close()  # on all ranks, so that they would all measure again
-            self.state = replace(self.state, since_repair=RowStats())  # whoever resumes will have repaired something
+            self._executor.close()  # every rank closes, so that all ranks measure again after a restart
+            # The user will repair the data before resuming, so the bad rows so far must not stop the run again.
+            self.state = replace(self.state, since_repair=RowStats())
             raise
         self.state = replace(
             self.state,
@@ -222,11 +237,11 @@ class StepLoader:
         return [batch.batch for batch in loaded]
 
     def rows_left(self, epochs: int) -> int:
-        """Returns how many rows of the first `epochs` no rank has reached."""
+        """Returns the number of rows in the first `epochs` epochs that no rank has reached."""
         return self.planner.rows_left(epochs, self.state.position)
 
     def end_after(self, epochs: int) -> bool:
-        """Has the steps after that many epochs take only the rows that are left. Returns whether the planner can."""
+        """Makes the steps after `epochs` epochs load only the leftover rows. Returns False if that is not possible."""
         planner = None if self.state.position.has_lost_position else self.planner.ending_after(epochs)
         if planner:
             self._executor.close()
@@ -238,20 +253,20 @@ class StepLoader:
         return state_to_json(replace(state, steps_per_epoch=self.planner.steps_per_epoch), self._order, self._files)
 
     def close(self) -> None:
-        """Ends the workers. Another step would start new workers."""
+        """Ends the workers. Loading another step starts new workers."""
         if "_executor" in vars(self):
             self._executor.close()
         _end_workers(self.prefetcher, self._sample)
 
 
 def announce_loading(dataset: LazyDataset, rows: str, workers: int) -> None:
-    """Logs the line that says that the plugin is on."""
-    with_whom = f"up to {counted(workers, 'worker')} per rank"
+    """Logs the start-up line that shows that the plugin is active. `rows` is a phrase that describes the rows."""
+    worker_phrase = f"up to {counted(workers, 'worker')} per rank"
     if dataset.config.in_process:
-        with_whom = "no workers, as in_process asks"
+        worker_phrase = "no workers, as in_process asks"
     elif dataset.in_process:
-        with_whom = "no workers (these rows must be encoded beside the model)"
-    announce(f"Loading lazily: {rows}, {with_whom}.", logging.INFO, headline="start")
+        worker_phrase = "no workers (these rows must be encoded in the model's process)"
+    announce(f"Loading lazily: {rows}, {worker_phrase}.", logging.INFO, headline="start")
 
 
 def _end_workers(prefetcher: Prefetcher, sample: BackgroundSample) -> None:

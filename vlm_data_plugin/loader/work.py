@@ -1,4 +1,4 @@
-"""What a worker does with rows. It measures them, loads them into a micro-batch, or visits them one by one."""
+"""The tasks that a worker runs: measuring rows, loading rows into a micro-batch, and visiting rows one by one."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -24,22 +24,29 @@ _ROUGHLY = LoadOptions(decode=False, is_rough=True)
 
 
 class MeasureTask(NamedTuple):
-    """Asks for the `Length` of each of `draws`."""
+    """A request for the `Length` of each of `draws`.
+
+    Attributes:
+        draws: The rows to measure.
+        is_exact: If True, each row is fitted and measured exactly, and an unusable row gets no substitute. If False,
+            each row gets a rough count, and an unusable row has the length of its substitute.
+        ahead: Later rows whose downloads can start now.
+    """
 
     draws: Sequence[Draw]
-    is_exact: bool  # an exact length is that of the fitted row, and an unusable row then gets no substitute
-    ahead: Sequence[Draw] = ()  # later rows, whose downloads can start now
+    is_exact: bool
+    ahead: Sequence[Draw] = ()
 
 
 class LoadTask(NamedTuple):
-    """Asks for a `LoadedBatch`."""
+    """A request for a `LoadedBatch`. `ahead` lists rows whose downloads can start now."""
 
     batch: MicroBatch
     ahead: Sequence[Draw] = ()
 
 
 class Visit(NamedTuple):
-    """What became of one position, and what the visitor's function made of its row."""
+    """The outcome of one position, and the result of the visitor's function for that row."""
 
     outcome: Outcome
     result: Any  # None if no row was usable
@@ -47,16 +54,23 @@ class Visit(NamedTuple):
 
 @dataclass(frozen=True)
 class RowVisitor:
-    """A pool's work, from a list of draws to a `Visit` for each. `function` rejects a row by raising BadRow."""
+    """The pool's work that loads each row in a list of draws, and returns a `Visit` for each.
+
+    Attributes:
+        dataset: The dataset that the draws refer to.
+        function: Is called with each usable row. It can reject the row by raising BadRow.
+        options: How each row is loaded.
+        substitutes: Whether an unusable row is replaced by another row, as in training.
+    """
 
     dataset: LazyDataset
     function: Callable[[Sample], Any] = lambda sample: None
     options: LoadOptions = field(default_factory=LoadOptions)
-    substitutes: bool = False  # whether an unusable row gives way to another row, as in training
+    substitutes: bool = False
 
     @classmethod
     def measuring(cls, dataset: LazyDataset) -> "RowVisitor":
-        """Returns a visitor for the lengths alone, which take no decoding of images."""
+        """Returns a visitor that only measures lengths, and therefore decodes no images."""
         return cls(dataset, options=LoadOptions(decode=False))
 
     def __call__(self, draws: Sequence[Draw], progress: Progress) -> list[Visit]:
@@ -77,7 +91,7 @@ class RowVisitor:
 
 @dataclass(frozen=True)
 class RowWork:
-    """A pool's work for training and evaluation: it runs a `MeasureTask` or a `LoadTask`."""
+    """The pool's work for training and evaluation, which runs a `MeasureTask` or a `LoadTask`."""
 
     dataset: LazyDataset
     collate: Collate
@@ -98,7 +112,10 @@ class RowWork:
             return {draw: self._rough_length(draw, index, progress) for index, draw in enumerate(task.draws)}
 
     def _rough_length(self, draw: Draw, index: int, progress: Progress) -> Length:
-        """An unusable row has the length of its substitute. Stopping the run is left to the step that loads the row."""
+        """Returns the rough length of a row, or of its substitute if the row is unusable.
+
+        An error that must stop the run is not raised here, but later by the step that loads the row.
+        """
         attempts = RowAttempts.at(self.dataset, draw, _ROUGHLY, substitutes=True, index=index)
         try:
             attempts.fill(progress)
@@ -116,16 +133,17 @@ class RowWork:
             padded = longest + -longest % encoder.pad_multiple
             return padded * max(encoder.sequences_per_row, len(sample.sequences))
 
-        doubt = len(sample.row.media)  # the text on both sides of a placeholder may merge when that is left out
+        # The text is counted without its placeholders, so the tokens on both sides of each placeholder may merge.
+        margin = len(sample.row.media)
         return Length(
             tokens=sample.tokens + sample.other_tokens,
-            most=in_a_batch(max(sample.tokens + doubt + encoder.added_tokens(sample.row), 1)),
-            least=0 if sample.is_estimate else in_a_batch(sample.tokens - doubt),
+            most=in_a_batch(max(sample.tokens + margin + encoder.added_tokens(sample.row), 1)),
+            least=0 if sample.is_estimate else in_a_batch(sample.tokens - margin),
             kinds=frozenset(media.kind for media in sample.row.media),
         )
 
     def _load(self, planned: MicroBatch, progress: Progress) -> LoadedBatch:
-        """An unusable row is replaced in training, and left out in evaluation."""
+        """Loads and collates a micro-batch. An unusable row is replaced in training, and left out in evaluation."""
         options, substitutes = _FOR_EVALUATION if planned.is_evaluation else LoadOptions(), not planned.is_evaluation
         wanted = [
             RowAttempts.at(self.dataset, draw, options, substitutes, index) for index, draw in enumerate(planned.draws)
@@ -137,7 +155,10 @@ class RowWork:
         return LoadedBatch(batch, [attempts.outcome() for attempts, draw in pairs if draw.position < len(self.dataset)])
 
     def _load_joined(self, planned: MicroBatch, progress: Progress) -> LoadedBatch:
-        """A sequence goes without an unusable row, and no row may grow beyond the length that it was measured at."""
+        """Loads a micro-batch in which several rows are packed into each sequence.
+
+        An unusable row is left out of its sequence. No row may be longer than the length that was measured for it.
+        """
         sequence_of: dict[RowAttempts, int] = {}
         for index, (draw, length) in enumerate(zip(planned.draws, planned.lengths, strict=True)):
             if not length.skipped:
@@ -168,7 +189,17 @@ class RowWork:
         may_leave_out: bool = False,
         arrange: Callable[[Sequence[RowAttempts]], list[Any]] | None = None,
     ) -> Batch | None:
-        """Fills and collates, again and again while the collator finds bad rows. Returns None if all are left out."""
+        """Loads and collates rows, and repeats that for as long as the collator rejects some of the rows.
+
+        Args:
+            wanted: The attempts for each position of the micro-batch.
+            progress: Reports each attempt to the pool.
+            may_leave_out: Whether a position with no usable row is left out. Otherwise it stops the run.
+            arrange: Makes the collator's input from the loaded rows. The default is one item for each row.
+
+        Returns:
+            The batch, or None if every position was left out.
+        """
 
         def collate(filled: Sequence[RowAttempts], attempt_id: int) -> Batch:
             begin_attempt(progress, attempt_id)
@@ -190,25 +221,30 @@ class RowWork:
                     continue
                 if attempt_id == NO_ATTEMPT:
                     raise self._cannot_share_a_batch(filled, error) from error
-                attempt_id = NO_ATTEMPT  # the batch may only have been blamed for dead workers, so it gets one more try
+                # The pool may have rejected this attempt only because workers died during it, so try once more.
+                attempt_id = NO_ATTEMPT
 
     def _cannot_share_a_batch(self, filled: Sequence[RowAttempts], error: BadRow) -> StreamError:
         rows = "; ".join(str(self.dataset.locate(attempts.row)) for attempts in filled)
         return StreamError(
             f"These rows are each usable, but the trainer cannot put them in one batch: {rows}.\n"
-            f"{error}\nA batch size of 1, with no packing, avoids this."
+            f"{error}\nTo avoid this, use a batch size of 1 and turn packing off."
         )
 
 
 def filler(dataset: LazyDataset, index: int = 0) -> RowAttempts:
-    """Returns the attempts at any usable row. Every rank must evaluate something, and the caller gives it no weight."""
-    # In a scattered order, since the rows of a sorted file may be unusable for a long stretch.
+    """Returns attempts that search the whole dataset for any usable row.
+
+    Every rank must evaluate something, so this row fills an otherwise empty batch, and the caller gives it no weight.
+    `index` is the row's number within its task.
+    """
+    # Search in a shuffled order, because a sorted file may have many unusable rows next to each other.
     others = (dataset.sampler.row_at(0, 1 + permute(number, len(dataset) - 1, 0)) for number in range(len(dataset) - 1))
     return RowAttempts(dataset, 0, 0, _FOR_EVALUATION, substitutes=others, index=index)
 
 
 def checked_batch(dataset: LazyDataset, collate: Collate, rows: list[Any]) -> Batch:
-    """Returns the collated rows. Raises BadRow if the collator fails, or if the encoder finds fault with the batch."""
+    """Returns the collated rows. Raises BadRow if the collator fails, or if `Encoder.verify` rejects the batch."""
     with blaming_the_row(Reason.REJECTED_BY_COLLATOR):
         batch = collate(rows)
     dataset.encoder.verify(batch)
@@ -216,19 +252,19 @@ def checked_batch(dataset: LazyDataset, collate: Collate, rows: list[Any]) -> Ba
 
 
 def collate_alone(dataset: LazyDataset, collate: Collate, sample: Sample) -> None:
-    """Raises BadRow for a row that only the collator finds fault with."""
+    """Collates one row by itself, and raises BadRow if the collator or `Encoder.verify` rejects that row."""
     # ms-swift leaves a row unencoded for generation.
     if not (isinstance(sample.features, Mapping) and "messages" in sample.features):
         checked_batch(dataset, collate, [copy.copy(sample.features)])
 
 
 def _features_of(filled: Sequence[RowAttempts]) -> list[Features]:
-    """Returns copies, since collators pop keys."""
+    """Returns shallow copies of the rows' features, because collators pop keys."""
     return [copy.copy(attempts.sample.features) for attempts in filled if attempts.sample]
 
 
 def _reject_culprits(filled: Sequence[RowAttempts], collate: Callable[[Sequence[RowAttempts], int], Batch]) -> bool:
-    """Collates each row alone, and returns whether any row failed."""
+    """Collates each row alone, rejects the rows that fail, and returns whether any row failed."""
     for attempts in filled:
         try:
             collate([attempts], attempts.attempt_id)
