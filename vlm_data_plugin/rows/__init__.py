@@ -1,25 +1,25 @@
-"""A worker's job: from a position in the epoch to a row that fits, and from rows to a batch.
+"""Turns a position in an epoch into an encoded row that fits the length limit.
 
-Training, evaluation, packing, `check`, `preview`, `scan` and `dataset[i]` all take a row down the same path:
+Training, evaluation, packing, `check`, `preview`, `scan` and `dataset[i]` all load a row through the same calls:
 
     RowAttempts.fill -> LazyDataset.load -> RowLoader.load (read, transform, probe, encode, fit)
 
-Made in the rank, and then used by its workers:
-    component.py      one of the datasets that the user lists
-    dataset.py        their mixture, with a length
+Created in the rank, and then used by its workers:
+    component.py       one of the datasets that the user lists
+    dataset.py         the mixture of those datasets, which has a length
 
 Run in a worker:
-    row_loader.py     one row, from its record to features that fit
-    transform.py      the user's own function for it
-    rough_count.py    its tokens alone, for far less
-    attempts.py       one position, and the substitutes that are tried for a bad row
-    batch_builder.py  the task of training and evaluation
-    row_visitor.py    the task of all that looks at rows one by one
-    decoding_check.py the task of the self-check
+    row_loader.py      loads one row, from its record to features that fit
+    transform.py       applies the user's transform to a row
+    audio_check.py     finds audio that is empty, or that the model would cut
+    rough_count.py     counts a row's tokens cheaply, without loading its media
+    attempts.py        tries the row at one position, and then its substitutes
+    decoding_check.py  compares faster decoding with the host's decoding, for the self-check
+    rare_datasets.py   checks a sample of each dataset that the run reaches rarely or late
 
-Pure, and used on both sides:
-    policy.py         what a bad row leads to
-    stats.py          counts of what became of rows
-    matching.py       whether two batches are the same
-    seeding.py        the global random generators
+Used by both the rank and its workers:
+    policy.py          decides when unusable rows stop the run
+    stats.py           counts fitted and skipped rows
+    matching.py        compares two batches
+    seeding.py         seeds and restores the global random generators
 """

@@ -1,4 +1,4 @@
-"""One position of an epoch, and the rows that are tried for it until one is usable."""
+"""Tries rows for one position of an epoch until a row is usable."""
 
 import itertools
 import logging
@@ -21,10 +21,11 @@ _FOR_FEATURES = LoadOptions()
 
 
 class RowAttempts:
-    """Tries the row at a position, and then any `substitutes`, under its dataset's `Policy`.
+    """Tries the row at a position, and then its substitutes, following the dataset's `Policy`.
 
-    `fill` leaves the first usable row in `sample`. If a later stage finds fault with it, `reject` it and fill again.
-    Both raise StreamError when the run has to stop. `outcome` is what the rank is told.
+    `fill` stores the first usable row in `sample`. If a later stage such as the collator fails on that row, call
+    `reject` and then `fill` again. Both methods raise StreamError when the run has to stop. `outcome` returns the
+    report for the rank.
     """
 
     def __init__(
@@ -38,10 +39,20 @@ class RowAttempts:
         substitutes: Iterable[RowId] = (),
         index: int = 0,
     ) -> None:
-        """`row` takes the place of the one that the position has. `index` is its number among those of its task."""
+        """Prepares the attempts. No row is read yet.
+
+        Args:
+            dataset: The dataset that holds the rows.
+            epoch: The epoch, which together with `position` selects the row and seeds its loading.
+            position: The position in the epoch.
+            options: How each row is loaded.
+            row: The row to try first, instead of the row that the sampler puts at this position.
+            substitutes: The rows to try next, in order.
+            index: The number of this position within its task, which keeps the task's attempt ids distinct.
+        """
         self.epoch = epoch
         self.position = position
-        self.row = row or dataset.sampler.row_at(epoch, position)  # the latest that was tried
+        self.row = row or dataset.sampler.row_at(epoch, position)  # the row that was tried last
         self.attempt_id = NO_ATTEMPT
         self.sample: Sample | None = None
         self._dataset = dataset
@@ -49,7 +60,7 @@ class RowAttempts:
         self._candidates: Iterator[RowId] = itertools.chain([self.row], substitutes)
         self._attempt_ids = itertools.count(index * MOST_ATTEMPTS)
         self._own_row = self.row
-        self._faults: list[tuple[RowId, UnusableRow]] = []  # that of its own row comes first
+        self._faults: list[tuple[RowId, UnusableRow]] = []  # the error of the original row comes first
         self._reserved_bytes = 0
 
     @classmethod
@@ -61,13 +72,21 @@ class RowAttempts:
         substitutes: bool = False,
         index: int = 0,
     ) -> "RowAttempts":
-        """Returns the attempts for a draw. Any substitutes come from the row's own dataset."""
+        """Returns the attempts for a draw. With `substitutes`, other rows of the same component are tried if needed."""
         epoch, position = draw.epoch, draw.position % len(dataset)
         others = dataset.sampler.substitutes(epoch, position) if substitutes else ()
         return cls(dataset, epoch, position, options, substitutes=others, index=index)
 
     def fill(self, progress: Progress, batch: Iterable["RowAttempts"] = ()) -> None:
-        """`sample` stays None if no candidate is usable. The memory that it asks for includes what `batch` holds."""
+        """Loads candidate rows until one is usable, and stores it in `sample`, which stays None if none is usable.
+
+        Args:
+            progress: Reports each attempt to the pool, and reserves memory.
+            batch: The attempts of the whole micro-batch. The memory that they hold is added to each reservation.
+
+        Raises:
+            StreamError: If the policy stops the run.
+        """
 
         def reserve(size: int) -> None:
             self._reserved_bytes = size
@@ -87,22 +106,23 @@ class RowAttempts:
                 self.reject(fault)
 
     def reject(self, fault: UnusableRow) -> None:
-        """Gives up the row that was tried last."""
+        """Marks the row that was tried last as unusable. Raises StreamError if the policy stops the run."""
         policy = self._dataset.policies[self.row.component]
         self._trace(f"is unusable: {fault}")
         if policy.stops_at(fault):
             raise StreamError(policy.describe_long_row(self._dataset.locate(self.row), fault))
         self.sample, self._reserved_bytes = None, 0
-        self._faults.append((self.row, type(fault)(*fault.args)))  # without the traceback, which holds pixels
+        self._faults.append((self.row, type(fault)(*fault.args)))  # a copy, since the traceback holds pixels
         if policy.is_search_hopeless([fault for _, fault in self._faults]):
             self.give_up()
 
     def give_up(self) -> NoReturn:
-        """For a position that must not stay empty, and has."""
+        """Raises the StreamError for a position that needs a row, when no usable row was found."""
         policy, faults = self._dataset.policies[self._own_row.component], [fault for _, fault in self._faults]
         raise StreamError(policy.describe_failed_search(self._dataset.locate(self._own_row), faults))
 
     def outcome(self) -> Outcome:
+        """Returns what happened at this position, with the ledger entries of any skipped or fitted rows."""
         name = self._dataset.components[self._own_row.component].name
         skips = [_skipped_entry(self._dataset.locate(row), fault) for row, fault in self._faults]
         sample, skipped, fitted = self.sample, next(iter(skips), None), None
@@ -138,11 +158,13 @@ class RowAttempts:
 
 
 def begin_attempt(progress: Progress, attempt_id: int) -> None:
-    """Raises BadRow if this attempt has ended workers before."""
+    """Tells the pool that an attempt starts. Raises BadRow if workers keep dying during this attempt."""
     try:
         progress.begin(attempt_id)
     except FatalAttempt as cause:
-        raise BadRow(Reason.KILLS_WORKERS, f"workers keep ending while they load it. The last {cause}.") from None
+        raise BadRow(
+            Reason.KILLS_WORKERS, f"workers keep ending while loading this row. The last one {cause}."
+        ) from None
 
 
 def _skipped_entry(where: Location, fault: UnusableRow) -> LedgerEntry:
@@ -155,7 +177,7 @@ def _pointer(where: Location) -> dict[str, Any]:
 
 
 def _fitting_facts(sample: Sample) -> dict[str, Any]:
-    """The ledger leaves out those that are None."""
+    """Returns the ledger keys that describe how a row was fitted. The ledger omits the values that are None."""
     sizes = []
     for media in sample.row.media:
         if media.shape and media.target:

@@ -1,4 +1,7 @@
-"""Finds audio that the model would not hear whole. The hosts cut it silently, and keep all its transcript."""
+"""Finds audio that is empty, or too long for the model to hear all of it.
+
+The hosts silently cut long audio, but keep its whole transcript.
+"""
 
 import math
 from dataclasses import replace
@@ -10,23 +13,23 @@ from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.seeding import keeping_random_state
 from vlm_data_plugin.types import Media, Row, describe
 
-_FEWEST_SECONDS = 0.1  # shorter audio can come to no token at all
-_PADDING_SECONDS = 0.25  # that a codec may add
+_FEWEST_SECONDS = 0.1  # shorter audio can produce zero tokens
+_PADDING_SECONDS = 0.25  # the most silence that a codec is expected to add
 
 
 class AudioCheck:
-    """Judges the audio of the rows of one dataset. It decodes none of that audio."""
+    """Checks the length of the audio in the rows of one dataset, without decoding that audio."""
 
     def __init__(self, encoder: Encoder, counter: TokenCounter, allows_cut: bool) -> None:
         self._encoder, self._counter, self._allows_cut = encoder, counter, allows_cut
         self._cuts: bool | None = None
 
     def changes(self, row: Row) -> list[str]:
-        """Returns the ledger's reasons for a row whose audio may be cut.
+        """Returns `[Reason.AUDIO_CUT]` if the host will cut any audio of the row, and otherwise an empty list.
 
         Raises:
-            BadRow: If the audio is empty, or if a video that the model listens to has none.
-            OverlongRow: If the audio would be cut, and that is not allowed.
+            BadRow: If the audio is empty, or if the model uses the audio of videos and a video has no audio.
+            OverlongRow: If the audio would be cut, and the option `cut_audio` is off.
         """
         heard = [media for media in row.media if media.kind == "audio" or self._is_heard_video(media)]
         is_cut = [self._is_cut(media) for media in heard]
@@ -41,9 +44,11 @@ class AudioCheck:
             return False
         if seconds < _FEWEST_SECONDS:
             length = f"only {seconds:.3f} seconds of audio" if seconds else "no audio track, or an empty one"
-            remedy = " Every video needs sound while USE_AUDIO_IN_VIDEO is on." if media.kind == "video" else ""
+            remedy = (
+                " Every video needs an audio track while USE_AUDIO_IN_VIDEO is on." if media.kind == "video" else ""
+            )
             raise BadRow(Reason.EMPTY_AUDIO, f"{name} has {length}.{remedy}", name)
-        if media.shape:  # which may be a segment
+        if media.shape:  # the row may use only a segment of the video
             seconds = min(seconds, media.shape.seconds)
         if seconds <= window + _PADDING_SECONDS or not self._cuts_at_window(media):
             return False
@@ -53,7 +58,10 @@ class AudioCheck:
         return True
 
     def _cuts_at_window(self, media: Media) -> bool:
-        """Some hosts and processors take longer audio in several windows, and then give it more tokens."""
+        """Returns whether audio beyond the encoder's window is cut, by counting the tokens of two silent clips.
+
+        Some hosts and processors instead split longer audio into several windows, which produces more tokens.
+        """
         if self._cuts is None:
             audio = Media("audio", None, media.placeholder.replace("video", "audio"))
             full = math.ceil(self._encoder.audio_window)

@@ -1,4 +1,4 @@
-"""One of the datasets that a user lists: its records, how they become rows, and which of them take part."""
+"""Describes one of the datasets that a user lists: its records, how they become rows, and which rows are used."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -20,48 +20,69 @@ _CONVINCING_MISSES = 5
 
 
 def all_rows_of(source: Source) -> Subset:
+    """Returns the subset that holds every row of `source` once, in file order."""
     return Subset.of(len(source), blocks=getattr(source, "blocks", None))
 
 
 @dataclass(frozen=True)
 class MixtureComponent:
-    """The `subset` of a `source` that takes part in one split. Its rows are numbered as the source's records are."""
+    """One dataset of a mixture, with the rows that it contributes to one split.
+
+    A row has the same number as its record in the source.
+
+    Attributes:
+        name: The dataset's name in messages and in the summary.
+        source: The records.
+        reader: Converts a record to a row.
+        subset: The rows that this split uses.
+        options: The options of this dataset, which override the options of the run.
+        listed_files: All files that the host found at the dataset's address, including files that hold no rows.
+        is_folder: Whether that address is a folder.
+        listed_as: The dataset's entry in the config, if that entry is not safe to show as the name.
+        select: The function that chose `subset`, before any rows were held out.
+        sample_format: How a transform sees the rows. With None, the dataset cannot have a transform.
+        held_out_by_hash: The row number of each held-out record by its hash. Copies of these records must not be
+            trained on.
+    """
 
     name: str
     source: Source
     reader: RowReader
     subset: Subset
-    options: Mapping[str, Any] = field(default_factory=dict)  # its own, which beat those of the run
-    listed_files: Sequence[str] = ()  # all that the host found at its address, whether or not they hold rows
+    options: Mapping[str, Any] = field(default_factory=dict)
+    listed_files: Sequence[str] = ()
     is_folder: bool = False
-    listed_as: str | None = None  # in the config, where that is not safe to show
-    select: Callable[[Source], Subset] = all_rows_of  # how `subset` was chosen, before any rows were held out
-    sample_format: SampleFormat | None = None  # without one, it can have no transform
-    held_out_by_hash: Mapping[int, int] = field(default_factory=dict)  # rows whose copies must not train
+    listed_as: str | None = None
+    select: Callable[[Source], Subset] = all_rows_of
+    sample_format: SampleFormat | None = None
+    held_out_by_hash: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def key(self) -> str:
-        """What the host knows it by."""
+        """The name by which the host knows this dataset."""
         return self.listed_as or self.name
 
     def on(self, source: Source) -> "MixtureComponent":
-        """As it would have been listed if this were its source."""
+        """Returns a copy that reads from `source`, with the subset selected again from that source."""
         return replace(self, source=source, subset=self.select(source))
 
     def without(self, *options: str) -> "MixtureComponent":
-        """With these options turned off, whether they are its own or the run's."""
+        """Returns a copy with the named options turned off, whether the dataset or the run had set them."""
         return replace(self, options={**self.options, **dict.fromkeys(options)})
 
     def row(self, number: int) -> Row:
+        """Reads a record and converts it to a row. Raises BadRow if it is broken or is a copy of a held-out record."""
         record = self.source.read(number)
         hashes = hash_record(record) if self.held_out_by_hash else None
         held_out = self.held_out_by_hash.get(hashes.whole, number) if hashes else number
         if held_out != number and self.source.read(held_out) == record:
-            raise BadRow(Reason.HELD_OUT_COPY, f"it is a copy of {self.source.locate(held_out)}, which is held out.")
+            raise BadRow(
+                Reason.HELD_OUT_COPY, f"the row is a copy of {self.source.locate(held_out)}, which is held out."
+            )
         return self.reader(record, self.source.home(number))
 
     def reference(self, number: int) -> str | None:
-        """Returns the last answer of a record, whatever is wrong with its media. A malformed record has none."""
+        """Returns the last answer of a record even if its media is broken, or None if the record is malformed."""
         read_reference = getattr(self.reader, "reference", lambda record: None)
         try:
             return read_reference(with_retries(partial(self.source.read, number)))
@@ -69,7 +90,16 @@ class MixtureComponent:
             return None
 
     def require_media(self, config: Config, remedy: str) -> None:
-        """Looks for the files of a few rows, to report a wrong folder or column before the model is loaded."""
+        """Looks for the media files of a few rows, to report a wrong folder or column before the model is loaded.
+
+        Args:
+            config: The options of the run. Nothing is checked if this dataset's `max_bad_fraction` is 1.
+            remedy: The sentence that tells the user how to set the media folder in this host.
+
+        Raises:
+            StreamError: If no checked row has a file that exists, and either several rows name missing files or most
+                rows have their media in a column that is not read.
+        """
         if config.overridden(self.options).max_bad_fraction == 1:
             return
         checked = self._spot_checks()
@@ -92,7 +122,7 @@ class MixtureComponent:
             )
 
     def sample_records(self) -> list[Record]:
-        """Returns a few records from all over the dataset, without any that are broken."""
+        """Returns a few records spread over the dataset, leaving out any broken records."""
         records = []
         for number in self._spot_checks():
             with suppress(UnusableRow):
@@ -101,12 +131,12 @@ class MixtureComponent:
 
     def _spot_checks(self) -> list[int]:
         rows = self.subset.distinct
-        if self.subset.blocks_at_once:  # only the first block is cheap to reach
+        if self.subset.blocks_at_once:  # stay in the first block, because reading other blocks is expensive
             rows = min(rows, self.subset.block)
         return [self.subset[index] for index in range(0, rows, rows // _SPOT_CHECKS + 1)]
 
     def _finds_media(self, number: int) -> bool:
-        """False for a row that has none. Raises MissingMedia if its first file is not there."""
+        """Returns whether a row has media. Raises MissingMedia if the row's first file does not exist."""
         media = self.row(number).all_media()
         if media:
             fetched(media[0].source)
@@ -116,9 +146,17 @@ class MixtureComponent:
 def hold_out(
     components: Sequence[MixtureComponent], counts: Sequence[int]
 ) -> tuple[list[MixtureComponent], list[MixtureComponent]]:
-    """The components for training and for validation. Rows are held out before any are repeated, so none is in both.
+    """Splits components into training and validation components.
 
-    Components with the same content share one holdout, or each would train on the other's.
+    Rows are held out before any rows are repeated, so no row is in both splits. Components with the same content share
+    one set of held-out rows. Otherwise each component would train on the other's validation rows.
+
+    Args:
+        components: The datasets to split.
+        counts: The number of rows to hold out of each component.
+
+    Returns:
+        The training components and the validation components.
     """
     training: list[MixtureComponent] = []
     validation: dict[str, MixtureComponent] = {}

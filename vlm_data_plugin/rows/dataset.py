@@ -27,17 +27,40 @@ from vlm_data_plugin.workers.task import Progress
 
 
 class Holdout(NamedTuple):
-    """The rows that were kept out of a training dataset."""
+    """The validation rows that were held out of a training dataset, and the function that chose their number."""
 
     dataset: "LazyDataset"
-    counts: Callable[[Sequence[MixtureComponent]], Sequence[int]]  # how many of each component's
+    counts: Callable[[Sequence[MixtureComponent]], Sequence[int]]  # returns how many rows each component holds out
 
 
 class LazyDataset:
-    """One split of a run: a mixture of components, their order, and the encoder for their rows.
+    """One split of a run: a mixture of datasets, the order of their rows, and the encoder for those rows.
 
-    Its length is the positions of one epoch. It keeps no place of its own, so any process can load any position, and
-    gets the same row.
+    Create a `LazyDataset` with `open_dataset`. Its length is the number of positions in one epoch. It has no iteration
+    state, so any process can load any position and gets the same row.
+
+    Args:
+        parts: The datasets to mix.
+        encoder: Turns a row into model input.
+        config: The options of the run, which a component's own options override.
+        seed: Determines the order, and seeds the random choices of the transform and the encoder.
+        shuffle: Whether the rows are shuffled in each epoch.
+        strategy: How the datasets are mixed. `plan_phases` in sampling/mixture.py describes each strategy.
+        weights: The share of each dataset, for the strategies that use shares.
+
+    Attributes:
+        components: The datasets of the mixture.
+        configs: The options of each component.
+        policies: The rules for the unusable rows of each component.
+        sampler: Maps an epoch and a position to a row.
+        in_process: Whether rows must be loaded in the trainer's own process, without workers.
+        holdout: The validation rows that were held out of these components, if any. The code that holds them out sets
+            this attribute.
+        trained_before: Identifies the data on which earlier runs trained the initial weights.
+        tokens_trained: The number of tokens that all ranks trained on. It is set when training ends.
+
+    Raises:
+        StreamError: If no rows are left, or if a dataset's transform or media limits cannot be applied.
     """
 
     def __init__(
@@ -54,9 +77,9 @@ class LazyDataset:
         self.encoder = encoder
         self.config = config
         self.in_process = encoder.in_process or config.in_process
-        self.holdout: Holdout | None = None  # set by whoever held rows out of these components
-        self.trained_before: Sequence[Mapping[str, Any]] = ()  # what earlier runs trained the initial weights on
-        self.tokens_trained = 0  # on all ranks, known when training ends
+        self.holdout: Holdout | None = None
+        self.trained_before: Sequence[Mapping[str, Any]] = ()
+        self.tokens_trained = 0
         self._seed, self._shuffle = seed, shuffle
         self._strategy, self._weights = strategy, weights
         self._set_components(parts)
@@ -79,7 +102,7 @@ class LazyDataset:
             weights=self._weights,
         )
         self._transforms = list(map(_transform_of, components, self.configs))
-        # Components with the same options share what has been measured.
+        # Components with the same options share a RowLoader, and with it the cached token counts of media.
         options = list(zip(self.configs, (MediaLimits.among(each.options) for each in components), strict=True))
         loader_for = {each: RowLoader(self.encoder, *each) for each in options}
         self._loaders = [loader_for[each] for each in options]
@@ -91,7 +114,20 @@ class LazyDataset:
         return len(self.sampler)
 
     def __getitem__(self, position: int) -> Features:
-        """What the first epoch trains on there, loaded in this process. Hosts use it to look at a few rows."""
+        """Loads, in this process, the row that the first epoch has at `position`.
+
+        Hosts use this method to inspect a few rows. An unusable row is logged and replaced by a substitute.
+
+        Args:
+            position: A position in the epoch, from 0 to `len(self) - 1`.
+
+        Returns:
+            The encoded row, in the form that the collator takes.
+
+        Raises:
+            IndexError: If `position` is out of range. Negative positions are not supported.
+            StreamError: If no usable row is found, or if the options do not allow the row to be skipped.
+        """
         if not 0 <= position < len(self):
             raise IndexError(f"{position} is outside an epoch of {len(self)} rows")
         attempts = RowAttempts.at(self, Draw(0, position), substitutes=True)
@@ -105,11 +141,26 @@ class LazyDataset:
         if problem:
             raise StreamError(problem)
         if stats.skipped:
-            logger.warning(f"Skipped {outcome.entry} Another row takes its place.")
+            logger.warning(f"Skipped {outcome.entry} Another row replaces it.")
         return attempts.sample.features
 
     def load(self, row: RowId, epoch: int, position: int, options: LoadOptions) -> Sample:
-        """Raises UnusableRow. The place in the run seeds whatever the transform and the encoder draw at random."""
+        """Reads, transforms, encodes and fits one row. No substitute is tried.
+
+        Args:
+            row: The component and the row number to load.
+            epoch: The epoch, which together with `position` seeds the transform and the encoder.
+            position: The position in the epoch at which the row is used.
+            options: Which parts of loading the caller needs.
+
+        Returns:
+            The row and its features, within the length limit.
+
+        Raises:
+            UnusableRow: If the row is broken, or is too long and cannot be fitted.
+            Outage: If the storage is unavailable.
+            StreamError: If the run cannot continue, for example because the transform has failed.
+        """
         component, function = self.components[row.component], self._transforms[row.component]
         seed, transform = self.seed_at(epoch, position), None
         if function is not None and component.sample_format and options.transform:
@@ -119,37 +170,46 @@ class LazyDataset:
         return with_retries(partial(self._loaders[row.component].load, read, seed, options, transform))
 
     def locate(self, row: RowId) -> Location:
+        """Returns the file and the row number at which a user can find the record of `row`."""
         return with_retries(partial(self.components[row.component].source.locate, row.row))
 
     def seed_at(self, epoch: int, position: int) -> int:
+        """Returns the seed for loading the row at a position of an epoch."""
         return derive_key(self.sampler.seed, epoch, position)
 
     def start_downloads(self, draws: Sequence[Draw]) -> None:
-        """Starts to download the media of these rows into the cache, where any worker will find it."""
+        """Starts to download the media of these rows into the cache, which all workers share."""
         if not any(loader.has_downloaded for loader in self._loaders):
-            return  # a dataset on disk must not have each row read twice
+            return  # no media has been remote so far, so avoid reading each record twice
         for epoch, position in draws:
             row = self.sampler.row_at(epoch, position % len(self))
             with contextlib.suppress(UnusableRow, OSError):
                 self._loaders[row.component].start_downloads(self.components[row.component].row(row.row))
 
     def each_row_once(self) -> "LazyDataset":
-        """The same rows, with no shuffling, mixing or repeats."""
+        """Returns a dataset that has each of these rows once, with no shuffling, mixing or repeats."""
         once = [replace(each, subset=each.subset.sample(each.subset.distinct)) for each in self.components]
         return LazyDataset(once, self.encoder, self.config, seed=self.sampler.seed)
 
     def with_components(self, components: Sequence[MixtureComponent]) -> "LazyDataset":
-        """The same seed, shuffling and mixing."""
+        """Returns a copy that has different components, but the same seed, shuffling and mixing."""
         other = copy.copy(self)
         other._set_components(components)
         return other
 
     def with_sources(self, sources: Sequence[Source], keys: Sequence[int | None] | None = None) -> "LazyDataset":
-        """Returns the dataset that would have been selected, held out and mixed if it had had these sources.
+        """Selects, holds out and mixes the rows again, using different sources.
 
         Args:
             sources: A source for each component.
-            keys: Choose the arrangement from which each component's rows are selected and held out.
+            keys: The `Subset.key` of each component, which fixes the permutation from which its rows are selected and
+                held out. With None, each component's `select` chooses the key.
+
+        Returns:
+            A new dataset, or this dataset if the sources and the keys are unchanged.
+
+        Raises:
+            StreamError: If no rows are left.
         """
         now = [component.subset.key for component in self.components]
         if list(sources) == [component.source for component in self.components] and keys in (None, now):
@@ -173,6 +233,6 @@ def _transform_of(component: MixtureComponent, config: Config) -> TransformFunct
 
 
 def lazy_datasets(given: object) -> list[LazyDataset]:
-    """Among what a trainer holds: a dataset, a dictionary of them, or None."""
+    """Returns the lazy datasets in `given`, which is a trainer's dataset, a dictionary of datasets, or None."""
     datasets = given.values() if isinstance(given, dict) else [given]
     return [dataset for dataset in datasets if isinstance(dataset, LazyDataset)]

@@ -1,4 +1,4 @@
-"""Tries the faster ways of decoding against the host's own, on real rows."""
+"""Compares the faster decoding methods with the host's own decoding, on real rows."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,13 +19,16 @@ class DecodingChoice(NamedTuple):
     """The fastest decoding that matched the host."""
 
     decoding: Decoding
-    untried_kinds: frozenset[Kind]  # that no row was found for
-    mismatch: str | None  # why it is not the one that was wanted
+    untried_kinds: frozenset[Kind]  # the kinds of media for which no test row was found
+    mismatch: str | None  # the message that says why the requested decoding was rejected
 
 
 @dataclass(frozen=True)
 class DecodingCheck:
-    """The pool's work, from the decoding that is wanted to a DecodingChoice. It tries one row of each kind."""
+    """The pool's work that takes the requested decoding and returns a `DecodingChoice`.
+
+    It tests one row for each kind of media that has a faster decoding method.
+    """
 
     dataset: LazyDataset
     collate: Collate
@@ -43,7 +46,7 @@ class DecodingCheck:
                 expected = self._batch(row, "host", progress)
             except Outage:
                 raise
-            except Exception:  # a bad row is dealt with when its turn comes
+            except Exception:  # a bad row is handled later, when the run reaches it
                 continue
             while candidates and not self._matches(row, candidates[0], expected, progress):
                 mismatch = f"Decoding with `{candidates.pop(0)}` does not match the host on {self.dataset.locate(row)}."
@@ -53,7 +56,10 @@ class DecodingCheck:
         return DecodingChoice(candidates[0] if candidates else "host", untried, mismatch)
 
     def _rows_to_search(self) -> list[RowId]:
-        """The first of the run, and then the first of each component, since a rare one may hold all the videos."""
+        """Returns the first rows of the run, and then the first rows of each component.
+
+        Each component is searched because a rarely drawn component may hold all the videos.
+        """
         sampler = self.dataset.sampler
         rows = [sampler.row_at(0, position) for position in range(min(len(sampler), _POSITIONS_SEARCHED))]
         for source, subset in enumerate(sampler.subsets):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _LEAST_DECIBELS = 38
-_FIRST_KEYS = ("input_ids", "labels")  # a difference in these explains those in the others
+_FIRST_KEYS = ("input_ids", "labels")  # compared first, since a difference here explains the other differences
 
 
 class Mismatch(NamedTuple):
-    """One value in which a batch differs from the one that was expected."""
+    """One value that differs between a batch and the expected batch."""
 
     key: str
     value: Any  # None for a key that is absent
@@ -19,12 +19,12 @@ class Mismatch(NamedTuple):
 
     @property
     def is_in_pixels(self) -> bool:
-        """Whether only the values of a tensor of floats differ."""
+        """Whether both values are floating-point pixel tensors with the same shape and dtype."""
         return _have_one_form(self.value, self.expected) and "pixel" in self.key and self.value.is_floating_point()
 
     @property
     def is_slight(self) -> bool:
-        """Whether it is within what `decode: fast` promises."""
+        """Whether the difference is within the tolerance of `decode: fast`, which is a PSNR of at least 38 dB."""
         if not (_have_one_form(self.value, self.expected) and self.expected.is_floating_point()):
             return False
         span = max(float(self.expected.max() - self.expected.min()), 1)
@@ -33,7 +33,10 @@ class Mismatch(NamedTuple):
 
 
 def mismatches(value: Any, expected: Any, key: str = "") -> Iterator[Mismatch]:
-    """Between two batches, or the values that they have at `key`."""
+    """Yields each difference between two batches, looking inside dictionaries, lists and tuples.
+
+    `key` is the path to `value` and `expected` within their batches, and is empty for whole batches.
+    """
     if isinstance(value, Mapping) and isinstance(expected, Mapping):
         value, expected = dict(value), dict(expected)  # VideoMetadata has no working `get`
         for name in dict.fromkeys([*_FIRST_KEYS, *expected, *value]):
@@ -49,6 +52,7 @@ def mismatches(value: Any, expected: Any, key: str = "") -> Iterator[Mismatch]:
 
 
 def is_tensor(value: Any) -> bool:
+    """Returns whether `value` is a torch tensor, without importing torch."""
     return hasattr(value, "is_floating_point")
 
 

@@ -1,7 +1,8 @@
-"""What unusable rows lead to. Training obeys these rules, and `check` predicts with them.
+"""Decides when unusable rows stop a run. Training follows these rules, and `check` uses them for its forecast.
 
-An unusable row is replaced in training, and left out of an evaluation or a pack. Either way the ledger gets a line.
-Each dataset is judged by itself, since a small dataset that is lost whole is only a small share of a mixture.
+An unusable row is replaced in training, and left out of an evaluation or a pack. In both cases the ledger gets a line.
+Each dataset is judged separately, because a small dataset could be lost entirely and still be only a small share of the
+mixture.
 """
 
 import math
@@ -15,7 +16,7 @@ from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.stats import RowStats, commonest
 from vlm_data_plugin.types import Location
 
-MOST_ATTEMPTS = 1000  # in one search for a substitute
+MOST_ATTEMPTS = 1000  # the most rows that are tried for one position
 
 _MAX_LONG_FRACTION = 0.25
 _FEWEST_FAILED_ATTEMPTS = 20
@@ -25,10 +26,16 @@ _NO_ROWS = RowStats()
 
 @dataclass(frozen=True)
 class Policy:
-    """The rules for the dataset `name`, which has `size` rows in this split and the options `config`.
+    """The rules for the unusable rows of one dataset.
 
-    Each method that starts with `why` returns the whole message for the user, or None if the run goes on. Its `stats`
-    are those of this dataset alone.
+    Each method whose name starts with `why` returns the complete message for the user, or None if the run continues.
+    The `stats` argument of a method holds the counts of this dataset alone.
+
+    Attributes:
+        name: The name of the dataset.
+        size: The number of rows that the dataset has in this split.
+        config: The options of the dataset.
+        encoder: Provides the length limit, and the name of its setting for messages.
     """
 
     name: str
@@ -38,33 +45,37 @@ class Policy:
 
     @property
     def is_strict(self) -> bool:
-        """Whether one bad row is too many, so that there is no need to wait for more rows."""
+        """Whether the first bad row stops the run."""
         return self.config.max_bad_fraction == 0
 
     @property
     def max_long_fraction(self) -> float:
-        """The share of the rows that may be skipped for their length. A user who has accepted such a loss has none."""
+        """The share of rows that may be skipped for their length. It is 1 if the user's options accept such losses."""
         is_accepted = self.config.overflow == "skip" or self.config.max_bad_fraction > _MAX_LONG_FRACTION
         return 1 if is_accepted else _MAX_LONG_FRACTION
 
     def stops_at(self, fault: UnusableRow) -> bool:
-        """Returns whether this one row stops the run. `describe_long_row` then has the message."""
+        """Returns whether this single error stops the run. If so, `describe_long_row` returns the message."""
         return isinstance(fault, OverlongRow) and self.config.overflow == "error"
 
     def describe_long_row(self, where: Location, fault: UnusableRow) -> str:
+        """Returns the message for a row that is too long when the option `overflow` is `error`."""
         remedy = (
-            "Raise the length limit, or set overflow to fit or skip." if fault.tokens else "Or set overflow to skip."
+            "Raise the length limit, or set overflow to fit or skip."
+            if fault.tokens
+            else "To skip such rows instead, set overflow to skip."
         )
         return f"{where}: {fault}\n{remedy}"
 
     def why_losses_stop_the_run(self, stats: RowStats, ledger: object = None) -> str | None:
+        """Returns a message if too many of the rows so far were bad or too long. `ledger` is a path to mention."""
         if not stats.skipped:
             return None
         bad, long = stats.bad_draws.total(), stats.long_draws
         if bad and self.is_strict:
             return (
-                f"{stats.latest_bad_row}\nThe run stops at the first bad row, as strict mode or max_bad_fraction=0 "
-                "asks. Repair the row, or allow some."
+                f"{stats.latest_bad_row}\nThe run stops at the first bad row, because strict mode is on or "
+                "max_bad_fraction is 0. Repair the row, or change that setting to allow some bad rows."
             )
 
         def share(lost: int) -> str:
@@ -75,23 +86,27 @@ class Policy:
             return (
                 f"{stats.latest_bad_row}\n{share(bad)} were unusable, over "
                 f"max_bad_fraction={self.config.max_bad_fraction:g}. Reasons: {commonest(stats.bad_draws)}. "
-                f"{repair} the rows, or raise max_bad_fraction above that share. per_dataset can set it for this "
-                "dataset alone."
+                f"{repair} the rows, or raise max_bad_fraction above that share. To raise it for this "
+                "dataset only, use per_dataset."
             )
-        # Until a dataset repeats, its rows all differ. So a small dataset needs no statistics to be found out.
+        # No row is drawn twice until the dataset repeats, so `distinct` is a lower bound on the long rows. For a small
+        # dataset, that bound can prove that too many rows are lost, without a statistical margin.
         distinct = stats.too_long - max(stats.rows - self.size, 0)
         is_certain = distinct >= _FEWEST_LOST_ROWS and distinct > self.max_long_fraction * self.size
         if is_certain or _is_too_many(long, stats.draws, self.max_long_fraction):
             return (
                 f"{stats.latest_long_row}\n{share(long)} were skipped for their length, so over a quarter of the "
-                f"dataset would be lost. {self._how_to_keep(stats.longest_skipped)} To go on however many rows are "
-                f"too long, set max_bad_fraction above {_MAX_LONG_FRACTION}. per_dataset can set it for this dataset "
-                "alone."
+                f"dataset would be lost. {self._how_to_keep(stats.longest_skipped)} To continue no matter how many "
+                f"rows are too long, set max_bad_fraction above {_MAX_LONG_FRACTION}. To set it for this dataset "
+                "only, use per_dataset."
             )
         return None
 
     def why_scores_would_mislead(self, stats: RowStats) -> str | None:
-        """Judges a whole pass of a run that only evaluates or predicts. Every row is known, so no margin applies."""
+        """Returns a message if a run that only evaluates or predicts has left out too many rows.
+
+        `stats` covers a complete pass, so no statistical margin is applied.
+        """
         left_out = stats.skipped.total()
         if left_out <= self.config.max_bad_fraction * stats.rows:
             return None
@@ -105,12 +120,12 @@ class Policy:
         )
 
     def is_suspect(self, stats: RowStats) -> bool:
-        """Returns whether more rows like these would stop the run."""
+        """Returns whether the run would eventually stop if the rest of the dataset were like the rows in `stats`."""
         has_many_bad = stats.bad_draws.total() > self.config.max_bad_fraction * stats.draws
         return has_many_bad or stats.long_draws > self.max_long_fraction * stats.draws or not stats.tokens
 
     def is_search_hopeless(self, faults: Sequence[UnusableRow]) -> bool:
-        """Returns whether to try no more substitutes for a position whose rows have had these faults."""
+        """Returns whether to stop trying substitutes, given the errors of the rows tried so far for one position."""
         long = sum(fault.reason in LENGTH_REASONS for fault in faults)
         kinds = (long, self.max_long_fraction), (len(faults) - long, self.config.max_bad_fraction)
         return len(faults) >= MOST_ATTEMPTS or any(
@@ -118,29 +133,32 @@ class Policy:
         )
 
     def describe_failed_search(self, where: Location, faults: Sequence[UnusableRow]) -> str:
-        """Returns the message for a position that must not stay empty. The fault of its own row comes first."""
+        """Returns the message for a position that needs a row, when no usable row was found.
+
+        `where` locates the original row. `faults` holds the error of that row, and then the errors of its substitutes.
+        """
         lengths = [fault.tokens for fault in faults if fault.tokens]
         remedy = self._how_to_keep(max(lengths)) if lengths else "Repair the dataset, or take it out of the run."
         if all(fault.reason == Reason.REJECTED_BY_COLLATOR for fault in faults):
-            remedy = "The collator fails on every row, so look for the fault there."
+            remedy = "The collator fails on every row, so the problem is probably in the collator."
         return (
             f"{where}: {faults[0]}\nNo usable row was found to take its place, among {len(faults):,} that were tried "
             f"from {self.name}. Reasons: {commonest(Counter(fault.reason for fault in faults))}. {remedy}"
         )
 
     def _how_to_keep(self, longest: int) -> str:
-        if longest <= self.encoder.limit:  # so it is their audio that is too long
+        if longest <= self.encoder.limit:  # the tokens fit, so the rows were skipped for their audio
             return "To keep those rows, split their audio, or set cut_audio to true."
         return f"To keep the long rows whole, set {self.encoder.limit_setting(longest)}."
 
 
 def why_split_stops_the_run(policies: Iterable[Policy], stats: RowStats, ledger: object = None) -> str | None:
-    """Returns the messages of the datasets that have lost too many rows so far, or None if the run goes on."""
+    """Returns the messages of all datasets that have lost too many rows so far, or None if the run continues."""
     return _joined(each.why_losses_stop_the_run(stats.datasets.get(each.name, _NO_ROWS), ledger) for each in policies)
 
 
 def why_scores_would_mislead(policies: Iterable[Policy], stats: RowStats) -> str | None:
-    """Returns the same for a whole pass of a run that only evaluates or predicts."""
+    """Returns the messages of all datasets that lost too many rows in an evaluation-only pass, or None."""
     return _joined(each.why_scores_would_mislead(stats.datasets.get(each.name, _NO_ROWS)) for each in policies)
 
 
@@ -149,6 +167,10 @@ def _joined(messages: Iterable[str | None]) -> str | None:
 
 
 def _is_too_many(lost: int, rows: int, fraction: float) -> bool:
-    """Three standard deviations over, so that a dataset within the limit is not stopped by an unlucky start."""
+    """Returns whether `lost` exceeds the allowed `fraction` of `rows` by more than three standard deviations.
+
+    The margin keeps an unlucky start from stopping a dataset that is within the limit. Fewer than `_FEWEST_LOST_ROWS`
+    rows are never too many.
+    """
     expected = rows * fraction
     return lost >= _FEWEST_LOST_ROWS and lost > expected + 3 * math.sqrt(expected * (1 - fraction))

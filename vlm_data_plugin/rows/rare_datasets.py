@@ -1,7 +1,8 @@
-"""Judges the datasets that a run draws from rarely or late, by a sample of their rows.
+"""Checks a sample of rows from each dataset that a run draws from rarely or late.
 
-The rules of `policy` need some tens of rows to stop a run. A dataset with a small share of the mixture, or one that
-comes last in an unshuffled run, would show that many only after hours. So would a dataset for evaluation.
+The rules in policy.py need a few dozen rows before they can stop a run. A run may take hours to load that many rows
+from a dataset with a small share of the mixture, from the last dataset of an unshuffled run, or from an evaluation
+dataset.
 """
 
 import contextlib
@@ -18,13 +19,13 @@ from vlm_data_plugin.sampling.permutation import derive_key
 from vlm_data_plugin.types import Split
 from vlm_data_plugin.workers.task import Progress
 
-_FIRST_POSITIONS = 256  # that any run loads in its first minutes
+_FIRST_POSITIONS = 256  # any run loads this many positions in its first minutes
 _SMALLEST_SAMPLE = 32
-_LARGEST_SAMPLE = 512  # for a dataset whose first rows leave a doubt
+_LARGEST_SAMPLE = 512  # for a dataset whose first sampled rows are inconclusive
 
 
 def find_rare_components(dataset: LazyDataset) -> list[int]:
-    """Returns the numbers of the components that give the start of the run too few rows to be judged by."""
+    """Returns the indices of the components that have too few rows at the start of the run to be judged there."""
     sampler = dataset.sampler
     early = Counter(sampler.row_at(0, position).component for position in range(min(_FIRST_POSITIONS, len(sampler))))
     return [number for number, rows in enumerate(sampler.rows_per_epoch) if early[number] < min(rows, _SMALLEST_SAMPLE)]
@@ -32,9 +33,9 @@ def find_rare_components(dataset: LazyDataset) -> list[int]:
 
 @dataclass(frozen=True)
 class SampleJudge:
-    """Samples some components of a dataset, and returns the message that stops the run, or else None.
+    """Loads a sample of rows from some components of a dataset, and applies each component's `Policy`.
 
-    The sampled rows get no line in the ledger and are not counted in the summary, since they do not train.
+    The sampled rows are not written to the ledger or counted in the summary, because they are not trained on.
     """
 
     dataset: LazyDataset
@@ -42,19 +43,25 @@ class SampleJudge:
     substitutes: bool = True  # whether the run replaces unusable rows
 
     def __call__(self, components: Sequence[int], progress: Progress, indices: Iterator[int]) -> str | None:
-        """`indices` gives each sampled row its number among the rows of the task."""
+        """Returns the message that must stop the run, or None if the samples show no problem.
+
+        Args:
+            components: The indices of the components to sample.
+            progress: Reports each attempt to the pool.
+            indices: Yields a number for each sampled row that is unique within the task.
+        """
         try:
             for component in components:
-                # The run waits for storage that is away when it needs that storage, and not before.
+                # Ignore an outage here. The run waits for unavailable storage only when it needs that storage.
                 with contextlib.suppress(Outage), self.dataset.encoder.shortcuts():
                     self._judge(component, indices, progress)
         except StreamError as error:
             when = "only later" if self.split == "train" else "only when it evaluates"
-            return f"{error}\nThese rows are a sample that was loaded ahead, since the run reaches them {when}."
+            return f"{error}\nThese rows were sampled in advance, because the run would reach them {when}."
         return None
 
     def _judge(self, component: int, indices: Iterator[int], progress: Progress) -> None:
-        """Raises StreamError if the run has to stop."""
+        """Samples one component, and raises StreamError if the run has to stop."""
         dataset, stats = self.dataset, RowStats()
         policy, subset = dataset.policies[component], dataset.components[component].subset
         key, size = derive_key(dataset.sampler.seed, "rare", component), min(len(subset), _LARGEST_SAMPLE)
@@ -71,4 +78,4 @@ class SampleJudge:
                 return
         needs_substitutes = self.split == "train" and self.substitutes
         if needs_substitutes and 0 < stats.rows == len(subset) and not stats.tokens:
-            attempts.give_up()  # as the run would, since no row of this dataset can be a substitute
+            attempts.give_up()  # the run would also stop, since this dataset has no usable substitute

@@ -1,4 +1,4 @@
-"""Counts a row's tokens for a small part of what loading it costs, from its text and the headers of its media."""
+"""Counts a row's tokens from its text and its media headers, which is much cheaper than loading the row."""
 
 import math
 from contextlib import suppress
@@ -12,14 +12,16 @@ from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.seeding import seed_globals
 from vlm_data_plugin.types import Media, Row, Shape
 
-_SPANS = 4, 8  # of the blanks, in seconds or in listed frames. The cost of any other span is drawn through theirs
+# The two lengths of blank video or silent audio that are measured, in seconds, or in frames for a list of frames. The
+# token count for any other length is read from the straight line through those two measurements.
+_SPANS = 4, 8
 _BLANK_FPS = 4
-_SIDES_PER_DOUBLING = 4  # that rounded blanks come in
+_SIDES_PER_DOUBLING = 4  # how many side lengths `_rounded` has between one power of two and the next
 _CHARACTERS_PER_TOKEN = 3
 
 
 class RoughCount(NamedTuple):
-    """Unless it is an estimate, it is right to within a token for each medium."""
+    """A row's token count. Unless `is_estimate` is set, the error is at most one token for each media file."""
 
     tokens: int
     other_tokens: int
@@ -28,22 +30,30 @@ class RoughCount(NamedTuple):
 
 
 class RoughCounter:
-    """Encodes the text alone, and adds what blanks cost. It decodes no media, and fits nothing."""
+    """Encodes only the text of a row, and adds the tokens of blank images, blank videos and silent audio.
+
+    It does not decode the row's media, and does not fit the row.
+    """
 
     def __init__(self, encoder: Encoder, counter: TokenCounter) -> None:
         self._encoder = encoder
         self._counter = counter
-        self._sound_costs: dict[int, int] = {}  # by seconds
+        self._audio_costs: dict[int, int] = {}  # token counts by duration in seconds
 
     def count(self, row: Row) -> RoughCount:
-        """`row` has the shapes of its media. Raises UnusableRow only for one that has none."""
+        """Returns the rough token count of a row whose media shapes have already been read.
+
+        Raises:
+            UnusableRow: If a row without media cannot be encoded. A row with media is estimated at the length limit
+                instead.
+        """
         try:
             text = self._count_text(row.without_media())
             media_tokens = sum(self._cost(media, row) for media in row.media)
         except UnusableRow:
             if not row.media:
                 raise
-            return RoughCount(self._encoder.limit, 0, is_estimate=True)  # the real row may yet be usable
+            return RoughCount(self._encoder.limit, 0, is_estimate=True)  # the row may still work with its real media
         return RoughCount(
             text.tokens + media_tokens,
             text.other_tokens + media_tokens if text.other_tokens else 0,
@@ -52,7 +62,10 @@ class RoughCounter:
         )
 
     def looks_too_long(self, row: Row) -> bool:
-        """A guess for a row with images or videos, which costs nothing once a few sizes have been seen."""
+        """Guesses whether a row with images or videos is over the length limit.
+
+        The guess is almost free once the token counts of a few sizes are cached.
+        """
         if not row.of_kind("video") and not (row.media and self._counter.can_add_up(row)):
             return False
         tokens = row.characters() / _CHARACTERS_PER_TOKEN
@@ -73,7 +86,7 @@ class RoughCounter:
         return RoughCount(len(encoded.tokens), encoded.other_tokens, is_estimate=False, has_labels=encoded.has_labels)
 
     def _cost(self, media: Media, row: Row) -> int:
-        seed_globals(0)  # costs are remembered, so they must not depend on the row that first asked for one
+        seed_globals(0)  # token counts are cached, so they must not depend on which row needed them first
         if media.kind == "image":
             return self._counter.cost(media, row).tokens
         short, long = (self._cost_of_span(media, span, row) for span in _SPANS)
@@ -88,9 +101,9 @@ class RoughCounter:
 
     def _cost_of_span(self, media: Media, span: int, row: Row) -> int:
         if media.kind == "audio":
-            if span not in self._sound_costs:
-                self._sound_costs[span] = self._counter.cost(replace(media, source=silence(span)), row).tokens
-            return self._sound_costs[span]
+            if span not in self._audio_costs:
+                self._audio_costs[span] = self._counter.cost(replace(media, source=silence(span)), row).tokens
+            return self._audio_costs[span]
         if media.shape is None:
             return 0
         width, height = _rounded(media.shape.width), _rounded(media.shape.height)
@@ -102,6 +115,6 @@ class RoughCounter:
 
 
 def _rounded(side: int) -> int:
-    """To one of a few even sizes, so that media share their blanks."""
+    """Rounds a width or height to one of a few even values, so that similar media share a cached token count."""
     nearest = 2 ** (round(math.log2(max(side, 2)) * _SIDES_PER_DOUBLING) / _SIDES_PER_DOUBLING)
     return 2 * round(nearest / 2)

@@ -1,4 +1,7 @@
-"""Takes one row from its record to features that fit: read, transform, probe, encode, fit. No other code does."""
+"""Turns one record into features that fit the length limit: read, transform, probe, encode, fit.
+
+This module is the only code that runs those stages.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -24,46 +27,71 @@ from vlm_data_plugin.storage.cache import Evicted
 from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
 from vlm_data_plugin.types import Encoded, Features, Row, Tokenized, describe, format_tokens
 
-_FIRST = "main"  # the name of a row's own sequence, beside its others
+_FIRST = "main"  # the name of a row's own sequence, as opposed to the sequences in `Row.others`
 _FITTING_ROUNDS = 4
 _NO_ANSWER = "the row has no answer to learn from."
 _HOSTS_OWN = MediaLimits()
-_CLOSE_TOKENS = 16  # a row that its headers put so near the limit is left to the real encoding
-# What a row looks like if its file was away for a moment, or came down damaged. A host's reader may raise anything.
+_CLOSE_TOKENS = 16  # a row whose headers put it at most this far over the limit is still encoded in full
+# The reasons that a briefly unavailable file or a damaged download can cause. A host's media reader may raise any
+# error, so a rejection by the template is included.
 _DOUBTFUL = (Reason.MISSING_MEDIA, Reason.TRUNCATED_MEDIA, Reason.UNDECODABLE_MEDIA, Reason.REJECTED_BY_TEMPLATE)
 
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """What a caller needs of one row. The defaults give its features."""
+    """Which parts of loading a caller needs for one row. The defaults produce the row's features.
 
-    decode: bool = True  # if not, only the headers of images are read, and there are no features
-    is_rough: bool = False  # no media is decoded and nothing is fitted, so the length may be an estimate
-    transform: bool = True  # whether the dataset's transform is applied, as it is in training
+    Attributes:
+        decode: Whether to produce features. If False, only the headers of images are read.
+        is_rough: Whether to skip all decoding and fitting, in which case the length may be an estimate.
+        transform: Whether to apply the dataset's transform, as training does.
+        count_text: Whether to fill in `Sample.text_tokens`.
+        token_budget: The tokens that the row's pack has reserved for the row. If the row was measured wrongly and is
+            longer, it is fitted to this budget.
+        reserve: Is called with the bytes of memory that the row needs, before any media is decoded.
+    """
+
+    decode: bool = True
+    is_rough: bool = False
+    transform: bool = True
     count_text: bool = False
-    token_budget: int | None = None  # that its pack has kept for it, in case it was measured wrongly
-    reserve: Callable[[int], None] = lambda size: None  # is told the bytes that it needs, before any are decoded
+    token_budget: int | None = None
+    reserve: Callable[[int], None] = lambda size: None
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A usable row, within the length limit."""
+    """A usable row that is within the length limit.
 
-    row: Row  # with the media that was kept, and still with any text whose tokens were cut off
+    Attributes:
+        row: The row with the media that was kept. It still has any text whose tokens were cut off.
+        features: The collator's input, which is empty if the row was only measured.
+        tokens: The length after fitting.
+        tokens_before: The length before fitting.
+        changes: The ledger's reasons for each change to the row.
+        other_tokens: The tokens of all the row's sequences except the longest.
+        text_tokens: The text tokens before fitting, or 0 if they were not counted.
+        explanation: Why the row lost text while its media stayed large, if that happened.
+        media_dropped: The number of images, videos and audio files that fitting removed.
+        is_estimate: Whether the length is only an estimate from a rough count.
+        sequences: The row's sequences as they were encoded.
+    """
+
+    row: Row
     features: Features
     tokens: int
-    tokens_before: int  # fitting
-    changes: Sequence[str] = ()  # the ledger's reasons
+    tokens_before: int
+    changes: Sequence[str] = ()
     other_tokens: int = 0
-    text_tokens: int = 0  # before fitting, if they were counted
-    explanation: str | None = None  # of why it lost text while its media stayed large
+    text_tokens: int = 0
+    explanation: str | None = None
     media_dropped: int = 0
-    is_estimate: bool = False  # of a rough count
-    sequences: Sequence[Tokenized] = ()  # as they were encoded
+    is_estimate: bool = False
+    sequences: Sequence[Tokenized] = ()
 
 
 class _Version(NamedTuple):
-    """A row, whole or fitted, with what the encoder made of it."""
+    """A whole or fitted version of a row, together with its encoding."""
 
     row: Row
     encoded: Encoded
@@ -73,14 +101,13 @@ class _Version(NamedTuple):
 
 
 class RowLoader:
-    """Loads the rows of one dataset, and remembers what their media cost.
+    """Loads the rows of one dataset, and caches the token counts of their media.
 
-    The result depends only on the row and the seed. A row that cannot be used raises UnusableRow, and one whose
-    storage is away raises Outage. No file is blamed before it has failed twice, nor a download kept that has failed.
+    The result of loading depends only on the row and the seed.
     """
 
     def __init__(self, encoder: Encoder, config: Config, limits: MediaLimits = _HOSTS_OWN) -> None:
-        """Raises StreamError for limits that the encoder cannot obey."""
+        """Installs the media patches. Raises StreamError if the encoder cannot apply `limits`."""
         patches.install()
         self._encoder = encoder
         self._config = config
@@ -95,6 +122,21 @@ class RowLoader:
     def load(
         self, read: Callable[[], Row], seed: int, options: LoadOptions, transform: Transform | None = None
     ) -> Sample:
+        """Reads, transforms, encodes and fits one row.
+
+        A file that fails to load is tried a second time before the row counts as bad. A downloaded file that fails is
+        removed from the cache.
+
+        Args:
+            read: Returns the row. It is called again for a second try.
+            seed: Seeds the global random generators, which the encoder may use.
+            options: Which parts of loading the caller needs.
+            transform: The user's transform for this row, if any.
+
+        Raises:
+            UnusableRow: If the row is broken, or is too long and cannot be fitted.
+            Outage: If the storage is unavailable.
+        """
         paths: list[str] = []
         with self._limited():
             try:
@@ -112,12 +154,12 @@ class RowLoader:
     def _load_once(
         self, read: Callable[[], Row], seed: int, options: LoadOptions, transform: Transform | None, paths: list[str]
     ) -> Sample:
-        """Adds the files of the row's media to `paths`, once they have all been found."""
+        """Makes one attempt to load the row. Once all its media files are found, their paths are added to `paths`."""
         seed_globals(seed)
         row = self._fetch(read())
         paths += [path for media in row.all_media() for path in paths_in(media.source)]
         try:
-            if transform:  # it gets real pixels even to measure a row, since its result may depend on them
+            if transform:  # a transform gets real pixels even for measuring, since its result may depend on them
                 upright_row = self._probe(row, LoadOptions(reserve=options.reserve))
                 row = self._fetch(transform(upright_row, self._encoder.decoding_of("image")))
             return (self._sample_of_all if row.others else self._sample_of)(row, seed, options)
@@ -132,7 +174,7 @@ class RowLoader:
             raise
 
     def _sample_of_all(self, row: Row, seed: int, options: LoadOptions) -> Sample:
-        """Loads each sequence of a row by itself, and has the encoder join them."""
+        """Loads each sequence of a row separately, and has the encoder join the sequences."""
         sequences = {_FIRST: replace(row, others={}), **row.others}
         samples, reserved = {}, dict.fromkeys(sequences, 0)
 
@@ -172,13 +214,13 @@ class RowLoader:
         if options.is_rough:
             return self._rough_sample_of(probed)
 
-        # A row is encoded whole unless its size can be had for less.
+        # Encode the whole row only if there is no cheaper way to find its length.
         size = self._counter.estimate(probed, limit)
         if size is None and not options.decode:
             size = self._counter.add_up(probed)
         if size is None and self._encoder.decodes_to_count:
             size = self._size_if_too_long(probed)
-            seed_globals(seed)  # measuring draws numbers too, and how many depends on what is cached
+            seed_globals(seed)  # measuring uses random numbers too, and how many depends on the cache
         if size is None:
             version = self._encode(probed)
             tokens_before = len(version.encoded.tokens)
@@ -189,7 +231,7 @@ class RowLoader:
         whole = version.row
         for budget in limit, options.token_budget or limit:
             if len(version.encoded.tokens) > budget:
-                del version  # it may hold pixels at full size
+                del version  # free any full-size pixels before fitting
                 version = self._fit(whole, tokens_before, budget, seed)
         if not version.encoded.has_labels:
             raise BadRow(Reason.NO_LABELS, _NO_ANSWER)
@@ -215,18 +257,21 @@ class RowLoader:
         )
 
     def _size_if_too_long(self, row: Row) -> RowSize | None:
-        """From the headers, which saves encoding its media at full size."""
+        """Returns the row's size if its media headers show that it is clearly over the limit, and otherwise None.
+
+        This avoids encoding the media of such a row at full size.
+        """
         if self._encoder.sequences_per_row > 1 or not self._rough_counter.looks_too_long(row):
             return None
         size = self._counter.size_with_blanks(row) if row.of_kind("video") else self._counter.add_up(row)
         return size if size and size.tokens > self._encoder.limit + _CLOSE_TOKENS else None
 
     def _rough_sample_of(self, row: Row) -> Sample:
-        """A row that will be fitted is taken to fill the limit."""
+        """Returns a sample with a rough length and no features. A longer row is assumed to be fitted to the limit."""
         count, limit = self._rough_counter.count(row), self._encoder.limit
         is_long = count.tokens > limit
         if is_long and not self._config.fits_long_rows and not count.is_estimate:
-            raise OverlongRow(Reason.TOO_LONG, "it is over the limit.", tokens=count.tokens)
+            raise OverlongRow(Reason.TOO_LONG, "the row is over the length limit.", tokens=count.tokens)
         if not count.has_labels:
             raise BadRow(Reason.NO_LABELS, _NO_ANSWER)
         return Sample(
@@ -239,6 +284,7 @@ class RowLoader:
         )
 
     def start_downloads(self, row: Row) -> None:
+        """Starts to download the row's remote media files, without waiting for them."""
         for media in row.all_media():
             for remote in remotes_in(media.source):
                 self.has_downloaded = True
@@ -250,18 +296,18 @@ class RowLoader:
         return replace(row, media=media, others={name: self._fetch(each) for name, each in row.others.items()})
 
     def _probe(self, row: Row, options: LoadOptions) -> Row:
-        """With the shapes of its media, read from the headers."""
+        """Returns the row with the shapes of its media read from the headers, and reserves memory for decoding."""
         media = [replace(item, shape=probe(item)) for item in row.media]
         options.reserve(sum(map(self._encoder.footprint, media)))
         media = [replace(item, shape=self._encoder.shown_shape(item, row)) for item in media]
-        if not options.is_rough:  # turning an image decodes it
+        if not options.is_rough:  # rotating an image would decode it
             media = [as_configured(item, self._config) for item in media]
         if not options.decode:
             media = [replace(item, blank=item.kind == "image") for item in media]
         return replace(row, media=tuple(media))
 
     def _encode(self, row: Row) -> _Version:
-        """Media that the host refuses for being tiny or thin is stretched, and tried again."""
+        """Encodes the whole row. If the host rejects it, any tiny or thin media is stretched for a second try."""
         try:
             return _Version(row, encode_flat(self._encoder, row))
         except BadRow:
@@ -272,7 +318,7 @@ class RowLoader:
         return _Version(stretched, encode_flat(self._encoder, stretched), [Reason.MEDIA_STRETCHED])
 
     def _fit(self, row: Row, tokens: int, limit: int, seed: int) -> _Version:
-        length = f"it has {format_tokens(tokens)} tokens"
+        length = f"the row has {format_tokens(tokens)} tokens"
         if not self._config.fits_long_rows:
             raise OverlongRow(Reason.TOO_LONG, f"{length}, over the limit of {limit:,}.", tokens=tokens)
         try:
@@ -281,18 +327,19 @@ class RowLoader:
             raise OverlongRow(error.reason, f"{length}, and {error.detail}", tokens=tokens) from None
 
     def _plan_and_confirm(self, row: Row, limit: int, seed: int) -> _Version:
+        """Plans a smaller version of the row and encodes it, and retries with a lower budget while it is too long."""
         fitter = Fitter(row, self._encoder, self._counter, self._config)
         budget = limit
         for _ in range(_FITTING_ROUNDS):
             plan = fitter.plan(budget)
-            seed_globals(seed)  # measuring draws numbers too, and how many depends on what is cached
+            seed_globals(seed)  # measuring uses random numbers too, and how many depends on the cache
             encoded = encode_flat(self._encoder, plan.row)
             fit = fitter.confirm(plan, encoded, limit)
             if fit.end <= limit:
                 media_dropped = len(row.media) - len(plan.row.media)
                 return _Version(plan.row, truncated(encoded, fit.end), fit.changes, fit.explanation, media_dropped)
-            # Media can cost more together than apart, as when a processor pads images to a common size.
+            # Media can need more tokens together than separately, as when a processor pads images to a common size.
             budget = min(budget - (fit.end - limit), plan.tokens - 1)
             if budget <= 0:
                 break
-        raise OverlongRow(Reason.CANNOT_BE_FITTED, f"no version within {limit:,} was found.")
+        raise OverlongRow(Reason.CANNOT_BE_FITTED, f"fitting could not reduce it to {limit:,} tokens.")

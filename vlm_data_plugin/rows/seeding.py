@@ -1,4 +1,4 @@
-"""The global random generators, which hosts draw from while they encode a row."""
+"""Seeds and restores the global random generators, which the hosts use while they encode a row."""
 
 import random
 import sys
@@ -9,7 +9,7 @@ import numpy as np
 
 
 def seed_globals(seed: int) -> None:
-    """A row must not depend on the process that loads it."""
+    """Seeds Python, NumPy and torch's CPU generator, so that a row does not depend on the process that loads it."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch = sys.modules.get("torch")
@@ -19,7 +19,10 @@ def seed_globals(seed: int) -> None:
 
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """For loading in the trainer's own process, whose generators drive dropout."""
+    """Restores the global random generators on exit.
+
+    Use this context when loading rows in the trainer's own process, where the same generators drive dropout.
+    """
     torch = sys.modules.get("torch")
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch_state = torch.get_rng_state() if torch else None

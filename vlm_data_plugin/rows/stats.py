@@ -1,4 +1,4 @@
-"""Counts of what became of rows."""
+"""Counts the rows that were loaded, fitted and skipped."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -13,49 +13,66 @@ _REASONS_SHOWN = 4
 
 @dataclass
 class RowStats:
-    """The counts of one split, with those of each of its `datasets`. The summary and the data state store `to_json`.
+    """The row counts of one split or one dataset. The summary and the data state store the result of `to_json`.
 
-    `rows` and `skipped` count positions of the epoch. The draws also include every row that was tried as a substitute.
+    Attributes:
+        rows: The number of positions that were loaded. Substitutes are not counted again.
+        tokens: The tokens of the rows that were used, after fitting.
+        longest: The length of the longest row, before fitting.
+        fitted: The number of fitted rows, by reason.
+        skipped: The number of positions whose original row was skipped, by reason.
+        substitutes: The number of substitutes that were tried, whether or not they were usable.
+        skipped_substitutes: The number of unusable substitutes, by reason.
+        longest_skipped: The length of the longest row that was skipped for its length.
+        images: The number of images and videos.
+        blurred: The number of images and videos that were shrunk to less than half of each side.
+        latest_bad_row: The location and the error of the latest bad row, for messages.
+        latest_long_row: The location and the error of the latest row that was skipped for its length.
+        datasets: The counts of each dataset of the split, by name.
     """
 
     rows: int = 0
     tokens: int = 0
-    longest: int = 0  # before fitting
-    fitted: Counter[str] = field(default_factory=Counter)  # by reason, like the other counters
+    longest: int = 0
+    fitted: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)
-    substitutes: int = 0  # that were tried, usable or not
+    substitutes: int = 0
     skipped_substitutes: Counter[str] = field(default_factory=Counter)
     longest_skipped: int = 0
-    images: int = 0  # and videos
+    images: int = 0
     blurred: int = 0
-    latest_bad_row: str = ""  # its location and its fault, for a message
+    latest_bad_row: str = ""
     latest_long_row: str = ""
-    datasets: dict[str, "RowStats"] = field(default_factory=dict)  # by name
+    datasets: dict[str, "RowStats"] = field(default_factory=dict)
 
     @property
     def too_long(self) -> int:
-        """The sound rows that were skipped for their length."""
+        """The number of valid rows that were skipped for their length."""
         return sum(self.skipped[reason] for reason in LENGTH_REASONS)
 
     @property
     def bad(self) -> int:
+        """The number of rows that were skipped because they are broken."""
         return self.skipped.total() - self.too_long
 
     @property
     def draws(self) -> int:
+        """The number of rows that were tried, including substitutes."""
         return self.rows + self.substitutes
 
     @property
     def long_draws(self) -> int:
+        """The number of rows that were skipped for their length, including substitutes."""
         return self.too_long + sum(self.skipped_substitutes[reason] for reason in LENGTH_REASONS)
 
     @property
     def bad_draws(self) -> Counter[str]:
+        """The number of broken rows by reason, including substitutes."""
         lost = self.skipped + self.skipped_substitutes
         return Counter({reason: count for reason, count in lost.items() if reason not in LENGTH_REASONS})
 
     def count(self, outcome: Outcome) -> None:
-        """Adds the outcome to these counts, and to those of its dataset."""
+        """Adds the outcome to these counts, and to the counts of the outcome's dataset."""
         if outcome.dataset not in self.datasets:
             self.datasets[outcome.dataset] = RowStats()
         self._add(outcome)
@@ -63,7 +80,10 @@ class RowStats:
 
     @classmethod
     def merge(cls, shares: Iterable["RowStats"]) -> "RowStats":
-        """Returns the sum. It shares the counts of unchanged datasets with `shares`, so count no more rows in it."""
+        """Returns the sum of `shares`.
+
+        Do not call `count` on the result, because it may share its per-dataset objects with `shares`.
+        """
         total = cls()
         for share in shares:
             total.rows += share.rows
@@ -83,6 +103,7 @@ class RowStats:
         return total
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the counts in the form that the summary and the data state store."""
         datasets = {name: self.datasets[name].to_json() for name in sorted(self.datasets)}
         return {
             "rows": self.rows,
@@ -101,7 +122,7 @@ class RowStats:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "RowStats":
-        """The keys with a default are not in every file of this format."""
+        """Parses the result of `to_json`. Keys that some files of this format lack get default values."""
         substitutes = data.get("substitutes", {"tried": 0, "skipped": {}})
         return cls(
             rows=data["rows"],
@@ -151,9 +172,10 @@ class RowStats:
 
 
 def count_cut_answers(fitted: Mapping[str, int]) -> int:
-    """Returns how many of the fitted rows, which are counted by their reasons, end in the middle of an answer."""
+    """Returns how many fitted rows end in the middle of an answer. `fitted` holds row counts by reason."""
     return sum(count for reasons, count in fitted.items() if Reason.ANSWER_CUT in reasons)
 
 
 def commonest(reasons: Counter[str]) -> str:
+    """Formats the most common reasons with their counts, as in "missing media: 12; too long: 3"."""
     return "; ".join(f"{reason}: {count:,}" for reason, count in reasons.most_common(_REASONS_SHOWN))

@@ -1,4 +1,4 @@
-"""The option `transform`: a function of the user's, called on each training row before it is encoded."""
+"""Applies the option `transform`, a user's function that is called on each training row before it is encoded."""
 
 import copy
 import importlib.util
@@ -28,15 +28,19 @@ from vlm_data_plugin.types import KINDS, Decoding, Location, Media, MediaSource,
 
 @cache
 def import_function(name: str) -> TransformFunction:
-    """From `module:function` or `file.py:function`. Raises StreamError, with the cause."""
-    place, _, attribute = name.rpartition(":")
+    """Imports and returns the function that is named as `module:function` or `file.py:function`.
+
+    Raises:
+        StreamError: If the import fails, or if the name is missing or is not a function.
+    """
+    module_name, _, attribute = name.rpartition(":")
     try:
-        if place.endswith(".py"):
-            place = _import_file(Path(place).expanduser())
+        if module_name.endswith(".py"):
+            module_name = _import_file(Path(module_name).expanduser())
         else:
-            _search_last(os.getcwd())  # which the hosts' commands do not search
-        module = importlib.import_module(place)
-    except Exception as error:  # it runs the user's module
+            _search_last(os.getcwd())  # the hosts' commands do not put the working directory on sys.path
+        module = importlib.import_module(module_name)
+    except Exception as error:  # importing runs the user's code, which may raise anything
         raise StreamError(f"The transform {name} cannot be imported. {type(error).__name__}: {error}") from error
     try:
         function: TransformFunction = attrgetter(attribute)(module)
@@ -45,17 +49,17 @@ def import_function(name: str) -> TransformFunction:
         hint = suggest(attribute, functions) if functions else "That module has no functions."
         raise StreamError(f"The transform {name} does not exist. {hint}") from None
     if not callable(function) or isinstance(function, type):
-        raise StreamError(f"The transform {name} is no function. It must take a sample and an rng.")
+        raise StreamError(f"The transform {name} is not a function. Name a function that takes (sample, rng).")
     return function
 
 
 def _import_file(path: Path) -> str:
-    """Returns the name of its module, which no other has."""
+    """Imports a Python file under a unique module name, and returns that name."""
     name = f"vlm_stream_transform_{len(sys.modules)}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
     assert spec.loader
-    _search_last(str(path.resolve().parent))  # for the files beside it
+    _search_last(str(path.resolve().parent))  # so that the file can import modules from its own folder
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
     return name
@@ -68,10 +72,18 @@ def _search_last(folder: str) -> None:
 
 @dataclass(frozen=True)
 class Transform:
-    """The user's function, for one row at one place in the run.
+    """The user's function, bound to one row at one position in the run.
 
-    What it returns is read again as a record is, so it meets the same checks. If those fail, or if it raises BadRow,
-    the row is bad. Any other error is a StreamError.
+    The function's result is converted like a record, so it passes through the same checks. The row is bad if those
+    checks fail, or if the function raises BadRow. Any other error in the function becomes a StreamError, except for
+    Outage and MemoryError.
+
+    Attributes:
+        function: The user's function, which takes a sample and a NumPy random generator.
+        sample_format: Converts between a row and the sample that the function sees.
+        seed: Seeds that generator and the global random generators.
+        home: The folder or archive that holds the record, where its media may be too.
+        locate: Returns the record's location, for error messages.
     """
 
     function: TransformFunction
@@ -81,13 +93,16 @@ class Transform:
     locate: Callable[[], Location]
 
     def __call__(self, row: Row, how: Decoding | None) -> Row:
-        """An image is decoded only if the function looks at its pixels, or if `how` allows no shortcut."""
+        """Returns the transformed row.
+
+        An image is decoded only if the function accesses its pixels, or if the decoding `how` allows no lazy images.
+        """
         given = [(_opened(media, how), media) for media in row.media]
         sample = copy.deepcopy(
             self.sample_format.to_sample(row.with_all_text(lambda each: reveal_placeholders(text_of(each))))
         )
         sample |= {f"{kind}s": [item for item, media in given if media.kind == kind] for kind in KINDS}
-        keys = _Keys.of(sample, self.sample_format)  # before it is changed in place
+        keys = _Keys.of(sample, self.sample_format)  # read the keys now, since the function may modify the sample
 
         result = self._call(sample)
         problem = _problem_with(result, keys)
@@ -101,7 +116,7 @@ class Transform:
             raise after_the_transform(fault) from None
 
     def _call(self, sample: Record) -> Any:
-        seed_globals(self.seed)  # torchvision draws from torch's
+        seed_globals(self.seed)  # torchvision uses torch's global generator
         try:
             return self.function(sample, np.random.default_rng(self.seed))
         except (UnusableRow, Outage, MemoryError):
@@ -110,22 +125,27 @@ class Transform:
             own_frames = error.__traceback__.tb_next if error.__traceback__ else None
             trace = "".join(traceback.format_exception(type(error), error, own_frames))
             raise StreamError(
-                f"{self.locate()}: the transform failed.\n{trace}Mend it, or have it raise BadRow to skip such a row."
+                f"{self.locate()}: the transform failed.\n{trace}"
+                "Fix the transform, or make it raise BadRow to skip such a row."
             ) from None
 
 
 def after_the_transform(fault: BadRow) -> BadRow:
+    """Returns a copy of the error whose detail starts with "after the transform, "."""
     prefix = "after the transform, "
     return type(fault)(fault.reason, prefix + fault.detail.removeprefix(prefix), fault.media)
 
 
 def _opened(media: Media, how: Decoding | None) -> MediaSource:
-    """A copy, so that changing it in place changes nothing else."""
+    """Returns a copy of an image, video or audio source, which the transform can safely modify in place."""
     return open_image(media.source, how).convert("RGB") if media.kind == "image" else copy.copy(media.source)
 
 
 def _as_read(item: MediaSource, given: Sequence[tuple[MediaSource, Media]]) -> MediaSource:
-    """What came back untouched is the row's own medium again, and so keeps its name and its faster decoding."""
+    """Returns the original `Media` if the transform returned `item` untouched, and otherwise `item` itself.
+
+    The original `Media` keeps its file name and its faster decoding.
+    """
     for original, media in given:
         if item is not original:
             continue
@@ -136,7 +156,7 @@ def _as_read(item: MediaSource, given: Sequence[tuple[MediaSource, Media]]) -> M
 
 
 class _Keys(NamedTuple):
-    """What a result must have, what it may have, and what its messages may have."""
+    """The keys that a transform's result must have, the keys that it may have, and the keys its messages may have."""
 
     required: list[str]
     known: set[str]
@@ -152,7 +172,7 @@ class _Keys(NamedTuple):
 
 
 def _problem_with(result: object, keys: _Keys) -> str | None:
-    """In words that follow "the transform"."""
+    """Returns what is wrong with a transform's result, or None. The text follows the words "the transform"."""
     if not isinstance(result, Mapping):
         return f"returned {type(result).__name__}. It must return the sample."
     messages = result.get("messages")
@@ -164,7 +184,7 @@ def _problem_with(result: object, keys: _Keys) -> str | None:
                 return f"added `{key}`, which nothing reads. {suggest(str(key), sorted(known))}"
     for key in keys.required:
         if key not in result:
-            return f"left out `{key}`. It must return the whole sample, with None for what is to be dropped."
+            return f"left out `{key}`. It must return the whole sample, with None for any value to drop."
     for kind in KINDS:
         if not isinstance(result.get(f"{kind}s"), list | tuple | None):
             return f"must leave `{kind}s` a list."
