@@ -1,4 +1,4 @@
-"""Random access to the members of a tar or zip file, through an index in the cache. Nothing is extracted."""
+"""Reads any member of a tar or zip file by using an index in the cache. The archive is never extracted."""
 
 import contextlib
 import errno
@@ -24,9 +24,9 @@ from vlm_data_plugin.storage.stored_file import StoredFile
 
 MOST_MEDIA_BYTES = 4 * 2**30
 
-_MOST_HASHED_BYTES = 16 * 2**20  # of a record
-_HASHED_MEDIA_BYTES = 2**12  # from its start, with its size
-_ZIP_HEADER = struct.Struct("<26xHH")  # up to the lengths of the name and the extra field
+_MOST_HASHED_BYTES = 16 * 2**20  # a larger .json member gets no hash
+_HASHED_MEDIA_BYTES = 2**12  # a media file's hash covers this many leading bytes and the file's size
+_ZIP_HEADER = struct.Struct("<26xHH")  # a member's local header; unpacks the lengths of the name and the extra field
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE members (
@@ -42,30 +42,51 @@ FROM members
 
 
 class _Member(NamedTuple):
-    """A row of the index, but for its `sample`."""
+    """A row of the index's `members` table, without the `sample` column.
+
+    Attributes:
+        name: The member's path inside the archive.
+        start: The byte offset of the member's data in a tar file, or of the member's header in a zip file.
+        size: The uncompressed size in bytes.
+        packed: The size in bytes as stored in the archive.
+        method: The zip compression method, or None in a tar file.
+        crc: The CRC of the data in a zip file, or the checksum of the member's header in a tar file.
+        hash: A hash of the content, in a tar file only. For a .json member, this is `RecordHash.whole`.
+        text_hash: `RecordHash.text`, only for a .json member of a tar file.
+    """
 
     name: str
-    start: int  # of its bytes in a tar file, and of its header in a zip file
+    start: int
     size: int
-    packed: int  # its size as it is stored
-    method: int | None  # of compression; None in a tar file
-    crc: int  # in a tar file, the checksum of its header
-    hash: int | None = None  # in a tar file; these two are a `RecordHash` for a .json member
+    packed: int
+    method: int | None
+    crc: int
+    hash: int | None = None
     text_hash: int | None = None
 
 
 class Archive:
-    """A zip or uncompressed tar file, on a disk or at a URL. It is indexed when it is made, and holds nothing open."""
+    """A zip file or an uncompressed tar file, on a disk or at a URL.
+
+    The constructor builds the index unless the cache has it, and raises StreamError if the members cannot be listed. No
+    file stays open between calls.
+
+    Attributes:
+        place: The archive file, as it was at the last check for changes.
+        totals: The number of members, and sums over their offsets, sizes, checksums and hashes. The totals stay the
+            same if only the file's timestamps change, so different totals mean different content.
+    """
 
     def __init__(self, place: StoredFile, cache: Cache) -> None:
         self.place = place
         self._cache = cache
-        (self.totals,) = self.query("SELECT * FROM totals")  # these stay the same when the file is only touched
+        (self.totals,) = self.query("SELECT * FROM totals")
 
     def query(self, sql: str, *values: str | int) -> list[tuple[Any, ...]]:
-        """Asks the index, whose main table is `members`.
+        """Runs an SQL query on the index with `values` as its parameters, and returns all result rows.
 
-        `sample` numbers the runs of members whose names agree up to the first dot, as in WebDataset.
+        The main table is `members`, which has the columns of `_Member` and a `sample` column. As in WebDataset,
+        consecutive members belong to the same sample if their names are equal up to the first dot.
         """
         index = self._cache.derived(self.place.name, self.place.cache_key, ".v3.members", self._build)
         try:
@@ -77,27 +98,30 @@ class Archive:
             return members.execute(sql, values).fetchall()
 
     def has(self, name: str) -> bool:
+        """Returns whether the archive has a member with this name."""
         return self._find(name) is not None
 
     def read(self, name: str) -> bytes:
-        """Returns the bytes of a member.
+        """Returns the uncompressed bytes of a member.
 
-        Raises FileNotFoundError if there is no such member, BadRow if the member is too large or damaged, and
-        StreamError if the archive has been replaced.
+        Raises:
+            FileNotFoundError: If there is no such member.
+            BadRow: If the member is too large or damaged.
+            StreamError: If the archive has been removed, or replaced with different content.
         """
         try:
             return self._read(name)
-        finally:  # so that the check covers all that was read
+        finally:  # check for changes after reading, so that a change during the read is also detected
             place = self.place.now()
             if place != self.place:
-                logger.debug("Opening %s again, since it was touched.", place.name)
+                logger.debug("Opening %s again, because its timestamp or version changed.", place.name)
                 if Archive(place, self._cache).totals != self.totals:
                     raise place.changed("was rewritten")
                 self.place = place
 
     def _find(self, name: str) -> _Member | None:
         listed = _normalised(name)
-        # Many zip tools write UTF-8 names without saying so, and those are listed as if they were code page 437.
+        # Many zip tools write UTF-8 names without setting the UTF-8 flag. zipfile decodes such names as code page 437.
         garbled = listed.encode().decode("cp437")
         found = self.query("SELECT start, size, packed, method, crc FROM members WHERE name IN (?, ?)", listed, garbled)
         return _Member(name, *found[0]) if found else None
@@ -133,17 +157,18 @@ class Archive:
                 index.execute(_TOTALS)
                 index.commit()
             except sqlite3.OperationalError as error:
-                if "disk is full" in str(error):  # SQLite gives no errno
+                if "disk is full" in str(error):  # SQLite's errors have no errno
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
                 raise
             except (tarfile.TarError, zipfile.BadZipFile) as error:
                 raise StreamError(
-                    f"{self.place.name} cannot be listed ({error}). It must be a whole zip or uncompressed tar file."
+                    f"The contents of {self.place.name} cannot be listed ({error}). "
+                    "The file must be a complete zip file or a complete, uncompressed tar file."
                 ) from None
 
 
 class Shard(str):
-    """The path or URL of the tar file that a record comes from, with that file's members at hand."""
+    """The path or URL of the tar file that a record comes from. `archive` reads the members of that file."""
 
     archive: Archive
 
@@ -152,10 +177,11 @@ def _tar_members(file: BinaryIO) -> Iterator[_Member]:
     with tarfile.open(fileobj=file, mode="r:") as archive:
         extents = {}
         for member in iter(archive.next, None):
-            archive.members.clear()  # type: ignore[attr-defined]  # or tarfile keeps every header in memory
+            # tarfile would keep every header in memory if this list were not cleared.
+            archive.members.clear()  # type: ignore[attr-defined]
             if member.isfile():
                 extents[member.name] = member.offset_data, member.size
-            # tar stores a second name for the same file as a link.
+            # tar stores a second name for the same file as a hard link.
             target = member.linkname if member.islnk() else member.name
             if target in extents:
                 start, size = extents[target]
@@ -163,7 +189,10 @@ def _tar_members(file: BinaryIO) -> Iterator[_Member]:
 
 
 def _hash_at(file: BinaryIO, member: tarfile.TarInfo, start: int, size: int) -> RecordHash | tuple[()]:
-    """Hashing while the headers are scanned saves a request for each member later. Broken JSON has no hash."""
+    """Returns the hash of a tar member, or an empty tuple for JSON that is invalid or too large.
+
+    Members are hashed during the scan of the headers, because hashing later would cost a request for each member.
+    """
     file.seek(start)
     if not member.name.lower().endswith(".json"):
         return RecordHash(xxhash.xxh32_intdigest(file.read(min(size, _HASHED_MEDIA_BYTES)), seed=size))
@@ -187,7 +216,7 @@ def _zip_members(file: BinaryIO) -> Iterator[_Member]:
 
 
 def _numbered(members: Iterator[_Member]) -> Iterator[tuple[str | int | None, ...]]:
-    """The rows of the index: each member that is not hidden, with the number of its sample."""
+    """Yields the rows of the index: each member that is not a hidden file, with the number of its sample."""
     sample, previous_key = -1, None
     for member in members:
         name = _normalised(member.name)
@@ -202,5 +231,5 @@ def _numbered(members: Iterator[_Member]) -> Iterator[tuple[str | int | None, ..
 
 
 def _normalised(name: str) -> str:
-    """Without a leading `./`, and with bytes that are not UTF-8 spelt out, since SQLite refuses those."""
+    """Returns the name without a leading `./`. Bytes that are not UTF-8 are escaped, because SQLite rejects them."""
     return posixpath.normpath(name).encode(errors="backslashreplace").decode()

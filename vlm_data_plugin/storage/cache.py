@@ -1,4 +1,4 @@
-"""The cache folder. Anything in it can be made again, so it is always safe to delete."""
+"""Manages the cache folder. Every file in the folder can be rebuilt, so the folder is always safe to delete."""
 
 import contextlib
 import errno
@@ -23,22 +23,25 @@ from filelock import FileLock
 from vlm_data_plugin.errors import Outage, StreamError
 from vlm_data_plugin.log import announce, logger
 
-Build = Callable[[Path], None]  # writes a file at the path that it is given
+Build = Callable[[Path], None]  # a function that writes a file at the given path
 
-_IN_USE_SECONDS = 120  # a file that was used this lately may be about to be opened
-_KEEP_STALE_SECONDS = 24 * 3600  # another node may be using the same path for its own copy
-_SWEEPS_PER_FILLING = 20  # on average, while as many bytes as the limit are written
-_FULL_AFTER_SWEEP = 0.8  # as a share of the limit
-_COUNTS_PER_FILLING = 100  # as the sweeps, but of the room for optional files
-_FULL_SECONDS = 600  # for which a count that found no room holds
-_SPARE_DISK_BYTES, _SPARE_DISK_SHARE = 50 * 2**30, 0.1  # optional files leave the less of these, for checkpoints
-_BUILDS = 3  # of one file, while the folder keeps being deleted
+_IN_USE_SECONDS = 120  # a file that was used this recently is not evicted, because a process may be about to open it
+# How long a file that looks stale is kept. Another node may have its own copy of a dataset at the same path.
+_KEEP_STALE_SECONDS = 24 * 3600
+# A sweep measures the cache and evicts files. A filling is the writing of as many bytes as the cache's limit.
+_SWEEPS_PER_FILLING = 20  # the average number of sweeps during one filling
+_FULL_AFTER_SWEEP = 0.8  # a sweep evicts files until the cache is down to this fraction of its limit
+_COUNTS_PER_FILLING = 100  # how often, on average, the space for optional files is measured during one filling
+_FULL_SECONDS = 600  # after the cache is found full, optional files are refused for this long without measuring
+# Optional files leave the smaller of these two amounts free on the disk, for checkpoints.
+_SPARE_DISK_BYTES, _SPARE_DISK_SHARE = 50 * 2**30, 0.1
+_BUILDS = 3  # attempts to build one file when the cache folder is deleted during the build
 _UNFINISHED = (".lock", ".part")
 _CACHED = re.compile(r".*/(pieces/[0-9a-f]{32}|indexes/[0-9a-f]{16}-[0-9a-f]{16})[^/]*")
 
 
 class Evicted(Outage):
-    """A file left the cache just as it was needed. Asking for it again brings it back, with no need to wait."""
+    """A file was deleted from the cache just when it was needed. Requesting it again rebuilds it, without waiting."""
 
 
 class _File(NamedTuple):
@@ -48,32 +51,42 @@ class _File(NamedTuple):
 
 
 def is_cached(path: str) -> bool:
-    """Whether it names a download or an index in a cache."""
+    """Returns whether the path names a download or an index in a cache folder."""
     return bool(_CACHED.fullmatch(path))
 
 
 def require_cached(path: str) -> None:
-    """For a file that could not be opened. Raises Evicted if it was one of the cache's."""
+    """Raises Evicted if `path` is in a cache folder. Call this function after the file could not be opened."""
     if is_cached(path):
         raise Evicted(f"{path} was deleted from the cache while it was in use") from None
 
 
 class Cache:
-    """Files that are built on first use, and shared by all the processes that see the folder.
+    """A folder of files that are built on first use, and shared by all processes that can see the folder.
 
-    One process builds a file while the others wait, and none sees it half written. A file may vanish at any time, so
-    ask for it again rather than keep its path. `limit` is in bytes, and covers all but the files from `derived`.
+    One process builds a file while the other processes wait, and no process sees a partly written file. A file may be
+    deleted at any time, so request the file again instead of keeping its path.
+
+    Args:
+        folder: The `cache_dir` option. None selects the user's default cache folder.
+        limit: The size limit in bytes. Files from `derived` do not count toward the limit.
     """
 
     def __init__(self, folder: str | None = None, limit: int = 2**62) -> None:
         self._chosen = folder
         self._limit = limit
-        self.opened = time.time()  # which counts as the start of the run
+        self.opened = time.time()  # the cache treats this time as the start of the run
 
     def derived(self, origin: str, version: str, suffix: str, build: Build) -> Path:
-        """A file that is made from `origin`, such as its index, and kept until that changes.
+        """Returns the path of a file that is built from another file, such as an index. Builds the file if needed.
 
-        `origin` is logged, so it must hold no credentials. `version` must tell apart all that share an `origin`.
+        The file is never evicted. Building a new version removes other versions that are more than a day old.
+
+        Args:
+            origin: The name of the original file. The name is logged, so it must not contain credentials.
+            version: Must differ between any two contents that have the same `origin`.
+            suffix: The end of the file name, which distinguishes the kinds of file that are built from one origin.
+            build: Writes the file if the cache does not have it.
         """
         folder, family = self.root / "indexes", _digest(origin)
         path = folder / f"{family}-{_digest(version)}{suffix}"
@@ -88,10 +101,13 @@ class Cache:
         return path
 
     def evictable(self, key: str, suffix: str, build: Build) -> Path:
-        """A file that counts against the limit, and is evicted once it is among the least recently used."""
+        """Returns the path of the file for `key`, and calls `build` first if the cache does not have the file.
+
+        The file counts toward the limit. When the cache is full, the least recently used files are evicted.
+        """
         path = self.root / "pieces" / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}{suffix}"
         with contextlib.suppress(FileNotFoundError):
-            os.utime(path)  # marks it as used, if it is there
+            os.utime(path)  # marks the file as recently used, or raises if the file does not exist
             return path
         if self._make(path, build):
             with contextlib.suppress(FileNotFoundError):  # the cache has just been deleted
@@ -100,7 +116,10 @@ class Cache:
         return path
 
     def once_per_run(self, key: str, ask: Callable[[], Any]) -> Any:
-        """Returns what `ask` gave to any process since this run began, or else calls `ask`. The result must be JSON."""
+        """Returns the result of `ask()`, reusing a result that any process has stored for `key` during this run.
+
+        The result must be serializable as JSON.
+        """
         path = self.root / "pieces" / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}.answer"
         with contextlib.suppress(OSError, ValueError):  # the file may be missing, or half written
             asked, answer = json.loads(path.read_bytes())
@@ -113,17 +132,21 @@ class Cache:
         return answer
 
     def optional(self, key: str) -> Path:
-        """Where the file is, if `offer` has kept it. Asking marks it as used."""
+        """Returns the path where `offer` stores the file for `key`, and marks the file as recently used.
+
+        The file may not exist.
+        """
         path = self.root / "frames" / xxhash.xxh3_128_hexdigest(os.fsencode(key))
         with contextlib.suppress(OSError):
             os.utime(path)
         return path
 
     def offer(self, key: str, size: int, build: Build) -> None:
-        """Keeps a file of about this size that only saves time, if there is room. Failing to is no error.
+        """Stores an optional file of about `size` bytes, if the cache and the disk have enough free space.
 
-        It evicts nothing that is in use. Each epoch reads all of a dataset, so if the least recently used gave way in
-        one that does not fit, nearly every file would be gone before its next turn.
+        An optional file only saves time, so a failure to store it is not an error. No file that is in use is evicted to
+        free the space. Each epoch reads the whole dataset, so if the dataset does not fit, evicting the least recently
+        used files would remove nearly every file before it is needed again.
         """
         path = self.optional(key)
         try:
@@ -131,15 +154,15 @@ class Cache:
             if self._disk_can_spare(size) and self._make_room(size):
                 _make_once(path, build)
         except (OSError, Evicted) as error:
-            logger.debug("%s is not kept: %s", path, error)
+            logger.debug("%s was not stored in the cache: %s", path, error)
 
     def _disk_can_spare(self, size: int) -> bool:
         disk = shutil.disk_usage(self.root)
         return disk.free - size >= min(_SPARE_DISK_BYTES, _SPARE_DISK_SHARE * disk.total)
 
     def _make_room(self, size: int) -> bool:
-        """Whether there is room for an optional file, once what was stale when this run began has given way."""
-        full = self.root / f"full-at-{self._limit}"  # tells the other workers
+        """Returns whether an optional file fits. If needed, evicts files that were stale when this run began."""
+        full = self.root / f"full-at-{self._limit}"  # a marker file that tells the other workers that the cache is full
         try:
             if time.time() - full.stat().st_mtime < _FULL_SECONDS:
                 return False
@@ -150,8 +173,9 @@ class Cache:
         stale = [file for file in files if file.last_used < self.opened - _KEEP_STALE_SECONDS]
         room = _FULL_AFTER_SWEEP * self._limit - _size_of(files)
         most_room = room + _size_of(stale)
-        if most_room < self._limit / _COUNTS_PER_FILLING:  # a larger file is always counted for, and needs no mark
-            logger.debug("The cache in %s is full, so no more frames are kept.", self.root)
+        # A file above this size always triggers a measurement, so the marker is needed only to stop smaller files.
+        if most_room < self._limit / _COUNTS_PER_FILLING:
+            logger.debug("The cache in %s is full, so no more video frames are cached.", self.root)
             full.touch()
             return False
         full.unlink(missing_ok=True)
@@ -161,12 +185,18 @@ class Cache:
         return True
 
     def _is_due(self, times_per_filling: int, size: int) -> bool:
-        """Going by chance needs no count that all the workers of a node would have to share."""
-        draw = random.SystemRandom().random()  # the global generator is seeded for the row
+        """Returns whether to measure the cache now, with a probability that is proportional to the file's size.
+
+        Deciding at random avoids a byte counter that all the workers of a node would have to share.
+        """
+        draw = random.SystemRandom().random()  # not the global generator, which is seeded for the current row
         return draw * self._limit < times_per_filling * size
 
     def _make(self, path: Path, build: Build) -> bool:
-        """Returns whether this process built it. Starts again if the cache is deleted meanwhile."""
+        """Builds the file if it is missing, and returns whether this process built it.
+
+        The build starts again if the cache folder is deleted in the meantime.
+        """
         for _ in range(_BUILDS):
             try:
                 if path.exists():
@@ -182,11 +212,17 @@ class Cache:
                     f"The cache in {self.root} has no room left on its disk ({os.strerror(error.errno)}). "
                     "Free some space, lower cache_limit, or set cache_dir to a larger disk."
                 ) from None
-        raise StreamError(f"The cache in {self.root} keeps being deleted. Set cache_dir to a folder that keeps files.")
+        raise StreamError(
+            f"The cache in {self.root} keeps being deleted. "
+            "Set cache_dir to a folder that is not cleaned automatically."
+        )
 
     @cached_property
     def _earlier_indexes(self) -> dict[str, list[Path]]:
-        """By family. The folder is listed only once, or opening many files would take quadratic time."""
+        """The existing files from `derived`, grouped by the digest of their origin.
+
+        The folder is listed only once, because listing it for each new file would take quadratic time.
+        """
         families = defaultdict(list)
         with contextlib.suppress(FileNotFoundError):
             for path in (self.root / "indexes").iterdir():
@@ -194,7 +230,7 @@ class Cache:
         return families
 
     def _sweep(self) -> None:
-        """Evicts optional files, and then the others, each starting with the least recently used."""
+        """Evicts files until the cache is safely below its limit: optional files first, least recently used first."""
         optional, needed = self._files_in("frames"), self._files_in("pieces")
         total = _size_of(optional + needed)
         idle = [file for file in needed if time.time() - file.last_used >= _IN_USE_SECONDS]
@@ -202,7 +238,7 @@ class Cache:
         logger.debug("Evicted %d of the %d bytes in %s, whose limit is %d.", freed, total, self.root, self._limit)
 
     def _files_in(self, folder: str) -> list[_File]:
-        """A lock or a draft is left out until its process must be long dead."""
+        """Lists a subfolder. Skips locks and partly written files, unless they are so old that their writer is dead."""
         files = []
         with contextlib.suppress(FileNotFoundError):
             for entry in os.scandir(self.root / folder):
@@ -214,12 +250,16 @@ class Cache:
 
     @cached_property
     def root(self) -> Path:
-        """The folder. If none was chosen and the usual one is not writable, a temporary one takes its place."""
+        """The cache folder, which is created on first use.
+
+        If `cache_dir` is not set and the default folder is not writable, a temporary folder is used instead. Raises
+        StreamError if no folder is writable.
+        """
         folder = Path(self._chosen or platformdirs.user_cache_dir("vlm-stream")).expanduser().absolute()
         problem = self._why_not_usable(folder)
         if problem and not self._chosen:
             folder = Path(tempfile.gettempdir(), f"vlm-stream-{os.getuid()}")
-            announce(f"{problem} Using {folder}; set cache_dir to choose.", logging.WARNING)
+            announce(f"{problem} Using {folder} instead. Set cache_dir to choose another folder.", logging.WARNING)
             problem = self._why_not_usable(folder)
         if problem:
             raise StreamError(f"{problem} Set cache_dir to a writable folder.")
@@ -234,7 +274,10 @@ class Cache:
         return None
 
     def _create(self, folder: Path) -> None:
-        """Creates the folder if it is missing. It holds copies of private data, so only a chosen one may be shared."""
+        """Creates the folder if it is missing.
+
+        The cache holds copies of private data, so other users may have access only to a folder set with `cache_dir`.
+        """
         folder.mkdir(0o777 if self._chosen else 0o700, parents=True, exist_ok=True)
         if self._chosen:
             return
@@ -245,7 +288,7 @@ class Cache:
 
 
 def _make_once(path: Path, build: Build) -> bool:
-    """Those that share the cache wait on a lock while one of them builds. Returns whether that was this one."""
+    """Builds the file under a lock, so that other processes wait. Returns whether this process built the file."""
     if path.exists():
         return False
     lock = Path(f"{path}.lock")
@@ -254,7 +297,7 @@ def _make_once(path: Path, build: Build) -> bool:
         try:
             path.parent.mkdir(exist_ok=True)
             held.enter_context(FileLock(lock).acquire(poll_interval=0.005))
-            held.callback(lock.unlink, missing_ok=True)  # at worst a latecomer builds the same file again
+            held.callback(lock.unlink, missing_ok=True)  # at worst, a later process builds the same file again
             if path.exists():
                 logger.debug("Cache hit after waiting: another process built %s.", path)
                 return False
@@ -266,14 +309,14 @@ def _make_once(path: Path, build: Build) -> bool:
             build(draft)
             draft.replace(path)
         except Exception:
-            if not draft.exists():  # whatever the error says, this is its cause
+            if not draft.exists():  # the deleted file is the real cause, whatever the error says
                 raise Evicted(f"{draft} was deleted") from None
             raise
         return True
 
 
 def _evict(files: list[_File], wanted_bytes: float) -> int:
-    """In the order given, until so many bytes are freed. Returns how many were."""
+    """Deletes files in the given order until `wanted_bytes` are freed. Returns the number of bytes freed."""
     freed = 0
     for file in files:
         if freed >= wanted_bytes:

@@ -1,4 +1,4 @@
-"""Tells a folder that is away from a file that is missing or broken."""
+"""Distinguishes an unavailable folder, such as a lost mount, from a single missing or broken file."""
 
 import itertools
 import mmap
@@ -11,33 +11,35 @@ import xxhash
 from vlm_data_plugin.errors import Outage
 from vlm_data_plugin.storage.retries import is_transient
 
-_SLOTS = 2**17  # of 8 bytes each
-_SEVERAL = 0
+_SLOTS = 2**17  # entries in each hash table, of 8 bytes each
+_SEVERAL = 0  # stored instead of a file's digest once several files have been found under a folder
 _LONGEST_PATH = 4096
-_NEIGHBOURS = 3  # that are read before a folder is blamed
-_ENTRIES = 64  # among which they are looked for
+_NEIGHBOURS = 3  # how many other files of a folder must fail to read before the folder counts as unavailable
+_ENTRIES = 64  # how many entries of the folder are searched for those other files
 
 _watches: "weakref.WeakSet[DiskWatch]" = weakref.WeakSet()
 
 
 class DiskWatch:
-    """The folders in which files have been found during this run, with all the folders above them.
+    """Remembers the folders in which this run has found files, and all the parents of those folders.
 
-    Make it in the rank. Its memory is shared with every process that is forked from there, so what one worker
-    learns outlives that worker and the cache, but not the run. A folder is forgotten if another takes its slot.
+    Create the watch in the rank. Its memory is shared with every process that is forked from the rank. A folder that
+    one worker records therefore stays known until the run ends, even if the worker exits or the cache is deleted. A
+    folder is forgotten if another folder hashes to the same slot.
     """
 
     def __init__(self) -> None:
         self._slots = memoryview(mmap.mmap(-1, 8 * _SLOTS)).cast("Q")
-        self._only_files = memoryview(mmap.mmap(-1, 8 * _SLOTS)).cast("Q")  # found below each, or _SEVERAL
+        # For each slot, the digest of the only file that was found under the folder, or _SEVERAL.
+        self._only_files = memoryview(mmap.mmap(-1, 8 * _SLOTS)).cast("Q")
         _watches.add(self)
 
     def note(self, path: str) -> None:
-        """Takes in a file that has just been found."""
+        """Records that the file at `path` has just been found."""
         paths = [os.path.abspath(path)]
         file = _digest(paths[0])
         if self._slot_of(os.path.dirname(paths[0])) is None:
-            paths.append(os.path.realpath(path))  # a link may lead to another mount
+            paths.append(os.path.realpath(path))  # a symbolic link may lead to another mount
         for each in paths:
             for folder in _folders_above(each):
                 digest = _digest(folder)
@@ -46,7 +48,11 @@ class DiskWatch:
                 self._slots[slot], self._only_files[slot] = digest, file if is_first else _SEVERAL
 
     def has_worked(self, folder: str, path: str) -> bool:
-        """Not so if `path` is all that it has given, as with a folder for each row. Then only that file is missing."""
+        """Returns whether this run has found a file under `folder`.
+
+        Returns False if `path` is the only such file and the parent folder has supplied other files. In a dataset with
+        a folder for each row, a deleted folder then counts as a missing file and not as an outage.
+        """
         slot, parent = self._slot_of(folder), self._slot_of(os.path.dirname(folder))
         if slot is None:
             return False
@@ -62,12 +68,18 @@ class DiskWatch:
 
 
 def is_watched(folder: str, path: str) -> bool:
-    """Whether any dataset of this process has found a file below it. For code that has only a path to go by."""
+    """Returns whether `has_worked` is true for any DiskWatch of this process. For callers that have only a path."""
     return any(watch.has_worked(folder, path) for watch in _watches)
 
 
 def require_folders(path: str, has_worked: Callable[[str, str], bool] = lambda folder, path: True) -> None:
-    """For a file that could not be read. Raises Outage if a folder above it has worked, and is now away."""
+    """Raises Outage if a folder above `path` worked earlier and is now unavailable.
+
+    Args:
+        path: A file that could not be read.
+        has_worked: Takes a folder and `path`, and returns whether the folder worked earlier in the run. By default,
+            every folder above `path` is assumed to have worked.
+    """
     if not _is_path(path):
         return
     for each in dict.fromkeys([os.path.abspath(path), os.path.realpath(path)]):
@@ -78,7 +90,7 @@ def require_folders(path: str, has_worked: Callable[[str, str], bool] = lambda f
 
 
 def _is_path(name: str) -> bool:
-    """A record may give any text as a file's name, such as base64 or half of a character."""
+    """Returns whether `name` can be a path. A record may hold any text there, such as base64 or a lone surrogate."""
     try:
         encoded = os.fsencode(name)
     except UnicodeEncodeError:
@@ -87,7 +99,10 @@ def _is_path(name: str) -> bool:
 
 
 def _fault_of(folder: str, path: str) -> str | None:
-    """In words that follow its name. The folder that holds `path` must also have a neighbour that reads."""
+    """Returns why the folder is unavailable, as words that follow its name in a message, or None if it works.
+
+    If the folder directly contains `path`, a few of its other files are also tested by reading them.
+    """
     try:
         with os.scandir(folder) as listing:
             entries = list(itertools.islice(listing, _ENTRIES))
@@ -104,7 +119,7 @@ def _fault_of(folder: str, path: str) -> str | None:
 
 
 def _read_any(paths: list[str]) -> None:
-    """Raises the last error if none can be read."""
+    """Reads a byte of each file until a read succeeds. If all reads fail, raises the last error if it is transient."""
     for path in paths:
         try:
             with open(path, "rb", buffering=0) as file:
@@ -116,7 +131,7 @@ def _read_any(paths: list[str]) -> None:
 
 
 def _folders_above(path: str) -> Iterator[str]:
-    """Of an absolute path, from the nearest, and without the root."""
+    """Yields the parent folders of an absolute path, nearest first, without the root folder."""
     folder = path.rpartition("/")[0]
     while folder:
         yield folder

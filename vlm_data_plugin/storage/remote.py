@@ -1,4 +1,4 @@
-"""URLs, through fsspec. Its errors are reworded, since they quote URLs together with their signatures."""
+"""Reads URLs through fsspec. fsspec's errors are replaced, because they quote URLs with their secret signatures."""
 
 import errno
 import io
@@ -23,40 +23,42 @@ if TYPE_CHECKING:
 
 _URL = re.compile(r"(https?|s3|gs|gcs)://", re.IGNORECASE)
 _PASSWORD = re.compile(r"(?<=://)[^/?#]*@")
-_EXTRAS = {"http": "http", "https": "http", "s3": "s3", "gs": "gs", "gcs": "gs"}  # what each scheme needs installed
+_EXTRAS = {"http": "http", "https": "http", "s3": "s3", "gs": "gs", "gcs": "gs"}  # the pip extra of each scheme
 _CONNECT_SECONDS, _READ_SECONDS = 10, 30
-_LEAST_BYTES = 2**15  # in each span of _READ_SECONDS
+_LEAST_BYTES = 2**15  # a transfer is aborted if it receives fewer bytes than this in _READ_SECONDS
 _CHUNK_BYTES = 2**16
-_TRY_AGAIN = {408, 429}  # the statuses below 500 that are no refusal
-_TAGS = ("ETag", "etag", "generation", "Content-MD5", "Digest")  # each changes with the content
-_SETTLED_SECONDS = 2  # Last-Modified counts whole seconds, so it hides a second change to a younger file
+_TRY_AGAIN = {408, 429}  # the HTTP statuses below 500 that are worth a retry
+_TAGS = ("ETag", "etag", "generation", "Content-MD5", "Digest")  # metadata that changes with a file's content
+# Last-Modified has a resolution of one second, so it can miss another change to a file that is newer than this.
+_SETTLED_SECONDS = 2
 
 
 class RemoteStatus(NamedTuple):
-    """What a server says about a file."""
+    """The metadata that a server reports for a file."""
 
-    size: int  # 0 if the server does not say
-    version: str  # its ETag or the like, or else its Last-Modified
+    size: int  # in bytes, or 0 if the server does not report a size
+    version: str  # the file's ETag or a similar tag, or its Last-Modified time if there is no tag
     is_reliable: bool  # whether `version` is sure to change with the content
     is_folder: bool = False
 
 
 def is_url(name: str) -> bool:
+    """Returns whether `name` is an HTTP, HTTPS, S3 or Google Cloud Storage URL."""
     return bool(_URL.match(name))
 
 
 def redact(name: str) -> str:
-    """Without the password and the query, which may hold a signature."""
+    """Returns a URL without its credentials and its query, which may hold a signature. A path is returned unchanged."""
     return re.sub(r"(?<=://)[^/]*@|[?#].*", "", name, flags=re.DOTALL) if is_url(name) else name
 
 
 def server_of(url: str) -> str:
-    """Its scheme with its host or bucket, and no credentials."""
+    """Returns the URL's scheme and its host or bucket, without credentials."""
     return "/".join(redact(url).split("/")[:3])
 
 
 def describe_url(url: str) -> RemoteStatus:
-    """Asks the server about a file, and downloads none of the file."""
+    """Returns the server's metadata for a file, without downloading the file. Raises OSError if the request fails."""
     with _talking_to(url) as remote:
         if url.lower().startswith("http"):
             from fsspec.asyn import sync
@@ -69,9 +71,9 @@ def describe_url(url: str) -> RemoteStatus:
 
 
 async def _describe_over_http(remote: "AbstractFileSystem", url: str) -> RemoteStatus:
-    """fsspec's `info` leaves out the Date header, and in older versions also Last-Modified."""
+    """Requests the file's headers directly, because fsspec's `info` omits Date, and in old versions Last-Modified."""
     session = await remote.set_session()
-    for method in "HEAD", "GET":  # a signed URL refuses HEAD
+    for method in "HEAD", "GET":  # a URL that is signed for GET rejects HEAD
         async with session.request(method, remote.encode_url(url), headers={"Accept-Encoding": "identity"}) as answer:
             if answer.ok and answer.content_length is not None:
                 break
@@ -83,7 +85,7 @@ async def _describe_over_http(remote: "AbstractFileSystem", url: str) -> RemoteS
         age = (parsedate_to_datetime(headers.get("Date", "")) - parsedate_to_datetime(modified)).total_seconds()
     except (TypeError, ValueError):
         age = 0
-    if age <= 0:  # some servers give the time of the request, which would look like a change each time
+    if age <= 0:  # some servers report the time of the request, which would look like a change on every request
         modified = ""
     return RemoteStatus(size, tags or modified, bool(tags) or age >= _SETTLED_SECONDS)
 
@@ -93,13 +95,19 @@ def _tags_in(facts: Mapping[str, Any]) -> str:
 
 
 def list_url(url: str) -> list[str]:
-    """The URLs of the files in a folder."""
+    """Returns the URLs of the files in a remote folder."""
     with _talking_to(url) as remote:
         return [remote.unstrip_protocol(item["name"]) for item in remote.ls(url, detail=True) if item["type"] == "file"]
 
 
 def download(url: str, path: Path, most_bytes: float) -> None:
-    """Raises BadRow as soon as the file proves larger than `most_bytes`. Retrying is left to the caller."""
+    """Downloads `url` to `path`. The caller is responsible for retries.
+
+    Raises:
+        BadRow: As soon as the file is known to be larger than `most_bytes`, or if the transfer is too slow.
+        OSError: If the file is missing, access is refused or the transfer fails.
+        StreamError: If credentials or a required package are missing.
+    """
 
     def check(stated: int, received: int) -> None:
         if max(stated, received) > most_bytes:
@@ -111,7 +119,10 @@ def download(url: str, path: Path, most_bytes: float) -> None:
 
 
 def fault_of(url: str) -> str | None:
-    """Asks for its first byte. None if the server gives any answer that is final, even a refusal."""
+    """Requests the first byte of `url`, and returns a description of the error if the error is transient.
+
+    Returns None if the server sends any final response, even a refusal.
+    """
     try:
         _read_range(url, 0, 1)
     except (OSError, StreamError, UnusableRow) as error:
@@ -121,23 +132,27 @@ def fault_of(url: str) -> str | None:
 
 
 def _read_range(url: str, start: int, stop: int) -> bytes:
-    """Raises StreamError as soon as the server sends more than that."""
+    """Returns the bytes from `start` up to `stop`. Raises StreamError as soon as the server sends more than that."""
 
     def check(stated: int, received: int) -> None:
-        if received > stop - start:  # what is stated may be the size of an error page
+        if received > stop - start:  # `stated` is not checked, because it may be the size of an error page
             raise StreamError(f"The server of {redact(url)} ignores range requests. Copy the file to a disk.")
 
     with _talking_to(url) as remote:
         if not url.lower().startswith("http"):
             return bytes(remote.cat_file(url, start=start, end=stop))
-        # `cat_file` would take in the whole answer before it could be looked at.
+        # `cat_file` would download the whole response before its size could be checked.
         data, headers = io.BytesIO(), {"Range": f"bytes={start}-{stop - 1}"}
         remote.get_file(url, data, chunk_size=_CHUNK_BYTES, callback=_watching(url, check), headers=headers)
         return data.getvalue()
 
 
 def _watching(url: str, check: Callable[[int, int], None]) -> "Callback":
-    """Gives `check` the stated size and the bytes so far. Ends a transfer that drips, which no timeout would."""
+    """Returns a progress callback that calls `check` with the stated size and the number of bytes received so far.
+
+    The callback also raises BadRow for a very slow transfer. No timeout would end such a transfer, because a few bytes
+    keep arriving.
+    """
     from fsspec.callbacks import Callback
 
     since, received_before = time.monotonic(), 0
@@ -156,7 +171,10 @@ def _watching(url: str, check: Callable[[int, int], None]) -> "Callback":
 
 
 class RangedFile(io.RawIOBase):
-    """A URL as a seekable file. Each read is one request for just those bytes, or with `retries` up to four."""
+    """A seekable file that reads a URL.
+
+    Each read sends one range request for exactly the bytes needed. With `retries`, a read makes up to four attempts.
+    """
 
     def __init__(self, url: str, size: int, retries: bool) -> None:
         self._url = url
@@ -188,13 +206,13 @@ class RangedFile(io.RawIOBase):
     def _fetch(self, start: int, stop: int) -> bytes:
         data = _read_range(self._url, start, stop)
         if len(data) < stop - start:
-            raise OSError(errno.EIO, "the answer was cut short", redact(self._url))
+            raise OSError(errno.EIO, "the server sent fewer bytes than were requested", redact(self._url))
         return data
 
 
 @contextmanager
 def _talking_to(url: str) -> Iterator["AbstractFileSystem"]:
-    """The file system for a URL. No error that it raises gets out with the URL's credentials in it."""
+    """Yields the fsspec file system for a URL, and replaces its errors with errors that contain no credentials."""
     scheme, name = url.partition(":")[0].lower(), redact(url)
     is_escaped = "%" in _PASSWORD.sub("", url)
     try:
@@ -208,9 +226,9 @@ def _talking_to(url: str) -> Iterator["AbstractFileSystem"]:
 
 
 def _reworded(error: BaseException, scheme: str, name: str) -> Exception:
-    """An error whose type and errno say whether the file is missing, refused or worth another try."""
+    """Returns a new error whose type and errno show whether the file is missing, refused or worth a retry."""
     if scheme.startswith("http") and error.__cause__:
-        error = error.__cause__  # fsspec calls any failure "not found"
+        error = error.__cause__  # fsspec reports every HTTP failure as "not found"
     status = getattr(error, "status", None)
     if isinstance(error, FileNotFoundError) or status == 404:
         return FileNotFoundError(errno.ENOENT, "no such file", name)
@@ -218,21 +236,22 @@ def _reworded(error: BaseException, scheme: str, name: str) -> Exception:
     is_refused_by_s3 = scheme == "s3" and isinstance(error, PermissionError)
     if type(error).__name__ == "NoCredentialsError" or (is_refused_by_s3 and _lacks_aws_credentials()):
         return StreamError(
-            f"No credentials were found for {name}, which is not public. Set them as its own tools expect."
+            f"No credentials were found for {name}, which is not public. "
+            "Set up credentials as you would for the storage provider's own command-line tools."
         )
 
     is_final = isinstance(status, int) and status < 500 and status not in _TRY_AGAIN
     if isinstance(error, PermissionError) or is_final:
         return PermissionError(errno.EACCES, f"access was refused ({status or 403})", name)
 
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # of the disk that it is saved to
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # the local disk is full
         return OSError(error.errno, error.strerror)
     return OSError(errno.EIO, f"status {status}" if status else type(error).__name__, name)
 
 
 @cache
 def _filesystem(scheme: str, is_escaped: bool, pid: int) -> "AbstractFileSystem":
-    """`pid` gives each process its own, since connections do not survive a fork."""
+    """Returns a cached file system. `pid` is part of the cache key, because connections do not survive a fork."""
     import fsspec.asyn
 
     _reset_after_forks()
@@ -262,7 +281,7 @@ def _lacks_aws_credentials() -> bool:
 
 @cache
 def _reset_after_forks() -> None:
-    """A fork inherits fsspec's event loop, but not the thread that runs it."""
+    """Makes forked processes reset fsspec's event loop, because they inherit the loop but not its thread."""
     import fsspec.asyn
 
     os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)

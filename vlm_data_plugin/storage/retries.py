@@ -1,4 +1,4 @@
-"""Tells a faltering disk or network from a broken file, and tries again for a few seconds."""
+"""Distinguishes a transient disk or network error from a broken file, and retries the read for a few seconds."""
 
 import errno
 import time
@@ -15,17 +15,20 @@ _TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOU
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether the same read may well work in a moment."""
+    """Returns whether the error may be temporary, so that the same read could succeed a moment later."""
     return isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _TRANSIENT
 
 
 def is_read_failure(error: BaseException) -> bool:
-    """Whether it is transient, or what `with_retries` makes of a transient error that lasts."""
+    """Returns whether the error is transient, or is a BadRow for an I/O error, such as `with_retries` raises."""
     return is_transient(error) or (isinstance(error, BadRow) and error.reason == Reason.IO_ERROR)
 
 
 def with_retries(action: Callable[[], T]) -> T:
-    """Calls `action` again after a transient error. One that outlasts the delays becomes a BadRow."""
+    """Returns the result of `action()`, and retries after each of `RETRY_DELAYS` if the error is transient.
+
+    Raises BadRow if the last attempt also fails with a transient error. Any other error is raised unchanged.
+    """
     delays = list(RETRY_DELAYS)
     while True:
         try:

@@ -1,4 +1,8 @@
-"""Nameless files in memory. They are outside /dev/shm, and vanish with their last holder however it ends."""
+"""Creates anonymous temporary files in memory.
+
+The files do not use /dev/shm. A file is freed when the last process that holds it exits, even if that process is
+killed.
+"""
 
 import os
 import tempfile
@@ -7,7 +11,7 @@ from typing import BinaryIO, cast
 
 
 def scratch_file() -> BinaryIO:
-    """Empty, and open for reading and writing."""
+    """Returns an empty temporary file that is open for reading and writing. The file is in memory where possible."""
     try:
         return open(os.memfd_create("vlm-stream"), "w+b")
     except (AttributeError, OSError):  # not Linux, or a sandbox that forbids it
@@ -15,19 +19,26 @@ def scratch_file() -> BinaryIO:
 
 
 class ScratchPath(str):
-    """A new scratch file, for readers that want a name. It lasts as long as this string, in its own process."""
+    """The path of a new scratch file, for libraries that need a file name.
+
+    The file exists for as long as this string object exists in the process that created it.
+    """
 
     file: BinaryIO
-    label: str = "a temporary file"  # what messages call it
+    label: str = "a temporary file"  # the file's name in messages
 
     def __new__(cls, on_disk: bool = False) -> "ScratchPath":
-        """`on_disk` is for readers that resolve links, as Pillow 10 does. Such a file can outlive a killed process."""
+        """Creates the file in memory, or with `on_disk` in the system's temporary folder.
+
+        Use `on_disk` for libraries that resolve symbolic links, as Pillow 10 does. A file on disk can be left behind if
+        the process is killed.
+        """
         if on_disk:
             file = cast(BinaryIO, tempfile.NamedTemporaryFile(prefix="vlm-stream-"))  # noqa: SIM115
             name = file.name
         else:
             file = scratch_file()
-            # By the id of this process, since /proc/self means something else to a subprocess such as ffmpeg.
+            # Resolve to /proc/<pid>, because in a subprocess such as ffmpeg, /proc/self refers to that subprocess.
             descriptors = os.path.realpath("/proc/self/fd") if os.path.isdir("/proc/self/fd") else "/dev/fd"
             name = f"{descriptors}/{file.fileno()}"
         path = super().__new__(cls, name)

@@ -1,4 +1,4 @@
-"""Tells a server that is away from one dead URL, and from one dead host among many."""
+"""Distinguishes a server or network outage from a single dead URL, or from one dead server among many."""
 
 import json
 import mmap
@@ -10,24 +10,26 @@ from vlm_data_plugin.storage.remote import fault_of, server_of
 
 _SLOTS, _SLOT_BYTES = 256, 2**12
 _CHECKSUM_BYTES = 4
-_OTHERS = 3  # servers that are asked before the network is blamed
+_OTHERS = 3  # up to this many other servers are tested before the network counts as down
 
-# A server is waited for if it has sent half of the files, or a twentieth of them once that is no chance.
+# The run waits for an unavailable server if that server has sent at least half of all files. A twentieth is enough
+# once the server has sent 20 files, because its share is then unlikely to be due to chance.
 _MOST, _MANY, _CONVINCING_FILES = 0.5, 0.05, 20
 
 
 class _Witness(NamedTuple):
-    """The latest URL that a server has sent, and about how many it has sent in all."""
+    """The last URL that was read from a server, and the approximate number of files that the server has sent."""
 
     url: str
     files: int
 
 
 class ServerWatch:
-    """The servers that have sent files during this run.
+    """Remembers the servers that have sent files during this run.
 
-    Make it in the rank. Its memory is shared with every process that is forked from there, and takes no lock that a
-    killed worker could keep. So the counts are rough. Of two servers that want one slot, the busier keeps it.
+    Create the watch in the rank. Its memory is shared with every process that is forked from the rank. The memory has
+    no lock, because a killed worker would never release one, so the counts are approximate. If two servers hash to the
+    same slot, the server that sends more files keeps the slot.
     """
 
     def __init__(self) -> None:
@@ -35,7 +37,7 @@ class ServerWatch:
         self._total = memoryview(mmap.mmap(-1, 8)).cast("Q")
 
     def note(self, url: str) -> None:
-        """Takes in a URL that has just been read."""
+        """Records that `url` has just been read successfully."""
         self._total[0] += 1
         slot = _slot_of(url)
         held = self._read(slot)
@@ -47,7 +49,11 @@ class ServerWatch:
             self._write(slot, _Witness(url, 1))
 
     def require_server(self, url: str) -> None:
-        """For a URL that could not be read. Raises Outage if those that have worked now fail too."""
+        """Raises Outage if URLs that worked earlier now fail too. Call this method after `url` could not be read.
+
+        If the server of `url` has sent a large share of the files, that server is tested. If not, the busiest other
+        servers are tested, to find out whether the network is down.
+        """
         own = self._read(_slot_of(url))
         if own and server_of(own.url) == server_of(url) and self._is_worth_waiting_for(own):
             require_answer(own.url)
@@ -64,7 +70,7 @@ class ServerWatch:
         return share >= (_MANY if witness.files >= _CONVINCING_FILES else _MOST)
 
     def _read(self, slot: int) -> _Witness | None:
-        """None if it is empty, or half written."""
+        """Returns the entry in a slot, or None if the slot is empty or only partly written."""
         data = self._slots[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES]
         text = data[_CHECKSUM_BYTES:].partition(b"\0")[0]
         return _Witness(*json.loads(text)) if text and data.startswith(_checksum(text)) else None
@@ -80,7 +86,7 @@ class ServerWatch:
 
 
 def require_answer(url: str) -> None:
-    """For a URL that has worked. Raises Outage if it fails now, in a way that may pass."""
+    """Raises Outage if `url`, which worked earlier in the run, now fails with a transient error."""
     fault = fault_of(url)
     if fault:
         raise Outage(f"{server_of(url)} is not serving files ({fault})") from None

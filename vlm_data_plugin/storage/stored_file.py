@@ -1,4 +1,4 @@
-"""A file that is read by ranges, on a disk or at a URL."""
+"""Describes a file on a disk or at a URL, opens the file for random access, and detects changes to the file."""
 
 import io
 import os
@@ -14,24 +14,34 @@ from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.disk_watch import require_folders
 from vlm_data_plugin.storage.remote import RangedFile, describe_url, is_url, redact
 
-_SIGNING = re.compile(r"x-(amz|goog)-", re.IGNORECASE)  # parameters that change from run to run, for the same file
+_SIGNING = re.compile(r"x-(amz|goog)-", re.IGNORECASE)  # signature parameters, which differ between runs
 
 
 @dataclass(frozen=True)
 class StoredFile:
-    """A file as it was at one moment. It holds nothing open, so it is safe across forks.
+    """The identity of a file at one moment. The object holds no open file, so it is safe to use across forks.
 
-    Two are equal only if nothing shows that the file changed between them.
+    Two instances are equal only if there is no sign that the file changed between the two moments.
+
+    Attributes:
+        address: An absolute path, or a URL including any credentials.
+        size: The size in bytes, or 0 if the server does not report a size.
+        version: The size together with the file's timestamps on a disk, or with the server's version tag.
+        run: Identifies the current run if `version` may miss a change, and is empty if not. The value is part of
+            `cache_key`, so that a later run does not reuse files that were cached for an unreliable version.
     """
 
-    address: str  # an absolute path, or a URL with whatever credentials it has
+    address: str
     size: int
-    version: str  # as the disk or the server gives it
-    run: str = field(default="", compare=False)  # set if `version` may miss a change, so that no later run relies on it
+    version: str
+    run: str = field(default="", compare=False)
 
     @classmethod
     def in_this_run(cls, address: str, cache: Cache) -> "StoredFile":
-        """Returns a local file as it is now, and a remote file as it was when this run first asked its server."""
+        """Returns a local file as it is now, or a remote file as it was when this run first asked its server.
+
+        Raises OSError if the file cannot be reached, and StreamError if the file is a pipe or a device.
+        """
         if not is_url(address):
             return cls._at(address)
 
@@ -54,32 +64,42 @@ class StoredFile:
 
     @property
     def cache_key(self) -> str:
-        """Differs whenever the content may differ. All that is made from the file is cached under this key."""
+        """The key for everything that is built from the file. The key changes whenever the content may have changed."""
         query = [part for part in self.address.partition("?")[2].split("&") if not _SIGNING.match(part)]
         return xxhash.xxh3_128_hexdigest(ascii((self.name, query, self.version, self.run)).encode())
 
     @property
     def name(self) -> str:
-        """Safe to show."""
+        """The address without credentials, which is safe to show in messages."""
         return redact(self.address)
 
     @property
     def base(self) -> str:
-        """What the names of its neighbours and members start from. It keeps a URL's password, so is never shown."""
+        """The address without a URL's query, from which the paths of nearby files and archive members are built.
+
+        The value includes a URL's password, so it must never be shown.
+        """
         return re.split("[?#]", self.address)[0] if is_url(self.address) else self.address
 
     def open(self, buffer_bytes: int = io.DEFAULT_BUFFER_SIZE, retries: bool = False) -> BinaryIO:
-        """`buffer_bytes` is the least that one request to a server asks for. A long scan wants `retries`."""
+        """Opens the file for binary reading. Both arguments apply only to URLs.
+
+        Args:
+            buffer_bytes: The minimum number of bytes to ask for in one request.
+            retries: Whether to retry each request after a transient error, which is useful for a long scan.
+        """
         if is_url(self.address):
             return io.BufferedReader(RangedFile(self.address, self.size, retries), buffer_bytes)
         return open(self.address, "rb")
 
     def now(self) -> "StoredFile":
-        """Asks the disk or the server again. Raises if the file is gone or has another size.
+        """Returns the file's current identity, by asking the disk or the server again.
 
-        Raises Outage if its folder is away.
+        Raises:
+            StreamError: If the file was removed or its size has changed.
+            Outage: If the folder of a local file is unavailable.
         """
-        for _ in range(2):  # the folder may have come back just before it was looked at
+        for _ in range(2):  # the folder may have become available again just before `require_folders` checked it
             try:
                 current = StoredFile._at(self.address, run=self.run or self.version)
                 break
@@ -93,13 +113,13 @@ class StoredFile:
         return current
 
     def changed(self, how: str) -> StreamError:
-        """The error to raise. `how` follows the file's name, as in "was removed"."""
+        """Returns the error for a file that changed during the run. `how` follows the name, as in "was removed"."""
         return StreamError(
             f"{self.name} {how} during the run, so its rows can no longer be trusted. "
-            "Resume the run. That works as long as the rows have kept their positions in the file."
+            "Resume the run. Resuming works as long as the rows have kept their positions in the file."
         )
 
 
 def is_special(status: os.stat_result) -> bool:
-    """Whether it is a pipe, a socket or a device. Opening one can block for ever."""
+    """Returns whether the file is a pipe, a socket or a device. Opening such a file can block forever."""
     return not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))
