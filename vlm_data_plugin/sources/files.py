@@ -1,4 +1,4 @@
-"""Makes one source of a dataset: opens its files, each by its format, and joins or slices their rows."""
+"""Builds one source for a dataset: opens each file according to its format, and joins or slices the files' rows."""
 
 import bisect
 import copy
@@ -39,14 +39,18 @@ _FEWEST_ROWS_PER_THREAD = 16
 
 
 class Files:
-    """A source of the records of JSON, parquet and tar files, one file after another.
+    """A source that concatenates the records of JSON, parquet and tar files.
 
-    Making it indexes every file, and raises StreamError for one that cannot be read. Every file has then worked, so
-    a read raises Outage if its folder or its server is away.
+    The constructor indexes every file, and raises StreamError if a file cannot be read. Every file is then known to
+    have worked, so a later read raises Outage if the file's folder or server is unavailable.
+
+    Args:
+        addresses: The paths or URLs of the files, in the order of their rows.
+        cache: Stores the indexes and the local copies.
+        parses_json: Whether to parse the parquet columns that are declared as JSON and stored as text.
     """
 
     def __init__(self, addresses: Sequence[str], cache: Cache, parses_json: bool = True) -> None:
-        """`parses_json` is about the columns of parquet files that hold JSON as text."""
         opened = _open_all(addresses, cache, parses_json)
         self._files = [file for _, file in opened]
         self._cache_keys = [place.cache_key for place, _ in opened]
@@ -54,7 +58,7 @@ class Files:
         self.addresses = addresses
         self._addresses = [address if is_url(address) else os.path.abspath(address) for address in addresses]
         self._names = [os.path.basename(redact(address)) for address in addresses]
-        self.features = [file.features for file in self._files if hasattr(file, "features")]  # of each parquet file
+        self.features = [file.features for file in self._files if hasattr(file, "features")]  # one per parquet file
         self._starts = [0, *itertools.accumulate(map(len, self._files))]
         self.fingerprint = xxhash.xxh3_128_hexdigest("".join(file.fingerprint for file in self._files).encode())
         row_groups = [group for file in self._files for group in getattr(file, "groups", ())]
@@ -74,6 +78,7 @@ class Files:
         return self._files[number].home(row)
 
     def record_sizes(self, rows: Sequence[int]) -> list[int]:
+        """Returns the size in bytes of each record, or 0 for a record in a file whose index has no sizes."""
         places = list(map(self._find, rows))
         sizes: dict[tuple[int, int], int] = {}
         for number, group in itertools.groupby(sorted(places), key=lambda place: place[0]):
@@ -82,11 +87,14 @@ class Files:
         return [sizes[place] for place in places]
 
     def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
-        """Keeps the result in the cache, so that the ranks of a node and later runs do not read the records again."""
+        """Returns the hash of each record, or None for a broken record.
+
+        The result is cached, so that the other ranks of the node and later runs do not read the records again.
+        """
         wanted: list[tuple[int, list[int]]] = []
         for number, places in itertools.groupby(map(self._find, sorted(rows)), key=lambda place: place[0]):
             own = [row for _, row in places]
-            parts = _URLS_AT_ONCE if is_url(self._addresses[number]) else 1  # each row may cost requests
+            parts = _URLS_AT_ONCE if is_url(self._addresses[number]) else 1  # each remote row may need requests
             size = max(math.ceil(len(rows) / parts), _FEWEST_ROWS_PER_THREAD)
             wanted += [(number, own[start : start + size]) for start in range(0, len(own), size)]
 
@@ -108,46 +116,49 @@ class Files:
 
     @property
     def has_known_features(self) -> bool:
-        """Whether its records are sure to be those that `datasets` would give."""
+        """Whether the records are certain to equal the records that `datasets` would return."""
         return all(features.are_known for features in self.features)
 
     @property
     def file_rows(self) -> list[tuple[str, int]]:
-        """The name of each file, without its folder, and the rows that it gives."""
+        """The name of each file, without its folder, and the number of rows that the file contributes."""
         counts = [stop - start for start, stop in itertools.pairwise(self._starts)]
         return list(zip(self._names, counts, strict=True))
 
     def first_rows(self, counts: Sequence[int]) -> "Files":
-        """A source of only so many rows from the start of each file."""
+        """Returns a copy of this source that has only the first `counts[i]` rows of file `i`."""
         shorter = copy.copy(self)
         shorter._starts = [0, *itertools.accumulate(counts)]
         return shorter
 
     def _ask(self, row: int, question: Callable[[Source, int], T]) -> T:
-        """Puts it to the file that has the row."""
+        """Calls `question` with the file that contains the row, and with the row's number in that file."""
         number, row = self._find(row)
         ask = partial(question, self._files[number], row)
         try:
             with _noticing_outages(self._addresses[number]):
                 return ask()
-        except (FileNotFoundError, Evicted):  # its folder has just come back, or the cache was deleted
+        except (FileNotFoundError, Evicted):  # the folder has just become available again, or the cache was deleted
             with _noticing_outages(self._addresses[number]):
                 return ask()
 
     def _find(self, row: int) -> tuple[int, int]:
-        """The number of the file that has the row, and the row's number in it."""
+        """Returns the number of the file that contains the row, and the row's number in that file."""
         number = bisect.bisect_right(self._starts, row) - 1
         return number, row - self._starts[number]
 
 
 def record_sizes(source: Source, rows: Sequence[int]) -> list[int]:
-    """The bytes of each of these records, without reading them. It is 0 where no index tells."""
+    """Returns the size in bytes of each record, without reading the records. A size is 0 if no index stores it."""
     sizes: list[int] = source.record_sizes(rows) if hasattr(source, "record_sizes") else [0] * len(rows)
     return sizes
 
 
 def record_hashes(source: Source, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
-    """Returns the `hash_record` of each of these records. A broken record has None."""
+    """Returns the `hash_record` of each record, or None for a broken record.
+
+    `with_media` says whether media bytes that are embedded in a record are part of its hash.
+    """
 
     def read_and_hash(row: int) -> RecordHash | None:
         try:
@@ -161,7 +172,11 @@ def record_hashes(source: Source, rows: Sequence[int], with_media: bool) -> list
 
 
 def files_at(address: str) -> list[str]:
-    """The file itself, or the data files of a folder. Empty if there are none that can be read in place."""
+    """Returns `[address]` for a data file, or the data files of a folder, and logs the files that are left out.
+
+    If there is no file in a format that the plugin reads directly, returns an empty list for a local path, and raises
+    StreamError for a URL.
+    """
     entries = entries_at(address)
     if entries == [address]:
         return entries
@@ -174,7 +189,10 @@ def files_at(address: str) -> list[str]:
 
 
 def entries_at(address: str) -> list[str]:
-    """A file that can be read in place, or all the files of a folder, in the order of its listing."""
+    """Returns `[address]` for a file in a supported format, or all the files of a folder in the order of its listing.
+
+    Returns an empty list for any other address.
+    """
     if is_url(address) and not is_readable(address):
         with _reporting(address):
             is_folder = not address.startswith("http") and _is_remote_folder(address)
@@ -185,7 +203,10 @@ def entries_at(address: str) -> list[str]:
 
 
 def _is_no_file(entry: os.DirEntry[str]) -> bool:
-    """A pipe counts as a file, so that opening it says what is wrong with it."""
+    """Returns whether the entry is a folder or a broken link.
+
+    A pipe counts as a file, so that opening the pipe later raises an error that explains the problem.
+    """
     return not entry.is_file() and (entry.is_dir() or not os.path.exists(entry))
 
 
@@ -203,7 +224,10 @@ def _open_all(addresses: Sequence[str], cache: Cache, parses_json: bool) -> list
 
 
 def _side_by_side(addresses: Sequence[str], action: Callable[[S], T], files: Sequence[S], title: str) -> list[T]:
-    """Uses threads for URLs, whose time goes in waiting. Threads would only slow files on a disk."""
+    """Applies `action` to each item of `files` with a progress bar, and uses threads if any address is a URL.
+
+    Reading a URL is mostly waiting, so threads help. For files on a disk, threads would only be slower.
+    """
     with ThreadPoolExecutor(_URLS_AT_ONCE, "vlm-stream index") as threads:
         results = threads.map(action, files) if any(map(is_url, addresses)) else map(action, files)
         return list(tqdm(results, title, len(files), unit="file", delay=0.5, disable=len(files) < 2))
@@ -222,7 +246,7 @@ def _open(place: StoredFile, cache: Cache, parses_json: bool) -> Source:
 
 @contextmanager
 def _noticing_outages(address: str) -> Iterator[None]:
-    """For reading a file that has been opened."""
+    """Turns a read error into Outage if the folder or server is unavailable. The file must have worked earlier."""
     try:
         yield
     except (OSError, BadRow) as error:
@@ -235,7 +259,7 @@ def _noticing_outages(address: str) -> Iterator[None]:
 
 @contextmanager
 def _reporting(address: str) -> Iterator[None]:
-    """A fault in opening a dataset is no one row's, so it stops the run."""
+    """Turns an error in opening a file into StreamError. No single row causes such an error, so the run must stop."""
     try:
         yield
     except (OSError, UnusableRow) as error:
@@ -245,7 +269,10 @@ def _reporting(address: str) -> Iterator[None]:
 
 
 def _blocks_for(groups: Sequence[tuple[int, int]]) -> Blocks | None:
-    """From the rows and bytes of parquet row groups. None while they all fit in one window."""
+    """Returns the blocks to shuffle by, given the number of rows and bytes in each parquet row group.
+
+    Returns None if all row groups fit in one shuffle window, because the rows can then be shuffled freely.
+    """
     total_bytes = sum(size for _, size in groups)
     if total_bytes <= _SHUFFLE_WINDOW_BYTES:
         return None
@@ -255,9 +282,9 @@ def _blocks_for(groups: Sequence[tuple[int, int]]) -> Blocks | None:
 
 
 class Slices:
-    """A source of some runs of another's rows.
+    """A source that consists of some ranges of another source's rows.
 
-    Rows are numbered from 0 across the slices, and located by their number in their own file.
+    Rows are numbered from 0 across all the slices. `locate` still reports a row's number in its own file.
     """
 
     def __init__(self, source: Source, slices: Sequence[range]) -> None:
@@ -267,7 +294,7 @@ class Slices:
         bounds = [(each.start, each.stop) for each in slices]
         self.fingerprint = xxhash.xxh3_128_hexdigest(f"{source.fingerprint} {bounds}".encode())
         self.blocks = getattr(source, "blocks", None)
-        if isinstance(source, Files):  # so that a repair of the files can be told from a change of the slices
+        if isinstance(source, Files):  # lets a resumed run distinguish repaired files from changed slices
             self.file_rows = [*source.file_rows, (f"rows {bounds}", len(self))]
 
     def __len__(self) -> int:
@@ -283,12 +310,14 @@ class Slices:
         return self.whole.home(self._find(row))
 
     def record_sizes(self, rows: Sequence[int]) -> list[int]:
+        """Returns the size in bytes of each record, or 0 if no index stores the size."""
         return record_sizes(self.whole, list(map(self._find, rows)))
 
     def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
+        """Returns the hash of each record, or None for a broken record."""
         return record_hashes(self.whole, list(map(self._find, rows)), with_media)
 
     def _find(self, row: int) -> int:
-        """The row's number in the whole source."""
+        """Returns the row's number in the whole source."""
         number = bisect.bisect_right(self._starts, row) - 1
         return self._slices[number][row - self._starts[number]]

@@ -1,6 +1,7 @@
-"""A JSONL or JSON-array file, read in place. One that is compressed, remote or in UTF-16 gets a plain copy.
+"""Reads the records of a JSONL file or a JSON array by their byte offsets.
 
-Files are opened for each read. That is safe across forks, and a folder of any size holds no descriptors.
+A file that is compressed, remote or in UTF-16 is read from a plain UTF-8 copy in the cache. The file is opened again
+for each read. This is safe across forks, and a folder with any number of files keeps no file descriptors open.
 """
 
 import errno
@@ -24,12 +25,12 @@ from vlm_data_plugin.types import Location, Record
 
 MOST_RECORD_BYTES = 256 * 2**20
 
-_CHECK_SECONDS = 5
-_LEADING_BYTES = 2**12  # searched for the line that a record starts on
+_CHECK_SECONDS = 5  # the minimum interval between checks of a remote file for changes
+_LEADING_BYTES = 2**12  # how much of a record is searched to find the line on which its text starts
 
 
 class JsonFile:
-    """A source of one file's records. Every read checks that the file is still the one that was indexed."""
+    """A source for the records of one JSON file. Reads check that the file has not changed since it was indexed."""
 
     def __init__(self, place: StoredFile, cache: Cache) -> None:
         self._place = place
@@ -56,6 +57,7 @@ class JsonFile:
         return os.path.dirname(self._place.base)
 
     def record_sizes(self, rows: Sequence[int]) -> list[int]:
+        """Returns the size in bytes of each record, using only the index."""
         try:
             return self._index.sizes(rows)
         except FileNotFoundError:
@@ -63,7 +65,7 @@ class JsonFile:
             return self._index.sizes(rows)
 
     def _fetch(self, row: int, most_bytes: int) -> tuple[bytes, Span]:
-        """The record's bytes, or only the first few if it has more than `most_bytes`."""
+        """Returns the record's bytes and span. Returns only the leading bytes of a record larger than `most_bytes`."""
         if not 0 <= row < len(self):
             raise IndexError(f"{self._place.name} has no row {row}")
         for _ in range(3):
@@ -83,9 +85,10 @@ class JsonFile:
         raise self._place.changed("keeps changing")
 
     def _now(self) -> StoredFile:
-        """Returns the file as it is now. A remote file is read from our copy, so its server is asked only at intervals.
+        """Returns the file's current identity. The server of a remote file is asked only at intervals.
 
-        The copy stays right by itself, but a new export may have replaced the media that its records name.
+        A remote file is read from a cached copy, which stays valid even if the original changes. The check is still
+        needed, because a new export may have replaced the media files that the records refer to.
         """
         if not is_url(self._place.address):
             return self._place.now()
@@ -96,12 +99,15 @@ class JsonFile:
             return self._place.now()
         except OSError:
             return self._place
-        finally:  # a slow or dead server must not hold up the rows
+        finally:  # a slow or dead server must not slow down the reading of rows
             self._next_check = time.monotonic() + max(_CHECK_SECONDS, 20 * (time.monotonic() - started))
 
     def _reopen(self, place: StoredFile | None = None) -> None:
-        """A deleted cache or a mere `touch` does no harm. Other content does."""
-        logger.debug("Opening %s again, since it was touched or its index has vanished.", self._place.name)
+        """Opens the file again after its timestamp changed or the cache was deleted.
+
+        Raises StreamError if the content has changed too.
+        """
+        logger.debug("Opening %s again, because its version changed or its index was deleted.", self._place.name)
         place = place or self._now()
         data, index = self._open(place)
         if index.digest != self.fingerprint:
@@ -109,13 +115,13 @@ class JsonFile:
         self._place, self._data, self._index = place, data, index
 
     def _open(self, place: StoredFile) -> tuple[Path, Index]:
-        """A local file of plain UTF-8, which is the file itself where that will do, and its index."""
+        """Returns the path of a local, plain UTF-8 version of the file, and its index. Makes a copy only if needed."""
         if not is_url(place.address):
             return self._open_local(place, Path(place.address))
         copy = self._cache.derived(place.name, place.cache_key, ".download", partial(_download, place))
         try:
             return self._open_local(place, copy)
-        except StreamError:  # it may have been cut off, with no length to tell that by
+        except StreamError:  # the download may be incomplete, which goes unnoticed if the server reports no size
             copy.unlink(missing_ok=True)
             raise
 
@@ -130,7 +136,9 @@ class JsonFile:
             with data.open("rb") as source, path.open("w+b") as out:
                 write_index(source, out, place.name)
             if not is_url(place.address) and StoredFile.in_this_run(place.address, self._cache) != place:
-                raise StreamError(f"{place.name} changed while it was being indexed. Start again once it is written.")
+                raise StreamError(
+                    f"{place.name} changed while it was being indexed. Start again once it is fully written."
+                )
 
         for _ in range(2):
             path = derived(SUFFIX, build)
@@ -140,30 +148,37 @@ class JsonFile:
                 return data, index
             logger.debug("The index %s is damaged or gone.", path)
             path.unlink(missing_ok=True)
-        raise StreamError(f"The index of {place.name} keeps vanishing. Set cache_dir to a folder that keeps files.")
+        raise StreamError(
+            f"The index of {place.name} keeps being deleted. "
+            "Set cache_dir to a folder that is not cleaned automatically."
+        )
 
 
 def _download(place: StoredFile, out: Path) -> None:
-    """Raises a transient error if what came is not the file, so that it is tried again and never kept."""
+    """Downloads the file to `out`.
+
+    Raises a transient error if the response is a web page or has the wrong size, so that the download is retried and
+    the bad copy is never cached.
+    """
     download(place.address, out, math.inf)
     with out.open("rb") as file:
         if file.read(_LEADING_BYTES).lstrip(WHITESPACE).startswith(b"<"):
             raise OSError(errno.EIO, "the server sent a web page in its place", place.name)
     size = out.stat().st_size
     if place.size and size != place.size:
-        place.now()  # which raises if the file has been replaced by one of another size
+        place.now()  # raises StreamError if the file has been replaced by a file of a different size
         raise OSError(errno.EIO, f"the server sent {size:,} of its {place.size:,} bytes", place.name)
 
 
 def _without_blocking(path: str, flags: int) -> int:
-    """Opening would hang if a pipe had taken the file's place."""
+    """Opens the file with O_NONBLOCK, because a normal open would hang if the file had been replaced by a pipe."""
     return os.open(path, flags | os.O_NONBLOCK)
 
 
 def parse_record(text: bytes) -> Record:
-    """Raises BadRow for anything but a JSON object in UTF-8."""
+    """Parses the bytes of one record. Raises BadRow unless the bytes are a JSON object in UTF-8."""
     try:
-        # Files that were joined end to end have byte order marks in the middle.
+        # Concatenated files can have byte order marks in the middle.
         record = json.loads(text.decode().strip("\ufeff\x1a \t\r\n,"))
     except UnicodeDecodeError as error:
         raise BadRow(
@@ -173,7 +188,7 @@ def parse_record(text: bytes) -> Record:
         raise BadRow(Reason.TOO_LARGE, "the record is nested too deeply.") from None
     except ValueError as error:
         is_comment = text.lstrip().startswith((b"#", b"/", b"`"))
-        hint = " JSON has no comments or Markdown fences." if is_comment else ""
+        hint = " JSON does not allow comments or Markdown code fences." if is_comment else ""
         raise BadRow(Reason.MALFORMED_RECORD, f"the record is not valid JSON ({error}).{hint}") from None
     if not isinstance(record, dict):
         raise BadRow(Reason.MALFORMED_RECORD, f"the record is a {type(record).__name__}, not a JSON object.")

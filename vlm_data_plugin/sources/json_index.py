@@ -1,8 +1,10 @@
-"""The byte-offset index of one JSON file.
+"""Writes and reads the byte-offset index of one JSON file.
 
-It has a header, and then two numbers for each boundary between records: its byte offset and its line.
+An index file has a header, followed by two numbers for each boundary between records: the boundary's byte offset and
+its line number.
 
-It is read with `pread`, never mapped: a mapped file that shrinks, or whose mount falters, raises SIGBUS.
+The index is read with `pread` and is never memory-mapped, because reading a mapped file raises SIGBUS if the file
+shrinks or its mount fails.
 """
 
 import codecs
@@ -31,13 +33,14 @@ from vlm_data_plugin.sources.text import HOW_TO_CONVERT
 
 SUFFIX = ".v1.index"
 
-_HEADER = struct.Struct("<QB?16s")  # boundaries, bytes in a number, whether the file is an array, its digest
+# The number of boundaries, the bytes per number, whether the JSON file is an array, and the JSON file's digest.
+_HEADER = struct.Struct("<QB?16s")
 _CHUNK_BYTES = 2**20
 _HEAD_BYTES = 2**20
 
 
 class Span(NamedTuple):
-    """The bytes of one record, with any whitespace around it, and the line on which they start."""
+    """The byte range of one record, including any whitespace around it, and the line on which the range starts."""
 
     start: int
     stop: int
@@ -46,17 +49,17 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
-    """The header of an index file. The rest stays on disk."""
+    """An index file. Only the header is held in memory, and the offsets are read from disk on demand."""
 
     path: Path
     rows: int
-    width: int  # the bytes in each number
+    width: int  # the size in bytes of each stored number
     is_array: bool
-    digest: str  # of the text that was indexed
+    digest: str  # the hash of the text that was indexed
 
     @classmethod
     def load(cls, path: Path) -> "Index | None":
-        """None if it is damaged or gone."""
+        """Reads the header of an index file. Returns None if the file is missing or damaged."""
         try:
             with path.open("rb") as file:
                 boundaries, width, is_array, digest = _HEADER.unpack(file.read(_HEADER.size))
@@ -68,15 +71,16 @@ class Index:
         return cls(path, boundaries - 1, width, is_array, digest.hex())
 
     def span(self, row: int) -> Span:
+        """Returns where a record is in the JSON file. Raises FileNotFoundError if the index has been deleted."""
         with self.path.open("rb", buffering=0) as file:
             entries = os.pread(file.fileno(), 4 * self.width, _offset_of(row, self.width))
         start, line, stop, _ = np.frombuffer(entries, f"<u{self.width}").tolist()
         if self.is_array:
-            stop -= 1  # the comma or the closing bracket
+            stop -= 1  # leave out the comma or the closing bracket
         return Span(start, stop, line)
 
     def sizes(self, rows: Sequence[int]) -> list[int]:
-        """The bytes from the start of each of these records to that of the next."""
+        """Returns, for each row, the number of bytes from the start of its record to the start of the next record."""
         with self.path.open("rb", buffering=0) as file:
             entries = b"".join(os.pread(file.fileno(), 4 * self.width, _offset_of(row, self.width)) for row in rows)
         starts, _, stops, _ = np.frombuffer(entries, f"<u{self.width}").reshape(-1, 4).T
@@ -84,7 +88,16 @@ class Index:
 
 
 def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
-    """Scans `source` once. Raises StreamError if its records cannot be told apart."""
+    """Scans a JSON file once, and writes its index.
+
+    Args:
+        source: The JSON file, in plain UTF-8.
+        out: The index file, which must be open for both reading and writing.
+        name: The JSON file's name, for messages.
+
+    Raises:
+        StreamError: If the file's structure is so broken that the records cannot be separated.
+    """
     size = os.fstat(source.fileno()).st_size
     width = 4 if size < 2**32 - 1 else 8
     scanner = _scanner_for(source, name)
@@ -92,7 +105,8 @@ def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
     digest = xxhash.xxh3_128()
     offset = source.tell()
     out.seek(_HEADER.size)
-    # Once glibc has freed a block this large, it keeps the scanner's arrays in place of faulting them in each time.
+    # Allocate and free one large block. glibc then reuses the memory of the scanner's arrays instead of returning it
+    # to the system, which avoids page faults for every chunk.
     np.empty(8 * _CHUNK_BYTES, np.uint8)
     try:
         with tqdm(desc=f"Indexing {os.path.basename(name)}", total=size, unit="B", unit_scale=True, delay=0.5) as bar:
@@ -104,8 +118,11 @@ def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
         out.write(scanner.finish(offset).astype(f"<u{width}").tobytes())
     except BrokenStructure as error:
         what = "a whole JSON array" if is_array else "a series of JSON objects"
-        # In GBK, half of a character can be a bracket or a backslash.
-        remedy = f"Repair it there, or export it again. A file that is not UTF-8 can look so too. {HOW_TO_CONVERT}"
+        # The message mentions encodings, because in GBK one byte of a character can equal a bracket or a backslash.
+        remedy = (
+            "Fix the file at that line, or export it again. "
+            f"A file that is not UTF-8 can also cause this error. {HOW_TO_CONVERT}"
+        )
         raise StreamError(f"{name} is not {what}: {error}. {remedy}") from None
     boundaries = (out.tell() - _HEADER.size) // (2 * width)
     if is_array and _ends_with_blank_record(source, out, width):
@@ -116,12 +133,12 @@ def write_index(source: BinaryIO, out: BinaryIO, name: str) -> None:
 
 
 def _offset_of(boundary: int, width: int) -> int:
-    """Where its two numbers are in the index file."""
+    """Returns the byte offset in the index file at which a boundary's two numbers are stored."""
     return _HEADER.size + 2 * boundary * width
 
 
 def _ends_with_blank_record(source: BinaryIO, index: BinaryIO, width: int) -> bool:
-    """`[]` and a trailing comma both leave a last record with nothing in it."""
+    """Returns whether the last record of an array is only whitespace, as happens with `[]` or a trailing comma."""
     index.seek(-4 * width, os.SEEK_END)
     start, _, stop, _ = np.frombuffer(index.read(), f"<u{width}").tolist()
     text = os.pread(source.fileno(), min(stop - 1 - start, _HEAD_BYTES), start)
@@ -129,7 +146,10 @@ def _ends_with_blank_record(source: BinaryIO, index: BinaryIO, width: int) -> bo
 
 
 def _scanner_for(source: BinaryIO, name: str) -> Scanner:
-    """By content, since files are often misnamed. Leaves the file just past any byte order mark."""
+    """Returns the scanner for the file's layout, and positions `source` just after any byte order mark.
+
+    The layout is detected from the content, because files often have the wrong extension.
+    """
     head = source.read(_HEAD_BYTES)
     text = head.removeprefix(codecs.BOM_UTF8)
     source.seek(len(head) - len(text))
@@ -145,6 +165,6 @@ def _scanner_for(source: BinaryIO, name: str) -> Scanner:
         decoded = text.decode(errors="replace")
         _, end = json.JSONDecoder().raw_decode(decoded)
         is_one_line = "\n" not in decoded[:end] and not decoded[end:].lstrip(" \t").startswith("{")
-    except (ValueError, RecursionError):  # the first record is broken, or longer than the head
+    except (ValueError, RecursionError):  # the first record is broken, or longer than _HEAD_BYTES
         is_one_line = first.rstrip(WHITESPACE) != b"{"
     return LineScanner() if is_one_line else ObjectScanner()

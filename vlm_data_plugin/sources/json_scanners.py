@@ -1,7 +1,7 @@
-"""Finds where the records of a JSON file begin, without parsing them, a chunk at a time in numpy.
+"""Finds where the records of a JSON file begin, without parsing them. Each chunk is processed with numpy.
 
-A scanner returns boundaries as rows of (byte offset, line number). A record runs from its boundary to the
-next one, so the last boundary is not a record.
+A scanner returns boundaries as rows of (byte offset, line number). A record extends from its boundary to the next
+boundary, so the last boundary only marks the end of the last record.
 """
 
 from typing import Protocol
@@ -13,38 +13,41 @@ Integers = NDArray[np.int64]
 
 WHITESPACE = b" \t\r\n"
 _NEWLINE, _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE = b'\n"\\,{}'
-_SQUARE_TO_CURLY = 0x20  # the one bit in which `[]` differ from `{}`
+_SQUARE_TO_CURLY = 0x20  # setting this bit turns `[` into `{` and `]` into `}`
 
 
 class BrokenStructure(Exception):
-    """The records of an array cannot be told apart from some line on."""
+    """The brackets or quotes of a JSON file are broken, so the records after some line cannot be separated."""
 
 
 class Scanner(Protocol):
-    """Is fed the chunks of one file in order. They may be cut anywhere. Either method may raise BrokenStructure."""
+    """Finds record boundaries in the chunks of one file, which must be passed in order.
 
-    line: int  # that the next chunk starts on
+    A chunk may end at any byte. Both methods may raise BrokenStructure.
+    """
+
+    line: int  # the number of the line on which the next chunk starts
 
     def feed(self, chunk: bytes, offset: int) -> Integers:
-        """The boundaries in a chunk that starts at `offset` in the file."""
+        """Returns the boundaries in a chunk that starts at byte `offset` of the file."""
 
     def finish(self, size: int) -> Integers:
-        """The boundary that ends the last record, unless `feed` gave it."""
+        """Returns the boundary that ends the last record, unless `feed` returned it. `size` is the file's size."""
 
 
 class LineScanner:
-    """One record on each line that is not blank."""
+    """A scanner for JSONL, in which each line that is not blank is one record."""
 
     def __init__(self) -> None:
         self.line = 1
-        self._line_has_record = False  # whether the line that the last chunk ended in has had its boundary
+        self._line_has_record = False  # whether a boundary was already returned for the last chunk's unfinished line
 
     def feed(self, chunk: bytes, offset: int) -> Integers:
         data = np.frombuffer(chunk, np.uint8)
         newlines = np.flatnonzero(data == _NEWLINE)
         starts, stops = np.append(0, newlines + 1), np.append(newlines, len(data))
         filled = starts < stops
-        # Only a line that starts with whitespace can be blank, so the others need no look.
+        # Only a line that starts with whitespace can be blank, so the other lines need no check.
         starts_blank = data[starts[filled]] <= ord(" ")
         for i in np.flatnonzero(filled)[starts_blank]:
             filled[i] = bool(chunk[starts[i] : stops[i]].strip(WHITESPACE))
@@ -63,9 +66,12 @@ class LineScanner:
 
 
 class ArrayScanner:
-    """One record after the opening bracket and after each top-level comma. It ends with its separator."""
+    """A scanner for a JSON array, in which a record starts after the opening bracket and after each top-level comma.
 
-    _END_DEPTH = 0  # of brackets, after which only whitespace may follow
+    The bytes of a record include the comma or the closing bracket that follows the record.
+    """
+
+    _END_DEPTH = 0  # once a bracket closes to this nesting depth, only whitespace may follow
 
     def __init__(self) -> None:
         self.line = 1
@@ -81,11 +87,11 @@ class ArrayScanner:
         data = np.frombuffer(chunk, np.uint8)
         in_string = self._strings(chunk, data)
         folded = data | _SQUARE_TO_CURLY
-        # The brackets and commas outside strings. On booleans, `a > b` is `a & ~b` in one pass.
+        # Find the brackets and commas outside strings. On booleans, `a > b` is `a & ~b` in one pass.
         marks = np.flatnonzero(((folded == _OPEN) | (folded == _CLOSE) | (data == _COMMA)) > in_string)
         kinds = folded[marks]
         steps = (kinds == _OPEN).astype(np.int64) - (kinds == _CLOSE)  # 1 opens, -1 closes, 0 is a comma
-        depths = self._depth + np.cumsum(steps)  # just after each mark
+        depths = self._depth + np.cumsum(steps)  # the nesting depth just after each bracket or comma
         boundaries = self._boundaries(marks, steps, depths)
 
         newlines = np.flatnonzero(data == _NEWLINE)
@@ -112,29 +118,32 @@ class ArrayScanner:
         return np.asarray(marks[opens_or_separates | closes] + 1)
 
     def _strings(self, chunk: bytes, data: NDArray[np.uint8]) -> NDArray[np.bool_]:
-        """Which bytes are inside a string: those after an odd number of quotes, counted 64 bytes at a time."""
+        """Returns a mask of the bytes that are inside a string, which are the bytes after an odd number of quotes.
+
+        The quotes are counted 64 bytes at a time.
+        """
         padding = -len(data) % 64
         is_quote = np.zeros(len(data) + padding, np.bool_)
         np.equal(data, _QUOTE, out=is_quote[: len(data)])
         if self._escaping or _BACKSLASH in chunk:
             is_quote[self._escaped(data)] = False
-        # With one bit for each byte, six shifts give each bit the parity of those up to it in its word.
+        # Pack one bit per byte into 64-bit words. After six shifts, each bit is the XOR of its word's bits up to there.
         odd = np.packbits(is_quote, bitorder="little").view("<i8")
         for shift in 1, 2, 4, 8, 16, 32:
             odd ^= odd << shift
-        # A word's top bit is now the parity of all of it, which carries into the words that follow.
-        carried = np.bitwise_xor.accumulate(np.append(-int(self._in_string), odd >> 63))  # all ones, or none
+        # A word's top bit is now the parity of the whole word, and that parity carries into the following words.
+        carried = np.bitwise_xor.accumulate(np.append(-int(self._in_string), odd >> 63))  # all ones or all zeros
         self._in_string = bool(carried[-1])
         odd ^= carried[:-1]
         return np.unpackbits(odd.view(np.uint8), count=len(data), bitorder="little").view(np.bool_)
 
     def _escaped(self, data: NDArray[np.uint8]) -> Integers:
-        """The places of the bytes that a backslash escapes."""
+        """Returns the indexes of the bytes that a backslash escapes."""
         backslashes = np.flatnonzero(data == _BACKSLASH)
         if self._escaping:
             backslashes = np.append(-1, backslashes)
         # In a run of backslashes the first, third and so on escape the byte that follows them.
-        begins_run = np.diff(backslashes, prepend=-3) > 1  # -3 is next to no place, not even -1
+        begins_run = np.diff(backslashes, prepend=-3) > 1  # -3 is not adjacent to any index, not even to -1
         run_starts = backslashes[begins_run][np.cumsum(begins_run) - 1]
         escaped = backslashes[(backslashes - run_starts) % 2 == 0] + 1
         self._escaping = bool(len(escaped) and escaped[-1] == len(data))
@@ -147,7 +156,7 @@ class ArrayScanner:
 
 
 class ObjectScanner(ArrayScanner):
-    """Objects one after another, each over any number of lines, as `jq` writes them."""
+    """A scanner for consecutive JSON objects that may each span several lines, as `jq` writes them."""
 
     _END_DEPTH = -1
 

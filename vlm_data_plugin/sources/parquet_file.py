@@ -1,7 +1,7 @@
-"""A parquet file, read in place, with the records that `datasets` would make of it.
+"""Reads the rows of a parquet file, and returns the records that `datasets` would return.
 
-Parquet decodes only by row groups. So the first reader of a group unpacks it into the cache, a few rows at a time,
-where every worker and rank of the node can then read any one row.
+Parquet can be decoded only by whole row groups. The first process that needs a row group therefore unpacks the group
+into the cache, in small record batches. Every worker and rank of the node can then read any single row cheaply.
 """
 
 import bisect
@@ -25,16 +25,17 @@ from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
 from vlm_data_plugin.types import ClassNumber, ImageCell, Location, Record
 
-_SLICE_BYTES = 2**17  # about what is read from the cache for one row
+_SLICE_BYTES = 2**17  # the target size of a cached record batch, which is read whole to get one row
 _MOST_SLICE_ROWS = 256
 _READ_BYTES = 8 * 2**20
-_FOOTER_END_BYTES = 8  # its length, and the magic word
+_FOOTER_END_BYTES = 8  # a parquet file ends with the footer's length and the magic bytes
 
-_Decode = Callable[[Any], object]  # from a stored value that is not null
-_Feature = dict[str, Any]  # as `datasets` writes it: with a `_type`, or else the features of a struct by name
+_Decode = Callable[[Any], object]  # decodes a stored value that is not null
+# A feature as `datasets` serializes it: either a dictionary with a `_type`, or a struct's features by field name.
+_Feature = dict[str, Any]
 
 _LISTS = {"LargeList", "List", "Sequence"}
-# These are read as they are stored. The hosts take sound and video as files, and have no use for documents.
+# Features of these types are returned as stored. The hosts take audio and video as files, and do not use documents.
 _PLAIN = {
     "Array2D", "Array3D", "Array4D", "Array5D", "Audio", "Nifti", "Pdf", "Translation",
     "TranslationVariableLanguages", "Value", "Video",
@@ -43,12 +44,17 @@ _IMAGE_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
 class RowGroup(NamedTuple):
+    """The number of rows in a parquet row group, and the group's size."""
+
     rows: int
     size: int  # in bytes, uncompressed
 
 
 class ParquetFile:
-    """A source of one file's rows. Opening it reads only the footer."""
+    """A source for the rows of one parquet file.
+
+    The constructor reads only the footer, and raises StreamError if the footer is missing or invalid.
+    """
 
     def __init__(self, place: StoredFile, cache: Cache, parses_json: bool) -> None:
         self._place = place
@@ -85,7 +91,10 @@ class ParquetFile:
         return os.path.dirname(self._place.base)
 
     def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
-        """Reads columns of bytes only `with_media`. `rows` must be in ascending order."""
+        """Returns the hash of each record, or None for a damaged record. `rows` must be in ascending order.
+
+        Binary columns are read only if `with_media` is true.
+        """
         hashes: dict[int, RecordHash | None] = {}
         with self._reading() as parquet:
             columns = [column.path for column in parquet.schema if with_media or not _holds_bytes(column)]
@@ -106,7 +115,7 @@ class ParquetFile:
         return bisect.bisect_right(self._starts, row) - 1
 
     def _slice_rows(self, group: int) -> int:
-        """How many rows each record batch has in the group's cache file."""
+        """Returns the number of rows per record batch in the row group's cache file."""
         rows, size = self.groups[group]
         fitting = _SLICE_BYTES * rows // max(size, 1)
         return min(max(fitting, 1), _MOST_SLICE_ROWS)
@@ -124,7 +133,10 @@ class ParquetFile:
 
     @contextmanager
     def _reading(self) -> Iterator[pq.ParquetFile]:
-        """Opens the file. The check for a change comes last, so that it covers all that was read."""
+        """Yields the open file, and afterward raises StreamError if the file was rewritten.
+
+        The check comes last, so that a change during the read is also detected.
+        """
         try:
             with self._place.open() as file:
                 yield pq.ParquetFile(file, buffer_size=_READ_BYTES, pre_buffer=False)
@@ -134,17 +146,21 @@ class ParquetFile:
                 raise self._place.changed("was rewritten")
 
     def _footer_digest(self) -> str:
-        """The footer has the size and the range of values of every column in every group."""
+        """Returns a hash of the footer, which holds the size and the value range of every column in every row group."""
         with self._place.open() as file:
             file.seek(-self._footer_bytes, os.SEEK_END)
             return xxhash.xxh3_128_hexdigest(file.read(self._footer_bytes))
 
 
 class ParquetFeatures:
-    """The features of `datasets` that a file declares, and what they make of its stored values.
+    """The `datasets` features that a parquet file declares, and the decoding of stored values by those features.
 
-    It decodes records as `datasets` does, but for images, which are only marked so that they can be decoded late.
-    `are_declared` is whether the file has any, and `are_known` whether all are of types that we read as it would.
+    Records are decoded as `datasets` decodes them, except for images. An image is only marked as an `ImageCell`, so
+    that it can be decoded later.
+
+    Attributes:
+        are_declared: Whether the file declares any features.
+        are_known: Whether every feature has a type that the plugin reads in the same way as `datasets`.
     """
 
     def __init__(self, schema: pa.Schema, parses_json: bool) -> None:
@@ -156,14 +172,15 @@ class ParquetFeatures:
         self._decode = self._decoder(pa.struct(schema), declared or {})
 
     def decode(self, record: Record) -> Record:
+        """Returns the record with its values decoded. Raises BadRow if a JSON column holds invalid JSON."""
         return cast(Record, self._decode(record)) if self._decode else record
 
     def _decoder(self, stored: pa.DataType, feature: _Feature | list[_Feature]) -> _Decode | None:
-        """None where there is nothing to do."""
+        """Returns a function that decodes the values of a feature, or None if the values need no decoding."""
         if isinstance(feature, list):
             feature = {"_type": "List", "feature": feature[0]}
         name = feature.get("_type")
-        if not isinstance(name, str):  # a struct may have a field of that name
+        if not isinstance(name, str):  # a struct may have a field named `_type`
             name = None
         if name == "Json" or getattr(stored, "extension_name", None) == "arrow.json":
             return _parsed if self._parses_json and feature.get("decode", True) else None
@@ -189,10 +206,11 @@ class ParquetFeatures:
 
 @contextmanager
 def _blaming_group(group: int) -> Iterator[None]:
+    """Turns an error in decoding a row group into BadRow."""
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if getattr(error, "errno", None):  # the storage failed, and not the format
+        if getattr(error, "errno", None):  # an errno means that the storage failed, not that the data is damaged
             raise
         raise BadRow(Reason.MALFORMED_RECORD, f"row group {group} is damaged ({error}).") from None
 

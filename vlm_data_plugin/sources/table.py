@@ -1,4 +1,4 @@
-"""A table that the host loaded (hub, parquet, CSV, a registered dataset), read a row at a time."""
+"""Reads single rows from a table that the host loaded (from a hub, parquet, CSV or a registered dataset)."""
 
 import os
 from collections.abc import Sequence
@@ -18,13 +18,18 @@ _FINGERPRINT_ROWS = 256
 
 
 class Table:
-    """A source of the rows of a `datasets.Dataset`, which it leaves unchanged.
+    """A source for the rows of a `datasets.Dataset`.
 
-    Images come decoded, and sound and video as they are stored. `name` is the path or hub name that the user gave.
+    Images are returned decoded. Audio and video are returned as they are stored.
+
+    Args:
+        dataset: The table to read, which is not modified.
+        name: The path or hub name that the user specified.
+        keeps_transform: Whether to apply a transform that was set with `set_transform` or `with_transform`.
     """
 
     def __init__(self, dataset: "Dataset", name: str, keeps_transform: bool = False) -> None:
-        self._dataset = dataset.with_format(None)  # a copy
+        self._dataset = dataset.with_format(None)  # returns a copy
         if keeps_transform and dataset.format["type"] == "custom":
             self._dataset.set_format(**dataset.format)
         _leave_undecoded(self._dataset.info.features)
@@ -33,7 +38,10 @@ class Table:
 
     @cached_property
     def fingerprint(self) -> str:
-        """From rows spread over the table. The `datasets` fingerprint changes with paths and versions."""
+        """A hash of the table's length and of rows spread evenly over the table.
+
+        The fingerprint from `datasets` is not used, because it changes with file paths and library versions.
+        """
         digest = xxhash.xxh3_128(str(len(self)).encode())
         undecoded = self._dataset.with_format("arrow")
         for row in range(0, len(self), max(1, len(self) // _FINGERPRINT_ROWS)):
@@ -56,6 +64,7 @@ class Table:
         return record
 
     def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
+        """Returns the hash of each record, without decoding any media."""
         undecoded = self._dataset.with_format("arrow")
         return [hash_record(undecoded[row].to_pylist()[0], with_media) for row in rows]
 
@@ -69,7 +78,10 @@ class Table:
 
 
 def _leave_undecoded(feature: Any) -> None:
-    """The hosts read sound and video from files, not from the decoder objects that `datasets` would make."""
+    """Turns off the decoding of audio and video features, at any depth.
+
+    The hosts read audio and video from files, not from the decoder objects that `datasets` would create.
+    """
     if type(feature).__name__ in ("Audio", "Video"):
         feature.decode = False
     elif hasattr(feature, "feature"):

@@ -1,4 +1,4 @@
-"""A WebDataset shard: each record is a `.json` member, and the members that share its name are its media."""
+"""Reads a WebDataset shard. Each record is a `.json` member, and the members with the same stem are its media."""
 
 import mimetypes
 import posixpath
@@ -15,11 +15,14 @@ from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
 from vlm_data_plugin.types import KINDS, Location, Record
 
-_KIND_BY_EXTENSION = {".webp": "image", ".mkv": "video", ".flac": "audio"}  # not every system's table has these
+_KIND_BY_EXTENSION = {".webp": "image", ".mkv": "video", ".flac": "audio"}  # missing from some MIME tables
 
 
 class TarShard:
-    """A source of one tar file's samples. Their media columns name members, and their `home` is the file."""
+    """A source for the samples of one tar file.
+
+    The media columns of a record hold member names, and `home` returns the tar file that contains those members.
+    """
 
     def __init__(self, place: StoredFile, cache: Cache) -> None:
         self._archive = Archive(place, cache)
@@ -49,6 +52,7 @@ class TarShard:
         return shard
 
     def record_hashes(self, rows: Sequence[int], with_media: bool) -> list[RecordHash | None]:
+        """Returns the hash of each record from the index, or None for a sample that has no hashed .json member."""
         samples = ",".join(map(str, rows))
         found = self._archive.query(
             f"SELECT sample, SUM(hash), MIN(text_hash) FROM members WHERE sample IN ({samples}) "
@@ -60,8 +64,11 @@ class TarShard:
 
 
 def _link_media(record: Record, names: list[str]) -> None:
-    """Makes its media columns name members in full. Where it lists no media of a kind, it gets all of that kind."""
-    # A record may name its media in full, or by what follows the key: `0.jpg` for `00017.0.jpg`.
+    """Replaces the names in the record's media columns with full member names.
+
+    If the record lists no media of a kind, such as images, the record gets all of the sample's members of that kind.
+    """
+    # A record may name its media in full, or by the part after the first dot: `0.jpg` for `00017.0.jpg`.
     members = {posixpath.basename(name).partition(".")[2]: name for name in names}
     members |= {posixpath.basename(name): name for name in names}
     for kind in KINDS:
