@@ -1,13 +1,13 @@
-"""Which row trains where: pure functions of seed, epoch and position, in constant memory.
+"""Decides which row trains at each position, as a pure function of seed, epoch and position, in constant memory.
 
-    permutation.py   a shuffle that is computed, and the keys that pick one
-    subset.py        the rows of one source that take part
-    mixture.py       from an epoch and a position to a source and a row
-    rank_slice.py    the positions that each rank loads
+    permutation.py   computes a shuffle without storing it, and derives the keys that select a shuffle
+    subset.py        selects the rows of one source that take part in a run
+    mixture.py       maps an epoch and a position to a source and a row
+    rank_slice.py    decides which positions each rank loads
 
-`rank_slice` runs in the rank (the trainer's process). The others run both there and in its workers, which agree
-without talking, since nothing here has state.
+`rank_slice` runs in the rank (the trainer's process). The other modules run both in the rank and in its workers.
+Nothing here has state, so all processes compute the same order without communicating.
 
-Checkpoints store no order, and so depend on this exact arithmetic and on the labels given to `derive_key`. A change
-to either needs a new data state version.
+Checkpoints do not store the order, so they depend on this exact arithmetic and on the labels passed to `derive_key`.
+Changing the arithmetic or a label requires a new version of the data state.
 """

@@ -1,7 +1,7 @@
-"""The order of a whole run: from an epoch and a position to a source and a row.
+"""Defines the order of a whole run, by mapping an epoch and a position to a source and a row.
 
-`plan_phases` decides how many rows each source gives to an epoch, `Interleave` which source has each position, and
-the source's `Subset` which of its rows that is. `MixtureSampler` joins the three.
+`plan_phases` decides how many rows each source contributes to an epoch. `Interleave` decides which source fills each
+position. The source's `Subset` decides which of its rows goes there. `MixtureSampler` combines these three steps.
 """
 
 import heapq
@@ -21,17 +21,18 @@ _Node: TypeAlias = "_Branch | int"  # a leaf is the number of a source
 
 
 class RowId(NamedTuple):
-    """A row of a mixture: the number of its component, and that of its record in the component's source."""
+    """Identifies a row of a mixture by its component's number and its record's number in that component's source."""
 
     component: int
     row: int
 
 
 class MixtureSampler:
-    """Gives the row at any position of any epoch, without going through the earlier ones.
+    """Computes the row at any position of any epoch, without iterating over the earlier positions.
 
-    Every epoch has `len` positions, and `rows_per_epoch[i]` of them go to `subsets[i]`. The same arguments give the
-    same rows in every process. Raises StreamError if the strategy needs `weights` and they are impossible.
+    Every epoch has `len(sampler)` positions, of which `rows_per_epoch[i]` go to `subsets[i]`. The same arguments
+    produce the same rows in every process. `plan_phases` documents `strategy` and `weights`, and the error for invalid
+    weights.
     """
 
     def __init__(
@@ -54,10 +55,10 @@ class MixtureSampler:
         return sum(self.rows_per_epoch)
 
     def row_at(self, epoch: int, position: int) -> RowId:
-        """Raises IndexError for a position outside the epoch."""
+        """Returns the row at a position of an epoch. Raises IndexError if the position is outside the epoch."""
         source, earlier = self._locate(epoch, position)
         subset = self.subsets[source]
-        # Draws are counted across epochs, so an under-sampled source carries on through its unseen rows.
+        # Draws are counted across epochs, so an under-sampled source continues with its unseen rows.
         draws = epoch * self.rows_per_epoch[source] + earlier
         passes, index = divmod(draws, len(subset))
         if self.shuffle:
@@ -65,7 +66,10 @@ class MixtureSampler:
         return RowId(source, subset[index])
 
     def substitutes(self, epoch: int, position: int) -> Iterator[RowId]:
-        """What may replace an unusable row: every other row of its subset, in an order fixed by the position."""
+        """Yields the rows that may replace an unusable row at this position: all other rows of the same subset.
+
+        The seed, the epoch and the position fix the order of the substitutes.
+        """
         original = self.row_at(epoch, position)
         subset = self.subsets[original.component]
         key = derive_key(self.seed, "substitutes", epoch, position)
@@ -75,7 +79,7 @@ class MixtureSampler:
                 yield RowId(original.component, row)
 
     def _locate(self, epoch: int, position: int) -> tuple[int, int]:
-        """The source at `position`, and how many earlier positions of the epoch it has."""
+        """Returns the source at `position`, and the number of earlier positions in the epoch that have that source."""
         offset = position
         for phase, interleave in enumerate(self._interleaves):
             if 0 <= offset < interleave.rows:
@@ -88,10 +92,18 @@ class MixtureSampler:
 
 
 def plan_phases(sizes: Counts, strategy: Strategy, weights: Sequence[float] | None, shuffle: bool) -> list[Counts]:
-    """An epoch as consecutive phases, each with its number of rows from every source.
+    """Divides an epoch into consecutive phases, and returns each phase's number of rows from every source.
 
-    `concat` takes every row once. The others follow `weights`: `under` until a source runs out, `over` until
-    all have, repeating the early ones, and `once` until all have, going on without the early ones.
+    Args:
+        sizes: The number of rows in each source.
+        strategy: `concat` takes every row once. The other strategies mix the sources by `weights`. `under` stops when
+            the first source runs out. `over` continues until all sources have run out, and repeats the sources that run
+            out early. `once` also continues until all have run out, but without repeating any source.
+        weights: The relative share of each source. None means equal shares.
+        shuffle: Whether concatenated sources are mixed in one phase. If False, each source has its own phase.
+
+    Raises:
+        StreamError: If the strategy uses weights, and they are negative, not finite, all 0, or not one per source.
     """
     if strategy == "concat" or len(sizes) == 1:
         return [sizes] if shuffle else _phases_in_turn(sizes)
@@ -104,7 +116,11 @@ def plan_phases(sizes: Counts, strategy: Strategy, weights: Sequence[float] | No
 
 
 def apportion(total: int, weights: Sequence[Fraction | int]) -> Counts:
-    """Whole numbers that sum to `total`, each within one of its exact share. The largest remainders round up."""
+    """Splits `total` into whole numbers in proportion to `weights`.
+
+    The numbers sum to `total`, and each differs from its exact share by less than 1. The shares with the largest
+    remainders are rounded up.
+    """
     weight_sum = sum(weights)
     exact = [Fraction(total * weight, weight_sum) for weight in weights]
     counts = [math.floor(share) for share in exact]
@@ -116,13 +132,13 @@ def apportion(total: int, weights: Sequence[Fraction | int]) -> Counts:
 
 
 def _phases_in_turn(sizes: Counts) -> list[Counts]:
-    """One phase for each source, with that source alone."""
+    """Returns one phase for each source, which contains only that source."""
     sources = range(len(sizes))
     return [tuple(sizes[source] if source == phase else 0 for source in sources) for phase in sources]
 
 
 def _phases_without_repeats(sizes: Counts, shares: Sequence[Fraction]) -> list[Counts]:
-    """A phase ends when a source runs out, and the next goes on by the shares of those that have rows left."""
+    """Returns phases that each end when a source runs out. The next phase mixes the sources that have rows left."""
     phases: list[Counts] = []
     left = sizes
     while True:
@@ -136,7 +152,7 @@ def _phases_without_repeats(sizes: Counts, shares: Sequence[Fraction]) -> list[C
 
 
 def _lengths_at_exhaustion(sizes: Counts, shares: Sequence[Fraction]) -> list[Fraction]:
-    """For each source that has a share, how long the mixture is when that source runs out."""
+    """Returns, for each source with a share above 0, the length of the mixture at which that source runs out."""
     share_sum = sum(shares)
     return [size * share_sum / share for size, share in zip(sizes, shares, strict=True) if share]
 
@@ -148,16 +164,17 @@ def _parse_weights(weights: Sequence[float] | None, sources: int) -> list[Fracti
         raise StreamError(f"There are {len(weights)} mixing shares for {sources} datasets. Give one for each.")
     if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
         raise StreamError(f"The mixing shares {list(weights)} must be 0 or more, and not all 0.")
-    # Through the decimal text, so that 30 rows at 0.3 make 100 and not 99.
+    # Convert from the decimal text to avoid float error, so that 30 rows at 0.3 make a mixture of 100 rows, not 99.
     return [Fraction(str(weight)) for weight in weights]
 
 
 class Interleave:
     """Spreads several sources evenly over the positions of one phase, with random access.
 
-    The sources are the leaves of a Huffman tree, and each branch deals its positions out to its two sides by
-    rounding. A branch strays from the exact ratio by half a row, or by one at the root, which deals at random.
-    Weights grow like Fibonacci numbers towards the root, so no source strays by two rows in any prefix.
+    The sources are the leaves of a Huffman tree. Each branch divides its positions between its two children by
+    rounding. A branch deviates from the exact ratio by at most half a row, or by one row at the root, which assigns
+    positions at random. Row counts grow at least like Fibonacci numbers toward the root, so in any prefix of the phase,
+    every source is less than two rows from its exact share.
     """
 
     def __init__(self, counts: Counts) -> None:
@@ -175,7 +192,10 @@ class Interleave:
         _, _, self._root = heap[0]
 
     def locate(self, position: int, key: int | None) -> tuple[int, int]:
-        """The source at `position`, and how many earlier positions it has. No key means no randomness."""
+        """Returns the source at `position`, and the number of earlier positions in the phase that have that source.
+
+        `key` selects a random interleaving. If `key` is None, the sources follow a regular pattern.
+        """
         if key is None and self._all_equal:  # round robin
             earlier, turn = divmod(position, len(self._present))
             return self._present[turn], earlier
@@ -189,7 +209,11 @@ class Interleave:
 
 @dataclass(frozen=True)
 class _Branch:
-    """Has `rows` positions. To deal one is to find the side that gets it, and its position within that side."""
+    """An inner node of the Huffman tree, which divides `rows` positions between two children.
+
+    The `light` child has no more rows than the `heavy` child. Both `deal_` methods return the child that gets a
+    position, and the position's index within that child.
+    """
 
     light: _Node
     heavy: _Node
@@ -203,7 +227,7 @@ class _Branch:
         return self.heavy, position - light_before
 
     def deal_at_random(self, position: int, key: int) -> tuple[_Node, int]:
-        """The light side gets one random position in each of `light_rows` equal stretches."""
+        """Splits the positions into `light_rows` equal ranges, and assigns one random position of each to `light`."""
         stretch = position * self.light_rows // self.rows
         start, stop = self._start_of(stretch), self._start_of(stretch + 1)
         chosen = start + scramble(key ^ stretch) % (stop - start)
@@ -213,9 +237,9 @@ class _Branch:
         return self.heavy, position - light_before
 
     def _light_among_first(self, positions: int) -> int:
-        """positions * light_rows / rows, rounded half up. Floats would not be exact."""
+        """Returns positions * light_rows / rows, rounded half up. Uses integers, because floats would not be exact."""
         return (2 * positions * self.light_rows + self.rows) // (2 * self.rows)
 
     def _start_of(self, stretch: int) -> int:
-        """stretch * rows / light_rows, rounded up."""
+        """Returns the first position of a range, which is stretch * rows / light_rows, rounded up."""
         return (stretch * self.rows + self.light_rows - 1) // self.light_rows

@@ -1,7 +1,7 @@
-"""Which positions of an epoch each rank loads.
+"""Decides which positions of an epoch each rank loads.
 
-Ranks take consecutive slices. An optimizer step therefore covers the same positions however its
-global batch is divided into ranks, batch size and accumulation, which is what lets a run resume on other hardware.
+The ranks take consecutive slices. An optimizer step therefore covers the same positions for any division of its global
+batch into ranks, batch size and gradient accumulation. This is what lets a run resume on different hardware.
 """
 
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class RankSlice:
-    """One rank's share of an epoch of `rows` positions, batch by batch.
+    """One rank's share of each batch of an epoch. In every method, `rows` is the number of positions in the epoch.
 
-    All ranks have the same number of batches, so none waits for another that has finished, and no two share a position.
+    All ranks have the same number of batches, so no rank waits for a rank that has finished. No position belongs to
+    more than one rank.
     """
 
     batch_size: int
@@ -20,17 +21,25 @@ class RankSlice:
     drop_last: bool = False
 
     def batch_count(self, rows: int) -> int:
+        """Returns the number of batches that each rank has in an epoch."""
         whole, rest = divmod(rows, self.batch_size * self.ranks)
         return whole + 1 if rest and not self.drop_last else whole
 
     def training_positions(self, batch: int, rows: int) -> range:
-        """The last batch is shared out evenly. Fewer than `ranks` of its positions are padding, from `rows` up."""
+        """Returns the positions that this rank loads for a training batch.
+
+        The epoch's last batch is divided evenly among the ranks. To make that possible, fewer than `ranks` padding
+        positions are added, which are numbered from `rows` upward.
+        """
         start = batch * self.batch_size * self.ranks
         left_per_rank = (rows - start + self.ranks - 1) // self.ranks  # rounded up
         size = min(self.batch_size, left_per_rank)
         return range(start + self.rank * size, start + (self.rank + 1) * size)
 
     def evaluation_positions(self, batch: int, rows: int) -> range:
-        """The batches that a single rank would make, so that metrics agree. The last may be short or empty."""
+        """Returns the positions that this rank loads for an evaluation batch. The last batch may be short or empty.
+
+        The batches are the same as in a run with one rank, so the metrics do not depend on the number of ranks.
+        """
         start = (batch * self.ranks + self.rank) * self.batch_size
         return range(start, min(start + self.batch_size, rows))

@@ -1,4 +1,4 @@
-"""The rows of a source that take part in a run, after sampling and the validation split."""
+"""Selects the rows of a source that take part in a run, after sampling and the validation split."""
 
 from dataclasses import dataclass, replace
 
@@ -7,44 +7,56 @@ from vlm_data_plugin.sampling.permutation import derive_key, permute
 
 @dataclass(frozen=True)
 class Subset:
-    """A sequence of row numbers, computed on demand: `subset[i]` is a row of the source.
+    """A sequence of row numbers that is computed on demand: `subset[i]` is the number of a row of the source.
 
-    It takes `count` rows from the window [start, stop) of a fixed arrangement of range(population). A count above the
-    window's size goes round it again, so a repeated row never comes from outside it.
+    The subset takes `count` rows from the window [start, stop) of a fixed ordering of range(population). If `count` is
+    larger than the window, the window repeats, so a repeated row never comes from outside the window.
 
-    Checkpoints store the fields as a tuple, so their order must not change.
+    Checkpoints store the fields as a tuple, so the order of the fields must not change.
+
+    Attributes:
+        population: The number of rows in the source.
+        start: The first position of the window.
+        stop: The position just after the window.
+        count: The length of the subset, including repeats.
+        key: Selects the ordering. None keeps the order of the file.
+        block: The number of consecutive rows that stay near each other, for a source that is read in blocks.
+        blocks_at_once: The number of blocks whose rows a shuffle mixes together. 0 means all blocks.
     """
 
     population: int
     start: int
     stop: int
     count: int
-    key: int | None = None  # picks the arrangement; None keeps the order of the file
-    block: int = 1  # rows that stay near each other, for sources that are read by blocks
-    blocks_at_once: int = 0  # that a shuffle mixes together; 0 is all
+    key: int | None = None
+    block: int = 1
+    blocks_at_once: int = 0
 
     @classmethod
     def of(cls, population: int, key: int | None = None, blocks: tuple[int, int] | None = None) -> "Subset":
-        """All the rows of a source. `blocks` is its `Blocks`, if it has any."""
+        """Returns the subset that has all the rows of a source. `blocks` is the source's `Blocks`, if it has any."""
         block, blocks_at_once = blocks or (1, 0)
         return cls(population, 0, population, population, key, block, blocks_at_once)
 
     @property
     def distinct(self) -> int:
-        """The number of rows without repeats."""
+        """The number of different rows in the subset."""
         return min(self.count, self.stop - self.start)
 
     @property
     def held_out(self) -> "Subset":
-        """The rows after the window, which for a training subset are those that `split` held out."""
+        """The rows after the window. For a training subset, these are the rows that `split` held out."""
         return replace(self, start=self.stop, stop=self.population, count=self.population - self.stop)
 
     def sample(self, count: int) -> "Subset":
-        """The first `count` rows of the window, repeated if it has fewer. An empty window gives none."""
+        """Returns a subset of the first `count` rows of the window, repeating the window if it has fewer rows.
+
+        If the window is empty, the result is empty.
+        """
         return replace(self, count=count if self.stop > self.start else 0)
 
     def split(self, held_out: int) -> tuple["Subset", "Subset"]:
-        """Two subsets with no row in common: the rest, and the last `held_out` rows of the window."""
+        """Returns two disjoint subsets: the window without its last `held_out` rows, and those last rows."""
         cut = self.stop - held_out
         return replace(self, stop=cut, count=cut - self.start), replace(self, start=cut, count=held_out)
 
@@ -54,11 +66,15 @@ class Subset:
     def __getitem__(self, index: int) -> int:
         if not 0 <= index < self.count:
             raise IndexError(f"{index} is outside a selection of {self.count}")
-        place = self.start + index % (self.stop - self.start)
-        return place if self.key is None else self._permute_blocks(place, self.population, self.key)
+        position = self.start + index % (self.stop - self.start)
+        return position if self.key is None else self._permute_blocks(position, self.population, self.key)
 
     def shuffled(self, index: int, key: int) -> int:
-        """The row at `index` after a shuffle: of the blocks, and then of the rows in `blocks_at_once` at a time."""
+        """Returns the row at `index` after the shuffle that `key` selects.
+
+        For a source that is read in blocks, the order of the blocks is shuffled, and then the rows are shuffled within
+        each group of `blocks_at_once` blocks.
+        """
         if not self.blocks_at_once:
             return self[permute(index, self.count, key)]
         group_rows = self.block * self.blocks_at_once
@@ -68,7 +84,7 @@ class Subset:
         return self[self._permute_blocks(index, self.count, key)]
 
     def _permute_blocks(self, index: int, size: int, key: int) -> int:
-        """Where `index` goes when the whole blocks of range(size) are shuffled. A short last block stays last."""
+        """Maps `index` through a shuffle of the whole blocks of range(size). A short last block stays last."""
         number, offset = divmod(index, self.block)
         whole_blocks = size // self.block
         if number >= whole_blocks:
