@@ -1,6 +1,16 @@
-"""Lazy, sharded, mixed data loading for fine-tuning vision-language models. docs/api.md describes these names.
+"""Lazy, sharded and mixed data loading for fine-tuning vision-language models. docs/api.md describes the public API.
 
-Every interpreter in the environment imports this module at start-up, so each name is imported on first use.
+Every Python process in the environment imports this module at start-up, so each public name is imported on first use.
+
+The modules that the subpackages share, in reading order:
+    types.py      the data types that the subpackages pass to each other
+    protocols.py  the interfaces that a host's adapter implements
+    errors.py     the exceptions, and the reasons that the ledger records
+    config.py     the plugin's options
+    log.py        the logger, and helpers that format messages
+    hashing.py    the hashes of a record that checkpoints store
+    patching.py   replaces functions of other libraries
+    __main__.py   runs the `vlm-stream` command
 """
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every start-up

@@ -1,4 +1,4 @@
-"""`python -m vlm_data_plugin`, the form in which torchrun launches the command."""
+"""Runs the `vlm-stream` command as `python -m vlm_data_plugin`, which is the form that torchrun needs."""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""The plugin's options. Yaml keys and environment names derive from the fields of `Config`."""
+"""Defines, parses and validates the plugin's options.
+
+The names of the YAML keys and of the environment variables are derived from the fields of `Config`.
+"""
 
 import difflib
 import itertools
@@ -20,14 +23,14 @@ ENVIRONMENT_PREFIX = "VLM_STREAM_"
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*(?P<power>[KMGT])(?P<suffix>iB?|B)?", re.IGNORECASE)
 _SHARE = re.compile(r"(\d+(\.\d+)?)\s*%")
 _TRUTH_OF = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
-_TABLE_WANTED = 'datasets with their options, such as {"ocr": {"overflow": "skip"}}'
+_TABLE_WANTED = 'a mapping of datasets with their options, such as {"ocr": {"overflow": "skip"}}'
 
 OptionsByDataset = Mapping[str, Mapping[str, Any]]
 TransformFunction = Callable[[dict[str, Any], Any], Any]  # takes a sample and a numpy Generator, and returns the sample
 
 
 class MediaLimits(NamedTuple):
-    """What one dataset sets in place of the host's own limits. None leaves the host's."""
+    """Limits on images and videos that replace the host's limits for one dataset. None keeps the host's limit."""
 
     image_max_pixels: int | None = None
     video_max_pixels: int | None = None
@@ -36,7 +39,7 @@ class MediaLimits(NamedTuple):
 
     @classmethod
     def among(cls, options: Mapping[str, Any]) -> "MediaLimits":
-        """Raises StreamError for a bad value."""
+        """Returns the media limits in a dataset's options. Raises StreamError if a limit is not a positive number."""
         limits = {}
         for name in cls._fields:
             if options.get(name) is not None:
@@ -46,10 +49,11 @@ class MediaLimits(NamedTuple):
         return cls(**limits)
 
     def given(self) -> dict[str, float]:
+        """Returns the limits that are set, by name."""
         return {name: value for name, value in self._asdict().items() if value}
 
 
-# What one dataset can set.
+# The options that `per_dataset` can set for a single dataset.
 PER_DATASET = (
     *("overflow", "coordinates", "min_image_tokens", "min_image_scale", "max_bad_fraction", "transform"),
     *("trust_row_order", "text_only", "ignore_columns", "image_bits", "cut_audio"),
@@ -59,9 +63,43 @@ PER_DATASET = (
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """What the hosts have no option for. docs/options.md describes each field.
+    """The plugin's options, which cover only what the hosts have no setting for. docs/options.md has the details.
 
-    Making one with a bad value raises StreamError, which says what would be valid.
+    Attributes:
+        overflow: What happens to a row that is over the length limit. `fit` shrinks its media and then cuts its end,
+            `left` fits it with left truncation, `skip` replaces it with another row, and `error` stops the run.
+        min_image_tokens: Fitting shrinks no image below this many tokens, and no pair of video frames below a quarter
+            of this number.
+        min_image_scale: The smallest fraction of each side that fitting leaves of an image or a frame. `auto` keeps
+            printed text legible and lets photos shrink freely.
+        coordinates: Whether the text of a row holds pixel coordinates: always (`pixels`), never (`relative`), or as
+            judged from the text and the model (`auto`).
+        transform: A function that augments each training row, or its name as `module:function` or `file.py:function`.
+        balance: How the rows of a step are rearranged to reduce padding and waiting: only in ways that leave the
+            gradient unchanged (`auto`), row by row (`rows`), or not at all (`none`).
+        max_bad_fraction: The run stops when a larger fraction of any dataset is bad. 0 stops at the first bad row.
+        trust_row_order: Declares that every row has kept its position, although records were rewritten since a
+            checkpoint or differ between nodes. If that is not true, held-out rows can be trained on.
+        row_timeout: The seconds that a worker may spend on one row before the worker counts as hung.
+        outage_timeout: The seconds to wait for unavailable storage before the run saves and stops.
+        memory_limit: The memory for the whole job on one node: `auto`, a size such as `200GiB`, or a percentage.
+        in_process: Whether rows are loaded in the trainer's process, without workers, the memory guard or
+            `row_timeout`. This is slow, and is meant for debuggers and for code that cannot be forked.
+        decode: `exact` produces the same pixels as the host. `fast` accepts invisible differences to gain speed.
+        exif_rotation: `apply` rotates every image by its EXIF orientation. `host` does so only where the host does.
+        image_bits: The bit depth of 16-bit images, such as 12. None uses the depth that each file declares.
+        cut_audio: Whether to accept audio that is longer than the model can take, so that its end is lost.
+        text_only: Whether to train on the text alone, leaving out all media and its placeholders.
+        ignore_columns: The columns to leave out of every record, separated by commas.
+        cache_dir: The folder for indexes, downloads and video frames. None uses the user's cache folder.
+        cache_limit: The disk space for downloaded media, unpacked parquet data and video frames, such as `20GiB`.
+        cache_frames: Whether to cache the sampled and resized frames of each video for later epochs.
+        log_level: `debug` also logs, on every rank, each decision about workers, memory, the cache, fitting and
+            resuming.
+        per_dataset: Options for single datasets, by the name of the dataset. `PER_DATASET` lists the allowed options.
+
+    Raises:
+        StreamError: If a value is invalid. The message says which values are valid.
     """
 
     overflow: Literal["fit", "left", "skip", "error"] = "fit"
@@ -111,7 +149,7 @@ class Config:
         self._require("max_bad_fraction", 0 <= self.max_bad_fraction <= 1, "from 0 to 1, such as 0.05")
         self._require("row_timeout", self.row_timeout > 0, "a number of seconds above 0")
         self._require("outage_timeout", self.outage_timeout >= 0, "a number of seconds, 0 or more")
-        parse_memory_limit(self.memory_limit, total=2**40)  # only to validate it, so any total will do
+        parse_memory_limit(self.memory_limit, total=2**40)  # only validates the text, so the total does not matter
         self._require("cache_limit", self.cache_bytes > 0, "a size such as 20GiB")
         self._require("per_dataset", _is_table(self.per_dataset), _TABLE_WANTED)
         for name, options in self.per_dataset.items():
@@ -121,20 +159,28 @@ class Config:
                 raise StreamError(f"In per_dataset, for {name}: {error}") from None
 
     def overridden(self, options: Mapping[str, Any]) -> "Config":
-        """What holds for a dataset that has these options of its own."""
+        """Returns the config of one dataset, in which that dataset's `options` replace the options of the run.
+
+        Media limits in `options` are validated, but are not part of the result. `MediaLimits.among` returns them.
+
+        Raises:
+            StreamError: If an option cannot be set for a single dataset, or has an invalid value.
+        """
         for name in options:
             if name not in PER_DATASET:
                 raise StreamError(f"{name} cannot be set for one dataset. {suggest(str(name), PER_DATASET)}")
-        MediaLimits.among(options)  # only to validate them
+        MediaLimits.among(options)  # only validates the limits
         values = {name: _value_of(name, name, value) for name, value in options.items() if name in _TYPES}
         return replace(self, per_dataset={}, **values)
 
     @property
     def fits_long_rows(self) -> bool:
+        """Whether a row that is over the length limit is shortened to fit."""
         return self.overflow in ("fit", "left")
 
     @property
     def cache_bytes(self) -> int:
+        """`cache_limit` in bytes."""
         return _bytes_in(self.cache_limit)
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
@@ -146,9 +192,14 @@ _TYPES = {option.name: option.type for option in fields(Config)}
 
 
 def read_config(keys: Mapping[str, Any] | None = None, **defaults: Any) -> Config:
-    """Options from a yaml's `vlm_stream_*` keys and from `VLM_STREAM_*` variables. The environment wins.
+    """Returns the options from `vlm_stream_*` keys and `VLM_STREAM_*` environment variables. The environment wins.
 
-    `defaults` are what a setting of the host implies, for options that neither of them gives.
+    Args:
+        keys: The keys of the host's YAML config. Keys without the plugin's prefix are ignored.
+        **defaults: Values that the host's own settings imply, for options that no key and no variable sets.
+
+    Raises:
+        StreamError: If a name with the prefix is not an option, or a value is invalid.
     """
     values: dict[str, Any] = {**defaults, "per_dataset": {}}
     from_yaml = _given_options(keys or {}, YAML_PREFIX, str.lower)
@@ -165,7 +216,7 @@ def read_config(keys: Mapping[str, Any] | None = None, **defaults: Any) -> Confi
 def _given_options(
     settings: Mapping[str, object], prefix: str, spell: Callable[[str], str]
 ) -> Iterator[tuple[str, str, object]]:
-    """The field's name, the key as it was written, and the value, for each of our keys that is not empty."""
+    """Yields the field name, the key as written, and the value of each non-empty setting that has the prefix."""
     names = {spell(prefix + name): name for name in _TYPES}
     for key, value in settings.items():
         if not key.startswith(prefix):
@@ -177,7 +228,10 @@ def _given_options(
 
 
 def _read_table(key: str, value: object) -> OptionsByDataset:
-    """Text is read as YAML, which takes JSON, and also the Python form in which ms-swift exports --model_kwargs."""
+    """Returns the value of `per_dataset` as a mapping.
+
+    Text is parsed as YAML, which also accepts JSON and the Python syntax in which ms-swift exports --model_kwargs.
+    """
     try:
         table = yaml.safe_load(value) if isinstance(value, str) else value
     except yaml.YAMLError:
@@ -196,7 +250,7 @@ def _is_transform(value: object) -> bool:
 
 
 def _value_of(name: str, key: str, value: object) -> Any:
-    """For the field of that name, from what was given as `key`."""
+    """Converts `value` to the type of the field `name`. `key` names the option in error messages."""
     if name == "min_image_scale":
         return "auto" if str(value).strip().lower() == "auto" else _convert(key, str(value), float)
     if name == "ignore_columns" and isinstance(value, list | tuple):
@@ -210,7 +264,7 @@ def _value_of(name: str, key: str, value: object) -> Any:
 
 
 def _convert(key: str, text: str, field_type: object) -> Any:
-    """The text as a value for a field of this type. `key` is for the error."""
+    """Parses `text` as a value of `field_type`. `key` names the option in error messages."""
     if get_origin(field_type) is Literal:
         return text.strip().lower()
     if field_type is bool:
@@ -229,19 +283,25 @@ def _convert(key: str, text: str, field_type: object) -> Any:
 
 
 def parse_memory_limit(text: str, total: int) -> int | None:
-    """The limit in bytes, or None for `auto`. A percentage is of `total`."""
+    """Returns the `memory_limit` option in bytes, or None for `auto`. A percentage is taken of `total` bytes.
+
+    Raises:
+        StreamError: If `text` is not `auto`, a size or a percentage.
+    """
     if text.strip().lower() == "auto":
         return None
     share = _SHARE.fullmatch(text.strip())
     percent = float(share[1]) if share else 0
     size = int(total * percent / 100) if 0 < percent <= 100 else _bytes_in(text)
     if not size:
-        raise StreamError(f"memory_limit cannot be {text!r}. Give auto, a size such as 200GiB, or a share such as 80%.")
+        raise StreamError(
+            f"memory_limit cannot be {text!r}. It must be auto, a size such as 200GiB, or a percentage such as 80%."
+        )
     return size
 
 
 def _bytes_in(text: str) -> int:
-    """0 for what is not a size. GB counts in thousands, while G, Gi and GiB count in 1024s."""
+    """Returns a size in bytes, or 0 if `text` is not a size. GB uses powers of 1000, and G, Gi and GiB of 1024."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
         return 0
@@ -251,7 +311,7 @@ def _bytes_in(text: str) -> int:
 
 
 def suggest(given: str, valid: Iterable[str]) -> str:
-    """For an error message: the nearest valid name, and then all of them."""
+    """Returns sentences for an error message that suggest the valid name nearest to `given`, and list all of them."""
     choices = list(valid)
     nearest = difflib.get_close_matches(given, choices, n=1, cutoff=0)[0]
     if len(choices) == 1:

@@ -1,12 +1,12 @@
-"""The two ways in which loading fails: the run cannot go on, or one row cannot be used."""
+"""The exceptions for the two ways in which loading fails: the run cannot continue, or one row cannot be used."""
 
 from typing import Final
 
 
 class Reason:
-    """Why a row was skipped or fitted, as the ledger spells it. Users' scripts match these strings.
+    """The reasons why a row was skipped or fitted, as they appear in the ledger.
 
-    An encoder of the user's own may give any other.
+    Users' scripts match these strings. A custom encoder may use any other string as a reason.
     """
 
     # Bad rows, which count towards `max_bad_fraction`.
@@ -30,11 +30,11 @@ class Reason:
     MEDIA_LOST: Final = "media lost"
     HELD_OUT_COPY: Final = "copy of a held-out row"
 
-    # Sound rows that are skipped for their length.
+    # Valid rows that are skipped because of their length.
     TOO_LONG: Final = "too long"
     CANNOT_BE_FITTED: Final = "cannot be fitted"
 
-    # Fitted rows. One row can have several of these, parted by commas.
+    # Fitted rows. One row can have several of these reasons, separated by commas.
     MEDIA_SHRUNK: Final = "media shrunk"
     MEDIA_STRETCHED: Final = "media stretched"
     TURNS_DROPPED: Final = "turns dropped"
@@ -46,25 +46,32 @@ LENGTH_REASONS = (Reason.TOO_LONG, Reason.CANNOT_BE_FITTED)
 
 
 class StreamError(RuntimeError):
-    """The run cannot go on. The message says what happened and what to change."""
+    """The error that the plugin raises when the run cannot continue.
+
+    The message says what happened and what to change. Causes include an invalid option, too many bad rows, and data
+    that has changed since the checkpoint. `BadRow` is the error for a single row that can be skipped.
+    """
 
 
 class MissingPackage(StreamError):
-    """A package or a program that decodes some media is not installed, so no row is to blame."""
+    """A package or program that is needed to decode some media is not installed. The row does not count as bad."""
 
 
 class Outage(StreamError):
-    """Storage that has worked is away, so no row is to blame. The rank waits, and has the same task run again.
+    """Storage that worked earlier is unavailable. The row does not count as bad: the rank waits and retries the task.
 
-    The message names the storage and its fault, as in "/mnt/photos is gone", with no full stop.
+    The message names the storage and its problem, with no final period, as in "/mnt/photos is gone".
     """
 
 
 class UnusableRow(Exception):
-    """One row cannot be used.
+    """One row cannot be used, because the row is broken (`BadRow`) or too long (`OverlongRow`).
 
-    `reason` is the kind of fault, and the same for all rows that have it. `detail` is about this row, `media` names
-    the file at fault, and `tokens` is the length of a row that is too long.
+    Attributes:
+        reason: The kind of problem, which is the same string for all rows that have the problem. See `Reason`.
+        detail: What is wrong with this particular row. The default is `reason`.
+        media: The name of the image, video or audio file that caused the problem, if there is one.
+        tokens: The length of the row, if the row is too long.
     """
 
     def __init__(self, reason: str, detail: str = "", media: str | None = None, tokens: int | None = None) -> None:
@@ -79,28 +86,39 @@ class UnusableRow(Exception):
         return self.detail
 
     def within(self, sequence: str) -> "UnusableRow":
-        """Returns the same fault, with the name of the row's sequence that has it."""
+        """Returns a copy of this error whose `detail` names the sequence of the row that has the problem."""
         return type(self)(self.reason, f"in `{sequence}`, {self.detail}", self.media, self.tokens)
 
 
 class BadRow(UnusableRow):
-    """The record or its media is broken."""
+    """A record or its media is broken.
+
+    Raise this from an encoder to skip a row. The plugin records the row in the ledger and counts it towards
+    `max_bad_fraction`. In training without packing, another row of the same dataset replaces it.
+
+    Args:
+        reason: A short name for the kind of problem, such as "no labels". Rows are counted by reason, so use the same
+            string for all rows that have the problem.
+        detail: What is wrong with this particular row. It is shown after "FILE row N: ". The default is `reason`.
+        media: The name of the image, video or audio file that caused the problem, if there is one.
+        tokens: The length of the row, if it is known.
+    """
 
 
 class MissingMedia(BadRow):
-    """A media file is in none of the places that were tried."""
+    """An image, video or audio file was not found at any of the paths that were tried."""
 
 
 class UnfilledPlaceholder(BadRow):
-    """The text has a placeholder for a kind of media of which the row has none."""
+    """The text has a placeholder such as <image>, but the row has no media of that kind."""
 
-    kind: str = ""  # of the placeholder
-    found: frozenset[str] = frozenset()  # the kinds that the row has
+    kind: str = ""  # the kind of media that the placeholder stands for
+    found: frozenset[str] = frozenset()  # the kinds of media that the row does have
 
 
 class MediaTokenInText(BadRow):
-    """The text holds a token that the model keeps for media."""
+    """The text contains a special token that the model reserves for media."""
 
 
 class OverlongRow(UnusableRow):
-    """The row is sound, but longer than the limit."""
+    """The row is valid, but longer than the length limit."""

@@ -1,4 +1,7 @@
-"""The hashes of a record, by which a run knows its rows again. Checkpoints store these, so they must not change."""
+"""Hashes records, so that a run can recognize its rows later.
+
+Checkpoints store these hashes, so the way in which they are computed must not change.
+"""
 
 import json
 import os
@@ -8,16 +11,22 @@ import xxhash
 
 
 class RecordHash(NamedTuple):
-    """Two hashes that do not depend on how a file stores the record."""
+    """Two hashes of a record, neither of which depends on the format of the file that stores the record.
+
+    Attributes:
+        whole: The hash of all fields.
+        text: The hash of the longest field, which stays the same when an export renumbers ids or paths.
+    """
 
     whole: int
-    text: int | None = None  # of its longest field, which stays the same when an export renumbers ids or paths
+    text: int | None = None
 
 
 def hash_record(record: object, with_media: bool = False) -> RecordHash | None:
-    """Returns None for anything but a dictionary that is not nested too deeply.
+    """Returns the hashes of a record, or None if the record is not a dictionary or is nested too deeply.
 
-    Nulls are left out, since a table adds them for the keys of other rows. Embedded bytes count only `with_media`.
+    Null fields are left out, because a table adds a null for each key that only other rows have. Embedded bytes are
+    hashed only if `with_media` is true.
     """
     try:
         portable = _portable(record, with_media)
@@ -34,6 +43,7 @@ def _dumped(value: object) -> bytes:
 
 
 def _portable(value: object, with_media: bool) -> object:
+    """Returns `value` in a form that does not depend on the file format or on the node that read it."""
     if isinstance(value, bytes):
         return xxhash.xxh3_64_hexdigest(value) if with_media else None
     if isinstance(value, list):
@@ -41,6 +51,6 @@ def _portable(value: object, with_media: bool) -> object:
     if not isinstance(value, dict):
         return value
     if value.keys() == {"bytes", "path"} and isinstance(value["path"], str):
-        value = value | {"path": os.path.basename(value["path"])}  # `datasets` puts this node's folder in front
+        value = value | {"path": os.path.basename(value["path"])}  # `datasets` prepends a folder of this node
     fields = {key: _portable(inner, with_media) for key, inner in value.items()}
     return {key: inner for key, inner in fields.items() if inner is not None}

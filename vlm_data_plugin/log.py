@@ -1,4 +1,7 @@
-"""The plugin's logger. The hosts configure only their own loggers, so ours needs a handler to be seen."""
+"""The plugin's logger, and helpers that format its messages.
+
+The hosts configure only their own loggers, so the plugin's logger needs its own handler.
+"""
 
 import logging
 import os
@@ -7,7 +10,7 @@ import sys
 
 logger = logging.getLogger("vlm_data_plugin")
 
-HIDDEN = "***"  # stands for a secret
+HIDDEN = "***"  # is shown in place of a secret
 
 _ERASE_LINE = "\r\x1b[K"
 _URL = re.compile(r"(?P<scheme>://)(?P<password>[^/\s]*@)?(?P<place>[^?\s'\"`]*)(?P<query>\?[^#\s'\"`]*)?")
@@ -19,13 +22,13 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         message = printable(super().format(record))
-        if record.levelno == logging.DEBUG:  # these come from every process, so each says when and where
+        if record.levelno == logging.DEBUG:  # every process logs these, so add the time, the rank and the pid
             message = f"{self.formatTime(record)} rank {os.environ.get('RANK', 0)} pid {record.process}: {message}"
         return f"{self.line_start}[vlm-stream] {message}"
 
 
 def printable(text: str) -> str:
-    """Dataset text with what a terminal would obey spelt out: control codes, and marks that reverse the direction."""
+    """Returns `text` with control codes and text-direction marks escaped, so that dataset text is safe to print."""
     return _OBEYED.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -40,7 +43,7 @@ def hide_secrets(text: str) -> str:
 
 
 def show_messages(log_level: str = "info") -> None:
-    """A level that has been chosen before stays, unless this one is `debug`."""
+    """Sends the plugin's log to standard error. A level that was set earlier is kept, unless `log_level` is `debug`."""
     if not logger.handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(_Formatter())
@@ -53,23 +56,31 @@ def show_messages(log_level: str = "info") -> None:
 
 
 def keep_clear_of_progress_bar() -> None:
-    """Starts each later message on a line of its own, because a progress bar leaves its line unfinished.
+    """Starts each later message on its own line, because a progress bar leaves its line unfinished.
 
-    `tqdm.write` would not do, since only the first rank has the bar, and all ranks and workers share the output.
+    `tqdm.write` is not enough, because only rank 0 has the bar, while all ranks and workers write to the same output.
     """
     _Formatter.line_start = _ERASE_LINE if sys.stderr.isatty() else "\n"
 
 
 def announce(message: str, level: int = logging.INFO, headline: str | None = None) -> None:
-    """Log something that every rank knows, on the first rank only. `headline` names a kind that must not be missed."""
+    """Logs a message on rank 0 only. Use this for facts that are the same on every rank.
+
+    Args:
+        message: The text to log.
+        level: A level of the `logging` module.
+        headline: Marks a message that the user must not miss, by naming its kind, such as "start". The log handler for
+            LLaMA Board keeps the latest message of each kind.
+    """
     if os.environ.get("RANK", "0") == "0":
         logger.log(level, message, extra={"headline": headline} if headline else None)
 
 
 def counted(number: int, noun: str) -> str:
-    """Such as "1 rank" or "1,024 ranks"."""
+    """Returns the number with the singular or plural of `noun`, such as "1 rank" or "1,024 ranks"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def format_bytes(size: float) -> str:
+    """Returns a size in bytes as text, such as "1.5 GiB" or "300 MiB"."""
     return f"{size / 2**30:.1f} GiB" if abs(size) >= 2**30 else f"{size / 2**20:.0f} MiB"

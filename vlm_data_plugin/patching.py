@@ -1,9 +1,9 @@
-"""How we step into other libraries' code.
+"""Replaces functions of other libraries, through tables that declare every replacement.
 
-Every function of theirs that we replace is a row of a table, and is replaced only through that row. Each host has a
-table in its `patches.py`, and `vlm-stream doctor --patches` lists them all.
+Each function that the plugin replaces is a row of a `PatchTable`, and is replaced only through that row. Each host has
+a table in its `patches.py`, and `vlm-stream doctor --patches` lists all the tables.
 
-LLaMA-Factory's argument parser loads this in every run, so it imports nothing heavy.
+LLaMA-Factory's argument parser loads this module in every run, so this module must not import anything heavy.
 """
 
 import functools
@@ -15,58 +15,72 @@ from typing import Any, NamedTuple
 
 from vlm_data_plugin.errors import StreamError
 
-Wrapper = Callable[..., Any]  # is called in place of a function, with that function as its first argument
+Wrapper = Callable[..., Any]  # is called in place of a function, and gets the original as its first argument
 
 
 class Patch(NamedTuple):
-    """A row of a table."""
+    """One row of a `PatchTable`, which describes an attribute of another library that the plugin replaces.
 
-    owner: str  # as `module` or `module:Class`. Where one object is patched, a class that shows the attribute
+    Attributes:
+        owner: Where the attribute is, as `module` or `module:Class`. If a single object is patched, this is a class
+            that has the attribute.
+        attribute: The name of the attribute.
+        why: The reason for the patch, which `vlm-stream doctor --patches` prints.
+        versions: The versions of the table's library that need the patch, such as ">=0.9.5". Empty means all.
+        is_optional: Whether the library may lack the attribute. If not, a version that lacks it is refused.
+    """
+
+    owner: str
     attribute: str
     why: str
-    versions: str = ""  # of the table's library, such as ">=0.9.5"; empty for all
-    is_optional: bool = False  # if not, a library that lacks the attribute is refused
+    versions: str = ""
+    is_optional: bool = False
 
 
 class PatchTable(Enum):
-    """A subclass has a `Patch` for each member, and names its `library`.
+    """The patches for one library. Each member of a subclass is a `Patch`, and the subclass implements `library`.
 
-    Each method patches the row's owner, or the object that it is given as `on`. It does nothing for a version that
-    the row is not for, and raises StreamError if the library's code has moved.
+    `wrap`, `wrapped` and `replaced` patch the row's owner, or the object that is passed as `on`. They do nothing if the
+    row does not apply to the installed version. They raise StreamError if the attribute is missing, unless the row is
+    optional.
     """
 
     _value_: Patch
 
     @classmethod
     def library(cls) -> str:
-        """As pip names it."""
+        """Returns the name of the patched library, as pip spells it."""
         raise NotImplementedError
 
     def wrap(self, wrapper: Wrapper, on: Any = None) -> None:
-        """From now on."""
+        """Replaces the function permanently with `wrapper`, which gets the original as its first argument."""
         owner = self._owner_to_patch(on)
         if owner is not None:
             setattr(owner, self.value.attribute, _calling(wrapper, getattr(owner, self.value.attribute)))
 
     def wrapped(self, wrapper: Wrapper, on: Any = None) -> AbstractContextManager[None]:
-        """Inside a `with` block."""
+        """Returns a context manager that does the same as `wrap`, and restores the function on exit."""
         owner = self._owner_to_patch(on)
         if owner is None:
             return nullcontext()
         return assigned(owner, self.value.attribute, _calling(wrapper, getattr(owner, self.value.attribute)))
 
     def replaced(self, value: object, on: Any = None) -> AbstractContextManager[None]:
-        """Inside a `with` block, and with no use for the original."""
+        """Returns a context manager that sets the attribute to `value`, and restores the original on exit."""
         owner = self._owner_to_patch(on)
         return nullcontext() if owner is None else assigned(owner, self.value.attribute, value)
 
     def require(self) -> None:
-        """For what a subclass overrides, which would otherwise never be called and never be missed."""
+        """Raises StreamError if the library lacks the attribute. Nothing is patched.
+
+        This is for a method that a subclass overrides. If the library dropped the method, the override would never be
+        called, and nothing else would reveal that.
+        """
         self._owner_to_patch(None)
 
     @functools.cached_property
     def owner(self) -> Any:
-        """Imported on first use. None if it is gone."""
+        """The module or class that has the attribute, imported on first use, or None if it does not exist."""
         try:
             return pkgutil.resolve_name(self.value.owner)
         except (ModuleNotFoundError, AttributeError):
@@ -74,6 +88,7 @@ class PatchTable(Enum):
 
     @functools.cached_property
     def is_for_this_version(self) -> bool:
+        """Whether the patch applies to the installed version of the library."""
         if not self.value.versions:
             return True
         from importlib.metadata import version
@@ -88,6 +103,7 @@ class PatchTable(Enum):
         return f"{self.value.owner.rpartition(':')[2]}.{self.value.attribute}"
 
     def _owner_to_patch(self, on: Any) -> Any:
+        """Returns the object to patch, or None if the patch is not needed. Raises StreamError if the code has moved."""
         if not self.is_for_this_version:
             return None
         owner = self.owner if on is None else on
@@ -99,7 +115,10 @@ class PatchTable(Enum):
 
 
 def require(library: str, owner: Any, *names: str) -> None:
-    """For what we call and do not patch. A library whose code has moved is refused, rather than trusted."""
+    """Raises StreamError unless `owner` has all the attributes in `names`. `library` is named in the message.
+
+    This is for code that the plugin calls but does not patch. A version in which that code has moved is refused.
+    """
     missing = [name for name in names if not hasattr(owner, name)]
     if missing:
         place = getattr(owner, "__name__", type(owner).__name__)
@@ -108,7 +127,11 @@ def require(library: str, owner: Any, *names: str) -> None:
 
 @contextmanager
 def assigned(owner: Any, name: str, value: object) -> Iterator[None]:
-    """Changes a setting inside a `with` block. An inherited one is inherited again after it, so copies stay sound."""
+    """Sets an attribute of `owner` for the duration of a `with` block.
+
+    An attribute that was inherited is deleted afterwards, and so is inherited again. That keeps copies of `owner`
+    valid.
+    """
     before = dict(vars(owner))
     setattr(owner, name, value)
     try:

@@ -1,9 +1,9 @@
-"""The three things that a host gives the loader: a source of records, a reader and an encoder.
+"""The interfaces that a host's adapter implements for the loader: a source of records, a reader and an encoder.
 
     Source.read(number) -> Record    RowReader(record, home) -> Row    Encoder.encode(row) -> Encoded
 
-All three are made in the rank and called in its workers, which get them by forking. They need not be picklable, and
-what they change in a worker is never seen by the rank.
+All three objects are created in the rank's process and called in its workers, which inherit them by forking. They do
+not need to be picklable, and the rank never sees what they change in a worker.
 """
 
 import math
@@ -16,142 +16,210 @@ from vlm_data_plugin.config import MediaLimits
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.types import Batch, Decoding, Encoded, Features, Kind, Location, Media, Record, Row, Shape
 
-_DECODED_BYTES = 8  # per pixel: Pillow's four, and one copy while resizing
-_PROCESSED_BYTES = 72  # per pixel: three float32 channels, in about six copies from normalising to hand-over
+_DECODED_BYTES = 8  # per pixel: Pillow stores four bytes, and resizing makes one copy
+_PROCESSED_BYTES = 72  # per pixel: three float32 channels, copied about six times from normalizing to sending
 
 
 class Source(Protocol):
-    """Records by their number, from 0 up to `len`.
+    """Random access to records by their number, from 0 to `len(source) - 1`.
 
-    A number gives the same record every time and in every process. Any row is cheap to reach, and no open file is
-    kept across a fork. A source that is cheap only in runs of rows says so with a `blocks` attribute, a `Blocks`.
-    One whose index has the bytes of each record gives them as `record_sizes(rows)`, which helps to count packs.
-    One that can hash records faster than `read` does has `record_hashes(rows, with_media)`.
+    A number returns the same record every time and in every process. Every record must be cheap to reach, and no file
+    may stay open across a fork. A source may also have these optional members:
+
+        blocks: A `Blocks`, for a source that is cheap to read only in runs of consecutive rows.
+        record_sizes(rows): Returns the size in bytes of each record from the index, which helps to count packs.
+        record_hashes(rows, with_media): Returns the hash of each record, if that is faster than calling `read`.
     """
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the content, or of as much as is cheap to read, and not of its place. Checkpoints keep it."""
+        """A digest of the content, or of the part that is cheap to read, but not of the path. Checkpoints store it."""
 
     def __len__(self) -> int: ...
 
     def read(self, row: int) -> Record:
-        """Raises BadRow for a broken record, and StreamError if the content has changed."""
+        """Returns the record with this number.
+
+        Raises:
+            BadRow: If the record is broken.
+            StreamError: If the content of the source has changed.
+        """
 
     def locate(self, row: int) -> Location:
-        """Where a person finds the record. It works for a broken one too."""
+        """Returns the file and the row where a user can find the record, even if the record is broken."""
 
     def home(self, row: int) -> str:
-        """The folder or archive that holds the record, where its media may be too."""
+        """Returns the folder or archive that holds the record. The record's media may be there too."""
 
 
 class RowReader(Protocol):
-    """Turns a record into a row, or raises BadRow. It finds the media, starting from `home`, and opens none of it.
+    """Converts a record to a `Row`, or raises BadRow. It finds media files starting from `home`, but opens none.
 
-    The reader of a host that writes predictions also has `reference(record)`, which gives the last answer or None.
+    If the host writes predictions, its reader also has `reference(record)`, which returns the last answer or None.
     """
 
     def __call__(self, record: Record, home: str, /) -> Row: ...
 
 
 class SampleFormat(Protocol):
-    """How a user's transform sees the rows of a reader: as records in the host's standard form."""
+    """Converts rows to and from the samples that a user's transform sees: records in the host's standard format."""
 
     @property
     def optional_keys(self) -> Collection[str]:
-        """Those that a transform may add."""
+        """The keys that a transform may add to a sample."""
 
     @property
     def optional_message_keys(self) -> Collection[str]:
-        """Those that it may add to a message."""
+        """The keys that a transform may add to a message."""
 
     def to_sample(self, row: Row) -> Record:
-        """All but its media."""
+        """Returns the row as a sample without media. The caller adds the media."""
 
     def to_row(self, sample: Record, home: str) -> Row:
-        """As a `RowReader`. The sample has its media again, some of it as `Media`."""
+        """Converts a sample to a row, like a `RowReader`. The sample includes its media, partly as `Media` objects."""
 
 
 class Encoder(ABC):
-    """Turns a row into model input. A subclass sets `limit` and writes `encode`, and the rest has defaults.
+    """Converts a row to model input. A subclass sets `limit` and implements `encode`. Everything else has a default.
 
-    `encode` may be called many times for one row, with smaller versions of it or with blanks for its media. So it
-    has no side effects, and draws only from the global random generators, which are seeded for each row.
+    `encode` may be called many times for one row, with smaller versions of the row or with blank images and videos in
+    place of its media. It must therefore have no side effects. It may draw random numbers only from the global
+    generators, which the plugin seeds for each row.
+
+    Attributes:
+        limit: The maximum number of tokens in a row.
+        pack_length: The maximum number of tokens in a pack, or None if training rows are not packed.
+        sequences_per_row: The number of sequences that one row adds to a batch, such as 2 for a preference pair. Above
+            1, balancing keeps the size of each micro-batch, because trainers gather one value per row.
+        scores_sequences: Whether model outputs and labels have one entry per sequence instead of one per row.
+        pads: Whether the rows of a batch are padded to the longest row. If not, the rows are concatenated.
+        pad_multiple: The padded length of a batch is rounded up to a multiple of this number.
+        decodes_to_count: Whether `encode` processes the pixels. If so, it is cheaper to recognize a long row from the
+            headers of its media files.
+        drop_oldest: Whether the user has asked for left truncation. This has the same effect as `overflow: left`.
+        grounds_in_pixels: Whether the model may output positions in pixels, rather than on a scale from 0 to 1000.
+        in_process: Whether encoding needs something that a worker cannot use, such as the model.
+        keeps_prompts: Whether the host writes the prompts next to its predictions.
+        frame_limit_setting: The name of the host's setting that limits the frames of a video, if there is one.
+        most_video_seconds: The duration beyond which a longer video gets no additional frames.
+        audio_window: The seconds of audio that the feature extractor takes at once.
+        hears_videos: Whether the model gets the audio track of each video.
+        faster_kinds: The kinds of media that `shortcuts` and `decoding` affect.
+        decoding: The decoding mode that the self-check chose. Until then it is None, and the host's decoding is used.
+        untried_kinds: The kinds of media for which the self-check found no row. They keep the host's decoding.
     """
 
-    limit: int  # the most tokens that a row may have
-    pack_length: int | None = None  # set if training rows are packed
-    sequences_per_row = 1  # in a batch. Above 1, micro-batches keep their size, since trainers gather a figure per row
-    scores_sequences = False  # whether outputs and labels have one entry for each sequence, and not for each row
-    pads = True  # whether the rows of a batch are padded to the longest, or else lie end to end
-    pad_multiple = 1  # that the longest is rounded up to
-    decodes_to_count = False  # whether `encode` works on the pixels, so that a long row is better told by its headers
-    drop_oldest = False  # whether the user has asked for left truncation, as `overflow: left` does
-    grounds_in_pixels = True  # whether the model may give positions in pixels, and not on a scale up to 1000
-    in_process = False  # whether encoding needs something that a worker cannot use, such as the model
-    keeps_prompts = False  # whether the host writes the prompts next to its predictions
-    frame_limit_setting: str | None = None  # the name of the host's limit on the frames of a video, if it has one
-    most_video_seconds = math.inf  # beyond which a video gets no more frames
-    audio_window = math.inf  # the seconds of audio that the feature extractor takes at once
-    hears_videos = False  # whether the model gets the audio track of each video
-    faster_kinds: tuple[Kind, ...] = ()  # the media that `shortcuts` and `decoding` make a difference to
-    decoding: Decoding | None = None  # set by the self-check; until then, the host's own
-    untried_kinds: frozenset[Kind] = frozenset()  # that the self-check met none of
+    limit: int
+    pack_length: int | None = None
+    sequences_per_row = 1
+    scores_sequences = False
+    pads = True
+    pad_multiple = 1
+    decodes_to_count = False
+    drop_oldest = False
+    grounds_in_pixels = True
+    in_process = False
+    keeps_prompts = False
+    frame_limit_setting: str | None = None
+    most_video_seconds = math.inf
+    audio_window = math.inf
+    hears_videos = False
+    faster_kinds: tuple[Kind, ...] = ()
+    decoding: Decoding | None = None
+    untried_kinds: frozenset[Kind] = frozenset()
 
     @abstractmethod
     def encode(self, row: Row) -> Encoded:
-        """The row's true tokens, however many. It never truncates, and raises BadRow for a row that it cannot use."""
+        """Encodes a row in full. Never truncate: the plugin calls again with a smaller row if the result is too long.
+
+        Args:
+            row: The conversation and its media. Each media item says at which size the model should see it.
+
+        Returns:
+            All the tokens of the row, even if there are more than `limit`, and a function that loads the features.
+
+        Raises:
+            BadRow: If the row cannot be used. The plugin records the row in the ledger and skips it.
+        """
 
     def limit_setting(self, tokens: int) -> str:
-        """Returns the setting and the value that give a row this many tokens, to follow "set" in a message."""
+        """Returns the words that follow "set" in a message that advises raising the length limit to `tokens`."""
         return f"the length limit to {tokens}"
 
     def verify_row(self, row: Row, tokens: Sequence[int]) -> None:  # noqa: B027
-        """Raises BadRow if any media of `row` is missing from its `tokens`, or is there only as text."""
+        """Checks that all the media of `row` is represented in its `tokens`. The default checks nothing.
+
+        Raises:
+            BadRow: If an image, video or audio file is missing from the tokens, or appears there only as text.
+        """
 
     def verify(self, batch: Batch) -> None:  # noqa: B027
-        """Raises BadRow if the media tokens of a collated batch do not match its features."""
+        """Checks a collated batch. The default checks nothing.
+
+        Raises:
+            BadRow: If the media tokens of the batch do not match its media features.
+        """
 
     def join(self, row: Row, features: Mapping[str, Features]) -> Features:
-        """Returns what the collator takes for a row that has `others`, given the features of each sequence by name."""
+        """Returns the collator's input for a row that has `others`, given the features of each sequence by name."""
         return features
 
     def pack(self, rows: list[Features]) -> Features | list[Features]:
-        """What the collator takes for one pack."""
+        """Returns the collator's input for one pack, given the features of the rows in the pack."""
         return rows
 
     def added_tokens(self, row: Row) -> int:
-        """The most that the collator may add to this row, such as a dummy image in a batch that has none."""
+        """Returns the most tokens that the collator may add to this row, such as for a dummy image in a text batch."""
         return 0
 
     def shown_shape(self, media: Media, row: Row) -> Shape | None:
-        """The shape from its header, with the span of time that the host would show of it."""
+        """Returns the shape from the header of `media`, limited to the time span that the host shows to the model."""
         return media.shape
 
     def footprint(self, media: Media) -> int:
-        """The bytes that loading this takes at its peak, going by its header."""
+        """Returns an estimate of the peak memory in bytes that loading `media` takes, based on its header."""
         if not media.shape:
             return 0
         return image_bytes(media.shape.width * media.shape.height, math.inf)
 
     def limited_to(self, limits: MediaLimits) -> AbstractContextManager[None]:
-        """It holds while a row of a dataset with limits of its own is loaded, but not while that is collated."""
+        """Returns a context manager that applies the media limits of one dataset in place of the host's limits.
+
+        The context is active while a row of that dataset is loaded, but not while the row is collated.
+
+        Raises:
+            StreamError: If the encoder does not support these limits. The default supports none.
+        """
         names = ", ".join(limits.given())
-        raise StreamError(f"A {type(self).__name__} cannot obey {names} in per_dataset. A transform can resize images.")
+        raise StreamError(
+            f"A {type(self).__name__} cannot obey {names} in per_dataset. "
+            "Remove the setting. To resize the images of one dataset, use a transform."
+        )
 
     def showing_at_most(self, frames: int) -> AbstractContextManager[None]:
-        """Sets the host's `frame_limit_setting`, to find a value to suggest. No row is trained on meanwhile."""
+        """Returns a context manager that sets the host's `frame_limit_setting` to `frames`.
+
+        This is used only to find a value to suggest in a message. No row that is encoded inside it is trained on.
+        """
         return nullcontext()
 
     def shortcuts(self) -> AbstractContextManager[None]:
-        """Turns on the faster paths that the self-check allowed. It holds while rows are encoded and collated."""
+        """Returns a context manager that enables the faster code paths that the self-check has approved.
+
+        The context is active while rows are encoded and collated.
+        """
         return nullcontext()
 
     def decoding_of(self, kind: Kind) -> Decoding | None:
-        """How media of this kind may be decoded."""
+        """Returns the decoding mode for this kind of media, or None if the self-check has not chosen a mode."""
         return "host" if kind in self.untried_kinds else self.decoding
 
 
 def image_bytes(pixels: int, processed_pixels: float) -> int:
-    """The memory that one image takes at its peak. `processed_pixels` is the most that the host gives the model."""
+    """Returns an estimate of the peak memory in bytes that decoding and processing one image takes.
+
+    Args:
+        pixels: The width times the height of the image in its file.
+        processed_pixels: The most pixels that the host passes to the model for one image.
+    """
     return int(pixels * _DECODED_BYTES + min(pixels, processed_pixels) * _PROCESSED_BYTES)
