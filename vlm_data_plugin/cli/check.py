@@ -1,4 +1,4 @@
-"""Take every row through the code that training uses, and report what would become of it."""
+"""Load every row with the code that training uses, and report which rows would be fitted or skipped."""
 
 import argparse
 import json
@@ -16,17 +16,18 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `vlm-stream check` to its parser."""
     add_config_arguments(parser)
-    parser.add_argument("--deep", action="store_true", help="decode every image, and not just its header")
+    parser.add_argument("--deep", action="store_true", help="decode every image instead of reading only its header")
     parser.add_argument("--sample", type=positive, metavar="N", help="estimate from N random rows of each source")
     parser.add_argument("--verbose", action="store_true", help="also print the lengths, the steps and skipped rows")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as one page")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as an HTML page")
     parser.add_argument("--ledger", type=Path, metavar="FILE", help="also write a line for each fitted or skipped row")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Exits with 1 if any row would be skipped."""
+    """Checks the rows and prints the report. Returns 1 if any row would be skipped, and otherwise 0."""
     if arguments.html:
         _require_safe_to_write(arguments.html, replaceable_suffixes=(".html", ".htm"))
     if arguments.ledger:
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         workers = arguments.workers or default_workers()
         ranks = max(arguments.ranks, spec.peers)
         datasets = spec.datasets()
-        if arguments.deep:  # as in training, which then finds the frames of videos in the cache
+        if arguments.deep:  # decode as training does, so that training later finds the video frames in the cache
             for _, dataset in datasets:
                 choose_decoding(dataset, spec.collate)
         steps = Steps(spec, spec.training, ranks, workers) if spec.training else None
@@ -93,24 +94,28 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _require_safe_to_write(path: Path, replaceable_suffixes: tuple[str, ...] = ()) -> None:
-    """A slip on the command line must neither waste the whole pass nor overwrite a dataset."""
+    """Raises StreamError if `path` cannot be written, or if writing would destroy a file that is not a report.
+
+    A typo on the command line must neither waste a whole pass over the data nor overwrite a dataset. An existing file
+    may be overwritten only if it is empty, is a ledger, or has one of `replaceable_suffixes`.
+    """
     if not os.access(path.parent, os.W_OK) or path.is_dir():
-        raise StreamError(f"{path} cannot be written. Give a file in a folder that exists.")
+        raise StreamError(f"{path} cannot be written. Give the path of a file in an existing, writable folder.")
     if not path.exists() or path.suffix.lower() in replaceable_suffixes:
         return
     with path.open("rb") as file:
         first_line = file.readline(2**20)
     is_ledger = first_line.startswith(b'{"source": ') and b'"action": ' in first_line
     if first_line and not is_ledger:
-        raise StreamError(f"{path} exists, and is no earlier report. Give another name, or remove it.")
+        raise StreamError(f"{path} already exists and is not an earlier report. Give another name, or remove the file.")
 
 
 def _gather(by_dataset: list[list["SourceStats"]], processes: int) -> list[list["SourceStats"]]:
-    """Adds up what all the processes of torchrun found, each in its share of the rows."""
+    """Returns the sum of the statistics of all torchrun processes, each of which checked a part of the rows."""
     import torch.distributed as dist
 
     dist.init_process_group("gloo", timeout=timedelta(days=1))
-    shares = [by_dataset] * processes  # placeholders, which the gather replaces
+    shares = [by_dataset] * processes  # the all-gather overwrites these items
     dist.all_gather_object(shares, by_dataset)
     dist.destroy_process_group()
     total = shares[0]

@@ -1,4 +1,4 @@
-"""Reads the command line and runs a subcommand."""
+"""Parses the command line and runs a subcommand."""
 
 import argparse
 import sys
@@ -16,7 +16,10 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit code."""
+    """Runs the subcommand that `argv` names, and returns the exit code. None stands for the process's arguments.
+
+    A StreamError is printed without a traceback, and results in the exit code 2.
+    """
     name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         if "config" in arguments:
@@ -31,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(words: list[str]) -> tuple[str, argparse.Namespace]:
-    """The subcommand's name and its arguments. What follows `--` is for ms-swift, and goes unread into `flags`."""
+    """Returns the subcommand's name and its arguments. Words after `--` are for ms-swift, and go into `flags`."""
     end = words.index("--") if "--" in words else len(words)
     own, flags = words[:end], words[end + 1 :]
 
@@ -41,7 +44,7 @@ def _parse(words: list[str]) -> tuple[str, argparse.Namespace]:
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
 
-    # In two stages, since argparse cannot intermix options and key=value in a parser that has subcommands.
+    # Parse in two stages, because argparse cannot intermix options and key=value in a parser that has subcommands.
     name = parser.parse_args(own[:1]).command
     command = commands.choices[name]
     arguments, unknown = command.parse_known_intermixed_args(own[1:], argparse.Namespace(flags=flags))

@@ -10,16 +10,21 @@ from vlm_data_plugin.errors import StreamError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `vlm-stream preview` to its parser."""
     add_config_arguments(parser)
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--row", type=int, default=0, metavar="N", help="from 0, as in the ledger")
-    choice.add_argument("--step", type=positive, metavar="N", help="from 1, as in the trainer's log")
-    parser.add_argument("--source", metavar="NAME", help="the dataset or file of --row; by default the first")
-    parser.add_argument("--save", type=Path, metavar="FOLDER", help="also write the images of --row there")
+    choice.add_argument(
+        "--row", type=int, default=0, metavar="N", help="the row to show, counted from 0 as in the ledger"
+    )
+    choice.add_argument(
+        "--step", type=positive, metavar="N", help="the step to list, counted from 1 as in the trainer's log"
+    )
+    parser.add_argument("--source", metavar="NAME", help="the dataset or file of --row (default: the first dataset)")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="also write the images of --row to this folder")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Exits with 1 for a row that would be skipped."""
+    """Prints the row or the step. Returns 1 if the row of `--row` would be skipped, and otherwise 0."""
     if arguments.save and arguments.step:
         raise StreamError("--save writes the images of one row. Give --row in place of --step.")
     in_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

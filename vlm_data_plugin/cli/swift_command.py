@@ -1,4 +1,7 @@
-"""Reads an ms-swift command as users write it. It imports no host, since the command may set that one's environment."""
+"""Parses an ms-swift command as users write it.
+
+This module does not import ms-swift, because the command may set environment variables that ms-swift must see.
+"""
 
 import json
 import os
@@ -19,9 +22,16 @@ _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
 def expand_command(words: Sequence[str]) -> list[str]:
-    """The subcommand and its flags, from `[NAME=value ...] [swift sft] [config.yaml] [--flag value ...]`.
+    """Returns the ms-swift subcommand followed by all its flags, including the flags from a config file.
 
-    The variables, and those under a config's `ENV`, go into the environment. As in ms-swift, the latter replace none.
+    The command's variables, and those under `ENV` in the config file, are set in the environment. As in ms-swift, a
+    variable under `ENV` does not replace a variable that is already set.
+
+    Args:
+        words: A command of the form `[NAME=value ...] [swift sft] [config.yaml] [--flag value ...]`.
+
+    Raises:
+        StreamError: If the command is not `swift sft`, `swift pt` or `swift rlhf`, or its config cannot be read.
     """
     leading = scan_flags(words)[0].words
     command, from_config = None, []
@@ -34,15 +44,21 @@ def expand_command(words: Sequence[str]) -> list[str]:
         elif word.endswith(CONFIG_SUFFIXES):
             from_config += _flags_of(read_config_file(word))
         elif Path(word).name == "megatron":
-            raise StreamError("vlm-stream cannot run with Megatron: it has its own data loader.")
+            raise StreamError("vlm-stream cannot run with Megatron, which has its own data loader.")
         elif Path(word).name != "swift":
-            raise StreamError(f"{word} is no part of `swift sft`, `swift pt` or `swift rlhf`. Give one of those.")
+            raise StreamError(
+                f"{word} is not part of a supported command. Give `swift sft`, `swift pt` or `swift rlhf`."
+            )
     flags = [*from_config, *words[len(leading) :]]
     return [command or ("rlhf" if "rlhf_type" in names_in(flags) else "sft"), *flags]
 
 
 def read_config_file(path: str) -> dict[str, Any]:
-    """Of either host."""
+    """Returns the settings in a YAML or JSON config file of either host.
+
+    Raises:
+        StreamError: If the file cannot be read, or does not hold a mapping.
+    """
     try:
         content = Path(path).read_bytes()
         config = json.loads(content) if path.endswith(".json") else yaml.safe_load(content)
@@ -54,6 +70,7 @@ def read_config_file(path: str) -> dict[str, Any]:
 
 
 def _flags_of(config: dict[str, Any]) -> list[str]:
+    """Returns the settings of a config file as flags, and moves the variables under `ENV` into the environment."""
     for name, value in (config.pop("ENV", None) or {}).items():
         os.environ.setdefault(name, str(value))
     flags = []
