@@ -1,24 +1,20 @@
-"""What `check`, `preview` and `compare` find out about the data of a run, and how they show it.
+"""Analyzes the data of a run for `check`, `preview` and `compare`, and formats the results.
 
-They start from a `RunSpec`, and load rows with the code that training uses.
+All three commands start from a `RunSpec`, and load rows with the code that training uses.
 
-Run in the command's own process:
-    source_stats.py   `check`: the pass over all rows, and its counts for each source
-    steps.py          which rows each step trains on
-    balance.py        how those rows are arranged, and the useful share of each step
-    forecast.py       whether training would stop on its bad rows
-    summary.py        all that `check` found, as plain data
-    words.py          the summary for the terminal
-    examples.py       picks the longest rows for the page
-    page.py           the summary as HTML, styled by page.css
-    previews.py       `preview`: finds a row, or the rows of a step
-    comparison/       `compare`
+The files, in reading order:
+    source_stats.py  `check`: loads all rows, and collects statistics for each source
+    steps.py         works out which rows each step trains on
+    balance.py       estimates how much of each step is useful work, for each value of `balance`
+    forecast.py      predicts whether unusable rows would stop training
+    summary.py       collects the results of `check` as plain data
+    words.py         formats the summary for the terminal
+    examples.py      picks the longest rows, and makes excerpts and thumbnails of them for the HTML page
+    page.py          formats the summary as an HTML page, styled by page.css
+    previews.py      `preview`: finds one row, or the rows of a step
+    sample_text.py   formats a loaded row as text, for previews.py
+    comparison/      `compare`
 
-Run in its workers, as the function of a `RowVisitor`, so that no pixels have to be sent back:
-    example_row.py    a row as excerpts and thumbnails, for examples.py
-    sample_text.py    a row as text, for previews.py
-    token_text.py     tokens as text, for sample_text.py
-
-Used on both sides:
-    tokenizer.py      what is asked of the host's tokenizer
+`examples.make_example` and the functions of sample_text.py run in workers, as the function of a `RowVisitor`, so that
+no decoded pixels have to be sent back. The rest runs in the command's own process.
 """

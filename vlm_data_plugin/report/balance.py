@@ -1,4 +1,4 @@
-"""How well the steps of a run would be balanced, from the lengths and the plans that its loader would have."""
+"""Estimates how well the steps of a run would be balanced, with the same lengths and plans that training uses."""
 
 import math
 from collections.abc import Iterator
@@ -16,9 +16,16 @@ _SAMPLE_ROWS = 2048
 
 
 def useful_shares(run: RunSpec, steps: Steps, sample: int | None) -> dict[str, float] | None:
-    """Returns the useful share under each value of `balance`, over steps from all through the first epoch.
+    """Returns, for each value of the `balance` option, the fraction of a step that is not padding or waiting.
 
-    It is None for a run whose ranks plan their own rows, since no row can then move to another rank.
+    Args:
+        run: The run to estimate.
+        steps: The steps of that run. The estimate uses steps that are spread over the first epoch.
+        sample: About how many rows to measure. The default and the maximum are `_SAMPLE_ROWS`.
+
+    Returns:
+        The fractions, or None if the run has no steps. The result is also None if each rank plans its own rows, as with
+            packing, because no row can then move to another rank.
     """
     given = steps.planner
     if given.measuring is Measuring.OWN_ROWS or not steps.per_epoch:
@@ -42,6 +49,9 @@ def useful_shares(run: RunSpec, steps: Steps, sample: int | None) -> dict[str, f
 
 
 def _sampled_windows(planner: BalancedPlanner, rows: int) -> list[range]:
-    """Returns windows that are evenly spread, since data that is not shuffled changes as it goes."""
+    """Returns windows of steps that hold about `rows` rows in total.
+
+    The windows are spread evenly over the epoch, because data that is not shuffled can change from start to end.
+    """
     count = math.ceil(rows / (len(planner.window_of(0)) * len(planner.positions_of(0))))
     return list(dict.fromkeys(planner.window_of(planner.steps_per_epoch * part // count) for part in range(count)))

@@ -1,6 +1,6 @@
-"""Picks the longest rows of a run, and has workers make an example of each for the page.
+"""Makes examples of the longest rows of a run for the HTML page.
 
-A loaded row as excerpts, and as images of what fitting does to it. It is made in a worker, for the page.
+An example has excerpts of the row's text, and images that show what fitting does to its media. Workers make them.
 """
 
 import bisect
@@ -24,7 +24,7 @@ from vlm_data_plugin.types import Location, Media, Shape
 _THUMBNAIL_SIDE = 220
 _CROP_SIDE = 280
 _MEDIA_SHOWN = 2
-_FEWEST_EXAMPLES = 2  # of each source
+_FEWEST_EXAMPLES = 2  # per source
 _CHARACTERS_SHOWN = 160
 
 
@@ -36,12 +36,12 @@ class Figure(NamedTuple):
 
 
 class ExampleRow(NamedTuple):
-    """All that the page shows of one row. It is small, and holds no decoded pixels."""
+    """Everything that the page shows of one row. It is small, and holds no decoded pixels."""
 
     tokens_before: int
     tokens_after: int
     changes: Sequence[str]  # empty for a row that is kept whole
-    excerpts: Sequence[str]  # of its first question and answer
+    excerpts: Sequence[str]  # the start of the first question and of the first answer
     figures: Sequence[Figure]
 
 
@@ -53,6 +53,7 @@ class Examples(NamedTuple):
 
 
 def make_example(sample: Sample) -> ExampleRow:
+    """Returns the excerpts and figures that the page shows of a loaded row. This runs in a worker."""
     excerpts = [_excerpt(text) for text in sample.row.texts()[sample.row.turns()[0].start :][:2]]
     figures = [figure for media in sample.row.media[:_MEDIA_SHOWN] for figure in _figures(media)]
     return ExampleRow(sample.tokens_before, sample.tokens, sample.changes, excerpts, figures)
@@ -64,7 +65,10 @@ def _excerpt(text: str) -> str:
 
 
 def _figures(media: Media) -> list[Figure]:
-    """The original and any smaller version to one scale, and then a detail that shows what is left to read."""
+    """Returns thumbnails of an image or video before and after fitting, both at the same scale.
+
+    If the media was resized, a crop at the model's resolution follows, which shows what is still legible.
+    """
     original, target = media.shape, media.target
     if not original:
         return []
@@ -80,12 +84,12 @@ def _figures(media: Media) -> list[Figure]:
     if not target:
         return [thumbnail("Unchanged", original)]
     detail = _most_detailed_crop(image.resize((target.width, target.height)))
-    caption = f"Pixel for pixel as the model gets it, at {media.scale:.0%} of the trainer's own size"
+    caption = f"A crop at the resolution that the model gets, which is {media.scale:.0%} of the size without fitting"
     return [thumbnail("Before", original), thumbnail("After", target), _figure(caption, detail)]
 
 
 def _most_detailed_crop(image: Image.Image) -> Image.Image:
-    """The best of a grid of three by three, since the middle of a page may well be empty."""
+    """Returns the crop with the most edges from a 3 x 3 grid, because the middle of a document may be empty."""
     width, height = min(image.width, _CROP_SIDE), min(image.height, _CROP_SIDE)
 
     def offsets(spare: int) -> list[int]:
@@ -106,12 +110,12 @@ def _edge_strength(image: Image.Image) -> float:
 
 def _figure(caption: str, image: Image.Image) -> Figure:
     file = io.BytesIO()
-    image.save(file, "PNG")  # JPEG would add a blur of its own
+    image.save(file, "PNG")  # JPEG compression would add more blur
     return Figure(caption, file.getvalue())
 
 
 def _first_frame(media: Media) -> Image.Image:
-    """The image itself, or the first frame that the row asks for of a video."""
+    """Returns the image, or for a video the first frame of the segment that the row asks for."""
     if not media.is_video_file:
         return open_image(media.source if media.kind == "image" else media.source[0])
     with blaming_the_file(media.source), open_video(media.source) as container:
@@ -131,7 +135,7 @@ def longest_rows(
         dataset: The rows of the split.
         sources: What `check` found in each source of the split.
         all_sources: The number of sources in all splits. With more sources, each source gets fewer examples.
-        workers: The most workers that load the rows.
+        workers: The maximum number of workers that load the rows.
     """
     rows, count = all_rows(dataset), max(ROWS_LISTED // all_sources, _FEWEST_EXAMPLES)
     positions = [position for source in sources for _, position in sorted(source.longest, reverse=True)[:count]]

@@ -1,6 +1,6 @@
-"""Whether a run would stop on its rows, by replaying its order against what `check` found of each.
+"""Predicts whether unusable rows would stop a run, by replaying the run's order against the results of `check`.
 
-The replay loads nothing, and has no rules of its own: it goes through RowAttempts and `Policy`, as training does.
+The replay loads no rows and has no rules of its own. It uses `RowAttempts` and `Policy`, as training does.
 """
 
 import itertools
@@ -30,14 +30,17 @@ from vlm_data_plugin.sampling.rank_slice import RankSlice
 from vlm_data_plugin.types import Draw, Outcome, Row
 from vlm_data_plugin.workers.task import Progress
 
-# A longer run is followed for two epochs. By then its share of bad rows has settled.
+# The replay ends after this many rows or after two epochs, whichever is more. By then the share of bad rows is stable.
 _MOST_DRAWS = 2_000_000
 
 _USABLE = Sample(Row(()), {}, tokens=1, tokens_before=1)
 
 
 class _CheckedDataset(LazyDataset):
-    """The same order, and for each row the fault that `check` found, or else a stand-in for its sample."""
+    """A dataset with the same order that loads nothing.
+
+    `load` raises the error that `check` found for the row, or returns a dummy sample if the row is usable.
+    """
 
     def __init__(self, dataset: LazyDataset, sources: Sequence[SourceStats]) -> None:
         vars(self).update(vars(dataset))
@@ -56,7 +59,17 @@ class _CheckedDataset(LazyDataset):
 def why_run_stops(
     run: RunSpec, steps: Steps | None, found: Sequence[Sequence[SourceStats]], ranks: int, workers: int
 ) -> str | None:
-    """The message of each dataset that would stop it, or None. `found` has the sources of each of `run.datasets()`."""
+    """Returns the error messages that would stop the run, one for each dataset, or None if the run would not stop.
+
+    If `check` saw only a sample of the rows, the result is an estimate.
+
+    Args:
+        run: The run to predict.
+        steps: The training steps, or None if the run has no training dataset.
+        found: For each of `run.datasets()`, the statistics of its sources.
+        ranks: The number of ranks of the run, on all nodes.
+        workers: The maximum number of workers that measure rows.
+    """
     is_sampled = any(source.checked < source.rows for sources in found for source in sources)
     messages = []
     for (split, dataset), sources in zip(run.datasets(), found, strict=True):
@@ -76,14 +89,15 @@ def why_run_stops(
 
 
 def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int) -> None:
+    """Raises StreamError if the unusable rows in `sources` would stop training. The message says when."""
     if not any(source.faults for source in sources):
         return
     dataset, stats = _CheckedDataset(steps.dataset, sources), RowStats()
     planner = steps.planner
-    if planner.measuring is Measuring.WHOLE_STEPS:  # it would only move rows, within a step or a window of steps
+    if planner.measuring is Measuring.WHOLE_STEPS:  # balancing only moves rows within a step or a window of steps
         planner = Planner(planner.dataset, planner.rank_slice, planner.accumulation)
     if planner.measuring is Measuring.OWN_ROWS:
-        _stop_on_any_long_row(dataset, sources)  # rows are measured far ahead of their steps
+        _stop_on_any_long_row(dataset, sources)  # training measures rows long before their steps
         _measure_unusable_rows(steps.dataset, sources, workers)
 
     problem = (
@@ -94,7 +108,7 @@ def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int)
         )
     )
     if problem:
-        raise StreamError(f"In its first minutes: {problem}")
+        raise StreamError(f"In the first minutes of the run: {problem}")
 
     def length_of(draw: Draw) -> Length:
         row = dataset.sampler.row_at(*draw)
@@ -104,11 +118,11 @@ def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int)
     ranks = [
         steps.follow(each, LazyLengths(lru_cache(maxsize=2**13)(length_of))) for each in steps.on_each_rank(planner)
     ]
-    for step in tqdm(range(1, steps.in_all + 1), "Following the run's order", delay=1):
+    for step in tqdm(range(1, steps.in_all + 1), "Simulating the training steps", delay=1):
         try:
             for batch in itertools.chain.from_iterable(map(next, ranks)):
                 usable = [_try(dataset, draw, stats, planner.substitutes) for draw in batch.draws]
-                if not any(usable):  # a batch with no usable row takes a substitute after all
+                if not any(usable):  # a batch with no usable row always gets a substitute
                     _try(dataset, batch.draws[0], RowStats(), substitutes=True)
             _review(dataset, stats)
         except StreamError as error:
@@ -118,6 +132,7 @@ def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int)
 
 
 def _replay_evaluation(dataset: _CheckedDataset, rank_slice: RankSlice, is_whole_run: bool) -> None:
+    """Raises StreamError if the unusable rows of `dataset` would stop the run at its first evaluation."""
     planners = [EvaluationPlanner(dataset, replace(rank_slice, rank=rank)) for rank in range(rank_slice.ranks)]
     stats, needs_filler = RowStats(), False
     try:
@@ -133,7 +148,7 @@ def _replay_evaluation(dataset: _CheckedDataset, rank_slice: RankSlice, is_whole
 
 
 def _try(dataset: _CheckedDataset, draw: Draw, stats: RowStats, substitutes: bool) -> bool:
-    """Counts what becomes of it, unless it is padding. Whether a row takes its place in the batch."""
+    """Returns whether the drawn row or a substitute joins the batch. Counts the outcome, unless the draw is padding."""
     is_padding, position = divmod(draw.position, len(dataset))
     row = dataset.sampler.row_at(draw.epoch, position)
     if dataset.is_usable(row):
@@ -154,7 +169,10 @@ def _fill(attempts: RowAttempts, may_stay_empty: bool) -> None:
 
 
 def _review(dataset: LazyDataset, stats: RowStats, is_whole_run: bool = False) -> None:
-    """`is_whole_run` is for the evaluation of a run that does not train."""
+    """Raises StreamError if `stats` has enough unusable rows to stop the run.
+
+    `is_whole_run` is true for the evaluation of a run that does not train.
+    """
     problem = why_split_stops_the_run(dataset.policies, stats)
     if is_whole_run:
         problem = why_scores_would_mislead(dataset.policies, stats)
@@ -163,6 +181,7 @@ def _review(dataset: LazyDataset, stats: RowStats, is_whole_run: bool = False) -
 
 
 def _stop_on_any_long_row(dataset: LazyDataset, sources: Sequence[SourceStats]) -> None:
+    """Raises StreamError if any row is too long and its dataset has `overflow: error`."""
     for number, (source, policy) in enumerate(zip(sources, dataset.policies, strict=True)):
         for row, fault in source.faults.items():
             if policy.stops_at(fault):
@@ -170,7 +189,10 @@ def _stop_on_any_long_row(dataset: LazyDataset, sources: Sequence[SourceStats]) 
 
 
 def _measure_unusable_rows(dataset: LazyDataset, sources: Sequence[SourceStats], workers: int) -> None:
-    """A row whose fault shows only when it is decoded has been given room in its pack by then."""
+    """Stores in `row_lengths` the length that the packer would measure for each unusable row.
+
+    If an error shows only when a row is decoded, the packer has already reserved tokens for that row by then.
+    """
     rows = all_rows(dataset)
     positions = [position for source in sources for position in source.unusable_positions]
     for outcome, _ in scan_rows(RowVisitor.measuring(rows), positions, workers):
@@ -182,11 +204,13 @@ def _estimate_training(dataset: LazyDataset, sources: Sequence[SourceStats], epo
     _review(dataset, _estimate(dataset, sources, epochs))
     for source in sources:
         if source.rows_per_epoch and source.tokens == 0:
-            raise StreamError(f"No row in the sample of {source.name} is usable, so none could take another's place.")
+            raise StreamError(
+                f"No row in the sample of {source.name} is usable, so no row could replace a skipped row."
+            )
 
 
 def _estimate(dataset: LazyDataset, sources: Sequence[SourceStats], epochs: float) -> RowStats:
-    """Scales the counts of a sample up to the run, as if each source's unusable rows were spread evenly through it."""
+    """Returns a sample's counts scaled up to the run, assuming that unusable rows are spread evenly in each source."""
     _stop_on_any_long_row(dataset, sources)
     shares = []
     for source in sources:

@@ -1,6 +1,6 @@
-"""The findings of `check` as one page that loads nothing and runs nothing.
+"""Formats the results of `check` as one HTML page that has no scripts and loads no other files.
 
-It is built as a tree of elements, so dataset text can only ever be text.
+The page is built as a tree of elements, so text from a dataset is always escaped and can never become markup.
 """
 
 import base64
@@ -17,13 +17,19 @@ from vlm_data_plugin.report.words import PERCENTILE_HEADINGS, details, format_re
 from vlm_data_plugin.types import Location, format_tokens
 
 _CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_WIDTH, _HEIGHT, _MARGIN = 900, 200, 30  # of the histogram
+_WIDTH, _HEIGHT, _MARGIN = 900, 200, 30  # the size of the histogram
 _BARS_PER_DOUBLING = 8
-_NO_LIMIT = 2**30  # a length limit from here up stands for none
+_NO_LIMIT = 2**30  # a length limit of this size or more means that there is no limit
 
 
 def render_page(summary: Summary, lengths: Mapping[int, float], longest: Sequence[Examples]) -> str:
-    """`lengths` has the number of rows of each length. A section with nothing to show is left out."""
+    """Returns the HTML of the report. A section with nothing to show is left out.
+
+    Args:
+        summary: The result of `summarise`.
+        lengths: The number of rows of each length, before fitting.
+        longest: The example rows of each source.
+    """
     head = _tag(
         "head",
         _tag("meta", charset="utf-8"),
@@ -47,7 +53,10 @@ def render_page(summary: Summary, lengths: Mapping[int, float], longest: Sequenc
 
 
 def _tag(name: str, /, *content: object, **attributes: object) -> Element:
-    """Content that is no element becomes its text. `class_` is written as `class`, and `aria_label` as `aria-label`."""
+    """Returns an HTML element. Items of `content` that are elements become its children, and the rest its text.
+
+    The attribute `class_` is written as `class`, and `aria_label` as `aria-label`.
+    """
     element = Element(name, {key.strip("_").replace("_", "-"): str(value) for key, value in attributes.items()})
     element.text = printable("".join(str(item) for item in content if not isinstance(item, Element)))
     element.extend(item for item in content if isinstance(item, Element))
@@ -91,7 +100,7 @@ def _tokens_table(sources: Sequence[SourceSummary]) -> Element:
     rows = []
     for source in sources:
         for kind, percentiles in source["tokens"].items():
-            name = f"{source['name']} ({source['split']})" if kind == "all" else ""  # on its first line only
+            name = f"{source['name']} ({source['split']})" if kind == "all" else ""  # only the source's first line
             rows.append([name, kind, *(f"{tokens:,}" for tokens in percentiles.values())])
     return _table(["Source", "Tokens", *PERCENTILE_HEADINGS], rows)
 
@@ -102,7 +111,10 @@ def _skipped_table(lines: Sequence[Line]) -> Element:
 
 
 def _histogram(lengths: Mapping[int, float], limit: int) -> Element:
-    """On a logarithmic axis. Bars are numbered by their right edge, and edge 0 is the limit."""
+    """Returns an SVG histogram of row lengths on a logarithmic axis.
+
+    Each bar is numbered by its right edge, and edge 0 is at the length limit.
+    """
     if limit >= _NO_LIMIT:
         limit = min(limit, 4 * max(lengths))
     bars: dict[int, float] = {}

@@ -1,4 +1,4 @@
-"""What `preview` prints: one row in full, or the rows of one step in brief."""
+"""Builds the text that `preview` prints: one row in full, or the rows of one step in brief."""
 
 import bisect
 import itertools
@@ -26,9 +26,17 @@ from vlm_data_plugin.types import Location, Outcome, format_tokens
 def describe_row(
     run: RunSpec, source: str | None, row: int, in_colour: bool, folder: Path | None = None
 ) -> tuple[str, bool]:
-    """The text, and whether the row is usable. `source` names a dataset or a file, and None is the first dataset.
+    """Returns text that shows one row as the model sees it, and whether the row is usable.
 
-    Its images are written to `folder`, if there is one.
+    Args:
+        run: The run that has the row.
+        source: The name of a dataset or a file. None selects the first dataset.
+        row: The index of the row within `source`, from 0.
+        in_colour: Whether to mark the text with terminal colors instead of brackets.
+        folder: If given, the row's images are written to this folder.
+
+    Raises:
+        StreamError: If the source or the row does not exist, or an image cannot be written.
     """
     datasets = [dataset for dataset in (run.training, *run.evaluation) if dataset]
     dataset, component, number = _find_row(datasets, source, row)
@@ -44,15 +52,19 @@ def describe_row(
     heading = printable(_describe_outcome(component.source.locate(number), outcome))
     if not text:
         return heading, False
-    legend = "Green text is learnt." if in_colour else "Text in ⟦ ⟧ is learnt."
+    legend = "Green text is in the loss." if in_colour else "Text in ⟦ ⟧ is in the loss."
     return f"{heading}\n{text}\n\n{legend}", True
 
 
 def describe_step(run: RunSpec, step: int, ranks: int, workers: int) -> str:
-    """The rows that each rank trains on at this step, which counts from 1."""
+    """Returns text that lists the rows that each rank trains on at `step`, which counts from 1.
+
+    Raises:
+        StreamError: If the run has no training steps, or `ranks` is not a multiple of the ranks that share a batch.
+    """
     dataset = run.training
     if not dataset:
-        raise StreamError("The config has no training dataset, and so no steps.")
+        raise StreamError("The config has no training dataset, so there are no steps to show.")
     steps = Steps(run, dataset, ranks, workers)
     if not steps.per_epoch:
         raise StreamError("The rows do not fill one batch, so there are no steps. Turn off dataloader_drop_last.")
@@ -86,7 +98,10 @@ def _describe_outcome(where: Location, outcome: Outcome) -> str:
 
 
 def _find_row(datasets: Sequence[LazyDataset], name: str | None, row: int) -> tuple[LazyDataset, MixtureComponent, int]:
-    """`row` counts within the dataset or file of that name. The number that is returned counts within the source."""
+    """Returns the dataset and the component that have a row, and the row's number within the component's source.
+
+    `row` counts within the dataset or file that `name` names.
+    """
     candidates = [(dataset, component) for dataset in datasets for component in dataset.components]
     if not candidates:
         raise StreamError("The config names no dataset.")
@@ -98,14 +113,17 @@ def _find_row(datasets: Sequence[LazyDataset], name: str | None, row: int) -> tu
         if not rows:
             continue
         if not 0 <= row < len(rows):
-            raise StreamError(f"{name or component.name} has rows 0 to {len(rows) - 1:,}, and no row {row:,}.")
+            raise StreamError(f"{name or component.name} has no row {row:,}. Its rows are 0 to {len(rows) - 1:,}.")
         return dataset, component, rows[row]
     names = {component.name for _, component in candidates}
-    raise StreamError(f"The config has no source {name}. {suggest(str(name), names)}")
+    raise StreamError(f"The config has no dataset or file named {name}. {suggest(str(name), names)}")
 
 
 def _rows_of_file(component: MixtureComponent, name: str) -> range:
-    """A dataset's files are in the order of their names, so a binary search finds one."""
+    """Returns the numbers of the source's rows that are in the file `name`. The range is empty if there are none.
+
+    The files of a dataset are sorted by name, so a binary search finds the rows.
+    """
 
     def file_of(row: int) -> str:
         return component.source.locate(row).source

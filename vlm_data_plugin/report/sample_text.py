@@ -1,8 +1,7 @@
-"""A loaded row as text, in full or in brief. These are the functions that `preview` gives to its workers.
+"""Formats a loaded row as text, in full or in brief. `preview` runs these functions in its workers.
 
-Both collate the row first, so that one which only the collator refuses is unusable here, as it is in training.
-
-Tokens as text, with what is learnt marked and each stretch of media folded into its length.
+`full_text` and `start_of_answer` collate the row first, so a row that only the collator rejects is unusable in a
+preview, as it is in training.
 """
 
 import itertools
@@ -29,7 +28,11 @@ _DIM = "\033[2m{}\033[0m"
 
 
 def full_text(sample: Sample, *, dataset: LazyDataset, collate: Collate, tokenizer: Tokenizer, in_colour: bool) -> str:
-    """Returns a line for each of the row's media, and then the tokens of each of its sequences."""
+    """Returns a line for each of the row's media, followed by the decoded tokens of each of its sequences.
+
+    Raises:
+        BadRow: If the collator rejects the row.
+    """
     collate_alone(dataset, collate, sample)
 
     lines = [printable(_media_line(media)) for media in sample.row.media]
@@ -46,14 +49,20 @@ def full_text(sample: Sample, *, dataset: LazyDataset, collate: Collate, tokeniz
 
 
 def start_of_answer(sample: Sample, *, dataset: LazyDataset, collate: Collate) -> str:
-    """The first words of its last message, on one line."""
+    """Returns the start of the row's last message, on one line. Raises BadRow if the collator rejects the row."""
     collate_alone(dataset, collate, sample)
     answer = reveal_placeholders(sample.row.texts()[-1])
     return " ".join(answer.split())[:_CHARACTERS_SHOWN]
 
 
 def save_images(sample: Sample, folder: Path, stem: str) -> list[Path]:
-    """As the host is given them, after any transform and fitting. No file is overwritten."""
+    """Writes the row's images to `folder` as PNG files whose names start with `stem`, and returns their paths.
+
+    The images are written as the host receives them, after any transform and fitting. No file is overwritten.
+
+    Raises:
+        StreamError: If a file cannot be written.
+    """
     paths = []
     for number, image in enumerate(sample.row.of_kind("image")):
         names = (folder / f"{stem}-image{number}{f'-{copy}' if copy else ''}.png" for copy in itertools.count())
@@ -82,29 +91,33 @@ def _size(shape: Shape) -> str:
 
 
 def render_tokens(tokens: Sequence[int], labels: Sequence[int], tokenizer: Tokenizer, in_colour: bool) -> str:
-    """Nothing is marked as learnt unless there is one label for each token."""
-    learnt_style = _GREEN if in_colour else "⟦{}⟧"
+    """Returns the decoded tokens, with the text that is in the loss marked in green or with brackets.
+
+    Each run of media tokens is folded into one token and a count. No text is marked unless there is one label for each
+    token.
+    """
+    in_loss_style = _GREEN if in_colour else "⟦{}⟧"
     folded_style = _DIM if in_colour else "{}"
     special = set(tokenizer.get_added_vocab().values())
     if len(labels) != len(tokens):
         labels = [IGNORED_LABEL] * len(tokens)
 
     spans = []
-    for is_learnt, places in itertools.groupby(range(len(tokens)), lambda place: labels[place] != IGNORED_LABEL):
+    for is_in_loss, positions in itertools.groupby(range(len(tokens)), lambda i: labels[i] != IGNORED_LABEL):
         text = ""
-        for stretch, is_media in _stretches([tokens[place] for place in places], special):
+        for stretch, is_media in _stretches([tokens[position] for position in positions], special):
             if is_media:
                 text += folded_style.format(f"[{_decode(stretch[:1], tokenizer)} x {len(stretch):,}]")
             else:
                 text += _decode(stretch, tokenizer)
-        spans.append(learnt_style.format(text) if is_learnt else text)
+        spans.append(in_loss_style.format(text) if is_in_loss else text)
     return "".join(spans)
 
 
 def _stretches(tokens: Sequence[int], special: set[int]) -> Iterator[tuple[list[int], bool]]:
-    """The tokens in stretches, each with whether it is media.
+    """Splits the tokens into stretches, and yields each stretch with whether it is media.
 
-    Media is a run of one special token, which may go on after a single other, such as a line break.
+    Media is a run of one special token. The run may continue after a single other token, such as a line break.
     """
     runs = [list(run) for _, run in itertools.groupby(tokens)]
     is_media = [len(run) >= _SHORTEST_FOLD and (run[0] in special or run[0] < 0) for run in runs]
@@ -116,7 +129,7 @@ def _stretches(tokens: Sequence[int], special: set[int]) -> Iterator[tuple[list[
 
 
 def _decode(tokens: Sequence[int], tokenizer: Tokenizer) -> str:
-    """ms-swift has negative ids for some media, which are shown as numbers."""
+    """Returns the tokens as printable text. ms-swift uses negative ids for some media, which are shown as numbers."""
     pieces = []
     for is_negative, run in itertools.groupby(tokens, lambda token: token < 0):
         ids = list(run)

@@ -1,4 +1,4 @@
-"""Takes every row of a run through the code that training uses, and counts what becomes of it."""
+"""Loads every row of a run with the code that training uses, and collects statistics for each source."""
 
 import heapq
 import itertools
@@ -24,38 +24,62 @@ ROWS_LISTED = 10
 
 @dataclass
 class SourceStats:
-    """What `check` found in one source of one split. Positions are those of `all_rows`.
+    """The statistics that `check` collects for one source of one split.
 
-    Lengths are counted by value, so its size grows only with the unusable rows and with `row_lengths`.
+    Positions refer to the order of `all_rows`. Lengths are stored as counts per length, so memory use grows only with
+    the unusable rows, with `row_lengths` and with `entries`.
+
+    Attributes:
+        name: The name of the dataset.
+        split: The split that the rows belong to.
+        rows: The number of the source's rows in this split.
+        rows_per_epoch: The number of rows that an epoch takes from the source, after mixing.
+        row_lengths: The length of each row after fitting, by record number. Empty unless a planner needs the lengths.
+        checked: The number of rows that were loaded.
+        images: The number of images and videos that reach the model.
+        blurred: The number of those images and videos that lose over half of each side.
+        tokens: The total number of tokens after fitting.
+        lengths: The number of rows of each length, before fitting.
+        text_lengths: The same as `lengths`, but for the text tokens of the usable rows.
+        media_lengths: The same as `lengths`, but for the media tokens of the usable rows.
+        fitted: The number of fitted rows, by reason.
+        skipped: The number of skipped rows, by reason.
+        faults: The error of each unusable row, by record number.
+        unusable_positions: The position of each unusable row.
+        first_skipped: The positions and ledger entries of the first skipped rows.
+        first_explained: The ledger entry of a row that lost text because its media had to stay large.
+        longest: A heap with the length and the position of the longest usable rows.
+        entries: All ledger entries, if the caller asked to keep them.
     """
 
     name: str
     split: Split
     rows: int
     rows_per_epoch: int
-    row_lengths: NDArray[np.uint32]  # after fitting, by the number of the record; empty unless a planner needs them
+    row_lengths: NDArray[np.uint32]
     checked: int = 0
-    images: int = 0  # and videos
+    images: int = 0
     blurred: int = 0
-    tokens: int = 0  # after fitting
-    lengths: Counter[int] = field(default_factory=Counter)  # these three before fitting
+    tokens: int = 0
+    lengths: Counter[int] = field(default_factory=Counter)
     text_lengths: Counter[int] = field(default_factory=Counter)
     media_lengths: Counter[int] = field(default_factory=Counter)
     fitted: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)
-    faults: dict[int, UnusableRow] = field(default_factory=dict)  # by the number of the record
+    faults: dict[int, UnusableRow] = field(default_factory=dict)
     unusable_positions: list[int] = field(default_factory=list)
-    first_skipped: list[tuple[int, LedgerEntry]] = field(default_factory=list)  # with their positions
-    first_explained: LedgerEntry | None = None  # a row that lost text because its media had to stay large
-    longest: list[tuple[int, int]] = field(default_factory=list)  # a heap of tokens and position
-    entries: list[LedgerEntry] = field(default_factory=list)  # all of them, if they are kept
+    first_skipped: list[tuple[int, LedgerEntry]] = field(default_factory=list)
+    first_explained: LedgerEntry | None = None
+    longest: list[tuple[int, int]] = field(default_factory=list)
+    entries: list[LedgerEntry] = field(default_factory=list)
 
     @property
     def scale(self) -> float:
-        """The rows that each checked row stands for."""
+        """The number of rows that each checked row represents. It is above 1 if only a sample was checked."""
         return self.rows / max(self.checked, 1)
 
     def count(self, record: int, outcome: Outcome, keeps_entry: bool) -> None:
+        """Adds the outcome of the row with the number `record`. With `keeps_entry`, its ledger entry is stored too."""
         self.checked += 1
         self.tokens += outcome.tokens
         self.images += len(outcome.image_scales)
@@ -81,7 +105,7 @@ class SourceStats:
             self.first_skipped.append((outcome.position, entry))
 
     def add(self, other: "SourceStats") -> None:
-        """`other` is of other rows of the same source."""
+        """Adds the statistics of `other`, which must cover different rows of the same source."""
         self.checked += other.checked
         self.images += other.images
         self.blurred += other.blurred
@@ -113,17 +137,29 @@ class SourceStats:
 
 @dataclass(frozen=True)
 class Inspection:
-    """How `check` looks at rows. Under torchrun, each of `processes` takes a share of them."""
+    """The settings with which `check` loads rows.
 
-    collate: Collate | None  # with it, media is decoded and each row is collated
-    sample: int | None  # rows of each source
+    Attributes:
+        collate: If given, all media is decoded and each row is collated with this function.
+        sample: The number of random rows to check in each source, or None to check all rows.
+        workers: The maximum number of workers that load the rows.
+        keeps_entries: Whether to keep every ledger entry in `SourceStats.entries`.
+        process: The index of this process under torchrun.
+        processes: The number of torchrun processes. Each process checks a part of the rows.
+    """
+
+    collate: Collate | None
+    sample: int | None
     workers: int
     keeps_entries: bool = False
     process: int = 0
     processes: int = 1
 
     def of(self, dataset: LazyDataset, split: Split, keeps_lengths: bool = False) -> list[SourceStats]:
-        """Returns the counts of each component in this process's share, with each row's length if that is asked for."""
+        """Loads this process's part of the rows, and returns the statistics of each component of `dataset`.
+
+        With `keeps_lengths`, the length of every row is stored in `SourceStats.row_lengths`.
+        """
         rows = all_rows(dataset)
         found = [
             SourceStats(
@@ -149,7 +185,7 @@ class Inspection:
 
 
 def sampled_positions(rows: LazyDataset, sample: int | None) -> Sequence[int]:
-    """`sample` of each source at random, or all."""
+    """Returns the sorted positions of up to `sample` random rows of each source, or all positions if it is None."""
     sizes = rows.sampler.rows_per_epoch
     if not sample:
         return range(sum(sizes))
@@ -159,7 +195,10 @@ def sampled_positions(rows: LazyDataset, sample: int | None) -> Sequence[int]:
 
 
 def never_stopping(dataset: LazyDataset) -> LazyDataset:
-    """The same order. A long row that would stop training is skipped instead, so that the rest are still seen."""
+    """Returns a dataset with the same order that skips a long row where `overflow: error` would stop the run.
+
+    A command can then still see the remaining rows.
+    """
     components = [
         replace(component, options={**component.options, "overflow": "skip"})
         if config.overflow == "error"
@@ -170,5 +209,5 @@ def never_stopping(dataset: LazyDataset) -> LazyDataset:
 
 
 def all_rows(dataset: LazyDataset) -> LazyDataset:
-    """Each row once, and none stops the pass."""
+    """Returns a dataset that has each row exactly once, and in which no long row stops the pass."""
     return never_stopping(dataset).each_row_once()

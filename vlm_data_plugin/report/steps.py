@@ -1,4 +1,4 @@
-"""Which rows a run trains on at each step. The planners that training calls work this out, and nothing trains."""
+"""Works out which rows a run trains on at each step, with the planners that training uses but without training."""
 
 import itertools
 import math
@@ -20,11 +20,11 @@ from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.rank_slice import RankSlice
 from vlm_data_plugin.types import Draw
 
-_USUAL_GLOBAL_BATCH = 16  # what ms-swift aims for when no accumulation is given
+_USUAL_GLOBAL_BATCH = 16  # the global batch size that ms-swift aims for if gradient accumulation is not set
 
 
 class LazyLengths(dict[Draw, Length]):
-    """Lengths for a planner, each of which is found when it is asked for."""
+    """A mapping of row lengths for a planner, which calls `length_of` whenever a length is looked up."""
 
     def __init__(self, length_of: Callable[[Draw], Length]) -> None:
         self._length_of = length_of
@@ -39,11 +39,16 @@ class Steps:
     Attributes:
         dataset: The training rows.
         planner: The planner of the first rank.
+
+    Raises:
+        StreamError: If `ranks` is not a multiple of the number of ranks that share a batch.
     """
 
     def __init__(self, run: RunSpec, dataset: LazyDataset, ranks: int, workers: int) -> None:
         if ranks % run.peers:
-            raise StreamError(f"Groups of {run.peers} ranks share a batch, so --ranks must be a multiple of that.")
+            raise StreamError(
+                f"Groups of {run.peers} ranks share a batch, so --ranks must be a multiple of that number."
+            )
         schedule = run.schedule
         rank_slice = RankSlice(schedule.batch_size, 0, ranks // run.peers, schedule.drop_last)
         accumulation = schedule.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / schedule.batch_size / ranks)
@@ -55,10 +60,12 @@ class Steps:
 
     @property
     def per_epoch(self) -> int:
+        """The number of steps in one epoch."""
         return self.planner.steps_per_epoch
 
     @property
     def in_all(self) -> int:
+        """The number of steps in the whole run."""
         run = self._run.schedule
         steps = run.max_steps if run.max_steps > 0 else math.ceil(run.epochs * self.per_epoch)
         if run.max_epochs:
@@ -71,7 +78,7 @@ class Steps:
         return [replace(planner, rank_slice=replace(first, rank=rank)) for rank in range(first.ranks)]
 
     def follow(self, planner: Planner, lengths: Lengths, first_step: int = 0) -> Iterator[list[MicroBatch]]:
-        """Yields the micro-batches of each of one rank's steps, without end."""
+        """Yields the micro-batches of each step of the rank that `planner` is for, from `first_step` on and forever."""
         position = self._position
         for step in itertools.count(first_step):
             numbers = planner.batches_of(step)
@@ -83,7 +90,7 @@ class Steps:
 
     def rows_at(self, step: int) -> list[list[Draw]]:
         """Returns the rows of each data-parallel rank at a step, which counts from 0."""
-        # A planner that measures its own rows carries some of them from each step to the next.
+        # A planner that measures its own rows carries rows over from step to step, so it must start at step 0.
         first = 0 if self.planner.measuring is Measuring.OWN_ROWS else step
         known: dict[Draw, Length] = {}
         ranks = []
@@ -97,7 +104,12 @@ class Steps:
 
     @contextmanager
     def measuring(self, draws: Iterable[Draw], known: dict[Draw, Length]) -> Iterator[Lengths]:
-        """Gives lengths for which workers measure `draws` in order, as far as is needed. They are added to `known`."""
+        """Yields a mapping of row lengths that workers fill on demand.
+
+        Args:
+            draws: The rows that may be looked up. The workers measure them in this order, only as far as is needed.
+            known: The lengths that are already known. Newly measured lengths are added to this dictionary.
+        """
         dataset, upcoming = never_stopping(self.dataset), iter(draws)
         is_exact = self.planner.measuring is Measuring.OWN_ROWS
         parts = iter(lambda: list(itertools.islice(upcoming, ROWS_PER_TASK)), [])

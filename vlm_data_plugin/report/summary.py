@@ -1,4 +1,4 @@
-"""What `check` found, as plain data. The terminal, the page and `--json` all show this."""
+"""Collects the results of `check` as plain data, which the terminal report, the HTML page and `--json` all show."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,11 @@ from vlm_data_plugin.loader.ledger import line_of
 from vlm_data_plugin.report.source_stats import ROWS_LISTED, SourceStats
 from vlm_data_plugin.rows.stats import count_cut_answers
 
-FORMAT = 1  # of the JSON
+FORMAT = 1  # the version of the JSON format
 PERCENTILES = (50, 95, 99, 100)
 
-Summary = dict[str, Any]  # just as `--json` prints it
-SourceSummary = dict[str, Any]  # one of its `sources`
+Summary = dict[str, Any]  # exactly what `--json` prints
+SourceSummary = dict[str, Any]  # one item of a summary's `sources`
 
 
 def summarise(
@@ -25,7 +25,17 @@ def summarise(
     why_it_stops: str | None,
     useful_shares: Mapping[str, float] | None,
 ) -> Summary:
-    """docs/check.md describes each key."""
+    """Returns the report of `check` as a dictionary. docs/check.md describes each key.
+
+    Args:
+        sources: The statistics of every source of every split.
+        limit: The maximum number of tokens in a row.
+        is_deep: Whether all images were decoded.
+        steps: The number of training steps in one epoch.
+        ranks: The number of ranks that `steps` was computed for.
+        why_it_stops: The result of `forecast.why_run_stops`.
+        useful_shares: The result of `balance.useful_shares`.
+    """
     training = [source for source in sources if source.split == "train"]
     rows_per_epoch = sum(source.rows_per_epoch for source in training)
     tokens_per_epoch = sum(map(_tokens_per_epoch, training))
@@ -55,7 +65,7 @@ def summarise(
 
 
 def all_lengths(sources: Sequence[SourceStats]) -> dict[int, float]:
-    """The number of rows of each length, before fitting. A sampled source weighs as much as all its rows."""
+    """Returns the number of rows of each length before fitting. Counts from a sample are scaled up to its source."""
     lengths: dict[int, float] = {}
     for source in sources:
         for length, count in source.lengths.items():
@@ -64,7 +74,7 @@ def all_lengths(sources: Sequence[SourceStats]) -> dict[int, float]:
 
 
 def percentile(lengths: Mapping[int, float], share: int) -> int:
-    """The least length that `share` percent of the rows do not exceed, or 0 if there are no rows."""
+    """Returns the smallest length that `share` percent of the rows do not exceed, or 0 if there are no rows."""
     may_be_longer = sum(lengths.values()) * (100 - share) / 100
     for length in sorted(lengths, reverse=True):
         may_be_longer -= lengths[length]
@@ -74,7 +84,7 @@ def percentile(lengths: Mapping[int, float], share: int) -> int:
 
 
 def _summarise_source(source: SourceStats, rows_per_epoch: int, tokens_per_epoch: float) -> SourceSummary:
-    """The two totals are of all the sources that train."""
+    """Returns one item of `sources`. `rows_per_epoch` and `tokens_per_epoch` are totals over all training sources."""
 
     def percentiles(lengths: Mapping[int, float]) -> dict[str, int]:
         return {f"p{share}": percentile(lengths, share) for share in PERCENTILES}
@@ -103,6 +113,9 @@ def _summarise_source(source: SourceStats, rows_per_epoch: int, tokens_per_epoch
 
 
 def _tokens_per_epoch(source: SourceStats) -> float:
-    """A skipped row counts as an average one, since a row of the same source takes its place."""
+    """Returns an estimate of the tokens that an epoch takes from the source.
+
+    A skipped row counts as an average row, because another row of the same source replaces it.
+    """
     usable = source.checked - source.skipped.total()
     return source.rows_per_epoch * source.tokens / max(usable, 1)

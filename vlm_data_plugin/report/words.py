@@ -1,4 +1,4 @@
-"""The findings of `check` in words, for the terminal. The page shares some of them."""
+"""Formats the results of `check` as text for the terminal. The HTML page reuses some of the sentences."""
 
 from collections.abc import Iterator, Mapping
 
@@ -94,7 +94,7 @@ def _source_lines(source: SourceSummary) -> Iterator[str]:
     for kind, percentiles in source["tokens"].items():
         yield f"    {kind:<5}" + "".join(f"{tokens:>10,}" for tokens in percentiles.values())
     if any(reason in source["skipped"] for reason in LENGTH_REASONS):
-        yield "    (text and media leave out the rows that are skipped)"
+        yield "    (the text and media lines do not include skipped rows)"
     yield f"  fitted   {format_reasons(source['fitted'])}"
     if source["first_explained"]:
         yield f"           such as {location_of(source['first_explained'])}: {source['first_explained']['detail']}"
@@ -102,7 +102,7 @@ def _source_lines(source: SourceSummary) -> Iterator[str]:
 
 
 def format_reasons(counts: Mapping[str, int]) -> str:
-    """Such as "3 (missing media: 2; no labels: 1)"."""
+    """Returns the total and the count for each reason, such as "3 (missing media: 2; no labels: 1)"."""
     if not counts:
         return "0"
     listed = "; ".join(f"{reason}: {count:,}" for reason, count in counts.items())
@@ -110,4 +110,5 @@ def format_reasons(counts: Mapping[str, int]) -> str:
 
 
 def location_of(line: Line) -> Location:
+    """Returns the location of the row that a ledger line is about."""
     return Location(line["source"], line["row"], line.get("line"))

@@ -1,14 +1,13 @@
-"""`vlm-stream compare`: the rows and splits of a config, through stock and through the plugin.
+"""Implements `vlm-stream compare`, which compares the rows and splits of a config with and without the plugin.
 
-Stock is the host's own data path. It lives in `hosts/stock.py`, and answers from a process of its own. "Ours" is always
-the plugin's side, and "theirs" is stock's.
+"Stock" is the host's own data path. `hosts/stock.py` runs it in a separate process. In the names in this package,
+`ours` and `here` are the plugin's side, and `theirs` and `there` are stock's side.
 
-All of these run in the command's own process, which loads rows itself and has no workers but the self-check's:
-    run.py       the whole comparison, from top to bottom
-    splits.py    whether the same rows train, and the same are held out
-    rows.py      one row through both paths, and the verdict on it
-    causes.py    which deliberate difference explains a row
-    records.py   whether both sides read the same record
-    details.py   the first difference between two tensors, in words
-    findings.py  the verdicts added up, as text and as JSON
+These files run in the command's own process, which loads the rows itself. Only the self-check uses workers.
+    run.py       runs the whole comparison
+    splits.py    checks that both sides train on the same rows and hold out the same rows
+    rows.py      loads one row on both sides, and returns a verdict that describes the first difference
+    findings.py  counts the verdicts, and formats them as text and as JSON
+
+`hosts/causes.py` decides which deliberate difference explains a row.
 """

@@ -1,8 +1,6 @@
-"""Takes one row through both paths, and gives a verdict on it.
+"""Loads one row with the plugin and with stock, and returns a verdict that describes the first difference.
 
-Puts the first difference between our value and stock's into words.
-
-Whether our reader and the host's table found the same record, but for what a table does to every record.
+The comparison covers the two batches and, if they differ, also the records that the two sides read.
 """
 
 import copy
@@ -36,18 +34,18 @@ _TOKENS_SHOWN = 8
 
 
 class _OurRow(NamedTuple):
-    """What the plugin makes of a row: a batch of it alone, or else a fault."""
+    """The plugin's result for one row: either a batch that holds only this row, or an error."""
 
-    batch: Batch = None  # of the whole row, however long it is
+    batch: Batch = None  # holds the whole row, even if the row is over the length limit
     fault: UnusableRow | None = None
-    result: Result = "identical"  # the verdict, if stock has the same batch
+    result: Result = "identical"  # the result to report if stock has the same batch
 
 
 @dataclass(frozen=True)
 class RowComparison:
-    """Compares the rows of one dataset with stock's, one at a time. Both sides get the same seed, and no length limit.
+    """Compares the rows of one dataset with stock's, one at a time. Both sides get the same seed and no length limit.
 
-    A difference is on purpose only if the row shows its cause, and both sides read the same record.
+    A difference counts as deliberate only if the row shows its cause and both sides read the same record.
     """
 
     dataset: LazyDataset
@@ -57,6 +55,7 @@ class RowComparison:
     stock: StockProcess
 
     def verdict(self, position: int) -> Verdict:
+        """Loads the row at this position of the first epoch on both sides, and returns how the results compare."""
         row = self.dataset.sampler.row_at(0, position)
         component = self.dataset.components[row.component]
         stock = self.stock.row(component.key, row.row, self.is_evaluation, self.dataset.seed_at(0, position))
@@ -69,7 +68,7 @@ class RowComparison:
                 return _verdict_on_equal_batches(ours, stock)
             verdict = self._verdict_on_mismatches(row, position, ours, stock, found)
 
-        # Nothing excuses a reader that found another record.
+        # If the two sides read different records, the difference is always unexplained.
         change = self._change_in_record(row, stock)
         if not change:
             return verdict
@@ -78,7 +77,7 @@ class RowComparison:
         return Verdict("unexplained", key="record", detail=f"The record's {change}")
 
     def _load(self, dataset: LazyDataset, row: RowId, position: int) -> _OurRow:
-        """First as training would, to see whether it fits. A long row is then loaded again, whole."""
+        """Loads a row as training would, to see whether it fits. A long row is then loaded again without a limit."""
         encoder = dataset.encoder
         result: Result
         try:
@@ -100,6 +99,7 @@ class RowComparison:
     def _verdict_on_mismatches(
         self, row: RowId, position: int, ours: _OurRow, stock: StockRow, found: list[Mismatch]
     ) -> Verdict:
+        """Returns the verdict on a row whose two batches differ, with the deliberate cause if there is one."""
         component, config = self.dataset.components[row.component], self.dataset.configs[row.component]
         cause = cause_of(found, component.row(row.row), ours.batch, stock, config, self.tokenizer)
         if not cause and stock.record and self._agrees_given_stocks_record(row, position, stock):
@@ -108,7 +108,7 @@ class RowComparison:
         return Verdict(result, cause, key=found[0].key, detail=describe_mismatch(found[0], self.tokenizer))
 
     def _agrees_given_stocks_record(self, row: RowId, position: int, stock: StockRow) -> bool:
-        """Given the record as the host's table has it, do we come to the host's batch?"""
+        """Returns whether the plugin produces stock's batch when it is given the record from stock's table."""
         assert stock.record
         dataset = self.dataset
         component = dataset.components[row.component]
@@ -127,19 +127,19 @@ class RowComparison:
         return not found
 
     def _change_in_record(self, row: RowId, stock: StockRow) -> str | None:
-        """How the record that we read differs from stock's, in words that follow "The record's"."""
+        """Returns how the plugin's record differs from stock's, as words that follow "The record's", or None."""
         if stock.record is None:
             return None
         try:
             record = self.dataset.components[row.component].source.read(row.row)
         except UnusableRow as error:
-            return None if error.reason == Reason.TOO_LARGE else f"reading fails here: {error}"
+            return None if error.reason == Reason.TOO_LARGE else f"content cannot be read by the plugin: {error}"
         return first_change(record, stock.record)
 
 
 def _mismatches(ours: _OurRow, stock: StockRow) -> list[Mismatch]:
-    """For a row of which both sides made a batch."""
-    # A column that this record lacks is a null in the table, which ms-swift can be told to pass on.
+    """Returns the differences between the two batches of a row. Both sides must have produced a batch."""
+    # Stock's table has a null for each column that this record lacks, and ms-swift can be set to pass it to the batch.
     expected = {key: value for key, value in stock.batch.items() if not _is_list_of_nulls(value) or key in ours.batch}
     return list(mismatches(ours.batch, expected))
 
@@ -149,7 +149,10 @@ def _is_list_of_nulls(value: object) -> bool:
 
 
 def _with_our_images(theirs: Any, ours: Any) -> Any:
-    """Stock's record, or a value in it, with images as we read them. Its decoded ones would hide a fault in ours."""
+    """Returns stock's record, or a value in it, with each decoded image replaced by the value that the plugin read.
+
+    Using stock's decoded images would hide a bug in the plugin's own decoding.
+    """
     if isinstance(theirs, dict) and isinstance(ours, dict):
         return {key: _with_our_images(value, ours.get(key)) for key, value in theirs.items()}
     if isinstance(theirs, list) and isinstance(ours, list) and len(theirs) == len(ours):
@@ -166,22 +169,22 @@ def _verdict_on_equal_batches(ours: _OurRow, stock: StockRow) -> Verdict:
 
 
 def _verdict_on_failure(ours: _OurRow, stock: StockRow) -> Verdict:
-    """For a row of which one side made no batch, or neither did."""
+    """Returns the verdict on a row for which one side or both sides produced no batch."""
     if not ours.fault:
         return not_compared(str(stock.error))
     if stock.error:
         verdict = Verdict("unusable in both", detail=ours.fault.detail)
-    elif ours.fault.reason == Reason.TOO_LONG:  # with no limit on its tokens
+    elif ours.fault.reason == Reason.TOO_LONG:  # too long even without a token limit, so the cause is its audio
         verdict = Verdict("different on purpose", Difference.LONG_AUDIO, detail=ours.fault.detail)
     elif is_bad_in_stock_too(ours.fault, stock):
         verdict = Verdict("different on purpose", Difference.BAD_ROW, detail=ours.fault.detail)
     else:
-        verdict = Verdict("unexplained", key="row", detail=f"stock trains on it, and it is skipped here: {ours.fault}")
+        verdict = Verdict("unexplained", key="row", detail=f"stock trains on it, but the plugin skips it: {ours.fault}")
     return verdict._replace(has_both_batches=False)
 
 
 def describe_mismatch(mismatch: Mismatch, tokenizer: Tokenizer) -> str:
-    """A sentence that follows the mismatch's key."""
+    """Returns a sentence that describes the first difference in a mismatch. It is printed after the mismatch's key."""
     key, ours, theirs = mismatch
     are_tensors = is_tensor(ours) and is_tensor(theirs)
     if are_tensors and key in ("input_ids", "labels") and len(ours) == len(theirs) and not ours.equal(theirs):
@@ -190,21 +193,21 @@ def describe_mismatch(mismatch: Mismatch, tokenizer: Tokenizer) -> str:
     if are_tensors and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype):
         first = int((ours != theirs).flatten().byte().argmax())
         index = tuple(int(each) for each in np.unravel_index(first, ours.shape))
-        return f"at {list(index)} it is {ours[index].item():g} here and {theirs[index].item():g} in stock."
-    return f"it is {_in_brief(ours)} here and {_in_brief(theirs)} in stock."
+        return f"at {list(index)} it is {ours[index].item():g} with the plugin and {theirs[index].item():g} without."
+    return f"it is {_in_brief(ours)} with the plugin and {_in_brief(theirs)} without."
 
 
 def _describe_tokens(ours: list[int], theirs: list[int], tokenizer: Tokenizer) -> str:
     shorter = min(len(ours), len(theirs))
-    place = next((i for i in range(shorter) if ours[i] != theirs[i]), shorter)
-    here = _decode(ours[place : place + _TOKENS_SHOWN], tokenizer)
-    there = _decode(theirs[place : place + _TOKENS_SHOWN], tokenizer)
-    return f"from token {place} it reads {here!r} here and {there!r} in stock."
+    position = next((i for i in range(shorter) if ours[i] != theirs[i]), shorter)
+    here = _decode(ours[position : position + _TOKENS_SHOWN], tokenizer)
+    there = _decode(theirs[position : position + _TOKENS_SHOWN], tokenizer)
+    return f"from token {position} it reads {here!r} with the plugin and {there!r} without."
 
 
 def _decode(tokens: list[int], tokenizer: Tokenizer) -> str:
     runs = itertools.groupby(tokens, lambda token: token < 0)
-    return "".join("(not learnt)" if is_ignored else tokenizer.decode(list(run)) for is_ignored, run in runs)
+    return "".join("(masked)" if is_ignored else tokenizer.decode(list(run)) for is_ignored, run in runs)
 
 
 def _in_brief(value: Any) -> str:
@@ -214,10 +217,15 @@ def _in_brief(value: Any) -> str:
 
 
 def first_change(ours: object, theirs: object, path: str = "") -> str | None:
-    """A sentence on the first value that differs, or None. `path` is where these two are in their records.
+    """Returns a sentence about the first value that differs between two records, or None if no value differs.
 
-    It overlooks that a table pads with nulls, reorders keys, widens numbers, parses dates, and decodes images and
-    nested JSON.
+    Changes that a `datasets` table makes to every record are ignored. A table adds nulls, reorders keys, widens
+    numbers, parses dates, and decodes images and nested JSON.
+
+    Args:
+        ours: The record that the plugin read, or a value in it.
+        theirs: The corresponding record or value of stock.
+        path: Where the two values are within their records, such as `messages[0].content`.
     """
     if _is_null(ours) and _is_null(theirs):
         return None
@@ -230,7 +238,7 @@ def first_change(ours: object, theirs: object, path: str = "") -> str | None:
     elif _is_same(ours, theirs):
         return None
     else:
-        return f"{path} is {ours!r:.80} here and {theirs!r:.80} in stock."
+        return f"{path} is {ours!r:.80} with the plugin and {theirs!r:.80} without."
 
     for child_path, our_child, their_child in children:
         change = first_change(our_child, their_child, child_path)
@@ -243,7 +251,7 @@ def _is_same(ours: object, theirs: object) -> bool:
     if isinstance(ours, int | float) and isinstance(theirs, int | float):
         return math.isclose(ours, theirs, abs_tol=1e-9)
     if isinstance(ours, str) and isinstance(theirs, date):
-        return ours[:10] == theirs.isoformat()[:10]  # the day alone
+        return ours[:10] == theirs.isoformat()[:10]  # compares only the date, and not the time
     if isinstance(ours, str) and ours != theirs:
         try:
             return first_change(json.loads(ours), theirs) is None

@@ -16,7 +16,11 @@ from vlm_data_plugin.rows.dataset import LazyDataset
 
 
 def compare(spec: RunSpec, stock: StockProcess, sample: int) -> Findings:
-    """Takes `sample` rows of each source. Raises if stock can use none of them, since that would prove nothing."""
+    """Compares the splits of a run with stock's, and then up to `sample` random rows of each source.
+
+    Raises:
+        StreamError: If no difference was found but no row could be compared either, because that proves nothing.
+    """
     datasets = spec.datasets()
     components = [(split, component) for split, dataset in datasets for component in dataset.components]
     splits = stock.splits({component.key: len(component.source) for _, component in components})
@@ -44,14 +48,14 @@ def compare(spec: RunSpec, stock: StockProcess, sample: int) -> Findings:
         reasons = [source.first_not_compared or source.first_unusable for source in findings.sources]
         reasons += findings.examples.values()
         why = next((reason for reason in reasons if reason), "")
-        raise StreamError(f"No row is usable both by stock and here, so there is nothing to compare. {why}")
+        raise StreamError(f"No row is usable both with and without the plugin, so there is nothing to compare. {why}")
     return findings
 
 
 def _as_in_stock(dataset: LazyDataset) -> LazyDataset:
-    """Stock has no transform, and no limits for one dataset."""
+    """Returns the dataset without its transforms and per-dataset media limits, which stock does not have."""
     for component, config in zip(dataset.components, dataset.configs, strict=True):
         names = [*MediaLimits.among(component.options).given(), *["transform"] * (config.transform is not None)]
         if names:
-            logger.warning(f"{component.name} is compared without its {', '.join(names)}, which stock does not have.")
+            logger.warning(f"{component.name} is compared without its {', '.join(names)}, which only the plugin has.")
     return dataset.with_components([each.without("transform", *MediaLimits._fields) for each in dataset.components])

@@ -1,4 +1,4 @@
-"""Compares which rows are in each split, or how many where they are drawn at random."""
+"""Compares which rows are in each split. Where rows are drawn at random, only their number is compared."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,28 +8,28 @@ from vlm_data_plugin.hosts.stock import StockSplits
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.types import Split
 
-Components = Sequence[tuple[Split, MixtureComponent]]  # all those of a run, each with its split
+Components = Sequence[tuple[Split, MixtureComponent]]  # all the components of a run, each with its split
 
 _SPLIT_NAMES: dict[Split, str] = {"train": "training", "eval": "evaluation"}
 
 
 def split_problems(components: Components, stock: StockSplits) -> Iterator[str]:
-    """A sentence for each way in which the splits differ, and should not."""
+    """Yields a sentence for each unexplained difference between the plugin's splits and stock's."""
     by_key = {component.key: component for _, component in components}
     miscounted = [component for key, component in by_key.items() if len(component.source) != stock.lengths[key]]
     for component in miscounted:
         here, there = len(component.source), stock.lengths[component.key]
-        yield f"{component.name} has {here:,} rows here and {there:,} in stock."
+        yield f"{component.name} has {here:,} rows with the plugin and {there:,} without."
     if stock.holds_out:
         yield from _leaks(components)
     if miscounted or _holds_out_repeats(components, stock):
-        return  # the splits are bound to differ
+        return  # the splits must differ in these cases, so comparing them adds nothing
     for split in _SPLIT_NAMES:
         yield from _problems_in(split, components, stock)
 
 
 def split_differences(components: Components, stock: StockSplits) -> list[Difference]:
-    """The deliberate differences that these splits show, in the order in which they are declared."""
+    """Returns the deliberate differences that the splits show, in the order in which `Difference` declares them."""
     met = set(stock.differences)
     if stock.sampled:
         met.add(Difference.ORDER)
@@ -58,11 +58,14 @@ def _problems_in(split: Split, components: Components, stock: StockSplits) -> It
         there = sum(theirs[key].total() for key in keys)
         if here != there:
             names = ", ".join(by_key[key].name for key in keys)
-            yield f"{_SPLIT_NAMES[split].capitalize()} takes {here:,} rows of {names} here, and {there:,} in stock."
+            yield (
+                f"{_SPLIT_NAMES[split].capitalize()} takes {here:,} rows of {names} "
+                f"with the plugin and {there:,} without."
+            )
 
 
 def _holds_out_repeats(components: Components, stock: StockSplits) -> bool:
-    """Whether rows are held out of data that is repeated. Stock then counts the copies when it sizes the split."""
+    """Returns whether rows are held out of repeated data. Stock then counts the copies when it sizes the split."""
     fingerprints = [component.source.fingerprint for component in _of_split(components, "train")]
     is_listed_twice = len(set(fingerprints)) < len(fingerprints)
     taken = Counter[str]()
@@ -73,7 +76,7 @@ def _holds_out_repeats(components: Components, stock: StockSplits) -> bool:
 
 
 def _leaks(components: Components) -> Iterator[str]:
-    """Rows that we both hold out and train on."""
+    """Yields a sentence for each pair of components in which the plugin both holds out and trains on the same rows."""
     for held_out in _of_split(components, "eval"):
         rows = set(_rows_of(held_out))
         for trained in _of_split(components, "train"):
@@ -87,7 +90,7 @@ def _leaks(components: Components) -> Iterator[str]:
 def _first_differing_row(component: MixtureComponent, split: Split, ours: Counter[int], theirs: Counter[int]) -> str:
     row = min((ours - theirs) + (theirs - ours))
     where = component.source.locate(row)
-    return f"{where} is in {_SPLIT_NAMES[split]} {ours[row]} time(s) here and {theirs[row]} in stock."
+    return f"{where} is in {_SPLIT_NAMES[split]} {ours[row]} time(s) with the plugin and {theirs[row]} without."
 
 
 def _of_split(components: Components, wanted: Split) -> list[MixtureComponent]:
