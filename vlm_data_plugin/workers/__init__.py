@@ -1,22 +1,21 @@
-"""Runs any callable in worker processes, in order, within a memory budget, and outlives their deaths.
+"""Runs any callable in worker processes, in order and within a memory budget, and replaces workers that die.
 
-The rank (the trainer's process) forks a fork server, which forks the workers of one pool or of several.
+The rank (the trainer's process) forks a fork server. The fork server forks the workers of one pool or of several pools.
 
 In reading order:
 
-    file                 runs in              what it holds
+    file                 runs in              what the file holds
     task.py              rank, worker         the contract between the pool and the callable
-    pool.py              rank                 the entry point, and what may start when
-    reorder_buffer.py    rank                 tasks and results in order, and the deaths on each
-    worker_group.py      rank                 the live workers
-    messages.py          all three            what they send each other, and a worker's states
-    worker.py            worker               its main loop
-    fork_server.py       rank, fork server    the process that forks the workers, and the requests to it
-    ipc.py               all three            how messages, tasks and results travel
-    buffers.py           rank                 the reused memory files for tasks and results
-    memory_guard.py      rank                 how many workers the memory allows
-    memory_monitor.py    rank                 how much memory is in use, and of what limit
-    memory_margin.py     rank                 how much of a limit is kept free
-    cgroups.py           rank                 the limits and the use of control groups
-    cpus.py              rank                 the default worker count
+    pool.py              rank                 the entry point, and the rules for when a task may start
+    reorder_buffer.py    rank                 the tasks and results in order, and the worker deaths of each task
+    worker_group.py      rank                 the live workers of a pool
+    messages.py          all three            the messages between the processes, and the states of a worker
+    worker.py            worker               the main loop of a worker
+    fork_server.py       rank, fork server    the process that forks the workers, and the requests to that process
+    ipc.py               all three            how messages, tasks and results are sent
+    buffers.py           rank                 the reusable in-memory files that carry tasks and results
+    memory_guard.py      rank                 how many workers the free memory allows
+    memory_monitor.py    rank                 the memory limits, the memory in use, and the safety margin
+    cgroups.py           rank                 the memory limits and memory use of control groups
+    cpus.py              rank                 the default number of workers
 """

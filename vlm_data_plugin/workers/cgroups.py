@@ -1,19 +1,20 @@
-"""Finds the control groups that hold this process, v1 or v2, and reads their memory figures. It runs in the rank."""
+"""Finds the control groups (cgroups v1 or v2) of this process, and reads their memory figures. Runs in the rank."""
 
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-_UNLIMITED = 2**60  # v1 has no word for it, and writes a number near 2**63
+_UNLIMITED = 2**60  # v1 has no word for "unlimited", and writes a number near 2**63
 
 
 class _Files(NamedTuple):
-    """The names under which one version of cgroups gives its figures."""
+    """The names of the files and keys in which one version of cgroups reports memory."""
 
     limits: tuple[str, ...]
     usage: str
-    reclaimable: tuple[str, ...]  # keys of memory.stat; shared memory is on the anonymous lists, and not among them
+    # Keys of memory.stat. They do not include shared memory, which the kernel keeps on its lists of anonymous pages.
+    reclaimable: tuple[str, ...]
 
 
 _V1 = _Files(("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
@@ -22,23 +23,26 @@ _V2 = _Files(("memory.max", "memory.high"), "memory.current", ("inactive_file", 
 
 @dataclass(frozen=True)
 class Cgroup:
-    """One control group, v1 or v2. Its figures are read afresh each time, since even the limit can change."""
+    """One control group, v1 or v2. Every call reads the files again, because even the limit can change."""
 
     folder: Path
     files: _Files
     meminfo: Path
-    kills_all: bool  # whether running out of memory here ends the rank along with a worker
+    kills_all: bool  # whether running out of memory in this group kills the rank as well as a worker
 
     def limit(self) -> int | None:
-        """The lowest of its own limits. None if it has none."""
+        """Returns the lowest memory limit that is set on this group itself, in bytes, or None if no limit is set."""
         limits = []
         for name in self.files.limits:
-            with contextlib.suppress(OSError, ValueError):  # absent at the root, and "max" when unset
+            with contextlib.suppress(OSError, ValueError):  # the root has no such file, and an unset limit is "max"
                 limits.append(int((self.folder / name).read_text()))
         return min((limit for limit in limits if limit < _UNLIMITED), default=None)
 
     def used(self) -> int:
-        """Without the caches of pages, inodes and names, which the kernel gives back before it kills."""
+        """Returns the bytes that this group uses.
+
+        The page, inode and dentry caches are not counted, because the kernel reclaims them before it kills a process.
+        """
         usage = int((self.folder / self.files.usage).read_text())
         stat = _read_table(self.folder / "memory.stat")
         usage -= sum(stat.get(key, 0) for key in self.files.reclaimable)
@@ -47,13 +51,15 @@ class Cgroup:
         return max(usage, 0)
 
     def _reclaimable_kernel_bytes(self) -> int:
-        """An estimate, since v1 gives only the sum of a group's kernel memory. The machine's figures bound its parts.
+        """Estimates how much of a v1 group's kernel memory can be reclaimed.
 
-        Page tables matter most among the rest: each worker has a copy of the rank's.
+        cgroups v1 reports only the total kernel memory of a group, so the machine's figures serve as bounds on the
+        parts. Page tables are the most important part that cannot be reclaimed, because each worker has a copy of the
+        rank's page tables.
         """
         try:
             kernel = int((self.folder / "memory.kmem.usage_in_bytes").read_text())
-        except OSError:  # it is not accounted
+        except OSError:  # kernel memory accounting is off
             return 0
         machine = {key: kibibytes * 1024 for key, kibibytes in _read_table(self.meminfo).items()}
         slab = max(kernel - machine.get("PageTables", 0) - machine.get("KernelStack", 0), 0)
@@ -61,12 +67,15 @@ class Cgroup:
 
 
 def limited_cgroups(root: Path = Path("/")) -> list[Cgroup]:
-    """Those of `own_cgroups` that have a memory limit."""
+    """Returns the control groups of this process that have a memory limit."""
     return [group for group in own_cgroups(root) if group.limit() is not None]
 
 
 def own_cgroups(root: Path = Path("/")) -> list[Cgroup]:
-    """The control groups that hold this process, each before its parent."""
+    """Returns the control groups that contain this process, each before its parent.
+
+    `root` is the folder that contains `proc` and the cgroup mounts. The list is empty if `proc` cannot be read.
+    """
     try:
         memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
         mounts = [line.split() for line in (root / "proc/self/mountinfo").read_text().splitlines()]
@@ -83,12 +92,13 @@ def own_cgroups(root: Path = Path("/")) -> list[Cgroup]:
                 files = _V1
             else:
                 continue
-            # A container may have only its own group mounted, while its path is still the host's.
+            # A container may mount only its own group, while /proc still shows the group's path on the whole machine.
             own = PurePosixPath(path)
             inside = own.relative_to(mounted_group) if own.is_relative_to(mounted_group) else PurePosixPath()
             kills_all = False
             for level in (inside, *inside.parents):
-                # The kernel looks for the flag from the victim's group up to the one that ran out, and no higher.
+                # The kernel looks for memory.oom.group from the killed process's group up to the group that ran out of
+                # memory, and no higher.
                 kills_all = kills_all or _has_oom_group(mount_point / level)
                 groups.append(Cgroup(mount_point / level, files, root / "proc/meminfo", kills_all))
     return groups
@@ -102,9 +112,9 @@ def _has_oom_group(folder: Path) -> bool:
 
 
 def _read_table(path: Path) -> dict[str, int]:
-    """Of lines that start with a name and a number."""
+    """Reads a file whose lines start with a name and a number. Returns an empty table if the file is missing."""
     try:
         lines = [line.split() for line in path.read_text().splitlines()]
-    except FileNotFoundError:  # sandboxed kernels leave some out
+    except FileNotFoundError:  # sandboxed kernels omit some of these files
         return {}
     return {words[0].rstrip(":"): int(words[1]) for words in lines}

@@ -1,4 +1,4 @@
-"""A worker count for users who set none, from the CPUs that the rank may use."""
+"""Chooses the default number of workers from the CPUs that the rank may use."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ import psutil
 
 from vlm_data_plugin.log import logger
 
-_FEWEST_WORKERS = 2  # so that one slow read stalls nothing
+_FEWEST_WORKERS = 2  # so that one slow read does not stall loading
 _MOST_WORKERS = 16
 
 _V2_QUOTA_FILES = ("cpu.max",)
@@ -17,14 +17,16 @@ _V1_QUOTA_FILES = ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
 
 
 def default_workers() -> int:
-    """This rank's share of the CPUs, less one for the trainer."""
+    """Returns this rank's share of the CPUs, minus one CPU for the trainer. The result is between 2 and 16."""
     return min(max(math.ceil(cpu_share()) - 1, _FEWEST_WORKERS), _MOST_WORKERS)
 
 
 def cpu_share() -> float:
-    """An equal part of the CPUs that the node's ranks have between them, and at most those that this one may use.
+    """Returns how many CPUs this rank can count on.
 
-    A rank's own affinity cannot tell whether it has those CPUs to itself, or shares them with some or all others.
+    The CPUs that the node's ranks may use are divided equally among those ranks. The share is never more than the CPUs
+    that this rank may use. The rank's own CPU affinity is not enough to decide, because the affinity does not show
+    whether other ranks use the same CPUs.
     """
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if ranks == 1:
@@ -32,18 +34,22 @@ def cpu_share() -> float:
     own = _allowed_cpus()
     together, quota = len(own | _cpus_of_siblings()), container_quota()
     logger.debug(
-        "This rank may use %d CPUs, and all %d ranks %d, with a quota of %g.", len(own), ranks, together, quota
+        "This rank may use %d CPUs. The node's %d ranks may use %d CPUs together, and the container's quota is %g.",
+        len(own),
+        ranks,
+        together,
+        quota,
     )
     return min(len(own), together / ranks, quota / ranks)
 
 
 def usable_cpus() -> float:
-    """Those that this process may run on, or its container's quota if that is less."""
+    """Returns the number of CPUs that this process may run on, or the container's CPU quota if that is lower."""
     return min(len(_allowed_cpus()), container_quota())
 
 
 def container_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
-    """In CPUs, and infinite if there is none."""
+    """Returns the container's CPU quota as a number of CPUs, or infinity if there is no quota."""
     for names in (_V2_QUOTA_FILES, _V1_QUOTA_FILES):
         with contextlib.suppress(OSError, ValueError):  # an unset quota is "max" in v2, and -1 in v1
             text = " ".join((cgroup / name).read_text() for name in names)
@@ -54,7 +60,10 @@ def container_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
 
 
 def _cpus_of_siblings() -> set[int]:
-    """Those that any child of the launcher may run on. An ancestor with one child is a wrapper, such as a shell."""
+    """Returns the CPUs that any child of the launcher may run on.
+
+    The launcher is the nearest ancestor with several children. An ancestor with one child is a wrapper, like a shell.
+    """
     with contextlib.suppress(psutil.Error, OSError):
         for ancestor in psutil.Process().parents():
             children = ancestor.children()

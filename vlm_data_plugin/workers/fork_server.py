@@ -1,9 +1,10 @@
-"""The fork server, which is one quiet process, forked from the rank, that forks the workers.
+"""The fork server: a mostly idle process that is forked from the rank, and that forks the workers.
 
-Forking the rank itself in the middle of a step would copy locks that its other threads hold. Spawning takes
-ten seconds and half a gigabyte, and loses the settings that the hosts keep in module globals.
+Forking workers from the rank in the middle of a step would copy locks that the rank's other threads hold. Spawning a
+worker takes ten seconds and half a gigabyte, and loses the settings that the hosts keep in module globals.
 
-`run_fork_server` and the functions after it run in the fork server, and the classes run in the rank.
+The classes run in the rank. `run_fork_server` and its helpers run in the fork server. Both processes use `fork` and
+`kill_and_reap`.
 """
 
 import atexit
@@ -31,23 +32,23 @@ KILLED = "was killed (SIGKILL), as happens when memory runs out"
 
 _REPLY_SECONDS = 30
 _POLL_SECONDS = 0.5
-UNKNOWN_STATUS = 2**16  # no process exits with it
+UNKNOWN_STATUS = 2**16  # not a possible exit status
 
-_REAP_SECONDS = 2  # a process that is stuck on a dead mount cannot even be killed
+_REAP_SECONDS = 2  # the wait is limited, because a process that is stuck on a dead mount cannot be killed
 
 
 class ForkServerLost(Exception):
-    """The fork server was killed or froze, and its workers end with it."""
+    """The fork server was killed or stopped answering. Its workers end too."""
 
 
 class ForkClient:
-    """Has the fork server start and end workers, all of which run the same work.
+    """One pool's connection to the fork server, which starts and ends workers that all run the same work.
 
-    A request waits for its reply, and only one thread may make one at a time. One that gets none calls `on_lost`
-    and raises ForkServerLost, as do all that follow.
+    Each request waits for its reply, and only one thread may make a request at a time. A request that gets no reply
+    calls `on_lost` and raises ForkServerLost, and so does every later request.
 
-    Each pool has a client of its own, so pools that share a server need no common lock. Such a lock would deadlock
-    when a finalizer closed a pool in the middle of another pool's request.
+    Each pool has its own client, so pools that share a server need no common lock. A common lock would deadlock if a
+    finalizer closed one pool in the middle of another pool's request.
     """
 
     def __init__(self, channel: Channel, on_lost: Callable[[], None]) -> None:
@@ -56,7 +57,7 @@ class ForkClient:
         self._on_lost = on_lost
 
     def start_worker(self) -> tuple[int, Channel]:
-        """Returns its process id, and the rank's end of a channel to it."""
+        """Starts a worker. Returns the worker's process id, and the rank's end of a channel to the worker."""
         rank_end, worker_end = Channel.pair()
         try:
             return self._request(StartWorker(worker_end.fileno()), WorkerStarted).pid, rank_end
@@ -67,7 +68,7 @@ class ForkClient:
             worker_end.close()
 
     def end_worker(self, pid: int) -> str:
-        """Kills it if it still runs. Returns how it ended, in words that can follow "The worker"."""
+        """Kills the worker if it still runs. Returns how the worker ended, in words that can follow "The worker"."""
         status = self._request(EndWorker(pid), WorkerEnded).status
         if status == -signal.SIGKILL:
             return KILLED
@@ -78,7 +79,7 @@ class ForkClient:
         return f"exited with status {status}"
 
     def close(self) -> None:
-        """Leaves the server running."""
+        """Closes this connection. The fork server keeps running."""
         self._channel.close()
 
     def _request(self, request: StartWorker | EndWorker, reply_type: type[MessageT]) -> MessageT:
@@ -87,47 +88,55 @@ class ForkClient:
             return self._channel.expect(reply_type)
         except (EOFError, OSError) as error:
             logger.debug("The fork server did not answer %s: %r.", request, error)
-            self._channel.close()  # a late reply would be taken for the next
+            self._channel.close()  # a late reply would be mistaken for the reply to the next request
             self._on_lost()
             raise ForkServerLost from error
 
 
 class SharedForkServer:
-    """A fork server for any number of pools, at once or in turn, each of which runs one of `works`.
+    """A fork server for any number of pools, at the same time or one after another. Each pool runs one of `works`.
 
-    It is forked when this is made, and its workers see the rank's memory as it was then. It keeps the old copy of
-    every page that the rank rewrites afterwards, so make it before the optimizer's state exists.
+    The constructor forks the server, and all workers see the rank's memory as it was at that moment. The server keeps
+    the old copy of every page that the rank changes afterwards, so create this object before the optimizer's state
+    exists.
 
-    It is forked again only if it has been lost, by the first consumer that needs it. It lives until it is closed or
-    the rank exits. Closing it ends all its workers, and a pool that is still open goes on with a server of its own.
+    The server is forked again only if it is lost, by the first consumer that needs it. The server lives until it is
+    closed or the rank exits. Closing the server ends all its workers, and a pool that is still open continues with a
+    server of its own.
     """
 
     def __init__(self, works: Sequence[Work]) -> None:
         self._rank_pid = os.getpid()
         self._works = list(works)
-        self._lock = threading.RLock()  # a finalizer may close it in a thread that is connecting
+        self._lock = threading.RLock()  # reentrant, because a finalizer may call `close` during `connect`
         self._closed = False
         self._process = _ServerProcess(self._works)
         atexit.register(self.close)
 
     def serves(self, work: Work) -> bool:
-        """Whether `connect` may be called with it."""
+        """Returns whether `connect` may be called with `work`."""
         return os.getpid() == self._rank_pid and not self._closed and work in self._works
 
     def connect(self, work: Work) -> ForkClient:
-        """For a consumer's thread only, since it may fork the rank."""
-        place = self._works.index(work)
+        """Returns a new client whose workers run `work`.
+
+        Call this method only from a consumer's thread, because it forks the rank if the server has ended.
+        """
+        work_index = self._works.index(work)
         with self._lock:
-            client = self._process.connect(place)
+            client = self._process.connect(work_index)
             if self._process.has_ended and not self._closed:
-                logger.warning("The parent of the loader workers has ended. Starting another.")
+                logger.warning("The parent of the loader workers has ended. Starting another parent process.")
                 client.close()
                 self._process = _ServerProcess(self._works)
-                client = self._process.connect(place)
+                client = self._process.connect(work_index)
             return client
 
     def close(self) -> None:
-        """A finalizer may call it. In a forked child, which does not own the server, it does nothing."""
+        """Ends the fork server and all its workers.
+
+        A finalizer may call this method. In a forked child, which does not own the server, the call does nothing.
+        """
         if os.getpid() != self._rank_pid:
             return
         atexit.unregister(self.close)
@@ -137,7 +146,7 @@ class SharedForkServer:
 
 
 class _ServerProcess:
-    """One life of a fork server. Any thread may end it, any number of times."""
+    """One fork server process. Any thread may call `end`, any number of times."""
 
     def __init__(self, works: Sequence[Work]) -> None:
         self._channel, server_end = Channel.pair()
@@ -147,12 +156,15 @@ class _ServerProcess:
         self.has_ended = False
         logger.debug("Started fork server %d.", self._pid)
 
-    def connect(self, place: int) -> ForkClient:
-        """If the server is gone, it sets `has_ended`, and the client's first request fails."""
+    def connect(self, work_index: int) -> ForkClient:
+        """Returns a client for the work with this index.
+
+        If the server is gone, this method sets `has_ended`, and the client's first request fails.
+        """
         rank_end, server_end = Channel.pair()
         with self._lock:
             try:
-                self._channel.send(AddClient(place, server_end.fileno()))
+                self._channel.send(AddClient(work_index, server_end.fileno()))
             except OSError:
                 self.end()
         server_end.close()
@@ -160,7 +172,7 @@ class _ServerProcess:
 
     def end(self) -> None:
         with self._lock:
-            if self.has_ended:  # and its id may be another's by now
+            if self.has_ended:  # the process id may belong to another process by now
                 return
             self.has_ended = True
             self._channel.close()
@@ -169,19 +181,23 @@ class _ServerProcess:
 
 
 def run_fork_server(channel: Channel, works: Sequence[Work], rank_pid: int) -> None:
-    """Runs until the rank ends or closes the channel. Workers inherit all that is set here."""
-    gc.freeze()  # a collection would touch, and so copy, every object of the rank
+    """Answers the rank's requests until the rank ends or closes the channel.
+
+    Workers inherit all the process settings that this function makes.
+    """
+    gc.freeze()  # a garbage collection would write to every object of the rank, and so copy its page
     channel.close_all_others()
     _drop_signal_handlers()
     _use_one_thread()
     clients: dict[Channel, Work] = {}
-    # The parent-death signal follows the forking thread, which may end before the rank does. So poll.
+    # Poll for the rank's exit. The parent-death signal is sent when the forking thread ends, and that thread may end
+    # before the rank does.
     while os.getppid() == rank_pid:
         readable = wait([each.socket for each in (channel, *clients)], _POLL_SECONDS)
         for client in [client for client in clients if client.socket in readable]:
             try:
                 _answer(client, clients[client])
-            except (EOFError, ConnectionError):  # its pool has closed
+            except (EOFError, ConnectionError):  # the client's pool has closed
                 client.close()
                 del clients[client]
         if channel.socket in readable:
@@ -201,9 +217,10 @@ def _answer(client: Channel, work: Work) -> None:
 
 
 def _drop_signal_handlers() -> None:
-    """The trainer's handlers, such as one that saves a checkpoint, must run in the rank alone.
+    """Ignores every signal that has a Python handler in the rank.
 
-    A scheduler sends SIGTERM to every process of a job. A rank that handles it needs its workers for one more step.
+    The trainer's handlers, such as a handler that saves a checkpoint, must run only in the rank. A job scheduler sends
+    SIGTERM to every process of a job, and a rank that handles SIGTERM needs its workers for one more step.
     """
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
@@ -213,7 +230,10 @@ def _drop_signal_handlers() -> None:
 
 
 def _use_one_thread() -> None:
-    """The rank's thread pools do not survive a fork, and the workers are parallel already."""
+    """Limits torch and the tokenizers to one thread.
+
+    The rank's thread pools do not survive a fork, and the workers already run in parallel.
+    """
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch = sys.modules.get("torch")
     if torch:
@@ -221,11 +241,12 @@ def _use_one_thread() -> None:
 
 
 def fork(main: Callable[[], None]) -> int:
-    """Runs `main` in a child that exits when it returns. Returns the child's process id."""
-    sys.stdout.flush()  # or the child would write the same text again
+    """Runs `main` in a child process, which exits when `main` returns. Returns the child's process id."""
+    sys.stdout.flush()  # otherwise the child would write the buffered text a second time
     sys.stderr.flush()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, none of whose state the child uses
+        # Python warns about forking a process that has threads, but the child uses no state of those threads.
+        warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
     if pid == 0:
         _run_and_exit(main)
@@ -233,9 +254,13 @@ def fork(main: Callable[[], None]) -> int:
 
 
 def kill_and_reap(pid: int) -> int:
-    """Returns the child's exit status, or minus the signal that ended it, or UNKNOWN_STATUS.
+    """Kills a child process and waits briefly for it to exit.
 
-    Only a parent reaps, so the id cannot have passed to another process.
+    Only the parent can reap a child, so `pid` cannot have been reused by another process.
+
+    Returns:
+        The child's exit status, the negated number of the signal that ended the child, or UNKNOWN_STATUS if the child
+            could not be reaped.
     """
     with contextlib.suppress(ProcessLookupError, ChildProcessError):
         os.kill(pid, signal.SIGKILL)
@@ -252,9 +277,9 @@ def _run_and_exit(main: Callable[[], None]) -> NoReturn:
     try:
         main()
     except (EOFError, ConnectionError):
-        pass  # the other end of its channel has finished
+        pass  # the process at the other end of the channel has finished
     except BaseException:
         traceback.print_exc()
         os._exit(1)
     finally:
-        os._exit(0)  # never the rank's own exit handlers
+        os._exit(0)  # skips the exit handlers that were inherited from the rank

@@ -1,9 +1,10 @@
-"""How data travels between the rank, the fork server and the workers. Both ends of a channel use this module.
+"""Sends data between the rank, the fork server and the workers. Both ends of a channel use this module.
 
-A message goes through a socket, as a header of a few bytes and at most one file descriptor, so neither side can be
-caught halfway through one. A payload (a task, a result or an error) can be of any size, and goes through a file:
+A message goes through a socket, as a header of a few bytes and at most one file descriptor. So neither side can be left
+with half a message. A payload (a task, a result or an error) can have any size, and goes through a file with this
+layout:
 
-    arrays and tensors, each aligned | a pickle of the rest, and of where those are | the length of that pickle
+    arrays and tensors, each aligned | a pickle of everything else and of the arrays' offsets | that pickle's length
 """
 
 import copyreg
@@ -21,10 +22,11 @@ from vlm_data_plugin.workers.messages import MESSAGE_TYPES, Message
 if TYPE_CHECKING:
     from torch import Tensor, dtype
 
-SMALLEST_VIEWED = 2**18  # smaller tensors are copied, so that keeping the labels does not keep the pixels
+# Smaller tensors are copied out of the file, so that keeping the labels does not keep the pixels in memory.
+SMALLEST_VIEWED = 2**18
 
 _NUMBERS = 3
-_HEADER = struct.Struct(f"<B{_NUMBERS}q")  # the message's place in MESSAGE_TYPES, and its integers padded with zeros
+_HEADER = struct.Struct(f"<B{_NUMBERS}q")  # the index in MESSAGE_TYPES, then the integers, padded with zeros
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
 
@@ -32,7 +34,10 @@ MessageT = TypeVar("MessageT", bound=Message)
 
 
 class Channel:
-    """One end of a private socket between two processes. Raises EOFError or OSError once the other end is gone."""
+    """One end of a private socket between two processes.
+
+    Sending and receiving raise EOFError or OSError once the other end is closed.
+    """
 
     _open: ClassVar["weakref.WeakSet[Channel]"] = weakref.WeakSet()
 
@@ -42,20 +47,21 @@ class Channel:
 
     @classmethod
     def pair(cls) -> tuple["Channel", "Channel"]:
+        """Returns the two ends of a new channel."""
         first, second = socket.socketpair()
-        first.setblocking(True)  # whatever default timeout a library has set
+        first.setblocking(True)  # overrides any default socket timeout that a library has set
         second.setblocking(True)
         return cls(first), cls(second)
 
     @classmethod
     def adopt(cls, descriptor: int) -> "Channel":
-        """Takes over an end that came in a message."""
+        """Returns a channel that takes ownership of a file descriptor that arrived in a message."""
         connection = socket.socket(fileno=descriptor)
         connection.setblocking(True)
         return cls(connection)
 
     def send(self, message: Message) -> None:
-        """The receiver gets its own copy of a `descriptor`, and must close it."""
+        """Sends a message. If the message has a `descriptor`, the receiver gets a copy that it must close."""
         numbers = list(message)
         descriptors = [numbers.pop()] if message._fields[-1] == "descriptor" else []
         padding = [0] * (_NUMBERS - len(numbers))
@@ -63,18 +69,19 @@ class Channel:
         socket.send_fds(self.socket, [header], descriptors)
 
     def receive(self) -> Message:
+        """Waits for the next message and returns it. Raises RuntimeError if the process has too many open files."""
         header, descriptors, flags, _ = socket.recv_fds(self.socket, _HEADER.size, 1)
         if len(header) < _HEADER.size:
             raise EOFError
         if flags & socket.MSG_CTRUNC:
             raise RuntimeError("A loader worker has too many open files. Raise `ulimit -n`.")
-        place, *numbers = _HEADER.unpack(header)
-        message_type: type[Message] = MESSAGE_TYPES[place]
+        type_index, *numbers = _HEADER.unpack(header)
+        message_type: type[Message] = MESSAGE_TYPES[type_index]
         count = len(message_type._fields) - len(descriptors)
         return message_type(*numbers[:count], *descriptors)
 
     def expect(self, message_type: type[MessageT]) -> MessageT:
-        """Receives a message where only one type can come next."""
+        """Receives the next message, which must have the type `message_type`."""
         message = self.receive()
         assert isinstance(message, message_type), message
         return message
@@ -86,18 +93,22 @@ class Channel:
         self.socket.close()
 
     def close_all_others(self) -> None:
-        """For use after a fork: an inherited end that stays open would hide the death of its owner."""
+        """Closes every other channel in this process.
+
+        Call this method after a fork. An inherited end that stays open would hide the death of the process that owns
+        that end.
+        """
         for channel in list(Channel._open):
             if channel is not self:
                 channel.close()
 
 
 def write_payload(payload: object, descriptor: int) -> int:
-    """Writes from the start of the file, and returns the size of what it wrote."""
+    """Writes `payload` at the start of the file `descriptor`. Returns the number of bytes written."""
     arrays: list[pickle.PickleBuffer] = []
     body = io.BytesIO()
     pickler = pickle.Pickler(body, protocol=5, buffer_callback=arrays.append)
-    torch = sys.modules.get("torch")  # slow to import, and without it there are no tensors
+    torch = sys.modules.get("torch")  # torch is slow to import, and no tensor can exist unless it is imported
     if torch:
         pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
     pickler.dump(payload)
@@ -113,7 +124,7 @@ def write_payload(payload: object, descriptor: int) -> int:
 
 
 def read_payload(data: memoryview) -> Any:
-    """The large arrays and tensors of what it returns are views of `data`."""
+    """Returns the payload that `write_payload` wrote to `data`. Large arrays and tensors are views of `data`."""
     (length,) = _LENGTH.unpack(data[-_LENGTH.size :])
     spans, body = pickle.loads(data[-_LENGTH.size - length : -_LENGTH.size])
     views = (data[start:stop] for start, stop in spans)
@@ -121,7 +132,7 @@ def read_payload(data: memoryview) -> Any:
 
 
 def _write_at(descriptor: int, data: memoryview, offset: int) -> int:
-    """Returns the offset at which the data ends."""
+    """Writes all of `data` at `offset`. Returns the offset at which the data ends."""
     while data:  # one call writes 2 GiB at most
         written = os.pwrite(descriptor, data, offset)
         data, offset = data[written:], offset + written
@@ -129,7 +140,7 @@ def _write_at(descriptor: int, data: memoryview, offset: int) -> int:
 
 
 def _reduce_tensor(tensor: "Tensor") -> tuple[Any, ...]:
-    """Keeps a tensor's bytes out of the pickle, as numpy does for an array and torch does not."""
+    """Reduces a tensor so that its bytes stay out of the pickle. numpy does this for arrays, but torch does not."""
     if tensor.device.type != "cpu" or tensor.is_sparse or not tensor.numel():
         default: tuple[Any, ...] = tensor.__reduce_ex__(5)
         return default

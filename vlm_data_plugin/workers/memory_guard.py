@@ -1,4 +1,4 @@
-"""Decides from memory readings how many workers may run, and whether they may prefetch. It runs in the rank."""
+"""Decides from memory readings how many workers may run, and whether they may prefetch. Runs in the rank."""
 
 import logging
 import math
@@ -9,55 +9,69 @@ from dataclasses import dataclass, replace
 from vlm_data_plugin.log import format_bytes, logger
 from vlm_data_plugin.workers.memory_monitor import Margin, MemoryMonitor, MemoryReading, usual_margin
 
-_IDLE_WORKER_BYTES = 96 * 2**20  # the pages that a fork comes to copy
+_IDLE_WORKER_BYTES = 96 * 2**20  # the pages that a forked worker eventually copies from its parent
 _MOST_PREFETCH_BYTES = 4 * 2**30
 _REMEMBERED_PEAKS = 32
 
 _SHORTEST_CHECK_INTERVAL = 0.1
 _LONGEST_CHECK_INTERVAL = 1.0
-_CHECK_INTERVAL_FACTOR = 150  # times the CPU time of a check, which keeps checks under 1% of a core
+# The interval between checks is this many times the CPU time of a check, which keeps checks under 1% of a core.
+_CHECK_INTERVAL_FACTOR = 150
 
-_SETTLE_SECONDS = 0.3  # for a change to show in the readings
-_FIRST_BACKOFF_SECONDS = 3.0  # without pressure, before growing again
+_SETTLE_SECONDS = 0.3  # the time that a change needs to show in the readings
+_FIRST_BACKOFF_SECONDS = 3.0  # the time without memory pressure before the throttle grows again
 _LONGEST_BACKOFF_SECONDS = 300.0
-_STABLE_SECONDS = 30.0  # pressure sooner than this after growing back means that it was too early
+_STABLE_SECONDS = 30.0  # if pressure returns sooner than this after growing, the growth came too early
 
 
 class MemoryGuard:
-    """Feeds the monitor's readings to a throttle, learns what a task costs, and logs every change under `name`.
+    """Passes the monitor's readings to a throttle, learns how much memory a task needs, and logs every change.
 
-    It only decides. The pool calls `check` once `next_check` has come, and then obeys `throttle` and `reading`, which
-    any thread may read. One guard can serve several pools in turn, and keeps what it has learnt.
+    The guard only decides. The pool calls `check` once the time `next_check` has come, and then obeys `throttle` and
+    `reading`, which any thread may read. One guard can serve several pools one after another, and keeps what it has
+    learned.
+
+    Args:
+        monitor: Takes the memory readings.
+        ceiling: The largest number of workers to allow.
+        name: The word that starts each log line, such as "Training".
     """
 
     def __init__(self, monitor: MemoryMonitor, ceiling: int, name: str) -> None:
         self._monitor = monitor
         self._name = name
         self._peaks: deque[int] = deque(maxlen=_REMEMBERED_PEAKS)
-        self._margins: dict[str, Margin] = {}  # by the origin of their limits
+        self._margins: dict[str, Margin] = {}  # the margin of each limit, by `MemoryReading.origin`
         self._warned = False
         self.throttle = Throttle(ceiling)
         self.reading = monitor.read()
-        self.next_check = 0.0  # by time.monotonic
-        self.cpu_seconds = 0.0  # spent on checks
+        self.next_check = 0.0  # on the clock of time.monotonic
+        self.cpu_seconds = 0.0  # the CPU time spent on checks
         logger.debug("%s: up to %d workers; %s, with %d ranks.", name, ceiling, self.reading, self.reading.ranks)
 
     @property
     def task_bytes(self) -> int:
-        """What a worker lately needed for one task, at the worst."""
+        """The most memory that any recent task needed, or 0 if no task has been measured."""
         return max(self._peaks, default=0)
 
     def record_peak(self, size: int) -> None:
+        """Records that a finished task needed `size` bytes at its peak."""
         self._peaks.append(size)
 
     def prefetch_bytes(self, buffered: int) -> int:
-        """The most that finished results may take up, given that they take up `buffered` now."""
+        """Returns how many bytes the finished results may occupy in total, given that they occupy `buffered` now."""
         if not self.throttle.prefetch:
             return 0
         return min((self.reading.spare + buffered) // 2, _MOST_PREFETCH_BYTES)
 
     def check(self, buffered: int, trainer_waited: bool) -> None:
-        """Takes a reading, updates the throttle, and sets the time of the next check."""
+        """Takes a reading, updates the throttle, and sets the time of the next check.
+
+        Args:
+            buffered: The bytes in finished results and free buffers.
+            trainer_waited: Whether the trainer has waited for data since the last check, so that more workers could
+                help.
+        """
         started = time.thread_time()
         now = time.monotonic()
         worker_cost = _IDLE_WORKER_BYTES + self.task_bytes
@@ -74,24 +88,27 @@ class MemoryGuard:
         self.next_check = now + min(interval, _LONGEST_CHECK_INTERVAL)
 
     def warn_of_minimum(self, needed: int) -> None:
-        """For a task that has to go ahead whatever it needs. Warns, once, if `needed` more bytes pass the limit."""
+        """Warns if `needed` more bytes would exceed the memory limit. Each guard warns only once.
+
+        This method is for a task that must run however much memory it needs.
+        """
         if self._warned or self.reading.used + needed <= self.reading.limit:
             return
         self._warned = True
         batch_bytes = needed if needed else self.task_bytes
         logger.warning(
-            f"{self._name}: even one batch at a time may not fit: {self.reading}, and a batch needs about "
+            f"{self._name}: even one batch at a time may not fit in memory: {self.reading}, and a batch needs about "
             f"{format_bytes(batch_bytes)}. Give the job more memory, run fewer ranks on this node, "
             "or lower the batch size or the pixel limits."
         )
 
     def _read(self, now: float, loader_bytes: int) -> MemoryReading:
-        """Of the limit that leaves the least to spare, once each has its own margin."""
+        """Updates the margin of every limit. Returns the reading of the limit with the least spare memory."""
         closest, readings = self._monitor.read(), []
         for reading in (closest, *closest.others):
             if reading.origin not in self._margins:
                 self._margins[reading.origin] = Margin(now)
-            trainer_bytes = reading.used - reading.ranks * loader_bytes  # taking the other ranks to be like this one
+            trainer_bytes = reading.used - reading.ranks * loader_bytes  # assumes that all ranks' loaders are alike
             margin = self._margins[reading.origin].update(now, reading.limit, trainer_bytes, reading.kills_all)
             readings.append(replace(reading, narrowed_margin=margin, others=()))
         return min(readings, key=lambda reading: reading.spare)
@@ -107,7 +124,7 @@ class MemoryGuard:
         is_forced_by_memory = situation.spare < 0
         logger.log(logging.INFO if is_forced_by_memory else logging.DEBUG, message)
         logger.debug(
-            "%s: %s, with a margin of %s (usually %s), %s spare for each of %d ranks, %s buffered, "
+            "%s: %s, with a safety margin of %s (usually %s), %s spare for each of %d ranks, %s buffered, "
             "trainer_waited=%s and a backoff of %g seconds.",
             self._name,
             summary,
@@ -123,20 +140,21 @@ class MemoryGuard:
 
 @dataclass(frozen=True)
 class Situation:
-    """All that the throttle decides by. Sizes are in bytes."""
+    """The inputs of one decision of the throttle. Sizes are in bytes."""
 
     now: float
-    spare: int  # negative under pressure
-    worker_cost: int | None  # of one more at its peak; None until a task has been measured
-    buffered: int  # in finished results that could be dropped
+    spare: int  # this rank's spare memory, which is negative under memory pressure
+    worker_cost: int | None  # the peak memory of one more worker; None until a task has been measured
+    buffered: int  # the size of the finished results, which could be dropped
     trainer_waited: bool
 
 
 class Throttle:
-    """The policy: sets `workers`, from 1 to `ceiling`, and `prefetch`. It reads no clock and no memory itself.
+    """The policy that sets `workers`, from 1 to `ceiling`, and `prefetch`. It does not read the clock or the memory.
 
-    Under pressure it cuts prefetching first, and then as many workers as cover the shortfall. After a time without
-    pressure it restores prefetching, and then adds workers, at most doubling them, for as long as the trainer waits.
+    Under memory pressure, the throttle first turns off prefetching, and then removes enough workers to cover the
+    shortfall. After a time without pressure, it first restores prefetching. It then adds workers for as long as the
+    trainer waits for data, and at most doubles their number at a time.
     """
 
     def __init__(self, ceiling: int) -> None:
@@ -147,7 +165,7 @@ class Throttle:
         self._last_change = self._last_pressure = self._last_growth = -math.inf
 
     def update(self, situation: Situation) -> bool:
-        """Returns whether anything changed."""
+        """Adjusts `workers` and `prefetch` to the situation. Returns whether either has changed."""
         if situation.now - self._last_change < _SETTLE_SECONDS:
             return False
         before = self.workers, self.prefetch
@@ -174,13 +192,15 @@ class Throttle:
             self.prefetch = False
             shortfall -= situation.buffered
         if shortfall > 0:
-            worker_cost = situation.worker_cost or 1  # while it is unknown, count on a worker to free next to nothing
+            # While the cost is unknown, assume that ending a worker frees almost nothing.
+            worker_cost = situation.worker_cost or 1
             self.workers = max(self.workers - math.ceil(shortfall / worker_cost), 1)
 
     def _grow(self, situation: Situation) -> None:
         if not situation.worker_cost:
             return
-        # Growth takes half of what is spare at most, which leaves a band in which nothing changes.
+        # Growth takes at most half of the spare memory. That leaves a range in which the throttle neither grows nor
+        # shrinks.
         affordable = situation.spare // (2 * situation.worker_cost)
         if affordable == 0:
             return

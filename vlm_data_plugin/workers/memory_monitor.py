@@ -1,8 +1,9 @@
-"""Reads the memory in use against the closest limit: the machine's, a cgroup's or `memory_limit`. It runs in the rank.
+"""Measures how much memory a rank has to spare under its tightest limit. Runs in the rank.
 
-No collective is needed, so a rank can take a reading at any time and from any thread.
+A limit is the machine's memory, a cgroup's limit, or the option `memory_limit`. A safety margin below each limit is
+kept free for what the trainer allocates between two readings.
 
-How much of a memory limit is kept free, for what the trainer allocates between two readings. It runs in the rank.
+A reading needs no all-gather, so a rank can take a reading at any time and from any thread.
 """
 
 import atexit
@@ -29,39 +30,41 @@ _LAUNCHERS = {
     "accelerate", "deepspeed", "deepspeed.launcher.launch", "llamafactory-cli", "llamafactory.cli", "lmf",
     "swift", "swift.cli.main", "torch.distributed.run", "torchrun",
 }  # fmt: skip
-_PSS_INTERVAL_FACTOR = 200  # times the CPU time of a PSS reading, which keeps them to 0.5% of a core
+# The interval between PSS readings is this many times the CPU time of a reading, which keeps them to 0.5% of a core.
+_PSS_INTERVAL_FACTOR = 200
 _SHORTEST_PSS_INTERVAL = 2.0
 
 _SLOT = struct.Struct("<QQ")  # process id, bytes used
-_USUAL_SHARE = 0.1  # of the limit
-_LARGEST = 16 * 2**30
+_USUAL_SHARE = 0.1  # the usual margin, as a share of the limit
+_LARGEST_MARGIN = 16 * 2**30
 _SMALLEST_NARROWED = 2 * 2**30
-_NARROWED_SHARE = 1 / 3  # of what the trainer leaves at its peak
-_KILLS_ALL_FACTOR = 1.5  # where a wrong guess costs the run, and not one worker
+_NARROWED_SHARE = 1 / 3  # the narrowed margin, as a share of what is free at the trainer's peak
+_KILLS_ALL_FACTOR = 1.5  # widens the margin where running out of memory kills the run, and not just one worker
 
-_WATCH_SECONDS = 10.0  # before the trainer's use counts as known
-_REMEMBERED_SECONDS = 600.0
+_WATCH_SECONDS = 10.0  # how long the trainer is watched before the margin may be narrowed
+_REMEMBERED_SECONDS = 600.0  # how long a peak of the trainer's memory is remembered
 
 
 @dataclass(frozen=True)
 class MemoryReading:
-    """One limit and the bytes that count against it, at one moment."""
+    """One memory limit and the bytes that count against that limit, at one moment."""
 
-    origin: str  # whose limit it is, in words for the user
+    origin: str  # where the limit comes from, in words for the user
     limit: int
     used: int
-    ranks: int = 1  # that share it
-    kills_all: bool = False  # whether passing it ends the rank along with a worker
-    narrowed_margin: int | None = None  # set by the guard
-    others: tuple["MemoryReading", ...] = ()  # of the limits that leave more to spare
+    ranks: int = 1  # the number of ranks that share the limit
+    kills_all: bool = False  # whether exceeding the limit kills the rank as well as a worker
+    narrowed_margin: int | None = None  # replaces the usual margin; set by the memory guard
+    others: tuple["MemoryReading", ...] = ()  # the readings of the limits with more spare memory
 
     @property
     def margin(self) -> int:
+        """The safety margin: the bytes below the limit that are kept free."""
         return usual_margin(self.limit, self.kills_all) if self.narrowed_margin is None else self.narrowed_margin
 
     @property
     def spare(self) -> int:
-        """This rank's share of what is free below the safety margin. Negative under pressure."""
+        """This rank's share of the free memory, without the safety margin. It is negative under memory pressure."""
         return (self.limit - self.margin - self.used) // self.ranks
 
     def __str__(self) -> str:
@@ -69,10 +72,14 @@ class MemoryReading:
 
 
 class MemoryMonitor:
-    """Finds the limits that apply to this rank, and reads them. `memory_limit` is the option of that name.
+    """Finds the memory limits that apply to this rank, and reads the memory in use under each limit.
 
-    The machine and a cgroup count whatever runs in them. `memory_limit` counts the job alone: its ranks on this node,
-    their descendants and their launchers. `kills_all` tells whether a cgroup has `memory.oom.group` set.
+    The limits of the machine and of a cgroup count every process that runs there. The option `memory_limit` counts only
+    the job: the job's ranks on this node, their descendants and their launchers.
+
+    Attributes:
+        kills_all: Whether a cgroup of this process has `memory.oom.group` set, so that running out of memory kills the
+            rank as well as a worker.
     """
 
     def __init__(self, memory_limit: str, root: Path = Path("/")) -> None:
@@ -94,7 +101,7 @@ class MemoryMonitor:
         self._node_usage = node_usage()
 
     def read(self) -> MemoryReading:
-        """The reading of the limit that leaves the least to spare."""
+        """Returns the reading of the limit with the least spare memory. Its `others` holds the remaining readings."""
         own = self._tree.used() if self._job_limit else 0
         used_by_rank = self._node_usage.exchange(own) if self._node_usage else [own]
         ranks = max(len(used_by_rank), int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
@@ -109,7 +116,7 @@ class MemoryMonitor:
                         MemoryReading(f"cgroup {group.folder}", limit, group.used(), ranks, group.kills_all)
                     )
         if self._job_limit:
-            # A rank that has not written its use yet is taken to be like those that have.
+            # Ranks that have not yet reported their memory are assumed to use the average of the other ranks.
             used_by_job = sum(used_by_rank) * ranks // len(used_by_rank) + self._tree.launcher_bytes
             readings.append(MemoryReading("memory_limit", self._job_limit, used_by_job, ranks))
         closest, *others = sorted(readings, key=lambda reading: reading.spare)
@@ -117,10 +124,10 @@ class MemoryMonitor:
 
 
 class ProcessTree:
-    """What this rank and its descendants use, counting the pages that they share once.
+    """Measures the memory of this rank and its descendants, and counts each shared page once.
 
-    PSS is the right measure, but reading it walks the page tables. So it is read now and then, and in between
-    each process is followed by the change in its RSS, which is nearly free.
+    PSS (proportional set size) is the right measure, but reading it walks the page tables. So PSS is read only now and
+    then. In between, each process is tracked by the change in its RSS, which costs almost nothing to read.
     """
 
     def __init__(self) -> None:
@@ -128,9 +135,10 @@ class ProcessTree:
         self._launchers = _find_launchers(self._rank)
         self._shared: dict[psutil.Process, int] = {}  # the part of each RSS that is counted elsewhere
         self._next_refresh = 0.0
-        self.launcher_bytes = 0  # kept apart, as the ranks of a node have their launchers in common
+        self.launcher_bytes = 0  # not part of `used`, because the ranks of a node share their launchers
 
     def used(self) -> int:
+        """Returns the bytes that this rank and its descendants use."""
         started = time.thread_time()
         refresh = time.monotonic() >= self._next_refresh
         total, shared = 0, {}
@@ -145,7 +153,7 @@ class ProcessTree:
                 self.launcher_bytes = sum(_measure(launcher, "pss")[1] for launcher in self._launchers)
             interval = _PSS_INTERVAL_FACTOR * (time.thread_time() - started)
             self._next_refresh = time.monotonic() + max(interval, _SHORTEST_PSS_INTERVAL)
-        elif departed:  # their shares of common pages have passed to the rest
+        elif departed:  # an ended process's share of the shared pages now counts for the other processes
             self._next_refresh = 0
             return self.used()
         return total
@@ -154,20 +162,21 @@ class ProcessTree:
         if refresh:
             rss, own = _measure(process, "pss")
         elif process not in self._shared:
-            rss, own = _measure(process, "uss")  # the pages that it got by forking are still counted in the others
+            # A new process's inherited pages are still counted in the other processes.
+            rss, own = _measure(process, "uss")
         else:
             return process.memory_info().rss, self._shared[process]
         return rss, rss - own
 
 
 def _measure(process: psutil.Process, measure: Literal["pss", "uss"]) -> tuple[int, int]:
-    """Its RSS, and the part of that which is its own by this measure. USS stands in where there is no PSS."""
+    """Returns the process's RSS, and its PSS or USS. USS replaces PSS on systems that do not report PSS."""
     info = process.memory_full_info()
     return info.rss, getattr(info, measure, info.uss)
 
 
 def _find_launchers(rank: psutil.Process) -> list[psutil.Process]:
-    """The rank's nearest ancestors, for as long as they are launchers such as torchrun."""
+    """Returns the rank's ancestors that are launchers such as torchrun, up to the first ancestor that is not."""
     launchers = []
     with contextlib.suppress(psutil.Error):
         for parent in rank.parents():
@@ -179,9 +188,9 @@ def _find_launchers(rank: psutil.Process) -> list[psutil.Process]:
 
 
 class NodeUsage:
-    """Lets the ranks on one machine see each other's use, through a small file with a slot for each.
+    """Lets the ranks on one machine see each other's memory use, through a small file with a slot for each rank.
 
-    It also counts the ranks, under launchers that do not say how many share a node.
+    The file also shows how many ranks share the node, which some launchers do not report.
     """
 
     def __init__(self, path: Path, rank: int) -> None:
@@ -189,7 +198,7 @@ class NodeUsage:
         self._rank = rank
 
     def exchange(self, used: int) -> list[int]:
-        """Writes this rank's use, and returns that of every live rank here, this one included."""
+        """Writes this rank's used bytes. Returns the used bytes of every live rank on this machine, itself included."""
         os.pwrite(self._file, _SLOT.pack(os.getpid(), used), self._rank * _SLOT.size)
         slots = _SLOT.iter_unpack(os.pread(self._file, os.fstat(self._file).st_size, 0))
         return [size for pid, size in slots if pid and psutil.pid_exists(pid)]
@@ -197,7 +206,7 @@ class NodeUsage:
 
 @cache
 def node_usage() -> NodeUsage | None:
-    """The one that this job's ranks on this machine share. None for a job of one rank."""
+    """Returns the `NodeUsage` that this job's ranks on this machine share, or None if the job has only one rank."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return None
     job = f"{socket.gethostname()} {os.environ.get('MASTER_ADDR')} {os.environ.get('MASTER_PORT')} {os.getuid()}"
@@ -207,7 +216,8 @@ def node_usage() -> NodeUsage | None:
 
 
 def usual_margin(limit: int, kills_all: bool) -> int:
-    return _widened(min(limit * _USUAL_SHARE, _LARGEST), kills_all)
+    """Returns the bytes to keep free: 10% of `limit`, up to 16 GiB. The margin is 1.5 times that if `kills_all`."""
+    return _widened(min(limit * _USUAL_SHARE, _LARGEST_MARGIN), kills_all)
 
 
 def _widened(margin: float, kills_all: bool) -> int:
@@ -215,18 +225,23 @@ def _widened(margin: float, kills_all: bool) -> int:
 
 
 class Margin:
-    """Narrows the usual margin of one limit where the trainer alone comes close to it, and would leave workers nothing.
+    """The safety margin of one limit, which is narrowed when the trainer alone comes close to the limit.
 
-    It keeps room for the trainer to return to its recent peak, and a part of what that peak leaves. So a steady
-    trainer gets a narrow margin, and one that swings gets up to the usual one. It reads no clock and no memory itself.
+    The usual margin would then leave no memory for the workers. The narrowed margin lets the trainer return to its
+    recent peak, and adds a part of the memory that is free at that peak. So a trainer with steady memory use gets a
+    narrow margin, and a trainer whose use varies gets up to the usual margin. This class does not read the clock or the
+    memory.
     """
 
     def __init__(self, now: float) -> None:
         self._known_from = now + _WATCH_SECONDS
-        self._peaks: deque[tuple[float, int]] = deque()  # times and uses, each lower than the one before
+        self._peaks: deque[tuple[float, int]] = deque()  # (time, bytes), with the bytes in decreasing order
 
     def update(self, now: float, limit: int, trainer_bytes: int, kills_all: bool) -> int:
-        """`trainer_bytes` is all that counts against the limit but for the loaders. Returns the margin."""
+        """Records the trainer's memory at the time `now`, and returns the margin in bytes.
+
+        `trainer_bytes` is all the memory that counts against the limit, except the memory of the data loaders.
+        """
         while self._peaks and self._peaks[-1][1] <= trainer_bytes:
             self._peaks.pop()
         self._peaks.append((now, trainer_bytes))

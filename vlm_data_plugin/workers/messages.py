@@ -1,6 +1,6 @@
-"""What the rank, the fork server and the workers send each other. All three use this module.
+"""The messages that the rank, the fork server and the workers send each other. All three use this module.
 
-The states of a worker, where `>` marks a message from the rank and `<` one to it:
+The diagram shows the states of a worker. `>` marks a message from the rank, and `<` marks a message to the rank.
 
       > StartWorker
       < WorkerStarted                    < BeginAttempt
@@ -19,8 +19,9 @@ The states of a worker, where `>` marks a message from the rank and `<` one to i
                                            | ended |
                                            +-------+
 
-The messages that start and end a worker are exchanged with the fork server, and the rest with the worker itself.
-The rank ends a worker that has died, hung or leaked, or that is no longer wanted. Only a running one can time out.
+The rank exchanges the messages that start and end a worker with the fork server, and all other messages with the worker
+itself. The rank ends a worker that has died, hangs, leaks memory or is no longer needed. Only a running worker can time
+out.
 
 A message has at most three integers, and may have a file descriptor as its last field. All sizes are in bytes.
 """
@@ -32,45 +33,45 @@ from vlm_data_plugin.workers.task import Task
 
 
 class RunTask(NamedTuple):
-    """To an idle worker: run the `TaskPayload` that is in this buffer, and write the result over it."""
+    """Tells an idle worker to run the `TaskPayload` in a buffer, and to overwrite the buffer with the result."""
 
-    granted: int  # what the task may use without asking
-    may_keep: int  # the growth above which the worker returns its freed pages to the system afterwards
-    size: int  # of the payload
-    descriptor: int  # of the buffer
+    granted: int  # the memory that the task may use without asking
+    may_keep: int  # if the worker has grown by more than this after the task, it returns freed pages to the system
+    size: int  # the size of the payload
+    descriptor: int  # the file descriptor of the buffer
 
 
 class TaskPayload(NamedTuple):
-    """What the buffer of a `RunTask` holds."""
+    """The contents of the buffer of a `RunTask`."""
 
     task: Task
-    fatal_attempts: Mapping[int, str]  # the ids that must not be tried again, each with how its last worker ended
+    fatal_attempts: Mapping[int, str]  # for each attempt id that must not run again, how its last worker ended
 
 
 class BeginAttempt(NamedTuple):
-    """From a running worker: restart my timeout, and blame this attempt if I die. There is no reply."""
+    """Tells the rank to restart the worker's timeout, and to blame this attempt if the worker dies. It has no reply."""
 
     attempt_id: int
 
 
 class NeedMemory(NamedTuple):
-    """From a running worker: the task needs more than it was granted, and waits for `GrantMemory`."""
+    """Tells the rank that a task needs more memory than it was granted. The worker then waits for `GrantMemory`."""
 
-    size: int  # in all
+    size: int  # the total that the task needs, including what is already granted
 
 
 class GrantMemory(NamedTuple):
-    """To a worker that waits for memory: go on."""
+    """Tells a worker that waits for memory to continue."""
 
-    size: int  # in all
+    size: int  # the total that the task may now use
 
 
 class TaskDone(NamedTuple):
-    """From a worker that is now idle: the result is in the buffer."""
+    """Tells the rank that the result is in the buffer, and that the worker is idle."""
 
-    peak: int  # the most that the task used, its result included
-    growth: int  # of the worker's private memory since it started
-    size: int  # of what is in the buffer
+    peak: int  # the most memory that the task used, including its result
+    growth: int  # how much the worker's private memory has grown since the worker started
+    size: int  # the size of the payload in the buffer
 
 
 class TaskFailed(NamedTuple):
@@ -82,16 +83,16 @@ class TaskFailed(NamedTuple):
 
 
 class AddClient(NamedTuple):
-    """To the fork server: also answer a pool's requests on this channel, until it is closed. There is no reply."""
+    """Tells the fork server to answer one pool's requests on a new channel, while it is open. It has no reply."""
 
-    place: int  # among the server's works, of the one that the pool's workers run
-    descriptor: int  # of the server's end
+    place: int  # the index, in the server's `works`, of the work that the pool's workers run
+    descriptor: int  # the server's end of the new channel
 
 
 class StartWorker(NamedTuple):
-    """To the fork server: fork a worker."""
+    """Tells the fork server to fork a worker."""
 
-    descriptor: int  # of the worker's end of a new channel to the rank
+    descriptor: int  # the worker's end of a new channel to the rank
 
 
 class WorkerStarted(NamedTuple):
@@ -101,7 +102,7 @@ class WorkerStarted(NamedTuple):
 
 
 class EndWorker(NamedTuple):
-    """To the fork server: kill this worker if it still runs, and reap it."""
+    """Tells the fork server to kill a worker if the worker still runs, and to reap it."""
 
     pid: int
 
@@ -109,7 +110,7 @@ class EndWorker(NamedTuple):
 class WorkerEnded(NamedTuple):
     """The fork server's reply to `EndWorker`."""
 
-    status: int  # as `forking.kill_and_reap` returns it
+    status: int  # the result of `fork_server.kill_and_reap`
 
 
 ToWorker = RunTask | GrantMemory

@@ -1,6 +1,7 @@
-"""An ordered map over worker processes, and the rules for which task may start when. It runs in the rank.
+"""An ordered map over worker processes, with the rules for when each task may start. Runs in the rank.
 
-A thread does the scheduling, so that memory is watched and hung workers are replaced while the trainer is busy.
+A separate thread does the scheduling, so that memory is watched and hung workers are replaced while the trainer is
+busy.
 """
 
 import atexit
@@ -20,34 +21,44 @@ from vlm_data_plugin.workers.reorder_buffer import Job, ReorderBuffer
 from vlm_data_plugin.workers.task import Result, Task, Work
 from vlm_data_plugin.workers.worker_group import WorkerGroup
 
-_SMALLEST_GRANT = 16 * 2**20  # rows below this need not ask
+_SMALLEST_GRANT = 16 * 2**20  # a task that needs less memory than this never has to ask for it
 _NOTICEABLE_WAIT_SECONDS = 0.005
-_MOST_RESTARTS = 5  # of the fork server, for one result
-_SLACK_PER_WORKER = 16  # further tasks that may start while the consumer waits
+_MOST_RESTARTS = 5  # how often the fork server may be restarted while the consumer waits for one result
+_SLACK_PER_WORKER = 16  # extra tasks that may start while the consumer waits
 
 
 class Pool:
     """An iterator over `work(task, progress)` for each of `tasks`, with as many workers as `guard` allows.
 
-    Order. Results come in the order of the tasks, whatever happens to the workers. An exception from `work` is
-    raised in its task's turn.
+    The consumer is the code that iterates over the pool. The pool lives until it is closed or the rank exits.
 
-    Deaths and timeouts. A worker that dies, or spends over `timeout` seconds on one attempt, is replaced, and its
-    task starts again. An attempt that keeps ending workers gets FatalAttempt from `progress.begin`. If workers keep
-    ending with no attempt to blame, or cannot be started, the consumer gets a StreamError.
+    Order. Results come in the order of the tasks, whatever happens to the workers. An exception from `work` is raised
+    when the consumer reaches that task.
 
-    Outages. A task that fails with Outage keeps its turn: the consumer gets the error, and the task runs again when
-    the next result is asked for. No later task starts until it is through. Those that failed meanwhile then run again.
+    Deaths and timeouts. A worker that dies or times out is replaced, and its task starts again. If workers keep ending
+    in the same attempt, `progress.begin` raises FatalAttempt for that attempt. If workers keep ending with no attempt
+    to blame, or cannot be started, the consumer gets a StreamError.
 
-    Threads. One thread consumes, and only it ever forks the rank. The pool's scheduler thread calls `on_arrival` and
-    then `stage` on each result, which may be out of order, and twice if the result was dropped to save memory. Either
-    thread may advance `tasks`. One lock covers that, `on_arrival` and all state. `stage` runs outside it, so it may be
-    slow. The consumer gets what `stage` returns or raises, in the task's turn.
+    Outages. A task that fails with Outage stays first in the order. The consumer gets the error, and the task runs
+    again when the consumer asks for the next result. No later task starts until that task gets past the outage. The
+    later tasks that also failed with Outage then run again.
 
-    Workers are forked from `fork_server` if that has a work equal to `work`, and otherwise from a server that is
-    forked for this pool and ends with it.
+    Threads. Only one thread may consume, and only that thread ever forks the rank. The pool's scheduler thread calls
+    `on_arrival` and then `stage` on each result. These calls may come out of order, and are repeated if the result was
+    dropped to save memory. Either thread may advance `tasks`. One lock covers advancing `tasks`, `on_arrival` and all
+    of the pool's state.
 
-    `burst` is how many results the consumer takes at once. The pool lives until it is closed or the rank exits.
+    Args:
+        work: The callable that the workers run.
+        tasks: The tasks, in order. The iterable may be endless.
+        guard: Decides how many workers may run and how much they may prefetch.
+        timeout: The seconds that a worker may spend on one attempt.
+        burst: How many results the consumer takes at once.
+        on_arrival: Is called with each result as soon as the result arrives, under the lock.
+        stage: Prepares each result for the consumer, who gets what `stage` returns or raises in the order of the tasks.
+            It runs outside the lock, so it may be slow.
+        fork_server: Forks the workers, if it has a work equal to `work`. Otherwise the pool forks its own server, which
+            ends with the pool.
     """
 
     def __init__(
@@ -77,11 +88,11 @@ class Pool:
         self._wakeup_sender, self._wakeup_receiver = socket.socketpair()
         self._wakeup_sender.setblocking(False)
         self._waiting_since: float | None = None  # set while the consumer waits for a result
-        self._waited = False  # whether it has had to since the last memory check
+        self._waited = False  # whether the consumer has had to wait since the last memory check
         self._paused = False
         self._closed = False
         self._closed_by_scheduler = False
-        self._failure: BaseException | None = None  # what ended the scheduler
+        self._failure: BaseException | None = None  # the exception that ended the scheduler thread
         self._scheduler = threading.Thread(target=self._run_scheduler, name="vlm-stream scheduler", daemon=True)
         self._scheduler.start()
         atexit.register(self.close)
@@ -115,19 +126,21 @@ class Pool:
             self._wake_scheduler()
         if job.error:
             raise job.error from getattr(job.error, "worker_trace", None)
-        result, job.result = job.result, None  # so that its buffer is free as soon as the consumer is done with it
+        # The job drops the result, so that the buffer is free as soon as the consumer has finished with the result.
+        result, job.result = job.result, None
         return result
 
     def pause(self) -> None:
-        """Starts nothing new until the next result is asked for, to leave room for the trainer's own spikes."""
+        """Starts no new task until the next result is requested, to leave memory free for the trainer's own peaks."""
         with self._lock:
             self._paused = True
 
     def close(self) -> None:
         """Ends the workers and the iteration.
 
-        A finalizer may call it. In a forked child, which inherits the pool but does not own its workers, it does
-        nothing. In the scheduler thread it returns at once, and the workers end when that thread's round is over.
+        A finalizer may call this method. In a forked child, which inherits the pool but does not own the workers, the
+        call does nothing. In the scheduler thread the call returns at once, and the workers end when that thread
+        finishes its current round.
         """
         if os.getpid() != self._rank_pid or self._closed:
             return
@@ -135,7 +148,8 @@ class Pool:
         atexit.unregister(self.close)
         self._wake_scheduler()
         if threading.current_thread() is self._scheduler:
-            self._closed_by_scheduler = True  # it may be halfway through a change, or a request to the fork server
+            # The scheduler may be in the middle of changing the state, or of a request to the fork server.
+            self._closed_by_scheduler = True
         else:
             self._scheduler.join()
             self._shut_down()
@@ -152,15 +166,15 @@ class Pool:
             self._wakeup_receiver.close()
 
     def _new_group(self) -> WorkerGroup:
-        """It may fork the rank."""
+        """Returns a new, empty worker group. This may fork the rank to start a fork server."""
         if self._fork_server is None or not self._fork_server.serves(self._work):
             if self._fork_server:
-                logger.debug("The shared fork server does not serve %r, so its pool forks another.", self._work)
+                logger.debug("The shared fork server does not serve %r, so the pool forks its own.", self._work)
             self._fork_server, self._owns_fork_server = SharedForkServer([self._work]), True
         return WorkerGroup(self._fork_server.connect(self._work), self._guard, self._timeout, self._on_arrival)
 
     def _wait_until_done(self, job: Job) -> None:
-        """Also replaces a lost fork server, since that means forking the rank."""
+        """Waits until `job` is done. Also replaces a lost fork server, because only the consumer may fork the rank."""
         restarts = 0
         while not job.done:
             if self._failure:
@@ -176,16 +190,16 @@ class Pool:
                 raise StopIteration
 
     def _wake_scheduler(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # a full socket wakes it just as well
+        with contextlib.suppress(BlockingIOError):  # if the socket is full, the scheduler wakes up anyway
             self._wakeup_sender.send(b"!")
 
     def _consumer_waited(self) -> bool:
-        """Whether it has waited noticeably since the last memory check."""
+        """Returns whether the consumer has waited noticeably since the last memory check."""
         if self._waited:
             return True
         return self._waiting_since is not None and time.monotonic() - self._waiting_since > _NOTICEABLE_WAIT_SECONDS
 
-    # The rest runs in the scheduler thread.
+    # The methods below run in the scheduler thread.
 
     def _run_scheduler(self) -> None:
         try:
@@ -214,7 +228,7 @@ class Pool:
         return readable
 
     def _schedule(self, group: WorkerGroup, readable: Container[object]) -> None:
-        """One round: take in what has happened, then start whatever may start."""
+        """Runs one round of scheduling: handles the workers' messages, and then starts every job that may start."""
         with self._lock:
             try:
                 senders = [worker for worker in group.workers if worker.channel.socket in readable]
@@ -225,7 +239,7 @@ class Pool:
                 self._start_jobs(group)
                 if time.monotonic() >= self._guard.next_check:
                     self._check_memory(group)
-                    self._wake_scheduler()  # for another round, with the new reading
+                    self._wake_scheduler()  # runs another round with the new reading
             except ForkServerLost:
                 group.close()
                 self._group = None
@@ -233,14 +247,14 @@ class Pool:
                 self._lock.notify_all()
 
     def _stage_arrivals(self, group: WorkerGroup) -> None:
-        """Outside the lock, and after the workers have been given their next tasks."""
+        """Calls `stage` on the new results. This runs outside the lock, after the workers have got their next tasks."""
         arrived, group.arrived = group.arrived, []
         for job in sorted(arrived, key=lambda job: job.number):
             if self._closed:
                 return
             failure = None
             try:
-                job.result = self._stage(job.result)  # no other thread looks at it until the job is done
+                job.result = self._stage(job.result)  # no other thread reads the result until the job is done
             except Exception as error:
                 job.result, failure = None, error
             with self._lock:
@@ -249,13 +263,17 @@ class Pool:
                     self._lock.notify_all()
 
     def _grant_memory(self, group: WorkerGroup) -> None:
-        """In the order in which results are needed. The awaited job goes ahead even without room, but then alone."""
+        """Grants memory to the workers that wait for it, in the order in which their results are needed.
+
+        The job that the consumer waits for gets its grant even without enough free memory, but only when no other job
+        is running.
+        """
         for worker in group.busy():
             if not worker.waits_for_memory:
                 continue
             assert worker.job
             more = worker.wanted - worker.granted
-            if not self._has_room(group, more):
+            if not self._has_free_memory(group, more):
                 others_are_running = any(other.is_running for other in group.workers)
                 if not self._is_awaited(worker.job) or others_are_running:
                     self._log_withheld(group, worker.job, more)
@@ -279,61 +297,66 @@ class Pool:
             group.assign(job, grant)
 
     def _depth(self) -> int:
-        """How many jobs may be running or done at once."""
+        """Returns how many jobs may be running or done at once."""
         throttle = self._guard.throttle
         if not throttle.prefetch:
             return throttle.workers
         depth = throttle.workers + max(throttle.workers, self._burst)
         if self._waiting_since is not None:
-            depth += _SLACK_PER_WORKER * throttle.workers  # so that one slow row does not idle the others
+            depth += _SLACK_PER_WORKER * throttle.workers  # so that one slow row does not leave the other workers idle
         return depth
 
     def _make_way(self, group: WorkerGroup, grant: int) -> bool:
-        """Returns whether the awaited job can start now. Later jobs may hold every worker, or the memory it needs."""
+        """Returns whether the job that the consumer waits for can start now.
+
+        Later jobs may hold every worker, or the memory that the job needs. If all those jobs are waiting for memory,
+        this method ends the workers so that the job can start.
+        """
         busy = group.busy()
         has_worker = len(busy) < self._guard.throttle.workers
-        has_memory = not busy or self._has_room(group, grant)
+        has_memory = not busy or self._has_free_memory(group, grant)
         if has_worker and has_memory:
             return True
         if any(worker.is_running for worker in busy):
-            return False  # it will finish, and make way by itself
-        group.shrink_to(0, "the task that is needed next is held up by later ones that wait for memory")
+            return False  # a running job will finish, and free its worker and its memory
+        group.shrink_to(0, "the task that is needed next is blocked by later tasks that wait for memory")
         return True
 
     def _may_start_early(self, group: WorkerGroup, job: Job, grant: int) -> bool:
-        """Whether there is a worker and the memory for a job that the consumer does not wait for yet."""
+        """Returns whether a worker and enough memory are free for a job that the consumer does not wait for yet."""
         throttle, busy = self._guard.throttle, group.busy()
         if len(busy) >= throttle.workers or any(worker.waits_for_memory for worker in busy):
             return False
-        if not self._has_room(group, grant):
+        if not self._has_free_memory(group, grant):
             self._log_withheld(group, job, grant)
             return False
         if not throttle.prefetch:
-            return True  # the depth is limit enough
+            return True  # without prefetching, `_depth` already limits the buffered results
         buffered = self._reorder_buffer.buffered_bytes()
         under_way = len(busy) * group.result_bytes
         return buffered + under_way <= self._guard.prefetch_bytes(buffered)
 
     def _check_memory(self, group: WorkerGroup) -> None:
-        """Has the guard take a reading, and gives up whatever it no longer allows."""
+        """Has the guard take a reading, and releases the workers, results and buffers that no longer fit."""
         guard, throttle = self._guard, self._guard.throttle
         buffered = self._reorder_buffer.buffered_bytes() + group.buffers.free_bytes()
-        # More workers are no help while memory keeps those that there are from starting.
+        # More workers do not help while a lack of memory keeps the existing workers from running.
         all_are_running = sum(worker.is_running for worker in group.workers) >= throttle.workers
         guard.check(buffered, trainer_waited=self._consumer_waited() and all_are_running)
         self._waited = False
-        group.shrink_to(throttle.workers, "the memory guard allows fewer")
+        group.shrink_to(throttle.workers, "the memory guard allows fewer workers")
         if not throttle.prefetch:
             self._reorder_buffer.drop_results_beyond(throttle.workers)
         if group.buffers.free_bytes() > guard.reading.spare // 4:
             group.buffers.release_free()
 
-    def _has_room(self, group: WorkerGroup, more: int) -> bool:
-        # What running tasks have already taken is counted twice, in the reading and in their grants: the safe side.
+    def _has_free_memory(self, group: WorkerGroup, more: int) -> bool:
+        # The memory that running tasks already use is counted twice, in the reading and in their grants. This errs on
+        # the safe side.
         return group.granted_bytes() + more <= self._guard.reading.spare
 
     def _is_awaited(self, job: Job) -> bool:
-        """Whether the consumer is waiting for this very job."""
+        """Returns whether the consumer is waiting for `job` right now."""
         return job is self._reorder_buffer.head() and self._waiting_since is not None
 
     def _head_is_done(self) -> bool:
@@ -341,13 +364,13 @@ class Pool:
         return head is not None and head.done
 
     def _log_withheld(self, group: WorkerGroup, job: Job, more: int) -> None:
-        """Once for a job, though it is refused in every round until there is room."""
+        """Logs that `job` waits for memory. Logs once per job, although the job is refused in every round."""
         if job.was_withheld:
             return
         job.was_withheld = True
         reading = self._guard.reading
         logger.debug(
-            "Task %d waits for a grant of %s. This rank has %s spare, and has granted %s; %s.",
+            "Task %d waits for a grant of %s of memory. This rank has %s spare, and has granted %s to tasks; %s.",
             job.number,
             format_bytes(more),
             format_bytes(reading.spare),

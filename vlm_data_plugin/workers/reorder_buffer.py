@@ -1,4 +1,4 @@
-"""The rank's record of the tasks, from the one that the consumer needs next to the furthest one started."""
+"""Keeps a pool's tasks in order, from the task that the consumer needs next to the last task that has started."""
 
 import itertools
 from collections import Counter, deque
@@ -10,56 +10,65 @@ from vlm_data_plugin.log import logger
 from vlm_data_plugin.workers.fork_server import KILLED
 from vlm_data_plugin.workers.task import NO_ATTEMPT, Result, Task
 
-_DEATHS_TO_BLAME = 2
-_KILLS_TO_BLAME = 4  # SIGKILL comes from outside, and often finds a bystander
+_DEATHS_TO_BLAME = 2  # an attempt is fatal once this many workers have died in it
+_KILLS_TO_BLAME = 4  # higher, because SIGKILL comes from outside and often hits a worker that is not at fault
 _MOST_UNEXPLAINED_DEATHS = 20
 
 
 @dataclass(eq=False)
 class Job:
-    """A task and what has become of it. One that is neither running nor done waits to be started, perhaps again."""
+    """A task and its current state. A job that is neither running nor done is waiting to start, or to start again."""
 
-    number: int  # the task's place in the order
+    number: int  # the task's index in the pool's order
     task: Task
-    running: bool = False  # in a worker, or being staged
-    done: bool = False  # with a result or an error
+    running: bool = False  # whether a worker runs the task, or the pool is staging its result
+    done: bool = False  # whether the job has a result or an error
     result: Result = None
     error: BaseException | None = None
-    size: int = 0  # of the buffer that its result holds on to
-    deaths: Counter[int] = field(default_factory=Counter)  # of its workers, by attempt id
-    fatal_attempts: dict[int, str] = field(default_factory=dict)  # by id, each with how its last worker ended
-    was_withheld: bool = False  # whether it has had to wait for memory
-    outage_was_raised: bool = False  # to the consumer, who has yet to get anything else from it
+    size: int = 0  # the size of the buffer that the result keeps in use
+    deaths: Counter[int] = field(default_factory=Counter)  # how many workers died, by attempt id
+    fatal_attempts: dict[int, str] = field(default_factory=dict)  # by attempt id: how the last worker ended
+    was_withheld: bool = False  # whether the job has had to wait for memory
+    outage_was_raised: bool = False  # whether the consumer got an Outage from this job, and still waits for its result
 
     @property
     def failed_by_outage(self) -> bool:
         return isinstance(self.error, Outage)
 
     def reset(self) -> None:
-        """Has a job that is done wait to be started again."""
+        """Discards the result or the error of a finished job, so that the job starts again."""
         self.done, self.result, self.error, self.size = False, None, None, 0
 
     def record_death(self, attempt_id: int, cause: str) -> None:
-        """A few deaths make an attempt fatal. Many that this does not stop make the whole job fail."""
+        """Counts the death of a worker against one attempt of this job.
+
+        A few deaths make the attempt fatal, so that the task skips the attempt. If workers still keep dying, the whole
+        job fails with a StreamError.
+
+        Args:
+            attempt_id: The attempt that the worker was running, or NO_ATTEMPT.
+            cause: How the worker ended, in words that can follow "The worker".
+        """
         self.deaths[attempt_id] += 1
         deaths = self.deaths[attempt_id]
         enough_to_blame = _KILLS_TO_BLAME if cause == KILLED else _DEATHS_TO_BLAME
         if attempt_id != NO_ATTEMPT and deaths >= enough_to_blame:
             self.fatal_attempts[attempt_id] = cause
-            logger.debug("Attempt %d of task %d ended %d workers, and is given up.", attempt_id, self.number, deaths)
+            logger.debug("Attempt %d of task %d has ended %d workers. Skipping it.", attempt_id, self.number, deaths)
         if deaths >= _MOST_UNEXPLAINED_DEATHS:
             self.done = True
             self.error = StreamError(
                 f"{deaths} loader workers in a row ended on one batch, and no single row is to blame. "
-                f"The last {cause}. If memory is short, lower the batch size or the pixel limits."
+                f"The last worker {cause}. If memory is short, lower the batch size or the pixel limits."
             )
 
 
 class ReorderBuffer:
-    """Jobs in the order of their tasks, whatever the order in which they finish.
+    """Holds jobs in the order of their tasks, whatever the order in which the jobs finish.
 
-    `tasks` may be endless, or have more after it has run out. It is advanced only when a job is asked for. A `depth`
-    counts jobs from the head.
+    `tasks` may be endless, and may yield more tasks after it was exhausted. It is advanced only when a job is
+    requested. The head is the job that the consumer needs next, and a `depth` is a number of jobs counted from the
+    head.
     """
 
     def __init__(self, tasks: Iterable[Task]) -> None:
@@ -67,11 +76,11 @@ class ReorderBuffer:
         self._jobs: deque[Job] = deque()
 
     def head(self) -> Job | None:
-        """The job that the consumer needs next. None when it has taken them all."""
+        """Returns the job that the consumer needs next, or None if the consumer has taken all jobs."""
         return self._at(0)
 
     def pop(self) -> None:
-        """If the head has outlasted an outage, the later jobs that failed in it are run again."""
+        """Removes the head. If the head had failed in an outage, later jobs that failed in an outage run again."""
         if not self._jobs.popleft().outage_was_raised:
             return
         for job in self._jobs:
@@ -80,9 +89,12 @@ class ReorderBuffer:
                 job.reset()
 
     def next_to_start(self, depth: int) -> Job | None:
-        """The first job within `depth` that waits to be started. None behind one that an outage holds up."""
-        for place in range(depth):
-            job = self._at(place)
+        """Returns the first job within `depth` that is waiting to start, or None.
+
+        Jobs behind a job that an outage is delaying are not returned.
+        """
+        for index in range(depth):
+            job = self._at(index)
             if job is None:
                 break
             if not job.running and not job.done:
@@ -92,17 +104,18 @@ class ReorderBuffer:
         return None
 
     def buffered_bytes(self) -> int:
+        """Returns the total size of the buffers that hold the jobs' results."""
         return sum(job.size for job in self._jobs)
 
     def drop_results_beyond(self, depth: int) -> None:
-        """Frees their memory. They will be made again, to the same result."""
+        """Frees the results after the first `depth` jobs. Those jobs run again later, with the same results."""
         for job in list(self._jobs)[depth:]:
             if job.done and not job.error:
                 job.reset()
 
-    def _at(self, place: int) -> Job | None:
-        if place == len(self._jobs):
+    def _at(self, index: int) -> Job | None:
+        if index == len(self._jobs):
             job = next(self._upcoming, None)
             if job is not None:
                 self._jobs.append(job)
-        return self._jobs[place] if place < len(self._jobs) else None
+        return self._jobs[index] if index < len(self._jobs) else None

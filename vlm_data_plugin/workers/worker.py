@@ -1,4 +1,4 @@
-"""A worker's main loop: take a task, run it, send back the result and the memory it took. It runs in workers only."""
+"""A worker's main loop, which runs each task and sends back the result and the memory used. Runs only in workers."""
 
 import contextlib
 import ctypes
@@ -28,11 +28,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from <malloc.h>
 
 
 def run_worker(channel: Channel, work: Work, fork_server_pid: int) -> None:
-    """Runs tasks until the rank closes the channel or has this process killed."""
+    """Runs tasks until the rank closes the channel or has the fork server kill this process."""
     channel.close_all_others()
     _die_with_parent()
     _volunteer_for_oom_kill()
-    if os.getppid() != fork_server_pid:  # it died too early for the signal
+    if os.getppid() != fork_server_pid:  # the fork server died before the parent-death signal was set up
         return
     _keep_freed_pages()
     baseline = _MemoryUsage.read().private
@@ -55,17 +55,17 @@ def run_worker(channel: Channel, work: Work, fork_server_pid: int) -> None:
 def _run_task(
     channel: Channel, work: Work, request: RunTask, payload: TaskPayload
 ) -> tuple[type[TaskDone | TaskFailed], int]:
-    """Writes the result or the error to the buffer. Returns which of them it was, and its size."""
+    """Runs a task, and writes its result or error to the buffer. Returns the type of reply and the size written."""
     try:
         result = work(payload.task, _WorkerProgress(channel, request.granted, payload.fatal_attempts))
-        channel.send(BeginAttempt(NO_ATTEMPT))  # a death while writing is not the last attempt's fault
+        channel.send(BeginAttempt(NO_ATTEMPT))  # a death while writing the result is not the last attempt's fault
         return TaskDone, write_payload(result, request.descriptor)
     except Exception as error:
         return TaskFailed, write_payload(_picklable(error), request.descriptor)
 
 
 class _WorkerProgress(Progress):
-    """Passes one task's progress on to the rank."""
+    """Sends one task's progress to the rank."""
 
     def __init__(self, channel: Channel, granted: int, fatal_attempts: Mapping[int, str]) -> None:
         self._channel = channel
@@ -84,8 +84,12 @@ class _WorkerProgress(Progress):
 
 
 def _picklable(error: Exception) -> Exception:
-    """The error with its traceback, which pickling would lose. The pool raises it from its `worker_trace`."""
-    if isinstance(error, StreamError):  # its message says it all
+    """Returns a picklable form of `error` that keeps the traceback, which pickling would lose.
+
+    The traceback is stored as text in `worker_trace`, and the pool raises the error with `worker_trace` as its cause.
+    An error that cannot be pickled is replaced by a RuntimeError that holds the traceback.
+    """
+    if isinstance(error, StreamError):  # the message is enough, so no traceback is needed
         return error
     trace = RuntimeError(f"A loader worker failed:\n{''.join(traceback.format_exception(error))}")
     try:
@@ -97,11 +101,11 @@ def _picklable(error: Exception) -> Exception:
 
 
 class _MemoryUsage(NamedTuple):
-    """This process's resident memory in bytes. All are 0 where the kernel does not tell."""
+    """This process's resident memory in bytes. All fields are 0 if the kernel does not report them."""
 
     private: int
     file_backed: int
-    peak: int  # of both together, since `_reset_peak`
+    peak: int  # the peak of the whole resident memory since `_reset_peak`
 
     @classmethod
     def read(cls) -> "_MemoryUsage":
@@ -118,7 +122,10 @@ def _reset_peak() -> None:
 
 
 def _keep_freed_pages() -> None:
-    """By default each large array gets fresh pages, and faulting them in costs more than the work done on them."""
+    """Makes malloc keep freed pages for reuse.
+
+    By default each large array gets fresh pages, and the page faults cost more than the work that is done on the array.
+    """
     with contextlib.suppress(AttributeError):  # not glibc
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -135,6 +142,6 @@ def _die_with_parent() -> None:
 
 
 def _volunteer_for_oom_kill() -> None:
-    """If the kernel must kill, a worker can be replaced and the rank cannot."""
+    """Makes the kernel's OOM killer choose this worker first, because a worker can be replaced and the rank cannot."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

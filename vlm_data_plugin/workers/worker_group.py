@@ -1,4 +1,4 @@
-"""The rank's side of the live workers: starting them, exchanging messages with them, and ending them."""
+"""Starts a pool's workers, exchanges messages with them, and ends them. Runs in the rank."""
 
 import contextlib
 import math
@@ -26,21 +26,22 @@ from vlm_data_plugin.workers.messages import (
 from vlm_data_plugin.workers.reorder_buffer import Job
 from vlm_data_plugin.workers.task import NO_ATTEMPT, Result
 
-_LEAK_BYTES = 512 * 2**20  # also the most that a worker keeps of freed memory
+# A worker that has grown by more than this is replaced. This is also the most freed memory that a worker keeps.
+_LEAK_BYTES = 512 * 2**20
 
 
 @dataclass(eq=False)
 class Worker:
-    """What the rank knows of one worker. Without a job it is idle; with one it is running or waits for memory."""
+    """The rank's record of one worker. A worker with no job is idle, and otherwise runs or waits for memory."""
 
     pid: int
     channel: Channel
     job: Job | None = None
-    buffer: Buffer | None = None  # never reused if the worker ends, since it may still be writing
+    buffer: Buffer | None = None  # never reused if the worker ends, because the worker may still be writing to it
     attempt_id: int = NO_ATTEMPT
-    granted: int = 0  # the bytes that its task may use
-    wanted: int = 0  # the bytes that it has asked for in all, until they are granted
-    deadline: float = math.inf  # after which it counts as hung
+    granted: int = 0  # the bytes that the worker's task may use
+    wanted: int = 0  # the total bytes that the worker has asked for, or 0 if it is not waiting for memory
+    deadline: float = math.inf  # the time after which the worker counts as hung
 
     @property
     def waits_for_memory(self) -> bool:
@@ -52,12 +53,13 @@ class Worker:
 
 
 class WorkerGroup:
-    """One pool's workers from one fork server. It carries out what the pool decides, under the pool's lock.
+    """One pool's workers from one fork server. The group carries out the pool's decisions, under the pool's lock.
 
-    A worker is started when a job finds none idle. When one ends, its job goes back to waiting, so the worker is
-    replaced by the next `assign`. Whatever starts or ends one may raise ForkServerLost, after which only `close` works.
+    A worker is started when a job finds no idle worker. When a worker ends, its job waits to start again, so the next
+    `assign` replaces the worker. Any method that starts or ends a worker may raise ForkServerLost. After that error,
+    only `close` may be called.
 
-    A job that gets a result is put in `arrived`, and counts as running until the pool has staged it.
+    A job that gets a result is added to `arrived`, and counts as running until the pool has staged the result.
     """
 
     def __init__(
@@ -70,21 +72,23 @@ class WorkerGroup:
         self.arrived: list[Job] = []
         self.buffers = Buffers()
         self.workers: list[Worker] = []
-        self.result_bytes = 0  # of the latest result
+        self.result_bytes = 0  # the size of the latest result
 
     def busy(self) -> list[Worker]:
-        """Those that have a job, with the one whose result is needed soonest first."""
+        """Returns the workers that have a job, in the order in which their results are needed."""
         by_number = {worker.job.number: worker for worker in self.workers if worker.job}
         return [by_number[number] for number in sorted(by_number)]
 
     def idle(self) -> list[Worker]:
+        """Returns the workers that have no job."""
         return [worker for worker in self.workers if not worker.job]
 
     def granted_bytes(self) -> int:
+        """Returns the total memory that the workers' current tasks may use."""
         return sum(worker.granted for worker in self.workers)
 
     def assign(self, job: Job, granted: int) -> None:
-        """Starts the job, which may use `granted` bytes before it has to ask."""
+        """Starts `job` on an idle or a new worker. The job may use `granted` bytes before it has to ask for more."""
         idle = self.idle()
         worker = idle[0] if idle else self._start()
         job.running = True
@@ -96,11 +100,11 @@ class WorkerGroup:
         self._set_running(worker, granted, RunTask(granted, may_keep, size, descriptor))
 
     def grant(self, worker: Worker) -> None:
-        """Gives a worker the memory that it waits for."""
+        """Grants a worker the memory that the worker waits for."""
         self._set_running(worker, worker.wanted, GrantMemory(worker.wanted))
 
     def receive(self, worker: Worker) -> None:
-        """Acts on the worker's next message, or on its death. Its channel must be readable."""
+        """Handles the worker's next message, or the worker's death. The worker's channel must be readable."""
         try:
             message = worker.channel.receive()
         except (EOFError, ConnectionError):
@@ -115,39 +119,44 @@ class WorkerGroup:
                 self._finish_job(worker, message)
 
     def replace_hung(self) -> None:
+        """Ends every worker that has passed its deadline, so that its job starts again on another worker."""
         hung = [worker for worker in self.workers if worker.deadline < time.monotonic()]
         for worker in hung:
             with contextlib.suppress(psutil.Error):
                 if psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED:
-                    worker.attempt_id = NO_ATTEMPT  # frozen from outside, which is not its row's doing
+                    worker.attempt_id = NO_ATTEMPT  # the worker was stopped from outside, so its row is not at fault
             self._replace(worker, f"hung for longer than row_timeout={self._timeout:g} seconds")
 
     def shrink_to(self, count: int, reason: str) -> None:
-        """Idle workers go first, then those whose results are needed last. Their tasks start again later."""
+        """Ends workers until at most `count` are left. `reason` is for the debug log.
+
+        Idle workers end first, and then the workers whose results are needed last. Their tasks start again later.
+        """
         most_needed_first = [*self.busy(), *self.idle()]
         for worker in most_needed_first[count:]:
             self._end(worker, reason)
 
     def close(self) -> None:
+        """Ends all workers, disconnects from the fork server, and releases the free buffers."""
         with contextlib.suppress(ForkServerLost):
-            # Their own parent reaps them, since a container may have no init that would.
-            self.shrink_to(0, "its group is closing")
+            # The fork server reaps the workers, because a container may have no init process that would reap them.
+            self.shrink_to(0, "its worker group is closing")
         for worker in list(self.workers):
             self._remove(worker)
         self._client.close()
-        self.buffers.release_free()  # or a result that is still held would keep them all
+        self.buffers.release_free()  # otherwise one result that is still in use would keep all free buffers alive
 
     def _start(self) -> Worker:
         pid, channel = self._client.start_worker()
         worker = Worker(pid, channel)
         self.workers.append(worker)
-        logger.debug("Started worker %d: %d of %d allowed.", pid, len(self.workers), self._guard.throttle.workers)
+        logger.debug("Started worker %d (%d of at most %d).", pid, len(self.workers), self._guard.throttle.workers)
         return worker
 
     def _set_running(self, worker: Worker, granted: int, message: ToWorker) -> None:
         worker.granted, worker.wanted = granted, 0
         worker.deadline = time.monotonic() + self._timeout
-        with contextlib.suppress(ConnectionError):  # a dead worker is dealt with when its channel is next read
+        with contextlib.suppress(ConnectionError):  # a dead worker is handled when its channel is next read
             worker.channel.send(message)
 
     def _finish_job(self, worker: Worker, message: TaskDone | TaskFailed) -> None:
@@ -167,27 +176,33 @@ class WorkerGroup:
         self.result_bytes = message.size
         self._guard.record_peak(message.peak)
         if message.growth > _LEAK_BYTES:
-            logger.info(f"Recycling worker {worker.pid}, which has grown by {format_bytes(message.growth)}.")
+            logger.info(
+                f"Recycling worker {worker.pid}, whose memory has grown by {format_bytes(message.growth)}. "
+                "A new worker takes its place."
+            )
             self._end(worker, "it leaks memory")
 
     def _replace(self, worker: Worker, cause: str | None = None) -> None:
-        """Ends a worker that has failed, and counts that against its job. Without `cause`, its exit status tells."""
+        """Ends a worker that has failed, and counts the failure against the worker's job.
+
+        `cause` says how the worker failed. Without a `cause`, the worker's exit status is used.
+        """
         job = worker.job
         ending = self._end(worker, "it died" if cause is None else f"it {cause}")
         if cause is None:
             cause = ending
         if job is None:
-            logger.warning(f"Worker {worker.pid} {cause}. Another takes over.")
+            logger.warning(f"Loader worker {worker.pid} {cause}. Another takes over.")
             return
-        logger.warning(f"Worker {worker.pid} {cause}. Another takes over its batch.")
+        logger.warning(f"Loader worker {worker.pid} {cause}. Another takes over its batch.")
         blamed = NO_ATTEMPT if worker.waits_for_memory else worker.attempt_id
         logger.debug("The end of worker %d counts against attempt %d of task %d.", worker.pid, blamed, job.number)
         job.record_death(blamed, cause)
 
     def _end(self, worker: Worker, reason: str) -> str:
-        """`reason` is for the debug log. Returns how the process ended."""
+        """Ends a worker, and returns how its process ended. `reason` is for the debug log."""
         doing = f"on task {worker.job.number}" if worker.job else "idle"
-        logger.debug("Ending worker %d (%s), as %s.", worker.pid, doing, reason)
+        logger.debug("Ending worker %d (%s), because %s.", worker.pid, doing, reason)
         self._remove(worker)
         return self._client.end_worker(worker.pid)
 
