@@ -1,4 +1,4 @@
-"""Picks the planner of a training run, and lists all that the rows of each of its steps depend on."""
+"""Chooses the planner of a training run, and lists the settings that determine which rows each step has."""
 
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -23,12 +23,13 @@ Order = dict[str, Any]
 
 
 class Survey(NamedTuple):
-    """How a new packed run finds out how many packs an epoch needs.
+    """What a new packed run needs in order to estimate the number of packs in an epoch.
 
     Attributes:
-        measure: Yields the outcomes of these positions of the first epoch.
+        measure: Measures the rows at the given positions of the first epoch, and yields their outcomes.
         epochs: The epochs of the run, or None if the run is counted in steps.
-        gather: Returns the estimate of each data-parallel rank. With None, this process measures for all ranks.
+        gather: Takes this rank's estimate, and returns the estimates of all data-parallel ranks. If it is None, this
+            process measures the rows of all ranks.
     """
 
     measure: Callable[[Sequence[int]], Generator[Outcome, None, None]]
@@ -37,7 +38,7 @@ class Survey(NamedTuple):
 
 
 class Start(NamedTuple):
-    """A planner, with the position that it starts from and any lengths that were measured to choose it."""
+    """A planner, the position that it starts from, and any row lengths that were measured to set it up."""
 
     planner: Planner
     position: Position
@@ -53,16 +54,16 @@ def start_planning(
     position: Position = Position(),  # noqa: B008
     step: int = 0,
 ) -> Start:
-    """Returns the planner for one rank of a training run.
+    """Returns the planner for one rank of a training run, with its starting position.
 
     Args:
         dataset: The training rows.
         rank_slice: The rank and its batch size.
-        accumulation: The micro-batches of a step.
-        balancing: What the trainer's loss allows.
-        survey: Is used only by a packed run whose `position` has no number of packs.
+        accumulation: The number of micro-batches in a step.
+        balancing: How the trainer allows rows to move.
+        survey: Estimates the packs of an epoch. Only a packed run whose `position` has no `packs_per_epoch` uses it.
         position: The stored position of a resumed run.
-        step: The steps that a resumed run has finished.
+        step: The number of steps that a resumed run has finished.
     """
     moves, keeps_media = balancing.moves(dataset.config.balance), balancing.keeps_media and rank_slice.ranks > 1
     if position.groups_keep_media is None:
@@ -76,7 +77,7 @@ def start_planning(
         lengths: Lengths = {}
         if is_new:
             schedule, lengths = _estimate_schedule(dataset, rank_slice, survey)
-        moves = min(moves, Moves.WITHIN_RANK)  # packs are full already
+        moves = min(moves, Moves.WITHIN_RANK)  # packs are already full, so moving them between ranks gains nothing
         planner = PackedPlanner(*shared, moves, keeps_media, schedule=schedule, pack_length=pack_length)
         is_lost = position.has_lost_position or (is_new and step % planner.steps_per_epoch > 0)
         position = position._replace(packs_per_epoch=schedule.packs, pace=schedule.pace, has_lost_position=is_lost)
@@ -97,7 +98,7 @@ def require_one_batch(dataset: LazyDataset, rank_slice: RankSlice) -> None:
 
 
 def describe_order(dataset: LazyDataset, rank_slice: RankSlice, accumulation: int, balancing: Balancing) -> Order:
-    """Returns all that the rows of each step depend on, as a checkpoint stores it."""
+    """Returns the settings that determine which rows each step has, in the form that a checkpoint stores."""
     sampler, pack_length = dataset.sampler, dataset.encoder.pack_length
     return {
         "seed": int(sampler.seed),
@@ -113,7 +114,7 @@ def describe_order(dataset: LazyDataset, rank_slice: RankSlice, accumulation: in
 
 
 def describe_change(key: str, before: Any, now: Any) -> str:
-    """Returns a clause that says how one key of the order has changed."""
+    """Returns a clause for an error message that says how one key of `describe_order` has changed."""
     if key == "selection":
         return f"the sampling or the validation split has changed, from {_count_rows(before)} to {_count_rows(now)}"
     if key == "mixing":
@@ -135,7 +136,7 @@ def _count_rows(selection: Sequence[Sequence[Any]]) -> str:
 def _estimate_schedule(
     dataset: LazyDataset, rank_slice: RankSlice, survey: Survey
 ) -> tuple[PackSchedule, dict[Draw, Length]]:
-    """Returns the schedule, and the lengths of this rank's rows that were measured for it."""
+    """Returns the pack schedule, and the lengths of this rank's rows that were measured for the estimate."""
     estimates, lengths = [], {}
     for rank in [rank_slice.rank] if survey.gather else range(rank_slice.ranks):
         positions = packed_positions(len(dataset), rank, rank_slice.ranks)

@@ -1,4 +1,4 @@
-"""How far rows may move, which depends on the loss and on the option `balance`."""
+"""Says how far balancing may move rows, which depends on the trainer's loss and on the option `balance`."""
 
 import enum
 from typing import NamedTuple
@@ -7,30 +7,36 @@ from vlm_data_plugin.sampling.rank_slice import RankSlice
 
 
 class Moves(enum.IntEnum):
-    """How far the rows of a step may move. Each allows those before it."""
+    """How far the rows of a step may move. Each level also allows the moves of the lower levels."""
 
     NONE = enum.auto()
     WITHIN_RANK = enum.auto()  # a rank's micro-batches may change their order
-    MICRO_BATCHES = enum.auto()  # whole ones may go to another rank
-    ROWS = enum.auto()
+    MICRO_BATCHES = enum.auto()  # whole micro-batches may move to another rank
+    ROWS = enum.auto()  # single rows may move to any micro-batch of the step
 
 
 class Balancing(NamedTuple):
-    """What a trainer tells the loader."""
+    """What a trainer tells the loader about moving rows.
 
-    safe_moves: Moves = Moves.WITHIN_RANK  # that leave the gradient of its loss unchanged
+    Attributes:
+        safe_moves: The moves that leave the gradient of the trainer's loss unchanged.
+        groups_by_length: Whether the trainer asks for `group_by_length`.
+        keeps_media: Whether rows and micro-batches may swap only with others that have the same kinds of media. Ranks
+            that share or train a vision or audio encoder hang if only some of the ranks call that encoder. So this flag
+            is true unless the trainer is known to be safe from that hang.
+    """
+
+    safe_moves: Moves = Moves.WITHIN_RANK
     groups_by_length: bool = False
-    # Ranks that share or train an encoder hang if only some of them call it. So unless the trainer is known to be safe
-    # from that, rows and micro-batches change places only with others that have the same kinds of media.
     keeps_media: bool = True
 
     def moves(self, balance: str) -> Moves:
-        """Under this value of the option."""
+        """Returns the moves that are allowed when the option `balance` has this value."""
         return {"none": Moves.NONE, "auto": self.safe_moves, "rows": Moves.ROWS}[balance]
 
 
 def useful_moves(moves: Moves, rank_slice: RankSlice, accumulation: int) -> Moves:
-    """Returns as much of `moves` as can gain anything with these ranks, this batch size and this accumulation."""
+    """Returns `moves`, lowered to the level that can save time with these ranks, batch size and accumulation."""
     if moves is Moves.ROWS and min(rank_slice.batch_size, rank_slice.ranks * accumulation) > 1:
         return Moves.ROWS
     return Moves.NONE if min(rank_slice.ranks, accumulation) == 1 else min(moves, Moves.MICRO_BATCHES)

@@ -1,6 +1,7 @@
-"""The planner that joins rows into packs, with no pass over the data: rows are measured just ahead of their packs.
+"""The planner that joins rows into packs. Rows are measured just ahead of their packs, with no pass over the data.
 
-Each rank packs its own rows. Here a row is numbered as in the packer: among this rank's rows, through the whole run.
+Each rank packs its own rows. As in packer.py, a row's number counts only this rank's rows, and continues through the
+whole run.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from vlm_data_plugin.plan.packer import Packer, Window
 from vlm_data_plugin.plan.planner import Lengths, Measuring, MicroBatch, Plan, Planner, Position
 from vlm_data_plugin.types import Draw, LoadedBatch
 
-_ROWS_AHEAD = 64
+_ROWS_AHEAD = 64  # how many rows beyond the window are sent to be measured before a micro-batch is planned
 
 
 def packed_positions(rows: int, rank: int, ranks: int) -> range:
@@ -24,10 +25,10 @@ def packed_positions(rows: int, rank: int, ranks: int) -> range:
 
 @dataclass(frozen=True, kw_only=True)
 class PackedPlanner(Planner):
-    """Plans packs, each of which depends on the packs before it.
+    """Plans the packs of one rank. Each pack depends on the packs before it.
 
-    Every rank has the micro-batches of the same `schedule`. The rows run on from one epoch into the next, so an epoch
-    that ends early or late loses none.
+    Every rank follows the same `schedule`, and so has the same number of micro-batches. The rows continue from one
+    epoch into the next, so no row is lost if an epoch ends early or late.
     """
 
     measuring = Measuring.OWN_ROWS
@@ -66,7 +67,7 @@ class PackedPlanner(Planner):
         return left
 
     def ending_after(self, epochs: int) -> Planner | None:
-        if not self.schedule.pace:  # the packs run on without regard to epochs
+        if not self.schedule.pace:  # the packs continue across the ends of epochs
             return None
         return replace(self, schedule=replace(self.schedule, epochs=epochs, accumulation=self.accumulation))
 
@@ -75,7 +76,7 @@ class PackedPlanner(Planner):
         return len(self.schedule)
 
     def describe_rows(self) -> str:
-        return f"{super().describe_rows()} packed by {self.pack_length:,} tokens"
+        return f"{super().describe_rows()} in packs of up to {self.pack_length:,} tokens"
 
     @property
     def _own_positions(self) -> range:
@@ -87,7 +88,7 @@ class PackedPlanner(Planner):
         return Draw(epoch, own[index])
 
     def _window_in(self, batch: int, position: Position) -> Window:
-        """A run with no window starts where the epoch of `batch` does."""
+        """Returns this rank's window for `batch`. With no stored window, packing starts at the batch's epoch."""
         rows, windows = len(self._own_positions), position.windows
         if not windows:
             return Window(batch // self.batches_per_epoch * rows)

@@ -1,4 +1,4 @@
-"""What all planners have in common, and the two planners that need no lengths.
+"""The types that all planners have in common, and the two planners that need no row lengths.
 
 Steps and micro-batches are numbered through the whole run, from 0.
 """
@@ -29,7 +29,7 @@ _HOW_IT_BALANCES = {
 
 
 class Measuring(enum.Enum):
-    """Which lengths a planner needs."""
+    """Which row lengths a planner needs."""
 
     NOTHING = enum.auto()
     OWN_ROWS = enum.auto()  # the exact lengths of this rank's rows
@@ -37,25 +37,38 @@ class Measuring(enum.Enum):
 
 
 class SortedWindow(NamedTuple):
-    """The positions of a window of steps, in the order that `group_by_length` gave them."""
+    """The positions of the rows in a window of steps, in the order in which `group_by_length` put them."""
 
     first_step: int
     positions: Sequence[int]
 
 
 class Position(NamedTuple):
-    """Where a planner stands, beyond the number of the step. Only planners look inside, and checkpoints store it."""
+    """A planner's state, apart from the step number. Only planners look inside, and checkpoints store it.
 
-    windows: Sequence[Window] = ()  # of each data-parallel rank of a packed run, or of this rank alone
-    sorted_window: SortedWindow | None = None  # a repair changes lengths, and so would sort these rows otherwise
-    # The rest is fixed when a run begins.
+    `windows` and `sorted_window` change during a run. The other fields are fixed when the run begins.
+
+    Attributes:
+        windows: The packing window of each data-parallel rank of a packed run, or the window of this rank alone.
+        sorted_window: The current order of `group_by_length`. The order is stored because repairing a dataset changes
+            lengths, and the same rows would then be sorted differently.
+        packs_per_epoch: The packs of each rank in an epoch, or 0 if that number is not estimated or the run is not
+            packed.
+        pace: The upper bound on the packs that unmeasured rows need. With None, every pack is full.
+        has_lost_position: Whether the run was once resumed in the middle of an epoch whose packs were not known.
+        groups_keep_media: Whether `group_by_length` swaps a row only with rows that have the same kinds of media. It is
+            None until `start_planning` sets it.
+    """
+
+    windows: Sequence[Window] = ()
+    sorted_window: SortedWindow | None = None
     packs_per_epoch: int = 0
-    pace: Pace | None = None  # None keeps every pack full
-    has_lost_position: bool = False  # whether the run once resumed inside an epoch whose packs were not known
-    groups_keep_media: bool | None = None  # whether `group_by_length` moves a row only among rows with like media
+    pace: Pace | None = None
+    has_lost_position: bool = False
+    groups_keep_media: bool | None = None
 
     def own_share(self) -> Sequence[Window]:
-        """Returns the part of a new position that the other ranks do not know."""
+        """Returns the part of a newly planned position that only this rank knows, which is its packing window."""
         return self.windows
 
     def with_shares(self, shares: Iterable[Sequence[Window]]) -> "Position":
@@ -63,6 +76,7 @@ class Position(NamedTuple):
         return self._replace(windows=list(itertools.chain(*shares)))
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the position as a checkpoint stores it."""
         return self._asdict() | {
             "windows": [[window.next, list(window.waiting)] for window in self.windows],
             "sorted_window": self.sorted_window and self.sorted_window._asdict(),
@@ -71,6 +85,7 @@ class Position(NamedTuple):
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Position":
+        """Returns the position that `to_json` stored."""
         return cls(**{name: content[name] for name in cls._fields})._replace(
             windows=[Window(first, tuple(waiting)) for first, waiting in content["windows"]],
             sorted_window=content["sorted_window"] and SortedWindow(**content["sorted_window"]),
@@ -79,37 +94,37 @@ class Position(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
-    """The rows that one rank gives to the collator together."""
+    """The rows that one rank passes to the collator together."""
 
     draws: Sequence[Draw]
     is_evaluation: bool = False
-    # Where several rows are joined into one sequence, these have the sequence and the measured length of each draw.
+    # In a packed run, these two fields have the number of the pack and the measured length of each draw.
     sequences: Sequence[int] = ()
     lengths: Sequence[Length] = ()
 
 
 class Plan(NamedTuple):
-    """The next micro-batches of one rank. They are all of one step."""
+    """The next micro-batches of one rank. They all belong to the same step."""
 
     batches: Sequence[MicroBatch]
-    position: Position  # after those micro-batches
-    digest: str = ""  # of whatever all ranks must have planned alike
+    position: Position  # the planner's position after these micro-batches
+    digest: str = ""  # a hash of the part of the plan that must be the same on all ranks
 
 
 @dataclass(frozen=True)
 class Planner:
-    """Plans the training of one rank by dealing out consecutive positions. The other planners build on this class.
+    """Plans the training of one rank by giving the ranks consecutive positions. The other planners extend this class.
 
     Attributes:
-        dataset: Gives the number of rows, the seed, and facts about the collator. No row is read.
+        dataset: Provides the number of rows, the seed, and facts about the collator. No row is read.
         rank_slice: The rank, among the data-parallel ranks, and its batch size.
-        accumulation: The micro-batches of a step. The last step of an epoch may have fewer.
+        accumulation: The number of micro-batches in a step. The last step of an epoch may have fewer.
         moves: How far rows may move within a step.
-        keeps_media: Whether a micro-batch may change places only with one that has the same kinds of media.
+        keeps_media: Whether a micro-batch may swap only with a micro-batch that has the same kinds of media.
     """
 
     measuring: ClassVar[Measuring] = Measuring.NOTHING
-    substitutes: ClassVar[bool] = True  # whether another row takes the place of an unusable row
+    substitutes: ClassVar[bool] = True  # whether an unusable row is replaced by another row
 
     dataset: LazyDataset
     rank_slice: RankSlice
@@ -120,7 +135,12 @@ class Planner:
     # Planning
 
     def plan(self, batch: int, position: Position, lengths: Lengths) -> Plan:
-        """Returns micro-batch number `batch`, and maybe the later micro-batches of its step.
+        """Plans micro-batch number `batch`. Some planners plan all micro-batches of the step at once.
+
+        Args:
+            batch: The number of the micro-batch in the run.
+            position: The planner's position before this micro-batch.
+            lengths: The lengths of the rows that have been measured.
 
         Raises:
             KeyError: If `lengths` lacks a row. The same call can be made again when more rows are measured.
@@ -130,22 +150,26 @@ class Planner:
         return Plan([MicroBatch([Draw(epoch, each) for each in positions])], position)
 
     def position_for(self, batch: int, position: Position) -> Position:
-        """Returns the position from which `batch` is planned. It differs from `position` if epochs were passed over."""
+        """Returns the position from which `batch` is planned. The result is `position` unless epochs were skipped."""
         return position
 
     def rows_to_measure(self, batch: int, position: Position) -> Iterator[Draw]:
-        """Yields the rows whose lengths are needed from `batch` on, in the order in which they are needed."""
+        """Yields the rows whose lengths are needed for `batch` and later, in the order in which they are needed."""
         return iter(())
 
     def rows_in_reach(self, position: Position) -> int:
-        """Returns how many of `rows_to_measure` should be measured before the next micro-batch is planned."""
+        """Returns how many of `rows_to_measure` to send to the workers before the next micro-batch is planned."""
         return 0
 
     def reorder(self, loaded: list[LoadedBatch], step: int) -> list[LoadedBatch]:
-        """Returns this rank's micro-batches with the largest first, so that all ranks take their largest together."""
+        """Returns this rank's micro-batches of a step with the largest first, if the allowed moves make that useful.
+
+        All ranks then run their largest micro-batches at the same time, and so wait less for each other.
+        """
         if self.useful_moves is Moves.NONE or self.rank_slice.ranks == 1:
             return loaded
-        full = loaded[:-1] if self.ends_epoch(step) else loaded  # the last may be short, and stays last on all ranks
+        # The last micro-batch of an epoch may be short, and stays last on all ranks.
+        full = loaded[:-1] if self.ends_epoch(step) else loaded
         in_order = largest_first(
             full,
             cost=lambda each: self.usage_of(each)[::-1],
@@ -154,30 +178,42 @@ class Planner:
         return in_order + loaded[len(full) :]
 
     def usage_of(self, loaded: LoadedBatch) -> Usage:
+        """Returns the real and the padded tokens of a loaded micro-batch."""
         return loaded_usage(loaded.batch, loaded.outcomes, self.dataset.encoder.pads)
 
     def kinds_to_keep(self, rows: Iterable[frozenset[Kind]]) -> frozenset[Kind]:
-        """Returns what a micro-batch must share with another to take its place, given the kinds in each of its rows."""
+        """Returns the kinds of media that two micro-batches must have in common to be swapped.
+
+        `rows` has the kinds of media in each row of one micro-batch. The result is empty unless `keeps_media` is true.
+        """
         return frozenset(itertools.chain(*rows) if self.keeps_media else ())
 
     @property
     def useful_moves(self) -> Moves:
+        """The allowed moves that can save time with these ranks, this batch size and this accumulation."""
         return useful_moves(self.moves, self.rank_slice, self.accumulation)
 
     # The end of a run
 
     def rows_left(self, epochs: int, position: Position) -> int:
-        """Returns how many rows of the first `epochs` no rank has reached, once the steps of those epochs are over."""
+        """Returns how many rows of the first `epochs` epochs no rank has reached.
+
+        Call this method after the steps of those epochs are over. Only a packed run can have rows left.
+        """
         return 0
 
     def ending_after(self, epochs: int) -> "Planner | None":
-        """Returns a planner whose steps after that many epochs take only the rows that are left, or None."""
+        """Returns a planner whose steps after `epochs` epochs take only the rows that are left.
+
+        Returns None if this planner does not support such extra steps.
+        """
         return None
 
     # Counting steps
 
     @property
     def batches_per_epoch(self) -> int:
+        """The number of micro-batches that each rank has in an epoch."""
         return self.rank_slice.batch_count(len(self.dataset))
 
     @property
@@ -185,16 +221,20 @@ class Planner:
         return math.ceil(self.batches_per_epoch / self.accumulation)
 
     def epoch_of(self, step: int) -> int:
+        """Returns the epoch that contains `step`."""
         return step // self.steps_per_epoch
 
     def ends_epoch(self, step: int) -> bool:
+        """Returns whether `step` is the last step of its epoch."""
         return (step + 1) % self.steps_per_epoch == 0
 
     def step_of(self, batch: int) -> int:
+        """Returns the step that contains micro-batch number `batch`."""
         epoch, batch = divmod(batch, self.batches_per_epoch)
         return epoch * self.steps_per_epoch + batch // self.accumulation
 
     def batches_of(self, step: int) -> range:
+        """Returns the numbers of the micro-batches of `step`."""
         epoch, step = divmod(step, self.steps_per_epoch)
         of_epoch = range(epoch * self.batches_per_epoch, (epoch + 1) * self.batches_per_epoch)
         return of_epoch[step * self.accumulation :][: self.accumulation]
@@ -202,18 +242,22 @@ class Planner:
     # For the log
 
     def describe_rows(self) -> str:
+        """Returns a phrase for the log that says how many rows there are."""
         return f"{len(self.dataset):,} rows"
 
     def describe_moves(self) -> list[str]:
-        """Returns a sentence for each way in which rows move."""
+        """Returns a sentence for the log about each way in which rows move."""
         if self.useful_moves is Moves.NONE:
             return []
-        among_like = ["Rows change places only with rows that have the same kinds of media."] * self.keeps_media
+        among_like = ["Rows are swapped only with rows that have the same kinds of media."] * self.keeps_media
         return [f"Steps are balanced by {_HOW_IT_BALANCES[self.useful_moves]}.", *among_like]
 
 
 class EvaluationPlanner(Planner):
-    """Plans the batches that a single rank would make, and deals them out. No row is repeated or replaced."""
+    """Plans the batches that a single rank would make, and gives them to the ranks in turn.
+
+    No row is repeated or replaced.
+    """
 
     substitutes = False
 
