@@ -289,7 +289,7 @@ def test_a_scripts_own_collator_may_give_a_batch_of_any_form(encoder_for, tmp_pa
     dataset = open_dataset(data, encoder, config=Config(in_process=True))
     (batch,) = DataLoader(dataset, collate=collate)
     assert (batch if collate is not default_collate else batch["input_ids"][0]).equal(dataset[0]["input_ids"])
-    with pytest.raises(StreamError, match=r"is no Encoder\. For a processor, use ChatEncoder"):
+    with pytest.raises(StreamError, match=r"is not an Encoder\. For a processor, use ChatEncoder"):
         open_dataset(data, encoder.processor)
 
 

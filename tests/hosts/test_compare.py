@@ -68,11 +68,11 @@ def test_a_fault_in_a_reader_is_caught_and_located(job, tmp_path):
     status, printed = run_tool(job(*data, length=300), "compare", before=break_the_readers)
     assert status == 1
     lines = printed.partition("Unexplained:\n")[2].splitlines()
-    assert "short has 3 rows here and 4 in stock" in lines[0].replace(".jsonl", "")
+    assert "short has 3 rows with the plugin and 4 without" in lines[0].replace(".jsonl", "")
     assert f"{data[0]} row 1 (line 2): input_ids: from token " in lines[1]
     assert "it reads ' indeed<|im_end|>" in lines[1]
     assert f"{data[1]} row 1 (line 2): input_ids" in lines[2]
-    assert f"{data[2]} row 0 (line 1): row: stock trains on it, and it is skipped here" in lines[3]
+    assert f"{data[2]} row 0 (line 1): row: stock trains on it, but the plugin skips it" in lines[3]
     assert f"{data[3]} row 0: pixel_values: at [" in lines[4]
     assert "10 rows: 5 identical, 0 fitted, 0 different on purpose, 1 too long, 4 unexplained." in printed
     assert "The splits differ." in printed
@@ -83,7 +83,7 @@ def test_a_split_with_other_rows_is_caught(job, tmp_path):
     data = texts(tmp_path, "a", 7)
     status, printed = run_tool(job(data), "compare", before=break_the_readers)
     assert status == 1
-    assert f"{data} row 0 (line 1) is in training 0 time(s) here and 1 in stock." in printed
+    assert f"{data} row 0 (line 1) is in training 0 time(s) with the plugin and 1 without." in printed
     status, printed = run_tool(job(data, validation=0.3), "compare", "--sample", 1, before=leak_the_held_out_rows)
     assert status == 1
     assert "held-out rows also train" in printed

@@ -155,7 +155,7 @@ def test_megabytes_of_text_are_never_tokenized_whole(models, monkeypatch, long):
     sizes, encode = [], host.encoder.encode
     monkeypatch.setattr(host.encoder, "encode", lambda row: sizes.append(row.characters()) or encode(row))
     if long == "prompt":
-        with pytest.raises(OverlongRow, match=r"it has about [\d,]+ tokens, and no answer starts within 1,024"):
+        with pytest.raises(OverlongRow, match=r"the row has about [\d,]+ tokens, and no answer starts within 1,024"):
             load(host, dialogue(*texts), 1024)
         assert max(sizes) < 300_000
         return

@@ -244,7 +244,7 @@ def test_frames_read_in_place_of_decord_are_its_frames(tmp_path, seed):
     video = DecordVideo(path, path, NO_FRAME_CACHE)
     video.get_batch(numbers)
     expected = decord.VideoReader(path).get_batch(numbers).asnumpy()
-    assert (video.frames(copy.copy, (), NO_FRAME_CACHE) == expected).all()
+    assert (NO_FRAME_CACHE.run_plan(path, lambda: video.plan(copy.copy, (), copy.copy)) == expected).all()
 
 
 @pytest.mark.slow

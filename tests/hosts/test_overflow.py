@@ -44,7 +44,7 @@ def test_skip_replaces_them_without_counting_them_as_bad(train, data):
 def test_error_names_the_row(attempt, data):
     run = attempt(data, length=300, shuffle=False, options={"overflow": "error"})
     assert run.status
-    assert f"{data} row 1 (line 2): it has " in run.log
+    assert f"{data} row 1 (line 2): the row has " in run.log
 
 
 @pytest.mark.slow_in_swift

@@ -27,7 +27,9 @@ def test_pages_keep_their_size_beside_small_photos(follow, tmp_path):
     scan = str(tmp_path / "page.png")
     page(prose(500)).save(scan)
     pages = [chat("a-0", images=[scan]), chat("a-1", images=[scan, scan])]
-    run = follow("Documents and OCR", pages=pages, photos=[chat("b-0", images=[photo(tmp_path / "a.jpg", (1600, 1200))])])
+    run = follow(
+        "Documents and OCR", pages=pages, photos=[chat("b-0", images=[photo(tmp_path / "a.jpg", (1600, 1200))])]
+    )
     lengths = lengths_by_tag(run)
     assert (lengths["b-0"] < 400, 2750 < lengths["a-0"] < 2900, 3900 < lengths["a-1"] <= 4096) == (True, True, True)
     assert [(line["row"], line["reason"]) for line in run.ledger()] == [(1, "media shrunk")]
@@ -38,9 +40,9 @@ def test_a_long_trajectory_keeps_its_first_actions_at_full_size(follow, tmp_path
     turns = [text for step in range(5) for text in ("<image>Next?", f"a-{step}: click(640, 360)")]
     run = follow("GUI agents", screens=[dialogue(*turns, images=[screen] * 5)])
     (batch,), (line,) = run.batches(), run.ledger()
-    assert batch["tags"] == ["a-0", "a-1"]
-    assert f"[{2 * 1932 * 1092 // 14**2}, " in batch["tensors"]["pixel_values"]
-    assert (line["reason"], line["media_dropped"], "sizes" in line) == ("turns dropped", 3, False)
+    assert batch["tags"] == ["a-0", "a-1", "a-2"]
+    assert f"[{3 * 1932 * 1092 // 14**2}, " in batch["tensors"]["pixel_values"]
+    assert (line["reason"], line["media_dropped"], "sizes" in line) == ("turns dropped", 2, False)
 
 
 def test_no_reasoning_trace_is_cut(follow):

@@ -114,7 +114,7 @@ def test_without_a_split_corrected_data_resumes_at_the_same_step_and_says_what_c
     (run.out / "checkpoint-3" / "vlm_stream_state.json").write_text(json.dumps(state))
     resumed = train(data, settings=resuming(run, 3), batch=2, entries=entries)
     assert resumed.tags() == run.tags()[6:]
-    (warning,) = [line for line in resumed.log.splitlines() if "read its data otherwise" in line]
+    (warning,) = [line for line in resumed.log.splitlines() if "read its data differently" in line]
     assert change in warning
 
 
@@ -148,8 +148,8 @@ def parsed(name, text):
         return [line for line in map(json.loads, text.splitlines()) if "substitute_for" not in line]
     content = json.loads(text)
     counts = {"summary.json": "train", "vlm_stream_state.json": "tally"}.get(name)
-    if name == "vlm_stream_state.json":  # format 3 has other hashes in place of the landmarks
-        content = {key: value for key, value in content.items() if key not in ("format", "landmarks")}
+    if name == "vlm_stream_state.json":  # two version numbers have gone up, and other hashes replace the landmarks
+        content = {key: value for key, value in content.items() if key not in ("format", "readers", "landmarks")}
     if counts:
         del content[counts]["fitted"], content[counts]["reasons"]["fitted"]
     return content

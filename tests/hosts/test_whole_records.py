@@ -71,7 +71,7 @@ def test_a_column_that_is_not_read_stops_the_run_unless_it_is_text_only(train, a
     data, entries = write(tmp_path / "a.jsonl", rows), {"columns": {"messages": "messages", "images": "images"}}
     run = attempt(data, entries=entries)
     assert run.status
-    assert f"row 0 (line 1): its column {column!r} holds image files" in run.log
+    assert f"row 0 (line 1): the column {column!r} holds image files" in run.log
     assert run_tool(job(data, entries=entries), "check")[0]
     first, second = train(data, entries=entries, options={"text_only": True}).tensors()
     assert first == second

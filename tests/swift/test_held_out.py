@@ -5,6 +5,7 @@ import re
 import subprocess
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -81,7 +82,7 @@ def test_an_outage_puts_the_rows_off_until_the_next_checkpoint(tmp_path):
             raise Outage("The disk is gone")
         yield chat("a-0")
 
-    writer, state = HeldOutWriter([None], tmp_path / "held_out.jsonl"), TrainerState()
+    writer, state = HeldOutWriter(SimpleNamespace(eval_dataset=[None]), tmp_path / "held_out.jsonl"), TrainerState()
     writer._records = records
     for is_away in True, False:
         writer.on_save(None, state, None)

@@ -34,7 +34,7 @@ def settings_of(task, **more):
 @for_both
 def test_tensors_and_losses_are_stocks(train, tmp_path, task):
     a, b = photo(tmp_path / "a.jpg"), photo(tmp_path / "b.jpg", (140, 112))
-    negatives = [[b], []] if task == "embedding" else [[b]]  # of several, the reranker draws at random
+    negatives = [[b], [a]] if task == "embedding" else [[b]]  # of several, the reranker draws at random
     data = write(tmp_path / "a.jsonl", [query(task, number, [a], negatives, [b] * (number % 2)) for number in range(4)])
     settings = settings_of(task, val_dataset=data, eval_strategy="epoch")
     shared = {"shuffle": False, "batch": 2, "step_seconds": None, "settings": settings, "options": {"balance": "none"}}
@@ -44,6 +44,17 @@ def test_tensors_and_losses_are_stocks(train, tmp_path, task):
     assert ours.tensors("eval") == stock.tensors("eval")
     for figure in "loss", "eval_loss":
         assert ours.logged(figure) == pytest.approx(stock.logged(figure), rel=1e-6)
+
+
+def test_documents_with_and_without_images_share_a_batch(train, tmp_path):
+    """Stock fails on such a row. Its sequences are those that stock makes of two rows with one negative each."""
+    a, b = photo(tmp_path / "a.jpg"), photo(tmp_path / "b.jpg", (140, 112))
+    mixed = write(tmp_path / "a.jsonl", [query("embedding", 0, [a], [[], [b]])])
+    apart = write(tmp_path / "b.jsonl", [query("embedding", 0, [a], [files]) for files in ([], [b])])
+    shared = {"shuffle": False, "step_seconds": None, "settings": settings_of("embedding")}
+    (ours,), (first, second) = train(mixed, **shared).batches(), train(apart, plugin=False, **shared).batches()
+    assert ours["lengths"] == [*first["lengths"], second["lengths"][-1]]
+    assert ours["tensors"]["pixel_values"] == second["tensors"]["pixel_values"]
 
 
 @for_both
@@ -80,7 +91,7 @@ def test_two_ranks_evaluate_rows_that_do_not_divide_evenly(train, tmp_path, task
     run = train(
         data, ranks=2, batch=2, step_seconds=None, settings=settings_of(task, val_dataset=data, eval_strategy="epoch")
     )
-    assert run.logged("eval_rows") == [5]
+    assert set(run.logged("eval_rows")) == {5}
     assert run.logged("eval_loss")[0] > 0
 
 

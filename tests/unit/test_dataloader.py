@@ -130,7 +130,7 @@ def test_a_rank_that_fails_stops_the_others_with_the_cause(tmp_path):
         return list(DataLoader(dataset_of(data, shuffle=False, overflow="error"), rank=rank, world_size=2, workers=1))
 
     first, second = on_ranks(train, tmp_path)
-    assert second.startswith(f"{data} row 3 (line 4): it has 100 tokens, over the limit of 64.")
+    assert second.startswith(f"{data} row 3 (line 4): the row has 100 tokens, over the limit of 64.")
     assert first == f"Loading failed on rank 1. {second}"
 
 

@@ -100,7 +100,7 @@ def test_later_turns_are_dropped_with_their_media(square):
 
 @pytest.mark.parametrize(("texts", "shows_labels"), [(["q" * 200, "a"], True), (["q", "a" * 200], False)])
 def test_a_long_prompt_and_a_row_with_unseen_labels_are_skipped(texts, shows_labels):
-    with pytest.raises(OverlongRow, match="it has 203 tokens"):
+    with pytest.raises(OverlongRow, match="the row has 203 tokens"):
         fit(row_of(*texts), 100, shows_labels)
 
 

@@ -12,7 +12,7 @@ import pytest
 from tests.support.data import clip, cut_by_stream_copy
 from vlm_data_plugin import BadRow, Config
 from vlm_data_plugin.media import video_reader, video_writer
-from vlm_data_plugin.media.frame_cache import Draws, FrameCache, Frames
+from vlm_data_plugin.media.frame_cache import FrameCache, Frames, RandomStateWatch
 from vlm_data_plugin.media.render import as_path
 from vlm_data_plugin.media.video_reader import probe_video
 from vlm_data_plugin.storage import cache as cache_module
@@ -154,7 +154,7 @@ def test_a_disk_that_is_nearly_full_or_fails_only_costs_time(tmp_path, video, mo
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand])
 def test_a_draw_is_seen_and_can_be_undone(draw):
-    draws = Draws()
+    draws = RandomStateWatch()
     assert not draws.were_made()
     first = draw()
     assert draws.were_made()

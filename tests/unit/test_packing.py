@@ -138,7 +138,7 @@ def test_record_sizes_come_from_the_index_even_if_it_has_vanished(tmp_path):
     for index in list((tmp_path / "cache").rglob("*.index")):
         index.unlink()
     assert record_sizes(source, [7, 1, 7, 3]) == [sizes[7], sizes[1], sizes[7], sizes[3]]
-    assert record_sizes(Slices(source, [range(3, 8)]), [3, 0]) == [sizes[6], sizes[3]]
+    assert record_sizes(Slices(source, [range(3, 8)], "train[3:8]"), [3, 0]) == [sizes[6], sizes[3]]
     assert (record_sizes(source, []), record_sizes(object(), [1, 2])) == ([], [0, 0])
 
 

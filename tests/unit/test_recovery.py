@@ -55,7 +55,8 @@ def test_a_repaired_row_comes_in_its_place(tmp_path, messages, stored, pack_leng
     else:
         assert rest == list(batches_until(here(data), 2))[2:]
     assert messages("has changed since") == [
-        f"{data} has changed since the checkpoint, and has as many rows. Training goes on at the next unseen row."
+        f"{data} has changed since the checkpoint, but has the same number of rows. "
+        "Training continues at the next unseen row."
     ]
 
 

@@ -36,7 +36,7 @@ def test_a_config_becomes_flags_and_its_variables_replace_none(tmp_path, name, e
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [("megatron sft", "Megatron"), ("swift infer", "infer is no part of"), ("gone.yaml", "gone.yaml cannot be read")],
+    [("megatron sft", "Megatron"), ("swift infer", "infer is not part of"), ("gone.yaml", "gone.yaml cannot be read")],
 )
 def test_what_is_no_such_command_is_refused(words, message):
     with pytest.raises(StreamError, match=message):

@@ -166,7 +166,7 @@ def test_it_is_imported_from_the_working_folder(tmp_path, monkeypatch, name):
         ({"transform": "gone.py:f"}, "cannot be imported. FileNotFoundError"),
         ({"transform": "json:nothing"}, "does not exist. Did you mean"),
         ({"transform": "tests/support/transforms.py:rotat"}, "does not exist. Did you mean rotate"),
-        ({"transform": "math:pi"}, "is no function"),
+        ({"transform": "math:pi"}, "is not a function"),
         ({"video_fps": 0}, "video_fps cannot be 0. It must be above 0"),
         ({"image_max_pixels": "512*512"}, "must be a whole number"),
         ({"video_maxlen": 8}, "Did you mean video_max_"),

@@ -9,7 +9,7 @@ from PIL import Image
 
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import BadRow, Reason, UnfilledPlaceholder, UnusableRow
-from vlm_data_plugin.hosts.records import Locate, without_gaps
+from vlm_data_plugin.hosts.records import Locate, without_nulls
 from vlm_data_plugin.types import KINDS, Kind, Record, Row
 
 _USUAL_NAME = re.compile(r"(?P<side>rejected_)?(?P<kind>image|video|audio)s?(?P<number>_?\d+)?")
@@ -63,7 +63,7 @@ class ColumnCheck:
         ignored = {name.strip() for name in self.config.ignore_columns.split(",")}
         record = {name: value for name, value in record.items() if name not in ignored}
         values = {
-            name: _first_of(value) for name, value in without_gaps(record).items() if name not in self.text_columns
+            name: _first_of(value) for name, value in without_nulls(record).items() if name not in self.text_columns
         }
         columns = {name: kind for name, value in values.items() if (kind := _kind_of(name, value))}
         if self.config.text_only:

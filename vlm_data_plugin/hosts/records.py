@@ -30,7 +30,7 @@ _SETTINGS = {
 }  # fmt: skip
 
 
-def without_gaps(record: Record) -> Record:
+def without_nulls(record: Record) -> Record:
     """Returns the record without its absent fields. Both null and the NaN that pandas writes mean "absent"."""
     return {key: value for key, value in record.items() if not _is_gap(value)}
 
@@ -132,7 +132,7 @@ def is_typed_part(value: object) -> bool:
     kind = _name_of(label)
     known = {"type", "text", "index", "url", "path", "data", "mimeType", label, *KINDS, *_SETTINGS}
     known |= {f"{each}_url" for each in KINDS}
-    return kind in ("text", *KINDS) and known.issuperset(without_gaps(dict(value)))
+    return kind in ("text", *KINDS) and known.issuperset(without_nulls(dict(value)))
 
 
 def flatten_result(content: Any, placeholders: Mapping[Kind, str], inline: Columns) -> Any:
@@ -189,7 +189,7 @@ def _name_of(label: str) -> str:
 
 
 def _refuse_settings(part: Mapping[str, Any], kind: Kind) -> None:
-    settings = sorted(_SETTINGS.intersection(without_gaps(dict(part))))
+    settings = sorted(_SETTINGS.intersection(without_nulls(dict(part))))
     if settings:
         raise BadRow(
             Reason.UNREAD_SETTING,

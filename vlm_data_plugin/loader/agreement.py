@@ -185,7 +185,7 @@ def _mistake_in(places: Sequence[Place]) -> str | None:
                 f"rank 0 is at batch {places[0].batch:,} of the run, and rank {rank} at batch {place.batch:,}. "
                 "Call load_state_dict and set_epoch on every rank, and fetch the same batches on every rank."
             )
-    for rank, place in enumerate(places):
+    for rank, place in enumerate(places[1:], 1):
         if place.plan is None or place.plan != places[0].plan:
             return (
                 f"ranks 0 and {rank} do not agree on how to balance this step. Give all ranks the same options, "

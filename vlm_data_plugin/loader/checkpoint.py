@@ -173,7 +173,7 @@ def cannot_resume(origin: str, change: str, advice: str = "") -> StreamError:
     )
 
 
-def is_damaged(origin: str, error: Exception) -> StreamError:
+def damaged_state_error(origin: str, error: Exception) -> StreamError:
     """Returns the error for a state that cannot be parsed."""
     return StreamError(f"{origin} cannot be resumed: its data state is damaged ({error!r}). Use an earlier checkpoint.")
 
@@ -196,7 +196,7 @@ def _reading(content: Mapping[str, Any], origin: str) -> Iterator[None]:
     except LostRows as change:
         raise cannot_resume(origin, *change.args) from None
     except (ValueError, LookupError, TypeError) as error:
-        raise is_damaged(origin, error) from None
+        raise damaged_state_error(origin, error) from None
 
 
 def _migrated(content: Mapping[str, Any], dataset: LazyDataset) -> Mapping[str, Any]:

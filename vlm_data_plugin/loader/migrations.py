@@ -152,6 +152,6 @@ def _describe_change(component: MixtureComponent, readers: int) -> str:
         )
         if names
     ]
-    if files is not source:
-        changes.append(f"its split is now obeyed, which leaves {len(source):,} of {len(files):,} rows")
+    if isinstance(source, Slices):
+        changes.append(f"the split {source.name} is now obeyed, which leaves {len(source):,} of {len(files):,} rows")
     return ", and ".join(changes)

@@ -87,7 +87,7 @@ class FrameCache:
             The host's result, or None if planning or decoding fails. The caller then runs the host's code on the real
             video, so that the host reports any real fault in its own way.
         """
-        draws = Draws()
+        draws = RandomStateWatch()
         try:
             plan = make_plan()
             cache = NO_FRAME_CACHE if draws.were_made() else self
@@ -127,7 +127,7 @@ class Unplannable(Exception):
     """No `FramePlan` applies: the host does more than select and resize frames, or a video contradicts its header."""
 
 
-class Draws:
+class RandomStateWatch:
     """Detects use of the global random generators after this object is created.
 
     Frames that depend on a random number are not worth caching.

@@ -287,8 +287,9 @@ class Slices:
     Rows are numbered from 0 across all the slices. `locate` still reports a row's number in its own file.
     """
 
-    def __init__(self, source: Source, slices: Sequence[range]) -> None:
+    def __init__(self, source: Source, slices: Sequence[range], name: str) -> None:
         self.whole = source
+        self.name = name  # such as train[:90%]
         self._slices = slices
         self._starts = [0, *itertools.accumulate(map(len, slices))]
         bounds = [(each.start, each.stop) for each in slices]

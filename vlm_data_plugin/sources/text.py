@@ -12,7 +12,6 @@ HOW_TO_CONVERT = "Convert the file to UTF-8, for example with `iconv -f GB18030 
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _HEAD_BYTES = 2**16
-_CONVINCING_LINES = 3
 
 
 def is_plain(file: BinaryIO) -> bool:

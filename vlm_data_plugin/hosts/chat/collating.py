@@ -18,7 +18,7 @@ PER_TOKEN = ("input_ids", "labels", "attention_mask", "token_type_ids", "mm_toke
 _KEEP_PACKED_ROWS_APART = ("qwen2_5_vl", "qwen3_vl", "internvl", "llava")
 
 
-def side_by_side(rows: Sequence[Features], fillers: Mapping[str, int], multiple: int = 1) -> Features:
+def pad_together(rows: Sequence[Features], fillers: Mapping[str, int], multiple: int = 1) -> Features:
     """Returns a batch of `rows`, with each feature padded on the right and concatenated along its first axis.
 
     Args:
@@ -37,9 +37,9 @@ def side_by_side(rows: Sequence[Features], fillers: Mapping[str, int], multiple:
     }
 
 
-def end_to_end(rows: Sequence[Features]) -> Features:
+def concatenate(rows: Sequence[Features]) -> Features:
     """Returns a batch with one sequence, in which the tokens of `rows` follow each other."""
-    joined = side_by_side([{name: row[name] for name in row if name not in PER_TOKEN} for row in rows], {})
+    joined = pad_together([{name: row[name] for name in row if name not in PER_TOKEN} for row in rows], {})
     for name in PER_TOKEN:
         if any(name in row for row in rows):
             joined[name] = torch.cat([row.get(name, torch.zeros_like(row["input_ids"])) for row in rows], dim=1)
@@ -65,7 +65,7 @@ class Packer:
         self._rope_index = getattr(next(owners, None), "get_rope_index", None)
 
     def __call__(self, rows: Sequence[Features]) -> Features:
-        batch = end_to_end(rows)
+        batch = concatenate(rows)
         batch["position_ids"] = torch.cat(list(map(self._positions, rows)), dim=-1)
         # Mask the first token of each row, so that the end of one row is not trained to predict the next row.
         batch["labels"][0, batch["position_ids"].flatten(0, -2)[0] == 0] = IGNORED_LABEL

@@ -13,7 +13,7 @@ from transformers.video_utils import VideoMetadata
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.hosts.chat import labels
-from vlm_data_plugin.hosts.chat.collating import PER_TOKEN, Packer, end_to_end, side_by_side
+from vlm_data_plugin.hosts.chat.collating import PER_TOKEN, Packer, concatenate, pad_together
 from vlm_data_plugin.hosts.chat.rows import messages_with, open_media, with_system_prompt
 from vlm_data_plugin.hosts.chat.turns import COMPLETION, PLACEHOLDERS
 from vlm_data_plugin.hosts.feature_check import FeatureCheck, audio_window_of
@@ -130,9 +130,9 @@ class ChatEncoder(Encoder):
             return self._packer([*rows, self._dummy] if needs_dummy else rows)
         if needs_dummy:  # the dummy image goes at the end of a row, where no token in the loss can attend to it
             shortest = min(range(len(rows)), key=lambda number: rows[number]["input_ids"].shape[1])
-            rows[shortest] = end_to_end([rows[shortest], self._dummy])
+            rows[shortest] = concatenate([rows[shortest], self._dummy])
         fillers = {"input_ids": self._tokenizer.pad_token_id or 0, "labels": IGNORED_LABEL}
-        return side_by_side(rows, fillers, self.pad_multiple)
+        return pad_together(rows, fillers, self.pad_multiple)
 
     def added_tokens(self, row: Row) -> int:
         is_visual = any(media.kind != "audio" for media in row.media)
@@ -186,7 +186,7 @@ class ChatEncoder(Encoder):
             )
         features["labels"] = torch.full_like(features["input_ids"], IGNORED_LABEL)
         answer = {"input_ids": tokens, "labels": tokens, "attention_mask": torch.ones_like(tokens)}
-        return features | end_to_end([{name: features[name] for name in PER_TOKEN if name in features}, answer])
+        return features | concatenate([{name: features[name] for name in PER_TOKEN if name in features}, answer])
 
     def _renderer(self, row: Row) -> Callable[..., str]:
         """Returns a function that renders messages as text with the chat template and the row's tools."""

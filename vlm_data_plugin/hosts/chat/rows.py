@@ -11,7 +11,7 @@ from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.chat.turns import PLACEHOLDERS, TEMPLATE_KEYS, take_messages
 from vlm_data_plugin.hosts.media_columns import ColumnCheck
-from vlm_data_plugin.hosts.records import flatten_content, read_media, without_gaps
+from vlm_data_plugin.hosts.records import flatten_content, read_media, without_nulls
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.media.render import as_path, render_video
@@ -59,7 +59,7 @@ def read_row(finder: MediaFinder, media_dir: str, record: Record, home: str) -> 
     Raises:
         BadRow: If the record is malformed, a media file is missing, or the placeholders do not match the media.
     """
-    record = without_gaps(record)
+    record = without_nulls(record)
     inline: Columns = {}
     messages = take_messages(record, inline)
     locate = partial(finder.find, roots=[media_dir, home])

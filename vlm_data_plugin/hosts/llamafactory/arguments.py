@@ -8,7 +8,7 @@ from llamafactory.hparams import DataArguments
 
 from vlm_data_plugin.config import YAML_PREFIX, Config, read_config
 from vlm_data_plugin.hosts.flags import Arguments, is_on, take
-from vlm_data_plugin.hosts.llamafactory.settings import DATA, DROPPED, refuse_what_cannot_be_done
+from vlm_data_plugin.hosts.llamafactory.settings import DATA, DROPPED, refuse_unsupported_settings
 from vlm_data_plugin.hosts.settings import mention_workarounds, warn_of_unknown
 from vlm_data_plugin.log import show_messages
 
@@ -65,7 +65,7 @@ def parse(arguments: Arguments, stock: Parser, spot_checks: bool = True) -> Pars
     dropped, rest = take(rest, lambda key: key in DROPPED)
     grouping, rest = take(rest, lambda key: key == "group_by_length")  # transformers 5 renamed this setting
     settings, _ = take(rest, lambda key: True)
-    refuse_what_cannot_be_done(settings)
+    refuse_unsupported_settings(settings)
 
     parsed = stock(rest)
     _, data_args, training_args, finetuning_args, _ = parsed

@@ -21,7 +21,7 @@ from vlm_data_plugin.hosts.llamafactory.decoding import LIMITS, Decoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import to_columns
 from vlm_data_plugin.hosts.llamafactory.tile_order import keeping_tile_order, visual_features
-from vlm_data_plugin.hosts.llamafactory.versions import mending_packs
+from vlm_data_plugin.hosts.llamafactory.versions import fixing_packs
 from vlm_data_plugin.hosts.normalising import normalising_late
 from vlm_data_plugin.hosts.pairs import SIDES, rejected_of, with_rejected
 from vlm_data_plugin.media.faults import blaming_the_row
@@ -195,7 +195,7 @@ class TemplateEncoder(Encoder):
     def shortcuts(self) -> Iterator[None]:
         kinds = [kind for kind in self.faster_kinds if self.decoding_of(kind) in ("exact", "fast")]
         processors = [getattr(self._processor, f"{kind}_processor", None) for kind in kinds]
-        with normalising_late(*processors), mending_packs():
+        with normalising_late(*processors), fixing_packs():
             yield
 
     def footprint(self, media: Media) -> int:

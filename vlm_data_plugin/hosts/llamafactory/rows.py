@@ -22,7 +22,7 @@ from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_plac
 from vlm_data_plugin.hosts.llamafactory.messages import PLACEHOLDERS, Messages
 from vlm_data_plugin.hosts.media_columns import ColumnCheck
 from vlm_data_plugin.hosts.pairs import rejected_of
-from vlm_data_plugin.hosts.records import as_answer, as_text, read_media, without_gaps
+from vlm_data_plugin.hosts.records import as_answer, as_text, read_media, without_nulls
 from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.types import KINDS, Columns, Kind, Media, MediaSource, Record, Row
@@ -114,7 +114,7 @@ class ConverterReader:
     def _tidied(self, record: Record, inline: Columns) -> Record:
         """Returns the record as the converter needs it, with plain text as content. Moves inline media to `inline`."""
         attributes = self._attributes
-        record = without_gaps(record)
+        record = without_nulls(record)
         if attributes.formatting == "alpaca" and attributes.response in record:
             record[attributes.response] = _one_answer(attributes.response, as_answer(record[attributes.response]))
         record |= {column: as_text(record[column]) for column in self._text_columns() if column and column in record}

@@ -46,7 +46,7 @@ ENTRY = Settings(
 _refuse = partial(refuse, how_to_leave=f"remove {SWITCH}")
 
 
-def refuse_what_cannot_be_done(settings: dict[str, Any]) -> None:
+def refuse_unsupported_settings(settings: dict[str, Any]) -> None:
     """Raises StreamError if the plugin cannot run with the environment or with `settings`, which are not parsed yet."""
     stage = settings.get("stage", "sft")
     if stage not in ("sft", "dpo", "rm"):

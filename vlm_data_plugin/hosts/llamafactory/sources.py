@@ -82,7 +82,7 @@ def open_in_place(
         return None
 
     slices = _slices(name, attributes, split, len(whole))
-    source = whole if slices == [range(len(whole))] else Slices(whole, slices)
+    source = whole if slices == [range(len(whole))] else Slices(whole, slices, attributes.split)
     logger.debug("%s is read in place from %s: %d of %d rows", name, redact(origin), len(source), len(whole))
     return source
 

@@ -12,7 +12,7 @@ from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.types import Batch
 
 
-def mending_packs() -> AbstractContextManager[None]:
+def fixing_packs() -> AbstractContextManager[None]:
     """Returns a context manager that fixes two bugs in how the collator of 0.9.5 handles packs.
 
     That collator extends the attention mask of a pack with no images twice, and computes no positions for the padding

@@ -23,9 +23,9 @@ from vlm_data_plugin.hosts.swift.templates import need_of
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, Template
 from vlm_data_plugin.hosts.swift.videos import (
     SEGMENT,
+    explaining_missing_frames,
     frame_limit_setting,
     marked,
-    naming_missing_frames,
     obey_pixel_limits,
     segment_of,
     showing_at_most,
@@ -182,7 +182,7 @@ class TemplateEncoder(Encoder):
         with ExitStack() as settings:
             settings.enter_context(self._decoding_once(row.of_kind("video"), media["video"]))
             settings.enter_context(reading_true_audio(template, row, media["video"]))
-            settings.enter_context(naming_missing_frames(row))
+            settings.enter_context(explaining_missing_frames(row))
             settings.enter_context(blaming_the_row(Reason.REJECTED_BY_TEMPLATE, unread))
             settings.enter_context(assigned(template, "max_length", None))
             settings.enter_context(Patches.TOKENIZE.wrapped(_tokenize, on=template))

@@ -20,7 +20,7 @@ from PIL import Image
 from vlm_data_plugin.hosts.swift.decord_video import DecordVideo
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.versions import Template
-from vlm_data_plugin.media.frame_cache import Draws, FrameCache, FramePlan, Pixels, Unplannable
+from vlm_data_plugin.media.frame_cache import FrameCache, FramePlan, Pixels, RandomStateWatch, Unplannable
 from vlm_data_plugin.storage.scratch import ScratchPath
 from vlm_data_plugin.types import MediaSource
 
@@ -119,7 +119,7 @@ class RowVideos:
             return stock()
         key = repr(call)
         if key not in self._results:
-            draws = Draws()
+            draws = RandomStateWatch()
             result = run()
             if self._template.mode != "rlhf" or draws.were_made():
                 return result

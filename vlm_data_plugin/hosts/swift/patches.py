@@ -56,6 +56,9 @@ class Patches(PatchTable):
     ENCODE_SEQUENCE = Patch(
         f"{_HOST}:Template", "_encode_truncated", "Builds a row from queries and documents that are already encoded."
     )
+    SPLIT_ROW = Patch(
+        f"{_HOST}:Template", "_fetch_inputs_startswith", "Lets documents with and without media share a batch."
+    )
     TOKENIZE = Patch(
         f"{_HOST}:Template", "_tokenize", "Tokenizes a placeholder that stands for no media as plain text."
     )

@@ -67,6 +67,7 @@ class RetrievalEncoder(TemplateEncoder):
         # The reranker's collator samples documents at random. NumPy's global generator is seeded for each row, so the
         # sample does not depend on which worker loads the row.
         template.random_state = np.random
+        Patches.SPLIT_ROW.wrap(_without_missing_features, on=template)
 
     def join(self, row: Row, features: Mapping[str, Features]) -> Features:
         # The reranker keeps one list per feature, with an item per document. So a document with no image needs a None
@@ -95,6 +96,11 @@ class RetrievalEncoder(TemplateEncoder):
     def _encoded(self, row: Row, features: Features) -> Encoded:
         """Returns an encoding without labels, so that fitting shrinks the media and never cuts the text."""
         return Encoded(features["input_ids"], True, lambda: features)
+
+
+def _without_missing_features(stock: Callable[..., list[Features]], *args: Any, **kwargs: Any) -> list[Features]:
+    """Removes the None that marks a missing feature, because a collator fills in a default only for an absent key."""
+    return [{name: value for name, value in each.items() if value is not None} for each in stock(*args, **kwargs)]
 
 
 def _take_documents(fields: Record, side: str) -> list[Record]:

@@ -30,7 +30,7 @@ from vlm_data_plugin.hosts.records import (
     flatten_result,
     in_current_form,
     read_media,
-    without_gaps,
+    without_nulls,
 )
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
 from vlm_data_plugin.hosts.swift.pairs import read_pair, with_rejected_side
@@ -153,9 +153,9 @@ class PreprocessorReader:
     def _preprocess(self, record: Record) -> Record:
         """Runs the steps of the preprocessor's `__call__` on one record. `__call__` itself takes only a whole table."""
         record = _renamed(record, self._args.columns or {})
-        null_columns = record.keys() - without_gaps(record).keys()
+        null_columns = record.keys() - without_nulls(record).keys()
         is_unanswered = any(key.lower() in _ANSWERS for key in null_columns)
-        record = without_gaps(record)
+        record = without_nulls(record)
         if isinstance(self._preprocessor, host.AutoPreprocessor):
             record = _renamed(record, self._preprocessor.columns)
         preprocessor = self._choose(tuple(record))

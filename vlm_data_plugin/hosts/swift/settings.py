@@ -39,7 +39,7 @@ _STAGES = ("sft", "dpo", "orpo", "simpo", "cpo", "rm")
 _refuse = partial(refuse, how_to_leave="remove its register path")
 
 
-def refuse_what_cannot_be_done(args: SftArguments) -> None:
+def refuse_unsupported_settings(args: SftArguments) -> None:
     """Raises StreamError if the arguments ask for something that the plugin does not support.
 
     `swift pt` counts as SFT, because that command only changes the defaults of the template.

@@ -167,7 +167,7 @@ def settings_of(row: Row) -> dict[str, Any]:
 
 
 @contextmanager
-def naming_missing_frames(row: Row) -> Iterator[None]:
+def explaining_missing_frames(row: Row) -> Iterator[None]:
     """Replaces the template's error with a clear BadRow if `nframes` is more than a video's number of frames.
 
     In that case the template's reader tries another library, and reports that library's unrelated error.

@@ -26,7 +26,7 @@ from vlm_data_plugin.hosts.swift.saved_arguments import (
     save_args,
     shared_datasets,
 )
-from vlm_data_plugin.hosts.swift.settings import DATA, allowed_balancing, refuse_what_cannot_be_done
+from vlm_data_plugin.hosts.swift.settings import DATA, allowed_balancing, refuse_unsupported_settings
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
 from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, sequence_parallel_group
 from vlm_data_plugin.hosts.trainer.attach import replace_loaders
@@ -56,7 +56,7 @@ def _is_training(args: object) -> bool:
 def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
     """Refuses unsupported settings, and turns off ms-swift's streaming and lazy tokenization before `stock` runs."""
     if _is_training(args):
-        refuse_what_cannot_be_done(args)
+        refuse_unsupported_settings(args)
         warn_of_unknown(DATA.unknown_in(args, DataArguments))
         restore_data_args(args)
         refuse_registered_urls(args)

@@ -10,7 +10,7 @@ from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.loader.checkpoint import is_damaged, keep_validation_split, made_without_plugin
+from vlm_data_plugin.loader.checkpoint import damaged_state_error, keep_validation_split, made_without_plugin
 from vlm_data_plugin.loader.repairs import find_trained_validation, history_of
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.rows.dataset import LazyDataset
@@ -34,7 +34,7 @@ def read_state(checkpoint: Path) -> dict[str, Any] | None:
     except FileNotFoundError:
         return None
     except (ValueError, TypeError) as error:
-        raise is_damaged(str(checkpoint), error) from None
+        raise damaged_state_error(str(checkpoint), error) from None
 
 
 def keep_split_of(checkpoint: Path, trainer: Trainer) -> None:

@@ -41,7 +41,9 @@ class ExtraSteps:
         trainer_log = logging.getLogger(Trainer.__module__)
 
         def show_real_epochs(record: logging.LogRecord) -> bool:
-            record.msg = str(record.msg).replace(f"{sys.maxsize:,}", f"{epochs:,}")
+            if f"{sys.maxsize:,}" in str(record.msg):
+                record.msg = str(record.msg).replace(f"{sys.maxsize:,}", f"{epochs:,}")
+                trainer_log.filters = [each for each in trainer_log.filters if each is not show_real_epochs]
             return True
 
         trainer_log.filters.insert(0, show_real_epochs)
