@@ -1,6 +1,7 @@
 """Checks that all the media of a row reaches the model, and that the media tokens of a batch match its features."""
 
 import inspect
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -129,7 +130,8 @@ class FeatureCheck:
             return
         text = self._tokenizer.decode([token for token in tokens if token >= 0 and token not in self._special_ids])
         lost = [each for each in row.media if text.count(each.placeholder) > count_literal(row, each.placeholder)]
-        if self._media_ids and sum(token < 0 or token in self._media_ids for token in tokens) < len(row.media):
+        media_tokens = (token for token in tokens if token < 0 or token in self._media_ids)
+        if self._media_ids and len(list(itertools.islice(media_tokens, len(row.media)))) < len(row.media):
             lost = lost or list(row.media)
         if lost:
             raise BadRow(

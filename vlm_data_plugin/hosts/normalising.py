@@ -32,8 +32,6 @@ _RESIZES_ONCE = "Qwen2VLImageProcessor"
 _TILED = {"GotOcr2ImageProcessor"}  # InternVL's image processor
 _PATCHED = {"Qwen2VLImageProcessor", "Qwen2VLVideoProcessor", "Qwen3VLVideoProcessor"}
 _CHANNELS = 3
-_JOINS = (torch.cat, torch.concat)
-_WORTH_NOT_COPYING = 2**18  # the fewest tensor elements for which a copy is avoided
 
 
 @contextmanager
@@ -45,8 +43,6 @@ def normalising_late(*processors: object) -> Iterator[None]:
     classes = {type(processor) for processor in processors if hasattr(processor, "rescale_and_normalize")}
     known = [each for each in classes if _name_of(each) in _TILED | _PATCHED]
     with ExitStack() as patches:
-        if known:
-            patches.enter_context(_SkipsLoneJoins())
         for each in known:
             patches.enter_context(TransformersPatches.IMAGE_TO_TENSOR.wrapped(_image_to_tensor, on=each))
             patches.enter_context(TransformersPatches.VIDEOS_TO_TENSORS.wrapped(_videos_to_tensors, on=each))
@@ -56,28 +52,6 @@ def normalising_late(*processors: object) -> Iterator[None]:
 
 def _name_of(processor_class: type) -> str:
     return processor_class.__name__.removesuffix("Fast")
-
-
-class _SkipsLoneJoins(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Inside a `with` block, makes `torch.cat` of a single large tensor return that tensor instead of a copy.
-
-    Templates concatenate the images of a row, and collators concatenate the rows of a batch. Often there is only one
-    tensor. With the supported processors, neither templates nor collators write to the result, so no copy is needed.
-    """
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function in _JOINS and args and len(args[0]) == 1 and "out" not in kwargs:
-            (only,) = args[0]
-            if only.is_floating_point() and only.is_contiguous() and only.numel() >= _WORTH_NOT_COPYING:
-                return only
-        return function(*args, **kwargs)
 
 
 def _image_to_tensor(

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import pickle
+import re
 import signal
 import traceback
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ from vlm_data_plugin.workers.task import NO_ATTEMPT, FatalAttempt, Progress, Wor
 
 _PR_SET_PDEATHSIG = 1  # from <sys/prctl.h>
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from <malloc.h>
+_STATUS_LINE = re.compile(rb"\n(RssAnon|RssFile|VmHWM):\s*(\d+)")
 
 
 def run_worker(channel: Channel, work: Work, fork_server_pid: int) -> None:
@@ -110,8 +112,9 @@ class _MemoryUsage(NamedTuple):
     @classmethod
     def read(cls) -> "_MemoryUsage":
         try:
-            status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-            return cls(*(int(status[key].split()[0]) * 1024 for key in ("RssAnon", "RssFile", "VmHWM")))
+            with open("/proc/self/status", "rb", buffering=0) as file:
+                kibibytes = dict(_STATUS_LINE.findall(file.read()))
+            return cls(*(int(kibibytes[key]) * 1024 for key in (b"RssAnon", b"RssFile", b"VmHWM")))
         except (OSError, KeyError):
             return cls(0, 0, 0)
 

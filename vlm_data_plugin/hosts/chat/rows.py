@@ -120,7 +120,7 @@ def chat_messages(row: Row, *, image_paths: bool = False) -> list[dict[str, Any]
 
     Raises:
         BadRow: If an image cannot be read or decoded. Let this error propagate, so that the row is recorded in the
-            ledger and replaced.
+            ledger and skipped.
     """
     return messages_with(row, partial(open_media, image_paths=image_paths))
 

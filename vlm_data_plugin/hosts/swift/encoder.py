@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from vlm_data_plugin.config import MediaLimits
 from vlm_data_plugin.errors import BadRow, OverlongRow, Reason, StreamError
 from vlm_data_plugin.fitting.placeholders import reveal_placeholders
@@ -59,6 +61,7 @@ from vlm_data_plugin.types import (
 _NO_LIMIT = 2**40
 
 # Templates do not expose how they sample a video, so estimates use these typical values.
+_PIXEL_FEATURES = ("pixel_values", "pixel_values_videos")
 _USUAL_FPS = 2
 _USUAL_MOST_FRAMES = 768
 _USUAL_FRAME_PIXELS = 448 * 448
@@ -261,9 +264,13 @@ class TemplateEncoder(Encoder):
     def showing_at_most(self, frames: int) -> AbstractContextManager[None]:
         return showing_at_most(self._template, frames)
 
-    def shortcuts(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def shortcuts(self) -> Iterator[None]:
         kinds = [kind for kind in self.faster_kinds if self._is_faster(kind)]
-        return normalising_late(*(getattr(self._template.processor, f"{kind}_processor", None) for kind in kinds))
+        processors = [getattr(self._template.processor, f"{kind}_processor", None) for kind in kinds]
+        collating = Patches.COLLATE_MEDIA.wrapped(_collate_media) if kinds else nullcontext()
+        with normalising_late(*processors), collating:
+            yield
 
     def footprint(self, media: Media) -> int:
         shape = media.shape
@@ -297,6 +304,18 @@ def _for_any_reader(video: Media, opened: MediaSource) -> MediaSource:
 
 def _has_labels(labels: Sequence[int]) -> bool:
     return any(label != IGNORED_LABEL for label in labels)
+
+
+def _collate_media(stock: Callable[..., Batch], template: Template, rows: list[Features]) -> Batch:
+    """Collates the media of a micro-batch, but does not copy the pixels of a single row.
+
+    For a large photo, that copy would take 5% of the row's CPU time.
+    """
+    if len(rows) > 1:
+        return stock(template, rows)
+    pixels = {name: rows[0][name] for name in _PIXEL_FEATURES if torch.is_tensor(rows[0].get(name))}
+    batch = stock(template, [rows[0] | {name: values[:0] for name, values in pixels.items()}])
+    return batch | {name: values.contiguous() for name, values in pixels.items()}
 
 
 def _tokenize(stock: Callable[..., list[int]], text: object, **kwargs: Any) -> list[int]:

@@ -59,6 +59,12 @@ class Patches(PatchTable):
     SPLIT_ROW = Patch(
         f"{_HOST}:Template", "_fetch_inputs_startswith", "Lets documents with and without media share a batch."
     )
+    COLLATE_MEDIA = Patch(
+        f"{_HOST}:Template",
+        "_data_collator_mm_data",
+        "Does not copy the pixels of a batch with one row.",
+        is_optional=True,
+    )
     TOKENIZE = Patch(
         f"{_HOST}:Template", "_tokenize", "Tokenizes a placeholder that stands for no media as plain text."
     )
