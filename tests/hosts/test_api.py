@@ -163,7 +163,7 @@ def test_a_file_has_its_own_rules_however_its_path_is_spelt(encoder_for, tmp_pat
     assert len(open_dataset(data[0], encoder, config=config)) == 1  # as a script opens its validation set
     with pytest.raises(StreamError, match=r"per_dataset names c\.jsonl"):
         open_dataset(data, encoder, config=Config(per_dataset={"c.jsonl": {"overflow": "fit"}}))
-    with pytest.raises(StreamError, match=r"b\.jsonl, which is no dataset"):
+    with pytest.raises(StreamError, match=r"b\.jsonl, which is not a dataset"):
         open_dataset(tmp_path, encoder, config=Config(per_dataset={data[1]: {"overflow": "fit"}}))
 
 

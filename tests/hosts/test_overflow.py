@@ -157,7 +157,7 @@ def test_each_dataset_has_its_own_rules(job, train, tmp_path):
 def test_rules_for_a_dataset_that_is_not_there_are_refused(attempt, tmp_path):
     run = attempt(texts(tmp_path, "pages", 2), options={"per_dataset": {"pagse": {"overflow": "skip"}}})
     assert run.status
-    assert "per_dataset names pagse, which is no dataset of this run. Did you mean " in run.log
+    assert "per_dataset names pagse, which is not a dataset of this run. Did you mean " in run.log
 
 
 @pytest.mark.skipif(SWIFT, reason="only LLaMA-Factory has this file")

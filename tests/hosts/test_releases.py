@@ -114,7 +114,7 @@ def test_without_a_split_corrected_data_resumes_at_the_same_step_and_says_what_c
     (run.out / "checkpoint-3" / "vlm_stream_state.json").write_text(json.dumps(state))
     resumed = train(data, settings=resuming(run, 3), batch=2, entries=entries)
     assert resumed.tags() == run.tags()[6:]
-    (warning,) = [line for line in resumed.log.splitlines() if "read its data differently" in line]
+    (warning,) = [line for line in resumed.log.splitlines() if "read the data differently" in line]
     assert change in warning
 
 

@@ -104,14 +104,14 @@ def test_a_stock_checkpoint_with_a_validation_split_is_refused(train, attempt, d
     )
     resumed = attempt(*data, batch=4, validation=0.2, settings=resuming(stock, 2, ignore_data_skip=ignore_data_skip))
     assert resumed.status
-    assert "would hold out other rows for validation" in resumed.log
+    assert "would choose a different validation split" in resumed.log
     assert resumed.batches() == []
     without_split = attempt(*data, batch=4, settings=resuming(stock, 4, ignore_data_skip=ignore_data_skip))
     assert without_split.status
     assert "was made without vlm-stream" in without_split.log
     new_run = attempt(*data, batch=4, validation=0.2, settings=starting_from(stock.out / "checkpoint-2"))
     assert new_run.status
-    assert "would score some of those rows as held out" in new_run.log
+    assert "would use some of those rows for validation" in new_run.log
 
 
 def test_a_new_run_scores_no_row_that_its_weights_have_trained_on(train, attempt, tmp_path):
@@ -127,7 +127,7 @@ def test_a_new_run_scores_no_row_that_its_weights_have_trained_on(train, attempt
     weights = starting_from(second.out / "checkpoint-4" if HOST == "swift" else second.out)
     numbered = [row | {"id": number} for number, row in enumerate(records[::-1])]
     reordered = attempt(save(tmp_path / "renamed.jsonl", numbered), batch=4, validation=0.2, settings=weights)
-    assert "would score some of those rows as held out" in reordered.log
+    assert "would use some of those rows for validation" in reordered.log
     assert reordered.batches() == []
 
 

@@ -117,7 +117,7 @@ def test_a_file_may_be_renamed_only_where_it_keeps_its_place(tmp_path):
     )
     assert rest_of(here(tmp_path, trust_row_order=True), state) == whole[1:]
     first.rename(tmp_path / "e.jsonl")
-    with pytest.raises(StreamError, match=r"the file b\.jsonl is gone, or has a name that changes its place"):
+    with pytest.raises(StreamError, match=r"the file b\.jsonl is gone \(a file may be renamed only if"):
         here(tmp_path).load_state_dict(state)
 
 

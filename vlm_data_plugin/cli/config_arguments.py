@@ -55,7 +55,9 @@ def settle_host(arguments: argparse.Namespace) -> None:
         StreamError: If the config or the command is invalid, or if both or neither are given.
     """
     config = arguments.config
-    if config and not (Path(config[0]).is_file() and config[0].endswith(CONFIG_SUFFIXES)):
+    if config and not Path(config[0]).is_file():
+        raise StreamError(f"There is no file {config[0]}. Give the config file that you train with.")
+    if config and not config[0].endswith(CONFIG_SUFFIXES):
         raise StreamError(f"{config[0]} is not a YAML or JSON file. Give the config file that you train with.")
     if len(config) == 1 and "model" in read_config_file(config[0]) and importlib.util.find_spec("swift"):
         arguments.config, arguments.flags = [], [*config, *arguments.flags]

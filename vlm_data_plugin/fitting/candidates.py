@@ -96,7 +96,7 @@ class ScaledCandidates:
         return shapes[bisect_left(shapes, least, key=self.scale) :] if least else shapes
 
     def _without_refused(self, shapes: list[Shape]) -> list[Shape]:
-        """Drops the smallest shapes if the host refuses them. Some processors refuse a side shorter than a patch."""
+        """Returns the shapes that the host accepts. Some processors refuse a side that is shorter than a patch."""
         if self._is_accepted(shapes[0]):
             return shapes
         first = bisect_left(shapes, True, hi=len(shapes) - 1, key=self._is_accepted)

@@ -72,7 +72,7 @@ def _without_middle(message: Message, head: int, gap: str, tags: re.Pattern[str]
 
 
 def _call_without_middle(message: Message, head: int, tail: int, gap: str) -> Message:
-    """Replaces the text between `head` and `tail` of a tool call with `gap`, if the result is still valid JSON.
+    """Returns the tool call with `gap` between `head` and `tail`, or unchanged if that would break its JSON.
 
     Both cuts move to a space, so that no escape sequence is split.
     """

@@ -135,7 +135,7 @@ class Fitter:
         return replace(plan, row=replace(plan.row, media=media), tokens=plan.tokens + self._tokens_of(media) - tokens)
 
     def _without_oldest_turns(self, row: Row, limit: int) -> Row:
-        """Drops the oldest turns without media, until the text leaves half of the limit for the media.
+        """Returns the row without as many of its oldest text-only turns as leaves half of the limit for the media.
 
         The last turn is never dropped.
         """

@@ -56,7 +56,7 @@ def match_placeholders(
 
 
 def reveal_placeholders(text: str) -> str:
-    """Restores the placeholders that `match_placeholders` hid. Call this after the host has filled the real ones."""
+    """Returns the text with its hidden placeholders restored. Call this after the host has filled the real ones."""
     return text.replace(_GUARD, "")
 
 
@@ -67,7 +67,7 @@ def count_literal(row: Row, placeholder: str) -> int:
 
 
 def _with_videos_at_image_tags(row: Row, placeholders: Mapping[Kind, str]) -> Row:
-    """Replaces image placeholders with video placeholders in a row that marks its videos as LLaVA's datasets do."""
+    """Returns the row with video placeholders, if it marks its videos with image placeholders as LLaVA's data does."""
     videos = len(row.of_kind("video"))
     if not videos or row.of_kind("image") or row.count(placeholders["video"]):
         return row
@@ -88,7 +88,10 @@ def _in_front(row: Row, placeholders: str) -> Row:
 
 
 def _with_replies_matched(row: Row, placeholder: str) -> Row:
-    """Requires the answer's number of placeholders in each alternative reply, or hides them if the answer has none."""
+    """Returns the row, with the placeholders of its other replies as plain text if its answer has no placeholder.
+
+    Raises BadRow if the answer has placeholders, and another reply has a different number.
+    """
     in_answer, replies = (
         Row(row.messages[-1:]).count(placeholder),
         {name: Row(each) for name, each in row.replies.items()},
@@ -105,7 +108,7 @@ def _with_replies_matched(row: Row, placeholder: str) -> Row:
 
 
 def _hide(row: Row, placeholder: str, role: str | None) -> Row:
-    """Inserts a guard character into `placeholder` in the messages of `role`, so that the host does not find it."""
+    """Returns the row with a guard character in each `placeholder` of `role`, so that the host does not find it."""
 
     def hide(message: Message) -> str:
         if message["role"] != role:

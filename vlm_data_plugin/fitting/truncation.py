@@ -31,7 +31,7 @@ def truncated(encoded: Encoded, end: int) -> Encoded:
 
 
 def _cut_features(loaded: object, length: int, end: int) -> Features:
-    """Cuts each per-token feature from `length` to `end` entries, and updates the features that store the length."""
+    """Returns the features with each per-token value cut from `length` to `end` entries, and with the new length."""
     features = dict(loaded) if isinstance(loaded, Mapping) else {}
     shapes = {name: _shape_of(value) for name, value in features.items() if not _OF_MEDIA.search(name)}
     per_token = [name for name, shape in shapes.items() if length in shape and _PER_TOKEN.search(name)]

@@ -35,7 +35,7 @@ def options_by_dataset(
     for key in map(str, unused):
         if spellings and (lists_all or not _is_another_dataset(key, spellings)):
             hint = suggest(redact(key), map(redact, spellings))
-            raise StreamError(f"per_dataset names {redact(key)}, which is no dataset of this run. {hint}")
+            raise StreamError(f"per_dataset names {redact(key)}, which is not a dataset of this run. {hint}")
     return found
 
 

@@ -24,7 +24,7 @@ class LoadedRow(NamedTuple):
     fault: str | None
 
 
-class Place(NamedTuple):
+class RunPoint(NamedTuple):
     """Where one rank's loader is in the run. Ranks that disagree would repeat some rows and miss others.
 
     Attributes:
@@ -47,15 +47,15 @@ class RankReport(NamedTuple):
     Attributes:
         stats: The counts of the rank's rows since the last review.
         rows: The rows of this step, by position. It is empty unless the run has peers.
-        place: Where the rank is in the run, or None outside training.
-        share: The rank's part of the planner's position, or None outside training.
+        point: Where the rank is in the run, or None outside training.
+        share: The rank's part of the planner's state, or None outside training.
         failure: The message of the error that kept the rank from loading, if any.
         usages: The real and padded tokens of each micro-batch of this step, in training order.
     """
 
     stats: RowStats
     rows: Mapping[int, LoadedRow]
-    place: Place | None
+    point: RunPoint | None
     share: Any
     failure: str | None
     usages: Sequence[Usage] = ()
@@ -68,7 +68,7 @@ def review(
     outcomes: Sequence[Outcome] = (),
     *,
     failure: Exception | None = None,
-    place: Place | None = None,
+    point: RunPoint | None = None,
     share: Any = None,
     usages: Sequence[Usage] = (),
     judges: bool = True,
@@ -84,8 +84,8 @@ def review(
         dataset: The dataset of the rows.
         outcomes: The outcomes of the micro-batches that this rank has just loaded.
         failure: The error that kept this rank from loading, if any.
-        place: Where this rank is in the run.
-        share: This rank's part of the planner's position.
+        point: Where this rank is in the run.
+        share: This rank's part of the planner's state.
         usages: The real and padded tokens of each of this rank's micro-batches.
         judges: Whether to check the share of skipped rows now. A dataset in strict mode is always checked.
 
@@ -98,7 +98,7 @@ def review(
     ranks = stats.ranks
     rows = _rows_in(outcomes) if ranks.data_size < ranks.size else {}
     message = None if failure is None else str(failure) or repr(failure)
-    reports = ranks.gather(RankReport(stats.take_unreviewed(split), rows, place, share, message, usages))
+    reports = ranks.gather(RankReport(stats.take_unreviewed(split), rows, point, share, message, usages))
     leaders = ranks.of_leaders(reports)
     judged = stats.add(split, dataset, [report.stats for report in leaders])
 
@@ -154,7 +154,7 @@ def _why_ranks_cannot_go_on(reports: Sequence[RankReport], ranks: Ranks) -> str 
     for rank, report in enumerate(reports):
         if report.failure:
             return f"Loading failed on rank {rank}. {report.failure}"
-    mistake = _mistake_in([report.place for report in reports if report.place])
+    mistake = _mistake_in([report.point for report in reports if report.point])
     if mistake:
         return f"The ranks would repeat some rows and miss others: {mistake}"
     for rank, report in enumerate(reports):
@@ -168,25 +168,25 @@ def _why_ranks_cannot_go_on(reports: Sequence[RankReport], ranks: Ranks) -> str 
     return None
 
 
-def _mistake_in(places: Sequence[Place]) -> str | None:
+def _mistake_in(points: Sequence[RunPoint]) -> str | None:
     """Returns a description of the first disagreement between the ranks, or None if they agree."""
-    if len(places) < 2:
+    if len(points) < 2:
         return None
-    for rank, place in enumerate(places):
-        if place.rank != rank:
-            return f"the loader of rank {rank} was given rank={place.rank}. Give each loader the rank of its process."
-        if place.order != places[0].order:
+    for rank, point in enumerate(points):
+        if point.rank != rank:
+            return f"the loader of rank {rank} was given rank={point.rank}. Give each loader the rank of its process."
+        if point.order != points[0].order:
             return (
                 f"ranks 0 and {rank} differ in their seed, their batch size or the rows of their datasets. "
                 "Give all ranks the same seed, batch size and datasets."
             )
-        if place.batch != places[0].batch:
+        if point.batch != points[0].batch:
             return (
-                f"rank 0 is at batch {places[0].batch:,} of the run, and rank {rank} at batch {place.batch:,}. "
+                f"rank 0 is at batch {points[0].batch:,} of the run, and rank {rank} at batch {point.batch:,}. "
                 "Call load_state_dict and set_epoch on every rank, and fetch the same batches on every rank."
             )
-    for rank, place in enumerate(places[1:], 1):
-        if place.plan is None or place.plan != places[0].plan:
+    for rank, point in enumerate(points[1:], 1):
+        if point.plan is None or point.plan != points[0].plan:
             return (
                 f"ranks 0 and {rank} do not agree on how to balance this step. Give all ranks the same options, "
                 "and call load_state_dict on every rank or on none."

@@ -1,4 +1,7 @@
-"""Checks samples of the rarely drawn datasets and the evaluation datasets in one worker, while the run trains."""
+"""Finds broken data early: while the run trains, one worker loads a few rows of the datasets that it reaches late.
+
+Those are the datasets that training rarely draws from, and the evaluation datasets.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -14,7 +17,10 @@ from vlm_data_plugin.workers.task import Progress
 
 
 class BackgroundSample:
-    """This rank's share of the sampling. No step waits for the result, and the worker ends after it reports one."""
+    """Checks a few rows of each dataset that is assigned to this rank.
+
+    No step waits for the result, and the worker ends after it has reported the result.
+    """
 
     def __init__(self, training: LazyDataset, evaluations: Sequence[LazyDataset]) -> None:
         self._datasets = training, *(dataset for dataset in evaluations if not dataset.in_process)
@@ -57,9 +63,9 @@ class BackgroundSample:
 
 @dataclass(frozen=True)
 class _InTurn:
-    """The pool's work: samples each dataset in turn, and returns the first message that stops the run, or None.
+    """The worker's job: loads a few rows of the chosen components, and returns the first error message, or None.
 
-    A task holds the component indices to sample for each dataset, and whether training replaces unusable rows.
+    A task holds the component indices to check in each split, and whether training replaces unusable rows.
     """
 
     datasets: Sequence[LazyDataset]  # the training dataset comes first

@@ -18,7 +18,7 @@ from vlm_data_plugin.loader import migrations
 from vlm_data_plugin.loader.record_sample import hash_held_out
 from vlm_data_plugin.loader.repairs import LostRows, mention_changes, sources_as_they_began
 from vlm_data_plugin.plan.choice import Order, describe_change
-from vlm_data_plugin.plan.planner import Position
+from vlm_data_plugin.plan.planner import PlannerState
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.stats import RowStats
@@ -39,7 +39,7 @@ class DataState:
         stats: The counts of the training rows, summed over all ranks.
         since_repair: The counts that are compared with `max_bad_fraction`. They restart from zero when the data has
             changed or loading has stopped the run.
-        position: The planner's position after those steps.
+        planner_state: The planner's state after those steps.
         steps_per_epoch: The number of steps in an epoch, or 0 if it is unknown.
         readers: The version of the rules for reading datasets. It is below `READERS` in a run that continues with the
             rows that an older release read.
@@ -48,7 +48,7 @@ class DataState:
     step: int = 0
     stats: RowStats = field(default_factory=RowStats)
     since_repair: RowStats = field(default_factory=RowStats)
-    position: Position = field(default_factory=Position)
+    planner_state: PlannerState = field(default_factory=PlannerState)
     steps_per_epoch: int = 0
     readers: int = READERS
 
@@ -71,7 +71,7 @@ def state_to_json(state: DataState, order: Order, files: Mapping[str, Any]) -> d
         "steps_per_epoch": state.steps_per_epoch,
         "tally": state.stats.to_json(),
         "tally_since_repair": state.since_repair.to_json(),
-        **state.position.to_json(),
+        **state.planner_state.to_json(),
     }
 
 
@@ -111,8 +111,9 @@ def resume(
             restored.trained_before = content["trained_before"]
         order, stored = order_of(restored), content["order"]
         changed = [key for key in order if key != "data" and stored[key] != order[key]]
+        may_change = _FOLLOWS_THE_ROWS if rereading and not rereading.old_sources else ()
         for key in changed:
-            if not (rereading and not rereading.old_sources and key in _FOLLOWS_THE_ROWS):
+            if key not in may_change:
                 raise LostRows(describe_change(key, stored[key], order[key]))
 
     keeps_old_rows = bool(rereading and rereading.old_sources)
@@ -181,7 +182,7 @@ def damaged_state_error(origin: str, error: Exception) -> StreamError:
 def made_without_plugin(origin: str) -> StreamError:
     """Returns the error for resuming a stock checkpoint when the old run or the new run holds out validation rows."""
     return StreamError(
-        f"{origin} was made without vlm-stream, which would hold out other rows for validation than that run did. "
+        f"{origin} was made without vlm-stream, and vlm-stream would choose a different validation split. "
         "Some rows would be used for both training and validation. Finish that run without vlm-stream."
     )
 
@@ -211,7 +212,7 @@ def _parse(content: Mapping[str, Any]) -> DataState:
         step=step,
         stats=RowStats.from_json(content["tally"]),
         since_repair=RowStats.from_json(content["tally_since_repair"]),
-        position=Position.from_json(content),
+        planner_state=PlannerState.from_json(content),
         steps_per_epoch=content["steps_per_epoch"],
         readers=content["readers"],
     )

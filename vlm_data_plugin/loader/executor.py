@@ -14,7 +14,7 @@ from vlm_data_plugin.loader.work import ROWS_PER_TASK, LoadTask, MeasureTask
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.plan.balanced import BalancedPlanner
 from vlm_data_plugin.plan.cost import Length
-from vlm_data_plugin.plan.planner import Lengths, Measuring, Planner, Position
+from vlm_data_plugin.plan.planner import Lengths, Measuring, Planner, PlannerState
 from vlm_data_plugin.types import Draw, LoadedBatch
 from vlm_data_plugin.workers.task import Result, Task
 
@@ -23,12 +23,12 @@ class RunningStep(NamedTuple):
     """A step whose micro-batches are being loaded.
 
     Attributes:
-        batches: Yields each micro-batch together with the planner's position after that micro-batch.
+        batches: Yields each micro-batch together with the planner's state after that micro-batch.
         digest: The digest of the plan, which the ranks compare. It is None if no plan could be made, because a rank has
             failed or is at another step.
     """
 
-    batches: Iterator[tuple[LoadedBatch, Position]]
+    batches: Iterator[tuple[LoadedBatch, PlannerState]]
     digest: str | None = ""
 
 
@@ -44,7 +44,7 @@ class Executor:
         self._planner = planner
         self._lengths = dict(known)  # the lengths of the rows that are measured but not yet planned
         self._requested: set[Draw] = set()  # the rows that are being measured
-        self._positions: deque[Position] = deque()  # the position after each micro-batch that is being loaded
+        self._states: deque[PlannerState] = deque()  # the state after each micro-batch that is being loaded
         self._steps = range(0)  # the steps that the workers have yet to deliver
 
     @staticmethod
@@ -54,14 +54,14 @@ class Executor:
             return _SharingExecutor(prefetcher, planner)
         return Executor(prefetcher, planner, known)
 
-    def run(self, step: int, position: Position, end: int, ranks: Ranks) -> RunningStep:
+    def run(self, step: int, state: PlannerState, end: int, ranks: Ranks) -> RunningStep:
         """Starts to deliver the micro-batches of a step. Every rank must call it, since it may run an all-gather.
 
         The workers are restarted unless `step` follows the last step that was delivered completely.
 
         Args:
             step: The step to load.
-            position: The planner's position after the previous step.
+            state: The planner's state after the previous step.
             end: The first step that will never be requested. Prefetching stops there.
             ranks: The ranks that share the work of measuring rows.
         """
@@ -71,8 +71,8 @@ class Executor:
             epoch, batch = divmod(self._planner.batches_of(step).start, self._planner.batches_per_epoch)
             logger.debug("Loading starts at batch %d of epoch %d.", batch, epoch)
             self._prefetcher.close()  # otherwise the pool's thread could still be planning
-            self._positions.clear()
-            self._start(steps, position, ranks)
+            self._states.clear()
+            self._start(steps, state, ranks)
         digest = self._begin_step(step, ranks)
         return RunningStep(iter(()) if digest is None else self._take(steps), digest)
 
@@ -85,31 +85,31 @@ class Executor:
         """Prepares a step, and returns the digest of its plan, or None if no plan could be made."""
         return ""
 
-    def _take(self, steps: range) -> Iterator[tuple[LoadedBatch, Position]]:
+    def _take(self, steps: range) -> Iterator[tuple[LoadedBatch, PlannerState]]:
         for _ in self._planner.batches_of(steps.start):
             result = self._prefetcher.take()
             while not isinstance(result, LoadedBatch):  # skip lengths, which were stored when they arrived
                 assert result is not None
                 result = self._prefetcher.take()
-            yield result, self._positions.popleft()
+            yield result, self._states.popleft()
         self._steps = steps[1:]
 
-    def _start(self, steps: range, position: Position, ranks: Ranks) -> None:
+    def _start(self, steps: range, state: PlannerState, ranks: Ranks) -> None:
         planner = self._planner
         batches = range(planner.batches_of(steps[0]).start, planner.batches_of(steps[-1]).stop)
-        tasks: Iterator[Task] = self._tasks(batches, position)
+        tasks: Iterator[Task] = self._tasks(batches, state)
         if planner.measuring is Measuring.NOTHING:  # with other planners, measuring starts the downloads
             now, later = itertools.tee(tasks)
             pairs = itertools.zip_longest(now, itertools.islice(later, 2 * self._prefetcher.workers + 4, None))
             tasks = (task._replace(ahead=ahead.batch.draws) if ahead else task for task, ahead in pairs)
         self._prefetcher.start(tasks, on_arrival=self._note_lengths)
 
-    def _tasks(self, batches: range, position: Position) -> Iterator[LoadTask | MeasureTask]:
+    def _tasks(self, batches: range, state: PlannerState) -> Iterator[LoadTask | MeasureTask]:
         """Yields a load task as soon as a micro-batch can be planned, and measuring tasks until then."""
         planner, upcoming, unplanned = self._planner, None, 0
         for number in batches:
-            start = planner.position_for(number, position)
-            if upcoming is None or start != position:
+            start = planner.state_for(number, state)
+            if upcoming is None or start != state:
                 upcoming, unplanned, self._requested = planner.rows_to_measure(number, start), 0, set()
             plan = None
             while plan is None:
@@ -126,11 +126,11 @@ class Executor:
                     unplanned += ROWS_PER_TASK
                     self._requested.update(draws)
                     yield from [MeasureTask(draws, is_exact=True)] if draws else []
-            (batch,), position = plan.batches, plan.position
+            (batch,), state = plan.batches, plan.state
             for draw in batch.draws if batch.lengths else ():
                 unplanned -= 1
                 del self._lengths[draw]
-            self._positions.append(position)
+            self._states.append(state)
             yield LoadTask(batch)
 
     def _note_lengths(self, result: Result) -> None:
@@ -174,14 +174,14 @@ class _SharingExecutor(Executor):
         self._lead = -(-2 * prefetcher.workers // planner.accumulation) + 1  # how many steps prefetching can hold
         self._queue = _TaskQueue()
         self._span = range(0)  # the steps from where the workers started to where they will stop
-        self._position = Position()  # the position after the latest planned step
+        self._state = PlannerState()  # the state after the latest planned step
         self._next_to_measure = self._next_to_plan = 0
         # Each entry holds a step, and the number of measuring tasks whose results are due before that step.
         self._measuring: deque[tuple[int, int]] = deque()
         self._digests: dict[int, str] = {}  # the plan digest of each step that is being loaded
 
-    def _start(self, steps: range, position: Position, ranks: Ranks) -> None:
-        self._span, self._position, self._queue = steps, position, _TaskQueue()
+    def _start(self, steps: range, state: PlannerState, ranks: Ranks) -> None:
+        self._span, self._state, self._queue = steps, state, _TaskQueue()
         self._measuring, self._digests = deque(), {}
         window = self._planner.window_of(steps.start)
         self._next_to_measure, self._next_to_plan = window.start, steps.start
@@ -213,12 +213,12 @@ class _SharingExecutor(Executor):
         while self._next_to_plan in self._span:
             step = self._next_to_plan
             try:
-                plan = planner.plan(planner.batches_of(step).start, self._position, self._lengths)
+                plan = planner.plan(planner.batches_of(step).start, self._state, self._lengths)
             except KeyError:
                 return
-            self._position, self._digests[step] = plan.position, plan.digest
+            self._state, self._digests[step] = plan.state, plan.digest
             for batch in plan.batches:
-                self._positions.append(plan.position)
+                self._states.append(plan.state)
                 # Another node may have measured these rows, so this node may still have to download their media.
                 self._queue.append(LoadTask(batch, ahead=batch.draws))
             self._next_to_plan += 1

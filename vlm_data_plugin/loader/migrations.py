@@ -23,7 +23,7 @@ _NEW_ORDER = " The order is new, so in this epoch some rows may come twice and o
 
 
 def upgrade(content: Mapping[str, Any], components: Sequence[MixtureComponent]) -> dict[str, Any]:
-    """Adds the keys of format 3 to a state of format 1 or 2. Facts about a dataset that are unknown become None."""
+    """Returns a state of format 1 or 2 with the keys of format 3. Unknown facts about a dataset are None."""
     defaults = {"readers": 1, "tally_since_repair": content["tally"], "sorted_window": None}
     state: dict[str, Any] = defaults | {"has_lost_position": False, "groups_keep_media": False, **content}
     state["order"] = {"group_by_length": False, **content["order"]}
@@ -127,7 +127,8 @@ def announce_rereading(
             "validation split."
         )
     announce(
-        f"{origin} comes from a version that read its data differently. {' '.join(changes)} {outcome}", logging.WARNING
+        f"{origin} was saved by an older plugin that read the data differently. {' '.join(changes)} {outcome}",
+        logging.WARNING,
     )
 
 

@@ -46,8 +46,10 @@ def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> lis
         LostRows: If the original rows are not known to be at their old positions.
     """
     before, now = state["order"]["data"], [component.source.fingerprint for component in dataset.components]
-    if len(before) != len(now) or any(new != old and new in before for new, old in zip(now, before, strict=True)):
-        raise LostRows(f"the list of datasets has changed, in order or in length (it had {len(before)} before)")
+    if len(before) != len(now):
+        raise LostRows(f"the list of datasets has changed, from {len(before)} datasets to {len(now)}")
+    if any(new != old and new in before for new, old in zip(now, before, strict=True)):
+        raise LostRows("the list of datasets has changed its order")
     sources = []
     for number, (component, config) in enumerate(zip(dataset.components, dataset.configs, strict=True)):
         source, has_changed = component.source, now[number] != before[number]
@@ -157,7 +159,7 @@ def _places_of(then: FileRows, now: Sequence[tuple[str, int]]) -> Sequence[int]:
     keep_their_order = all(place_of.get(str(name), place) == place for place, (name, _) in enumerate(then))
     if len(now) == len(then) and keep_their_order:  # the missing files have only been renamed
         return range(len(now))
-    raise LostRows(f"the file {gone[0]} is gone, or has a name that changes its place in the order of the files")
+    raise LostRows(f"the file {gone[0]} is gone (a file may be renamed only if the files keep their order)")
 
 
 def _file_rows_of(source: Source) -> FileRows:

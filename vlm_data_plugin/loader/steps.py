@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.loader.agreement import Place, review
+from vlm_data_plugin.loader.agreement import RunPoint, review
 from vlm_data_plugin.loader.background_sample import BackgroundSample
 from vlm_data_plugin.loader.checkpoint import DataState, cannot_resume, digest_of, state_to_json
 from vlm_data_plugin.loader.executor import Executor
@@ -80,7 +80,7 @@ class StepLoader:
         loading: Loading,
         resumed: DataState | None = None,
         evaluated: Sequence[LazyDataset] = (),
-        is_on_all_ranks: Callable[[], bool] = bool,
+        is_on_all_ranks: Callable[[], bool] = lambda: False,
     ) -> None:
         """Runs the decoding self-check and hashes a sample of the records. No worker outlives this call.
 
@@ -127,16 +127,16 @@ class StepLoader:
 
     @cached_property
     def state(self) -> DataState:
-        return replace(self.resumed, position=self._start.position)
+        return replace(self.resumed, planner_state=self._start.state)
 
     @cached_property
     def _start(self) -> Start:
-        """The planner and its starting position. They are made on first use, since a new packed run measures rows."""
+        """The planner and its starting state. They are made on first use, since a planner may have to measure rows."""
         loading, resumed, layout = self._loading, self.resumed, self._loading.layout
         gather = layout.ranks.gather_from_leaders if self._is_on_all_ranks() else None
         survey = Survey(partial(measure_rows, self.dataset, workers=loading.workers), loading.epochs, gather)
         rank = layout.rank_slice, layout.accumulation
-        return start_planning(self.dataset, *rank, loading.balancing, survey, resumed.position, resumed.step)
+        return start_planning(self.dataset, *rank, loading.balancing, survey, resumed.planner_state, resumed.step)
 
     @cached_property
     def _executor(self) -> Executor:
@@ -164,7 +164,7 @@ class StepLoader:
         `earlier_output_dir` is the output folder of the resumed run, from which the ledger is copied.
         """
         resumed, planner = self.resumed, self.planner
-        self.state, self._last_recorded = replace(resumed, position=self._start.position), {}
+        self.state, self._last_recorded = replace(resumed, planner_state=self._start.state), {}
         self._executor.close()
         stats.start_training(resumed.step, resumed.stats, resumed.since_repair, earlier_output_dir)
         self._sample.start(stats.ranks, self.prefetcher.fork_server, planner.substitutes)
@@ -197,13 +197,13 @@ class StepLoader:
             StreamError: On all ranks, if a rank has failed, if the ranks disagree, or if too many rows are unusable. A
                 rank that failed raises its own error instead.
         """
-        planner, position = self.planner, self.state.position
+        planner, planner_state = self.planner, self.state.planner_state
         numbers, epoch = planner.batches_of(step), planner.epoch_of(step)
         loaded: list[LoadedBatch] = []
         digest = failure = None
         try:
-            batches, digest = self._executor.run(step, position, end, stats.ranks)
-            for number, (batch, position) in enumerate(batches, numbers.start):  # noqa: B007
+            batches, digest = self._executor.run(step, planner_state, end, stats.ranks)
+            for number, (batch, planner_state) in enumerate(batches, numbers.start):  # noqa: B007
                 loaded.append(batch)
                 # Count each micro-batch once, even if it is loaded again after a script has peeked at the first batch.
                 if number > self._last_recorded.get(epoch, -1):
@@ -219,8 +219,8 @@ class StepLoader:
                 self.dataset,
                 [outcome for batch in loaded for outcome in batch.outcomes],
                 failure=failure or self._sample.failure(),
-                place=Place(self._loading.layout.ranks.rank, numbers.start, self._order_digest, digest),
-                share=position.own_share(),
+                point=RunPoint(self._loading.layout.ranks.rank, numbers.start, self._order_digest, digest),
+                share=planner_state.own_share(),
                 usages=list(map(planner.usage_of, loaded)),
             )
         except Exception:
@@ -232,17 +232,17 @@ class StepLoader:
             self.state,
             stats=stats.totals["train"],
             since_repair=stats.since_repair,
-            position=position.with_shares(shares),
+            planner_state=planner_state.with_shares(shares),
         )
         return [batch.batch for batch in loaded]
 
     def rows_left(self, epochs: int) -> int:
         """Returns the number of rows in the first `epochs` epochs that no rank has reached."""
-        return self.planner.rows_left(epochs, self.state.position)
+        return self.planner.rows_left(epochs, self.state.planner_state)
 
     def end_after(self, epochs: int) -> bool:
         """Makes the steps after `epochs` epochs load only the leftover rows. Returns False if that is not possible."""
-        planner = None if self.state.position.has_lost_position else self.planner.ending_after(epochs)
+        planner = None if self.state.planner_state.has_lost_position else self.planner.ending_after(epochs)
         if planner:
             self._executor.close()
             self.planner, self._executor = planner, Executor.of(self.prefetcher, planner, self._start.lengths)

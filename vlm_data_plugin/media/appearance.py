@@ -41,7 +41,7 @@ def as_on_screen(image: Image.Image, name: str, bits: int | None = None) -> Imag
 
 
 def _on_background(image: Image.Image) -> Image.Image:
-    """Pastes a transparent image onto a plain background.
+    """Returns a copy of a transparent image on a plain background.
 
     The background is white, as in a browser. It is black if most of the visible content would vanish on white.
     """
@@ -61,7 +61,7 @@ def _on_background(image: Image.Image) -> Image.Image:
 
 
 def _in_eight_bits(image: Image.Image, name: str, bits: int | None) -> Image.Image:
-    """Scales a deep image to 8 bits.
+    """Returns an 8-bit copy of a deep image.
 
     The scale never depends on the pixel values, so that the images of a dataset keep their relative brightness.
     """

@@ -1,6 +1,6 @@
-"""Decides which rows each rank loads together. Every planner is a pure function of its position and of row lengths.
+"""Decides which rows each rank loads together. Every planner is a pure function of its state and of row lengths.
 
-So all ranks compute the same plans, a checkpoint needs to store only the position, and `check` and `preview` can plan a
+So all ranks compute the same plans, a checkpoint needs to store only that state, and `check` and `preview` can plan a
 run without training.
 
 In reading order:

@@ -10,7 +10,7 @@ import xxhash
 
 from vlm_data_plugin.plan.cost import Length, Usage, planned_usage, usage_of_step
 from vlm_data_plugin.plan.moves import Moves
-from vlm_data_plugin.plan.planner import Lengths, Measuring, MicroBatch, Plan, Planner, Position, SortedWindow
+from vlm_data_plugin.plan.planner import Lengths, Measuring, MicroBatch, Plan, Planner, PlannerState, SortedWindow
 from vlm_data_plugin.plan.regroup import largest_first, regroup_among_like, regroup_padded, regroup_unpadded
 from vlm_data_plugin.sampling.permutation import derive_key, permute
 from vlm_data_plugin.types import Draw, Kind
@@ -41,9 +41,9 @@ class BalancedPlanner(Planner):
     groups_by_length: bool = False
     groups_keep_media: bool = False
 
-    def plan(self, batch: int, position: Position, lengths: Lengths) -> Plan:
+    def plan(self, batch: int, state: PlannerState, lengths: Lengths) -> Plan:
         step = self.step_of(batch)
-        window, epoch, in_order = self.window_of(step), self.epoch_of(step), position.sorted_window
+        window, epoch, in_order = self.window_of(step), self.epoch_of(step), state.sorted_window
         if in_order is None or in_order.first_step != window.start:
             in_order = self.sort(window, {draw.position: lengths[draw] for draw in self.draws_of(window)})
         first, own = self.positions_of(window.start).start, self.positions_of(step)
@@ -53,11 +53,11 @@ class BalancedPlanner(Planner):
         arranged = self.arrange(step, in_order, of_step)
         return Plan(
             [MicroBatch([Draw(epoch, each) for each in micro_step[self.rank_slice.rank]]) for micro_step in arranged],
-            position._replace(sorted_window=in_order if len(window) > 1 else None),
+            state._replace(sorted_window=in_order if len(window) > 1 else None),
             xxhash.xxh3_64_hexdigest(repr(arranged).encode()),
         )
 
-    def rows_to_measure(self, batch: int, position: Position) -> Iterator[Draw]:
+    def rows_to_measure(self, batch: int, state: PlannerState) -> Iterator[Draw]:
         return self.draws_of(self.window_of(self.step_of(batch)))
 
     def describe_moves(self) -> list[str]:

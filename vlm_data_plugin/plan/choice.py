@@ -13,7 +13,7 @@ from vlm_data_plugin.plan.moves import Balancing, Moves, useful_moves
 from vlm_data_plugin.plan.pack_estimate import PackEstimate, affordable, estimate_packs, sample_positions, schedule_for
 from vlm_data_plugin.plan.pack_schedule import PackSchedule
 from vlm_data_plugin.plan.packed import PackedPlanner, packed_positions
-from vlm_data_plugin.plan.planner import Lengths, Planner, Position
+from vlm_data_plugin.plan.planner import Lengths, Planner, PlannerState
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.rank_slice import RankSlice
 from vlm_data_plugin.sampling.subset import Subset
@@ -38,10 +38,10 @@ class Survey(NamedTuple):
 
 
 class Start(NamedTuple):
-    """A planner, the position that it starts from, and any row lengths that were measured to set it up."""
+    """A planner, the state that it starts from, and any row lengths that were measured to set it up."""
 
     planner: Planner
-    position: Position
+    state: PlannerState
     lengths: Lengths
 
 
@@ -51,41 +51,41 @@ def start_planning(
     accumulation: int,
     balancing: Balancing,
     survey: Survey,
-    position: Position = Position(),  # noqa: B008
+    state: PlannerState = PlannerState(),  # noqa: B008
     step: int = 0,
 ) -> Start:
-    """Returns the planner for one rank of a training run, with its starting position.
+    """Returns the planner for one rank of a training run, with its starting state.
 
     Args:
         dataset: The training rows.
         rank_slice: The rank and its batch size.
         accumulation: The number of micro-batches in a step.
         balancing: How the trainer allows rows to move.
-        survey: Estimates the packs of an epoch. Only a packed run whose `position` has no `packs_per_epoch` uses it.
-        position: The stored position of a resumed run.
+        survey: Estimates the packs of an epoch. Only a packed run whose `state` has no `packs_per_epoch` uses it.
+        state: The stored state of a resumed run.
         step: The number of steps that a resumed run has finished.
     """
     moves, keeps_media = balancing.moves(dataset.config.balance), balancing.keeps_media and rank_slice.ranks > 1
-    if position.groups_keep_media is None:
-        position = position._replace(groups_keep_media=keeps_media)
+    if state.groups_keep_media is None:
+        state = state._replace(groups_keep_media=keeps_media)
     shared = dataset, rank_slice, accumulation
 
     pack_length = dataset.encoder.pack_length
     if pack_length:
-        is_new = not position.packs_per_epoch
-        schedule = PackSchedule(position.packs_per_epoch, rank_slice.batch_size, position.pace)
+        is_new = not state.packs_per_epoch
+        schedule = PackSchedule(state.packs_per_epoch, rank_slice.batch_size, state.pace)
         lengths: Lengths = {}
         if is_new:
             schedule, lengths = _estimate_schedule(dataset, rank_slice, survey)
         moves = min(moves, Moves.WITHIN_RANK)  # packs are already full, so moving them between ranks gains nothing
         planner = PackedPlanner(*shared, moves, keeps_media, schedule=schedule, pack_length=pack_length)
-        is_lost = position.has_lost_position or (is_new and step % planner.steps_per_epoch > 0)
-        position = position._replace(packs_per_epoch=schedule.packs, pace=schedule.pace, has_lost_position=is_lost)
-        return Start(planner, position, lengths)
+        is_lost = state.has_lost_position or (is_new and step % planner.steps_per_epoch > 0)
+        state = state._replace(packs_per_epoch=schedule.packs, pace=schedule.pace, has_lost_position=is_lost)
+        return Start(planner, state, lengths)
     if balancing.groups_by_length or useful_moves(moves, rank_slice, accumulation) >= Moves.MICRO_BATCHES:
-        groups = balancing.groups_by_length, bool(position.groups_keep_media)
-        return Start(BalancedPlanner(*shared, moves, keeps_media, *groups), position, {})
-    return Start(Planner(*shared, moves, keeps_media), position, {})
+        groups = balancing.groups_by_length, bool(state.groups_keep_media)
+        return Start(BalancedPlanner(*shared, moves, keeps_media, *groups), state, {})
+    return Start(Planner(*shared, moves, keeps_media), state, {})
 
 
 def require_one_batch(dataset: LazyDataset, rank_slice: RankSlice) -> None:

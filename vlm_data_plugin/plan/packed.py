@@ -12,7 +12,7 @@ from functools import cache
 from vlm_data_plugin.plan.cost import Usage, loaded_usage
 from vlm_data_plugin.plan.pack_schedule import PackSchedule
 from vlm_data_plugin.plan.packer import Packer, Window
-from vlm_data_plugin.plan.planner import Lengths, Measuring, MicroBatch, Plan, Planner, Position
+from vlm_data_plugin.plan.planner import Lengths, Measuring, MicroBatch, Plan, Planner, PlannerState
 from vlm_data_plugin.types import Draw, LoadedBatch
 
 _ROWS_AHEAD = 64  # how many rows beyond the window are sent to be measured before a micro-batch is planned
@@ -37,31 +37,31 @@ class PackedPlanner(Planner):
     schedule: PackSchedule
     pack_length: int
 
-    def plan(self, batch: int, position: Position, lengths: Lengths) -> Plan:
+    def plan(self, batch: int, state: PlannerState, lengths: Lengths) -> Plan:
         own, draw_of = self._own_positions, cache(self._draw_of)
         packer = Packer(self.pack_length, len(own), cache(lambda row: lengths[draw_of(row)].tokens))
-        packs, window = self.schedule.batch(batch, packer, self._window_in(batch, position))
+        packs, window = self.schedule.batch(batch, packer, self._window_in(batch, state))
         draws = [draw_of(row) for rows in packs for row in rows]
         sequences = [number for number, rows in enumerate(packs) for _ in rows]
         planned = MicroBatch(draws, sequences=sequences, lengths=[lengths[draw] for draw in draws])
-        return Plan([planned], position._replace(windows=[window]))
+        return Plan([planned], state._replace(windows=[window]))
 
-    def position_for(self, batch: int, position: Position) -> Position:
-        return position._replace(windows=[self._window_in(batch, position)])
+    def state_for(self, batch: int, state: PlannerState) -> PlannerState:
+        return state._replace(windows=[self._window_in(batch, state)])
 
-    def rows_to_measure(self, batch: int, position: Position) -> Iterator[Draw]:
-        window = self._window_in(batch, position)
+    def rows_to_measure(self, batch: int, state: PlannerState) -> Iterator[Draw]:
+        window = self._window_in(batch, state)
         return map(self._draw_of, itertools.chain(window.waiting, itertools.count(window.next)))
 
-    def rows_in_reach(self, position: Position) -> int:
-        return len(position.windows[0].waiting) + _ROWS_AHEAD
+    def rows_in_reach(self, state: PlannerState) -> int:
+        return len(state.windows[0].waiting) + _ROWS_AHEAD
 
     def usage_of(self, loaded: LoadedBatch) -> Usage:
         return loaded_usage(loaded.batch, loaded.outcomes, pads=False)
 
-    def rows_left(self, epochs: int, position: Position) -> int:
+    def rows_left(self, epochs: int, state: PlannerState) -> int:
         rows, ranks, left = len(self.dataset), self.rank_slice.ranks, 0
-        for rank, window in enumerate(position.windows[:rows] if len(position.windows) == ranks else ()):
+        for rank, window in enumerate(state.windows[:rows] if len(state.windows) == ranks else ()):
             end = epochs * len(packed_positions(rows, rank, ranks))
             left += max(end - window.next, 0) + sum(row < end for row in window.waiting)
         return left
@@ -87,9 +87,9 @@ class PackedPlanner(Planner):
         epoch, index = divmod(row, len(own))
         return Draw(epoch, own[index])
 
-    def _window_in(self, batch: int, position: Position) -> Window:
+    def _window_in(self, batch: int, state: PlannerState) -> Window:
         """Returns this rank's window for `batch`. With no stored window, packing starts at the batch's epoch."""
-        rows, windows = len(self._own_positions), position.windows
+        rows, windows = len(self._own_positions), state.windows
         if not windows:
             return Window(batch // self.batches_per_epoch * rows)
         return self.schedule.window_for(batch, windows[self.rank_slice.rank if len(windows) > 1 else 0], rows)

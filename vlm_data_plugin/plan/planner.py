@@ -43,7 +43,7 @@ class SortedWindow(NamedTuple):
     positions: Sequence[int]
 
 
-class Position(NamedTuple):
+class PlannerState(NamedTuple):
     """A planner's state, apart from the step number. Only planners look inside, and checkpoints store it.
 
     `windows` and `sorted_window` change during a run. The other fields are fixed when the run begins.
@@ -68,15 +68,15 @@ class Position(NamedTuple):
     groups_keep_media: bool | None = None
 
     def own_share(self) -> Sequence[Window]:
-        """Returns the part of a newly planned position that only this rank knows, which is its packing window."""
+        """Returns the part of a newly planned state that only this rank knows, which is its packing window."""
         return self.windows
 
-    def with_shares(self, shares: Iterable[Sequence[Window]]) -> "Position":
-        """Returns the position of the whole run, given the `own_share` of each data-parallel rank."""
+    def with_shares(self, shares: Iterable[Sequence[Window]]) -> "PlannerState":
+        """Returns the state of the whole run, given the `own_share` of each data-parallel rank."""
         return self._replace(windows=list(itertools.chain(*shares)))
 
     def to_json(self) -> dict[str, Any]:
-        """Returns the position as a checkpoint stores it."""
+        """Returns the state as a checkpoint stores it."""
         return self._asdict() | {
             "windows": [[window.next, list(window.waiting)] for window in self.windows],
             "sorted_window": self.sorted_window and self.sorted_window._asdict(),
@@ -84,8 +84,8 @@ class Position(NamedTuple):
         }
 
     @classmethod
-    def from_json(cls, content: Mapping[str, Any]) -> "Position":
-        """Returns the position that `to_json` stored."""
+    def from_json(cls, content: Mapping[str, Any]) -> "PlannerState":
+        """Returns the state that `to_json` stored."""
         return cls(**{name: content[name] for name in cls._fields})._replace(
             windows=[Window(first, tuple(waiting)) for first, waiting in content["windows"]],
             sorted_window=content["sorted_window"] and SortedWindow(**content["sorted_window"]),
@@ -107,7 +107,7 @@ class Plan(NamedTuple):
     """The next micro-batches of one rank. They all belong to the same step."""
 
     batches: Sequence[MicroBatch]
-    position: Position  # the planner's position after these micro-batches
+    state: PlannerState  # the planner's state after these micro-batches
     digest: str = ""  # a hash of the part of the plan that must be the same on all ranks
 
 
@@ -134,12 +134,12 @@ class Planner:
 
     # Planning
 
-    def plan(self, batch: int, position: Position, lengths: Lengths) -> Plan:
+    def plan(self, batch: int, state: PlannerState, lengths: Lengths) -> Plan:
         """Plans micro-batch number `batch`. Some planners plan all micro-batches of the step at once.
 
         Args:
             batch: The number of the micro-batch in the run.
-            position: The planner's position before this micro-batch.
+            state: The planner's state before this micro-batch.
             lengths: The lengths of the rows that have been measured.
 
         Raises:
@@ -147,17 +147,17 @@ class Planner:
         """
         epoch, batch = divmod(batch, self.batches_per_epoch)
         positions = self.rank_slice.training_positions(batch, len(self.dataset))
-        return Plan([MicroBatch([Draw(epoch, each) for each in positions])], position)
+        return Plan([MicroBatch([Draw(epoch, each) for each in positions])], state)
 
-    def position_for(self, batch: int, position: Position) -> Position:
-        """Returns the position from which `batch` is planned. The result is `position` unless epochs were skipped."""
-        return position
+    def state_for(self, batch: int, state: PlannerState) -> PlannerState:
+        """Returns the state from which `batch` is planned. The result is `state` unless epochs were skipped."""
+        return state
 
-    def rows_to_measure(self, batch: int, position: Position) -> Iterator[Draw]:
+    def rows_to_measure(self, batch: int, state: PlannerState) -> Iterator[Draw]:
         """Yields the rows whose lengths are needed for `batch` and later, in the order in which they are needed."""
         return iter(())
 
-    def rows_in_reach(self, position: Position) -> int:
+    def rows_in_reach(self, state: PlannerState) -> int:
         """Returns how many of `rows_to_measure` to send to the workers before the next micro-batch is planned."""
         return 0
 
@@ -195,7 +195,7 @@ class Planner:
 
     # The end of a run
 
-    def rows_left(self, epochs: int, position: Position) -> int:
+    def rows_left(self, epochs: int, state: PlannerState) -> int:
         """Returns how many rows of the first `epochs` epochs no rank has reached.
 
         Call this method after the steps of those epochs are over. Only a packed run can have rows left.
@@ -261,6 +261,6 @@ class EvaluationPlanner(Planner):
 
     substitutes = False
 
-    def plan(self, batch: int, position: Position, lengths: Lengths) -> Plan:
+    def plan(self, batch: int, state: PlannerState, lengths: Lengths) -> Plan:
         positions = self.rank_slice.evaluation_positions(batch, len(self.dataset))
-        return Plan([MicroBatch([Draw(0, each) for each in positions], is_evaluation=True)], position)
+        return Plan([MicroBatch([Draw(0, each) for each in positions], is_evaluation=True)], state)

@@ -16,7 +16,7 @@ from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.loader.work import RowVisitor, filler
 from vlm_data_plugin.plan.cost import Length
-from vlm_data_plugin.plan.planner import EvaluationPlanner, Measuring, Planner, Position
+from vlm_data_plugin.plan.planner import EvaluationPlanner, Measuring, Planner, PlannerState
 from vlm_data_plugin.report.source_stats import SourceStats, all_rows
 from vlm_data_plugin.report.steps import LazyLengths, Steps
 from vlm_data_plugin.rows.attempts import RowAttempts
@@ -137,7 +137,7 @@ def _replay_evaluation(dataset: _CheckedDataset, rank_slice: RankSlice, is_whole
     stats, needs_filler = RowStats(), False
     try:
         for number, planner in itertools.product(range(planners[0].batches_per_epoch), planners):
-            (batch,) = planner.plan(number, Position(), {}).batches
+            (batch,) = planner.plan(number, PlannerState(), {}).batches
             usable = [_try(dataset, draw, stats, substitutes=False) for draw in batch.draws]
             needs_filler = needs_filler or not any(usable)
         if needs_filler:

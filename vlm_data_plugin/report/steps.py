@@ -55,7 +55,7 @@ class Steps:
         measure = partial(measure_rows, never_stopping(dataset), workers=workers)
         survey = Survey(measure, schedule.planned_epochs)
         self.dataset = dataset
-        self.planner, self._position, _ = start_planning(dataset, rank_slice, accumulation, schedule.balancing, survey)
+        self.planner, self._state, _ = start_planning(dataset, rank_slice, accumulation, schedule.balancing, survey)
         self._run, self._workers = run, workers
 
     @property
@@ -79,12 +79,12 @@ class Steps:
 
     def follow(self, planner: Planner, lengths: Lengths, first_step: int = 0) -> Iterator[list[MicroBatch]]:
         """Yields the micro-batches of each step of the rank that `planner` is for, from `first_step` on and forever."""
-        position = self._position
+        state = self._state
         for step in itertools.count(first_step):
             numbers = planner.batches_of(step)
             batches: list[MicroBatch] = []
             while len(batches) < len(numbers):
-                planned, position, _ = planner.plan(numbers[len(batches)], position, lengths)
+                planned, state, _ = planner.plan(numbers[len(batches)], state, lengths)
                 batches += planned
             yield batches
 
@@ -96,7 +96,7 @@ class Steps:
         ranks = []
         for planner in self.on_each_rank(self.planner):
             with self.measuring(
-                planner.rows_to_measure(planner.batches_of(first).start, self._position), known
+                planner.rows_to_measure(planner.batches_of(first).start, self._state), known
             ) as lengths:
                 batches = next(itertools.islice(self.follow(planner, lengths, first), step - first, None))
             ranks.append([draw for batch in batches for draw in batch.draws])

@@ -111,10 +111,12 @@ class MixtureComponent:
             except MissingMedia as error:
                 misses.append(f"{self.source.locate(number)}: {error}")
             except UnusableRow as error:
-                unread += [f"{self.source.locate(number)}: {error}"] * (error.reason == Reason.UNREAD_COLUMN)
+                if error.reason == Reason.UNREAD_COLUMN:
+                    unread.append(f"{self.source.locate(number)}: {error}")
         if len(unread) > len(checked) / 2:
             raise StreamError(
-                f"{unread[0]}\nNone of the {len(checked)} rows that were tried from {self.name} has media."
+                f"{unread[0]}\nNone of the {len(checked)} rows that were tried from {self.name} has media in a "
+                "column that is read."
             )
         if misses and len(misses) >= min(_CONVINCING_MISSES, len(checked)):
             raise StreamError(

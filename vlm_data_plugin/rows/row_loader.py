@@ -327,7 +327,10 @@ class RowLoader:
             raise OverlongRow(error.reason, f"{length}, and {error.detail}", tokens=tokens) from None
 
     def _plan_and_confirm(self, row: Row, limit: int, seed: int) -> _Version:
-        """Plans a smaller version of the row and encodes it, and retries with a lower budget while it is too long."""
+        """Returns a smaller, encoded version of the row that is within `limit`, or raises OverlongRow.
+
+        If the real encoding of a plan is too long, the row is planned again with a lower budget.
+        """
         fitter = Fitter(row, self._encoder, self._counter, self._config)
         budget = limit
         for _ in range(_FITTING_ROUNDS):

@@ -270,7 +270,7 @@ class Decoder:
         return self._captured[key]
 
     def _capture_settings(self, kind: Kind) -> dict[str, Any] | None:
-        """Runs the multimodal plugin on dummy media, and records the arguments of its call to `_regularize_*`."""
+        """Returns the arguments that the multimodal plugin passes to `_regularize_*` for dummy media, or None."""
         captured: list[dict[str, Any]] = []
 
         def capture(items: object, **settings: Any) -> None:

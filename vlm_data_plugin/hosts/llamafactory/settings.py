@@ -82,8 +82,8 @@ def review_entry(join: Callable[..., None], attributes: DatasetAttr, entry: dict
     for key in entry:
         if key.startswith(YAML_PREFIX.rstrip("_")) or key in PER_DATASET:
             raise StreamError(
-                f"dataset_info.json has {key} for {attributes.dataset_name}, where it has no effect. "
-                f"Put it under {YAML_PREFIX}per_dataset in the yaml."
+                f"dataset_info.json has {key} for {attributes.dataset_name}, but the plugin's options are not allowed "
+                f"there. Move the option to the yaml. For a single dataset, put it under {YAML_PREFIX}per_dataset."
             )
     join(attributes, entry)
     if attributes.kto_tag:

@@ -166,6 +166,6 @@ def _slices(name: str, attributes: DatasetAttr, whole: str, rows: int) -> Sequen
         ) from None
     if not any(slices):
         raise StreamError(
-            f"The split {split!r} of {name} holds none of its {rows:,} rows. Widen it in dataset_info.json."
+            f"The split {split!r} of {name} holds none of its {rows:,} rows. Take a larger slice in dataset_info.json."
         )
     return slices

@@ -25,12 +25,12 @@ from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.remote import is_url, redact
 
-TYPED_FLAGS = "vlm_stream_typed_flags"  # the attribute of the arguments that holds `TypedFlags`; never saved
+USER_FLAGS = "vlm_stream_user_flags"  # the attribute of the arguments that holds `UserFlags`; never saved
 
 _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
 
 
-class TypedFlags(NamedTuple):
+class UserFlags(NamedTuple):
     """The flags as the user gave them, before ms-swift or the plugin changed their values."""
 
     streaming: bool
@@ -41,12 +41,12 @@ class Describer:
     """Opens the sources of one run and describes the run's data, without decoding any media.
 
     Args:
-        args: ms-swift's arguments, with the `TYPED_FLAGS` attribute set.
+        args: ms-swift's arguments, with the `USER_FLAGS` attribute set.
         spot_checks: Whether to raise an error at start-up for a dataset whose media files are missing.
     """
 
     def __init__(self, args: SftArguments, spot_checks: bool = True) -> None:
-        typed: TypedFlags = getattr(args, TYPED_FLAGS)
+        typed: UserFlags = getattr(args, USER_FLAGS)
         self._args = args
         self._streaming = typed.streaming
         # The options cannot be read any earlier, because ms-swift must first export --model_kwargs to the environment.

@@ -22,7 +22,7 @@ from typing import Any
 from swift.utils import get_logger, is_master
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.hosts.swift.datasets import TYPED_FLAGS
+from vlm_data_plugin.hosts.swift.datasets import USER_FLAGS
 from vlm_data_plugin.hosts.swift.held_out import HELD_OUT_FILE, held_out_path
 from vlm_data_plugin.hosts.swift.versions import SftArguments
 from vlm_data_plugin.log import HIDDEN, hide_secrets
@@ -46,8 +46,8 @@ def save_args(stock: Callable[..., None], args: SftArguments, output_dir: str | 
         saved |= {"dataset": [_STOPS_STOCK], "val_dataset": [str(held_out_path(args))]}
     config_file = os.environ.pop(_CONFIG_FILE, None)
     with ExitStack() as changes:
-        if TYPED_FLAGS in vars(args):
-            changes.callback(setattr, args, TYPED_FLAGS, vars(args).pop(TYPED_FLAGS))
+        if USER_FLAGS in vars(args):
+            changes.callback(setattr, args, USER_FLAGS, vars(args).pop(USER_FLAGS))
         for name, value in saved.items():
             changes.enter_context(assigned(args, name, value))
         stock(args, output_dir)

@@ -13,7 +13,7 @@ from transformers import Trainer
 from vlm_data_plugin.hosts.flags import names_in
 from vlm_data_plugin.hosts.refusals import report_refusals_plainly
 from vlm_data_plugin.hosts.settings import mention_workarounds, tensor_parallel_size, warn_of_unknown
-from vlm_data_plugin.hosts.swift.datasets import TYPED_FLAGS, Describer, TypedFlags
+from vlm_data_plugin.hosts.swift.datasets import USER_FLAGS, Describer, UserFlags
 from vlm_data_plugin.hosts.swift.dummy_media import call_same_encoders
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, held_out_path
 from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
@@ -41,7 +41,7 @@ def install() -> None:
     """Patches ms-swift for the rest of the process. A second call does nothing."""
     report_refusals_plainly()
     hide_secrets_in_log()
-    Patches.TEMPLATE_ARGUMENTS.wrap(_note_typed_flags)
+    Patches.TEMPLATE_ARGUMENTS.wrap(_note_user_flags)
     Patches.DATA_ARGUMENTS.wrap(_review_arguments)
     Patches.SAVE_ARGUMENTS.wrap(save_args)
     Patches.PREPARE_DATASET.wrap(_prepare_dataset)
@@ -65,14 +65,14 @@ def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments)
     stock(args)
 
 
-def _note_typed_flags(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
-    """Stores the user's `TypedFlags` on `args`, before `stock` fills in defaults."""
+def _note_user_flags(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
+    """Remembers whether the user asked for streaming or for deleting long rows, before defaults hide that."""
     if _is_training(args):
         # With --load_args, the value may be an earlier run's default from args.json, and not the user's choice.
         is_typed = "truncation_strategy" in names_in(sys.argv)
         is_inherited = args.load_args and args.ckpt_dir and not is_typed
         deletes_long_rows = args.truncation_strategy == "delete" and not is_inherited
-        setattr(args, TYPED_FLAGS, TypedFlags(args.streaming, deletes_long_rows))
+        setattr(args, USER_FLAGS, UserFlags(args.streaming, deletes_long_rows))
     stock(args)
 
 

@@ -83,7 +83,7 @@ def require_untrained_validation(weights: Path, dataset: LazyDataset, trained_on
         name = name or next((each.name for each in unknown if each.key in trained_on), None)
     if name:
         raise StreamError(
-            f"{weights} has trained on {name}, and this run would score some of those rows as held out. Evaluate on a "
+            f"{weights} has trained on {name}, and this run would use some of those rows for validation. Evaluate on a "
             "separate dataset, with eval_dataset or --val_dataset, and set val_size or --split_dataset_ratio to 0."
             + (" Or keep the files, the seed and the validation split of the earlier run." if state else "")
         )

@@ -15,7 +15,7 @@ from vlm_data_plugin.loader.executor import Executor
 from vlm_data_plugin.loader.prefetcher import Prefetcher
 from vlm_data_plugin.loader.steps import announce_loading
 from vlm_data_plugin.patching import assigned
-from vlm_data_plugin.plan.planner import EvaluationPlanner, Position
+from vlm_data_plugin.plan.planner import EvaluationPlanner, PlannerState
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.policy import why_scores_would_mislead
 from vlm_data_plugin.rows.stats import RowStats
@@ -82,7 +82,7 @@ class EvalLoader:
         """Loads batch `number`. All ranks report their result, so that no rank keeps waiting for a failed rank."""
         stats = self._context.stats
         try:
-            ((result, _),) = executor.run(number, Position(), len(self), stats.ranks).batches
+            ((result, _),) = executor.run(number, PlannerState(), len(self), stats.ranks).batches
         except Exception as error:
             if self.is_in_loop:
                 review(stats, "eval", self.dataset, failure=error)

@@ -132,7 +132,7 @@ class TrainerLoader:
         planner, first = self._steps.planner, epoch * len(self) + skipped
         steps = range(planner.step_of(first), (epoch + 1) * planner.steps_per_epoch)
         self._steps.seek(steps.start, begins_pass=True)
-        self.epoch = epoch + (not steps)
+        self.epoch = epoch if steps else epoch + 1
         for step in steps:
             batches = self._load(step)[max(first - planner.batches_of(step).start, 0) :]
             while batches:  # popping drops this reference to each micro-batch once it is yielded
