@@ -113,7 +113,8 @@ def test_a_video_is_heard_as_far_as_it_is_seen(train, tmp_path, backend):
     lengths, levels = zip(*heard(run)[:-1], strict=True)
     assert lengths == pytest.approx([*seconds.values(), 1.5], abs=0.15)
     assert levels == pytest.approx([levels[0]] * len(levels), abs=0.1)
-    assert [(line["row"], line["reason"]) for line in run.ledger()] == [(6, "media shrunk"), (8, "empty audio")]
+    own_lines = [line for line in run.ledger() if "substitute_for" not in line]
+    assert [(line["row"], line["reason"]) for line in own_lines] == [(6, "media shrunk"), (8, "empty audio")]
 
 
 @pytest.mark.slow

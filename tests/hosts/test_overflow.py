@@ -164,7 +164,7 @@ def test_rules_for_a_dataset_that_is_not_there_are_refused(attempt, tmp_path):
 def test_an_option_in_dataset_info_is_refused(attempt, tmp_path):
     run = attempt(texts(tmp_path, "pages", 2), entries={"vlm_stream_overflow": "skip"})
     assert run.status
-    assert "Put it under vlm_stream_per_dataset" in run.log
+    assert "put it under vlm_stream_per_dataset" in run.log
 
 
 def test_in_generation_only_the_prompt_counts_and_it_never_loses_text(train, tmp_path):
