@@ -22,6 +22,8 @@ WITH_OMNI = pytest.mark.skipif("qwen2_5_omni" not in FAMILIES, reason="this vers
     ids=["sft", "pairs", "audio"],
 )
 def test_no_row_differs_from_stock_without_a_reason(job, tmp_path, formats, rows_each):
+    if formats is AUDIO:  # Qwen2.5-Omni computes features of 300 seconds for every file, at 2 CPU seconds a row
+        rows_each = min(rows_each, 12)
     fields = write_datasets(tmp_path / "data", formats, rows_each, seed=rows_each)
     status, printed = run_tool(job(**fields), "compare", "--json")
     report = json.loads(printed)

@@ -1,5 +1,7 @@
 """Embedding and reranker rows, each of which is several sequences with media of their own."""
 
+import json
+
 import pytest
 
 from tests.hosts.test_resume import SAVING, resuming
@@ -104,3 +106,42 @@ def test_the_commands_take_these_rows(job, tmp_path, task):
     assert run_tool(made, "check")[0] == 0
     assert "negative_messages[2]:" in run_tool(made, "preview")[1]
     assert "2 identical" in run_tool(made, "compare")[1]
+
+
+def skipped_by(job, rows, folder, **settings):
+    """The details of the rows that `check --deep` would skip, by their number."""
+    made = job(write(folder / "a.jsonl", rows), settings=settings)
+    report = json.loads(run_tool(made, "check", "--deep", "--json")[1])
+    assert report["checked"] == len(rows)
+    return {line["row"]: line["detail"] for line in report["first_skipped"]}
+
+
+@pytest.mark.slow
+def test_a_row_that_the_loss_would_misread_is_a_bad_row(job, tmp_path):
+    pair, triplet = query("embedding", 0, [], []), query("embedding", 0, [], [[]])
+    rows = [pair | {"label": 0}, pair | {"label": "n/a"}, pair, triplet | {"label": 1}, pair | {"label": "0.5"}]
+    of_pairs = skipped_by(job, rows, tmp_path, task_type="embedding", loss_type="cosine_similarity")
+    assert of_pairs.keys() == {1, 2, 3}
+    assert ("'n/a'" in of_pairs[1], "no `label`" in of_pairs[2], "infonce" in of_pairs[3]) == (True, True, True)
+    assert skipped_by(job, rows, tmp_path, **settings_of("embedding")).keys() == {0, 1}
+    assert "--task_type embedding" in skipped_by(job, [pair], tmp_path)[0]
+
+
+@pytest.mark.slow
+def test_a_reranker_takes_a_lone_document_and_no_document_without_its_image(job, tmp_path):
+    picture = photo(tmp_path / "a.jpg")
+    rows = [query("reranker", number, [], [[]] * number, [picture]) for number in range(3)]
+    rows[1]["negative_messages"][0][0]["content"] = "<image>A cat."
+    rows[2]["positive_image"] = picture
+    skipped = skipped_by(job, rows, tmp_path, **settings_of("reranker"))
+    assert skipped.keys() == {1, 2}
+    assert "negative_messages[0]" in skipped[1]
+    assert '{"positive_image": "positive_images"}' in skipped[2]
+
+
+@pytest.mark.slow
+def test_a_filler_is_no_negative_in_evaluation(train, tmp_path):
+    data = write(tmp_path / "a.jsonl", [query("embedding", number, [], [[]]) for number in range(5)])
+    settings = settings_of("embedding", val_dataset=data, eval_strategy="epoch", learning_rate=0)
+    one, two = (train(data, ranks=ranks, batch=4 // ranks, step_seconds=None, settings=settings) for ranks in (1, 2))
+    assert two.logged("eval_loss") == pytest.approx(one.logged("eval_loss"), rel=1e-4)

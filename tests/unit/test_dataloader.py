@@ -15,7 +15,7 @@ import pytest
 from tests.support.data import dialogue, tags, write
 from tests.support.jobs import read_lines
 from tests.support.letters import Letters, batches_until, dataset_of, flat, on_ranks, rows_file
-from vlm_data_plugin import DataLoader, StreamError, open_dataset
+from vlm_data_plugin import DataLoader, StreamError, open_dataset, scan
 from vlm_data_plugin.log import logger
 
 
@@ -242,3 +242,12 @@ def test_the_debug_log_traces_workers_and_bad_rows_with_their_process(tmp_path, 
     (rank,) = re.findall(r"rank 0 pid (\d+): Loading starts at batch 0 of epoch 0", log)
     worker, *_ = re.findall(r"rank 0 pid (\d+): Epoch 0, position \d: \S+ row 1 .* is unusable", log)
     assert worker != rank
+
+
+@pytest.mark.parametrize("in_process", [False, True])
+def test_an_encoders_stop_iteration_does_not_look_like_the_end_of_the_rows(tmp_path, in_process):
+    def fail_once(features):
+        return next(iter([] if features["answer"] == "a-40" else [1]))
+
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(scan(dataset_of(rows_file(tmp_path, 60), in_process=in_process), fail_once))

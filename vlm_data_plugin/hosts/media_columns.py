@@ -12,7 +12,7 @@ from vlm_data_plugin.errors import BadRow, Reason, UnfilledPlaceholder, Unusable
 from vlm_data_plugin.hosts.records import Locate, without_nulls
 from vlm_data_plugin.types import KINDS, Kind, Record, Row
 
-_USUAL_NAME = re.compile(r"(?P<side>rejected_)?(?P<kind>image|video|audio)s?(?P<number>_?\d+)?")
+_USUAL_NAME = re.compile(r"(?P<side>rejected_|positive_|negative_)?(?P<kind>image|video|audio)s?(?P<number>_?\d+)?")
 _TELLING_NAME = re.compile("image|img|photo|picture|screenshot|frame|video|clip|audio|sound|speech|wav", re.IGNORECASE)
 _SEGMENT = ("video_start", "video_end")
 _FILE_NAMES: dict[Kind, re.Pattern[str]] = {
@@ -107,10 +107,10 @@ def _is_missing_from(row: Row, column: str, columns: Mapping[str, Kind]) -> bool
     has a standard media name, such as `video` or `image_2`.
     """
     usual = _USUAL_NAME.fullmatch(column)
-    if not usual or not row.media:
+    if usual and usual["side"] and (row.replies or row.others):
+        return True
+    if not usual or usual["side"] or not row.media:
         return not row.all_media()
-    if usual["side"]:
-        return bool(row.replies)
     numbered = [match for name in columns if (match := _USUAL_NAME.fullmatch(name)) and match["number"]]
     wanted = sum(match["kind"] == usual["kind"] for match in numbered) if usual["number"] else 1
     return len(row.of_kind(columns[column])) < wanted

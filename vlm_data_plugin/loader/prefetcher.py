@@ -106,8 +106,11 @@ class _InProcess(Iterator[Result]):
     def __next__(self) -> Result:
         if self._unfinished is None:
             self._unfinished = next(self._tasks)
-        with keeping_random_state():
-            result = self._work(self._unfinished, Progress())
+        try:
+            with keeping_random_state():
+                result = self._work(self._unfinished, Progress())
+        except StopIteration as error:  # it would look like the end of the results
+            raise RuntimeError("Loading a row raised StopIteration.") from error
         self._unfinished = None
         self._on_arrival(result)
         return self._stage(result)

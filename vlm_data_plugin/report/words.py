@@ -34,7 +34,8 @@ def for_terminal(summary: Summary, is_verbose: bool) -> Iterator[str]:
 def verdict(summary: Summary) -> Iterator[str]:
     """Yields the sentences that begin the terminal's report and the page. The first says whether the run can train."""
     if summary["training_would_stop"]:
-        yield f"Training would stop. {' '.join(summary['why_training_would_stop'].splitlines())}"
+        yield "Training would stop on rows that it cannot use."
+        yield from summary["why_training_would_stop"].splitlines()
     elif summary["skipped"]:
         yield "Training would run, but some rows would be skipped."
     else:

@@ -162,7 +162,8 @@ class RowLoader:
             if transform:  # a transform gets real pixels even for measuring, since its result may depend on them
                 upright_row = self._probe(row, LoadOptions(reserve=options.reserve))
                 row = self._fetch(transform(upright_row, self._encoder.decoding_of("image")))
-            return (self._sample_of_all if row.others else self._sample_of)(row, seed, options)
+            is_joined = row.others or self._encoder.scores_sequences
+            return (self._sample_of_all if is_joined else self._sample_of)(row, seed, options)
         except (BadRow, OSError) as error:
             named = [path for path in paths if describe(path) == getattr(error, "media", None)]
             for path in named or paths:

@@ -94,6 +94,8 @@ def _picklable(error: Exception) -> Exception:
     if isinstance(error, StreamError):  # the message is enough, so no traceback is needed
         return error
     trace = RuntimeError(f"A loader worker failed:\n{''.join(traceback.format_exception(error))}")
+    if isinstance(error, StopIteration):  # raised by the pool, it would look like the end of the results
+        return trace
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:

@@ -26,7 +26,7 @@ from vlm_data_plugin.errors import BadRow, Outage, Reason, UnusableRow
 from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.hosts.swift.rows import PreprocessorReader
 from vlm_data_plugin.hosts.swift.versions import SftArguments
-from vlm_data_plugin.log import announce
+from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.media.finding import fetched, remotes_in
 from vlm_data_plugin.media.images import as_configured, looks_different_in_stock, open_header, open_image
 from vlm_data_plugin.media.render import probe
@@ -76,7 +76,7 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
             return
         self._is_written = True
         if missing:
-            announce(f"{missing:,} held-out rows are unusable, and are not in {self._path}.", logging.WARNING)
+            announce(f"{self._path} leaves out {counted(missing, 'unusable row')}.", logging.WARNING)
 
     on_train_end = on_save
 

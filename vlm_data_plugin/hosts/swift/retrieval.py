@@ -4,18 +4,24 @@ Each document is a separate sequence with its own media, and is fitted to the le
 the query is repeated in front of each document, and no sequence holds the query alone.
 """
 
+import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from accelerate.utils import gather_object, str_to_bool
+from transformers import Trainer
 
 from vlm_data_plugin.errors import BadRow, Reason
+from vlm_data_plugin.fitting.placeholders import count_literal
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.patches import Patches
-from vlm_data_plugin.hosts.swift.rows import PreprocessorReader, check_messages
+from vlm_data_plugin.hosts.swift.rows import PLACEHOLDERS, PreprocessorReader, check_messages
 from vlm_data_plugin.hosts.swift.versions import Template
 from vlm_data_plugin.hosts.swift.versions import dataset as host
+from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache
 from vlm_data_plugin.types import Columns, Encoded, Features, Record, Row
@@ -23,6 +29,7 @@ from vlm_data_plugin.types import Columns, Encoded, Features, Record, Row
 TASKS = ("embedding", "reranker")
 
 _SIDES = ("positive", "negative")
+_PAIR_LOSSES = ("cosine_similarity", "contrastive", "online_contrastive")
 _MEDIA = ("images", "videos", "audios")
 _DOCUMENTS = "vlm_stream_documents"  # the field of a row that counts the positive and the negative documents
 
@@ -40,6 +47,7 @@ class RetrievalReader(PreprocessorReader):
             raise BadRow(Reason.NO_LABELS, "the row has no `positive_messages`.")
         is_reranker = self._args.task_type == "reranker"
         if not is_reranker:
+            _require_form_of_loss(self._args.loss_type, fields.get("label"), len(documents["negative"]))
             documents["positive"] = documents["positive"][:1]  # ms-swift uses only the first positive document
         sequences = {} if is_reranker else {"query": self.side_of(dict(fields), home)}
         for side in _SIDES:
@@ -47,6 +55,7 @@ class RetrievalReader(PreprocessorReader):
                 name = f"{side}_messages[{number}]"
                 try:
                     sequences[name] = self.side_of(_after_query(fields, document) if is_reranker else document, home)
+                    _require_filled(sequences[name])
                 except BadRow as fault:
                     raise fault.within(name) from None
         first = sequences.pop(next(iter(sequences)))
@@ -73,11 +82,14 @@ class RetrievalEncoder(TemplateEncoder):
         # The reranker keeps one list per feature, with an item per document. So a document with no image needs a None
         # in the list of images.
         gaps = dict.fromkeys(name for each in features.values() for name in each)
-        encoded = iter([gaps | each for each in features.values()])
+        encoded = [gaps | each for each in features.values()]
         skeleton = {"messages": [{"role": "user", "content": ""}], "label": row.fields["label"]}
         for side, count in row.fields[_DOCUMENTS].items():
             skeleton |= {f"{side}_messages": [[{"role": "user", "content": ""}]] * count} if count else {}
-        with Patches.ENCODE_SEQUENCE.replaced(lambda inputs: next(encoded), on=self._template):
+        with (
+            blaming_the_row(Reason.REJECTED_BY_TEMPLATE),
+            Patches.ENCODE_SEQUENCE.replaced(lambda inputs: encoded.pop(0), on=self._template),
+        ):
             return self._template.encode(skeleton, return_length=True)
 
     def _run_template(self, row: Row, media: Columns) -> Features:
@@ -96,6 +108,44 @@ class RetrievalEncoder(TemplateEncoder):
     def _encoded(self, row: Row, features: Features) -> Encoded:
         """Returns an encoding without labels, so that fitting shrinks the media and never cuts the text."""
         return Encoded(features["input_ids"], True, lambda: features)
+
+
+def keep_fillers_out_of_infonce(trainer: Trainer, evaluation: Evaluation) -> None:
+    """Keeps a rank that has run out of evaluation rows from adding its filler row to the other ranks' negatives."""
+
+    def loss(stock: Callable[..., Any], outputs: Any, labels: Any, **kwargs: Any) -> Any:
+        if evaluation.is_running:
+            has_rows = any(outcome.tokens for outcome in evaluation.latest.current)
+            if any(gather_object([has_rows])) and not has_rows:
+                outputs, labels = {"last_hidden_state": outputs["last_hidden_state"][:0]}, labels[:0]
+        return stock(outputs, labels, **kwargs)
+
+    if trainer.args.world_size > 1 and str_to_bool(os.environ.get("INFONCE_USE_BATCH", "true")):
+        Patches.EMBEDDING_LOSS.wrap(loss, on=trainer)
+
+
+def _require_form_of_loss(loss: str | None, label: Any, negatives: int) -> None:
+    """Raises BadRow if an embedding loss would misread the row. ms-swift takes a missing label for 1."""
+    if loss in _PAIR_LOSSES and negatives:
+        detail = f"--loss_type {loss} takes pairs, but the row has `negative_messages`. Use --loss_type infonce."
+        raise BadRow(Reason.MALFORMED_RECORD, detail)
+    if loss in _PAIR_LOSSES and label is None:
+        raise BadRow(Reason.NO_LABELS, f"the row has no `label`, which --loss_type {loss} needs.")
+    try:
+        number = 1 if label is None else float(label)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise BadRow(Reason.MALFORMED_RECORD, f"the row's `label` is {label!r:.50}, but must be a number.")
+    if loss == "infonce" and not number:  # the loss finds the start of each row by its label
+        detail = "the row's `label` is 0, but --loss_type infonce needs a matching document. Use a loss for pairs."
+        raise BadRow(Reason.MALFORMED_RECORD, detail)
+
+
+def _require_filled(sequence: Row) -> None:
+    """Raises BadRow for an <image> with no file. A reranker's document has the role of an answer, but is input."""
+    if count_literal(sequence, PLACEHOLDERS["image"]):
+        raise BadRow(Reason.PLACEHOLDER_MISMATCH, "the text has more <image> tags than image files.")
 
 
 def _without_missing_features(stock: Callable[..., list[Features]], *args: Any, **kwargs: Any) -> list[Features]:

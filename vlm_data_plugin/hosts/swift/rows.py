@@ -49,6 +49,7 @@ _TEXT_COLUMNS = ("system", "query", "response", "instruction", "input", "output"
 _ANSWERS = ("response", "answer", "output")
 _READ_AS = dict.fromkeys(_TEXT_COLUMNS, as_text) | dict.fromkeys(("response", "output"), as_answer)
 _MEDIA = ("images", "videos", "audios")
+_SIDES = ("rejected_", "positive_", "negative_")  # the prefixes of the columns of a row's further sequences
 _LAST_RESORTS = ("text", "content")  # other columns that ms-swift accepts as the answer
 _MARKED = ("bbox", "image_id", "ref")  # the keys of `objects` that become the row's marks
 _INLINE_IMAGE = re.compile("<img>(.+?)</img>")
@@ -81,7 +82,7 @@ class PreprocessorReader:
         self._args = args
         self._finder = finder
         self._config = config
-        media = {*_MEDIA, *(f"rejected_{name}" for name in _MEDIA if config.text_only)}
+        media = {*_MEDIA, *(side + name for side in _SIDES for name in _MEDIA if config.text_only)}
         self._check = ColumnCheck(config, _how_to_map, set(host.RowPreprocessor.standard_keys) - media)
         self._choose = cache(self._preprocessor_for)
 
@@ -105,6 +106,9 @@ class PreprocessorReader:
         """
         if hasattr(self._args, "rlhf_type"):  # checked first, since a reward model is seq_cls too but needs no label
             return read_pair(fields, partial(self.side_of, home=home), self._config)
+        if fields.get("positive_messages") and fields["messages"][-1]["role"] == "user":
+            detail = "the row has `positive_messages`, which are read only with --task_type embedding or reranker."
+            raise BadRow(Reason.NO_LABELS, detail)
         if self._args.task_type == "seq_cls" and fields.get("label") is None:
             raise BadRow(Reason.NO_LABELS, "the row has no `label`.")
         return self.side_of({name: value for name, value in fields.items() if not name.startswith("rejected_")}, home)
@@ -218,7 +222,8 @@ class PreprocessorReader:
 
 def _how_to_map(column: str, kind: Kind) -> str:
     """Returns advice on mapping a column to ms-swift's column for this kind of media."""
-    return f"Pass --columns '{json.dumps({column: f'{kind}s'})}'."
+    side = next((side for side in _SIDES if column.startswith(side)), "")
+    return f"Pass --columns '{json.dumps({column: f'{side}{kind}s'})}'."
 
 
 def _with_clean_role(message: object, preprocessor: host.RowPreprocessor) -> object:

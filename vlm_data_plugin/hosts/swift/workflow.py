@@ -18,6 +18,7 @@ from vlm_data_plugin.hosts.swift.dummy_media import call_same_encoders
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, held_out_path
 from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
 from vlm_data_plugin.hosts.swift.patches import Patches
+from vlm_data_plugin.hosts.swift.retrieval import keep_fillers_out_of_infonce
 from vlm_data_plugin.hosts.swift.saved_arguments import (
     hide_secrets_in_log,
     read_saved_args,
@@ -110,6 +111,8 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
         call_same_encoders(trainer, pipeline.template, trainer.train_dataset.encoder)
     allowed = allowed_balancing(args, pipeline.template, is_sharded)
     evaluation = replace_loaders(trainer, allowed, args.dataloader_num_workers or 0, peers)
+    if args.task_type == "embedding" and args.loss_type == "infonce":
+        keep_fillers_out_of_infonce(trainer, evaluation)
     if args.sequence_parallel_size > 1:
         Patches.COUNT_LABELS.wrap(partial(_count_labels_of_whole_rows, evaluation), on=trainer)
     if args.dataset and args.split_dataset_ratio and trainer.eval_dataset:
