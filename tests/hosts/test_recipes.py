@@ -36,12 +36,12 @@ def test_pages_keep_their_size_beside_small_photos(follow, tmp_path):
 
 
 def test_a_long_trajectory_keeps_its_first_actions_at_full_size(follow, tmp_path):
-    screen = photo(tmp_path / "a.png", (1932, 1092))
+    screen = photo(tmp_path / "a.png", (1876, 1064))
     turns = [text for step in range(5) for text in ("<image>Next?", f"a-{step}: click(640, 360)")]
     run = follow("GUI agents", screens=[dialogue(*turns, images=[screen] * 5)])
     (batch,), (line,) = run.batches(), run.ledger()
     assert batch["tags"] == ["a-0", "a-1", "a-2"]
-    assert f"[{3 * 1932 * 1092 // 14**2}, " in batch["tensors"]["pixel_values"]
+    assert f"[{3 * 1876 * 1064 // 14**2}, " in batch["tensors"]["pixel_values"]
     assert (line["reason"], line["media_dropped"], "sizes" in line) == ("turns dropped", 2, False)
 
 

@@ -83,7 +83,7 @@ def test_the_order_and_the_validation_rows_are_kept_whatever_the_reader(train, t
     then, _, resumed = resumed_from_the_release(train, tmp_path, make)
     assert resumed.tags() == then["train"][6:]
     assert resumed.tags("eval")[:4] == then["eval"]
-    assert ("ms-swift now loads it" in resumed.log) == (make is pictures)
+    assert ("the trainer now loads it" in resumed.log) == (make is pictures)
     assert "The order is new" not in resumed.log
 
 

@@ -113,6 +113,6 @@ def test_the_tools_take_a_config_that_is_written_for_gpus(job, tmp_path, tool):
     config |= {"torch_dtype": "bfloat16", "quant_bits": 4, "quant_method": "bnb", "optim": "adamw_bnb_8bit"}
     config["ENV"] = {"MAX_PIXELS": 280 * 280, "NPROC_PER_NODE": 8, "CUDA_VISIBLE_DEVICES": "0,1"}
     (tmp_path / "sft.yaml").write_text(json.dumps(config))
-    status, text = run_command([tool, str(tmp_path / "sft.yaml")], made)
+    status, text = run_command([tool, str(tmp_path / "sft.yaml"), *["--verbose"] * (tool == "check")], made)
     assert status == 0
     assert {"check": "8 ranks", "preview": "x 100]", "compare": "1 identical"}[tool] in text

@@ -1,6 +1,7 @@
 """Embedding and reranker rows, each of which is several sequences with media of their own."""
 
 import json
+import math
 
 import pytest
 
@@ -145,3 +146,5 @@ def test_a_filler_is_no_negative_in_evaluation(train, tmp_path):
     settings = settings_of("embedding", val_dataset=data, eval_strategy="epoch", learning_rate=0)
     one, two = (train(data, ranks=ranks, batch=4 // ranks, step_seconds=None, settings=settings) for ranks in (1, 2))
     assert two.logged("eval_loss") == pytest.approx(one.logged("eval_loss"), rel=1e-4)
+    # The tiny model tells no documents apart. Four rows choose among 8 documents, and the last row among 2.
+    assert one.logged("eval_loss")[0] == pytest.approx((4 * math.log(8) + math.log(2)) / 5, abs=0.02)

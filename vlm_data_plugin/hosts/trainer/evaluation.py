@@ -48,6 +48,7 @@ class EvalLoader:
         # accelerate reads these two attributes from the active loader.
         self.end_of_dataloader, self.remainder = False, -1
 
+        self._is_loss_next = False  # the Trainer gathers the loss of a batch before its other outputs
         self._context = context
         self._planner = EvaluationPlanner(dataset, RankSlice(self.batch_size, ranks.data_rank, ranks.data_size))
         self.prefetcher = Prefetcher(
@@ -94,7 +95,7 @@ class EvalLoader:
         return result
 
     def _deliver(self, result: LoadedBatch) -> Batch:
-        self.current = result.outcomes
+        self.current, self._is_loss_next = result.outcomes, True
         self.outcomes += result.outcomes
         if not self._usable_in_batch() and "labels" in result.batch and not self.dataset.encoder.scores_sequences:
             result.batch["labels"].fill_(IGNORED_LABEL)  # keeps the filler row out of the host's own metrics
@@ -110,7 +111,10 @@ class EvalLoader:
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         ranks = self._context.ranks
         tensor = torch.atleast_1d(tensor)
-        if self.dataset.encoder.scores_sequences:  # an unusable row has no entry here, so only a filler is dropped
+        is_loss, self._is_loss_next = self._is_loss_next, False
+        if (
+            self.dataset.encoder.scores_sequences and not is_loss
+        ):  # an unusable row has no entry here, so only a filler is dropped
             own = tensor[: len(tensor) * bool(self._usable_in_batch())].cpu()
             return torch.cat(list(ranks.gather_from_leaders(own))).to(tensor.device)
         count = min(self._usable_in_batch(), len(tensor)) if ranks.leads else 0
