@@ -112,9 +112,8 @@ class EvalLoader:
         ranks = self._context.ranks
         tensor = torch.atleast_1d(tensor)
         is_loss, self._is_loss_next = self._is_loss_next, False
-        if (
-            self.dataset.encoder.scores_sequences and not is_loss
-        ):  # an unusable row has no entry here, so only a filler is dropped
+        if self.dataset.encoder.scores_sequences and not is_loss:
+            # An unusable row has no entry here, so only a filler is dropped.
             own = tensor[: len(tensor) * bool(self._usable_in_batch())].cpu()
             return torch.cat(list(ranks.gather_from_leaders(own))).to(tensor.device)
         count = min(self._usable_in_batch(), len(tensor)) if ranks.leads else 0
