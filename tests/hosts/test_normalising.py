@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from transformers import AutoProcessor
 
-from tests.support.jobs import IS_SWIFT_3, model_folder
+from tests.support.data import chat, photo
+from tests.support.encoders import load, parts
+from tests.support.jobs import HOST, IS_SWIFT_3, model_folder
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.hosts import normalising
 from vlm_data_plugin.hosts.normalising import normalising_late
@@ -75,10 +76,13 @@ def test_what_torch_refuses_is_still_the_rows_fault(processors):
             processor([Image.new("RGB", (30, 30))], do_resize=False, return_tensors="pt")
 
 
-def test_only_a_lone_large_tensor_is_joined_without_a_copy(processors):
-    large, small = torch.zeros(2**18), torch.zeros(4)
-    with normalising_late(processors["internvl"].image_processor):
-        assert torch.concat([large]) is large
-        assert torch.cat([small]) is not small
-        assert len(torch.cat([large, large])) == 2**19
-    assert torch.cat([large]) is not large
+@pytest.mark.skipif(HOST != "swift", reason="only ms-swift's collator copies a row's pixels")
+def test_the_pixels_of_a_lone_row_are_collated_without_a_copy(models, tmp_path):
+    host = parts(models, "qwen2_5_vl")
+    sample, expected = load(host, chat("a-0", images=[photo(tmp_path / "a.jpg")]), 2048)
+    host.encoder.decoding = "exact"
+    with host.encoder.shortcuts():
+        one, two = (host.collate([dict(sample.features) for _ in range(rows)]) for rows in (1, 2))
+    assert one["pixel_values"] is sample.features["pixel_values"]
+    assert list(mismatches(one, expected)) == []
+    assert two["pixel_values"].equal(expected["pixel_values"].repeat(2, 1))

@@ -57,7 +57,7 @@ class Patches(PatchTable):
         f"{_HOST}:Template", "_encode_truncated", "Builds a row from queries and documents that are already encoded."
     )
     EMBEDDING_LOSS = Patch(
-        "transformers:Trainer", "compute_loss_func", "Keeps filler rows out of InfoNCE in evaluation.", is_optional=True
+        "swift.loss.embedding:InfonceLoss", "__call__", "Leaves out filler rows in evaluation.", is_optional=True
     )
     SPLIT_ROW = Patch(
         f"{_HOST}:Template", "_fetch_inputs_startswith", "Lets documents with and without media share a batch."

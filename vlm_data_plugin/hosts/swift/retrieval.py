@@ -113,15 +113,15 @@ class RetrievalEncoder(TemplateEncoder):
 def keep_fillers_out_of_infonce(trainer: Trainer, evaluation: Evaluation) -> None:
     """Keeps a rank that has run out of evaluation rows from adding its filler row to the other ranks' negatives."""
 
-    def loss(stock: Callable[..., Any], outputs: Any, labels: Any, **kwargs: Any) -> Any:
+    def compute(stock: Callable[..., Any], loss: object, outputs: Any, labels: Any, **kwargs: Any) -> Any:
         if evaluation.is_running:
             has_rows = any(outcome.tokens for outcome in evaluation.latest.current)
             if any(gather_object([has_rows])) and not has_rows:
                 outputs, labels = {"last_hidden_state": outputs["last_hidden_state"][:0]}, labels[:0]
-        return stock(outputs, labels, **kwargs)
+        return stock(loss, outputs, labels, **kwargs)
 
     if trainer.args.world_size > 1 and str_to_bool(os.environ.get("INFONCE_USE_BATCH", "true")):
-        Patches.EMBEDDING_LOSS.wrap(loss, on=trainer)
+        Patches.EMBEDDING_LOSS.wrap(compute)
 
 
 def _require_form_of_loss(loss: str | None, label: Any, negatives: int) -> None:
