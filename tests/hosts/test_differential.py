@@ -1,11 +1,12 @@
 """Generated rows of every format, in every kind of storage, against stock."""
 
 import json
+import re
 
 import pytest
 
 from tests.support.formats import AUDIO, PAIRS, SFT, STORAGES, SWIFT, write_datasets
-from tests.support.jobs import FAMILIES, IS_LLAMAFACTORY_094
+from tests.support.jobs import FAMILIES, IS_LLAMAFACTORY_094, IS_SWIFT_3
 from tests.support.warm import run_tool
 
 WITH_OMNI = pytest.mark.skipif("qwen2_5_omni" not in FAMILIES, reason="this version of the host is not run with it")
@@ -36,6 +37,7 @@ def test_no_row_differs_from_stock_without_a_reason(job, tmp_path, formats, rows
         "folder files",
         "untidy row",
         "tool messages",
+        *["bad row"] * IS_SWIFT_3,  # it drops `tool_calls`, so the plugin refuses such rows
     }
     # Stock must have a say on every row, but for those that it is known to crash on.
     beyond_stock = () if SWIFT else ("typed", "tool_media", *["openai"] * IS_LLAMAFACTORY_094)
@@ -43,3 +45,4 @@ def test_no_row_differs_from_stock_without_a_reason(job, tmp_path, formats, rows
         if not source["name"].startswith(beyond_stock):
             assert (source["rows"]["unusable_in_both"], source["rows"]["not_compared"]) == (0, 0)
             assert "untidy row" not in source["on_purpose"]
+            assert "bad row" not in source["on_purpose"] or re.search("/(openai|tool_media)_", source["name"])

@@ -8,6 +8,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from PIL import Image
 
@@ -26,7 +27,7 @@ from vlm_data_plugin.media.images import looks_different_in_stock, open_header, 
 from vlm_data_plugin.media.video_reader import FrameReader, open_video
 from vlm_data_plugin.media.video_writer import misleads_seeking
 from vlm_data_plugin.rows.matching import Mismatch, mismatches
-from vlm_data_plugin.types import IGNORED_LABEL, Batch, Row
+from vlm_data_plugin.types import CALL_ROLES, IGNORED_LABEL, Batch, Row
 
 _AUDIO_FRAMES_OF_PADDING = 25
 _SIDE_COLUMNS = ("images", "videos", "audios", "tools", "objects")
@@ -57,7 +58,8 @@ def is_bad_in_stock_too(fault: UnusableRow, stock: StockRow) -> bool:
     if fault.reason == Reason.NO_LABELS:
         return "labels" in stock.batch and bool((stock.batch["labels"] == IGNORED_LABEL).all())
     if fault.reason == Reason.MALFORMED_RECORD:
-        return any(message["content"] in ("", None) for message in stock.messages)
+        has_lost_calls = _messages_with_calls(stock) and not any(each["role"] in CALL_ROLES for each in stock.messages)
+        return bool(has_lost_calls) or any(message["content"] in ("", None) for message in stock.messages)
     return fault.reason in _FAULTS_THAT_STOCK_IGNORES
 
 
@@ -147,12 +149,17 @@ def _has_media_that_stock_misses(stock: StockRow) -> bool:
     return any(not part.get(part.get("type")) and (part.get("url") or part.get("path")) for part in parts)
 
 
+def _messages_with_calls(stock: StockRow) -> list[Mapping[str, Any]]:
+    """Returns the messages of stock's record that have OpenAI's `tool_calls`."""
+    columns = [column for column in (stock.record or {}).values() if isinstance(column, list)]
+    return [each for column in columns for each in column if isinstance(each, Mapping) and each.get("tool_calls")]
+
+
 def _has_tool_messages_that_stock_misreads(stock: StockRow) -> bool:
     if stock.host == SWIFT:
         results = [message["content"] for message in stock.messages if message["role"] in ("tool", "tool_response")]
         return any(isinstance(each, list) and each and all(map(is_typed_part, each)) for each in results)
-    columns = [column for column in (stock.record or {}).values() if isinstance(column, list)]
-    asking = [each for column in columns for each in column if isinstance(each, Mapping) and each.get("tool_calls")]
+    asking = _messages_with_calls(stock)
     has_plain_calls = any(message["role"] == "function" for message in stock.messages) and not any(
         each.get("content") or re.search(r"'arguments': ['\"]", str(each["tool_calls"])) for each in asking
     )
