@@ -78,8 +78,15 @@ class DataSpec:
 
         dataset = None
         if training:
-            mixing: dict[str, Any] = {"shuffle": self.shuffle, "strategy": self.strategy, "weights": self.weights}
-            dataset = LazyDataset(training, self.encoder, self.config, seed=self.seed, **mixing)
+            dataset = LazyDataset(
+                training,
+                self.encoder,
+                self.config,
+                seed=self.seed,
+                shuffle=self.shuffle,
+                strategy=self.strategy,
+                weights=self.weights,
+            )
         if not evaluation:
             return Datasets(dataset, None)
         if self.evaluates_apart:

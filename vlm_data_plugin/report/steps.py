@@ -66,10 +66,10 @@ class Steps:
     @property
     def in_all(self) -> int:
         """The number of steps in the whole run."""
-        run = self._run.schedule
-        steps = run.max_steps if run.max_steps > 0 else math.ceil(run.epochs * self.per_epoch)
-        if run.max_epochs:
-            steps = min(steps, run.max_epochs * self.per_epoch)
+        schedule = self._run.schedule
+        steps = schedule.max_steps if schedule.max_steps > 0 else math.ceil(schedule.epochs * self.per_epoch)
+        if schedule.max_epochs:
+            steps = min(steps, schedule.max_epochs * self.per_epoch)
         return steps if self.per_epoch else 0
 
     def on_each_rank(self, planner: Planner) -> list[Planner]:

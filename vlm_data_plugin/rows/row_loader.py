@@ -189,10 +189,8 @@ class RowLoader:
             except UnusableRow as fault:
                 raise fault if name == _FIRST else fault.within(name) from None
         parts = list(samples.values())
-        longest, features = (
-            max(parts, key=lambda part: part.tokens_before),
-            {name: each.features for name, each in samples.items()},
-        )
+        longest = max(parts, key=lambda part: part.tokens_before)
+        features = {name: each.features for name, each in samples.items()}
         tokens = max(part.tokens for part in parts)
         return replace(
             longest,

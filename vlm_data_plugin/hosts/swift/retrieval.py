@@ -115,7 +115,7 @@ def keep_fillers_out_of_infonce(trainer: Trainer, evaluation: Evaluation) -> Non
 
     def compute(stock: Callable[..., Any], loss: object, outputs: Any, labels: Any, **kwargs: Any) -> Any:
         if evaluation.is_running:
-            has_rows = any(outcome.tokens for outcome in evaluation.latest.current)
+            has_rows = evaluation.latest.usable_in_batch() > 0
             if any(gather_object([has_rows])) and not has_rows:
                 outputs, labels = {"last_hidden_state": outputs["last_hidden_state"][:0]}, labels[:0]
         return stock(loss, outputs, labels, **kwargs)

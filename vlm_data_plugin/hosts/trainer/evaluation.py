@@ -97,11 +97,12 @@ class EvalLoader:
     def _deliver(self, result: LoadedBatch) -> Batch:
         self.current, self._is_loss_next = result.outcomes, True
         self.outcomes += result.outcomes
-        if not self._usable_in_batch() and "labels" in result.batch and not self.dataset.encoder.scores_sequences:
+        if not self.usable_in_batch() and "labels" in result.batch and not self.dataset.encoder.scores_sequences:
             result.batch["labels"].fill_(IGNORED_LABEL)  # keeps the filler row out of the host's own metrics
         return self._context.transfer.send(result.batch)
 
-    def _usable_in_batch(self) -> int:
+    def usable_in_batch(self) -> int:
+        """Returns the number of usable rows in the latest batch, which is 0 if the batch holds only a filler."""
         return sum(outcome.tokens > 0 for outcome in self.current)
 
     def _gather(self, data: Any) -> Any:
@@ -114,9 +115,9 @@ class EvalLoader:
         is_loss, self._is_loss_next = self._is_loss_next, False
         if self.dataset.encoder.scores_sequences and not is_loss:
             # An unusable row has no entry here, so only a filler is dropped.
-            own = tensor[: len(tensor) * bool(self._usable_in_batch())].cpu()
+            own = tensor[: len(tensor) * bool(self.usable_in_batch())].cpu()
             return torch.cat(list(ranks.gather_from_leaders(own))).to(tensor.device)
-        count = min(self._usable_in_batch(), len(tensor)) if ranks.leads else 0
+        count = min(self.usable_in_batch(), len(tensor)) if ranks.leads else 0
         if ranks.size == 1:
             return tensor[:count]
         padded = torch.cat([tensor[:count], tensor.new_zeros(self.batch_size - count, *tensor.shape[1:])])
