@@ -6,8 +6,8 @@ import math
 import pytest
 
 from tests.hosts.test_resume import SAVING, resuming
-from tests.support.data import photo, write
-from tests.support.jobs import IS_SWIFT_3
+from tests.support.data import photo, write, write_parquet
+from tests.support.jobs import IS_SWIFT_3, read_lines
 from tests.support.warm import run_tool
 
 pytestmark = pytest.mark.skipif(IS_SWIFT_3, reason="these tasks are run with ms-swift 4")
@@ -148,3 +148,14 @@ def test_a_filler_is_no_negative_in_evaluation(train, tmp_path):
     assert two.logged("eval_loss") == pytest.approx(one.logged("eval_loss"), rel=1e-4)
     # The tiny model tells no documents apart. Four rows choose among 8 documents, and the last row among 2.
     assert one.logged("eval_loss")[0] == pytest.approx((4 * math.log(8) + math.log(2)) / 5, abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_held_out_row_with_one_document_is_written_as_it_was_given(train, tmp_path):
+    rows = [query("reranker", number, [], []) for number in range(4)]
+    rows.append(query("reranker", 4, [], [], [photo(tmp_path / "a.jpg")]))
+    data = write_parquet(tmp_path / "a.parquet", rows)
+    run = train(data, validation=0.4, shuffle=False, settings=settings_of("reranker"))
+    assert "leaves out 1 unusable row" in run.log  # whose image is embedded
+    (held_out,) = read_lines(run.out / "val_dataset.jsonl")
+    assert (held_out["messages"], held_out["positive_messages"]) == (rows[3]["messages"], rows[3]["positive_messages"])

@@ -92,7 +92,9 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         standard = component.reader.standardise(component.source.read(number))
         row = component.row(number).with_text(lambda message: reveal_placeholders(text_of(message)))
         record = {name: value for name, value in standard.items() if _has_json_form(value)}
-        if row.others:  # the first sequence of a retrieval row may differ from the record's own messages
+        if self._dataset.encoder.scores_sequences:  # a reranker's row has a document after the record's messages
+            if row.all_media() and record.keys() != standard.keys():  # the row would be scored without its media
+                raise BadRow(Reason.MEDIA_LOST, "the embedded media of a retrieval row cannot be written.")
             return record
         record["messages"] = row.messages
         for kind in KINDS:
