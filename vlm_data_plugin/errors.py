@@ -43,6 +43,12 @@ class Reason:
 
 
 LENGTH_REASONS = (Reason.TOO_LONG, Reason.CANNOT_BE_FITTED)
+# The reasons that trouble with storage can cause. A host's media reader may raise any error, so the rejections by the
+# template and by the collator are included.
+READ_REASONS = (
+    *(Reason.MISSING_MEDIA, Reason.TRUNCATED_MEDIA, Reason.UNDECODABLE_MEDIA, Reason.IO_ERROR, Reason.KILLS_WORKERS),
+    *(Reason.REJECTED_BY_TEMPLATE, Reason.REJECTED_BY_COLLATOR),
+)
 
 
 class StreamError(RuntimeError):
@@ -60,8 +66,18 @@ class MissingPackage(StreamError):
 class Outage(StreamError):
     """Storage that worked earlier is unavailable. The row does not count as bad: the rank waits and retries the task.
 
-    The message names the storage and its problem, with no final period, as in "/mnt/photos is gone".
+    Attributes:
+        cause: Names the storage and its problem, with no final period.
+        remedy: The sentence that tells the user what to do if the outage lasts.
     """
+
+    def __init__(self, cause: str, remedy: str = "Restore the storage, and resume the run.") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}"
 
 
 class UnusableRow(Exception):

@@ -26,7 +26,7 @@ class Source(Protocol):
     A number returns the same record every time and in every process. Every record must be cheap to reach, and no file
     may stay open across a fork. A source may also have these optional members:
 
-        blocks: A `Blocks`, for a source that is cheap to read only in runs of consecutive rows.
+        groups: Each `RowGroup`, for a source that is cheap to read only in runs of consecutive rows.
         record_sizes(rows): Returns the size in bytes of each record from the index, which helps to count packs.
         record_hashes(rows, with_media): Returns the hash of each record, if that is faster than calling `read`.
     """

@@ -49,16 +49,11 @@ class Draw(NamedTuple):
     position: int
 
 
-class Blocks(NamedTuple):
-    """The access pattern of a source that is cheap to read only in blocks of consecutive rows.
-
-    Attributes:
-        rows: The number of rows in a block.
-        at_once: The number of blocks that can be read from at the same time.
-    """
+class RowGroup(NamedTuple):
+    """Consecutive rows that can only be unpacked together, as in a parquet file."""
 
     rows: int
-    at_once: int
+    size: int  # in bytes, uncompressed
 
 
 class ImageCell(dict[str, Any]):

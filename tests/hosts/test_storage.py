@@ -1,5 +1,6 @@
 """The same rows give the same tensors wherever they are stored, and resume at the same row."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -39,3 +40,15 @@ def test_a_faltering_server_changes_nothing_and_no_signature_is_shown(train, tmp
     assert run.tensors()[:5] == expected
     assert [(line["row"], line["media"]) for line in run.ledger()] == [(5, f"{server.url}/gone.jpg")]
     assert "hunter2" not in run.log + str(run.ledger())
+
+
+@pytest.mark.slow
+def test_a_run_whose_files_end_after_1000_steps_saves_and_stops_within_15_steps(attempt, tmp_path):
+    first = photo(tmp_path / "0.jpg", (28, 28))
+    for number in range(1, 1000):
+        shutil.copy(first, tmp_path / f"{number}.jpg")
+    rows = [chat(tag, images=[str(tmp_path / f"{number}.jpg")]) for number, tag in enumerate(tags("a", 1300))]
+    run = attempt(write(tmp_path / "a.jsonl", rows), shuffle=False, settings=SAVING | {"save_steps": 5000})
+    (checkpoint,) = run.out.glob("checkpoint-*")
+    assert 1000 <= int(checkpoint.name.removeprefix("checkpoint-")) == len(run.batches()) < 1015
+    assert "of the latest" in run.log

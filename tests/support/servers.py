@@ -1,6 +1,8 @@
 """Servers on loopback for tests and benchmarks: a folder over HTTP that can be told to falter, and S3."""
 
+import json
 import logging
+import os
 import re
 import threading
 import time
@@ -10,6 +12,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, Literal
+from unittest.mock import patch
 from urllib.parse import parse_qs, unquote, urlsplit
 
 Fault = Literal["error", "short", "hang up", "stall", "page", "no length", "drip"]
@@ -27,6 +30,7 @@ class FolderServer(ThreadingHTTPServer):
         self.bytes_sent = 0
         self.authorization: str | None = None  # that every request must have
         self.status: int | None = None  # that every request gets, as in an outage
+        self.is_silent = False  # whether requests are accepted and never answered
         self.takes_ranges = True
         self.validator: str | None = "ETag"  # or Last-Modified
         self.heads: Counter[str] = Counter()
@@ -52,6 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
         time.sleep(server.delay)
         with server.counting:
             server.at_once -= 1
+        while server.is_silent and not server.is_closed:
+            time.sleep(0.02)
         if server.is_closed:  # a connection that was kept alive has outlasted it
             self.close_connection = True
             return None
@@ -100,6 +106,38 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *details: Any) -> None:
         pass
+
+
+class _GoogleHandler(_Handler):
+    """Answers the two requests of Google Cloud Storage's JSON API that reading needs, for the bucket `data`."""
+
+    def do_GET(self) -> None:
+        name = unquote(urlsplit(self.path).path.partition("/b/data/o/")[2])
+        if "alt=media" in self.path:
+            self.path = f"/{name}"
+            return super().do_GET()
+        if not (path := self.server.folder / name).is_file():
+            return self.send_error(404)
+        status = path.stat()
+        body = json.dumps({"name": name, "bucket": "data", "size": str(status.st_size), "generation": "1"}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+        return None
+
+
+@contextmanager
+def gs_bucket(folder: Path) -> Iterator[FolderServer]:
+    """Serves `folder` as gs://data. During the block, gcsfs looks for no credentials and contacts only this server."""
+    import fsspec
+
+    with serving(folder) as server:
+        server.RequestHandlerClass = _GoogleHandler
+        environment = {"STORAGE_EMULATOR_HOST": server.url, "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}
+        options = {"token": "anon", "project": "dummy", "endpoint_url": server.url}
+        with patch.dict(os.environ, environment), patch.dict(fsspec.config.conf, {"gs": options, "gcs": options}):
+            yield server
 
 
 @contextmanager

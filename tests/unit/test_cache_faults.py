@@ -13,11 +13,11 @@ from tests.support.servers import serving
 from tests.unit.test_outages import dataset_with, load
 from tests.unit.test_sources import opened, read_all
 from tests.unit.test_storage import fetch, hurried  # noqa: F401
+from vlm_data_plugin import DataLoader
 from vlm_data_plugin.errors import BadRow, Outage, Reason, StreamError
-from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.media.images import open_image
 from vlm_data_plugin.sources.files import Files, files_at
-from vlm_data_plugin.storage import archive, cache, remote
+from vlm_data_plugin.storage import archive, cache, outages, remote
 from vlm_data_plugin.storage.cache import Cache
 
 ROWS = [{"n": number} for number in range(10)]
@@ -40,7 +40,7 @@ def test_a_bad_download_is_fetched_again(tmp_path, server, fault):
     server.faults = [fault]
     assert load(dataset_with([f"{server.url}/a.jpg"], tmp_path), 0) == [(96, 64)]
     assert remote_rows(f"{server.url}/a.jsonl", tmp_path) == ROWS
-    assert server.requests == {"a.jpg": 2, "a.jsonl": 2}
+    assert server.requests == {"a.jpg": 3, "a.jsonl": 2}  # the photo is also read as a witness
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("page", "sent a web page"), ("no length", "sent 45 of its 90 bytes")])
@@ -116,8 +116,18 @@ def test_a_download_is_deleted_between_fetching_and_decoding(tmp_path, server):
 
     dataset.encoder.decode = decode
     assert load(dataset, 0) == [(96, 64)]
-    with pytest.raises(Outage, match="was deleted from the cache"), blaming_the_row(Reason.REJECTED_BY_COLLATOR):
-        Path(paths[0]).with_name(f"{0:032}.jpg").read_bytes()
+
+
+def test_a_download_is_deleted_before_the_collator_reads_it(tmp_path, server):
+    dataset = dataset_with([f"{server.url}/a.jpg"], tmp_path)
+
+    def collate(rows):
+        if not (tmp_path / "deleted").exists():
+            (tmp_path / "deleted").touch()
+            shutil.rmtree(tmp_path / "cache")
+        return [open_image(path).size for row in rows for path in row["paths"]]
+
+    assert list(DataLoader(dataset, 1, collate, workers=1)) == [[(96, 64)]]
 
 
 def test_the_cache_is_deleted_just_before_an_index_is_opened(tmp_path, monkeypatch):
@@ -129,6 +139,8 @@ def test_the_cache_is_deleted_just_before_an_index_is_opened(tmp_path, monkeypat
         return connect(*args, **kwargs)
 
     monkeypatch.setattr(sqlite3, "connect", connect_too_late)
+    with pytest.raises(Outage):  # the task then runs again
+        outages.with_retries(lambda: source.read(0))
     assert source.read(0) == {"n": 0}
 
 
@@ -138,14 +150,16 @@ def test_a_full_disk_is_named_for_a_download(tmp_path, server, monkeypatch, code
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr("fsspec.implementations.http.open", full, raising=False)
-    with pytest.raises(StreamError, match=rf"The cache in {tmp_path} has no room .*{os.strerror(code)}.*cache_dir"):
+    with pytest.raises(
+        StreamError, match=rf"The cache in {tmp_path} cannot be written .*{os.strerror(code)}.*cache_dir"
+    ):
         fetch(f"{server.url}/a.jpg", tmp_path)
     assert not list(tmp_path.glob("pieces/*.jpg*"))
 
 
 def test_a_full_disk_is_named_for_an_index(tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "_SCHEMA", f"PRAGMA max_page_count = 1; {archive._SCHEMA}")
-    with pytest.raises(StreamError, match="has no room left on its disk"):
+    with pytest.raises(StreamError, match=r"cannot be written \(No space left"):
         opened(write_tar(tmp_path / "a.tar", {"0.json": b"{}"}))
 
 

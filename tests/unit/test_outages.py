@@ -13,13 +13,13 @@ import pytest
 from tests.support.data import chat, photo, write, write_parquet, write_shard
 from tests.support.servers import serving
 from tests.unit.test_storage import hurried  # noqa: F401
-from vlm_data_plugin import Config, Encoded, Encoder, open_dataset
+from vlm_data_plugin import Config, DataLoader, Encoded, Encoder, StreamError, open_dataset
 from vlm_data_plugin.errors import BadRow, MissingMedia, Outage, Reason
 from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.media.finding import MediaFinder, fetched
 from vlm_data_plugin.media.images import open_image
 from vlm_data_plugin.rows.row_loader import LoadOptions
-from vlm_data_plugin.storage import retries
+from vlm_data_plugin.storage import outages
 from vlm_data_plugin.storage.cache import Cache
 
 
@@ -31,15 +31,16 @@ class Sizes(Encoder):
 
     def encode(self, row):
         sizes = [self.decode(media.source).size for media in row.media]
-        return Encoded([1], True, lambda: {"sizes": sizes})
+        return Encoded([1], True, lambda: {"sizes": sizes, "paths": [str(media.source) for media in row.media]})
 
 
-def dataset_at(data, folder):
-    return open_dataset(data, Sizes(), shuffle=False, config=Config(cache_dir=str(folder / "cache")))
+def dataset_at(data, folder, **options):
+    return open_dataset(data, Sizes(), shuffle=False, config=Config(cache_dir=str(folder / "cache"), **options))
 
 
-def dataset_with(images, folder):
-    return dataset_at(write(folder / "a.jsonl", [chat("a", images=[str(image)]) for image in images]), folder)
+def dataset_with(images, folder, **options):
+    rows = [chat(f"a-{number}", images=[str(image)]) for number, image in enumerate(images)]
+    return dataset_at(write(folder / "a.jsonl", rows), folder, **options)
 
 
 def load(dataset, position):
@@ -52,6 +53,10 @@ def mount(tmp_path):
         (path := tmp_path / "mount" / name).parent.mkdir(parents=True, exist_ok=True)
         photo(path)
     return tmp_path / "mount"
+
+
+def unavailable(where, fault=".*"):
+    return pytest.raises(Outage, match=rf"^{where}\S* worked earlier, but its storage is now unavailable \({fault}\)")
 
 
 def fail_on(monkeypatch, module, name, is_failing, code=errno.EIO):
@@ -71,7 +76,7 @@ def test_a_folder_that_is_away_is_an_outage_even_for_a_sub_folder_not_yet_seen(t
     mount.rename(tmp_path / "away")
     if fault == "is empty":
         mount.mkdir()
-    with pytest.raises(Outage, match=f"^{mount} {fault}"):
+    with unavailable(mount):
         load(dataset, 1)
     (tmp_path / "away").rename(mount)
     assert load(dataset, 1) == [(96, 64)]
@@ -80,9 +85,9 @@ def test_a_folder_that_is_away_is_an_outage_even_for_a_sub_folder_not_yet_seen(t
 @pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.ENOTCONN])
 def test_a_mount_that_gives_errors_is_an_outage(tmp_path, mount, monkeypatch, code):
     dataset = dataset_with([mount / "a/0.jpg", mount / "b/0.jpg"], tmp_path)
-    for name in "stat", "scandir":
-        fail_on(monkeypatch, os, name, lambda path: path.startswith(str(mount)), code)
-    with pytest.raises(Outage, match=rf"^{mount} cannot be read \({os.strerror(code)}\)$"):
+    for module, name in (os, "stat"), (builtins, "open"):
+        fail_on(monkeypatch, module, name, lambda path: path.startswith(str(mount)), code)
+    with unavailable(mount, os.strerror(code)):
         load(dataset, 1)
 
 
@@ -93,7 +98,7 @@ def test_an_io_error_is_the_files_own_while_its_neighbours_read(tmp_path, mount,
         load(dataset, 1)
     assert caught.value.reason == Reason.IO_ERROR
     fail_on(monkeypatch, builtins, "open", lambda path: path.endswith(".jpg"))
-    with pytest.raises(Outage, match=f"^{mount}/a cannot be read"):
+    with unavailable(f"{mount}/a"):
         load(dataset, 1)
 
 
@@ -112,22 +117,22 @@ def test_links_into_a_mount_that_is_away(tmp_path, mount):
         link.symlink_to(mount / "a" / link.name)
     dataset = dataset_with(links, tmp_path)
     mount.rename(tmp_path / "away")
-    with pytest.raises(Outage, match=f"^{mount} is gone$"):
+    with unavailable(links[0]):
         load(dataset, 1)
 
 
 def test_what_a_worker_found_outlives_it_and_the_cache_but_not_the_run(tmp_path, mount):
-    images = [mount / "a/0.jpg", mount / "b/0.jpg", mount / "b/1.jpg"]
+    images = [mount / "a/0.jpg", *(photo(mount / f"b/{number}.jpg") for number in range(9))]
     dataset = dataset_with(images, tmp_path)
-    worker = multiprocessing.get_context("fork").Process(target=load, args=(dataset, 1))
+    worker = multiprocessing.get_context("fork").Process(target=lambda: [load(dataset, row) for row in range(1, 9)])
     worker.start()
     worker.join()
     shutil.rmtree(mount / "b")
     with pytest.raises(MissingMedia):
-        load(dataset_with(images, tmp_path), 2)
+        load(dataset_with(images, tmp_path), 9)
     shutil.rmtree(tmp_path / "cache")
-    with pytest.raises(Outage, match=f"^{mount}/b is gone$"):
-        load(dataset, 2)
+    with unavailable(f"{mount}/b"):
+        load(dataset, 9)
 
 
 @pytest.mark.parametrize("comes_back", [False, True])
@@ -147,12 +152,19 @@ def test_a_folder_that_goes_between_finding_and_decoding(tmp_path, mount, comes_
     if comes_back:
         assert load(dataset, 0) == [(96, 64)]
         return
-    with pytest.raises(Outage, match=f"^{mount} is gone$"):
+    with unavailable(mount):
         load(dataset, 0)
-    with pytest.raises(Outage, match=f"^{mount} is gone$"):
-        open_image(str(mount / "a/0.jpg"))
-    with pytest.raises(Outage, match=f"^{mount} is gone$"), blaming_the_row(Reason.REJECTED_BY_COLLATOR):
-        (mount / "a/0.jpg").read_bytes()
+
+
+def test_a_folder_that_goes_before_the_collator_reads_it(tmp_path, mount):
+    def collate(rows):
+        if mount.exists():
+            mount.rename(tmp_path / "away")
+        return [Path(path).read_bytes() for row in rows for path in row["paths"]]
+
+    dataset = dataset_with([mount / "a/0.jpg"], tmp_path, outage_timeout=0)
+    with pytest.raises(StreamError, match="its storage is now unavailable"):
+        list(DataLoader(dataset, 1, collate, workers=1))
 
 
 @pytest.mark.parametrize("away", ["a/1.jpg", "a.jsonl"])
@@ -172,23 +184,22 @@ def test_the_storage_of_the_records_is_away(tmp_path, mount, name, writer, is_re
         shutil.rmtree(tmp_path / "cache")
         mount.rename(tmp_path / "away")
         server.status = 503
-        message = rf"^{server.url} is not serving files \(status 503\)$" if is_remote else f"^{mount} is gone$"
-        with pytest.raises(Outage, match=message):
+        with unavailable(server.url, "status 503") if is_remote else unavailable(mount):
             load(dataset, 0)
         (tmp_path / "away").rename(mount)
         server.status = None
         assert load(dataset, 0) == [(96, 64)]
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [403, 429, 503])
 def test_a_server_that_has_worked_is_an_outage_at_once(tmp_path, mount, monkeypatch, status):
     with serving(mount) as server:
         urls = [f"{server.url.replace('//', '//me:secret@')}/a/{n}.jpg?signature=secret" for n in range(2)]
         dataset_with(urls, tmp_path)  # another rank, which fills the cache
         dataset = dataset_with(urls, tmp_path)
-        monkeypatch.setattr(retries, "RETRY_DELAYS", ())
+        monkeypatch.setattr(outages, "RETRY_DELAYS", ())
         server.status = status
-        with pytest.raises(Outage, match=rf"^{server.url} is not serving files \(status {status}\)$"):
+        with unavailable(server.url, f".*{status}.*"):
             load(dataset, 1)
         server.status = None
         assert load(dataset, 1) == [(96, 64)]
@@ -198,7 +209,7 @@ def test_a_server_that_refuses_connections_is_an_outage_only_in_the_run_that_it_
     with serving(mount) as server:
         urls = [f"{server.url}/a/{number}.jpg" for number in range(2)]
         dataset = dataset_with(urls, tmp_path)
-    with pytest.raises(Outage, match=f"^{server.url} is not serving files"):
+    with unavailable(server.url):
         load(dataset, 1)
     with pytest.raises(BadRow, match="reading failed 4 times"):
         load(dataset_with(urls, tmp_path), 1)
@@ -217,7 +228,7 @@ def test_one_dead_host_among_many_is_a_bad_row_and_all_of_them_an_outage(tmp_pat
     finder = MediaFinder(Cache(str(tmp_path / "cache")))
 
     def fetch(server, name):
-        return Path(retries.with_retries(lambda: fetched(finder.find(f"{server.url}/{name}", [""])))).read_bytes()
+        return Path(outages.with_retries(lambda: fetched(finder.find(f"{server.url}/{name}", [""])))).read_bytes()
 
     with ExitStack() as stack:
         servers = [stack.enter_context(serving(mount)) for _ in range(5)]
@@ -227,18 +238,26 @@ def test_one_dead_host_among_many_is_a_bad_row_and_all_of_them_an_outage(tmp_pat
             fetch(servers[0], "a/1.jpg")
         for server in servers:
             server.status = 503
-        with pytest.raises(Outage, match=r"^The network is down"):
+        with unavailable("http://"):
             fetch(servers[0], "a/1.jpg")
 
 
 def test_a_folder_of_one_rows_file_is_no_outage_until_its_neighbours_go_too(tmp_path):
-    finder, roots = MediaFinder(Cache(str(tmp_path / "cache"))), [str(tmp_path / "media")]
     for row in "123":
         (tmp_path / "media" / row).mkdir(parents=True)
-        finder.find(photo(tmp_path / "media" / row / "0.png"), roots)
-    (tmp_path / "media" / "2" / "0.png").unlink()
+    dataset = dataset_with([photo(tmp_path / "media" / row / "0.png") for row in "123"], tmp_path)
+    assert [load(dataset, row) for row in range(3)] == [[(96, 64)]] * 3
+    shutil.rmtree(tmp_path / "media" / "2")
     with pytest.raises(MissingMedia):
-        finder.find("2/0.png", roots)
+        load(dataset, 1)
     (tmp_path / "media").rename(tmp_path / "away")
-    with pytest.raises(Outage, match="media is gone"):
-        finder.find("3/0.png", roots)
+    with unavailable(tmp_path / "media"):
+        load(dataset, 2)
+
+
+def test_files_that_exist_but_never_opened_are_no_witnesses(tmp_path, mount, monkeypatch):
+    fail_on(monkeypatch, builtins, "open", lambda path: path.endswith(".jpg"), errno.EACCES)
+    dataset = dataset_with(sorted(mount.glob("a/*")), tmp_path)
+    for row in range(3):
+        with pytest.raises(BadRow, match="Permission denied"):
+            load(dataset, row)

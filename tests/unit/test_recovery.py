@@ -185,10 +185,8 @@ def test_an_outage_longer_than_the_row_timeout_loses_no_row(tmp_path, messages, 
 @pytest.mark.parametrize(
     ("outage_timeout", "advice"),
     [
-        (0.3, "0.3 seconds. Resume once it is back. To wait longer, raise outage_timeout."),
-        pytest.param(
-            600, "8 seconds. Resume once it is back. To wait longer, raise the process", marks=pytest.mark.slow
-        ),
+        (0.3, "0.3 seconds. To wait longer, raise outage_timeout."),
+        pytest.param(600, "8 seconds. To wait longer, raise the process", marks=pytest.mark.slow),
     ],
 )
 def test_all_ranks_stop_on_an_outage_that_lasts_and_before_their_group_times_out(tmp_path, outage_timeout, advice):
@@ -200,7 +198,9 @@ def test_all_ranks_stop_on_an_outage_that_lasts_and_before_their_group_times_out
         return list(DataLoader(dataset, rank=rank, world_size=2, workers=1))
 
     first, second = on_ranks(train, tmp_path, timeout=10)
-    assert second.startswith(f"The disk is gone, and has not come back in {advice}")
+    assert second.startswith(
+        f"The disk is gone. Restore the storage, and resume the run. The run has waited for {advice}"
+    )
     assert first == f"Loading failed on rank 1. {second}"
 
 

@@ -114,7 +114,6 @@ def test_a_deleted_cache_or_a_touch_is_harmless_mid_run(tmp_path):
     [
         (lambda path: os.truncate(path, 4), "went from 18 to 4 bytes"),
         (lambda path: write(path.with_name("b"), [{"a": 3}, {"a": 4}]).replace(path), "was rewritten"),
-        (Path.unlink, "was removed"),
     ],
 )
 def test_a_file_that_changes_mid_run_is_an_error(tmp_path, change, message):

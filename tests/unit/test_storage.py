@@ -3,6 +3,7 @@
 import base64
 import os
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,7 +21,7 @@ from vlm_data_plugin.media.finding import MediaFinder, fetched
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files, files_at
 from vlm_data_plugin.sources.parquet_file import ParquetFile
-from vlm_data_plugin.storage import cache, remote, retries
+from vlm_data_plugin.storage import cache, outages, remote
 from vlm_data_plugin.storage.cache import Cache
 
 ROWS = [{"n": number, "image": os.urandom(20_000)} for number in range(60)]
@@ -28,11 +29,10 @@ ROWS = [{"n": number, "image": os.urandom(20_000)} for number in range(60)]
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    monkeypatch.setattr(retries, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(outages, "RETRY_DELAYS", (0, 0, 0))
     monkeypatch.setattr(remote, "_READ_SECONDS", 1)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     remote._filesystem.cache_clear()
-    remote._lacks_aws_credentials.cache_clear()
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def served(tmp_path):
 
 
 def fetch(url, folder):
-    return Path(retries.with_retries(lambda: fetched(MediaFinder(Cache(str(folder))).find(url, [""])))).read_bytes()
+    return Path(outages.with_retries(lambda: fetched(MediaFinder(Cache(str(folder))).find(url, [""])))).read_bytes()
 
 
 def test_a_row_group_is_decoded_once(served):
@@ -55,7 +55,7 @@ def test_a_row_group_is_decoded_once(served):
 
 
 def test_a_shuffle_by_blocks_has_every_row_and_few_blocks_at_a_time():
-    order = [Subset.of(1005, blocks=(10, 4)).shuffled(index, key=5) for index in range(1005)]
+    order = [replace(Subset.of(1005), block=10, blocks_at_once=4).shuffled(index, key=5) for index in range(1005)]
     assert sorted(order) == list(range(1005)) != order
     assert all(len({row // 10 for row in order[start : start + 40]}) == 4 for start in range(0, 1000, 40))
 
@@ -162,7 +162,7 @@ def test_without_credentials_a_public_bucket_is_read(tmp_path, served, acl):
         anonymous = {name: value for name, value in environment.items() if "ACCESS_KEY" not in name}
         with patch.dict(os.environ, anonymous | {"HOME": str(tmp_path)}, clear=True):
             if acl == "private":
-                with pytest.raises(StreamError, match=r"No credentials were found for s3://data/a\.jsonl"):
+                with pytest.raises(StreamError, match=r"s3://data/a\.jsonl cannot be opened: .*Set up credentials"):
                     Files(["s3://data/a.jsonl"], Cache(str(tmp_path)))
             else:
                 assert read_all(Files(["s3://data/a.jsonl"], Cache(str(tmp_path)))) == [{"n": 0}]

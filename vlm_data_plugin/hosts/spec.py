@@ -17,7 +17,7 @@ from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.plan.moves import Balancing
 from vlm_data_plugin.protocols import Encoder
-from vlm_data_plugin.rows.component import MixtureComponent, hold_out
+from vlm_data_plugin.rows.component import MixtureComponent, hold_out, sharing_the_cache
 from vlm_data_plugin.rows.dataset import Holdout, LazyDataset, lazy_datasets
 from vlm_data_plugin.sampling.mixture import Strategy
 from vlm_data_plugin.types import Collate, Split
@@ -68,7 +68,7 @@ class DataSpec:
         Raises:
             StreamError: If a split has no rows, or an option cannot be obeyed.
         """
-        training, evaluation = self.training, self.evaluation
+        training, evaluation = sharing_the_cache(self.training), sharing_the_cache(self.evaluation)
         if self.count_held_out:
             training, evaluation = hold_out(training, self.count_held_out(training))
         evaluation = [component.without("transform") for component in evaluation]

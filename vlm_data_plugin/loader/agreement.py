@@ -103,7 +103,9 @@ def review(
     judged = stats.add(split, dataset, [report.stats for report in leaders])
 
     policies = [policy for policy in dataset.policies if judges or policy.is_strict]
-    problem = _why_ranks_cannot_go_on(reports, ranks) or why_split_stops_the_run(policies, judged, stats.ledger_files)
+    problem = _why_ranks_cannot_go_on(reports, ranks) or why_split_stops_the_run(
+        policies, judged, stats.ledger_files, stats.recent if split == "train" else None
+    )
     if problem:
         stats.summarise()
         stats.has_stopped_together = True

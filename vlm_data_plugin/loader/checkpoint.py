@@ -227,8 +227,7 @@ def _reconcile(content: Mapping[str, Any], dataset: LazyDataset) -> tuple[LazyDa
     sources = rereading.old_sources if rereading else sources_as_they_began(dataset, content)
     if sources is None:  # the run continues with the corrected data
         return dataset, rereading
-    stored = _stored_subsets(content)
-    dataset = dataset.with_sources(sources, [subset.key for subset in stored] if _holds_out(stored) else None)
+    dataset = dataset.with_sources(sources, _stored_subsets(content))
     has_changed = content["order"]["data"] != [source.fingerprint for source in sources]
     if dataset.holdout and (has_changed or content.get("skips_held_out_copies")):
         # A repair may have put a copy of a held-out record among the training rows.

@@ -196,6 +196,7 @@ class DataLoader:
     def close(self) -> None:
         """Ends the workers and updates the summary. Iterating again starts new workers."""
         self._steps.close()
+        self._stats.finish()
         self._summarise()
         for key, writer in list(_ledger_writers.items()):
             if writer is self:

@@ -4,6 +4,7 @@ One pool both measures rows and loads micro-batches, so the worker limit and the
 """
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class Executor:
         self._requested: set[Draw] = set()  # the rows that are being measured
         self._states: deque[PlannerState] = deque()  # the state after each micro-batch that is being loaded
         self._steps = range(0)  # the steps that the workers have yet to deliver
+        self._began = 0.0  # when the current step was requested, after which the other ranks may be waiting
 
     @staticmethod
     def of(prefetcher: Prefetcher, planner: Planner, known: Lengths) -> "Executor":
@@ -65,6 +67,7 @@ class Executor:
             end: The first step that will never be requested. Prefetching stops there.
             ranks: The ranks that share the work of measuring rows.
         """
+        self._began = time.monotonic()
         steps, self._steps = self._steps, range(0)  # stays empty after a failure, which forces a restart
         if not steps or step != steps.start:
             steps = range(step, max(end, step + 1))
@@ -87,10 +90,10 @@ class Executor:
 
     def _take(self, steps: range) -> Iterator[tuple[LoadedBatch, PlannerState]]:
         for _ in self._planner.batches_of(steps.start):
-            result = self._prefetcher.take()
+            result = self._prefetcher.take(self._began)
             while not isinstance(result, LoadedBatch):  # skip lengths, which were stored when they arrived
                 assert result is not None
-                result = self._prefetcher.take()
+                result = self._prefetcher.take(self._began)
             yield result, self._states.popleft()
         self._steps = steps[1:]
 
@@ -197,7 +200,7 @@ class _SharingExecutor(Executor):
                 self._prefetcher.start(self._queue)
             while self._measuring and self._measuring[0][0] <= step:
                 for _ in range(self._measuring.popleft()[1]):
-                    measured.update(self._prefetcher.take())
+                    measured.update(self._prefetcher.take(self._began))
         finally:  # join the all-gather even after an error, because the other ranks are waiting in it
             for share in ranks.gather(measured):
                 self._lengths.update(share)

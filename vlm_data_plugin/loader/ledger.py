@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -18,12 +19,17 @@ Line = dict[str, Any]
 class Ledger:
     """The ledger file of one rank. Call `start` before `write`.
 
-    Every `write` closes the file, so a run that is killed keeps its lines.
+    Every `write` closes the file, so a run that is killed keeps its lines. Lines that cannot be written are kept in
+    memory until a later `write` succeeds.
+
+    Attributes:
+        unwritten: The bytes that are waiting to be written.
     """
 
     def __init__(self, folder: Path, rank: int, ranks: int) -> None:
         self.path = folder / f"rows-rank{rank}.jsonl"
         self.pattern = self.path if ranks == 1 else folder / "rows-rank*.jsonl"  # matches the files of all ranks
+        self.unwritten = bytearray()
         self._rank = rank
         self._ranks = ranks
 
@@ -34,9 +40,15 @@ class Ledger:
         filters its share of the files of those extra ranks.
         """
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.touch()
+        self.create()
+        self.unwritten.clear()
         for path in self._own_files(self.path.parent):
             _filter(path, keep)
+
+    def create(self) -> None:
+        """Creates the file if it is missing. Raises OSError if the run's output folder is missing too."""
+        self.path.parent.mkdir(exist_ok=True)
+        self.path.touch()
 
     def copy_from(self, folder: Path) -> None:
         """Replaces this rank's files with copies from `folder`, the ledger folder of the run that is being resumed."""
@@ -57,16 +69,28 @@ class Ledger:
         ]
 
     def write(self, entries: Sequence[LedgerEntry], **when: str | int) -> None:
-        """Appends a line for each entry to this rank's file. `when` is as in `append_lines`."""
-        if entries:
-            append_lines(self.path, entries, **when)
+        """Appends a line for each entry to this rank's file. `when` is as in `append_lines`.
+
+        Raises OSError if lines are left unwritten.
+        """
+        self.unwritten += _encode(entries, when)
+        if not self.unwritten:
+            return
+        # The file is not created here. If the mount is gone, a new file would later be hidden under that mount.
+        with open(os.open(self.path, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as file:
+            while self.unwritten:
+                del self.unwritten[: file.write(bytes(self.unwritten))]
 
 
 def append_lines(path: Path, entries: Sequence[LedgerEntry], **when: str | int) -> None:
     """Appends a JSON line for each entry. `when` holds extra keys for every line, such as the split and the step."""
-    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        for entry in entries:
-            file.write(json.dumps(line_of(entry) | when | {"format": FORMAT}, ensure_ascii=False) + "\n")
+    with path.open("ab") as file:
+        file.write(_encode(entries, when))
+
+
+def _encode(entries: Sequence[LedgerEntry], when: Line) -> bytes:
+    lines = (json.dumps(line_of(entry) | when | {"format": FORMAT}, ensure_ascii=False) + "\n" for entry in entries)
+    return "".join(lines).encode(errors="backslashreplace")
 
 
 def line_of(entry: LedgerEntry) -> Line:

@@ -8,6 +8,7 @@ the splits of a repository.
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from vlm_data_plugin.log import announce
@@ -26,7 +27,8 @@ def upgrade(content: Mapping[str, Any], components: Sequence[MixtureComponent]) 
     """Returns a state of format 1 or 2 with the keys of format 3. Unknown facts about a dataset are None."""
     defaults = {"readers": 1, "tally_since_repair": content["tally"], "sorted_window": None}
     state: dict[str, Any] = defaults | {"has_lost_position": False, "groups_keep_media": False, **content}
-    state["order"] = {"group_by_length": False, **content["order"]}
+    selection = [list(astuple(Subset(*fields))) for fields in content["order"]["selection"]]
+    state["order"] = {"group_by_length": False, **content["order"], "selection": selection}
     if content["format"] == 1:
         state["pace"] = None
     stored = list(zip(components, content["order"]["data"], content["order"]["selection"], strict=False))

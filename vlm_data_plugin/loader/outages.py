@@ -10,44 +10,51 @@ from typing import TypeVar
 from vlm_data_plugin.errors import Outage, StreamError
 from vlm_data_plugin.loader.ranks import process_group_timeout
 from vlm_data_plugin.log import logger
+from vlm_data_plugin.workers.pool import StillRunning
 
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0  # in seconds
-_SHARE_OF_GROUP_TIMEOUT = 0.8  # leaves time for the last attempt, and for telling the other ranks
+_SHARE_OF_GROUP_TIMEOUT = 0.8  # leaves time for telling the other ranks
+_GROUP_SETTING = "the process group's timeout (ddp_timeout)"
 
 
-def waiting_out_outages(action: Callable[[], T], outage_timeout: float) -> T:
-    """Returns the result of `action`, and retries with growing pauses for as long as `action` raises Outage.
+def waiting_out_outages(action: Callable[[], T], outage_timeout: float, since: float | None = None) -> T:
+    """Returns the result of `action`, and calls `action` again for as long as it raises Outage or StillRunning.
+
+    Args:
+        action: Reads from storage, or waits briefly for a worker that does.
+        outage_timeout: The most seconds to wait from the first Outage.
+        since: The `time.monotonic()` from which the other ranks may be waiting for this rank. The default is now.
 
     Raises:
-        StreamError: If the outage lasts longer than `outage_timeout` seconds, or than 80% of the process group's
-            timeout.
+        StreamError: After `outage_timeout`, or in any case after 80% of the process group's timeout.
     """
-    try:
-        return action()
-    except Outage:
-        pass  # a prefetched task may have failed long ago, so retry once before logging a warning
-
-    limit = min(outage_timeout, _SHARE_OF_GROUP_TIMEOUT * process_group_timeout())
-    started, pause, has_warned = time.monotonic(), _FIRST_PAUSE, False
+    since, group_limit = since or time.monotonic(), _SHARE_OF_GROUP_TIMEOUT * process_group_timeout()
+    outage, failures, began = None, 0, 0.0
     while True:
         try:
             result = action()
             break
-        except Outage as outage:
-            time_left = limit - (time.monotonic() - started)
-            if time_left <= 0:
-                setting = "outage_timeout" if limit == outage_timeout else "the process group's timeout (ddp_timeout)"
-                raise StreamError(
-                    f"{outage}, and has not come back in {limit:g} seconds. "
-                    f"Resume once it is back. To wait longer, raise {setting}."
-                ) from None
-            if not has_warned:
-                logger.warning(f"{outage}. Waiting for the storage to come back, for up to {limit:g} seconds.")
-                has_warned = True
-        time.sleep(min(pause, time_left))
-        pause = min(2 * pause, _LONGEST_PAUSE)
-    if has_warned:
-        logger.warning(f"The storage is back after {time.monotonic() - started:.0f} seconds. No row was lost.")
+        except StillRunning:
+            has_failed = False
+        except Outage as error:
+            has_failed, outage, failures, began = True, error, failures + 1, began or time.monotonic()
+        time_left = since + group_limit - time.monotonic()
+        if time_left <= 0:
+            raise _giving_up(outage, group_limit, _GROUP_SETTING)
+        if outage and has_failed and failures > 1:  # a prefetched task may have failed long ago, so it gets a retry
+            if time.monotonic() - began >= outage_timeout:
+                raise _giving_up(outage, outage_timeout, "outage_timeout")
+            if failures == 2:
+                limit = min(outage_timeout, group_limit)
+                logger.warning(f"{outage.cause}. Waiting for the storage to come back, for up to {limit:g} seconds.")
+            time.sleep(min(_FIRST_PAUSE * (failures - 1), _LONGEST_PAUSE, time_left))
+    if failures > 1:
+        logger.warning(f"The storage is back after {time.monotonic() - began:.0f} seconds. No row was lost.")
     return result
+
+
+def _giving_up(outage: Outage | None, seconds: float, setting: str) -> StreamError:
+    what = str(outage) if outage else "The rows of this step are still loading, and the other ranks would time out."
+    return StreamError(f"{what} The run has waited for {seconds:g} seconds. To wait longer, raise {setting}.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from vlm_data_plugin.loader.outages import waiting_out_outages
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.seeding import keeping_random_state
+from vlm_data_plugin.storage.outages import logging_reads
 from vlm_data_plugin.workers.fork_server import SharedForkServer
 from vlm_data_plugin.workers.memory_guard import MemoryGuard
 from vlm_data_plugin.workers.memory_monitor import MemoryMonitor
@@ -13,6 +14,8 @@ from vlm_data_plugin.workers.pool import Pool
 from vlm_data_plugin.workers.task import Progress, Result, Task, Work
 
 Stage = Callable[[Result], Result]
+
+_LOOK_UP_SECONDS = 1.0  # how often a rank that waits for a result checks how long it may still wait
 
 
 def unchanged(result: Result) -> Result:
@@ -71,15 +74,22 @@ class Prefetcher:
             fork_server=self.fork_server,
         )
 
-    def take(self) -> Result:
+    def take(self, since: float | None = None) -> Result:
         """Waits for the next result and returns it. Returns None after the last result.
 
         An error from the task is raised here. After an Outage, the task is retried until `outage_timeout` has passed.
+        `since` is as in `waiting_out_outages`.
         """
         started = time.monotonic()
-        result = waiting_out_outages(lambda: next(self._results, None), self._dataset.config.outage_timeout)
+        result = waiting_out_outages(self._next_result, self._dataset.config.outage_timeout, since)
         self.seconds_waited += time.monotonic() - started
         return result
+
+    def _next_result(self) -> Result:
+        try:
+            return self.pool.take(_LOOK_UP_SECONDS) if self.pool else next(self._results)
+        except StopIteration:
+            return None
 
     def pause(self) -> None:
         """Keeps the workers from starting new tasks until the next `take`."""
@@ -107,7 +117,7 @@ class _InProcess(Iterator[Result]):
         if self._unfinished is None:
             self._unfinished = next(self._tasks)
         try:
-            with keeping_random_state():
+            with keeping_random_state(), logging_reads():
                 result = self._work(self._unfinished, Progress())
         except StopIteration as error:  # it would look like the end of the results
             raise RuntimeError("Loading a row raised StopIteration.") from error

@@ -1,18 +1,24 @@
 """Counts the rows of a run, and writes its ledger and its summary."""
 
+import contextlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.advice import Advice
 from vlm_data_plugin.loader.ledger import FORMAT, Ledger, Line
+from vlm_data_plugin.loader.outages import waiting_out_outages
 from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.plan.cost import Usage
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.policy import RecentRows
 from vlm_data_plugin.rows.stats import RowStats
+from vlm_data_plugin.storage.outages import require_readable
 from vlm_data_plugin.types import LedgerEntry, Outcome, Split
 
 _FOLDER = "vlm_stream"
@@ -23,12 +29,14 @@ class RunStats:
     """Records what happened to the rows of a run, for each split. With no `output_dir`, no file is written.
 
     Each rank calls `record` for its own batches. Before the model sees those batches, `agreement.review` passes the
-    counts of all ranks to `add` on every rank. This class itself never communicates.
+    counts of all ranks to `add` on every rank. This class itself never communicates. Once the run has started, a
+    failure to write a file is logged, and is never raised.
 
     Attributes:
         folder: The folder of the ledger and the summary, or None.
         totals: The counts of each split at the latest review, including the counts from before a resume.
         since_repair: The counts of the training rows that are compared with `max_bad_fraction`.
+        recent: The training rows of the latest steps.
         usage: The real and padded training tokens of all ranks, since the run started or resumed.
         is_started: Whether `start_training` or `start_without_training` has been called.
         has_stopped_together: Whether a review stopped all ranks at once, in which case they can still save.
@@ -39,6 +47,7 @@ class RunStats:
         self.folder = None if output_dir is None else Path(output_dir, _FOLDER)
         self.totals: dict[Split, RowStats] = {}
         self.since_repair = RowStats()
+        self.recent = RecentRows()
         self.usage = Usage()
         self.is_started = False
         self.has_stopped_together = False
@@ -49,6 +58,7 @@ class RunStats:
         self._earlier_summary: dict[str, Any] = {}
         self._advice = Advice()
         self._skips_logged = 0
+        self._has_warned_of_writing = self._has_given_up_waiting = False
         self._explained: set[str] = set()  # the datasets for which a fitted row has been logged
 
     def start_training(self, step: int, resumed: RowStats, since_repair: RowStats, earlier: Path | None) -> None:
@@ -65,6 +75,7 @@ class RunStats:
             self._ledger.copy_from(earlier / _FOLDER)
         self._start(keep=lambda line: line.get("split") == "train" and line.get("step", 0) <= step)
         self._unreviewed, self.totals, self.since_repair = {}, {"train": resumed}, since_repair
+        self.recent = RecentRows()
 
     def start_without_training(self) -> None:
         """Starts a run that only evaluates. Any training lines and training summary in the folder are kept."""
@@ -87,7 +98,8 @@ class RunStats:
             return
         entries = [entry for outcome in outcomes for entry in outcome.entries]
         if self._ledger:
-            self._ledger.write(entries, split=split, **when)
+            with self._writing():
+                self._ledger.write(entries, split=split, **when)
         for entry in entries:
             if entry.action == "skipped":
                 self._log_skip(entry)
@@ -104,7 +116,9 @@ class RunStats:
         self.totals[split] = RowStats.merge([self.totals.get(split, RowStats()), *shares])
         if split != "train":
             return self.totals[split]
-        self.since_repair = RowStats.merge([self.since_repair, *shares])
+        step = RowStats.merge(shares)
+        self.recent.add(step)
+        self.since_repair = RowStats.merge([self.since_repair, step])
         return self.since_repair
 
     def advise(self, split: Split, dataset: LazyDataset) -> None:
@@ -123,10 +137,43 @@ class RunStats:
                 self._advice.give(split, dataset, self.totals[split], is_final=True)
         self._log_summary()
 
+    def finish(self) -> None:
+        """Writes any ledger lines that are due, or logs those lines if they still cannot be written."""
+        if self._ledger and self._ledger.unwritten:
+            with self._writing():
+                self._ledger.create()
+                self._ledger.write([])
+                return
+            lines = self._ledger.unwritten.decode(errors="replace")
+            logger.warning(f"These lines could not be added to {self._ledger.path}:\n{lines}")
+            self._ledger.unwritten.clear()
+
     def summarise_after_crash(self) -> None:
         """Writes and logs the summary after an error, unless a review stopped the run and has already done so."""
         if self.is_started and not self.has_stopped_together:
             self._log_summary()
+
+    def wait_for_folder(self, outage_timeout: float) -> None:
+        """Waits while the output folder is unavailable, and then writes any ledger lines that are due.
+
+        Call this method before the trainer writes to that folder. If the folder stays unavailable, the run goes on, and
+        later calls do not wait until the folder has been back.
+        """
+        if not self._ledger or not self.is_started:
+            return
+        is_there = partial(require_readable, [str(self._ledger.path)])
+        try:
+            if self._has_given_up_waiting:
+                is_there()
+            else:
+                waiting_out_outages(is_there, outage_timeout)
+            self._has_given_up_waiting = False
+        except StreamError:
+            self._has_given_up_waiting = True
+            with self._writing():  # the user may have deleted the folder
+                self._ledger.create()
+        with self._writing():
+            self._ledger.write([])
 
     def write_summary(self, **overrides: RowStats) -> None:
         """Writes summary.json on rank 0. `overrides` maps a split to counts that replace its totals."""
@@ -135,10 +182,22 @@ class RunStats:
         summary: dict[str, Any] = {"format": FORMAT} | ({} if self.ranks.sees_all else {"first_rank_only": True})
         summary |= self._earlier_summary
         summary |= {split: stats.to_json() for split, stats in (*self.totals.items(), *overrides.items())}
-        self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.folder / "summary.part"
-        draft.write_text(json.dumps(summary, indent=2) + "\n")
-        draft.replace(self.folder / "summary.json")
+        with self._writing():
+            draft = self.folder / "summary.part"
+            draft.write_text(json.dumps(summary, indent=2) + "\n")
+            draft.replace(self.folder / "summary.json")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned_of_writing:
+                logger.warning(
+                    f"{self.folder} cannot be written ({error.strerror}). The run goes on, and the ledger and the "
+                    "summary will be written once that is possible."
+                )
+            self._has_warned_of_writing = True
 
     def _start(self, keep: Callable[[Line], bool]) -> None:
         if self._ledger:
@@ -161,6 +220,9 @@ class RunStats:
                 logger.warning(f"Fitted ({entry.reason}) {entry}")
 
     def _log_summary(self) -> None:
+        if self._ledger:
+            with self._writing():
+                self._ledger.write([])
         self.write_summary()
         if self.ranks.rank != 0:
             return

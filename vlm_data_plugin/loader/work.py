@@ -3,16 +3,19 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, Outage, Reason, StreamError
 from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.media.finding import require_downloads
 from vlm_data_plugin.plan.cost import Length
 from vlm_data_plugin.plan.planner import MicroBatch
 from vlm_data_plugin.rows.attempts import RowAttempts, begin_attempt
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
 from vlm_data_plugin.sampling.permutation import permute
+from vlm_data_plugin.storage.outages import with_retries
 from vlm_data_plugin.types import Batch, Collate, Draw, Features, LoadedBatch, Outcome
 from vlm_data_plugin.workers.task import NO_ATTEMPT, Progress
 
@@ -203,7 +206,14 @@ class RowWork:
 
         def collate(filled: Sequence[RowAttempts], attempt_id: int) -> Batch:
             begin_attempt(progress, attempt_id)
-            return checked_batch(self.dataset, self.collate, (arrange or _features_of)(filled))
+            rows = partial(arrange or _features_of, filled)
+            try:
+                return with_retries(lambda: checked_batch(self.dataset, self.collate, rows()), reads_again=True)
+            except BadRow:
+                require_downloads(
+                    [media.source for each in filled if each.sample for media in each.sample.row.all_media()]
+                )
+                raise
 
         attempt_id = _COLLATING
         while True:

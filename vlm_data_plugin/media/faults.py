@@ -12,9 +12,7 @@ from PIL import UnidentifiedImageError
 from PIL.Image import DecompressionBombError
 
 from vlm_data_plugin.errors import BadRow, MissingMedia, MissingPackage, Outage, Reason, StreamError, UnusableRow
-from vlm_data_plugin.storage.cache import require_cached
-from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
-from vlm_data_plugin.storage.retries import is_transient
+from vlm_data_plugin.storage.outages import is_transient
 from vlm_data_plugin.types import MediaSource, describe
 
 _EXHAUSTED = {errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC}
@@ -57,8 +55,6 @@ def blaming_the_file(source: MediaSource) -> Iterator[None]:
     Raises:
         BadRow: If the file is missing, truncated, too large or undecodable.
         MissingPackage: If the decoder needs a package that is not installed.
-        Outage: If the storage that holds the file is unavailable.
-        Evicted: If the file was deleted from the cache while it was in use.
     """
     try:
         yield
@@ -68,8 +64,6 @@ def blaming_the_file(source: MediaSource) -> Iterator[None]:
         _require_packages(error)
         if isinstance(error, UnusableRow | Outage | MissingPackage) or is_never_the_rows_fault(error):
             raise
-        if isinstance(source, str):
-            _require_storage(source, error)
         if is_transient(error):
             raise
         try:
@@ -77,16 +71,8 @@ def blaming_the_file(source: MediaSource) -> Iterator[None]:
         except (IsADirectoryError, PermissionError):
             fault = BadRow(Reason.UNDECODABLE_MEDIA, f"{describe(source)} cannot be read ({error}).", describe(source))
         except FileNotFoundError as vanished:  # the file was deleted while `_bad_row_for` was inspecting it
-            _require_storage(source, vanished)
             fault = _bad_row_for(vanished, source)
         raise fault from error
-
-
-def _require_storage(path: str, error: Exception) -> None:
-    """Raises Outage or Evicted if `error` was caused by the file's storage, and not by the file itself."""
-    if isinstance(error, FileNotFoundError):
-        require_cached(path)
-    require_folders(path, is_watched)
 
 
 def _bad_row_for(error: Exception, source: MediaSource) -> BadRow:
@@ -142,9 +128,6 @@ def blaming_the_row(reason: str, media: str | None = None) -> Iterator[None]:
         raise
     except Exception as error:
         _require_packages(error)
-        path = getattr(error, "filename", None)
-        if isinstance(path, str):
-            _require_storage(path, error)
         if is_transient(error) or is_never_the_rows_fault(error):
             raise
         origin = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,22 +1,22 @@
 """Resolves the name of a media file in a record to a path, to bytes or to a download."""
 
 import base64
+import itertools
 import os
 import re
 import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
-from vlm_data_plugin.errors import BadRow, MissingMedia, Reason
+from vlm_data_plugin.errors import BadRow, MissingMedia, Outage, Reason
 from vlm_data_plugin.storage.archive import MOST_MEDIA_BYTES, Archive, Shard
-from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.disk_watch import DiskWatch, require_folders
-from vlm_data_plugin.storage.remote import download, fault_of, is_url, redact
-from vlm_data_plugin.storage.retries import is_read_failure, is_transient
-from vlm_data_plugin.storage.server_watch import ServerWatch
+from vlm_data_plugin.storage.cache import Cache, is_cached
+from vlm_data_plugin.storage.outages import Witnesses, is_transient
+from vlm_data_plugin.storage.remote import download, is_url, redact
 from vlm_data_plugin.storage.stored_file import StoredFile, is_special
 from vlm_data_plugin.types import MediaSource, describe
 
@@ -34,6 +34,7 @@ class _Downloaded(str):
     """The path of a download in the cache."""
 
     label: str  # the URL of the download, without credentials
+    file: str  # keeps the download alive if it is a temporary file
 
 
 class Remote:
@@ -48,25 +49,24 @@ class Remote:
     def __init__(self, url: str, finder: "MediaFinder", shard: Shard | None = None) -> None:
         self.label = redact(url)
         self.fetch = partial(finder.fetch, url, shard)
+        self._cache = finder.cache
 
     def start(self) -> None:
         """Starts the download in the background. A failure is ignored, since the row's own `fetch` will report it."""
-        _threads(os.getpid()).submit(self.fetch)
+        if not self._cache.is_failing:  # without a cache, the download would be thrown away
+            _threads(os.getpid()).submit(self.fetch)
 
 
 class MediaFinder:
     """Resolves the names of media: paths, members of archives, `data:` URIs and URLs.
 
     The finder decodes nothing, and contacts no server until `fetch` is called. It may be created in the rank and used
-    in forked workers. These processes share a record of the folders and servers that have worked. If such storage
-    becomes unavailable, the finder raises Outage.
+    in forked workers. The files that it finds become the witnesses of the dataset's storage.
     """
 
     def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self._disks = DiskWatch()
-        self._servers = ServerWatch()
-        self._has_fetched = False
+        self.cache = cache
+        self._witnesses = Witnesses()
 
     def find(self, name: str, roots: Sequence[str]) -> str | bytes | Remote:
         """Returns the path of a local file, the content of an embedded or archived file, or a `Remote` to download.
@@ -80,7 +80,6 @@ class MediaFinder:
         Raises:
             MissingMedia: If the file is not found under any root.
             BadRow: If the name is a damaged `data:` URI, a pipe or a device.
-            Outage: If a folder that has worked earlier is unavailable.
         """
         if name[:5].lower() == "data:":
             return _embedded(name)
@@ -94,25 +93,27 @@ class MediaFinder:
         member = next(filter(shard.archive.has, spellings), None) if shard else None
         if shard and member:
             path = f"{shard}/{member}"
-            return Remote(path, self, shard) if is_url(shard) else self._unpack(shard.archive, member)
+            if is_url(shard):
+                return Remote(path, self, shard)
+            self._witnesses.looking_for(path)
+            return self._unpack(shard.archive, member)
         local_roots = [root for root in roots if not is_url(root)]
         paths = dict.fromkeys(os.path.join(root, spelling) for root in local_roots for spelling in spellings)
         remote_roots = [root for root in roots if is_url(root)]
-        for _ in range(2):  # search twice, since an outage may end between the search and the check of the folders
-            for path in paths:
-                found = self._look_at(path)
-                if found is not None:
-                    return found
-            for path in paths:
-                require_folders(path, self._disks.has_worked)
-            if remote_roots and not os.path.isabs(portable):
-                return Remote(f"{remote_roots[0].rstrip('/')}/{portable.removeprefix('./')}", self)
+        for path in paths:
+            found = self._look_at(path)
+            if found is not None:
+                return found
+        if remote_roots and not os.path.isabs(portable):
+            return Remote(f"{remote_roots[0].rstrip('/')}/{portable.removeprefix('./')}", self)
 
         tried = dict.fromkeys(describe(os.path.abspath(os.path.join(root, name))) for root in local_roots)
         raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {' and '.join(tried)}.", describe(name))
 
     def _look_at(self, path: str) -> str | bytes | None:
         """Returns `path` if it exists, the member's content if `path` leads into an archive, and otherwise None."""
+        absolute = os.path.abspath(path)
+        self._witnesses.looking_for(absolute)
         try:
             status = os.stat(path)
         except NotADirectoryError:
@@ -120,31 +121,26 @@ class MediaFinder:
         except (OSError, ValueError) as error:
             if not is_transient(error):
                 return None
-            require_folders(path, self._disks.has_worked)
             raise
         if is_special(status):
             raise BadRow(Reason.UNDECODABLE_MEDIA, f"{path} is a pipe or a device. Save it as a file.", path)
-        self._disks.note(path)
+        self._witnesses.found(absolute, absolute)
         return path
 
     def _member_at(self, path: str) -> bytes | None:
         inside = _IN_ARCHIVE.fullmatch(path)
         if not inside or not os.path.isfile(inside["archive"]):
             return None
-        self._disks.note(inside["archive"])
         try:
-            archive = Archive(StoredFile.in_this_run(inside["archive"], self._cache), self._cache)
+            archive = Archive(StoredFile.in_this_run(inside["archive"], self.cache), self.cache)
             return self._unpack(archive, inside["member"])
         except FileNotFoundError:
             return None
 
     def _unpack(self, archive: Archive, name: str) -> bytes:
-        try:
-            member = _Unpacked(archive.read(name))
-        except OSError:
-            require_folders(archive.place.address)
-            raise
+        member = _Unpacked(archive.read(name))
         member.label = f"{archive.place.address}/{name}"
+        self._witnesses.found(member.label, archive.place.address)
         return member
 
     def fetch(self, url: str, shard: Shard | None = None) -> str:
@@ -156,38 +152,29 @@ class MediaFinder:
 
         Raises:
             MissingMedia: If the server does not have the file, or denies access to it.
-            Outage: If a server that has worked earlier is unavailable.
         """
         inside = _IN_ARCHIVE.fullmatch(url)
         served, member = (inside["archive"], inside["member"]) if inside else (url, "")
-        is_first, self._has_fetched = not self._has_fetched, True
-        is_downloaded = False
+        self._witnesses.looking_for(url)
 
         def build(path: Path) -> None:
-            nonlocal is_downloaded
             if member:
-                path.write_bytes((shard.archive if shard else Archive(stored, self._cache)).read(member))
+                path.write_bytes((shard.archive if shard else Archive(stored, self.cache)).read(member))
             else:
                 download(url, path, MOST_MEDIA_BYTES)
-            is_downloaded = True
 
         label = redact(url)
         extension = os.path.splitext(label)[1][:8]
         try:
-            stored = shard.archive.place if shard else StoredFile.in_this_run(served, self._cache)
-            path = _Downloaded(self._cache.evictable(f"{stored.cache_key} {member}", extension, build))
+            stored = shard.archive.place if shard else StoredFile.in_this_run(served, self.cache)
+            file = self.cache.evictable_or_temporary(f"{stored.cache_key} {member}", extension, build)
         except FileNotFoundError:
             raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {label}.", label) from None
         except PermissionError as error:
             raise MissingMedia(Reason.MISSING_MEDIA, f"{label}: {error.strerror}.", label) from None
-        except (OSError, BadRow) as error:
-            if is_read_failure(error):
-                self._servers.require_server(url)
-            raise
-        # A file that another rank or an earlier run has cached does not prove that the server works. So the first fetch
-        # contacts the server even if the file is in the cache.
-        if is_downloaded or (is_first and not fault_of(stored.address)):
-            self._servers.note(stored.address)
+        self._witnesses.found(url, stored.address)
+        path = _Downloaded(file)
+        path.file = file
         path.label = label
         return path
 
@@ -211,10 +198,18 @@ def paths_in(source: MediaSource) -> list[str]:
     return [item for item in items if isinstance(item, str)]
 
 
+def require_downloads(sources: Sequence[MediaSource]) -> None:
+    """Raises Outage if a download in `sources` has been deleted from the cache, so that the task runs again."""
+    for path in itertools.chain.from_iterable(map(paths_in, sources)):
+        if isinstance(path, _Downloaded) and not os.path.exists(path):
+            raise Outage(f"The copy of {path.label} was deleted from the cache while it was in use")
+
+
 def discard_download(path: str) -> None:
     """Removes a download from the cache, so that it is fetched again. Does nothing if `path` is not a download."""
-    if isinstance(path, _Downloaded):
-        Path(path).unlink(missing_ok=True)
+    if isinstance(path, _Downloaded) and is_cached(path):
+        with suppress(OSError):
+            os.unlink(path)
 
 
 def _embedded(uri: str) -> bytes:

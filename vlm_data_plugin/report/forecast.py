@@ -21,7 +21,7 @@ from vlm_data_plugin.report.source_stats import SourceStats, all_rows
 from vlm_data_plugin.report.steps import LazyLengths, Steps
 from vlm_data_plugin.rows.attempts import RowAttempts
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.policy import why_scores_would_mislead, why_split_stops_the_run
+from vlm_data_plugin.rows.policy import RecentRows, why_scores_would_mislead, why_split_stops_the_run
 from vlm_data_plugin.rows.rare_datasets import SampleJudge, find_rare_components
 from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
 from vlm_data_plugin.rows.stats import RowStats
@@ -92,7 +92,7 @@ def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int)
     """Raises StreamError if the unusable rows in `sources` would stop training. The message says when."""
     if not any(source.faults for source in sources):
         return
-    dataset, stats = _CheckedDataset(steps.dataset, sources), RowStats()
+    dataset, stats, recent = _CheckedDataset(steps.dataset, sources), RowStats(), RecentRows()
     planner = steps.planner
     if planner.measuring is Measuring.WHOLE_STEPS:  # balancing only moves rows within a step or a window of steps
         planner = Planner(planner.dataset, planner.rank_slice, planner.accumulation)
@@ -119,12 +119,15 @@ def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int)
         steps.follow(each, LazyLengths(lru_cache(maxsize=2**13)(length_of))) for each in steps.on_each_rank(planner)
     ]
     for step in tqdm(range(1, steps.in_all + 1), "Simulating the training steps", delay=1):
+        counts = RowStats()
         try:
             for batch in itertools.chain.from_iterable(map(next, ranks)):
-                usable = [_try(dataset, draw, stats, planner.substitutes) for draw in batch.draws]
+                usable = [_try(dataset, draw, counts, planner.substitutes) for draw in batch.draws]
                 if not any(usable):  # a batch with no usable row always gets a substitute
                     _try(dataset, batch.draws[0], RowStats(), substitutes=True)
-            _review(dataset, stats)
+            stats = RowStats.merge([stats, counts])
+            recent.add(counts)
+            _review(dataset, stats, recent=recent)
         except StreamError as error:
             raise StreamError(f"At step {step:,}: {error}") from None
         if stats.rows >= max(_MOST_DRAWS, 2 * len(dataset)):
@@ -168,12 +171,14 @@ def _fill(attempts: RowAttempts, may_stay_empty: bool) -> None:
         attempts.give_up()
 
 
-def _review(dataset: LazyDataset, stats: RowStats, is_whole_run: bool = False) -> None:
+def _review(
+    dataset: LazyDataset, stats: RowStats, is_whole_run: bool = False, recent: RecentRows | None = None
+) -> None:
     """Raises StreamError if `stats` has enough unusable rows to stop the run.
 
     `is_whole_run` is true for the evaluation of a run that does not train.
     """
-    problem = why_split_stops_the_run(dataset.policies, stats)
+    problem = why_split_stops_the_run(dataset.policies, stats, recent=recent)
     if is_whole_run:
         problem = why_scores_would_mislead(dataset.policies, stats)
     if problem:

@@ -9,19 +9,21 @@ from typing import Any
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import BadRow, MissingMedia, Reason, StreamError, UnusableRow
 from vlm_data_plugin.hashing import hash_record
-from vlm_data_plugin.media.finding import fetched
+from vlm_data_plugin.media.finding import fetched, paths_in
 from vlm_data_plugin.protocols import RowReader, SampleFormat, Source
+from vlm_data_plugin.sampling.blocks import share_window
 from vlm_data_plugin.sampling.subset import Subset
-from vlm_data_plugin.storage.retries import with_retries
-from vlm_data_plugin.types import Record, Row
+from vlm_data_plugin.storage.outages import with_retries
+from vlm_data_plugin.types import Record, Row, RowGroup
 
 _SPOT_CHECKS = 20
 _CONVINCING_MISSES = 5
+_MOST_SPOT_CHECKED_BYTES = 64 * 2**20
 
 
 def all_rows_of(source: Source) -> Subset:
     """Returns the subset that holds every row of `source` once, in file order."""
-    return Subset.of(len(source), blocks=getattr(source, "blocks", None))
+    return Subset.of(len(source))
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ class MixtureComponent:
             try:
                 if with_retries(partial(self._finds_media, number)):
                     return
+            except (PermissionError, IsADirectoryError):  # the folder is right, and this row alone is bad
+                return
             except MissingMedia as error:
                 misses.append(f"{self.source.locate(number)}: {error}")
             except UnusableRow as error:
@@ -132,17 +136,28 @@ class MixtureComponent:
         return records
 
     def _spot_checks(self) -> list[int]:
-        rows = self.subset.distinct
-        if self.subset.blocks_at_once:  # stay in the first block, because reading other blocks is expensive
-            rows = min(rows, self.subset.block)
-        return [self.subset[index] for index in range(0, rows, rows // _SPOT_CHECKS + 1)]
+        subset, groups = self.subset, _row_groups_of(self.source)
+        if sum(group.size for group in groups) > _MOST_SPOT_CHECKED_BYTES:  # unpack only one row group
+            subset = Subset.of(min(groups[0].rows, subset.population))
+        return [subset[index] for index in range(0, subset.distinct, subset.distinct // _SPOT_CHECKS + 1)]
 
     def _finds_media(self, number: int) -> bool:
         """Returns whether a row has media. Raises MissingMedia if the row's first file does not exist."""
         media = self.row(number).all_media()
-        if media:
-            fetched(media[0].source)
+        for path in paths_in(fetched(media[0].source)) if media else ():
+            open(path, "rb").close()  # a file that cannot be opened must not become a witness of the storage
         return bool(media)
+
+
+def sharing_the_cache(components: Sequence[MixtureComponent]) -> list[MixtureComponent]:
+    """Returns the components of a mixture, with large parquet datasets set to be read a few blocks at a time."""
+    groups = [_row_groups_of(component.source) for component in components]
+    subsets = share_window([component.subset for component in components], groups)
+    return [replace(component, subset=subset) for component, subset in zip(components, subsets, strict=True)]
+
+
+def _row_groups_of(source: Source) -> Sequence[RowGroup]:
+    return getattr(source, "groups", ())
 
 
 def hold_out(

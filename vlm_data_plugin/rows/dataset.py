@@ -21,7 +21,8 @@ from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.rows.transform import Transform, import_function
 from vlm_data_plugin.sampling.mixture import MixtureSampler, RowId, Strategy
 from vlm_data_plugin.sampling.permutation import derive_key
-from vlm_data_plugin.storage.retries import with_retries
+from vlm_data_plugin.sampling.subset import Subset
+from vlm_data_plugin.storage.outages import with_retries
 from vlm_data_plugin.types import Draw, Features, Location
 from vlm_data_plugin.workers.task import Progress
 
@@ -197,27 +198,32 @@ class LazyDataset:
         other._set_components(components)
         return other
 
-    def with_sources(self, sources: Sequence[Source], keys: Sequence[int | None] | None = None) -> "LazyDataset":
+    def with_sources(self, sources: Sequence[Source], earlier: Sequence[Subset]) -> "LazyDataset":
         """Selects, holds out and mixes the rows again, using different sources.
 
         Args:
             sources: A source for each component.
-            keys: The `Subset.key` of each component, which fixes the permutation from which its rows are selected and
-                held out. With None, each component's `select` chooses the key.
+            earlier: The subset that each component had in an earlier run. Its blocks are kept. If that run held out
+                rows, its key is kept too, which fixes the permutation from which rows are selected and held out.
 
         Returns:
-            A new dataset, or this dataset if the sources and the keys are unchanged.
+            A new dataset, or this dataset if nothing is changed.
 
         Raises:
             StreamError: If no rows are left.
         """
-        now = [component.subset.key for component in self.components]
-        if list(sources) == [component.source for component in self.components] and keys in (None, now):
+        keeps_keys = any(len(subset.held_out) for subset in earlier)
+
+        def as_before(component: MixtureComponent, before: Subset) -> MixtureComponent:
+            subset = component.subset.in_blocks_of(before)
+            return replace(component, subset=replace(subset, key=before.key) if keeps_keys else subset)
+
+        if all(
+            source is each.source and as_before(each, before).subset == each.subset
+            for each, source, before in zip(self.components, sources, earlier, strict=True)
+        ):
             return self
-        components = [component.on(source) for component, source in zip(self.components, sources, strict=True)]
-        if keys:
-            pairs = zip(components, keys, strict=True)
-            components = [replace(each, subset=replace(each.subset, key=key)) for each, key in pairs]
+        components = list(map(as_before, map(MixtureComponent.on, self.components, sources), earlier))
         if not self.holdout:
             return self.with_components(components)
         components, held_out = hold_out(components, self.holdout.counts(components))

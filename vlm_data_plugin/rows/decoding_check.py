@@ -63,7 +63,7 @@ class DecodingCheck:
         sampler = self.dataset.sampler
         rows = [sampler.row_at(0, position) for position in range(min(len(sampler), _POSITIONS_SEARCHED))]
         for source, subset in enumerate(sampler.subsets):
-            rows += [RowId(source, subset[index]) for index in range(min(len(subset), _ROWS_OF_EACH_COMPONENT))]
+            rows += [sampler.nth_row(source, index) for index in range(min(len(subset), _ROWS_OF_EACH_COMPONENT))]
         return list(dict.fromkeys(rows))
 
     def _batch(self, row: RowId, decoding: Decoding, progress: Progress) -> Batch:

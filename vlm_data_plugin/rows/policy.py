@@ -6,12 +6,12 @@ mixture.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from vlm_data_plugin.config import Config
-from vlm_data_plugin.errors import LENGTH_REASONS, OverlongRow, Reason, UnusableRow
+from vlm_data_plugin.errors import LENGTH_REASONS, READ_REASONS, OverlongRow, Reason, UnusableRow
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.stats import RowStats, commonest
 from vlm_data_plugin.types import Location
@@ -22,6 +22,35 @@ _MAX_LONG_FRACTION = 0.25
 _FEWEST_FAILED_ATTEMPTS = 20
 _FEWEST_LOST_ROWS = 10
 _NO_ROWS = RowStats()
+_FEWEST_RECENT_STEPS, _MOST_RECENT_STEPS = 10, 500
+# The latest steps are judged again after every step, so a chance alarm must be very rare: about e to the power of -25.
+_CONVINCING_SURPRISE = 25
+
+
+class RecentRows:
+    """Counts the rows that could not be read in each of the latest steps that drew from a dataset.
+
+    Files can start to fail late in a run, as when a token expires. The counts of the whole run would show that late.
+    """
+
+    def __init__(self) -> None:
+        self._steps: defaultdict[str, deque[tuple[int, int]]] = defaultdict(lambda: deque(maxlen=_MOST_RECENT_STEPS))
+
+    def add(self, step: RowStats) -> None:
+        """Adds the counts of one step, summed over all ranks."""
+        for name, stats in step.datasets.items():
+            self._steps[name].appendleft((sum(stats.skipped[reason] for reason in READ_REASONS), stats.rows))
+
+    def find_surge(self, name: str, fraction: float) -> tuple[int, int] | None:
+        """Returns the failed rows and all the rows of the latest steps, if far more than `fraction` have failed."""
+        steps, failed, rows = self._steps[name], 0, 0
+        if not steps or not steps[0][0]:
+            return None
+        for count, (failed_in_step, rows_in_step) in enumerate(steps, 1):
+            failed, rows = failed + failed_in_step, rows + rows_in_step
+            if count >= _FEWEST_RECENT_STEPS and _surprise(failed, rows, fraction) > _CONVINCING_SURPRISE:
+                return failed, rows
+        return None
 
 
 @dataclass(frozen=True)
@@ -102,6 +131,19 @@ class Policy:
             )
         return None
 
+    def why_recent_rows_stop_the_run(self, recent: RecentRows, stats: RowStats, ledger: object = None) -> str | None:
+        """Returns a message if too many of the latest rows could not be read. `ledger` is a path to mention."""
+        surge = recent.find_surge(self.name, self.config.max_bad_fraction)
+        if surge is None:
+            return None
+        failed, rows = surge
+        return (
+            f"{stats.latest_bad_row}\n{failed:,} of the latest {rows:,} rows drawn from {self.name} were unusable, "
+            f"over max_bad_fraction={self.config.max_bad_fraction:g}. {f'See {ledger}. ' if ledger else ''}"
+            "Check whether files have been deleted or access to them has expired, and resume. If the dataset has a "
+            "long series of bad rows that you accept, set max_bad_fraction to 1 for this dataset with per_dataset."
+        )
+
     def why_scores_would_mislead(self, stats: RowStats) -> str | None:
         """Returns a message if a run that only evaluates or predicts has left out too many rows.
 
@@ -152,9 +194,24 @@ class Policy:
         return f"To keep the long rows whole, set {self.encoder.limit_setting(longest)}."
 
 
-def why_split_stops_the_run(policies: Iterable[Policy], stats: RowStats, ledger: object = None) -> str | None:
-    """Returns the messages of all datasets that have lost too many rows so far, or None if the run continues."""
-    return _joined(each.why_losses_stop_the_run(stats.datasets.get(each.name, _NO_ROWS), ledger) for each in policies)
+def why_split_stops_the_run(
+    policies: Iterable[Policy], stats: RowStats, ledger: object = None, recent: RecentRows | None = None
+) -> str | None:
+    """Returns the messages of all datasets that have lost too many rows, or None if the run continues.
+
+    Args:
+        policies: The policy of each dataset.
+        stats: The counts of the split so far.
+        ledger: A path to mention.
+        recent: The counts of the latest steps, if the split is the training split.
+    """
+
+    def why(policy: Policy) -> str | None:
+        own = stats.datasets.get(policy.name, _NO_ROWS)
+        problem = policy.why_losses_stop_the_run(own, ledger)
+        return problem or (policy.why_recent_rows_stop_the_run(recent, own, ledger) if recent else None)
+
+    return _joined(map(why, policies))
 
 
 def why_scores_would_mislead(policies: Iterable[Policy], stats: RowStats) -> str | None:
@@ -164,6 +221,18 @@ def why_scores_would_mislead(policies: Iterable[Policy], stats: RowStats) -> str
 
 def _joined(messages: Iterable[str | None]) -> str | None:
     return "\n".join(dict.fromkeys(filter(None, messages))) or None
+
+
+def _surprise(lost: int, rows: int, fraction: float) -> float:
+    """Returns how unlikely it is to lose this many rows if each row is bad with the probability `fraction`.
+
+    The probability is at most e to the power of minus the result, by the Chernoff bound.
+    """
+    if not 0 < fraction < lost / rows:
+        return 0
+    kept = rows - lost
+    surprise = lost * math.log(lost / (rows * fraction))
+    return surprise + kept * math.log(kept / (rows * (1 - fraction))) if kept else surprise
 
 
 def _is_too_many(lost: int, rows: int, fraction: float) -> bool:

@@ -67,6 +67,8 @@ class SampleJudge:
         key, size = derive_key(dataset.sampler.seed, "rare", component), min(len(subset), _LARGEST_SAMPLE)
         for number in range(size):
             row = RowId(component, subset.shuffled(number, key))
+            if subset.blocks_at_once:  # use the blocks that the run will unpack first anyway
+                row = dataset.sampler.nth_row(component, number)
             attempts = RowAttempts(dataset, 0, number, row=row, index=next(indices))
             attempts.fill(progress)
             stats.count(attempts.outcome())

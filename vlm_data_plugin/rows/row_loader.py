@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from vlm_data_plugin.config import Config, MediaLimits
-from vlm_data_plugin.errors import BadRow, OverlongRow, Reason, UnusableRow
+from vlm_data_plugin.errors import READ_REASONS, BadRow, OverlongRow, Reason, UnusableRow
 from vlm_data_plugin.fitting.fitter import Fitter
 from vlm_data_plugin.fitting.token_counter import RowSize, TokenCounter, encode_flat
 from vlm_data_plugin.fitting.truncation import truncated
@@ -23,8 +23,6 @@ from vlm_data_plugin.rows.audio_check import AudioCheck
 from vlm_data_plugin.rows.rough_count import RoughCounter
 from vlm_data_plugin.rows.seeding import seed_globals
 from vlm_data_plugin.rows.transform import Transform, after_the_transform
-from vlm_data_plugin.storage.cache import Evicted
-from vlm_data_plugin.storage.disk_watch import is_watched, require_folders
 from vlm_data_plugin.types import Encoded, Features, Row, Tokenized, describe, format_tokens
 
 _FIRST = "main"  # the name of a row's own sequence, as opposed to the sequences in `Row.others`
@@ -32,9 +30,6 @@ _FITTING_ROUNDS = 4
 _NO_ANSWER = "the row has no answer to learn from."
 _HOSTS_OWN = MediaLimits()
 _CLOSE_TOKENS = 16  # a row whose headers put it at most this far over the limit is still encoded in full
-# The reasons that a briefly unavailable file or a damaged download can cause. A host's media reader may raise any
-# error, so a rejection by the template is included.
-_DOUBTFUL = (Reason.MISSING_MEDIA, Reason.TRUNCATED_MEDIA, Reason.UNDECODABLE_MEDIA, Reason.REJECTED_BY_TEMPLATE)
 
 
 @dataclass(frozen=True)
@@ -124,55 +119,37 @@ class RowLoader:
     ) -> Sample:
         """Reads, transforms, encodes and fits one row.
 
-        A file that fails to load is tried a second time before the row counts as bad. A downloaded file that fails is
-        removed from the cache.
+        A download that cannot be decoded is removed from the cache, so that a second try downloads the file again.
 
         Args:
-            read: Returns the row. It is called again for a second try.
+            read: Returns the row.
             seed: Seeds the global random generators, which the encoder may use.
             options: Which parts of loading the caller needs.
             transform: The user's transform for this row, if any.
 
         Raises:
             UnusableRow: If the row is broken, or is too long and cannot be fitted.
-            Outage: If the storage is unavailable.
         """
-        paths: list[str] = []
         with self._limited():
+            seed_globals(seed)
+            row = self._fetch(read())
+            paths = [path for media in row.all_media() for path in paths_in(media.source)]
             try:
-                return self._load_once(read, seed, options, transform, paths)
+                if transform:  # a transform gets real pixels even for measuring, since its result may depend on them
+                    upright_row = self._probe(row, LoadOptions(reserve=options.reserve))
+                    row = self._fetch(transform(upright_row, self._encoder.decoding_of("image")))
+                is_joined = row.others or self._encoder.scores_sequences
+                return (self._sample_of_all if is_joined else self._sample_of)(row, seed, options)
             except BadRow as fault:
-                if not paths or fault.reason not in _DOUBTFUL:
-                    raise
-            except Evicted:
-                pass
-            return self._load_once(read, seed, options, transform, [])
+                if fault.reason in READ_REASONS:
+                    for path in [path for path in paths if describe(path) == fault.media] or paths:
+                        discard_download(path)
+                if transform and fault.reason == Reason.REJECTED_BY_TEMPLATE:
+                    raise after_the_transform(fault) from None
+                raise
 
     def _limited(self) -> AbstractContextManager[None]:
         return self._encoder.limited_to(self._limits) if self._limits.given() else nullcontext()
-
-    def _load_once(
-        self, read: Callable[[], Row], seed: int, options: LoadOptions, transform: Transform | None, paths: list[str]
-    ) -> Sample:
-        """Makes one attempt to load the row. Once all its media files are found, their paths are added to `paths`."""
-        seed_globals(seed)
-        row = self._fetch(read())
-        paths += [path for media in row.all_media() for path in paths_in(media.source)]
-        try:
-            if transform:  # a transform gets real pixels even for measuring, since its result may depend on them
-                upright_row = self._probe(row, LoadOptions(reserve=options.reserve))
-                row = self._fetch(transform(upright_row, self._encoder.decoding_of("image")))
-            is_joined = row.others or self._encoder.scores_sequences
-            return (self._sample_of_all if is_joined else self._sample_of)(row, seed, options)
-        except (BadRow, OSError) as error:
-            named = [path for path in paths if describe(path) == getattr(error, "media", None)]
-            for path in named or paths:
-                if isinstance(error, BadRow) and error.reason in _DOUBTFUL:
-                    discard_download(path)
-                require_folders(path, is_watched)
-            if transform and isinstance(error, BadRow) and error.reason == Reason.REJECTED_BY_TEMPLATE:
-                raise after_the_transform(error) from None
-            raise
 
     def _sample_of_all(self, row: Row, seed: int, options: LoadOptions) -> Sample:
         """Loads each sequence of a row separately, and has the encoder join the sequences."""

@@ -2,6 +2,7 @@
 
     permutation.py   computes a shuffle without storing it, and derives the keys that select a shuffle
     subset.py        selects the rows of one source that take part in a run
+    blocks.py        decides which parquet datasets are shuffled by blocks
     mixture.py       maps an epoch and a position to a source and a row
     rank_slice.py    decides which positions each rank loads
 

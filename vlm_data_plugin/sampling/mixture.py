@@ -5,6 +5,7 @@ position. The source's `Subset` decides which of its rows goes there. `MixtureSa
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from vlm_data_plugin.sampling.subset import Subset
 Strategy = Literal["concat", "under", "over", "once"]  # see `plan_phases`
 Counts = tuple[int, ...]  # a number of rows for each source
 _Node: TypeAlias = "_Branch | int"  # a leaf is the number of a source
+
+_NEAR_SUBSTITUTES = 3  # no more than a few, because a damaged row group makes all the near rows unusable
 
 
 class RowId(NamedTuple):
@@ -56,10 +59,11 @@ class MixtureSampler:
 
     def row_at(self, epoch: int, position: int) -> RowId:
         """Returns the row at a position of an epoch. Raises IndexError if the position is outside the epoch."""
-        source, earlier = self._locate(epoch, position)
+        return self.nth_row(*self._draw_at(epoch, position))
+
+    def nth_row(self, source: int, draws: int) -> RowId:
+        """Returns the row that the run takes from a source after it has drawn `draws` rows from that source."""
         subset = self.subsets[source]
-        # Draws are counted across epochs, so an under-sampled source continues with its unseen rows.
-        draws = epoch * self.rows_per_epoch[source] + earlier
         passes, index = divmod(draws, len(subset))
         if self.shuffle:
             return RowId(source, subset.shuffled(index, derive_key(self.seed, "rows", source, passes)))
@@ -70,13 +74,26 @@ class MixtureSampler:
 
         The seed, the epoch and the position fix the order of the substitutes.
         """
-        original = self.row_at(epoch, position)
-        subset = self.subsets[original.component]
-        key = derive_key(self.seed, "substitutes", epoch, position)
-        for index in range(subset.distinct):
-            row = subset[permute(index, subset.distinct, key)]
-            if row != original.row:
-                yield RowId(original.component, row)
+        source, draws = self._draw_at(epoch, position)
+        subset, key = self.subsets[source], derive_key(self.seed, "substitutes", epoch, position)
+        near = []
+        if subset.has_near_substitutes:  # a row from anywhere else would need a whole row group to be unpacked
+            index = draws % len(subset)
+            group = subset.read_with(index)
+            chosen = [group[permute(each, len(group), key)] for each in range(min(_NEAR_SUBSTITUTES, len(group)))]
+            near = [self.nth_row(source, draws - index + each) for each in chosen]
+        anywhere = (RowId(source, subset[permute(each, subset.distinct, key)]) for each in range(subset.distinct))
+        tried = {self.nth_row(source, draws)}
+        for row in itertools.chain(near, anywhere):
+            if row not in tried:
+                tried.add(row)
+                yield row
+
+    def _draw_at(self, epoch: int, position: int) -> tuple[int, int]:
+        """Returns the source at `position`, and the number of rows that the run has drawn from that source before."""
+        source, earlier = self._locate(epoch, position)
+        # Draws are counted across epochs, so an under-sampled source continues with its unseen rows.
+        return source, epoch * self.rows_per_epoch[source] + earlier
 
     def _locate(self, epoch: int, position: int) -> tuple[int, int]:
         """Returns the source at `position`, and the number of earlier positions in the epoch that have that source."""

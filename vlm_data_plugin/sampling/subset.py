@@ -22,6 +22,7 @@ class Subset:
         key: Selects the ordering. None keeps the order of the file.
         block: The number of consecutive rows that stay near each other, for a source that is read in blocks.
         blocks_at_once: The number of blocks whose rows a shuffle mixes together. 0 means all blocks.
+        has_near_substitutes: Whether the first substitutes for a row come from the blocks that are read with that row.
     """
 
     population: int
@@ -31,12 +32,27 @@ class Subset:
     key: int | None = None
     block: int = 1
     blocks_at_once: int = 0
+    has_near_substitutes: bool = False
 
     @classmethod
-    def of(cls, population: int, key: int | None = None, blocks: tuple[int, int] | None = None) -> "Subset":
-        """Returns the subset that has all the rows of a source. `blocks` is the source's `Blocks`, if it has any."""
-        block, blocks_at_once = blocks or (1, 0)
-        return cls(population, 0, population, population, key, block, blocks_at_once)
+    def of(cls, population: int, key: int | None = None) -> "Subset":
+        """Returns the subset that has all the rows of a source."""
+        return cls(population, 0, population, population, key)
+
+    def in_blocks_of(self, other: "Subset") -> "Subset":
+        """Returns this subset, shuffled by the same blocks as `other`."""
+        return replace(
+            self,
+            block=other.block,
+            blocks_at_once=other.blocks_at_once,
+            has_near_substitutes=other.has_near_substitutes,
+        )
+
+    def read_with(self, index: int) -> range:
+        """Returns the indices whose rows come from the same blocks as the row at `index`."""
+        group_rows = self.block * self.blocks_at_once
+        start = index - index % group_rows
+        return range(start, min(start + group_rows, self.count))
 
     @property
     def distinct(self) -> int:
@@ -77,10 +93,8 @@ class Subset:
         """
         if not self.blocks_at_once:
             return self[permute(index, self.count, key)]
-        group_rows = self.block * self.blocks_at_once
-        group_start = index - index % group_rows
-        size = min(group_rows, self.count - group_start)
-        index = group_start + permute(index - group_start, size, derive_key(key, group_start))
+        group = self.read_with(index)
+        index = group[permute(index - group.start, len(group), derive_key(key, group.start))]
         return self[self._permute_blocks(index, self.count, key)]
 
     def _permute_blocks(self, index: int, size: int, key: int) -> int:

@@ -16,24 +16,21 @@ from typing import TypeVar
 import xxhash
 from tqdm import tqdm
 
-from vlm_data_plugin.errors import BadRow, StreamError, UnusableRow
+from vlm_data_plugin.errors import BadRow, Outage, StreamError, UnusableRow
 from vlm_data_plugin.hashing import RecordHash, hash_record
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.sources.folders import announce_unused_files, data_files, is_readable
 from vlm_data_plugin.sources.json_file import JsonFile
 from vlm_data_plugin.sources.tar_shard import TarShard
-from vlm_data_plugin.storage.cache import Cache, Evicted, require_cached
-from vlm_data_plugin.storage.disk_watch import require_folders
+from vlm_data_plugin.storage.cache import Cache
+from vlm_data_plugin.storage.outages import reading, with_retries
 from vlm_data_plugin.storage.remote import describe_url, is_url, list_url, redact
-from vlm_data_plugin.storage.retries import is_read_failure, with_retries
-from vlm_data_plugin.storage.server_watch import require_answer
 from vlm_data_plugin.storage.stored_file import StoredFile
-from vlm_data_plugin.types import Blocks, Location, Record
+from vlm_data_plugin.types import Location, Record
 
 S = TypeVar("S")
 T = TypeVar("T")
 
-_SHUFFLE_WINDOW_BYTES = 4 * 2**30
 _URLS_AT_ONCE = 16
 _FEWEST_ROWS_PER_THREAD = 16
 
@@ -42,7 +39,7 @@ class Files:
     """A source that concatenates the records of JSON, parquet and tar files.
 
     The constructor indexes every file, and raises StreamError if a file cannot be read. Every file is then known to
-    have worked, so a later read raises Outage if the file's folder or server is unavailable.
+    have worked, so the file is its own witness if a later read fails.
 
     Args:
         addresses: The paths or URLs of the files, in the order of their rows.
@@ -61,17 +58,18 @@ class Files:
         self.features = [file.features for file in self._files if hasattr(file, "features")]  # one per parquet file
         self._starts = [0, *itertools.accumulate(map(len, self._files))]
         self.fingerprint = xxhash.xxh3_128_hexdigest("".join(file.fingerprint for file in self._files).encode())
-        row_groups = [group for file in self._files for group in getattr(file, "groups", ())]
-        self.blocks = _blocks_for(row_groups)
+        self.groups = [group for file in self._files for group in getattr(file, "groups", ())]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def read(self, row: int) -> Record:
-        return self._ask(row, lambda file, number: file.read(number))
+        number, row = self._find(row)
+        return self._use(number, lambda file: file.read(row))
 
     def locate(self, row: int) -> Location:
-        return self._ask(row, lambda file, number: file.locate(number))
+        number, row = self._find(row)
+        return self._use(number, lambda file: file.locate(row))
 
     def home(self, row: int) -> str:
         number, row = self._find(row)
@@ -99,19 +97,19 @@ class Files:
             wanted += [(number, own[start : start + size]) for start in range(0, len(own), size)]
 
         def hash_file(number: int, own_rows: list[int]) -> list[RecordHash | None]:
-            with _reporting(self._addresses[number]), _noticing_outages(self._addresses[number]):
-                return with_retries(partial(record_hashes, self._files[number], own_rows, with_media))
+            with _reporting(self._addresses[number]):
+                return with_retries(lambda: self._use(number, lambda file: record_hashes(file, own_rows, with_media)))
 
         def build(path: Path) -> None:
             parts = _side_by_side(self._addresses, lambda part: hash_file(*part), wanted, "Hashing records")
             path.write_text(json.dumps(list(itertools.chain(*parts))))
 
-        path = self._cache.evictable(repr((self._cache_keys, wanted, with_media)), ".v2.hashes", build)
+        key = repr((self._cache_keys, wanted, with_media))
+        path = self._cache.evictable_or_temporary(key, ".v2.hashes", build)
         try:
-            hashes = dict(zip(sorted(rows), json.loads(path.read_bytes()), strict=True))
+            hashes = dict(zip(sorted(rows), json.loads(Path(path).read_bytes()), strict=True))
         except FileNotFoundError:
-            require_cached(str(path))
-            raise
+            raise Outage(f"{path} was deleted from the cache while it was in use") from None
         return [hashes[row] and RecordHash(*hashes[row]) for row in rows]
 
     @property
@@ -131,16 +129,10 @@ class Files:
         shorter._starts = [0, *itertools.accumulate(counts)]
         return shorter
 
-    def _ask(self, row: int, question: Callable[[Source, int], T]) -> T:
-        """Calls `question` with the file that contains the row, and with the row's number in that file."""
-        number, row = self._find(row)
-        ask = partial(question, self._files[number], row)
-        try:
-            with _noticing_outages(self._addresses[number]):
-                return ask()
-        except (FileNotFoundError, Evicted):  # the folder has just become available again, or the cache was deleted
-            with _noticing_outages(self._addresses[number]):
-                return ask()
+    def _use(self, number: int, read: Callable[[Source], T]) -> T:
+        """Calls `read` with one of the files. Such a read also needs the file's index or copy in the cache."""
+        with reading(self._addresses[number], str(self._cache.root)):
+            return read(self._files[number])
 
     def _find(self, row: int) -> tuple[int, int]:
         """Returns the number of the file that contains the row, and the row's number in that file."""
@@ -245,19 +237,6 @@ def _open(place: StoredFile, cache: Cache, parses_json: bool) -> Source:
 
 
 @contextmanager
-def _noticing_outages(address: str) -> Iterator[None]:
-    """Turns a read error into Outage if the folder or server is unavailable. The file must have worked earlier."""
-    try:
-        yield
-    except (OSError, BadRow) as error:
-        if is_url(address) and is_read_failure(error):
-            require_answer(address)
-        elif not is_url(address) and isinstance(error, OSError):
-            require_folders(address)
-        raise
-
-
-@contextmanager
 def _reporting(address: str) -> Iterator[None]:
     """Turns an error in opening a file into StreamError. No single row causes such an error, so the run must stop."""
     try:
@@ -266,19 +245,6 @@ def _reporting(address: str) -> Iterator[None]:
         raise StreamError(
             f"{redact(address)} cannot be opened: {str(error).rstrip('.')}. Check the path and its storage."
         ) from None
-
-
-def _blocks_for(groups: Sequence[tuple[int, int]]) -> Blocks | None:
-    """Returns the blocks to shuffle by, given the number of rows and bytes in each parquet row group.
-
-    Returns None if all row groups fit in one shuffle window, because the rows can then be shuffled freely.
-    """
-    total_bytes = sum(size for _, size in groups)
-    if total_bytes <= _SHUFFLE_WINDOW_BYTES:
-        return None
-    mean_rows = sum(rows for rows, _ in groups) // len(groups)
-    groups_in_window = _SHUFFLE_WINDOW_BYTES * len(groups) // total_bytes
-    return Blocks(rows=max(mean_rows, 1), at_once=max(groups_in_window, 2))
 
 
 class Slices:
@@ -294,7 +260,7 @@ class Slices:
         self._starts = [0, *itertools.accumulate(map(len, slices))]
         bounds = [(each.start, each.stop) for each in slices]
         self.fingerprint = xxhash.xxh3_128_hexdigest(f"{source.fingerprint} {bounds}".encode())
-        self.blocks = getattr(source, "blocks", None)
+        self.groups = getattr(source, "groups", ())
         if isinstance(source, Files):  # lets a resumed run distinguish repaired files from changed slices
             self.file_rows = [*source.file_rows, (f"rows {bounds}", len(self))]
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,7 +23,7 @@ from vlm_data_plugin.hashing import RecordHash, hash_record
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
-from vlm_data_plugin.types import ClassNumber, ImageCell, Location, Record
+from vlm_data_plugin.types import ClassNumber, ImageCell, Location, Record, RowGroup
 
 _SLICE_BYTES = 2**17  # the target size of a cached record batch, which is read whole to get one row
 _MOST_SLICE_ROWS = 256
@@ -41,13 +41,6 @@ _PLAIN = {
     "TranslationVariableLanguages", "Value", "Video",
 }  # fmt: skip
 _IMAGE_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
-
-
-class RowGroup(NamedTuple):
-    """The number of rows in a parquet row group, and the group's size."""
-
-    rows: int
-    size: int  # in bytes, uncompressed
 
 
 class ParquetFile:

@@ -9,7 +9,7 @@ import xxhash
 from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.hashing import RecordHash
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.sources.json_file import parse_record
+from vlm_data_plugin.sources.json_file import MOST_RECORD_BYTES, parse_record
 from vlm_data_plugin.storage.archive import Archive, Shard
 from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
@@ -39,7 +39,7 @@ class TarShard:
         annotations = [name for name in names if name.lower().endswith(".json")]
         if not annotations:
             raise BadRow(Reason.MALFORMED_RECORD, f"the sample has no .json member, only {', '.join(names)}.")
-        record = parse_record(self._archive.read(annotations[0]))
+        record = parse_record(self._archive.read(annotations[0], MOST_RECORD_BYTES))
         _link_media(record, names)
         return record
 

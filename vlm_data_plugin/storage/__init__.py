@@ -4,9 +4,7 @@
     cache.py         stores indexes, downloads and other files that can be rebuilt
     archive.py       reads the members of a tar or zip file
     remote.py        reads URLs through fsspec
-    retries.py       retries a read after a transient error
-    disk_watch.py    detects that a folder which worked earlier in the run is now unavailable
-    server_watch.py  detects that a server which worked earlier in the run is now unavailable
+    outages.py       retries a failed read, and decides whether the file or its storage is at fault
     scratch.py       creates temporary files in memory
 
 All of these modules run both in the rank (the trainer's process) and in the workers.

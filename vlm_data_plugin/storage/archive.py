@@ -19,7 +19,7 @@ import xxhash
 from vlm_data_plugin.errors import BadRow, Reason, StreamError
 from vlm_data_plugin.hashing import RecordHash, hash_record
 from vlm_data_plugin.log import format_bytes, logger
-from vlm_data_plugin.storage.cache import Cache, require_cached
+from vlm_data_plugin.storage.cache import Cache
 from vlm_data_plugin.storage.stored_file import StoredFile
 
 MOST_MEDIA_BYTES = 4 * 2**30
@@ -91,9 +91,8 @@ class Archive:
         index = self._cache.derived(self.place.name, self.place.cache_key, ".v3.members", self._build)
         try:
             members = sqlite3.connect(f"{index.as_uri()}?immutable=1", uri=True)
-        except sqlite3.OperationalError:
-            require_cached(str(index))
-            raise
+        except sqlite3.OperationalError as error:  # the cache has just been deleted, or its disk is unavailable
+            raise OSError(errno.EIO, str(error), str(index)) from None
         with contextlib.closing(members):
             return members.execute(sql, values).fetchall()
 
@@ -101,16 +100,16 @@ class Archive:
         """Returns whether the archive has a member with this name."""
         return self._find(name) is not None
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, most_bytes: int = MOST_MEDIA_BYTES) -> bytes:
         """Returns the uncompressed bytes of a member.
 
         Raises:
             FileNotFoundError: If there is no such member.
-            BadRow: If the member is too large or damaged.
-            StreamError: If the archive has been removed, or replaced with different content.
+            BadRow: If the member is damaged, or larger than `most_bytes`.
+            StreamError: If the archive has been replaced with different content.
         """
         try:
-            return self._read(name)
+            return self._read(name, most_bytes)
         finally:  # check for changes after reading, so that a change during the read is also detected
             place = self.place.now()
             if place != self.place:
@@ -126,12 +125,12 @@ class Archive:
         found = self.query("SELECT start, size, packed, method, crc FROM members WHERE name IN (?, ?)", listed, garbled)
         return _Member(name, *found[0]) if found else None
 
-    def _read(self, name: str) -> bytes:
+    def _read(self, name: str, most_bytes: int) -> bytes:
         label, member = f"{self.place.name}/{name}", self._find(name)
         if member is None:
             raise FileNotFoundError(errno.ENOENT, "no such file", label)
-        if member.size > MOST_MEDIA_BYTES:
-            raise BadRow(Reason.TOO_LARGE, f"{label} is over the limit of {format_bytes(MOST_MEDIA_BYTES)}.", label)
+        if member.size > most_bytes:
+            raise BadRow(Reason.TOO_LARGE, f"{label} is over the limit of {format_bytes(most_bytes)}.", label)
         with self.place.open() as file:
             file.seek(member.start)
             if member.method is None:

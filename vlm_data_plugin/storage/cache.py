@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import json
 import logging
 import os
@@ -18,10 +19,11 @@ from typing import Any, NamedTuple
 
 import platformdirs
 import xxhash
-from filelock import FileLock
 
 from vlm_data_plugin.errors import Outage, StreamError
 from vlm_data_plugin.log import announce, logger
+from vlm_data_plugin.storage.remote import WRITE_ERRORS
+from vlm_data_plugin.storage.scratch import ScratchPath
 
 Build = Callable[[Path], None]  # a function that writes a file at the given path
 
@@ -29,19 +31,23 @@ _IN_USE_SECONDS = 120  # a file that was used this recently is not evicted, beca
 # How long a file that looks stale is kept. Another node may have its own copy of a dataset at the same path.
 _KEEP_STALE_SECONDS = 24 * 3600
 # A sweep measures the cache and evicts files. A filling is the writing of as many bytes as the cache's limit.
-_SWEEPS_PER_FILLING = 20  # the average number of sweeps during one filling
+_SWEEPS_PER_FILLING = 50  # the average number of sweeps during one filling
 _FULL_AFTER_SWEEP = 0.8  # a sweep evicts files until the cache is down to this fraction of its limit
 _COUNTS_PER_FILLING = 100  # how often, on average, the space for optional files is measured during one filling
 _FULL_SECONDS = 600  # after the cache is found full, optional files are refused for this long without measuring
 # Optional files leave the smaller of these two amounts free on the disk, for checkpoints.
 _SPARE_DISK_BYTES, _SPARE_DISK_SHARE = 50 * 2**30, 0.1
-_BUILDS = 3  # attempts to build one file when the cache folder is deleted during the build
+_BUILDS = 3  # attempts to build one file when the cache folder is deleted or its disk fills up
 _UNFINISHED = (".lock", ".part")
 _CACHED = re.compile(r".*/(pieces/[0-9a-f]{32}|indexes/[0-9a-f]{16}-[0-9a-f]{16})[^/]*")
 
 
-class Evicted(Outage):
-    """A file was deleted from the cache just when it was needed. Requesting it again rebuilds it, without waiting."""
+class Unwritable(Outage):
+    """The cache cannot be written. This is an outage, because the user may free space or the mount may come back."""
+
+
+class _Deleted(Exception):
+    """The cache folder was deleted while a file was being built."""
 
 
 class _File(NamedTuple):
@@ -53,12 +59,6 @@ class _File(NamedTuple):
 def is_cached(path: str) -> bool:
     """Returns whether the path names a download or an index in a cache folder."""
     return bool(_CACHED.fullmatch(path))
-
-
-def require_cached(path: str) -> None:
-    """Raises Evicted if `path` is in a cache folder. Call this function after the file could not be opened."""
-    if is_cached(path):
-        raise Evicted(f"{path} was deleted from the cache while it was in use") from None
 
 
 class Cache:
@@ -75,6 +75,8 @@ class Cache:
     def __init__(self, folder: str | None = None, limit: int = 2**62) -> None:
         self._chosen = folder
         self._limit = limit
+        self._has_warned = False
+        self.is_failing = False  # whether the latest file had to be built outside the cache
         self.opened = time.time()  # the cache treats this time as the start of the run
 
     def derived(self, origin: str, version: str, suffix: str, build: Build) -> Path:
@@ -93,11 +95,10 @@ class Cache:
         if self._make(path, build):
             logger.debug("Cache miss for %s: built %s.", origin, path)
             for other in self._earlier_indexes.get(family, ()):
-                with contextlib.suppress(OSError):
-                    is_other_version = other != path and other.name.endswith(suffix)
-                    if is_other_version and time.time() - other.stat().st_mtime > _KEEP_STALE_SECONDS:
-                        other.unlink()
-                        logger.debug("Removed %s, which was made from another version of %s.", other, origin)
+                is_own_draft = other.name.startswith(f"{path.name}.") and other.suffix == ".part"
+                if is_own_draft or (other != path and other.name.endswith(suffix) and _is_stale(other)):
+                    _remove(other)
+                    logger.debug("Removed %s, which an earlier run made from %s.", other, origin)
         return path
 
     def evictable(self, key: str, suffix: str, build: Build) -> Path:
@@ -106,7 +107,7 @@ class Cache:
         The file counts toward the limit. When the cache is full, the least recently used files are evicted.
         """
         path = self.root / "pieces" / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}{suffix}"
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             os.utime(path)  # marks the file as recently used, or raises if the file does not exist
             return path
         if self._make(path, build):
@@ -114,6 +115,24 @@ class Cache:
                 if self._is_due(_SWEEPS_PER_FILLING, path.stat().st_size):
                     self._sweep()
         return path
+
+    def evictable_or_temporary(self, key: str, suffix: str, build: Build) -> str:
+        """Acts like `evictable`, but builds a temporary file if the cache cannot be written.
+
+        A temporary file exists for as long as the returned string does.
+        """
+        try:
+            return str(self.evictable(key, suffix, build))
+        except Unwritable as unwritable:
+            if not self._has_warned:
+                announce(f"{unwritable.cause}, so new files are not cached. {unwritable.remedy}", logging.WARNING)
+            self.is_failing = self._has_warned = True
+            try:
+                path = ScratchPath(on_disk=True)
+                build(Path(path))
+            except OSError as error:
+                raise unwritable if error.errno in WRITE_ERRORS else error from None
+            return path
 
     def once_per_run(self, key: str, ask: Callable[[], Any]) -> Any:
         """Returns the result of `ask()`, reusing a result that any process has stored for `key` during this run.
@@ -152,8 +171,8 @@ class Cache:
         try:
             self._create(self.root)
             if self._disk_can_spare(size) and self._make_room(size):
-                _make_once(path, build)
-        except (OSError, Evicted) as error:
+                self._make_once(path, build)
+        except (OSError, Unwritable, _Deleted) as error:
             logger.debug("%s was not stored in the cache: %s", path, error)
 
     def _disk_can_spare(self, size: int) -> bool:
@@ -195,38 +214,78 @@ class Cache:
     def _make(self, path: Path, build: Build) -> bool:
         """Builds the file if it is missing, and returns whether this process built it.
 
-        The build starts again if the cache folder is deleted in the meantime.
+        The build starts again if the cache folder is deleted in the meantime, or if evicting files frees disk space.
+        Raises Unwritable if the file cannot be written.
         """
-        for _ in range(_BUILDS):
+        for builds_left in reversed(range(_BUILDS)):
+            try:
+                return self._make_once(path, build)
+            except _Deleted:
+                logger.debug("Building %s again, since the cache was deleted.", path)
+            except Unwritable as error:
+                is_full = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+                files = sorted(self._files_in("frames")) + sorted(self._files_in("pieces")) if is_full else []
+                if not builds_left or not _evict(files, _size_of(files) / 2):
+                    raise
+        raise StreamError(
+            f"The cache in {self.root} keeps being deleted. "
+            "Set cache_dir to a folder that is not cleaned automatically."
+        )
+
+    def _make_once(self, path: Path, build: Build) -> bool:
+        """Builds the file under a lock, so that other processes wait. Returns whether this process built the file."""
+        lock, draft = Path(f"{path}.lock"), Path(f"{path}.{os.urandom(4).hex()}.part")
+        with contextlib.ExitStack() as held:
             try:
                 if path.exists():
                     return False
                 self._create(self.root)
-                return _make_once(path, build)
-            except Evicted:
-                logger.debug("Building %s again, since the cache was deleted.", path)
+                path.parent.mkdir(exist_ok=True)
+                # The lock only saves work. On a file system that has no locks, several processes build the same file.
+                with contextlib.suppress(OSError):
+                    locked = held.enter_context(lock.open("ab"))
+                    held.callback(_remove, lock)  # at worst, a later process builds the same file again
+                    fcntl.flock(locked, fcntl.LOCK_EX)
+                if path.exists():
+                    logger.debug("Cache hit after waiting: another process built %s.", path)
+                    return False
+                draft.touch()
+            except FileNotFoundError:
+                raise _Deleted from None
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                raise StreamError(
-                    f"The cache in {self.root} has no room left on its disk ({os.strerror(error.errno)}). "
-                    "Free some space, lower cache_limit, or set cache_dir to a larger disk."
-                ) from None
-        raise StreamError(
-            f"The cache in {self.root} keeps being deleted. "
-            "Set cache_dir to a folder that is not cleaned automatically."
+                raise self._unwritable(error) from error
+            held.callback(_remove, draft)
+            try:
+                build(draft)
+                draft.replace(path)
+            except Exception as error:
+                if isinstance(error, OSError) and error.errno in WRITE_ERRORS:
+                    raise self._unwritable(error) from error
+                if not draft.exists():  # the deleted file is the real cause, whatever the error says
+                    raise _Deleted from None
+                raise
+            self.is_failing = False
+            return True
+
+    def _unwritable(self, error: OSError) -> Unwritable:
+        return Unwritable(
+            f"The cache in {self.root} cannot be written ({os.strerror(error.errno or errno.EIO)})",
+            "Make that folder writable with enough free space, or set cache_dir to another folder.",
         )
 
     @cached_property
     def _earlier_indexes(self) -> dict[str, list[Path]]:
         """The existing files from `derived`, grouped by the digest of their origin.
 
-        The folder is listed only once, because listing it for each new file would take quadratic time.
+        The folder is listed only once, because listing it for each new file would take quadratic time. Drafts that
+        a killed process left long ago are removed.
         """
         families = defaultdict(list)
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             for path in (self.root / "indexes").iterdir():
                 families[path.name.partition("-")[0]].append(path)
+                if path.name.endswith(_UNFINISHED) and _is_stale(path):
+                    _remove(path)
         return families
 
     def _sweep(self) -> None:
@@ -240,7 +299,7 @@ class Cache:
     def _files_in(self, folder: str) -> list[_File]:
         """Lists a subfolder. Skips locks and partly written files, unless they are so old that their writer is dead."""
         files = []
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             for entry in os.scandir(self.root / folder):
                 with contextlib.suppress(OSError):
                     status = entry.stat()
@@ -254,9 +313,17 @@ class Cache:
 
         If `cache_dir` is not set and the default folder is not writable, a temporary folder is used instead. Raises
         StreamError if no folder is writable.
+
+        In a `cache_dir` that belongs to someone else, each user has a private subfolder, since users can neither
+        replace nor trust each other's files.
         """
         folder = Path(self._chosen or platformdirs.user_cache_dir("vlm-stream")).expanduser().absolute()
         problem = self._why_not_usable(folder)
+        if not problem and folder.stat().st_uid != os.geteuid():
+            folder /= f"user-{os.geteuid()}"
+            with contextlib.suppress(OSError):
+                folder.mkdir(0o700)
+            problem = self._why_not_usable(folder)
         if problem and not self._chosen:
             folder = Path(tempfile.gettempdir(), f"vlm-stream-{os.getuid()}")
             announce(f"{problem} Using {folder} instead. Set cache_dir to choose another folder.", logging.WARNING)
@@ -287,32 +354,20 @@ class Cache:
             folder.chmod(0o700)
 
 
-def _make_once(path: Path, build: Build) -> bool:
-    """Builds the file under a lock, so that other processes wait. Returns whether this process built the file."""
-    if path.exists():
+def _is_stale(path: Path) -> bool:
+    try:
+        return time.time() - path.stat().st_mtime > _KEEP_STALE_SECONDS
+    except OSError:
         return False
-    lock = Path(f"{path}.lock")
-    draft = Path(f"{path}.{os.urandom(4).hex()}.part")
-    with contextlib.ExitStack() as held:
-        try:
-            path.parent.mkdir(exist_ok=True)
-            held.enter_context(FileLock(lock).acquire(poll_interval=0.005))
-            held.callback(lock.unlink, missing_ok=True)  # at worst, a later process builds the same file again
-            if path.exists():
-                logger.debug("Cache hit after waiting: another process built %s.", path)
-                return False
-            draft.touch()
-        except FileNotFoundError:
-            raise Evicted(f"{path.parent} was deleted") from None
-        held.callback(draft.unlink, missing_ok=True)
-        try:
-            build(draft)
-            draft.replace(path)
-        except Exception:
-            if not draft.exists():  # the deleted file is the real cause, whatever the error says
-                raise Evicted(f"{draft} was deleted") from None
-            raise
-        return True
+
+
+def _remove(path: Path) -> bool:
+    """Deletes a file if possible, and returns whether the file is now gone."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True
 
 
 def _evict(files: list[_File], wanted_bytes: float) -> int:
@@ -321,8 +376,7 @@ def _evict(files: list[_File], wanted_bytes: float) -> int:
     for file in files:
         if freed >= wanted_bytes:
             break
-        Path(file.path).unlink(missing_ok=True)
-        freed += file.size
+        freed += file.size if _remove(Path(file.path)) else 0
     return freed
 
 

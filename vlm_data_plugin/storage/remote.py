@@ -6,21 +6,22 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vlm_data_plugin.errors import BadRow, Reason, StreamError, UnusableRow
 from vlm_data_plugin.log import format_bytes, logger
-from vlm_data_plugin.storage.retries import is_transient, with_retries
 
 if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
     from fsspec import AbstractFileSystem
     from fsspec.callbacks import Callback
 
+WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # only writing can cause these errors
+
+_HOW_TO_SIGN_IN = ". Set up credentials as you would for the storage provider's own command-line tools"
 _URL = re.compile(r"(https?|s3|gs|gcs)://", re.IGNORECASE)
 _PASSWORD = re.compile(r"(?<=://)[^/?#]*@")
 _EXTRAS = {"http": "http", "https": "http", "s3": "s3", "gs": "gs", "gcs": "gs"}  # the pip extra of each scheme
@@ -50,11 +51,6 @@ def is_url(name: str) -> bool:
 def redact(name: str) -> str:
     """Returns a URL without its credentials and its query, which may hold a signature. A path is returned unchanged."""
     return re.sub(r"(?<=://)[^/]*@|[?#].*", "", name, flags=re.DOTALL) if is_url(name) else name
-
-
-def server_of(url: str) -> str:
-    """Returns the URL's scheme and its host or bucket, without credentials."""
-    return "/".join(redact(url).split("/")[:3])
 
 
 def describe_url(url: str) -> RemoteStatus:
@@ -106,7 +102,7 @@ def download(url: str, path: Path, most_bytes: float) -> None:
     Raises:
         BadRow: As soon as the file is known to be larger than `most_bytes`, or if the transfer is too slow.
         OSError: If the file is missing, access is refused or the transfer fails.
-        StreamError: If credentials or a required package are missing.
+        StreamError: If a required package is missing.
     """
 
     def check(stated: int, received: int) -> None:
@@ -115,23 +111,17 @@ def download(url: str, path: Path, most_bytes: float) -> None:
             raise BadRow(Reason.TOO_LARGE, f"{name} is over the limit of {format_bytes(most_bytes)}.", name)
 
     with _talking_to(url) as remote:
-        remote.get_file(url, str(path), callback=_watching(url, check))
+        try:
+            remote.get_file(url, str(path), callback=_watching(url, check))
+        except Exception as error:
+            with suppress(OSError):  # gcsfs deletes the file, which would look as if the cache had been deleted
+                path.touch()
+            if isinstance(error, TypeError):  # gcsfs 2026.2 fails to report a download's status, but not a range's
+                remote.cat_file(url, start=0, end=1)
+            raise
 
 
-def fault_of(url: str) -> str | None:
-    """Requests the first byte of `url`, and returns a description of the error if the error is transient.
-
-    Returns None if the server sends any final response, even a refusal.
-    """
-    try:
-        _read_range(url, 0, 1)
-    except (OSError, StreamError, UnusableRow) as error:
-        if isinstance(error, OSError) and is_transient(error):
-            return error.strerror
-    return None
-
-
-def _read_range(url: str, start: int, stop: int) -> bytes:
+def read_range(url: str, start: int, stop: int) -> bytes:
     """Returns the bytes from `start` up to `stop`. Raises StreamError as soon as the server sends more than that."""
 
     def check(stated: int, received: int) -> None:
@@ -170,46 +160,6 @@ def _watching(url: str, check: Callable[[int, int], None]) -> "Callback":
     return Callback(hooks={"watch": watch})
 
 
-class RangedFile(io.RawIOBase):
-    """A seekable file that reads a URL.
-
-    Each read sends one range request for exactly the bytes needed. With `retries`, a read makes up to four attempts.
-    """
-
-    def __init__(self, url: str, size: int, retries: bool) -> None:
-        self._url = url
-        self._size = size
-        self._retries = retries
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        view = memoryview(buffer)
-        start, stop = self._position, min(self._position + len(view), self._size)
-        if start >= stop:
-            return 0
-        fetch = partial(self._fetch, start, stop)
-        view.cast("B")[: stop - start] = with_retries(fetch) if self._retries else fetch()
-        self._position = stop
-        return stop - start
-
-    def _fetch(self, start: int, stop: int) -> bytes:
-        data = _read_range(self._url, start, stop)
-        if len(data) < stop - start:
-            raise OSError(errno.EIO, "the server sent fewer bytes than were requested", redact(self._url))
-        return data
-
-
 @contextmanager
 def _talking_to(url: str) -> Iterator["AbstractFileSystem"]:
     """Yields the fsspec file system for a URL, and replaces its errors with errors that contain no credentials."""
@@ -222,29 +172,27 @@ def _talking_to(url: str) -> Iterator["AbstractFileSystem"]:
     except ImportError:
         raise StreamError(f"Reading {name} needs an extra: install vlm-data-plugin[{_EXTRAS[scheme]}].") from None
     except Exception as error:
-        raise _reworded(error, scheme, name) from None
+        reworded = _reworded(error, scheme, name)
+        if isinstance(reworded, PermissionError) and not scheme.startswith("http"):
+            _filesystem.cache_clear()  # the look-up of credentials may have failed, so the next request repeats it
+        raise reworded from None
 
 
 def _reworded(error: BaseException, scheme: str, name: str) -> Exception:
     """Returns a new error whose type and errno show whether the file is missing, refused or worth a retry."""
     if scheme.startswith("http") and error.__cause__:
         error = error.__cause__  # fsspec reports every HTTP failure as "not found"
-    status = getattr(error, "status", None)
+    status = getattr(error, "code" if type(error).__module__.startswith("gcsfs") else "status", None)
     if isinstance(error, FileNotFoundError) or status == 404:
         return FileNotFoundError(errno.ENOENT, "no such file", name)
 
-    is_refused_by_s3 = scheme == "s3" and isinstance(error, PermissionError)
-    if type(error).__name__ == "NoCredentialsError" or (is_refused_by_s3 and _lacks_aws_credentials()):
-        return StreamError(
-            f"No credentials were found for {name}, which is not public. "
-            "Set up credentials as you would for the storage provider's own command-line tools."
-        )
-
     is_final = isinstance(status, int) and status < 500 and status not in _TRY_AGAIN
-    if isinstance(error, PermissionError) or is_final:
-        return PermissionError(errno.EACCES, f"access was refused ({status or 403})", name)
+    lacks_credentials = type(error).__name__ == "NoCredentialsError"
+    if isinstance(error, PermissionError) or is_final or lacks_credentials or str(error).startswith("Forbidden"):
+        advice = "" if scheme.startswith("http") else _HOW_TO_SIGN_IN
+        return PermissionError(errno.EACCES, f"access was refused ({status or 403}){advice}", name)
 
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # the local disk is full
+    if isinstance(error, OSError) and error.errno in WRITE_ERRORS:  # the local disk has failed, and not the server
         return OSError(error.errno, error.strerror)
     return OSError(errno.EIO, f"status {status}" if status else type(error).__name__, name)
 
@@ -257,26 +205,21 @@ def _filesystem(scheme: str, is_escaped: bool, pid: int) -> "AbstractFileSystem"
     _reset_after_forks()
     options: dict[str, object]
     if scheme == "s3":
+        import botocore.session
+
         timeouts = {"connect_timeout": _CONNECT_SECONDS, "read_timeout": _READ_SECONDS}
-        options = {"config_kwargs": timeouts, "anon": _lacks_aws_credentials()}
+        options = {"config_kwargs": timeouts, "anon": botocore.session.get_session().get_credentials() is None}
         if options["anon"]:
             logger.debug("No AWS credentials were found, so S3 is read anonymously.")
-    elif scheme.startswith("http"):
+    else:
         import aiohttp
 
+        # A plain number would limit the time of a whole download.
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_READ_SECONDS)
-        # Escaping a signed URL a second time would break its signature.
-        options = {"client_kwargs": {"timeout": timeout, "trust_env": True}, "encoded": is_escaped}
-    else:
-        options = {"requests_timeout": _READ_SECONDS}
+        options = {"requests_timeout": timeout}
+        if scheme.startswith("http"):  # escaping a signed URL a second time would break its signature
+            options = {"client_kwargs": {"timeout": timeout, "trust_env": True}, "encoded": is_escaped}
     return fsspec.filesystem(scheme, skip_instance_cache=True, use_listings_cache=False, **options)
-
-
-@cache
-def _lacks_aws_credentials() -> bool:
-    import botocore.session
-
-    return botocore.session.get_session().get_credentials() is None
 
 
 @cache

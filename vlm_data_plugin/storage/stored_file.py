@@ -1,18 +1,23 @@
 """Describes a file on a disk or at a URL, opens the file for random access, and detects changes to the file."""
 
+import errno
 import io
 import os
 import re
 import stat
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from functools import partial
+from typing import TYPE_CHECKING, BinaryIO
 
 import xxhash
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.storage.cache import Cache
-from vlm_data_plugin.storage.disk_watch import require_folders
-from vlm_data_plugin.storage.remote import RangedFile, describe_url, is_url, redact
+from vlm_data_plugin.storage.outages import with_retries
+from vlm_data_plugin.storage.remote import describe_url, is_url, read_range, redact
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 _SIGNING = re.compile(r"x-(amz|goog)-", re.IGNORECASE)  # signature parameters, which differ between runs
 
@@ -89,35 +94,67 @@ class StoredFile:
             retries: Whether to retry each request after a transient error, which is useful for a long scan.
         """
         if is_url(self.address):
-            return io.BufferedReader(RangedFile(self.address, self.size, retries), buffer_bytes)
+            return io.BufferedReader(_RangedFile(self.address, self.size, retries), buffer_bytes)
         return open(self.address, "rb")
 
     def now(self) -> "StoredFile":
         """Returns the file's current identity, by asking the disk or the server again.
 
         Raises:
-            StreamError: If the file was removed or its size has changed.
-            Outage: If the folder of a local file is unavailable.
+            StreamError: If the size of the file has changed.
+            OSError: If the file cannot be reached.
         """
-        for _ in range(2):  # the folder may have become available again just before `require_folders` checked it
-            try:
-                current = StoredFile._at(self.address, run=self.run or self.version)
-                break
-            except FileNotFoundError:
-                if not is_url(self.address):
-                    require_folders(self.address)
-        else:
-            raise self.changed("was removed")
+        current = StoredFile._at(self.address, run=self.run or self.version)
         if current.size != self.size:
             raise self.changed(f"went from {self.size:,} to {current.size:,} bytes")
         return current
 
     def changed(self, how: str) -> StreamError:
-        """Returns the error for a file that changed during the run. `how` follows the name, as in "was removed"."""
+        """Returns the error for a file that changed during the run. `how` follows the name, as in "was rewritten"."""
         return StreamError(
             f"{self.name} {how} during the run, so its rows can no longer be trusted. "
             "Resume the run. Resuming works as long as the rows have kept their positions in the file."
         )
+
+
+class _RangedFile(io.RawIOBase):
+    """A seekable file that reads a URL.
+
+    Each read sends one range request for exactly the bytes needed. With `retries`, a read makes up to four attempts.
+    """
+
+    def __init__(self, url: str, size: int, retries: bool) -> None:
+        self._url = url
+        self._size = size
+        self._retries = retries
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        start, stop = self._position, min(self._position + len(view), self._size)
+        if start >= stop:
+            return 0
+        fetch = partial(self._fetch, start, stop)
+        view.cast("B")[: stop - start] = with_retries(fetch) if self._retries else fetch()
+        self._position = stop
+        return stop - start
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        data = read_range(self._url, start, stop)
+        if len(data) < stop - start:
+            raise OSError(errno.EIO, "the server sent fewer bytes than were requested", redact(self._url))
+        return data
 
 
 def is_special(status: os.stat_result) -> bool:

@@ -20,8 +20,8 @@ The diagram shows the states of a worker. `>` marks a message from the rank, and
                                            +-------+
 
 The rank exchanges the messages that start and end a worker with the fork server, and all other messages with the worker
-itself. The rank ends a worker that has died, hangs, leaks memory or is no longer needed. Only a running worker can time
-out.
+itself. The rank ends a worker that has died, hangs, sends `TaskBlocked`, leaks memory or is no longer needed. Only a
+running worker can time out.
 
 A message has at most three integers, and may have a file descriptor as its last field. All sizes are in bytes.
 """
@@ -46,6 +46,7 @@ class TaskPayload(NamedTuple):
 
     task: Task
     fatal_attempts: Mapping[int, str]  # for each attempt id that must not run again, how its last worker ended
+    timeout: float  # the seconds after which the rank ends a worker that stays in one attempt
 
 
 class BeginAttempt(NamedTuple):
@@ -82,6 +83,12 @@ class TaskFailed(NamedTuple):
     size: int
 
 
+class TaskBlocked(NamedTuple):
+    """Tells the rank that the task hangs in an outage. The buffer holds the Outage, and the worker must be ended."""
+
+    size: int
+
+
 class AddClient(NamedTuple):
     """Tells the fork server to answer one pool's requests on a new channel, while it is open. It has no reply."""
 
@@ -114,7 +121,7 @@ class WorkerEnded(NamedTuple):
 
 
 ToWorker = RunTask | GrantMemory
-FromWorker = BeginAttempt | NeedMemory | TaskDone | TaskFailed
+FromWorker = BeginAttempt | NeedMemory | TaskDone | TaskFailed | TaskBlocked
 ToForkServer = AddClient | StartWorker | EndWorker
 FromForkServer = WorkerStarted | WorkerEnded
 Message = ToWorker | FromWorker | ToForkServer | FromForkServer

@@ -6,6 +6,7 @@ busy.
 
 import atexit
 import contextlib
+import math
 import os
 import socket
 import threading
@@ -25,6 +26,10 @@ _SMALLEST_GRANT = 16 * 2**20  # a task that needs less memory than this never ha
 _NOTICEABLE_WAIT_SECONDS = 0.005
 _MOST_RESTARTS = 5  # how often the fork server may be restarted while the consumer waits for one result
 _SLACK_PER_WORKER = 16  # extra tasks that may start while the consumer waits
+
+
+class StillRunning(Exception):
+    """The result that the consumer has asked for is not ready yet. The consumer may ask again."""
 
 
 class Pool:
@@ -107,6 +112,10 @@ class Pool:
         return self
 
     def __next__(self) -> Result:
+        return self.take()
+
+    def take(self, seconds: float = math.inf) -> Result:
+        """Acts like `next`, but raises StillRunning if the result is not ready after `seconds`."""
         with self._lock:
             job = None if self._closed else self._reorder_buffer.head()
             if job is None:
@@ -115,8 +124,8 @@ class Pool:
                 logger.debug("Task %d runs again after an outage.", job.number)
                 job.reset()
             self._paused = False
-            self._waiting_since = time.monotonic()
-            self._wait_until_done(job)
+            self._waiting_since = self._waiting_since or time.monotonic()
+            self._wait_until_done(job, time.monotonic() + seconds)
             self._waited = self._consumer_waited()
             self._waiting_since = None
             if job.failed_by_outage:
@@ -173,19 +182,20 @@ class Pool:
             self._fork_server, self._owns_fork_server = SharedForkServer([self._work]), True
         return WorkerGroup(self._fork_server.connect(self._work), self._guard, self._timeout, self._on_arrival)
 
-    def _wait_until_done(self, job: Job) -> None:
+    def _wait_until_done(self, job: Job, deadline: float) -> None:
         """Waits until `job` is done. Also replaces a lost fork server, because only the consumer may fork the rank."""
-        restarts = 0
         while not job.done:
             if self._failure:
                 raise self._failure
             if self._group is None:
-                restarts += 1
-                if restarts > _MOST_RESTARTS:
+                job.restarts += 1
+                if job.restarts > _MOST_RESTARTS:
                     raise StreamError("Loader workers cannot be started. Check the limits on memory and processes.")
                 self._group = self._new_group()
             self._wake_scheduler()
-            self._lock.wait()
+            if time.monotonic() >= deadline:
+                raise StillRunning
+            self._lock.wait(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
             if self._closed:
                 raise StopIteration
 

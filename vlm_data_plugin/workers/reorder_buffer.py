@@ -28,6 +28,7 @@ class Job:
     size: int = 0  # the size of the buffer that the result keeps in use
     deaths: Counter[int] = field(default_factory=Counter)  # how many workers died, by attempt id
     fatal_attempts: dict[int, str] = field(default_factory=dict)  # by attempt id: how the last worker ended
+    restarts: int = 0  # how often the fork server was restarted while the consumer waited for this job
     was_withheld: bool = False  # whether the job has had to wait for memory
     outage_was_raised: bool = False  # whether the consumer got an Outage from this job, and still waits for its result
 

@@ -6,24 +6,29 @@ import os
 import pickle
 import re
 import signal
+import threading
+import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.errors import Outage, StreamError
+from vlm_data_plugin.storage.outages import WITNESS_SECONDS, ReadLog, logging_reads
 from vlm_data_plugin.workers.ipc import Channel, read_payload, write_payload
 from vlm_data_plugin.workers.messages import (
     BeginAttempt,
     GrantMemory,
     NeedMemory,
     RunTask,
+    TaskBlocked,
     TaskDone,
     TaskFailed,
     TaskPayload,
 )
 from vlm_data_plugin.workers.task import NO_ATTEMPT, FatalAttempt, Progress, Work
 
+_WATCH_SECONDS = 5.0  # how often the storage of a task that makes no progress is tested
 _PR_SET_PDEATHSIG = 1  # from <sys/prctl.h>
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from <malloc.h>
 _STATUS_LINE = re.compile(rb"\n(RssAnon|RssFile|VmHWM):\s*(\d+)")
@@ -38,11 +43,12 @@ def run_worker(channel: Channel, work: Work, fork_server_pid: int) -> None:
         return
     _keep_freed_pages()
     baseline = _MemoryUsage.read().private
+    watchdog = _Watchdog(channel)
     while True:
         request = channel.expect(RunTask)
         payload: TaskPayload = read_payload(memoryview(os.pread(request.descriptor, request.size, 0)))
         _reset_peak()
-        reply_type, size = _run_task(channel, work, request, payload)
+        reply_type, size = _run_task(channel, work, request, payload, watchdog)
         os.close(request.descriptor)
 
         usage = _MemoryUsage.read()
@@ -55,11 +61,13 @@ def run_worker(channel: Channel, work: Work, fork_server_pid: int) -> None:
 
 
 def _run_task(
-    channel: Channel, work: Work, request: RunTask, payload: TaskPayload
+    channel: Channel, work: Work, request: RunTask, payload: TaskPayload, watchdog: "_Watchdog"
 ) -> tuple[type[TaskDone | TaskFailed], int]:
     """Runs a task, and writes its result or error to the buffer. Returns the type of reply and the size written."""
+    progress = _WorkerProgress(channel, request.granted, payload.fatal_attempts)
     try:
-        result = work(payload.task, _WorkerProgress(channel, request.granted, payload.fatal_attempts))
+        with logging_reads() as log, watchdog.watching(_Watched(progress, log, request.descriptor), payload.timeout):
+            result = work(payload.task, progress)
         channel.send(BeginAttempt(NO_ATTEMPT))  # a death while writing the result is not the last attempt's fault
         return TaskDone, write_payload(result, request.descriptor)
     except Exception as error:
@@ -73,16 +81,66 @@ class _WorkerProgress(Progress):
         self._channel = channel
         self._granted = granted
         self._fatal_attempts = fatal_attempts
+        self.latest = time.monotonic()  # when the current attempt began
 
     def begin(self, attempt_id: int) -> None:
         if attempt_id in self._fatal_attempts:
             raise FatalAttempt(self._fatal_attempts[attempt_id])
         self._channel.send(BeginAttempt(attempt_id))
+        self.latest = time.monotonic()
 
     def reserve(self, size: int) -> None:
         if size > self._granted:
             self._channel.send(NeedMemory(size))
             self._granted = self._channel.expect(GrantMemory).size
+
+
+class _Watched(NamedTuple):
+    progress: _WorkerProgress
+    log: ReadLog
+    descriptor: int  # the buffer for the task's result
+
+
+class _Watchdog:
+    """A thread that fails the running task with an Outage, if the task hangs and its storage is unavailable.
+
+    A read from a blocked mount raises no error and cannot be interrupted, so the task cannot notice the outage itself.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._task: _Watched | None = None
+        self._replying = threading.Lock()  # either the task or this thread writes the reply, but never both
+        self._thread: threading.Thread | None = None
+
+    @contextlib.contextmanager
+    def watching(self, task: _Watched, timeout: float) -> Iterator[None]:
+        """Watches `task` during the block. An outage is found before the rank would blame a row after `timeout`."""
+        self._task = task
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, args=[timeout], name="vlm-stream watchdog", daemon=True)
+            self._thread.start()
+        try:
+            yield
+        finally:
+            with self._replying:
+                self._task = None
+
+    def _run(self, timeout: float) -> None:
+        period = min(_WATCH_SECONDS, timeout / 5)
+        while True:
+            time.sleep(period)
+            task = self._task
+            if task is None or time.monotonic() - task.progress.latest < period:
+                continue
+            try:
+                task.log.require_storage(min(WITNESS_SECONDS, timeout / 2))
+            except Outage as outage:
+                self._replying.acquire()
+                if self._task is task:  # the lock stays held until the rank ends this process
+                    self._channel.send(TaskBlocked(write_payload(outage, task.descriptor)))
+                    return
+                self._replying.release()
 
 
 def _picklable(error: Exception) -> Exception:

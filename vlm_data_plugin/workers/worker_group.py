@@ -18,6 +18,7 @@ from vlm_data_plugin.workers.messages import (
     GrantMemory,
     NeedMemory,
     RunTask,
+    TaskBlocked,
     TaskDone,
     TaskFailed,
     TaskPayload,
@@ -96,7 +97,7 @@ class WorkerGroup:
         worker.buffer = self.buffers.take()
         descriptor = worker.buffer.file.fileno()
         may_keep = min(self._guard.reading.spare // (2 * self._guard.throttle.workers), _LEAK_BYTES)
-        size = write_payload(TaskPayload(job.task, job.fatal_attempts), descriptor)
+        size = write_payload(TaskPayload(job.task, job.fatal_attempts, self._timeout), descriptor)
         self._set_running(worker, granted, RunTask(granted, may_keep, size, descriptor))
 
     def grant(self, worker: Worker) -> None:
@@ -117,6 +118,9 @@ class WorkerGroup:
                 worker.wanted, worker.deadline = size, math.inf
             case TaskDone() | TaskFailed():
                 self._finish_job(worker, message)
+            case TaskBlocked(size):
+                self._finish_job(worker, TaskFailed(0, 0, size))
+                self._end(worker, "it is blocked by unavailable storage")
 
     def replace_hung(self) -> None:
         """Ends every worker that has passed its deadline, so that its job starts again on another worker."""

@@ -15,7 +15,7 @@ from vlm_data_plugin.log import logger, show_messages
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.frame_cache import FrameCache
 from vlm_data_plugin.protocols import Encoder, Source
-from vlm_data_plugin.rows.component import MixtureComponent, all_rows_of
+from vlm_data_plugin.rows.component import MixtureComponent, all_rows_of, sharing_the_cache
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import LoadOptions
 from vlm_data_plugin.sampling.mixture import Strategy
@@ -91,7 +91,9 @@ def open_dataset(
         component.require_media(config, "Set media_dir to the folder that the paths start from.")
         components.append(component)
     strategy: Strategy = "under" if shares else "concat"
-    return LazyDataset(components, encoder, config, seed=seed, shuffle=shuffle, strategy=strategy, weights=shares)
+    return LazyDataset(
+        sharing_the_cache(components), encoder, config, seed=seed, shuffle=shuffle, strategy=strategy, weights=shares
+    )
 
 
 def _open_files(address: str, cache: Cache) -> Source:

@@ -134,10 +134,10 @@ class Describer:
 
     def _subset(self, source: Source, attributes: DatasetAttr) -> Subset:
         """Returns the rows of `source` that the run uses, according to `num_samples` and `max_samples`."""
-        rows, blocks = len(source), getattr(source, "blocks", None)
+        rows = len(source)
         key = derive_key(self.training_args.seed, "selection")
         most = math.inf if self.data_args.max_samples is None else self.data_args.max_samples
         if attributes.num_samples is not None:
-            return Subset.of(rows, key, blocks).sample(int(min(attributes.num_samples, most)))
+            return Subset.of(rows, key).sample(int(min(attributes.num_samples, most)))
         is_drawn = self._holds_out and self.request.shuffle
-        return Subset.of(int(min(rows, most)), key if is_drawn else None, blocks)
+        return Subset.of(int(min(rows, most)), key if is_drawn else None)

@@ -112,9 +112,7 @@ class Describer:
         key = derive_key(args.data_seed, "selection") if shuffle and is_drawn else None
 
         def select(source: Source) -> Subset:
-            return Subset.of(len(source), key, getattr(source, "blocks", None)).sample(
-                syntax.dataset_sample or len(source)
-            )
+            return Subset.of(len(source), key).sample(syntax.dataset_sample or len(source))
 
         options = self._options[name]
         is_retrieval = args.task_type in retrieval.TASKS

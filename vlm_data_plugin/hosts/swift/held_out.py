@@ -33,7 +33,7 @@ from vlm_data_plugin.media.render import probe
 from vlm_data_plugin.media.video_writer import seekable
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.storage.retries import with_retries
+from vlm_data_plugin.storage.outages import with_retries
 from vlm_data_plugin.storage.scratch import ScratchPath
 from vlm_data_plugin.types import KINDS, Media, MediaSource, Record, describe, text_of
 
@@ -72,7 +72,7 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
             missing = len(self._dataset) - _write_lines(self._path, self._records())
         except Outage as outage:
             # Do not wait for the storage. The other ranks do not wait for this rank, and training needs no such file.
-            announce(f"{outage}, so {self._path} is put off until the next checkpoint.", logging.WARNING)
+            announce(f"{outage.cause}, so {self._path} is put off until the next checkpoint.", logging.WARNING)
             return
         self._is_written = True
         if missing:

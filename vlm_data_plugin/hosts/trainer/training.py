@@ -118,6 +118,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
             self._checkpoint = self._newest_loader = self._extra_steps = None
             if self._loader:
                 self._loader.close()
+            stats.finish()
         if self._loader:
             stats.totals["train"] = self._loader.finished_state().stats  # a callback may have stopped a step halfway
             trainer.train_dataset.tokens_trained = stats.totals["train"].tokens - self._loader.tokens_resumed
@@ -158,6 +159,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
         """
         trainer = self._context.trainer
         step = trainer.state.global_step
+        self._wait_for_output_dir()
         if self._loader and trainer.args.should_save:
             self._loader.save_state(Path(trainer._get_output_dir(trial), f"checkpoint-{step}"))
             self._context.stats.write_summary(train=self._loader.finished_state().stats)
@@ -192,7 +194,12 @@ class Training(TrainerCallback):  # type: ignore[misc]
             logs["data_useful"] = round(Usage(usage.real - logged.real, usage.padded - logged.padded).useful_share, 3)
             self._usage_logged = usage
             logs.update(data_fitted=total.fitted.total(), data_skipped=total.skipped.total())
+        self._wait_for_output_dir()  # the hosts append each log entry to a file there
         stock(logs, *args, **kwargs)
+
+    def _wait_for_output_dir(self) -> None:
+        if self._loader:
+            self._context.stats.wait_for_folder(self._loader.dataset.config.outage_timeout)
 
 
 def _skip_first_batches(stock: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
