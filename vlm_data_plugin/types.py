@@ -302,6 +302,12 @@ class Tokenized(NamedTuple):
             return 0
         return 1 if self.weights is None else self.weights[position]
 
+    @property
+    def label_count(self) -> int:
+        """The number of labels that a token predicts, or 0 if there are no labels."""
+        predicted = list(self.labels or ())[1:]
+        return len(predicted) - predicted.count(IGNORED_LABEL)
+
     def labelled_positions(self) -> Iterator[int]:
         """Returns an iterator over the positions of the tokens that are in the loss."""
         return filter(self.weight, range(len(self.tokens)))
@@ -419,8 +425,23 @@ class Outcome(NamedTuple):
         return [entry for entry in (self.entry, self.substitute_entry) if entry]
 
 
+class BatchRow(NamedTuple):
+    """A row that is in a micro-batch.
+
+    Attributes:
+        labels: The number of the row's tokens that are in the loss, or 0 if that is not known.
+        origin: The number of the step's micro-batch that the row was sampled into, or None if no row has moved.
+        weight: The weight of each of those labels, if the trainer has to apply it. The rank sets this field.
+    """
+
+    labels: int
+    origin: int | None = None
+    weight: float | None = None
+
+
 class LoadedBatch(NamedTuple):
     """A collated micro-batch, as a worker sends it to its rank."""
 
     batch: Batch
     outcomes: list[Outcome]  # one for each position that is not padding
+    rows: Sequence[BatchRow] = ()  # in the order of their tokens, including any padding rows

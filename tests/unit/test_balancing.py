@@ -22,7 +22,7 @@ from vlm_data_plugin.loader.run_stats import RunStats
 from vlm_data_plugin.loader.steps import Loading, StepLoader
 from vlm_data_plugin.loader.work import MeasureTask, RowWork
 from vlm_data_plugin.plan.balanced import STEPS_IN_WINDOW, BalancedPlanner
-from vlm_data_plugin.plan.cost import Length, Usage, usage_of_step
+from vlm_data_plugin.plan.cost import Length, LengthTable, Usage, usage_of_step
 from vlm_data_plugin.plan.moves import Balancing, Moves
 from vlm_data_plugin.sampling.rank_slice import RankSlice
 from vlm_data_plugin.types import Draw
@@ -39,14 +39,39 @@ class Rows:
         return self.count
 
 
+def nested(planner, arrangement, positions):
+    """The positions of each micro-batch, by micro-step and then by rank."""
+    batches = [[] for _ in range(arrangement.numbers.max() + 1)]
+    for row, number in zip(*arrangement, strict=True):
+        batches[number].append(positions[row])
+    ranks = planner.rank_slice.ranks
+    return [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
+
+
+def sampled(planner, step):
+    return nested(planner, planner.as_sampled(step), planner.positions_of(step))
+
+
 def plan_of(planner, step, lengths):
-    return planner.arrange(step, planner.sort(planner.window_of(step), lengths), lengths)
+    def look_up(positions):
+        return LengthTable.of(lengths[position] for position in positions)
+
+    positions = planner.rows_of(step, planner.sort(planner.window_of(step), look_up))
+    return nested(planner, planner.arrange(step, look_up(positions)), positions)
+
+
+def usage(planner, plan, lengths):
+    def of(batch):
+        widths = [lengths[position].most for position in batch]
+        return Usage(sum(widths), len(widths) * max(widths) if planner.dataset.encoder.pads else sum(widths))
+
+    return usage_of_step([list(map(of, rank)) for rank in zip(*plan, strict=True)], planner.is_lock_step)
 
 
 @settings(max_examples=150)
 @given(
-    layout=st.tuples(st.integers(1, 4), st.integers(1, 5), st.integers(1, 4)),
-    rows=st.integers(1, 90),
+    layout=st.tuples(st.integers(1, 4), st.integers(1, 5), st.sampled_from([1, 2, 3, 4, 20])),
+    rows=st.integers(1, 300),
     kind=st.tuples(st.booleans(), st.booleans()),
     moves=st.sampled_from(Moves),
     misjudged=st.sampled_from([0, 0.3]),
@@ -54,7 +79,9 @@ def plan_of(planner, step, lengths):
 )
 def test_a_plan_keeps_the_rows_of_its_step_and_costs_no_more(layout, rows, kind, moves, misjudged, seed):
     (ranks, size, accumulation), (pads, takes_pairs), rng = layout, kind, random.Random(seed)
-    planner = BalancedPlanner(Rows(rows, pads, takes_pairs), RankSlice(size, ranks=ranks), accumulation, moves)
+    planner = BalancedPlanner(
+        Rows(rows, pads, takes_pairs), RankSlice(size, ranks=ranks), accumulation, moves, is_lock_step=bool(seed % 2)
+    )
     true = [int(rng.lognormvariate(5, 1)) + 1 for _ in range(rows + ranks)]
     guesses = [rng.randint(1, 500) if rng.random() < misjudged else None for _ in true]
     lengths = [Length(guess or n, guess or n, 0 if guess else n) for n, guess in zip(true, guesses, strict=True)]
@@ -64,11 +91,17 @@ def test_a_plan_keeps_the_rows_of_its_step_and_costs_no_more(layout, rows, kind,
         return max(len(batch) * max(batch) if pads else sum(batch) for batch in batches)
 
     for step in range(planner.step_of(planner.rank_slice.batch_count(rows))):
-        before, after = planner.as_sampled(step), plan_of(planner, step, lengths)
+        before, after = sampled(planner, step), plan_of(planner, step, lengths)
         assert sorted(flat(flat(after))) == flat(flat(before)) == list(planner.positions_of(step))
+        assert flat(before) == [
+            list(RankSlice(size, rank, ranks).training_positions(batch, rows))
+            for batch in planner.batches_of(step)
+            for rank in range(ranks)
+        ]
         assert list(map(len, after)) == [ranks] * len(before)
         assert all(flat(after))
-        assert planner.usage(after, lengths).padded <= planner.usage(before, lengths).padded
+        full = sum(len(micro_step[0]) == size for micro_step in before) or 1  # a short micro-step never moves
+        assert usage(planner, after[:full], lengths).padded <= usage(planner, before[:full], lengths).padded
         assert largest(after) <= largest(before) or (misjudged and not pads)
         if moves < Moves.ROWS:
             assert sorted(map(list, flat(after))) == list(map(list, flat(before)))
@@ -106,7 +139,7 @@ def test_ranks_that_called_the_same_encoders_still_do(layout, pads, moves, group
     def encoders(plan):
         return [[sorted({kind for row in batch for kind in lengths[row].kinds}) for batch in each] for each in plan]
 
-    before = [planner.as_sampled(step) for step in range(3)]
+    before = [sampled(planner, step) for step in range(3)]
     after = [plan_of(planner, step, lengths) for step in range(3)]
     for plan in map(encoders, after):
         assert plan in map(encoders, before) or all(abreast == [abreast[0]] * ranks for abreast in plan)
@@ -122,7 +155,7 @@ def test_a_micro_batch_that_is_sampled_without_an_image_gets_one():
 def test_rows_with_like_media_are_still_sorted_by_length():
     lengths = [Length(n, n, n, frozenset(["image"] * (n >= 100))) for n in (1, 900, 2, 100, 3, 100, 4, 800)]
     planner = BalancedPlanner(Rows(8), RankSlice(2, ranks=2), 2, Moves.ROWS, keeps_media=True)
-    assert plan_of(planner, 0, lengths) == [[[6, 1], [4, 7]], [[2, 3], [0, 5]]]
+    assert list(map(sorted, plan_of(planner, 0, lengths))) == [[[4, 7], [6, 1]], [[0, 5], [2, 3]]]
 
 
 def test_one_long_row_gets_a_rank_to_itself():
@@ -130,12 +163,20 @@ def test_one_long_row_gets_a_rank_to_itself():
     planner = BalancedPlanner(Rows(8), RankSlice(4, ranks=2), 1, Moves.ROWS)
     ((one, other),) = plan = plan_of(planner, 0, lengths)
     assert (one, sorted(other)) == ([3], [0, 1, 2, 4, 5, 6, 7])
-    assert planner.usage(planner.as_sampled(0), lengths) == Usage(140, 560)
-    assert planner.usage(plan, lengths) == Usage(140, 140)
+    assert usage(planner, sampled(planner, 0), lengths) == Usage(140, 560)
+    assert usage(planner, plan, lengths) == Usage(140, 140)
 
 
-def test_ranks_wait_for_the_largest_micro_batch():
-    assert usage_of_step([[Usage(5, 8), Usage(1, 1)], [Usage(2, 2), Usage(3, 4)]]) == Usage(11, 24)
+@pytest.mark.parametrize(("is_lock_step", "padded"), [(True, 24), (False, 18)])
+def test_ranks_wait_in_each_micro_step_or_only_at_the_end(is_lock_step, padded):
+    ranks = [[Usage(5, 8), Usage(1, 1)], [Usage(2, 2), Usage(3, 4)]]
+    assert usage_of_step(ranks, is_lock_step) == Usage(11, padded)
+
+
+def test_the_largest_micro_batch_goes_to_the_rank_with_the_fewest_tokens():
+    lengths = [Length(n, n, n) for n in (90, 60, 50, 30, 20, 10)]
+    planner = BalancedPlanner(Rows(6), RankSlice(1, ranks=2), 3, Moves.ROWS)
+    assert plan_of(planner, 0, lengths) == [[[0], [1]], [[3], [2]], [[5], [4]]]
 
 
 def test_grouped_steps_hold_like_rows_of_their_window_on_any_layout():
@@ -168,7 +209,7 @@ class Stepping:
 
     def until(self, end):
         steps, self.step = range(self.step, end), end
-        return flat(self.loader.load(step, self.stats) for step in steps)
+        return [loaded.batch for step in steps for loaded in self.loader.load(step, self.stats)]
 
     def state(self):
         return json.loads(json.dumps(self.loader.to_json(replace(self.loader.state, step=self.step))))
@@ -217,7 +258,7 @@ def test_peers_need_not_be_consecutive(tmp_path):
             RunStats(None, ranks),
         )
         loader.begin(stats)
-        return flat(flat(loader.load(step, stats) for step in range(2))), stats.totals["train"].rows
+        return flat(each.batch for step in range(2) for each in loader.load(step, stats)), stats.totals["train"].rows
 
     (first, counted), (second, _), *peers = on_ranks(train, tmp_path, ranks=4)
     assert [rows for rows, _ in peers] == [first, second]

@@ -155,7 +155,7 @@ def guard_beside(trainer_share, monkeypatch, *, ranks=1, kills_all=False, other_
     counts = []
     for second in range(120):
         clock.monotonic = partial(float, second)
-        guard.check(buffered=0, trainer_waited=True)
+        guard.check(buffered=0, workers_are_busy=True)
         counts.append(throttle.workers)
     return counts
 

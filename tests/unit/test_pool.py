@@ -266,7 +266,7 @@ def test_a_finalizer_may_close_the_pool_in_its_scheduler_thread(consumer_waits, 
         consumer = threading.Thread(target=taken.extend, args=[pool], daemon=True)
         if consumer_waits:
             consumer.start()
-            while pool._waiting_since is None:
+            while not pool._is_waiting:
                 time.sleep(0.005)
         (tmp_path / "go").touch()
         pool._scheduler.join(10)

@@ -1,4 +1,4 @@
-"""Lists what the plugin patches in transformers and `datasets`, under either host and under `attach`."""
+"""Lists what the plugin patches in transformers, PyTorch and `datasets`, under either host and under `attach`."""
 
 from vlm_data_plugin.patching import Patch, PatchTable
 
@@ -21,6 +21,10 @@ class TransformersPatches(PatchTable):
         "Under FSDP, starts the workers' fork server before the optimizer's state is loaded.",
     )
     SAVE_CHECKPOINT = Patch(_TRAINER, "_save_checkpoint", "Writes the data state before the rest of the checkpoint.")
+    COMPUTE_LOSS = Patch(_TRAINER, "compute_loss", "Wraps the loss of each micro-batch. See trainer/row_loss.py.")
+    CROSS_ENTROPY = Patch(
+        "torch.nn.functional", "cross_entropy", "While the model trains on a micro-batch, gives each row its weight."
+    )
     LOG = Patch(_TRAINER, "log", "Adds the data_* metrics to each log entry that has a loss.")
     EVAL_LOADER = Patch(_TRAINER, "get_eval_dataloader", "Returns the plugin's loader to evaluate on a lazy dataset.")
     TEST_LOADER = Patch(_TRAINER, "get_test_dataloader", "Returns the plugin's loader to predict on a lazy dataset.")

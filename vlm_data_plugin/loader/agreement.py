@@ -9,7 +9,7 @@ from vlm_data_plugin.loader.outages import waiting_out_outages
 from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.loader.record_sample import digest_records
 from vlm_data_plugin.loader.run_stats import RunStats
-from vlm_data_plugin.plan.cost import Usage, total, usage_of_step
+from vlm_data_plugin.plan.cost import Usage
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.policy import why_split_stops_the_run
 from vlm_data_plugin.rows.stats import RowStats
@@ -51,6 +51,7 @@ class RankReport(NamedTuple):
         share: The rank's part of the planner's state, or None outside training.
         failure: The message of the error that kept the rank from loading, if any.
         usages: The real and padded tokens of each micro-batch of this step, in training order.
+        labels: The labels of this rank's rows, by the micro-batch that the rows were sampled into.
     """
 
     stats: RowStats
@@ -59,6 +60,7 @@ class RankReport(NamedTuple):
     share: Any
     failure: str | None
     usages: Sequence[Usage] = ()
+    labels: Mapping[int | None, int] = {}
 
 
 def review(
@@ -71,8 +73,9 @@ def review(
     point: RunPoint | None = None,
     share: Any = None,
     usages: Sequence[Usage] = (),
+    labels: Mapping[int | None, int] | None = None,
     judges: bool = True,
-) -> list[Any]:
+) -> Sequence[RankReport]:
     """Adds up the counts of all ranks, and decides for all ranks whether the run continues.
 
     Every rank must call this function, because it runs an all-gather. A rank that has no process group judges only its
@@ -87,10 +90,11 @@ def review(
         point: Where this rank is in the run.
         share: This rank's part of the planner's state.
         usages: The real and padded tokens of each of this rank's micro-batches.
+        labels: As in `RankReport`.
         judges: Whether to check the share of skipped rows now. A dataset in strict mode is always checked.
 
     Returns:
-        The `share` of each data-parallel rank.
+        The report of each data-parallel rank.
 
     Raises:
         StreamError: On all ranks, if the run has to stop. A rank that has a `failure` raises that error instead.
@@ -98,7 +102,7 @@ def review(
     ranks = stats.ranks
     rows = _rows_in(outcomes) if ranks.data_size < ranks.size else {}
     message = None if failure is None else str(failure) or repr(failure)
-    reports = ranks.gather(RankReport(stats.take_unreviewed(split), rows, point, share, message, usages))
+    reports = ranks.gather(RankReport(stats.take_unreviewed(split), rows, point, share, message, usages, labels or {}))
     leaders = ranks.of_leaders(reports)
     judged = stats.add(split, dataset, [report.stats for report in leaders])
 
@@ -110,10 +114,9 @@ def review(
         stats.summarise()
         stats.has_stopped_together = True
         raise failure or StreamError(problem)
-    stats.usage = total([stats.usage, usage_of_step([report.usages for report in leaders])])
     if judges:
         stats.advise(split, dataset)
-    return [report.share for report in leaders]
+    return leaders
 
 
 def compare_records(ranks: Ranks, datasets: Sequence[LazyDataset]) -> None:

@@ -234,9 +234,9 @@ class DataLoader:
     def _load(self, number: int) -> Batch:
         self._begin()
         self._is_summary_due = False  # if the step fails, its review writes the summary
-        (batch,) = self._steps.load(number, self._stats)
+        (loaded,) = self._steps.load(number, self._stats)
         self._next_batch, self._is_summary_due = number + 1, True
-        return batch
+        return loaded.batch
 
     def _report_rows_left(self) -> None:
         rows = self._steps.rows_left(self.epoch)

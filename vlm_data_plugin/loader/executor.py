@@ -6,18 +6,23 @@ One pool both measures rows and loads micro-batches, so the worker limit and the
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from vlm_data_plugin.loader.prefetcher import Prefetcher
 from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.loader.work import ROWS_PER_TASK, LoadTask, MeasureTask
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.plan.balanced import BalancedPlanner
-from vlm_data_plugin.plan.cost import Length
+from vlm_data_plugin.plan.balanced import BalancedPlanner, as_array
+from vlm_data_plugin.plan.cost import Integers, Length, LengthTable
 from vlm_data_plugin.plan.planner import Lengths, Measuring, Planner, PlannerState
 from vlm_data_plugin.types import Draw, LoadedBatch
 from vlm_data_plugin.workers.task import Result, Task
+
+_MOST_ROWS_AHEAD = 1024  # for each rank. Measuring downloads remote media, which must stay cached until it is loaded.
 
 
 class RunningStep(NamedTuple):
@@ -174,7 +179,9 @@ class _SharingExecutor(Executor):
 
     def __init__(self, prefetcher: Prefetcher, planner: BalancedPlanner) -> None:
         super().__init__(prefetcher, planner, {})
-        self._lead = -(-2 * prefetcher.workers // planner.accumulation) + 1  # how many steps prefetching can hold
+        self._least_lead = -(-2 * prefetcher.workers // planner.accumulation) + 1  # the steps that keep workers busy
+        # The lengths of each window by its first step, in the form of `LengthTable.values`. An unknown length is -1.
+        self._tables: dict[int, Integers] = {}
         self._queue = _TaskQueue()
         self._span = range(0)  # the steps from where the workers started to where they will stop
         self._state = PlannerState()  # the state after the latest planned step
@@ -189,8 +196,7 @@ class _SharingExecutor(Executor):
         window = self._planner.window_of(steps.start)
         self._next_to_measure, self._next_to_plan = window.start, steps.start
         # Keep the lengths of later rows. If this rank restarts alone, the other ranks will not send them again.
-        first = next(self._planner.draws_of(window))
-        self._lengths = {draw: length for draw, length in self._lengths.items() if draw >= first}
+        self._forget_lengths_before(steps.start)
         self._measure_before(steps.start, ranks)
 
     def _begin_step(self, step: int, ranks: Ranks) -> str | None:
@@ -202,13 +208,38 @@ class _SharingExecutor(Executor):
                 for _ in range(self._measuring.popleft()[1]):
                     measured.update(self._prefetcher.take(self._began))
         finally:  # join the all-gather even after an error, because the other ranks are waiting in it
-            for share in ranks.gather(measured):
-                self._lengths.update(share)
+            self._store_lengths(b"".join(ranks.gather(self._packed(measured))))
         self._plan_ahead(ranks)
-        if step > self._span.start and step == self._planner.window_of(step).start:
-            for draw in self._planner.draws_of(self._planner.window_of(step - 1)):
-                self._lengths.pop(draw, None)
+        self._forget_lengths_before(step)
         return self._digests.pop(step, None)
+
+    @staticmethod
+    def _packed(lengths: dict[Draw, Length]) -> bytes:
+        """Returns a line of integers for each row: the epoch, the position, and the columns of a `LengthTable`."""
+        draws = np.array(list(lengths), np.int64).reshape(-1, 2)
+        return np.hstack([draws, LengthTable.of(lengths.values()).values]).tobytes()
+
+    def _store_lengths(self, packed: bytes) -> None:
+        planner, lines = self._planner, np.frombuffer(packed, np.int64).reshape(-1, 2 + LengthTable.COLUMNS)
+        steps = lines[:, 0] * planner.steps_per_epoch + lines[:, 1] // planner.global_batch
+        for step in np.unique(steps).tolist():
+            window, own = planner.window_of(step), lines[steps == step]
+            positions = planner.positions_in(window)
+            if window.start not in self._tables:
+                self._tables[window.start] = np.full((len(positions), LengthTable.COLUMNS), -1)
+            self._tables[window.start][own[:, 1] - positions.start] = own[:, 2:]
+
+    def _look_up(self, window: range, positions: Sequence[int]) -> LengthTable:
+        lengths = LengthTable(self._tables[window.start])[
+            as_array(positions) - self._planner.positions_in(window).start
+        ]
+        if lengths.tokens.min() < 0:
+            raise KeyError(window)
+        return lengths
+
+    def _forget_lengths_before(self, step: int) -> None:
+        first = self._planner.window_of(step).start
+        self._tables = {start: table for start, table in self._tables.items() if start >= first}
 
     def _plan_ahead(self, ranks: Ranks) -> None:
         """Plans each further step whose lengths are all known, and queues the micro-batches of those steps."""
@@ -216,7 +247,7 @@ class _SharingExecutor(Executor):
         while self._next_to_plan in self._span:
             step = self._next_to_plan
             try:
-                plan = planner.plan(planner.batches_of(step).start, self._state, self._lengths)
+                plan = planner.plan_step(step, self._state, partial(self._look_up, planner.window_of(step)))
             except KeyError:
                 return
             self._state, self._digests[step] = plan.state, plan.digest
@@ -230,12 +261,16 @@ class _SharingExecutor(Executor):
     def _measure_before(self, step: int, ranks: Ranks) -> None:
         """Queues the measuring tasks whose results the ranks exchange when `step` begins.
 
-        Measuring gets ahead of training only gradually, so that the first step starts soon.
+        Measuring gets ahead of training only gradually, so that the first step starts soon. It then stays as far ahead
+        as the pool can prefetch.
         """
         planner, first, last = self._planner, self._span[0], self._span[-1]
         needed = planner.window_of(min(step + 1, last)).stop
         growing = planner.window_of(min(first + 1, last)).stop + 2 * (step - first)
-        enough = step + len(planner.window_of(step)) + self._lead
+        rows = planner.rank_slice.batch_size * planner.accumulation
+        tasks_per_step = planner.accumulation + -(-rows // ROWS_PER_TASK)
+        lead = max(min(self._prefetcher.depth // tasks_per_step, _MOST_ROWS_AHEAD // rows), self._least_lead)
+        enough = step + len(planner.window_of(step)) + lead
         stop = min(max(needed, min(growing, enough)), planner.window_of(last).stop)
 
         def own_share(of_step: int) -> list[Draw]:
@@ -243,7 +278,7 @@ class _SharingExecutor(Executor):
 
         tasks = 0
         for each in range(self._next_to_measure, stop):
-            share, ahead = own_share(each), own_share(each + self._lead)
+            share, ahead = own_share(each), own_share(each + self._least_lead)
             for start in range(0, len(share), ROWS_PER_TASK):
                 part = slice(start, start + ROWS_PER_TASK)
                 self._queue.append(MeasureTask(share[part], is_exact=False, ahead=ahead[part]))

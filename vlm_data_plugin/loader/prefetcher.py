@@ -36,7 +36,7 @@ class Prefetcher:
         workers: The maximum number of workers.
         name: The prefix of the memory guard's log lines.
         burst: The number of results that the caller takes at once.
-        stage: A function that is applied to each result as it arrives, in this process.
+        stage: A function that is applied to each result shortly before the result is taken, in this process.
     """
 
     def __init__(
@@ -90,6 +90,11 @@ class Prefetcher:
             return self.pool.take(_LOOK_UP_SECONDS) if self.pool else next(self._results)
         except StopIteration:
             return None
+
+    @property
+    def depth(self) -> int:
+        """About how many results prefetching can hold at present."""
+        return self.pool.depth if self.pool else 0
 
     def pause(self) -> None:
         """Keeps the workers from starting new tasks until the next `take`."""

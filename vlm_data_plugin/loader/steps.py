@@ -7,13 +7,14 @@ so resuming creates a new step loader.
 import logging
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from vlm_data_plugin.loader.agreement import RunPoint, review
+from vlm_data_plugin.loader.agreement import RankReport, RunPoint, review
 from vlm_data_plugin.loader.background_sample import BackgroundSample
 from vlm_data_plugin.loader.checkpoint import DataState, cannot_resume, digest_of, state_to_json
 from vlm_data_plugin.loader.executor import Executor
@@ -27,11 +28,12 @@ from vlm_data_plugin.loader.selfcheck import choose_decoding
 from vlm_data_plugin.loader.work import RowWork
 from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.plan.choice import Order, Start, Survey, describe_order, require_one_batch, start_planning
-from vlm_data_plugin.plan.moves import Balancing
+from vlm_data_plugin.plan.cost import total, usage_of_step
+from vlm_data_plugin.plan.moves import Balancing, Moves, useful_moves
 from vlm_data_plugin.plan.planner import Planner
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.stats import RowStats
-from vlm_data_plugin.types import Batch, Collate, LoadedBatch
+from vlm_data_plugin.types import Collate, LoadedBatch
 from vlm_data_plugin.workers.fork_server import SharedForkServer
 from vlm_data_plugin.workers.task import Work
 
@@ -48,8 +50,8 @@ class Loading:
         workers: The maximum number of workers on this rank.
         balancing: Which ways of moving rows within a step the trainer's loss allows.
         epochs: The number of epochs that the run may have, or None if the run is counted in steps.
-        stage: A function that is applied to each result as it arrives. It must not hold a reference to a loader, or
-            that loader would never be freed.
+        stage: A function that is applied to each result shortly before its step. It must not hold a reference to a
+            loader, or that loader would never be freed.
     """
 
     collate: Collate
@@ -170,8 +172,12 @@ class StepLoader:
         self._sample.start(stats.ranks, self.prefetcher.fork_server, planner.substitutes)
         rows = f"{planner.describe_rows()}, {counted(planner.steps_per_epoch, 'step')} per epoch"
         announce_loading(self.dataset, rows, self._loading.workers)
-        if planner.describe_moves():
-            announce(" ".join(planner.describe_moves()))
+        moves, why_not = planner.describe_moves(), self._loading.balancing.why_not_rows
+        would_help = useful_moves(Moves.ROWS, planner.rank_slice, planner.accumulation) is Moves.ROWS
+        if why_not and would_help and self.dataset.config.balance == "auto" and not self.dataset.encoder.pack_length:
+            moves.append(f"Single rows are not regrouped, which leaves more padding, because {why_not}.")
+        if moves:
+            announce(" ".join(moves))
 
     # Loading
 
@@ -184,7 +190,7 @@ class StepLoader:
         if begins_pass:
             self._state_before[step] = self.state
 
-    def load(self, step: int, stats: RunStats, end: int = ENDLESS, logged_as: int | None = None) -> list[Batch]:
+    def load(self, step: int, stats: RunStats, end: int = ENDLESS, logged_as: int | None = None) -> list[LoadedBatch]:
         """Returns the micro-batches of a step. Every rank must call this method, because it runs an all-gather.
 
         Args:
@@ -213,7 +219,7 @@ class StepLoader:
             failure = error
         loaded = planner.reorder(loaded, step)
         try:
-            shares = review(
+            reports = review(
                 stats,
                 "train",
                 self.dataset,
@@ -222,6 +228,7 @@ class StepLoader:
                 point=RunPoint(self._loading.layout.ranks.rank, numbers.start, self._order_digest, digest),
                 share=planner_state.own_share(),
                 usages=list(map(planner.usage_of, loaded)),
+                labels=_labels_by_origin(loaded) if self._weighs_rows else None,
             )
         except Exception:
             self._executor.close()  # every rank closes, so that all ranks measure again after a restart
@@ -232,9 +239,14 @@ class StepLoader:
             self.state,
             stats=stats.totals["train"],
             since_repair=stats.since_repair,
-            planner_state=planner_state.with_shares(shares),
+            planner_state=planner_state.with_shares(report.share for report in reports),
         )
-        return [batch.batch for batch in loaded]
+        stats.usage = total([stats.usage, usage_of_step([report.usages for report in reports], planner.is_lock_step)])
+        return _with_weights(loaded, reports) if self._weighs_rows else loaded
+
+    @property
+    def _weighs_rows(self) -> bool:
+        return self._loading.balancing.weighs_rows and self.planner.useful_moves is Moves.ROWS
 
     def rows_left(self, epochs: int) -> int:
         """Returns the number of rows in the first `epochs` epochs that no rank has reached."""
@@ -257,6 +269,29 @@ class StepLoader:
         if "_executor" in vars(self):
             self._executor.close()
         _end_workers(self.prefetcher, self._sample)
+
+
+def _labels_by_origin(loaded: Sequence[LoadedBatch]) -> dict[int | None, int]:
+    labels: Counter[int | None] = Counter()
+    for batch in loaded:
+        for row in batch.rows:
+            labels[row.origin] += row.labels
+    return dict(labels)
+
+
+def _with_weights(loaded: Sequence[LoadedBatch], reports: Sequence[RankReport]) -> list[LoadedBatch]:
+    """Gives each row the weight that a mean over the labels of its sampled micro-batch would have given that row.
+
+    The labels are counted after loading, so that the weights are right for fitted rows and for substitutes.
+    """
+    labels = {row.origin: 0 for batch in loaded for row in batch.rows}
+    for report in reports:
+        for origin in labels.keys() & report.labels.keys():
+            labels[origin] += report.labels[origin]
+    return [
+        batch._replace(rows=[row._replace(weight=1 / max(labels[row.origin], 1)) for row in batch.rows])
+        for batch in loaded
+    ]
 
 
 def announce_loading(dataset: LazyDataset, rows: str, workers: int) -> None:

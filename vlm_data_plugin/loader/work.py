@@ -1,6 +1,7 @@
 """The tasks that a worker runs: measuring rows, loading rows into a micro-batch, and visiting rows one by one."""
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +17,7 @@ from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
 from vlm_data_plugin.sampling.permutation import permute
 from vlm_data_plugin.storage.outages import with_retries
-from vlm_data_plugin.types import Batch, Collate, Draw, Features, LoadedBatch, Outcome
+from vlm_data_plugin.types import Batch, BatchRow, Collate, Draw, Features, LoadedBatch, Outcome
 from vlm_data_plugin.workers.task import NO_ATTEMPT, Progress
 
 ROWS_PER_TASK = 32
@@ -155,7 +156,13 @@ class RowWork:
         if batch is None:
             batch = self._assemble([filler(self.dataset, index=len(wanted))], progress)
         pairs = zip(wanted, planned.draws, strict=True)
-        return LoadedBatch(batch, [attempts.outcome() for attempts, draw in pairs if draw.position < len(self.dataset)])
+        outcomes = [attempts.outcome() for attempts, draw in pairs if draw.position < len(self.dataset)]
+        rows = [
+            BatchRow(sum(each.label_count for each in attempts.sample.sequences), origin)
+            for attempts, origin in itertools.zip_longest(wanted, planned.origins)
+            if attempts.sample
+        ]
+        return LoadedBatch(batch, outcomes, rows)
 
     def _load_joined(self, planned: MicroBatch, progress: Progress) -> LoadedBatch:
         """Loads a micro-batch in which several rows are packed into each sequence.

@@ -1,26 +1,34 @@
 """The planner that rearranges the rows of each step by their lengths, to reduce padding and waiting between ranks."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TypeVar
+from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
-from vlm_data_plugin.plan.cost import Length, Usage, planned_usage, usage_of_step
+from vlm_data_plugin.plan.cost import Integers, LengthTable, Usage, cost_of_step, padded_tokens
 from vlm_data_plugin.plan.moves import Moves
 from vlm_data_plugin.plan.planner import Lengths, Measuring, MicroBatch, Plan, Planner, PlannerState, SortedWindow
-from vlm_data_plugin.plan.regroup import largest_first, regroup_among_like, regroup_padded, regroup_unpadded
+from vlm_data_plugin.plan.regroup import deal, largest_first, regroup_padded, regroup_unpadded
 from vlm_data_plugin.sampling.permutation import derive_key, permute
-from vlm_data_plugin.types import Draw, Kind
+from vlm_data_plugin.types import Draw
 
 STEPS_IN_WINDOW = 32  # the steps that `group_by_length` sorts together; checkpoints depend on this number
 
-T = TypeVar("T")
-Positions = Sequence[int]  # the positions of the rows of one micro-batch
-Arrangement = list[list[Positions]]  # the micro-batches of one step, by micro-step and then by rank
-StepLengths = Mapping[int, Length]  # the length of each row, by its position in the epoch
+LookUp = Callable[[Sequence[int]], LengthTable]  # returns the lengths at these positions, or raises KeyError
+
+
+class Arrangement(NamedTuple):
+    """The micro-batches of all ranks in one step. They are numbered by micro-step and then by rank.
+
+    Attributes:
+        rows: Each row's index in the step as it was sampled. The rows of a micro-batch are collated in this order.
+        numbers: The number of the micro-batch of each of `rows`.
+    """
+
+    rows: Integers
+    numbers: Integers
 
 
 @dataclass(frozen=True)
@@ -43,19 +51,26 @@ class BalancedPlanner(Planner):
 
     def plan(self, batch: int, state: PlannerState, lengths: Lengths) -> Plan:
         step = self.step_of(batch)
-        window, epoch, in_order = self.window_of(step), self.epoch_of(step), state.sorted_window
+        epoch = self.epoch_of(step)
+        return self.plan_step(step, state, lambda rows: LengthTable.of(lengths[Draw(epoch, each)] for each in rows))
+
+    def plan_step(self, step: int, state: PlannerState, look_up: LookUp) -> Plan:
+        """Acts like `plan`, with lengths that are already in tables."""
+        window, epoch = self.window_of(step), self.epoch_of(step)
+        in_order = state.sorted_window
         if in_order is None or in_order.first_step != window.start:
-            in_order = self.sort(window, {draw.position: lengths[draw] for draw in self.draws_of(window)})
-        first, own = self.positions_of(window.start).start, self.positions_of(step)
-        of_step = {
-            each: lengths[Draw(epoch, each)] for each in in_order.positions[own.start - first : own.stop - first]
-        }
-        arranged = self.arrange(step, in_order, of_step)
-        return Plan(
-            [MicroBatch([Draw(epoch, each) for each in micro_step[self.rank_slice.rank]]) for micro_step in arranged],
-            state._replace(sorted_window=in_order if len(window) > 1 else None),
-            xxhash.xxh3_64_hexdigest(repr(arranged).encode()),
-        )
+            in_order = self.sort(window, look_up)
+        positions = self.rows_of(step, in_order)
+        rows, numbers = self.arrange(step, look_up(positions))
+        origins, batches = self.as_sampled(step).numbers, []
+        is_own = numbers % self.rank_slice.ranks == self.rank_slice.rank
+        own_rows, micro_steps = rows[is_own], numbers[is_own] // self.rank_slice.ranks
+        for micro_step in range(len(self.batches_of(step))):
+            chosen = own_rows[micro_steps == micro_step]
+            draws = [Draw(epoch, positions[row]) for row in chosen.tolist()]
+            batches.append(MicroBatch(draws, origins=origins[chosen].tolist()))
+        digest = xxhash.xxh3_64_hexdigest(np.stack([as_array(positions)[rows], numbers]).tobytes())
+        return Plan(batches, state._replace(sorted_window=in_order if len(window) > 1 else None), digest)
 
     def rows_to_measure(self, batch: int, state: PlannerState) -> Iterator[Draw]:
         return self.draws_of(self.window_of(self.step_of(batch)))
@@ -70,17 +85,16 @@ class BalancedPlanner(Planner):
 
     def as_sampled(self, step: int) -> Arrangement:
         """Returns the micro-batches of all ranks in the step, before any row is moved."""
-        slices = [replace(self.rank_slice, rank=rank) for rank in range(self.rank_slice.ranks)]
-        return [
-            [each.training_positions(batch % self.batches_per_epoch, len(self.dataset)) for each in slices]
-            for batch in self.batches_of(step)
-        ]
+        rows, size, ranks = np.arange(len(self.positions_of(step))), self.rank_slice.batch_size, self.rank_slice.ranks
+        full = self._in_full_micro_steps(len(rows))
+        short_size = max((len(rows) - full) // ranks, 1)
+        return Arrangement(rows, np.where(rows < full, rows // size, full // size + (rows - full) // short_size))
 
     def positions_of(self, step: int) -> range:
         """Returns the positions that are sampled for the step."""
         last_rank = replace(self.rank_slice, rank=self.rank_slice.ranks - 1)
         last_batch = self.batches_of(step)[-1] % self.batches_per_epoch
-        start = step % self.steps_per_epoch * self._global_batch
+        start = step % self.steps_per_epoch * self.global_batch
         return range(start, last_rank.training_positions(last_batch, len(self.dataset)).stop)
 
     def window_of(self, step: int) -> range:
@@ -89,114 +103,133 @@ class BalancedPlanner(Planner):
         The window is `step` alone if rows are not grouped by length, or if the step has less than a full global batch.
         """
         epoch_start = self.epoch_of(step) * self.steps_per_epoch
-        full_steps = range(epoch_start, epoch_start + len(self.dataset) // self._global_batch)
+        full_steps = range(epoch_start, epoch_start + len(self.dataset) // self.global_batch)
         if not self.groups_by_length or step not in full_steps:
             return range(step, step + 1)
         return full_steps[(step - epoch_start) // STEPS_IN_WINDOW * STEPS_IN_WINDOW :][:STEPS_IN_WINDOW]
 
-    def sort(self, window: range, lengths: StepLengths) -> SortedWindow:
+    def positions_in(self, window: range) -> range:
+        """Returns the positions that are sampled for the steps of a window."""
+        return range(self.positions_of(window[0]).start, self.positions_of(window[-1]).stop)
+
+    def sort(self, window: range, look_up: LookUp) -> SortedWindow:
         """Returns the window's positions in an order that puts rows of similar length into the same step.
 
         The steps are then shuffled. Otherwise the lengths would fall from long to short in every window.
         """
-        positions = range(self.positions_of(window[0]).start, self.positions_of(window[-1]).stop)
+        positions = self.positions_in(window)
         if len(window) == 1:
             return SortedWindow(window.start, positions)
-        by_length = largest_first(
-            positions,
-            cost=lambda position: lengths[position].tokens,
-            kind=lambda position: self.groups_keep_media and lengths[position].kinds,
-        )
-        steps = _cut(by_length, self._global_batch)
+        lengths = look_up(positions)
+        steps = largest_first(lengths.tokens, lengths.kinds * self.groups_keep_media).reshape(len(window), -1)
         key = derive_key(self.dataset.sampler.seed, "group_by_length", window.start)
-        shuffled = (steps[permute(index, len(steps), key)] for index in range(len(steps)))
-        return SortedWindow(window.start, list(itertools.chain(*shuffled)))
+        shuffled = steps[[permute(index, len(steps), key) for index in range(len(steps))]]
+        return SortedWindow(window.start, (positions.start + shuffled.flatten()).tolist())
 
-    def arrange(self, step: int, window: SortedWindow, lengths: StepLengths) -> Arrangement:
-        """Returns the micro-batches of all ranks in the step, with as little padding and waiting as `moves` allows."""
-        first = self.positions_of(window.first_step).start
-        given: Arrangement = [
-            [[window.positions[position - first] for position in batch] for batch in micro_step]
-            for micro_step in self.as_sampled(step)
-        ]
-        full = [micro_step for micro_step in given if len(micro_step[0]) == self.rank_slice.batch_size]
-        return self._arranged(full, lengths) + given[len(full) :] if full else given
+    def rows_of(self, step: int, window: SortedWindow) -> Sequence[int]:
+        """Returns the positions of the rows that the step trains on."""
+        first, own = self.positions_of(window.first_step).start, self.positions_of(step)
+        return window.positions[own.start - first : own.stop - first]
 
-    def usage(self, plan: Arrangement, lengths: StepLengths) -> Usage:
-        """Returns the real and the padded tokens of a step with this arrangement."""
-        ranks = zip(*plan, strict=True)
-        return usage_of_step([[self._usage(batch, lengths) for batch in batches] for batches in ranks])
-
-    def _arranged(self, given: Arrangement, lengths: StepLengths) -> Arrangement:
-        """Returns the full micro-steps `given` in the cheapest arrangement that is found within the allowed moves."""
-
-        def cost(batch: Positions) -> int:
-            return self._usage(batch, lengths).padded
-
-        kind = partial(self._kinds_in, lengths=lengths)
-        moves = self.useful_moves
-        if moves is Moves.NONE:
+    def arrange(self, step: int, lengths: LengthTable) -> Arrangement:
+        """Returns the step with as little padding and waiting as `moves` allows. `lengths` is for its `rows_of`."""
+        given, full = self.as_sampled(step), self._in_full_micro_steps(len(lengths))
+        if not full or self.useful_moves is Moves.NONE:
             return given
-        if moves is Moves.WITHIN_RANK:
-            ranks = [largest_first(batches, cost, kind) for batches in zip(*given, strict=True)]
-            return [list(micro_step) for micro_step in zip(*ranks, strict=True)]
-        batches = list(itertools.chain(*given))
-        if moves is Moves.ROWS and self.keeps_media:
-            batches = self._with_media_spread(batches, lengths)
-        candidates = [batches]
-        if moves is Moves.ROWS:
-            regrouped = self._regrouped(batches, lengths)
-            if max(map(cost, regrouped)) <= max(map(cost, batches)):
-                candidates.insert(0, regrouped)
-        ranks_abreast = self.rank_slice.ranks
-        plans = [_cut(largest_first(candidate, cost, kind), ranks_abreast) for candidate in candidates]
-        return min(plans, key=lambda plan: self.usage(plan, lengths).padded)
+        rows, numbers = self._arranged(Arrangement(given.rows[:full], given.numbers[:full]), lengths[:full])
+        return Arrangement(np.append(rows, given.rows[full:]), np.append(numbers, given.numbers[full:]))
 
-    def _with_media_spread(self, batches: list[Positions], lengths: StepLengths) -> list[Positions]:
+    def usage(self, arrangement: Arrangement, lengths: LengthTable) -> Usage:
+        """Returns the real and the padded tokens of a step with this arrangement."""
+        return Usage(int(lengths.tokens.sum()), cost_of_step(self._costs(arrangement, lengths), self.is_lock_step))
+
+    def _arranged(self, given: Arrangement, lengths: LengthTable) -> Arrangement:
+        """Returns the full micro-steps `given` in the cheapest arrangement that is found within the allowed moves."""
+        candidates = [given]
+        if self.useful_moves is Moves.ROWS:
+            spread = self._with_media_spread(given, lengths) if self.keeps_media else given
+            largest = self._costs(spread, lengths).max()
+            regrouped = self._regrouped(spread, lengths)
+            candidates = [each for each in regrouped if self._costs(each, lengths).max() <= largest] + [spread]
+
+        def cost(arrangement: Arrangement) -> tuple[int, int]:
+            costs = self._costs(arrangement, lengths)
+            return cost_of_step(costs, self.is_lock_step), cost_of_step(costs, not self.is_lock_step)
+
+        # Dealing can lose to the sampled order by chance, so that order stays a candidate.
+        return min([*(self._reordered(each, lengths) for each in candidates), candidates[-1]], key=cost)
+
+    def _reordered(self, arrangement: Arrangement, lengths: LengthTable) -> Arrangement:
+        """Moves whole micro-batches so that similar ones run at the same time, and the ranks get similar totals."""
+        costs, kinds = self._costs(arrangement, lengths), self._kinds(arrangement, lengths)
+        if self.useful_moves is Moves.WITHIN_RANK:
+            numbers = np.arange(costs.size).reshape(costs.shape)
+            order = np.take_along_axis(numbers, np.stack(list(map(largest_first, costs.T, kinds.T)), axis=1), axis=0)
+        else:
+            order = largest_first(costs.flatten(), kinds.flatten()).reshape(costs.shape)
+            order = np.take_along_axis(order, deal(costs.flatten()[order], kinds), axis=1)
+        return arrangement._replace(numbers=np.argsort(order.flatten())[arrangement.numbers])
+
+    def _with_media_spread(self, given: Arrangement, lengths: LengthTable) -> Arrangement:
         """Spreads the rows evenly over the micro-batches by their kinds of media.
 
-        The aim is that all ranks call the same vision and audio encoders in each micro-step. `batches` is returned
+        The aim is that all ranks call the same vision and audio encoders in each micro-step. `given` is returned
         unchanged if the ranks already do so, or if spreading the rows does not achieve that.
         """
 
-        def ranks_agree(candidate: Sequence[Positions]) -> bool:
-            kinds = [self._kinds_in(batch, lengths) for batch in candidate]
-            return all(len(set(micro_step)) == 1 for micro_step in _cut(kinds, self.rank_slice.ranks))
+        def ranks_agree(arrangement: Arrangement) -> bool:
+            kinds = self._kinds(arrangement, lengths)
+            return bool((kinds == kinds[:, :1]).all())
 
-        by_kind = sorted(itertools.chain(*batches), key=lambda position: sorted(lengths[position].kinds))
-        dealt: list[Positions] = [by_kind[first :: len(batches)] for first in range(len(batches))]
-        return dealt if not ranks_agree(batches) and ranks_agree(dealt) else batches
+        batches = len(lengths) // self.rank_slice.batch_size
+        dealt = Arrangement(np.argsort(lengths.kinds, kind="stable"), given.rows % batches)
+        return dealt if not ranks_agree(given) and ranks_agree(dealt) else given
 
-    def _regrouped(self, batches: Sequence[Positions], lengths: StepLengths) -> list[Positions]:
-        """Returns the same rows in new micro-batches, using the `regroup` function that suits the collator."""
+    def _regrouped(self, given: Arrangement, lengths: LengthTable) -> list[Arrangement]:
+        """Returns ways to put the same rows into new micro-batches, which suit the collator."""
         encoder, size = self.dataset.encoder, self.rank_slice.batch_size
-        positions = sorted(itertools.chain(*batches), key=lambda position: -lengths[position].most)
-        longest_first = [lengths[position] for position in positions]
-        groups: Sequence[Sequence[int]]
-        keeps_sizes = encoder.sequences_per_row > 1
-        if self.keeps_media and any(length.kinds for length in longest_first):
-            given = [[lengths[position] for position in batch] for batch in batches]
-            groups = regroup_among_like(longest_first, given, encoder.pads)
-        elif not encoder.pads:
-            groups = regroup_unpadded(longest_first, size, keeps_sizes)
-        elif keeps_sizes:
-            groups = _cut(range(len(positions)), size)
+        rows = np.argsort(-lengths.most, kind="stable")
+        longest_first, kinds = lengths[rows], lengths.kinds * self.keeps_media
+        keeps_sizes = encoder.sequences_per_row > 1 or bool(kinds.any())
+        if not encoder.pads:
+            openings = np.zeros((kinds.max() + 1, len(rows) // size), np.int64)
+            np.add.at(openings, (kinds[given.rows], given.numbers), 1)
+            if not keeps_sizes and lengths.least.all():
+                openings[:] = len(rows)
+            ways = [regroup_unpadded(longest_first, kinds[rows], openings)]
+        elif keeps_sizes:  # each row takes the place of a row with the same kinds of media
+            numbers = np.empty_like(rows)
+            numbers[np.argsort(kinds[rows], kind="stable")] = given.numbers[
+                np.lexsort((given.numbers, kinds[given.rows]))
+            ]
+            ways = [numbers]
         else:
-            cap = size * max(length.least for length in longest_first)
-            groups = regroup_padded(longest_first, size, self.rank_slice.ranks, cap)
+            ways = regroup_padded(longest_first, size, self.rank_slice.ranks)
         # The shortest row comes first, because a collator adds its dummy media to the first row.
-        return [[positions[index] for index in reversed(group)] for group in groups]
+        return [Arrangement(rows[::-1], numbers[::-1]) for numbers in ways]
 
-    def _kinds_in(self, batch: Positions, lengths: StepLengths) -> frozenset[Kind]:
-        return self.kinds_to_keep(lengths[position].kinds for position in batch)
+    def _costs(self, arrangement: Arrangement, lengths: LengthTable) -> Integers:
+        """Returns the padded tokens of each micro-batch, by micro-step and then by rank."""
+        numbers = np.empty_like(arrangement.numbers)
+        numbers[arrangement.rows] = arrangement.numbers
+        return padded_tokens(lengths, numbers, self.dataset.encoder.pads).reshape(-1, self.rank_slice.ranks)
 
-    def _usage(self, batch: Positions, lengths: StepLengths) -> Usage:
-        return planned_usage([lengths[position] for position in batch], self.dataset.encoder.pads)
+    def _kinds(self, arrangement: Arrangement, lengths: LengthTable) -> Integers:
+        """Returns the kinds of media that each micro-batch must keep, in the same shape as `_costs`."""
+        kinds = np.zeros(arrangement.numbers.max() + 1, np.int64)
+        if self.keeps_media:
+            np.bitwise_or.at(kinds, arrangement.numbers, lengths.kinds[arrangement.rows])
+        return kinds.reshape(-1, self.rank_slice.ranks)
+
+    def _in_full_micro_steps(self, rows: int) -> int:
+        return rows - rows % (self.rank_slice.batch_size * self.rank_slice.ranks)
 
     @property
-    def _global_batch(self) -> int:
+    def global_batch(self) -> int:
+        """The number of rows in a full step, on all ranks together."""
         return self.rank_slice.batch_size * self.rank_slice.ranks * self.accumulation
 
 
-def _cut(items: Sequence[T], size: int) -> list[list[T]]:
-    return [list(items[start : start + size]) for start in range(0, len(items), size)]
+def as_array(positions: Sequence[int]) -> Integers:
+    """Returns the positions as an array. NumPy would convert a range one item at a time."""
+    return np.arange(positions.start, positions.stop) if isinstance(positions, range) else np.array(positions, np.int64)

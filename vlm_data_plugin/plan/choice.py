@@ -68,7 +68,7 @@ def start_planning(
     moves, keeps_media = balancing.moves(dataset.config.balance), balancing.keeps_media and rank_slice.ranks > 1
     if state.groups_keep_media is None:
         state = state._replace(groups_keep_media=keeps_media)
-    shared = dataset, rank_slice, accumulation
+    shared, is_lock_step = (dataset, rank_slice, accumulation), balancing.is_lock_step
 
     pack_length = dataset.encoder.pack_length
     if pack_length:
@@ -78,14 +78,16 @@ def start_planning(
         if is_new:
             schedule, lengths = _estimate_schedule(dataset, rank_slice, survey)
         moves = min(moves, Moves.WITHIN_RANK)  # packs are already full, so moving them between ranks gains nothing
-        planner = PackedPlanner(*shared, moves, keeps_media, schedule=schedule, pack_length=pack_length)
+        planner = PackedPlanner(
+            *shared, moves, keeps_media, schedule=schedule, pack_length=pack_length, is_lock_step=is_lock_step
+        )
         is_lost = state.has_lost_position or (is_new and step % planner.steps_per_epoch > 0)
         state = state._replace(packs_per_epoch=schedule.packs, pace=schedule.pace, has_lost_position=is_lost)
         return Start(planner, state, lengths)
     if balancing.groups_by_length or useful_moves(moves, rank_slice, accumulation) >= Moves.MICRO_BATCHES:
         groups = balancing.groups_by_length, bool(state.groups_keep_media)
-        return Start(BalancedPlanner(*shared, moves, keeps_media, *groups), state, {})
-    return Start(Planner(*shared, moves, keeps_media), state, {})
+        return Start(BalancedPlanner(*shared, moves, keeps_media, *groups, is_lock_step=is_lock_step), state, {})
+    return Start(Planner(*shared, moves, keeps_media, is_lock_step=is_lock_step), state, {})
 
 
 def require_one_batch(dataset: LazyDataset, rank_slice: RankSlice) -> None:

@@ -1,10 +1,14 @@
 """Counts what a micro-batch costs a GPU in padded tokens, and how many of those tokens are real."""
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from vlm_data_plugin.types import Batch, Kind, Outcome
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_data_plugin.types import KINDS, Batch, Kind, Outcome
+
+Integers = NDArray[np.int64]
 
 
 class Length(NamedTuple):
@@ -31,6 +35,41 @@ class Length(NamedTuple):
         return cls(outcome.tokens, outcome.tokens, outcome.tokens, outcome.kinds, None if outcome.tokens else outcome)
 
 
+def bits_of(kinds: Iterable[Kind]) -> int:
+    """Returns a number that has one bit for each of these kinds of media."""
+    return sum(1 << KINDS.index(kind) for kind in set(kinds))
+
+
+class LengthTable:
+    """The lengths of many rows as arrays, because a step of a large run has too many rows for a Python loop.
+
+    Attributes:
+        values: One line for each row, with the four columns that the other attributes give.
+        tokens: As in `Length`.
+        most: As in `Length`.
+        least: As in `Length`.
+        kinds: The kinds of media, as `bits_of` gives them.
+    """
+
+    COLUMNS = 4
+
+    def __init__(self, values: Integers) -> None:
+        self.values = values
+        self.tokens, self.most, self.least, self.kinds = values.T
+
+    @classmethod
+    def of(cls, lengths: Iterable[Length]) -> "LengthTable":
+        """Returns a table that has these lengths in order."""
+        lines = [(*each[:3], bits_of(each.kinds)) for each in lengths]
+        return cls(np.array(lines, np.int64).reshape(-1, cls.COLUMNS))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: Integers | slice) -> "LengthTable":
+        return LengthTable(self.values[rows])
+
+
 class Usage(NamedTuple):
     """The real tokens of some rows, and the cost of those rows in tokens, including padding and waiting for ranks."""
 
@@ -48,23 +87,33 @@ def total(usages: Iterable[Usage]) -> Usage:
     return Usage(*map(sum, zip(*usages, strict=True)))
 
 
-def usage_of_step(ranks: Sequence[Sequence[Usage]]) -> Usage:
-    """Returns the usage of a step, given the usage of each micro-batch of each rank.
+def usage_of_step(ranks: Sequence[Sequence[Usage]], is_lock_step: bool) -> Usage:
+    """Returns the usage of a step, given the usage of each micro-batch of each rank. See `cost_of_step`."""
+    padded = np.zeros((max(map(len, ranks)), len(ranks)), np.int64)
+    for rank, batches in enumerate(ranks):
+        padded[: len(batches), rank] = [batch.padded for batch in batches]
+    return Usage(sum(batch.real for batches in ranks for batch in batches), cost_of_step(padded, is_lock_step))
 
-    In each micro-step, all ranks wait for the largest micro-batch.
+
+def cost_of_step(padded: Integers, is_lock_step: bool) -> int:
+    """Returns the tokens that all ranks compute or wait for.
+
+    Args:
+        padded: The padded tokens of each micro-batch, by micro-step and then by rank.
+        is_lock_step: Whether the ranks wait for each other in every micro-step. If not, they wait only at the end.
     """
-    real = sum(batch.real for batch in itertools.chain(*ranks))
-    waited_for = (max(batch.padded for batch in micro_step) for micro_step in zip(*ranks, strict=False))
-    return Usage(real, sum(waited_for) * len(ranks))
+    return int(padded.max(axis=1).sum() if is_lock_step else padded.sum(axis=0).max()) * len(padded.T)
 
 
-def planned_usage(lengths: Sequence[Length], pads: bool) -> Usage:
-    """Returns the expected usage of a micro-batch of rows with these lengths.
+def padded_tokens(lengths: LengthTable, numbers: Integers, pads: bool) -> Integers:
+    """Returns the expected size of each micro-batch, given the number of the micro-batch that each row is in.
 
     If `pads` is true, the rows are padded to the longest row. Otherwise the rows are concatenated.
     """
-    widths = [length.most for length in lengths]
-    return Usage(sum(length.tokens for length in lengths), len(widths) * max(widths) if pads else sum(widths))
+    sizes = np.bincount(numbers)
+    result = np.zeros(len(sizes), np.int64)
+    (np.maximum if pads else np.add).at(result, numbers, lengths.most)
+    return result * sizes if pads else result
 
 
 def loaded_usage(batch: Batch, outcomes: Sequence[Outcome], pads: bool) -> Usage:

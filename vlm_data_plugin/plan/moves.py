@@ -24,11 +24,19 @@ class Balancing(NamedTuple):
         keeps_media: Whether rows and micro-batches may swap only with others that have the same kinds of media. Ranks
             that share or train a vision or audio encoder hang if only some of the ranks call that encoder. So this flag
             is true unless the trainer is known to be safe from that hang.
+        is_lock_step: Whether the ranks wait for each other in every micro-step, as under DeepSpeed and FSDP. Under DDP
+            they wait only at the end of a step.
+        weighs_rows: Whether the trainer averages the loss of each micro-batch, and can give each row the weight that
+            the row had in the micro-batch that it was sampled into.
+        why_not_rows: A clause that says why single rows may not move in this run, although they may in a usual run.
     """
 
     safe_moves: Moves = Moves.WITHIN_RANK
     groups_by_length: bool = False
     keeps_media: bool = True
+    is_lock_step: bool = False
+    weighs_rows: bool = False
+    why_not_rows: str = ""
 
     def moves(self, balance: str) -> Moves:
         """Returns the moves that are allowed when the option `balance` has this value."""

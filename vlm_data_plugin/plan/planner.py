@@ -7,17 +7,19 @@ import enum
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from vlm_data_plugin.plan.cost import Length, Usage, loaded_usage
+import numpy as np
+
+from vlm_data_plugin.plan.cost import Length, Usage, bits_of, loaded_usage
 from vlm_data_plugin.plan.moves import Moves, useful_moves
 from vlm_data_plugin.plan.pack_schedule import Pace
 from vlm_data_plugin.plan.packer import Window
 from vlm_data_plugin.plan.regroup import largest_first
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.rank_slice import RankSlice
-from vlm_data_plugin.types import Draw, Kind, LoadedBatch
+from vlm_data_plugin.types import Draw, LoadedBatch
 
 Lengths = Mapping[Draw, Length]
 
@@ -101,6 +103,8 @@ class MicroBatch(NamedTuple):
     # In a packed run, these two fields have the number of the pack and the measured length of each draw.
     sequences: Sequence[int] = ()
     lengths: Sequence[Length] = ()
+    # In a balanced run, this field has the number of the step's micro-batch that each draw was sampled into.
+    origins: Sequence[int] = ()
 
 
 class Plan(NamedTuple):
@@ -121,6 +125,7 @@ class Planner:
         accumulation: The number of micro-batches in a step. The last step of an epoch may have fewer.
         moves: How far rows may move within a step.
         keeps_media: Whether a micro-batch may swap only with a micro-batch that has the same kinds of media.
+        is_lock_step: Whether the ranks wait for each other in every micro-step, and not only at the end of a step.
     """
 
     measuring: ClassVar[Measuring] = Measuring.NOTHING
@@ -131,6 +136,7 @@ class Planner:
     accumulation: int = 1
     moves: Moves = Moves.NONE
     keeps_media: bool = False
+    is_lock_step: bool = field(default=False, kw_only=True)
 
     # Planning
 
@@ -170,23 +176,13 @@ class Planner:
             return loaded
         # The last micro-batch of an epoch may be short, and stays last on all ranks.
         full = loaded[:-1] if self.ends_epoch(step) else loaded
-        in_order = largest_first(
-            full,
-            cost=lambda each: self.usage_of(each)[::-1],
-            kind=lambda each: self.kinds_to_keep(outcome.kinds for outcome in each.outcomes),
-        )
-        return in_order + loaded[len(full) :]
+        costs = [self.usage_of(each).padded for each in full]
+        kinds = [bits_of(kind for row in each.outcomes for kind in row.kinds) * self.keeps_media for each in full]
+        return [full[index] for index in largest_first(np.array(costs), np.array(kinds))] + loaded[len(full) :]
 
     def usage_of(self, loaded: LoadedBatch) -> Usage:
         """Returns the real and the padded tokens of a loaded micro-batch."""
         return loaded_usage(loaded.batch, loaded.outcomes, self.dataset.encoder.pads)
-
-    def kinds_to_keep(self, rows: Iterable[frozenset[Kind]]) -> frozenset[Kind]:
-        """Returns the kinds of media that two micro-batches must have in common to be swapped.
-
-        `rows` has the kinds of media in each row of one micro-batch. The result is empty unless `keeps_media` is true.
-        """
-        return frozenset(itertools.chain(*rows) if self.keeps_media else ())
 
     @property
     def useful_moves(self) -> Moves:

@@ -1,12 +1,12 @@
 """Estimates how well the steps of a run would be balanced, with the same lengths and plans that training uses."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.plan.balanced import BalancedPlanner
-from vlm_data_plugin.plan.cost import Usage, total
+from vlm_data_plugin.plan.cost import LengthTable, Usage, total
 from vlm_data_plugin.plan.planner import Measuring
 from vlm_data_plugin.report.steps import Steps
 
@@ -32,18 +32,29 @@ def useful_shares(run: RunSpec, steps: Steps, sample: int | None) -> dict[str, f
         return None
     groups = run.schedule.balancing.groups_by_length, given.keeps_media
     planner = BalancedPlanner(
-        given.dataset, given.rank_slice, given.accumulation, given.moves, given.keeps_media, *groups
+        given.dataset,
+        given.rank_slice,
+        given.accumulation,
+        given.moves,
+        given.keeps_media,
+        *groups,
+        is_lock_step=given.is_lock_step,
     )
     windows = _sampled_windows(planner, min(sample or _SAMPLE_ROWS, _SAMPLE_ROWS))
     draws = [draw for window in windows for draw in planner.draws_of(window)]
     with steps.measuring(draws, {}) as measured:
         lengths = {draw.position: measured[draw] for draw in draws}
 
+    def look_up(positions: Sequence[int]) -> LengthTable:
+        return LengthTable.of(lengths[position] for position in positions)
+
     def usages(mode: str) -> Iterator[Usage]:
         moving = replace(planner, moves=run.schedule.balancing.moves(mode))
         for window in windows:
-            in_order = moving.sort(window, lengths)
-            yield from (moving.usage(moving.arrange(step, in_order, lengths), lengths) for step in window)
+            in_order = moving.sort(window, look_up)
+            for step in window:
+                of_step = look_up(moving.rows_of(step, in_order))
+                yield moving.usage(moving.arrange(step, of_step), of_step)
 
     return {mode: round(total(usages(mode)).useful_share, 3) for mode in MODES}
 

@@ -64,19 +64,18 @@ class MemoryGuard:
             return 0
         return min((self.reading.spare + buffered) // 2, _MOST_PREFETCH_BYTES)
 
-    def check(self, buffered: int, trainer_waited: bool) -> None:
+    def check(self, buffered: int, workers_are_busy: bool) -> None:
         """Takes a reading, updates the throttle, and sets the time of the next check.
 
         Args:
             buffered: The bytes in finished results and free buffers.
-            trainer_waited: Whether the trainer has waited for data since the last check, so that more workers could
-                help.
+            workers_are_busy: Whether all the allowed workers are running tasks, so that more workers could help.
         """
         started = time.thread_time()
         now = time.monotonic()
         worker_cost = _IDLE_WORKER_BYTES + self.task_bytes
         self.reading = self._read(now, loader_bytes=self.throttle.workers * worker_cost + buffered)
-        situation = Situation(now, self.reading.spare, worker_cost if self._peaks else None, buffered, trainer_waited)
+        situation = Situation(now, self.reading.spare, worker_cost if self._peaks else None, buffered, workers_are_busy)
         old_workers, old_prefetch = self.throttle.workers, self.throttle.prefetch
         if self.throttle.update(situation):
             self._log_change(old_workers, old_prefetch, worker_cost, situation)
@@ -125,7 +124,7 @@ class MemoryGuard:
         logger.log(logging.INFO if is_forced_by_memory else logging.DEBUG, message)
         logger.debug(
             "%s: %s, with a safety margin of %s (usually %s), %s spare for each of %d ranks, %s buffered, "
-            "trainer_waited=%s and a backoff of %g seconds.",
+            "workers_are_busy=%s and a backoff of %g seconds.",
             self._name,
             summary,
             format_bytes(self.reading.margin),
@@ -133,7 +132,7 @@ class MemoryGuard:
             format_bytes(situation.spare),
             self.reading.ranks,
             format_bytes(situation.buffered),
-            situation.trainer_waited,
+            situation.workers_are_busy,
             throttle.backoff_seconds,
         )
 
@@ -146,15 +145,15 @@ class Situation:
     spare: int  # this rank's spare memory, which is negative under memory pressure
     worker_cost: int | None  # the peak memory of one more worker; None until a task has been measured
     buffered: int  # the size of the finished results, which could be dropped
-    trainer_waited: bool
+    workers_are_busy: bool
 
 
 class Throttle:
     """The policy that sets `workers`, from 1 to `ceiling`, and `prefetch`. It does not read the clock or the memory.
 
     Under memory pressure, the throttle first turns off prefetching, and then removes enough workers to cover the
-    shortfall. After a time without pressure, it first restores prefetching. It then adds workers for as long as the
-    trainer waits for data, and at most doubles their number at a time.
+    shortfall. After a time without pressure, it first restores prefetching. It then adds workers for as long as all
+    of them are busy, and at most doubles their number at a time.
     """
 
     def __init__(self, ceiling: int) -> None:
@@ -206,7 +205,7 @@ class Throttle:
             return
         if not self.prefetch:
             self.prefetch = True
-        elif situation.trainer_waited and self.workers < self.ceiling:
+        elif situation.workers_are_busy and self.workers < self.ceiling:
             self.workers = min(self.workers + affordable, 2 * self.workers, self.ceiling)
         else:
             return

@@ -23,9 +23,10 @@ from vlm_data_plugin.workers.task import Result, Task, Work
 from vlm_data_plugin.workers.worker_group import WorkerGroup
 
 _SMALLEST_GRANT = 16 * 2**20  # a task that needs less memory than this never has to ask for it
-_NOTICEABLE_WAIT_SECONDS = 0.005
 _MOST_RESTARTS = 5  # how often the fork server may be restarted while the consumer waits for one result
-_SLACK_PER_WORKER = 16  # extra tasks that may start while the consumer waits
+# Prefetching goes this deep unless memory runs short, so that a rare slow row is ready before the consumer needs it.
+_BURSTS_AHEAD, _MOST_TASKS_AHEAD = 128, 4096
+_BURSTS_STAGED = 2
 
 
 class StillRunning(Exception):
@@ -49,9 +50,9 @@ class Pool:
     later tasks that also failed with Outage then run again.
 
     Threads. Only one thread may consume, and only that thread ever forks the rank. The pool's scheduler thread calls
-    `on_arrival` and then `stage` on each result. These calls may come out of order, and are repeated if the result was
-    dropped to save memory. Either thread may advance `tasks`. One lock covers advancing `tasks`, `on_arrival` and all
-    of the pool's state.
+    `on_arrival` on each result, and `stage` once the result is among the next few. These calls may come out of order,
+    and are repeated if the result was dropped to save memory. Either thread may advance `tasks`. One lock covers
+    advancing `tasks`, `on_arrival` and all of the pool's state.
 
     Args:
         work: The callable that the workers run.
@@ -92,8 +93,7 @@ class Pool:
         self._lock = threading.Condition()
         self._wakeup_sender, self._wakeup_receiver = socket.socketpair()
         self._wakeup_sender.setblocking(False)
-        self._waiting_since: float | None = None  # set while the consumer waits for a result
-        self._waited = False  # whether the consumer has had to wait since the last memory check
+        self._is_waiting = False  # whether the consumer is waiting for a result
         self._paused = False
         self._closed = False
         self._closed_by_scheduler = False
@@ -107,6 +107,13 @@ class Pool:
         """The process ids of the live workers."""
         with self._lock:
             return [worker.pid for worker in self._group.workers] if self._group else []
+
+    @property
+    def depth(self) -> int:
+        """About how many results prefetching can hold at present."""
+        with self._lock:
+            affordable = self._guard.prefetch_bytes(self._reorder_buffer.buffered_bytes())
+            return min(self._depth(), int(affordable / (self._group.usual_bytes + 1)) if self._group else 0)
 
     def __iter__(self) -> "Pool":
         return self
@@ -124,10 +131,9 @@ class Pool:
                 logger.debug("Task %d runs again after an outage.", job.number)
                 job.reset()
             self._paused = False
-            self._waiting_since = self._waiting_since or time.monotonic()
+            self._is_waiting = True
             self._wait_until_done(job, time.monotonic() + seconds)
-            self._waited = self._consumer_waited()
-            self._waiting_since = None
+            self._is_waiting = False
             if job.failed_by_outage:
                 job.outage_was_raised = True
             else:
@@ -184,7 +190,7 @@ class Pool:
 
     def _wait_until_done(self, job: Job, deadline: float) -> None:
         """Waits until `job` is done. Also replaces a lost fork server, because only the consumer may fork the rank."""
-        while not job.done:
+        while not job.is_ready:
             if self._failure:
                 raise self._failure
             if self._group is None:
@@ -203,12 +209,6 @@ class Pool:
         with contextlib.suppress(BlockingIOError):  # if the socket is full, the scheduler wakes up anyway
             self._wakeup_sender.send(b"!")
 
-    def _consumer_waited(self) -> bool:
-        """Returns whether the consumer has waited noticeably since the last memory check."""
-        if self._waited:
-            return True
-        return self._waiting_since is not None and time.monotonic() - self._waiting_since > _NOTICEABLE_WAIT_SECONDS
-
     # The methods below run in the scheduler thread.
 
     def _run_scheduler(self) -> None:
@@ -218,7 +218,7 @@ class Pool:
                 readable = self._wait_for_event(group)
                 if group:
                     self._schedule(group, readable)
-                    self._stage_arrivals(group)
+                    self._stage_next()
         except BaseException as error:
             with self._lock:
                 self._failure = error
@@ -256,19 +256,23 @@ class Pool:
             if self._group is None or self._head_is_done():
                 self._lock.notify_all()
 
-    def _stage_arrivals(self, group: WorkerGroup) -> None:
-        """Calls `stage` on the new results. This runs outside the lock, after the workers have got their next tasks."""
-        arrived, group.arrived = group.arrived, []
-        for job in sorted(arrived, key=lambda job: job.number):
+    def _stage_next(self) -> None:
+        """Calls `stage` on the results that the consumer needs soon. A staged result may hold scarce, pinned memory.
+
+        This runs outside the lock, after the workers have got their next tasks.
+        """
+        with self._lock:
+            jobs = self._reorder_buffer.unstaged(_BURSTS_STAGED * (self._burst + 1))
+        for job in jobs:
             if self._closed:
                 return
             failure = None
             try:
-                job.result = self._stage(job.result)  # no other thread reads the result until the job is done
+                job.result = self._stage(job.result)  # no other thread reads the result until the job is ready
             except Exception as error:
                 job.result, failure = None, error
             with self._lock:
-                job.running, job.done, job.error = False, True, failure
+                job.is_unstaged, job.error = False, failure
                 if self._head_is_done():
                     self._lock.notify_all()
 
@@ -311,10 +315,7 @@ class Pool:
         throttle = self._guard.throttle
         if not throttle.prefetch:
             return throttle.workers
-        depth = throttle.workers + max(throttle.workers, self._burst)
-        if self._waiting_since is not None:
-            depth += _SLACK_PER_WORKER * throttle.workers  # so that one slow row does not leave the other workers idle
-        return depth
+        return max(min(_BURSTS_AHEAD * self._burst, _MOST_TASKS_AHEAD), self._burst) + throttle.workers
 
     def _make_way(self, group: WorkerGroup, grant: int) -> bool:
         """Returns whether the job that the consumer waits for can start now.
@@ -352,8 +353,7 @@ class Pool:
         buffered = self._reorder_buffer.buffered_bytes() + group.buffers.free_bytes()
         # More workers do not help while a lack of memory keeps the existing workers from running.
         all_are_running = sum(worker.is_running for worker in group.workers) >= throttle.workers
-        guard.check(buffered, trainer_waited=self._consumer_waited() and all_are_running)
-        self._waited = False
+        guard.check(buffered, workers_are_busy=all_are_running)
         group.shrink_to(throttle.workers, "the memory guard allows fewer workers")
         if not throttle.prefetch:
             self._reorder_buffer.drop_results_beyond(throttle.workers)
@@ -367,11 +367,11 @@ class Pool:
 
     def _is_awaited(self, job: Job) -> bool:
         """Returns whether the consumer is waiting for `job` right now."""
-        return job is self._reorder_buffer.head() and self._waiting_since is not None
+        return job is self._reorder_buffer.head() and self._is_waiting
 
     def _head_is_done(self) -> bool:
         head = self._reorder_buffer.head()
-        return head is not None and head.done
+        return head is not None and head.is_ready
 
     def _log_withheld(self, group: WorkerGroup, job: Job, more: int) -> None:
         """Logs that `job` waits for memory. Logs once per job, although the job is refused in every round."""

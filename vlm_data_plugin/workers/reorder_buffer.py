@@ -21,7 +21,8 @@ class Job:
 
     number: int  # the task's index in the pool's order
     task: Task
-    running: bool = False  # whether a worker runs the task, or the pool is staging its result
+    running: bool = False  # whether a worker runs the task
+    is_unstaged: bool = False  # whether the job has a result that the pool has yet to stage
     done: bool = False  # whether the job has a result or an error
     result: Result = None
     error: BaseException | None = None
@@ -36,9 +37,14 @@ class Job:
     def failed_by_outage(self) -> bool:
         return isinstance(self.error, Outage)
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether the consumer can take the job's result or error."""
+        return self.done and not self.is_unstaged
+
     def reset(self) -> None:
         """Discards the result or the error of a finished job, so that the job starts again."""
-        self.done, self.result, self.error, self.size = False, None, None, 0
+        self.done, self.result, self.error, self.size, self.is_unstaged = False, None, None, 0, False
 
     def record_death(self, attempt_id: int, cause: str) -> None:
         """Counts the death of a worker against one attempt of this job.
@@ -94,15 +100,16 @@ class ReorderBuffer:
 
         Jobs behind a job that an outage is delaying are not returned.
         """
-        for index in range(depth):
-            job = self._at(index)
-            if job is None:
-                break
+        for job in itertools.islice(self._jobs, depth):
             if not job.running and not job.done:
                 return job
-            if job.failed_by_outage or job.outage_was_raised:
-                break
-        return None
+            if job.outage_was_raised or (job.error and job.failed_by_outage):
+                return None
+        return self._at(len(self._jobs)) if len(self._jobs) < depth else None
+
+    def unstaged(self, depth: int) -> list[Job]:
+        """Returns the jobs within `depth` whose results have yet to be staged."""
+        return [job for job in itertools.islice(self._jobs, depth) if job.is_unstaged]
 
     def buffered_bytes(self) -> int:
         """Returns the total size of the buffers that hold the jobs' results."""

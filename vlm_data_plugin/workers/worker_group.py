@@ -59,8 +59,6 @@ class WorkerGroup:
     A worker is started when a job finds no idle worker. When a worker ends, its job waits to start again, so the next
     `assign` replaces the worker. Any method that starts or ends a worker may raise ForkServerLost. After that error,
     only `close` may be called.
-
-    A job that gets a result is added to `arrived`, and counts as running until the pool has staged the result.
     """
 
     def __init__(
@@ -70,10 +68,10 @@ class WorkerGroup:
         self._guard = guard
         self._timeout = timeout
         self._on_arrival = on_arrival
-        self.arrived: list[Job] = []
         self.buffers = Buffers()
         self.workers: list[Worker] = []
         self.result_bytes = 0  # the size of the latest result
+        self.usual_bytes = 0.0  # a moving average of the sizes of the results
 
     def busy(self) -> list[Worker]:
         """Returns the workers that have a job, in the order in which their results are needed."""
@@ -170,14 +168,15 @@ class WorkerGroup:
         payload = self.buffers.read(buffer, message.size)
         if isinstance(message, TaskDone):
             self._on_arrival(payload)
-            job.result = payload
-            self.arrived.append(job)
+            job.result, job.is_unstaged = payload, True
         else:
-            job.running, job.done, job.error = False, True, payload
+            job.error = payload
+        job.running, job.done = False, True
         job.size = buffer.capacity
         worker.job, worker.buffer = None, None
         worker.granted, worker.deadline = 0, math.inf
         self.result_bytes = message.size
+        self.usual_bytes += (message.size - self.usual_bytes) / 16
         self._guard.record_peak(message.peak)
         if message.growth > _LEAK_BYTES:
             logger.info(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from llamafactory.hparams import DataArguments
+from llamafactory.hparams import DataArguments, FinetuningArguments, ModelArguments
 
 from vlm_data_plugin.config import YAML_PREFIX, Config, read_config
 from vlm_data_plugin.hosts.flags import Arguments, is_on, take
@@ -45,6 +45,11 @@ def request_of(data_args: DataArguments) -> Request | None:
     return getattr(data_args, ON, None)
 
 
+def model_args_of(finetuning_args: FinetuningArguments) -> ModelArguments:
+    """Returns the model's arguments, which `parse` stored on `finetuning_args` because a trainer does not get them."""
+    return getattr(finetuning_args, ON)
+
+
 def parse(arguments: Arguments, stock: Parser, spot_checks: bool = True) -> ParsedArguments:
     """Reads the plugin's options from a config, and lets the host parse the remaining settings.
 
@@ -68,7 +73,7 @@ def parse(arguments: Arguments, stock: Parser, spot_checks: bool = True) -> Pars
     refuse_unsupported_settings(settings)
 
     parsed = stock(rest)
-    _, data_args, training_args, finetuning_args, _ = parsed
+    model_args, data_args, training_args, finetuning_args, _ = parsed
     training_args.group_by_length = is_on(grouping.get("group_by_length"))
     warn_of_unknown(DATA.unknown_in(data_args))
     harmless, _ = take(rest, lambda key: key in _HARMLESS)
@@ -80,6 +85,7 @@ def parse(arguments: Arguments, stock: Parser, spot_checks: bool = True) -> Pars
         spot_checks=spot_checks,
     )
     setattr(data_args, ON, request)
+    setattr(finetuning_args, ON, model_args)
     return parsed
 
 

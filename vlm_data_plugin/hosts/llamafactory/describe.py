@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from llamafactory.hparams import parser
+from llamafactory.model import load_config
 
 from vlm_data_plugin.hosts.llamafactory.arguments import parse, request_of
 from vlm_data_plugin.hosts.llamafactory.datasets import Describer
@@ -31,9 +32,11 @@ def describe(words: Sequence[str], scratch: str) -> RunSpec:
     data = Describer(request, model_args, data_args, args, tools.template, tools.stage).describe(
         tools.tokenizer, tools.processor
     )
+    allowed = allowed_balancing(model_args, finetuning_args, args, load_config(model_args))
+    is_sharded = bool(hardware.get("deepspeed") or hardware.get("fsdp"))
     return RunSpec(
         data=data,
-        schedule=schedule_of(args, data, allowed_balancing(finetuning_args)),
+        schedule=schedule_of(args, data, allowed._replace(is_lock_step=is_sharded)),
         collate=tools.collator(),
         tokenizer=tools.tokenizer,
         peers=tensor_parallel_size(hardware.get("deepspeed")),

@@ -7,7 +7,8 @@ from typing import Any
 
 from llamafactory.data.parser import DatasetAttr
 from llamafactory.extras.misc import is_env_enabled
-from llamafactory.hparams import FinetuningArguments
+from llamafactory.hparams import FinetuningArguments, ModelArguments, TrainingArguments
+from transformers import PretrainedConfig
 
 from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX
 from vlm_data_plugin.errors import StreamError
@@ -43,6 +44,11 @@ ENTRY = Settings(
     refused="kto_tag",
 )
 
+_OTHER_LOSSES = """
+    enable_liger_kernel use_liger_kernel use_unsloth use_kt torch_compile mixture_of_depths moe_aux_loss_coef
+    label_smoothing_factor use_dft_loss use_eaft_loss use_asft_loss
+"""
+
 _refuse = partial(refuse, how_to_leave=f"remove {SWITCH}")
 
 
@@ -60,15 +66,28 @@ def refuse_unsupported_settings(settings: dict[str, Any]) -> None:
         _refuse("tokenized_path", ALREADY_TOKENIZED)
 
 
-def allowed_balancing(finetuning_args: FinetuningArguments) -> Balancing:
+def allowed_balancing(
+    model_args: ModelArguments, finetuning_args: FinetuningArguments, args: TrainingArguments, config: PretrainedConfig
+) -> Balancing:
     """Returns how rows may move between ranks without changing the gradient of the host's loss.
 
-    The host averages the loss of each micro-batch separately, so only whole micro-batches may move. They need not have
-    the same kinds of media, because the collator adds dummy media to a micro-batch that has none.
+    The host averages the loss of each micro-batch separately. So single rows may move only if the loss is a plain
+    cross-entropy, in which each row can keep its weight. Rows need not have the same kinds of media, because the
+    collator adds dummy media to a micro-batch that has none.
     """
-    # The BCO loss has a running mean that each micro-batch updates for the next, so the order must not change.
-    has_running_mean = finetuning_args.stage == "dpo" and finetuning_args.pref_bco_weight
-    return Balancing(Moves.NONE if has_running_mean else Moves.MICRO_BATCHES, keeps_media=False)
+    if finetuning_args.stage != "sft":
+        # The BCO loss has a running mean that each micro-batch updates for the next, so the order must not change.
+        has_running_mean = finetuning_args.stage == "dpo" and finetuning_args.pref_bco_weight
+        return Balancing(Moves.NONE if has_running_mean else Moves.MICRO_BATCHES, keeps_media=False)
+    given = vars(model_args) | vars(finetuning_args) | vars(args)
+    reasons = [f"{name} changes how the loss is computed" for name in _OTHER_LOSSES.split() if given.get(name)]
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        reasons.append("the model's router loss depends on which rows share a micro-batch")
+    if not type(config).__module__.startswith("transformers.models."):
+        reasons.append("the model has its own code, whose loss is not known")
+    if reasons:
+        return Balancing(Moves.MICRO_BATCHES, keeps_media=False, why_not_rows=reasons[0])
+    return Balancing(Moves.ROWS, keeps_media=False, weighs_rows=True)
 
 
 def review_entry(join: Callable[..., None], attributes: DatasetAttr, entry: dict[str, Any]) -> None:

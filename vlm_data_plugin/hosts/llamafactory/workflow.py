@@ -14,7 +14,15 @@ from transformers import Trainer
 from vlm_data_plugin.config import suggest
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.flags import Arguments, take
-from vlm_data_plugin.hosts.llamafactory.arguments import ON, ParsedArguments, Parser, is_option, parse, request_of
+from vlm_data_plugin.hosts.llamafactory.arguments import (
+    ON,
+    ParsedArguments,
+    Parser,
+    is_option,
+    model_args_of,
+    parse,
+    request_of,
+)
 from vlm_data_plugin.hosts.llamafactory.board import board_handler
 from vlm_data_plugin.hosts.llamafactory.datasets import Describer
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH, Patches
@@ -123,7 +131,9 @@ def _init_trainer(stage: str, stock: Callable[..., None], trainer: Trainer, *arg
         return
     call_tower_once(trainer, datasets[0].encoder.verify)
     peers = tensor_parallel_size(trainer.args.deepspeed)
-    evaluation = attach_with(trainer, allowed_balancing(trainer.finetuning_args), workers=None, peers=peers)
+    finetuning_args = trainer.finetuning_args
+    allowed = allowed_balancing(model_args_of(finetuning_args), finetuning_args, trainer.args, trainer.model.config)
+    evaluation = attach_with(trainer, allowed, workers=None, peers=peers)
     patch_predictions(trainer, evaluation, stage)
 
 

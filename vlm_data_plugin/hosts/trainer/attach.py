@@ -62,6 +62,8 @@ def replace_loaders(trainer: Trainer, allowed: Balancing, workers: int | None, p
     if not trainer.args.disable_tqdm:
         keep_clear_of_progress_bar()
     review_trainer(trainer, peers)
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        allowed = allowed._replace(is_lock_step=True)
     context = TrainerContext(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
     if isinstance(trainer.train_dataset, LazyDataset):
         schedule_of(trainer.args, trainer.train_dataset, allowed)  # called only to refuse bad settings early

@@ -65,22 +65,31 @@ class TrainerContext:
             self.training_prefetcher.pause()
 
 
+def _accelerator_with_pinning() -> str | None:
+    """Returns the type of device for which PyTorch's own `DataLoader` pins memory on this machine."""
+    if not hasattr(torch, "accelerator"):  # before PyTorch 2.6
+        return "cuda"
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return accelerator.type if accelerator and accelerator.type != "mps" else None
+
+
 class Transfer:
     """Moves batches to the trainer's device on the current stream, as the Trainer's own loader does."""
 
     def __init__(self, device: torch.device, pin_memory: bool) -> None:
         self._device = device
-        self._pins = pin_memory and device.type == "cuda"
+        self._pins = pin_memory and device.type == _accelerator_with_pinning()
 
     def stage(self, result: Result) -> Result:
-        """Pins a loaded batch if `pin_memory` is on and the device is CUDA. Returns any other result unchanged.
+        """Pins a loaded batch if `pin_memory` is on and the device can use that. Returns any other result unchanged.
 
-        This method runs in the worker pool's thread as soon as a batch arrives.
+        This method runs in the worker pool's thread a step or two before the batch is needed.
         """
         if not self._pins or not isinstance(result, LoadedBatch):
             return result
-        with torch.cuda.device(self._device):  # otherwise this thread would create a CUDA context on the first GPU
-            return result._replace(batch=recursively_apply(torch.Tensor.pin_memory, result.batch))
+        if self._device.index is not None:  # otherwise this thread would create a context on the first device
+            getattr(torch, self._device.type).set_device(self._device)
+        return result._replace(batch=recursively_apply(torch.Tensor.pin_memory, result.batch))
 
     def send(self, batch: Batch) -> Batch:
         """Returns the batch on the device."""

@@ -106,15 +106,15 @@ def schedule_of(args: TrainingArguments, dataset: LazyDataset | DataSpec | None,
         _refuse("group_by_length and packing together", "all packs have the same length")
     if groups_by_length and dataset and not (dataset if isinstance(dataset, DataSpec) else dataset.sampler).shuffle:
         _refuse("group_by_length while shuffling is off", "sorting the rows would change their order")
-    safe_moves = allowed.safe_moves
-    if not getattr(args, "average_tokens_across_devices", False):  # a row's weight then depends on its rank
-        safe_moves = min(safe_moves, Moves.WITHIN_RANK)
+    if not getattr(args, "average_tokens_across_devices", False) and allowed.safe_moves > Moves.WITHIN_RANK:
+        why = "average_tokens_across_devices is off, so a row's weight can depend on its rank"
+        allowed = allowed._replace(safe_moves=Moves.WITHIN_RANK, why_not_rows=why * (allowed.safe_moves is Moves.ROWS))
     return Schedule(
         batch_size=args.per_device_train_batch_size,
         eval_batch_size=args.per_device_eval_batch_size,
         accumulation=args.gradient_accumulation_steps,
         drop_last=args.dataloader_drop_last,
-        balancing=allowed._replace(safe_moves=safe_moves, groups_by_length=groups_by_length),
+        balancing=allowed._replace(groups_by_length=groups_by_length),
         epochs=args.num_train_epochs,
         max_steps=args.max_steps,
         max_epochs=getattr(args, "max_epochs", None),

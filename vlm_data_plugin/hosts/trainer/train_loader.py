@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from vlm_data_plugin.loader.steps import ENDLESS, Loading, StepLoader
 from vlm_data_plugin.log import announce, counted, logger
 from vlm_data_plugin.plan.moves import Balancing
 from vlm_data_plugin.rows.dataset import LazyDataset, lazy_datasets
-from vlm_data_plugin.types import Batch
+from vlm_data_plugin.types import Batch, LoadedBatch
 
 
 class TrainerLoader:
@@ -63,6 +63,7 @@ class TrainerLoader:
         self._stats = RunStats(None, Ranks())
         self._has_joined = False
         self._before_step: DataState | None = None  # the state from which the latest step was loaded
+        self._delivered: dict[int, LoadedBatch] = {}  # the latest step's micro-batches, by the id of their input_ids
         self._awaits_sharding = trainer.is_fsdp_enabled
         if not self._awaits_sharding:
             self._fork()
@@ -108,6 +109,10 @@ class TrainerLoader:
         """Returns the number of rows of the first `epochs` epochs that no rank has loaded yet."""
         return self._steps.rows_left(epochs)
 
+    def take_rows_of(self, inputs: Batch) -> LoadedBatch | None:
+        """Returns the rows of a micro-batch of the current step, or None for any other batch and on a second call."""
+        return self._delivered.pop(id(inputs.get("input_ids")), None)
+
     def finished_state(self) -> DataState:
         """Returns the data state after the Trainer's `global_step`, even if the next step is already loaded."""
         step, before = self._context.trainer.state.global_step, self._before_step
@@ -138,16 +143,22 @@ class TrainerLoader:
             while batches:  # popping drops this reference to each micro-batch once it is yielded
                 if step == steps[-1] and len(batches) == 1:
                     self.epoch = epoch + 1
-                yield self._context.transfer.send(batches.pop(0))
+                yield self._deliver(batches.pop(0))
 
-    def _load(self, step: int) -> list[Batch]:
+    def _deliver(self, loaded: LoadedBatch) -> Batch:
+        batch = self._context.transfer.send(loaded.batch)
+        if isinstance(batch, Mapping) and "input_ids" in batch:
+            self._delivered[id(batch["input_ids"])] = loaded._replace(batch=None)
+        return batch
+
+    def _load(self, step: int) -> list[LoadedBatch]:
         planner, trainer_state, before = self._steps.planner, self._context.trainer.state, self.finished_state()
         epochs = planner.epoch_of(step) + 1
         is_extra_step = self._epochs is not None and epochs - 1 >= self._epochs  # the run's end is then unknown
         end = step + trainer_state.max_steps - trainer_state.global_step
         end = end if self._has_joined and not is_extra_step else ENDLESS
         batches = self._steps.load(step, self._stats, end, logged_as=trainer_state.global_step + 1)
-        self._before_step = before
+        self._before_step, self._delivered = before, {}
         if (
             epochs == self._epochs
             and planner.ends_epoch(step)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.extra_steps import ExtraSteps
+from vlm_data_plugin.hosts.trainer.row_loss import RowLoss
 from vlm_data_plugin.hosts.trainer.train_loader import TrainerLoader
 from vlm_data_plugin.loader.stall_monitor import StallMonitor
 from vlm_data_plugin.log import announce
@@ -33,6 +35,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
         self._checkpoint: Path | None = None  # the checkpoint that the run resumes from
         self._newest_loader: TrainerLoader | None = None
         self._saved_step = 0
+        self._row_loss = RowLoss()
         self._extra_steps: ExtraSteps | None = None
         # transformers' callback for `enable_jit_checkpoint` is called by `_save_if_preempted`, and not by the Trainer.
         callbacks = context.trainer.callback_handler.callbacks
@@ -44,6 +47,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
         TransformersPatches.COUNT_STEPS.wrap(self._count_steps, on=context.trainer)
         TransformersPatches.LOAD_OPTIMIZER.wrap(self._load_optimizer, on=context.trainer)
         TransformersPatches.SAVE_CHECKPOINT.wrap(self._save_checkpoint, on=context.trainer)
+        TransformersPatches.COMPUTE_LOSS.wrap(self._compute_loss, on=context.trainer)
         TransformersPatches.LOG.wrap(self._log, on=context.trainer)
 
     def on_train_begin(
@@ -135,6 +139,12 @@ class Training(TrainerCallback):  # type: ignore[misc]
         if trainer.is_in_train:
             self._newest_loader = loader
         return loader
+
+    def _compute_loss(self, stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = self._loader.take_rows_of(inputs) if self._loader else None
+        is_weighted = loaded is not None and any(row.weight for row in loaded.rows)
+        with self._row_loss.applied_to(loaded) if loaded and is_weighted else nullcontext():
+            return stock(model, inputs, *args, **kwargs)
 
     def _count_steps(self, stock: Callable[..., tuple[Any, ...]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         epochs, *others = stock(*args, **kwargs)
