@@ -9,6 +9,9 @@
 | video | 150,000   | one 720p H.264 clip of 20 or 60 s                              |
 | multi | 3,000,000 | 16 photos of 800x600                                           |
 | mixed | 20,000    | 0 to 6 photos of any size, 1 to 4 turns, long-tailed text      |
+| photos | 2,000    | one photo; all sizes differ, from 0.3 to 12 megapixels         |
+| shots | 2,000     | one PNG screenshot with an opaque alpha channel; sizes differ  |
+| small | 20,000    | one photo of 640x480                                           |
 | text  | 20,000    | no media                                                       |
 
 Each is OUT_DIR/NAME.json[l] with `messages` and `images` or `videos`, which both trainers
@@ -87,6 +90,18 @@ def write_page(path: Path, size: tuple[int, int], rng: random.Random) -> None:
     page.save(path, quality=90)
 
 
+def write_screenshot(path: Path, size: tuple[int, int], rng: random.Random) -> None:
+    """A window with a side bar, lines of text and a picture, in RGBA as screenshot tools save it."""
+    window = Image.new("RGBA", size, "white")
+    draw, font = ImageDraw.Draw(window), ImageFont.load_default(16)
+    draw.rectangle((0, 0, 220, size[1]), "#e8ecf2")
+    for top in range(20, size[1], 26):
+        draw.text((16, top), prose(rng, 2), "navy", font)
+        draw.text((240, top), prose(rng, rng.randint(3, 20)), "black", font)
+    window.paste(photo(rng.choice(PHOTOS)), (size[0] - 520, 60))
+    window.save(path)
+
+
 def write_clip(path: Path, seconds: int, rng: random.Random) -> None:
     scene, frames = mosaic((2560, 1440), rng), 30 * seconds
     with av.open(str(path), "w") as container:
@@ -110,7 +125,7 @@ class Media:
     def take(self, write: Callable[[Path, Any, random.Random], None], shape: Any, variants: int = VARIANTS) -> str:
         if len(self.paths) == MAX_LINKS:
             return self.rng.choice(self.paths)
-        suffix = ".mp4" if write is write_clip else ".jpg"
+        suffix = {write_clip: ".mp4", write_screenshot: ".png"}.get(write, ".jpg")
         stem = re.sub(r"\W+", "_", f"{write.__name__} {shape}")
         real = self.pool / f"{stem}_{self.rng.randrange(variants)}{suffix}"
         if not real.exists():
@@ -139,6 +154,22 @@ def qa(tag: str, media: Media, rng: random.Random) -> Row:
 
 def big(tag: str, media: Media, rng: random.Random) -> Row:
     image = media.take(write_photo, (2048, 2048))
+    return chat("<image>Describe the picture.", f"{tag} {prose(rng, rng.randint(20, 80))}", images=[image])
+
+
+def photos(tag: str, media: Media, rng: random.Random) -> Row:
+    pixels, ratio = 300_000 * 40 ** rng.random(), rng.uniform(0.6, 1.8)
+    image = media.take(write_photo, (round((pixels * ratio) ** 0.5), round((pixels / ratio) ** 0.5)), variants=1)
+    return chat("<image>Describe the picture.", f"{tag} {prose(rng, rng.randint(20, 80))}", images=[image])
+
+
+def shots(tag: str, media: Media, rng: random.Random) -> Row:
+    image = media.take(write_screenshot, (rng.randint(1100, 2560), rng.randint(700, 1440)), variants=1)
+    return chat("<image>What does the window show?", f"{tag} {prose(rng, rng.randint(20, 80))}", images=[image])
+
+
+def small(tag: str, media: Media, rng: random.Random) -> Row:
+    image = media.take(write_photo, (640, 480))
     return chat("<image>Describe the picture.", f"{tag} {prose(rng, rng.randint(20, 80))}", images=[image])
 
 
@@ -171,6 +202,9 @@ WORKLOADS: dict[str, tuple[Callable[[str, Media, random.Random], Row], int, str,
     "video": (video, 150_000, "jsonl", "videos"),
     "multi": (multi, 3_000_000, "jsonl", "images"),
     "mixed": (mixed, 20_000, "jsonl", "images"),
+    "photos": (photos, 2000, "jsonl", "images"),
+    "shots": (shots, 2000, "jsonl", "images"),
+    "small": (small, 20_000, "jsonl", "images"),
     "text": (text, 20_000, "jsonl", None),
 }
 

@@ -78,7 +78,7 @@ def test_a_pool_that_it_cannot_serve_forks_its_own(name, server, forks, monkeypa
 def test_a_lost_server_is_forked_again_once_by_a_consumer(server, forks, caplog, monkeypatch):
     monkeypatch.setattr(logger, "propagate", True)
     caplog.set_level(logging.WARNING, logger.name)
-    train, evaluate = (pool_of(Named(name), range(60), workers=1, fork_server=server) for name in ("train", "eval"))
+    train, evaluate = (pool_of(Named(name), range(300), workers=1, fork_server=server) for name in ("train", "eval"))
     with train as first, evaluate as second:
         results = [[next(first)], [next(second)]]
         psutil.Process(forks[0][0]).kill()
@@ -87,7 +87,7 @@ def test_a_lost_server_is_forked_again_once_by_a_consumer(server, forks, caplog,
         results = [results[0] + list(first), results[1] + list(second)]
     assert [thread for _, thread in forks] == [threading.current_thread()] * 2
     for name, taken in zip(("train", "eval"), results, strict=True):
-        assert [result[:2] for result in taken] == [(name, task) for task in range(60)]
+        assert [result[:2] for result in taken] == [(name, task) for task in range(300)]
         assert taken[-1][2] == forks[1][0]
     assert sum("The parent of the loader workers has ended" in record.message for record in set(caplog.records)) == 1
 

@@ -111,14 +111,37 @@ def test_what_never_was_there_is_a_bad_row(tmp_path, mount, name):
         load(dataset_with([mount / "a/0.jpg", mount / name], tmp_path), 1)
 
 
-def test_links_into_a_mount_that_is_away(tmp_path, mount):
-    links = [tmp_path / f"{number}.jpg" for number in range(2)]
-    for link in links:
-        link.symlink_to(mount / "a" / link.name)
+def test_links_of_one_folder_into_two_disks_of_which_one_is_away(tmp_path, mount):
+    links = [tmp_path / f"{number}.jpg" for number in range(12)]
+    for number, link in enumerate(links):
+        link.symlink_to(photo(mount / "ab"[number % 10 == 1] / link.name))
     dataset = dataset_with(links, tmp_path)
-    mount.rename(tmp_path / "away")
-    with unavailable(links[0]):
+    assert [load(dataset, row) for row in range(11)] == [[(96, 64)]] * 11
+    (mount / "b").rename(tmp_path / "away")
+    with unavailable(links[1]):
+        load(dataset, 11)
+
+
+def test_no_row_is_blamed_just_after_an_outage(tmp_path, mount, monkeypatch):
+    dataset = dataset_with([mount / "a/0.jpg", mount / "a/1.jpg"], tmp_path)
+    (mount / "a").rename(tmp_path / "away")
+    with unavailable(mount):
         load(dataset, 1)
+    (mount / "a").mkdir()
+    (tmp_path / "away/0.jpg").rename(mount / "a/0.jpg")
+    with pytest.raises(Outage, match="may still be recovering"):
+        load(dataset, 1)
+    monkeypatch.setattr(outages, "_RECOVERY_SECONDS", 0)
+    with pytest.raises(MissingMedia):
+        load(dataset, 1)
+
+
+def test_a_server_that_sends_only_error_pages_is_an_outage(tmp_path, mount):
+    with serving(mount) as server:
+        dataset = dataset_with([f"{server.url}/a/{number}.jpg" for number in range(2)], tmp_path)
+        server.faults = ["page"] * 99
+        with unavailable(server.url, "the server sent a web page"):
+            load(dataset, 1)
 
 
 def test_what_a_worker_found_outlives_it_and_the_cache_but_not_the_run(tmp_path, mount):

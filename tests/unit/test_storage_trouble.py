@@ -65,18 +65,18 @@ def for_a_while(trouble, seconds):
 
 @pytest.mark.parametrize("files", ["media/*", "a.jsonl"])
 def test_a_mount_that_blocks_for_many_row_timeouts_loses_no_row(tmp_path, messages, files):  # noqa: F811
-    dataset = pictures(photo_rows(tmp_path, 40), tmp_path, row_timeout=0.8)
+    dataset = pictures(photo_rows(tmp_path, 400), tmp_path, row_timeout=0.8)
     batches = iter(DataLoader(dataset, workers=1, output_dir=tmp_path))
     seen = next(batches)
     for_a_while(blocked(tmp_path.glob(files)), 3)
-    assert seen + flat(batches) == tags("a", 40)
+    assert seen + flat(batches) == tags("a", 400)
     assert read_lines(tmp_path / "vlm_stream" / "rows-rank0.jsonl") == []
     assert len(messages("Waiting for the storage")) == 1
     assert messages("Another takes over") == []
 
 
 def test_a_mount_that_stays_blocked_stops_the_run_after_outage_timeout(tmp_path):
-    dataset = pictures(photo_rows(tmp_path, 40), tmp_path, row_timeout=0.8, outage_timeout=1)
+    dataset = pictures(photo_rows(tmp_path, 400), tmp_path, row_timeout=0.8, outage_timeout=1)
     batches = iter(DataLoader(dataset, workers=1))
     next(batches)
     with blocked(tmp_path.glob("media/*")), pytest.raises(StreamError, match=r"\(no answer in .*raise outage_timeout"):
@@ -102,6 +102,26 @@ def test_a_server_that_never_answers_stops_all_ranks_before_their_group_times_ou
         first, second = on_ranks(train, tmp_path, timeout=6)
     assert "To wait longer, raise the process group's timeout" in second
     assert first == f"Loading failed on rank 1. {second}"
+
+
+def test_a_resumed_run_waits_for_a_small_folder_that_is_still_away(tmp_path):
+    data, rare = photo_rows(tmp_path, 60), mount_at(tmp_path / "rare")
+    for name in "a-5.jpg", "a-50.jpg":
+        (tmp_path / "media" / name).rename(rare / name)
+        data.write_text(data.read_text().replace(f"media/{name}", f"rare/{name}"))
+
+    def loader():
+        return DataLoader(pictures(data, tmp_path, in_process=True, outage_timeout=0), output_dir=tmp_path)
+
+    with loader() as first:
+        seen = flat(itertools.islice(first, 10))
+    with unmounted(rare), loader() as second:
+        second.load_state_dict(first.state_dict())
+        with pytest.raises(StreamError, match=r"rare/a-5\.jpg worked earlier"):
+            seen.extend(tag for batch in second for tag in batch)
+    with loader() as third:
+        third.load_state_dict(second.state_dict())
+        assert seen + flat(third) == tags("a", 60)
 
 
 def test_an_outage_of_the_output_folder_loses_no_ledger_line(tmp_path):

@@ -3,16 +3,23 @@
 The wait happens in the rank and not in a worker, so an outage does not count against any row's timeout.
 """
 
+import contextlib
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TypeVar
 
 from vlm_data_plugin.errors import Outage, StreamError
 from vlm_data_plugin.loader.ranks import process_group_timeout
 from vlm_data_plugin.log import logger
+from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.storage.remote import redact
 from vlm_data_plugin.workers.pool import StillRunning
 
 T = TypeVar("T")
+
+WITNESS_FILE = "witnesses.json"
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0  # in seconds
 _SHARE_OF_GROUP_TIMEOUT = 0.8  # leaves time for telling the other ranks
@@ -53,6 +60,23 @@ def waiting_out_outages(action: Callable[[], T], outage_timeout: float, since: f
     if failures > 1:
         logger.warning(f"The storage is back after {time.monotonic() - began:.0f} seconds. No row was lost.")
     return result
+
+
+def witnesses_to_json(components: Iterable[MixtureComponent]) -> str:
+    """Returns the text of `WITNESS_FILE`. A URL that has a password or a signature is left out."""
+    known = {each.name: each.witnesses.entries() for each in components if each.witnesses}
+    safe = {name: [entry for entry in entries if redact(entry[1]) == entry[1]] for name, entries in known.items()}
+    return json.dumps({"format": 1, "datasets": safe})
+
+
+def restore_witnesses(folder: Path, components: Iterable[MixtureComponent]) -> None:
+    """Gives a resumed run the witnesses of its earlier part, so that it waits for storage that is still unavailable."""
+    with contextlib.suppress(OSError, ValueError, KeyError):  # the file is only a hint
+        stored = json.loads((folder / WITNESS_FILE).read_bytes())["datasets"]
+        for component in components:
+            if component.witnesses:
+                for name, file in stored.get(component.name, ()):
+                    component.witnesses.add(name, file)
 
 
 def _giving_up(outage: Outage | None, seconds: float, setting: str) -> StreamError:

@@ -11,7 +11,7 @@ from typing import Any
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.advice import Advice
 from vlm_data_plugin.loader.ledger import FORMAT, Ledger, Line
-from vlm_data_plugin.loader.outages import waiting_out_outages
+from vlm_data_plugin.loader.outages import WITNESS_FILE, waiting_out_outages, witnesses_to_json
 from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.plan.cost import Usage
@@ -176,16 +176,18 @@ class RunStats:
             self._ledger.write([])
 
     def write_summary(self, **overrides: RowStats) -> None:
-        """Writes summary.json on rank 0. `overrides` maps a split to counts that replace its totals."""
+        """Writes the summary and the witnesses on rank 0. `overrides` has counts that replace a split's totals."""
         if self.ranks.rank != 0 or not self.folder:
             return
         summary: dict[str, Any] = {"format": FORMAT} | ({} if self.ranks.sees_all else {"first_rank_only": True})
         summary |= self._earlier_summary
         summary |= {split: stats.to_json() for split, stats in (*self.totals.items(), *overrides.items())}
         with self._writing():
-            draft = self.folder / "summary.part"
-            draft.write_text(json.dumps(summary, indent=2) + "\n")
-            draft.replace(self.folder / "summary.json")
+            witnesses = witnesses_to_json(each for dataset in self._reviewed for each in dataset.components)
+            for name, text in ("summary.json", json.dumps(summary, indent=2)), (WITNESS_FILE, witnesses):
+                draft = (self.folder / name).with_suffix(".part")
+                draft.write_text(text + "\n")
+                draft.replace(self.folder / name)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

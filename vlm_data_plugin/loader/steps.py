@@ -18,7 +18,7 @@ from vlm_data_plugin.loader.agreement import RankReport, RunPoint, review
 from vlm_data_plugin.loader.background_sample import BackgroundSample
 from vlm_data_plugin.loader.checkpoint import DataState, cannot_resume, digest_of, state_to_json
 from vlm_data_plugin.loader.executor import Executor
-from vlm_data_plugin.loader.outages import waiting_out_outages
+from vlm_data_plugin.loader.outages import restore_witnesses, waiting_out_outages
 from vlm_data_plugin.loader.prefetcher import Prefetcher, Stage, unchanged
 from vlm_data_plugin.loader.ranks import Layout
 from vlm_data_plugin.loader.repairs import describe_files
@@ -169,6 +169,9 @@ class StepLoader:
         self.state, self._last_recorded = replace(resumed, planner_state=self._start.state), {}
         self._executor.close()
         stats.start_training(resumed.step, resumed.stats, resumed.since_repair, earlier_output_dir)
+        if resumed.step and stats.folder:
+            folder = earlier_output_dir / stats.folder.name if earlier_output_dir else stats.folder
+            restore_witnesses(folder, self.dataset.components)
         self._sample.start(stats.ranks, self.prefetcher.fork_server, planner.substitutes)
         rows = f"{planner.describe_rows()}, {counted(planner.steps_per_epoch, 'step')} per epoch"
         announce_loading(self.dataset, rows, self._loading.workers)

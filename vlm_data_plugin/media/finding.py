@@ -66,7 +66,7 @@ class MediaFinder:
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
-        self._witnesses = Witnesses()
+        self.witnesses = Witnesses()
 
     def find(self, name: str, roots: Sequence[str]) -> str | bytes | Remote:
         """Returns the path of a local file, the content of an embedded or archived file, or a `Remote` to download.
@@ -95,7 +95,7 @@ class MediaFinder:
             path = f"{shard}/{member}"
             if is_url(shard):
                 return Remote(path, self, shard)
-            self._witnesses.looking_for(path)
+            self.witnesses.looking_for(path)
             return self._unpack(shard.archive, member)
         local_roots = [root for root in roots if not is_url(root)]
         paths = dict.fromkeys(os.path.join(root, spelling) for root in local_roots for spelling in spellings)
@@ -113,7 +113,10 @@ class MediaFinder:
     def _look_at(self, path: str) -> str | bytes | None:
         """Returns `path` if it exists, the member's content if `path` leads into an archive, and otherwise None."""
         absolute = os.path.abspath(path)
-        self._witnesses.looking_for(absolute)
+        self.witnesses.looking_for(absolute)
+        with suppress(OSError, ValueError):  # the links of one folder may lead to different disks
+            absolute = os.path.abspath(os.path.join(os.path.dirname(absolute), os.readlink(path)))
+            self.witnesses.looking_for(absolute)
         try:
             status = os.stat(path)
         except NotADirectoryError:
@@ -124,7 +127,7 @@ class MediaFinder:
             raise
         if is_special(status):
             raise BadRow(Reason.UNDECODABLE_MEDIA, f"{path} is a pipe or a device. Save it as a file.", path)
-        self._witnesses.found(absolute, absolute)
+        self.witnesses.found(absolute, os.path.abspath(path))
         return path
 
     def _member_at(self, path: str) -> bytes | None:
@@ -140,7 +143,7 @@ class MediaFinder:
     def _unpack(self, archive: Archive, name: str) -> bytes:
         member = _Unpacked(archive.read(name))
         member.label = f"{archive.place.address}/{name}"
-        self._witnesses.found(member.label, archive.place.address)
+        self.witnesses.found(member.label, archive.place.address)
         return member
 
     def fetch(self, url: str, shard: Shard | None = None) -> str:
@@ -155,7 +158,7 @@ class MediaFinder:
         """
         inside = _IN_ARCHIVE.fullmatch(url)
         served, member = (inside["archive"], inside["member"]) if inside else (url, "")
-        self._witnesses.looking_for(url)
+        self.witnesses.looking_for(url)
 
         def build(path: Path) -> None:
             if member:
@@ -172,7 +175,7 @@ class MediaFinder:
             raise MissingMedia(Reason.MISSING_MEDIA, f"no such file. Tried {label}.", label) from None
         except PermissionError as error:
             raise MissingMedia(Reason.MISSING_MEDIA, f"{label}: {error.strerror}.", label) from None
-        self._witnesses.found(url, stored.address)
+        self.witnesses.found(url, stored.address)
         path = _Downloaded(file)
         path.file = file
         path.label = label

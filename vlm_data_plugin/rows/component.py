@@ -13,7 +13,7 @@ from vlm_data_plugin.media.finding import fetched, paths_in
 from vlm_data_plugin.protocols import RowReader, SampleFormat, Source
 from vlm_data_plugin.sampling.blocks import share_window
 from vlm_data_plugin.sampling.subset import Subset
-from vlm_data_plugin.storage.outages import with_retries
+from vlm_data_plugin.storage.outages import Witnesses, with_retries
 from vlm_data_plugin.types import Record, Row, RowGroup
 
 _SPOT_CHECKS = 20
@@ -45,6 +45,7 @@ class MixtureComponent:
         sample_format: How a transform sees the rows. With None, the dataset cannot have a transform.
         held_out_by_hash: The row number of each held-out record by its hash. Copies of these records must not be
             trained on.
+        witnesses: The media files that have worked, which a resumed run takes over.
     """
 
     name: str
@@ -58,6 +59,7 @@ class MixtureComponent:
     select: Callable[[Source], Subset] = all_rows_of
     sample_format: SampleFormat | None = None
     held_out_by_hash: Mapping[int, int] = field(default_factory=dict)
+    witnesses: Witnesses | None = None
 
     @property
     def key(self) -> str:
@@ -124,7 +126,8 @@ class MixtureComponent:
             )
         if misses and len(misses) >= min(_CONVINCING_MISSES, len(checked)):
             raise StreamError(
-                f"{misses[0]}\nThe media of {self.name} is missing for all {len(misses)} rows that were tried. {remedy}"
+                f"{misses[0]}\nThe media of {self.name} is missing for all {len(misses)} rows that were tried. "
+                f"Check that its storage is available. {remedy}"
             )
 
     def sample_records(self) -> list[Record]:
@@ -145,7 +148,9 @@ class MixtureComponent:
         """Returns whether a row has media. Raises MissingMedia if the row's first file does not exist."""
         media = self.row(number).all_media()
         for path in paths_in(fetched(media[0].source)) if media else ():
-            open(path, "rb").close()  # a file that cannot be opened must not become a witness of the storage
+            with open(path, "rb") as file:  # a file that has never worked must not become a witness of the storage
+                if file.read(1) == b"<":
+                    raise BadRow(Reason.UNDECODABLE_MEDIA, "the file is a web page.")
         return bool(media)
 
 

@@ -121,8 +121,19 @@ def download(url: str, path: Path, most_bytes: float) -> None:
             raise
 
 
-def read_range(url: str, start: int, stop: int) -> bytes:
-    """Returns the bytes from `start` up to `stop`. Raises StreamError as soon as the server sends more than that."""
+def first_byte(url: str) -> bytes:
+    """Returns the first byte of a file, even from a server that ignores range requests."""
+    data = io.BytesIO()
+    with suppress(StreamError):
+        return read_range(url, 0, 1, data)
+    return data.getvalue()[:1]
+
+
+def read_range(url: str, start: int, stop: int, data: io.BytesIO | None = None) -> bytes:
+    """Returns the bytes from `start` up to `stop`. Raises StreamError as soon as the server sends more than that.
+
+    `data` receives what an HTTP server has sent, even after an error.
+    """
 
     def check(stated: int, received: int) -> None:
         if received > stop - start:  # `stated` is not checked, because it may be the size of an error page
@@ -132,7 +143,7 @@ def read_range(url: str, start: int, stop: int) -> bytes:
         if not url.lower().startswith("http"):
             return bytes(remote.cat_file(url, start=start, end=stop))
         # `cat_file` would download the whole response before its size could be checked.
-        data, headers = io.BytesIO(), {"Range": f"bytes={start}-{stop - 1}"}
+        data, headers = data or io.BytesIO(), {"Range": f"bytes={start}-{stop - 1}"}
         remote.get_file(url, data, chunk_size=_CHUNK_BYTES, callback=_watching(url, check), headers=headers)
         return data.getvalue()
 

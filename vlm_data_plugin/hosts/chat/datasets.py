@@ -77,8 +77,6 @@ def open_dataset(
     is_chat_encoder = hasattr(encoder, "_frame_cache")  # `isinstance` would need ChatEncoder, which imports torch
     if hasattr(encoder, "_frame_cache"):
         encoder._frame_cache = FrameCache.of(config)
-    finder = MediaFinder(cache)
-    samples = Samples(finder, os.fspath(media_dir))
     items = [data] if isinstance(data, str | os.PathLike) or is_table(data) else list(data)
     names = [f"dataset {index}" if is_table(item) else str(item) for index, item in enumerate(items)]
     options = options_by_dataset(config, {name: [name] for name in names}, lists_all=False)
@@ -86,8 +84,12 @@ def open_dataset(
     for name, item in zip(names, items, strict=True):
         source = ScriptsTable(item, name) if is_table(item) else _open_files(name, cache)
         rows, own_config = all_rows_of(source), config.overridden(options[name])
+        finder = MediaFinder(cache)
+        samples = Samples(finder, os.fspath(media_dir))
         reader = ChatReader(finder, os.fspath(media_dir), convert, own_config, reads_all_media=is_chat_encoder)
-        component = MixtureComponent(redact(name), source, reader, rows, options[name], sample_format=samples)
+        component = MixtureComponent(
+            redact(name), source, reader, rows, options[name], sample_format=samples, witnesses=finder.witnesses
+        )
         component.require_media(config, "Set media_dir to the folder that the paths start from.")
         components.append(component)
     strategy: Strategy = "under" if shares else "concat"

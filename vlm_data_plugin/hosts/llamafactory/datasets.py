@@ -115,7 +115,8 @@ class Describer:
             source = open_table(
                 name, attributes, self.model_args, self.data_args, self.training_args, self.request.streaming
             )
-        reading = attributes, self.data_args, MediaFinder(self._cache), self.template
+        finder = MediaFinder(self._cache)
+        reading = attributes, self.data_args, finder, self.template
         component = MixtureComponent(
             name,
             source,
@@ -126,6 +127,7 @@ class Describer:
             is_folder,
             select=partial(self._subset, attributes=attributes),
             sample_format=Samples(*reading),
+            witnesses=finder.witnesses,
         )
         if self.request.spot_checks:
             require_mapped_columns(name, attributes, component.sample_records())

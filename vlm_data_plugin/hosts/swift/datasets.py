@@ -114,10 +114,10 @@ class Describer:
         def select(source: Source) -> Subset:
             return Subset.of(len(source), key).sample(syntax.dataset_sample or len(source))
 
-        options = self._options[name]
+        options, finder = self._options[name], MediaFinder(self._cache)
         is_retrieval = args.task_type in retrieval.TASKS
         reader = (retrieval.RetrievalReader if is_retrieval else PreprocessorReader)(
-            preprocessor, place, args, MediaFinder(self._cache), self._config.overridden(options)
+            preprocessor, place, args, finder, self._config.overridden(options)
         )
         component = MixtureComponent(
             redact(name),
@@ -130,6 +130,7 @@ class Describer:
             name,
             select,
             None if is_retrieval else Samples(reader),
+            witnesses=finder.witnesses,
         )
         if self._spot_checks:
             component.require_media(self._config, "Set ROOT_IMAGE_DIR to the folder that the paths start from.")
