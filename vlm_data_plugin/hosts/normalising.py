@@ -107,16 +107,21 @@ def _preprocess(
     inputs, *more = args or [settings.pop("images" if "images" in settings else "videos")]
     gives_floats = settings.get("do_normalize") and settings.get("return_tensors") == "pt"
     if gives_floats and inputs and not more and all(map(_is_rgb_bytes, inputs)):
-        outlines = [_Outline(stock, processor, pixels, settings) for pixels in inputs]
+        outlines = [_Outline(stock, processor, _off_meta(pixels), settings) for pixels in inputs]
         with suppress(UnevenSize):  # the unpatched processor then raises its own error for the row
             return _filled_in(outlines)
     return stock(processor, list(map(_tensor_of, inputs)), *more, **settings)
 
 
+def _off_meta(pixels: _Input) -> _Input:
+    """Returns a blank tensor in place of a tensor on the meta device, where each operation takes milliseconds."""
+    return blank_tensor(*pixels.shape) if isinstance(pixels, torch.Tensor) and pixels.is_meta else pixels
+
+
 def _is_rgb_bytes(pixels: _Input) -> bool:
     if isinstance(pixels, LazyImage):
         return True
-    return bool(pixels.dtype == torch.uint8 and pixels.is_cpu and pixels.shape[-3] == _CHANNELS)
+    return bool(pixels.dtype == torch.uint8 and (pixels.is_cpu or pixels.is_meta) and pixels.shape[-3] == _CHANNELS)
 
 
 def _filled_in(outlines: list["_Outline"]) -> "BatchFeature":

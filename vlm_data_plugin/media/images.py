@@ -13,6 +13,7 @@ from vlm_data_plugin.media.appearance import as_on_screen, is_deep, may_be_trans
 from vlm_data_plugin.media.blank_image import BlankImage
 from vlm_data_plugin.media.faults import blaming_the_file
 from vlm_data_plugin.media.lazy_image import LazyImage
+from vlm_data_plugin.media.resizing import pixels_of
 from vlm_data_plugin.types import Decoding, Media, Shape, describe
 
 ImageSource = str | bytes | Image.Image
@@ -58,7 +59,7 @@ def open_image(source: ImageSource, how: Decoding | None = None) -> Image.Image:
 
     Args:
         source: A path, the content of a file, or a PIL image.
-        how: With "exact" or "fast", a plain RGB image is returned as a `LazyImage`, which decodes later.
+        how: With "exact" or "fast", an RGB or opaque RGBA image is returned as a `LazyImage`, in RGB.
 
     Raises:
         BadRow: If the image is missing or cannot be decoded.
@@ -76,6 +77,11 @@ def open_image(source: ImageSource, how: Decoding | None = None) -> Image.Image:
             jpeg = data if image.format == "JPEG" else None
             return LazyImage(image, is_fast=how == "fast", source=source, jpeg=jpeg)
         image.load()
+        # Screenshots often have an alpha channel that hides nothing. Resizing gives the same colors without it.
+        if how in ("exact", "fast") and image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == 255:
+            opaque = LazyImage(pixels_of(image), is_fast=how == "fast")
+            opaque.info = dict(image.info)
+            return opaque
         return as_on_screen(image, describe(source))
 
 

@@ -98,7 +98,7 @@ def pixels_of(image: Image.Image | NDArray[np.uint8]) -> Pixels:
     """Returns the pixels as a contiguous RGBX array. The result is a copy, unless `image` is already such an array.
 
     Raises:
-        ValueError: If `image` is not 8-bit RGB or RGBX.
+        ValueError: If `image` is not 8-bit RGB, RGBX or RGBA.
     """
     if isinstance(image, np.ndarray):
         if image.dtype != np.uint8 or image.shape[2:] not in ((3,), (4,)):
@@ -106,7 +106,7 @@ def pixels_of(image: Image.Image | NDArray[np.uint8]) -> Pixels:
         if image.shape[2] == 4:
             return np.ascontiguousarray(image)
         image = Image.fromarray(image)  # Pillow adds the fourth byte several times faster than numpy
-    if image.mode not in ("RGB", "RGBX"):
+    if image.mode not in ("RGB", "RGBX", "RGBA"):
         raise ValueError(f"Expected an RGB image, not {image.mode}.")
     image.load()
     pixels = np.empty((image.height, image.width, 4), np.uint8)

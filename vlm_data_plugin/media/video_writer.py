@@ -12,8 +12,10 @@ import itertools
 import math
 import mmap
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
+from pathlib import Path
 from typing import BinaryIO
 
 import av
@@ -119,6 +121,22 @@ def in_common_codec(source: str | bytes) -> str | None:
         return _copy(source, _transcode)
 
 
+def beginning_of(source: str | bytes, seconds: float) -> bytes:
+    """Returns a video file that has only the first `seconds` of `source`, in the original encoding if MP4 allows it."""
+    with blaming_the_file(source):
+        try:
+            copy = _copy(source, partial(_remux, seconds=seconds))
+        except (ValueError, av.FFmpegError):
+            copy = _copy(source, partial(_transcode, seconds=seconds))
+        return Path(copy).read_bytes()
+
+
+def _packets(container: InputContainer, streams: list[Stream], seconds: float) -> Iterator[av.Packet]:
+    """Yields the packets of `streams` until a packet is more than `seconds` after the start of the first stream."""
+    end = start_seconds(streams[0]) + seconds
+    return itertools.takewhile(lambda each: not each.dts or each.dts * each.time_base <= end, container.demux(streams))
+
+
 def _copy(source: str | bytes, write: Callable[[BinaryIO, str | bytes], None]) -> ScratchPath:
     path = ScratchPath()
     path.label = describe(source)
@@ -140,13 +158,13 @@ def _is_cut(container: InputContainer, reader: FrameReader) -> bool:
     return bool(reader.hidden > _MOST_HIDDEN_SECONDS * frame_rate(container.streams.video[0]))
 
 
-def _remux(out: BinaryIO, source: str | bytes) -> None:
+def _remux(out: BinaryIO, source: str | bytes, seconds: float = math.inf) -> None:
     """Copies the packets unchanged into an MP4, with the first frame at time 0."""
     with open_video(source) as container, av.open(out, "w", format="mp4") as copy:
         streams = [container.streams.video[0], *container.streams.audio[:1]]
         copies = {stream.index: add_stream_like(copy, stream) for stream in streams}
         start = start_seconds(streams[0])
-        for packet in container.demux(streams):
+        for packet in _packets(container, streams, seconds):
             if packet.size:
                 shift = round(start / packet.time_base)
                 if packet.pts is not None:
@@ -165,7 +183,7 @@ def add_stream_like(container: OutputContainer, stream: Stream) -> Stream:
     return container.add_stream(template=stream)  # before PyAV 14
 
 
-def _transcode(out: BinaryIO, source: str | bytes) -> None:
+def _transcode(out: BinaryIO, source: str | bytes, seconds: float = math.inf) -> None:
     """Re-encodes a video in nearly lossless H.264, and keeps its audio and its rotation.
 
     Re-encoding is the only way to remove hidden frames, since the visible frames depend on them.
@@ -181,7 +199,7 @@ def _transcode(out: BinaryIO, source: str | bytes) -> None:
         # Mono float samples are the only raw format that all the audio readers of ms-swift read correctly.
         audio = copy.add_stream("pcm_f32le", tracks[0].rate, layout="mono") if tracks else None
         numbers = itertools.count()
-        for packet in container.demux([video, *tracks]):
+        for packet in _packets(container, [video, *tracks], seconds):
             for frame in packet.decode():
                 if audio and packet.stream.type == "audio":
                     frame.pts = None

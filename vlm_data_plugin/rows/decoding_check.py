@@ -1,18 +1,20 @@
 """Compares the faster decoding methods with the host's own decoding, on real rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from vlm_data_plugin.errors import Outage
+from vlm_data_plugin.media.video_writer import beginning_of
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.matching import mismatches
 from vlm_data_plugin.rows.row_loader import LoadOptions
 from vlm_data_plugin.sampling.mixture import RowId
-from vlm_data_plugin.types import Batch, Collate, Decoding, Kind
+from vlm_data_plugin.types import Batch, Collate, Decoding, Kind, Media, Row
 from vlm_data_plugin.workers.task import Progress
 
 _POSITIONS_SEARCHED = 64
 _ROWS_OF_EACH_COMPONENT = 8
+_MOST_SECONDS, _MOST_FRAMES = 3, 4  # of a video file and of a list of frames. The host may decode every frame.
 
 
 class DecodingChoice(NamedTuple):
@@ -69,7 +71,8 @@ class DecodingCheck:
     def _batch(self, row: RowId, decoding: Decoding, progress: Progress) -> Batch:
         self.dataset.encoder.decoding = decoding
         with self.dataset.encoder.shortcuts():
-            sample = self.dataset.load(row, 0, 0, LoadOptions(transform=False, reserve=progress.reserve))
+            options = LoadOptions(transform=False, edit=_with_short_videos, reserve=progress.reserve)
+            sample = self.dataset.load(row, 0, 0, options)
             return self.collate([sample.features])
 
     def _matches(self, row: RowId, decoding: Decoding, expected: Batch, progress: Progress) -> bool:
@@ -80,3 +83,17 @@ class DecodingCheck:
             raise
         except Exception:
             return False
+
+
+def _with_short_videos(row: Row) -> Row:
+    """Returns the row with only the beginning of each video, so that a long video costs no more than a short one."""
+
+    def shortened(media: Media) -> Media:
+        if media.is_frame_list:
+            return replace(media, source=media.source[:_MOST_FRAMES])
+        return replace(media, source=beginning_of(media.source, _MOST_SECONDS)) if media.is_video_file else media
+
+    # A segment may lie after the beginning.
+    settings = {name: value for name, value in row.media_settings.items() if name not in ("video_start", "video_end")}
+    others = {name: _with_short_videos(each) for name, each in row.others.items()}
+    return replace(row, media=tuple(map(shortened, row.media)), media_settings=settings, others=others)

@@ -43,6 +43,7 @@ class LoadOptions:
         count_text: Whether to fill in `Sample.text_tokens`.
         token_budget: The tokens that the row's pack has reserved for the row. If the row was measured wrongly and is
             longer, it is fitted to this budget.
+        edit: Changes the row once its files are at hand, before anything else is done with the row.
         reserve: Is called with the bytes of memory that the row needs, before any media is decoded.
     """
 
@@ -51,6 +52,7 @@ class LoadOptions:
     transform: bool = True
     count_text: bool = False
     token_budget: int | None = None
+    edit: Callable[[Row], Row] = lambda row: row
     reserve: Callable[[int], None] = lambda size: None
 
 
@@ -132,7 +134,7 @@ class RowLoader:
         """
         with self._limited():
             seed_globals(seed)
-            row = self._fetch(read())
+            row = options.edit(self._fetch(read()))
             paths = [path for media in row.all_media() for path in paths_in(media.source)]
             try:
                 if transform:  # a transform gets real pixels even for measuring, since its result may depend on them
