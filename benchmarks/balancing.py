@@ -1,14 +1,18 @@
 """What balanced steps gain, on the batches that reach the model, and what measuring rows for them costs."""
 
+import itertools
 import json
+import statistics
 from typing import Any
 
 from benchmarks.harness import LLAMAFACTORY, job, main, report
-from tests.support.jobs import Job, Result
+from tests.hosts.test_balancing import useful_share
+from tests.support.jobs import PROBE, Job
 from tests.support.warm import run_tool, run_warm
 
 _ROWS = 2048
-_TARGETS = {(8, 1, 8): 0.78, (2, 4, 4): 0.82, (4, 4, 16): 0.93, (8, 8, 1): 0.75}  # by ranks, batch and accumulation
+# The least useful share by ranks, batch size and accumulation: under DDP, and in lock-step.
+_TARGETS = {(8, 1, 8): (0.89, 0), (8, 4, 4): (0.92, 0.88), (8, 8, 1): (0.75, 0.75)}
 
 
 def balanced(name: str, rows: int, balance: str, pixels: int, every: int = 10**6, **fields: Any) -> Job:
@@ -18,35 +22,41 @@ def balanced(name: str, rows: int, balance: str, pixels: int, every: int = 10**6
     return job(name, rows, f"balance-{balance}", options={"balance": balance}, env=env, **fields)
 
 
-def useful_share(run: Result, ranks: int) -> float:
-    batches = run.batches()
-    waited_for = (max(batch["padded"] for batch in batches[i : i + ranks]) for i in range(0, len(batches), ranks))
-    return sum(sum(batch["lengths"]) for batch in batches) / (ranks * sum(waited_for))
-
-
 def useful() -> None:
-    """`auto` gets a run of its own where it differs from `rows`. `none` is what `check` predicts."""
-    for (ranks, batch, accumulation), target in _TARGETS.items():
+    """The shares with the default `auto` are counted on real batches. `none` is what `check` predicts for DDP."""
+    for (ranks, batch, accumulation), targets in _TARGETS.items():
         layout = {"ranks": ranks, "batch": batch, "accumulation": accumulation}
         checked = run_tool(balanced("mixed", _ROWS, "auto", 589_824, **layout), "check", "--json", "--ranks", ranks)
         predicted = json.loads(checked[1])["useful_share"]
         what = f"mixed, {ranks} x {batch} x {accumulation}"
         report(f"{what}, predicted", ", ".join(f"{mode} {share:.1%}" for mode, share in predicted.items()))
-        for mode in ["auto"] if predicted["auto"] == predicted["rows"] else ["auto", "rows"]:
-            run = run_warm(balanced("mixed", _ROWS, mode, 589_824, **layout), seconds=3600).ok()
-            share, is_held_to_target = useful_share(run, ranks), predicted[mode] == predicted["rows"] or batch == 1
-            report(f"{what}, {mode}", f"{share:.1%} useful", share >= target or not is_held_to_target)
+        batches = run_warm(balanced("mixed", _ROWS, "auto", 589_824, **layout), seconds=3600).ok().batches()
+        for is_lock_step, target in enumerate(targets):
+            share = useful_share(batches, ranks, is_lock_step)
+            report(f"{what}, {'in lock-step' if is_lock_step else 'under DDP'}", f"{share:.1%} useful", share >= target)
 
 
 def step() -> None:
-    """With real forward and backward passes, in CPU time of the rank's training thread."""
-    fields = {"batch": 4, "accumulation": 8, "step_seconds": None, "settings": {"max_steps": 9}}
+    """With real forward and backward passes, in CPU time of the rank's training thread, on the same rows."""
+    fields = {"batch": 4, "accumulation": 8, "step_seconds": None, "shuffle": False}
     seconds = {}
-    for mode in "none", "rows":
-        batches = run_warm(balanced("mixed", _ROWS, mode, 262_144, **fields), seconds=3600).ok().batches()
-        seconds[mode] = (batches[-8]["training_cpu"] - batches[0]["training_cpu"]) / 8
-    ratio = seconds["none"] / seconds["rows"]
-    report("mixed, 1 x 4 x 8, a step", f"{seconds['rows']:.1f} CPU s with rows, {ratio:.2f}x as fast", ratio >= 1.3)
+    for plugin in False, True:
+        batches = run_warm(balanced("mixed", 288, "auto", 262_144, plugin=plugin, **fields), 3600).ok().batches()
+        seconds[plugin] = (batches[-8]["training_cpu"] - batches[0]["training_cpu"]) / 8
+    ratio = seconds[False] / seconds[True]
+    report("mixed, 1 x 4 x 8, a step", f"{seconds[True]:.1f} CPU s, {ratio:.2f}x as fast as stock", ratio >= 1.4)
+
+
+def slow_rows() -> None:
+    """One row in 100 takes as long as 30 steps. A step has waited if it comes over half a step late."""
+    transform = f"{PROBE.parent / 'transforms.py'}:one_in_100_is_slow"
+    for batch, accumulation in (1, 1), (2, 2):
+        fields = {"batch": batch, "accumulation": accumulation, "step_seconds": 0.1 / accumulation, "workers": 8}
+        made = job("text", 2400, "slow", options={"transform": transform}, settings={"max_steps": 600}, **fields)
+        times = [each["time"] for each in run_warm(made).ok().batches()[::accumulation]][150:]
+        seconds = [later - earlier for earlier, later in itertools.pairwise(times)]
+        late = sum(each > 1.5 * statistics.median(seconds) for each in seconds)
+        report(f"slow rows, 1 x {batch} x {accumulation}", f"{late} of {len(seconds)} steps waited", not late)
 
 
 def cost() -> None:
@@ -64,4 +74,4 @@ def cost() -> None:
 
 
 if __name__ == "__main__":
-    main(useful, step, cost)
+    main(useful, step, slow_rows, cost)

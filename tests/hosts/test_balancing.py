@@ -1,15 +1,22 @@
 """Balanced steps, on the batches that reach the model."""
 
+import itertools
 import json
 import random
 import re
+from contextlib import nullcontext
 from operator import itemgetter
 
+import numpy as np
 import pytest
+import torch
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from tests.support.data import chat, clip, dialogue, photo, tags, write
 from tests.support.jobs import HOST, read_lines
 from tests.support.warm import run_tool
+from vlm_data_plugin.hosts.trainer.row_loss import RowLoss
+from vlm_data_plugin.types import BatchRow, LoadedBatch
 
 SWIFT = HOST == "swift"
 
@@ -42,15 +49,29 @@ def rows_of_steps(run):
 
 
 def micro_batches(run):
-    return [sorted(batch["tags"] for batch in step) for step in by_step(run)]
+    return [sorted(sorted(batch["tags"]) for batch in step) for step in by_step(run)]
 
 
 padded = itemgetter("padded")
 
 
-def useful_share(batches, ranks):
-    waited_for = sum(max(map(padded, batches[i : i + ranks])) for i in range(0, len(batches), ranks))
+def useful_share(batches, ranks, is_lock_step=False):
+    waited_for = 0
+    for _, step in itertools.groupby(batches, itemgetter("step")):
+        sizes = np.reshape(list(map(padded, step)), (-1, ranks))
+        waited_for += sizes.max(axis=1).sum() if is_lock_step else sizes.sum(axis=0).max()
     return sum(sum(batch["lengths"]) for batch in batches) / (ranks * waited_for)
+
+
+def gradients(run):
+    return torch.load(run.out / "gradients.pt")
+
+
+def assert_same_training(run, other, steps):
+    assert len(gradients(run)) == len(gradients(other)) == steps
+    for (loss, gradient), (expected_loss, expected) in zip(gradients(run), gradients(other), strict=True):
+        assert loss == pytest.approx(expected_loss, rel=1e-5)
+        assert (gradient - expected).norm() < 1e-5 * expected.norm()
 
 
 @pytest.mark.parametrize("stage", ["sft", pytest.param("dpo", marks=pytest.mark.slow)])
@@ -62,13 +83,70 @@ def test_auto_moves_rows_and_leaves_the_loss_and_the_gradient(train, tmp_path, s
     assert rows_of_steps(auto) == rows_of_steps(none)
     on_first_rank = [{tag for batch in run.batches()[::2] for tag in batch["tags"]} for run in (auto, none)]
     assert on_first_rank[0] != on_first_rank[1]
-    assert (micro_batches(auto) == micro_batches(none)) == (not SWIFT or stage == "dpo")
+    assert (micro_batches(auto) == micro_batches(none)) == (stage == "dpo")
     for figure in "loss", "grad_norm":
         assert len(none.logged(figure)) == 3
         assert auto.logged(figure) == pytest.approx(none.logged(figure), rel=1e-4)
-    assert useful_share(auto.batches(), 2) > useful_share(none.batches(), 2)
-    whole_steps = [useful_share(step, 2) for step in by_step(auto)[:2]]
+    is_lock_step = SWIFT and stage == "dpo"
+    assert useful_share(auto.batches(), 2, is_lock_step) > useful_share(none.batches(), 2, is_lock_step)
+    whole_steps = [useful_share(step, 2, is_lock_step) for step in by_step(auto)[:2]]
     assert auto.logged("data_useful")[:2] == pytest.approx(whole_steps, abs=0.02)
+
+
+RECORDING = {
+    "ranks": 2,
+    "batch": 3,
+    "accumulation": 2,
+    "step_seconds": None,
+    "workers": 1,
+    "env": {"PROBE_GRADIENTS": "1"},
+}
+
+
+@pytest.mark.slow_in_swift
+@pytest.mark.parametrize("zero", [0, pytest.param(3, marks=pytest.mark.slow)])
+def test_auto_gives_the_gradient_of_none_with_fitted_and_bad_rows_and_a_short_last_step(train, tmp_path, zero):
+    data, fields = varied(tmp_path, 33, bad=[4, 20]), RECORDING | {"zero": zero, "length": 180}
+    none, auto = (train(data, options={"balance": mode, "max_bad_fraction": 1}, **fields) for mode in ("none", "auto"))
+    assert micro_batches(auto) != micro_batches(none)
+    assert {line["action"] for line in auto.ledger()} == {"fitted", "skipped"}
+    assert_same_training(auto, none, steps=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("zero", [0, 3])
+def test_auto_gives_stocks_gradient(train, tmp_path, zero):
+    data, fields = varied(tmp_path, 36), RECORDING | {"zero": zero, "shuffle": False}
+    if SWIFT and zero:  # stock hangs if only one rank has an image
+        write(data, [row for row in read_lines(data) if row["images"]][:24])
+    stock, auto = train(data, plugin=False, **fields), train(data, **fields)
+    assert micro_batches(auto) != micro_batches(stock)
+    assert_same_training(auto, stock, steps=len(by_step(stock)))
+
+
+@pytest.mark.skipif(SWIFT, reason="ms-swift needs no weights")
+def test_a_loss_that_cannot_take_weights_keeps_its_micro_batches_and_says_why(train, tmp_path):
+    run = train(varied(tmp_path, 8), batch=2, accumulation=2, shuffle=False, settings={"use_dft_loss": True})
+    assert run.tags() == tags("a", 8)
+    assert "Single rows are not regrouped, which leaves more padding, because use_dft_loss changes" in run.log
+
+
+def test_the_weighted_loss_keeps_no_large_tensor_that_the_plain_loss_does_not():
+    logits, labels = torch.randn(3, 50, 4000, requires_grad=True), torch.randint(0, 4000, (3, 50))
+    labels[:, :20] = -100
+
+    def peak_and_loss(context):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            with context:
+                loss = ForCausalLMLoss(logits, labels, 4000)
+            torch.autograd.grad(loss, logits)
+        events = sorted(profile.events(), key=lambda event: event.time_range.start)
+        return max(itertools.accumulate(event.self_cpu_memory_usage for event in events)), loss.item()
+
+    loaded = LoadedBatch(None, [], [BatchRow(labels=30, weight=1 / 90)] * 3)
+    (plain, expected), (weighted, loss) = map(peak_and_loss, (nullcontext(), RowLoss().applied_to(loaded)))
+    assert loss == pytest.approx(expected)
+    assert logits.nbytes < weighted < 1.001 * plain
 
 
 @pytest.mark.slow_in_swift
@@ -93,7 +171,7 @@ def test_rows_keeps_each_steps_rows_with_bad_ones_and_across_a_resume_as_the_too
     predicted = json.loads(run_tool(job(data, **fields), "check", "--json")[1])["useful_share"]
     assert predicted["none"] == pytest.approx(useful_share(none.batches(), 1), abs=0.03)
     assert predicted["rows"] == pytest.approx(useful_share(rows.batches(), 1), abs=0.03)
-    assert predicted["auto"] == predicted["rows" if SWIFT else "none"]
+    assert predicted["auto"] == predicted["rows"]
     previewed = re.findall(r"(a-\d+):", run_tool(job(data, **fields), "preview", "--step", 2)[1])
     assert previewed == [tag for batch in by_step(rows)[1] for tag in batch["tags"]]
 

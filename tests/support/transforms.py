@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import time
 from pathlib import Path
 
 IMPORTED_BY = os.getpid()
@@ -52,3 +53,9 @@ def _write_what_the_fork_holds(pid):
         has_state = bool(trainer.optimizer and trainer.optimizer.state)
         with Path(os.environ["PROBE_OUT"], "forks.txt").open("a") as file:
             file.write(f"{is_sharded=} {has_state=}\n")
+
+
+def one_in_100_is_slow(sample, rng):
+    if int(sample["messages"][-1]["content"].partition(":")[0].partition("-")[2]) % 100 == 0:
+        time.sleep(3)
+    return sample

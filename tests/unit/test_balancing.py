@@ -291,6 +291,19 @@ def test_sound_is_estimated_from_its_header_and_decoded_once(tmp_path):
     assert sorted(encoder.opened) == sorted(paths.values())
 
 
+def test_a_text_row_that_this_rank_has_measured_is_not_encoded_again(tmp_path):
+    class Counting(Letters):
+        def encode(self, row):
+            encoded.append(row.texts()[-1])
+            return super().encode(row)
+
+    encoded, config = [], Config(balance="rows", in_process=True, max_bad_fraction=1)
+    run = Stepping(open_dataset(rows_file(tmp_path, 200, bad=[5]), Counting(), shuffle=False, config=config), 2)
+    rows = flat(run.until(3))
+    assert [encoded.count(tag) for tag in tags("a", 12) if tag in rows] == [1] * 11
+    assert run.stats.totals["train"].skipped.total() == 1
+
+
 def test_a_row_with_no_answer_is_measured_as_its_substitute(tmp_path):
     class Answers(Letters):
         def encode(self, row):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from vlm_data_plugin.errors import OverlongRow, Reason
-from vlm_data_plugin.types import Encoded, Features
+from vlm_data_plugin.types import Encoded, Features, Tokenized
 
 _Array: TypeAlias = Any  # nested lists or tuples, a numpy array or a tensor
 
@@ -27,7 +27,9 @@ def truncated(encoded: Encoded, end: int) -> Encoded:
     length = len(encoded.tokens)
     if end == length:
         return encoded
-    return Encoded(encoded.tokens[:end], has_labels=True, load=lambda: _cut_features(encoded.load(), length, end))
+    whole = encoded.tokenized()[0]
+    side = Tokenized(whole.tokens[:end], whole.labels and whole.labels[:end], whole.weights and whole.weights[:end])
+    return Encoded(side.tokens, True, lambda: _cut_features(encoded.load(), length, end), sides=[side])
 
 
 def _cut_features(loaded: object, length: int, end: int) -> Features:

@@ -21,6 +21,7 @@ class TransformersPatches(PatchTable):
         "Under FSDP, starts the workers' fork server before the optimizer's state is loaded.",
     )
     SAVE_CHECKPOINT = Patch(_TRAINER, "_save_checkpoint", "Writes the data state before the rest of the checkpoint.")
+    TRAINING_STEP = Patch(_TRAINER, "training_step", "Notes which rows the model is about to train on.")
     COMPUTE_LOSS = Patch(_TRAINER, "compute_loss", "Wraps the loss of each micro-batch. See trainer/row_loss.py.")
     CROSS_ENTROPY = Patch(
         "torch.nn.functional", "cross_entropy", "While the model trains on a micro-batch, gives each row its weight."

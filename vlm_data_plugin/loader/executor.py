@@ -182,6 +182,7 @@ class _SharingExecutor(Executor):
         self._least_lead = -(-2 * prefetcher.workers // planner.accumulation) + 1  # the steps that keep workers busy
         # The lengths of each window by its first step, in the form of `LengthTable.values`. An unknown length is -1.
         self._tables: dict[int, Integers] = {}
+        self._samples: dict[Draw, bytes] = {}  # the finished rows among those that this rank has measured
         self._queue = _TaskQueue()
         self._span = range(0)  # the steps from where the workers started to where they will stop
         self._state = PlannerState()  # the state after the latest planned step
@@ -192,7 +193,7 @@ class _SharingExecutor(Executor):
 
     def _start(self, steps: range, state: PlannerState, ranks: Ranks) -> None:
         self._span, self._state, self._queue = steps, state, _TaskQueue()
-        self._measuring, self._digests = deque(), {}
+        self._measuring, self._digests, self._samples = deque(), {}, {}
         window = self._planner.window_of(steps.start)
         self._next_to_measure, self._next_to_plan = window.start, steps.start
         # Keep the lengths of later rows. If this rank restarts alone, the other ranks will not send them again.
@@ -209,6 +210,7 @@ class _SharingExecutor(Executor):
                     measured.update(self._prefetcher.take(self._began))
         finally:  # join the all-gather even after an error, because the other ranks are waiting in it
             self._store_lengths(b"".join(ranks.gather(self._packed(measured))))
+        self._samples.update((draw, length.sample) for draw, length in measured.items() if length.sample)
         self._plan_ahead(ranks)
         self._forget_lengths_before(step)
         return self._digests.pop(step, None)
@@ -254,7 +256,12 @@ class _SharingExecutor(Executor):
             for batch in plan.batches:
                 self._states.append(plan.state)
                 # Another node may have measured these rows, so this node may still have to download their media.
-                self._queue.append(LoadTask(batch, ahead=batch.draws))
+                samples = {draw: self._samples[draw] for draw in batch.draws if draw in self._samples}
+                self._queue.append(LoadTask(batch, ahead=batch.draws, samples=samples))
+            if step == planner.window_of(step)[-1]:
+                for each in planner.window_of(step):
+                    for draw in self._own_share(each, ranks):
+                        self._samples.pop(draw, None)
             self._next_to_plan += 1
             self._measure_before(step + 1, ranks)
 
@@ -273,15 +280,17 @@ class _SharingExecutor(Executor):
         enough = step + len(planner.window_of(step)) + lead
         stop = min(max(needed, min(growing, enough)), planner.window_of(last).stop)
 
-        def own_share(of_step: int) -> list[Draw]:
-            return [Draw(planner.epoch_of(of_step), each) for each in ranks.share_of(planner.positions_of(of_step))]
-
         tasks = 0
         for each in range(self._next_to_measure, stop):
-            share, ahead = own_share(each), own_share(each + self._least_lead)
+            share, ahead = self._own_share(each, ranks), self._own_share(each + self._least_lead, ranks)
             for start in range(0, len(share), ROWS_PER_TASK):
                 part = slice(start, start + ROWS_PER_TASK)
                 self._queue.append(MeasureTask(share[part], is_exact=False, ahead=ahead[part]))
                 tasks += 1
         self._next_to_measure = max(self._next_to_measure, stop)
         self._measuring.append((step, tasks))
+
+    def _own_share(self, step: int, ranks: Ranks) -> list[Draw]:
+        """Returns the rows of a step that this rank measures."""
+        epoch = self._planner.epoch_of(step)
+        return [Draw(epoch, position) for position in ranks.share_of(self._planner.positions_of(step))]

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -43,10 +44,17 @@ class MeasureTask(NamedTuple):
 
 
 class LoadTask(NamedTuple):
-    """A request for a `LoadedBatch`. `ahead` lists rows whose downloads can start now."""
+    """A request for a `LoadedBatch`.
+
+    Attributes:
+        batch: The rows to load.
+        ahead: Rows whose downloads can start now.
+        samples: The `Length.sample` of each row that need not be loaded again.
+    """
 
     batch: MicroBatch
     ahead: Sequence[Draw] = ()
+    samples: Mapping[Draw, bytes] = {}
 
 
 class Visit(NamedTuple):
@@ -105,7 +113,7 @@ class RowWork:
             return self._measure(task, progress)
         self.dataset.start_downloads(task.ahead)
         with self.dataset.encoder.shortcuts():
-            return (self._load_joined if task.batch.sequences else self._load)(task.batch, progress)
+            return self._load_joined(task.batch, progress) if task.batch.sequences else self._load(task, progress)
 
     def _measure(self, task: MeasureTask, progress: Progress) -> dict[Draw, Length]:
         if task.is_exact:
@@ -144,14 +152,19 @@ class RowWork:
             most=in_a_batch(max(sample.tokens + margin + encoder.added_tokens(sample.row), 1)),
             least=0 if sample.is_estimate else in_a_batch(sample.tokens - margin),
             kinds=frozenset(media.kind for media in sample.row.media),
+            sample=_pickled(sample) if sample.is_finished and not attempts.is_substitute else None,
         )
 
-    def _load(self, planned: MicroBatch, progress: Progress) -> LoadedBatch:
+    def _load(self, task: LoadTask, progress: Progress) -> LoadedBatch:
         """Loads and collates a micro-batch. An unusable row is replaced in training, and left out in evaluation."""
+        planned = task.batch
         options, substitutes = _FOR_EVALUATION if planned.is_evaluation else LoadOptions(), not planned.is_evaluation
         wanted = [
             RowAttempts.at(self.dataset, draw, options, substitutes, index) for index, draw in enumerate(planned.draws)
         ]
+        for attempts, draw in zip(wanted, planned.draws, strict=True):
+            if draw in task.samples:
+                attempts.start_with(pickle.loads(task.samples[draw]))
         batch = self._assemble(wanted, progress, may_leave_out=not substitutes)
         if batch is None:
             batch = self._assemble([filler(self.dataset, index=len(wanted))], progress)
@@ -273,6 +286,13 @@ def collate_alone(dataset: LazyDataset, collate: Collate, sample: Sample) -> Non
     # ms-swift leaves a row unencoded for generation.
     if not (isinstance(sample.features, Mapping) and "messages" in sample.features):
         checked_batch(dataset, collate, [copy.copy(sample.features)])
+
+
+def _pickled(sample: Sample) -> bytes | None:
+    try:
+        return pickle.dumps(sample)
+    except Exception:  # a script's encoder may return any object as features
+        return None
 
 
 def _features_of(filled: Sequence[RowAttempts]) -> list[Features]:

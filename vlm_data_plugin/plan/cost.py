@@ -21,6 +21,7 @@ class Length(NamedTuple):
             exceed.
         kinds: The kinds of media in the row.
         skipped: The outcome of an unusable row that gets no substitute, which is kept for the ledger.
+        sample: The pickled `Sample`, if measuring has done all the work of loading the row.
     """
 
     tokens: int
@@ -28,6 +29,7 @@ class Length(NamedTuple):
     least: int
     kinds: frozenset[Kind] = frozenset()
     skipped: Outcome | None = None
+    sample: bytes | None = None
 
     @classmethod
     def of(cls, outcome: Outcome) -> "Length":

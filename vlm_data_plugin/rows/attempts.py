@@ -77,6 +77,15 @@ class RowAttempts:
         others = dataset.sampler.substitutes(epoch, position) if substitutes else ()
         return cls(dataset, epoch, position, options, substitutes=others, index=index)
 
+    @property
+    def is_substitute(self) -> bool:
+        """Whether the position's own row has been found unusable."""
+        return bool(self._faults)
+
+    def start_with(self, sample: Sample) -> None:
+        """Takes `sample` as the result of loading the position's own row. Call this method before `fill`."""
+        self.row, self.attempt_id, self.sample = next(self._candidates), next(self._attempt_ids), sample
+
     def fill(self, progress: Progress, batch: Iterable["RowAttempts"] = ()) -> None:
         """Loads candidate rows until one is usable, and stores it in `sample`, which stays None if none is usable.
 

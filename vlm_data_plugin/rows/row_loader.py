@@ -4,13 +4,14 @@ This module is the only code that runs those stages.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from vlm_data_plugin.config import Config, MediaLimits
 from vlm_data_plugin.errors import READ_REASONS, BadRow, OverlongRow, Reason, UnusableRow
+from vlm_data_plugin.fitting.excerpts import excerpt, excerpt_size
 from vlm_data_plugin.fitting.fitter import Fitter
 from vlm_data_plugin.fitting.token_counter import RowSize, TokenCounter, encode_flat
 from vlm_data_plugin.fitting.truncation import truncated
@@ -72,6 +73,7 @@ class Sample:
         media_dropped: The number of images, videos and audio files that fitting removed.
         is_estimate: Whether the length is only an estimate from a rough count.
         sequences: The row's sequences as they were encoded.
+        is_finished: Whether a rough count has produced the features too, so that the row need not be loaded again.
     """
 
     row: Row
@@ -85,6 +87,7 @@ class Sample:
     media_dropped: int = 0
     is_estimate: bool = False
     sequences: Sequence[Tokenized] = ()
+    is_finished: bool = False
 
 
 class _Version(NamedTuple):
@@ -176,6 +179,7 @@ class RowLoader:
             row=replace(parts[0].row, media=tuple(media for part in parts for media in part.row.media)),
             features=self._encoder.join(row, features) if options.decode else {},
             tokens=tokens,
+            is_finished=False,
             other_tokens=sum(part.tokens for part in parts) - tokens,
             changes=list(dict.fromkeys(change for part in parts for change in part.changes)),
             is_estimate=any(part.is_estimate for part in parts),
@@ -190,7 +194,7 @@ class RowLoader:
         audio_changes = self._audio_check.changes(probed)
         limit = self._encoder.limit
         if options.is_rough:
-            return self._rough_sample_of(probed)
+            return self._whole_text_sample_of(probed) or self._rough_sample_of(probed)
 
         # Encode the whole row only if there is no cheaper way to find its length.
         size = self._counter.estimate(probed, limit)
@@ -243,6 +247,30 @@ class RowLoader:
             return None
         size = self._counter.size_with_blanks(row) if row.of_kind("video") else self._counter.add_up(row)
         return size if size and size.tokens > self._encoder.limit + _CLOSE_TOKENS else None
+
+    def _whole_text_sample_of(self, row: Row) -> Sample | None:
+        """Returns the finished sample of a usable row that has no media and fits, and None for any other row.
+
+        Measuring such a row is all the work of loading the row, so the features are kept.
+        """
+        limit = self._encoder.limit
+        if row.media or excerpt(row, excerpt_size(limit)) is not row:
+            return None
+        with suppress(UnusableRow):
+            encoded = encode_flat(self._encoder, row)
+            sequences, tokens = encoded.tokenized(), len(encoded.tokens)
+            if tokens <= limit and encoded.has_labels:
+                self._encoder.verify_row(row, sequences[0].tokens)
+                return Sample(
+                    row,
+                    encoded.load(),
+                    tokens,
+                    tokens,
+                    other_tokens=encoded.other_tokens,
+                    sequences=sequences,
+                    is_finished=True,
+                )
+        return None
 
     def _rough_sample_of(self, row: Row) -> Sample:
         """Returns a sample with a rough length and no features. A longer row is assumed to be fitted to the limit."""

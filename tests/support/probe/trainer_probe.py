@@ -10,6 +10,7 @@ PROBE_GLOO      1 makes DeepSpeed runs use the CPU backend, which accelerate wou
 PROBE_FSDP      1 turns FSDP on for CPUs, which accelerate does only for accelerators. It needs PROBE_GLOO.
 PROBE_SIGNAL    A signal and a step, such as "TERM 3". The first rank and its workers get it in the middle of that step.
 PROBE_KERNELS   0 does without the compiled kernels, as an install with no compiler does.
+PROBE_GRADIENTS 1 saves the loss and the gradient of each step, as a list in PROBE_OUT/gradients.pt.
 PROBE_DEVICE    1 also records what happens on the device. See `device_probe`.
 """
 
@@ -45,6 +46,8 @@ def install(trainer_class):
                     process.send_signal(signal.Signals[f"SIG{name}"])
             time.sleep(3.5)  # transformers waits 3 seconds before it asks for a checkpoint
         if "PROBE_STEP" not in os.environ:
+            if os.environ.get("PROBE_GRADIENTS"):
+                return with_gradients(trainer, model, lambda: training_step(trainer, model, inputs, *args, **kwargs))
             return training_step(trainer, model, inputs, *args, **kwargs)
         time.sleep(float(os.environ["PROBE_STEP"]))
         return torch.zeros((), device=trainer.args.device)
@@ -79,6 +82,33 @@ def install(trainer_class):
         PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
     if os.environ.get("PROBE_FSDP"):
         allow_fsdp_on_cpus()
+
+
+losses, saved_steps = [], []
+
+
+def with_gradients(trainer, model, training_step):
+    """DeepSpeed updates the weights and clears the gradient inside the training step, so its `step` is wrapped."""
+    gradients = []
+
+    def note(gradient_of):
+        if trainer.accelerator.sync_gradients:
+            weights = [weight for weight in model.parameters() if weight.requires_grad]
+            gradients.extend(each.flatten().clone() for each in map(gradient_of, weights) if each is not None)
+
+    if trainer.is_deepspeed_enabled:
+        from deepspeed.utils import safe_get_full_grad
+
+        model.step = lambda: (note(safe_get_full_grad), type(model).step(model))
+    losses.append(loss := training_step())
+    if not trainer.is_deepspeed_enabled:
+        note(lambda weight: weight.grad)
+    if trainer.accelerator.sync_gradients:
+        saved_steps.append((trainer.accelerator.gather(sum(losses)[None]).mean().item(), torch.cat(gradients)))
+        losses.clear()
+        if trainer.args.process_index == 0:
+            torch.save(saved_steps, Path(os.environ["PROBE_OUT"], "gradients.pt"))
+    return loss
 
 
 def allow_fsdp_on_cpus():

@@ -56,6 +56,12 @@ class RowLoss:
         return torch.bucketize(seen, torch.tensor(ends[:-1], dtype=seen.dtype).to(seen.device, non_blocking=True))
 
 
+def require_label_counts(loaded: LoadedBatch) -> None:
+    """Raises StreamError if the collator has changed the number of labels in any row. The batch must be on the CPU."""
+    if (loaded.batch["labels"][:, 1:] != IGNORED_LABEL).sum(1).tolist() != [row.labels for row in loaded.rows]:
+        raise _unknown_loss("gets other labels than its rows have")
+
+
 def _unknown_loss(evidence: str) -> StreamError:
     return StreamError(
         f"The model {evidence}, so rows cannot move between micro-batches without changing the gradient. "

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.earlier_runs import STATE_FILE, is_checkpoint, read_state
+from vlm_data_plugin.hosts.trainer.row_loss import require_label_counts
 from vlm_data_plugin.hosts.trainer.settings import schedule_of
 from vlm_data_plugin.loader.agreement import compare_records
 from vlm_data_plugin.loader.checkpoint import DataState, Resumed, keep_validation_split, resume
@@ -63,7 +65,7 @@ class TrainerLoader:
         self._stats = RunStats(None, Ranks())
         self._has_joined = False
         self._before_step: DataState | None = None  # the state from which the latest step was loaded
-        self._delivered: dict[int, LoadedBatch] = {}  # the latest step's micro-batches, by the id of their input_ids
+        self._delivered: deque[LoadedBatch] = deque()  # the yielded micro-batches of this step that have yet to train
         self._awaits_sharding = trainer.is_fsdp_enabled
         if not self._awaits_sharding:
             self._fork()
@@ -109,9 +111,9 @@ class TrainerLoader:
         """Returns the number of rows of the first `epochs` epochs that no rank has loaded yet."""
         return self._steps.rows_left(epochs)
 
-    def take_rows_of(self, inputs: Batch) -> LoadedBatch | None:
-        """Returns the rows of a micro-batch of the current step, or None for any other batch and on a second call."""
-        return self._delivered.pop(id(inputs.get("input_ids")), None)
+    def take_next_rows(self) -> LoadedBatch | None:
+        """Returns the rows of the micro-batch that trains next. The Trainer keeps the order in which it got them."""
+        return self._delivered.popleft() if self._delivered else None
 
     def finished_state(self) -> DataState:
         """Returns the data state after the Trainer's `global_step`, even if the next step is already loaded."""
@@ -146,10 +148,10 @@ class TrainerLoader:
                 yield self._deliver(batches.pop(0))
 
     def _deliver(self, loaded: LoadedBatch) -> Batch:
-        batch = self._context.transfer.send(loaded.batch)
-        if isinstance(batch, Mapping) and "input_ids" in batch:
-            self._delivered[id(batch["input_ids"])] = loaded._replace(batch=None)
-        return batch
+        if any(row.weight for row in loaded.rows):
+            require_label_counts(loaded)
+        self._delivered.append(loaded._replace(batch=None))
+        return self._context.transfer.send(loaded.batch)
 
     def _load(self, step: int) -> list[LoadedBatch]:
         planner, trainer_state, before = self._steps.planner, self._context.trainer.state, self.finished_state()
@@ -158,7 +160,7 @@ class TrainerLoader:
         end = step + trainer_state.max_steps - trainer_state.global_step
         end = end if self._has_joined and not is_extra_step else ENDLESS
         batches = self._steps.load(step, self._stats, end, logged_as=trainer_state.global_step + 1)
-        self._before_step, self._delivered = before, {}
+        self._before_step, self._delivered = before, deque()
         if (
             epochs == self._epochs
             and planner.ends_epoch(step)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +46,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
         TransformersPatches.COUNT_STEPS.wrap(self._count_steps, on=context.trainer)
         TransformersPatches.LOAD_OPTIMIZER.wrap(self._load_optimizer, on=context.trainer)
         TransformersPatches.SAVE_CHECKPOINT.wrap(self._save_checkpoint, on=context.trainer)
-        TransformersPatches.COMPUTE_LOSS.wrap(self._compute_loss, on=context.trainer)
+        TransformersPatches.TRAINING_STEP.wrap(self._training_step, on=context.trainer)
         TransformersPatches.LOG.wrap(self._log, on=context.trainer)
 
     def on_train_begin(
@@ -140,11 +139,17 @@ class Training(TrainerCallback):  # type: ignore[misc]
             self._newest_loader = loader
         return loader
 
-    def _compute_loss(self, stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        loaded = self._loader.take_rows_of(inputs) if self._loader else None
-        is_weighted = loaded is not None and any(row.weight for row in loaded.rows)
-        with self._row_loss.applied_to(loaded) if loaded and is_weighted else nullcontext():
-            return stock(model, inputs, *args, **kwargs)
+    def _training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loaded = self._loader.take_next_rows() if self._loader else None
+        if not loaded or not any(row.weight for row in loaded.rows):
+            return stock(*args, **kwargs)
+
+        def compute_loss(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self._row_loss.applied_to(loaded):
+                return stock(*args, **kwargs)
+
+        with TransformersPatches.COMPUTE_LOSS.wrapped(compute_loss, on=self._context.trainer):
+            return stock(*args, **kwargs)
 
     def _count_steps(self, stock: Callable[..., tuple[Any, ...]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         epochs, *others = stock(*args, **kwargs)
