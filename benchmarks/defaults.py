@@ -8,7 +8,7 @@ RUNS.
 import statistics
 from typing import Any
 
-from benchmarks.harness import LLAMAFACTORY, RUNS, job, keep_for_chart, main, report
+from benchmarks.harness import LLAMAFACTORY, RUNS, job, main, report
 from benchmarks.meter import measure
 from tests.support.jobs import PROBE
 
@@ -37,7 +37,6 @@ def _compare(name: str, rows: int, target: float, packed: bool = False) -> None:
     ratio = statistics.median(theirs / own for theirs, own in rounds)
     label = f"{name}, packed" if packed else name
     report(label, f"{ours:.1f} CPU ms a row, stock {stock:.1f}, {ratio:.2f}x, target {target}", ratio >= target)
-    keep_for_chart(f"defaults-{label}", {"stock": {"cpu_ms": stock}, "plugin": {"cpu_ms": ours}})
 
 
 def photos() -> None:

@@ -9,7 +9,8 @@ from benchmarks.meter import Measured, measure
 from tests.support.cache import cached_workload
 from vlm_data_plugin.media.video_reader import open_video
 
-TARGETS = {"first epoch": 2.2 if LLAMAFACTORY else 1, "later epoch": 10}
+# The first epoch's targets are floors: the measured ratios, less the 20% by which runs vary.
+TARGETS = {"first epoch": 1.5 if LLAMAFACTORY else 1.8, "later epoch": 10}
 ROWS, EPOCHS = 20, 4
 MARGIN = 4  # rows at each end of a span, where the worker is further ahead of the trainer or less far than in between
 

@@ -15,9 +15,13 @@ from vlm_data_plugin.loader.selfcheck import choose_decoding
 from vlm_data_plugin.loader.work import LoadTask, RowWork
 from vlm_data_plugin.log import logger
 from vlm_data_plugin.media import patches
+from vlm_data_plugin.media.images import open_image
+from vlm_data_plugin.media.lazy_image import LazyImage
+from vlm_data_plugin.media.video_reader import open_video
 from vlm_data_plugin.plan.planner import MicroBatch
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.decoding_check import DecodingCheck
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files
 from vlm_data_plugin.storage.cache import Cache
@@ -71,6 +75,37 @@ def test_a_kind_that_the_trial_does_not_meet_gets_no_shortcut(models, tmp_path, 
     builder = RowWork(LazyDataset([part], host.encoder, Config(decode="fast"), seed=0), host.collate)
     choose_decoding(builder.dataset, host.collate)
     assert builder(LoadTask(MicroBatch([Draw(0, 70)])), Progress()).batch["pixel_values"].equal(expected)
+
+
+def test_the_self_check_reads_only_the_beginning_of_a_long_video(models, tmp_path, monkeypatch):
+    host, seconds = parts(models, "qwen2_5_vl"), []
+    monkeypatch.setattr(host.encoder, "decoding", None)
+    monkeypatch.setattr(host.encoder, "untried_kinds", frozenset())
+    monkeypatch.setattr(host.encoder, "limit", 10**6)
+    encode = host.encoder.encode
+
+    def noting(row, *args, **kwargs):
+        with open_video(row.media[0].source) as container:
+            seconds.append(container.duration / av.time_base)
+        return encode(row, *args, **kwargs)
+
+    monkeypatch.setattr(host.encoder, "encode", noting)
+    data = write(tmp_path / "a.jsonl", [chat("a-0", videos=[clip(tmp_path / "a.mp4", seconds=60)])])
+    part = MixtureComponent("a", Files([str(data)], Cache(str(tmp_path))), host.read, Subset.of(1))
+    choice = DecodingCheck(LazyDataset([part], host.encoder, Config(), seed=0), host.collate)("exact", Progress())
+    assert "video" not in choice.untried_kinds
+    assert choice.decoding == "exact"
+    assert 2 < min(seconds) <= max(seconds) < 4
+
+
+def test_a_screenshot_with_an_opaque_alpha_channel_gets_the_kernel_and_stocks_pixels(train, tmp_path):
+    shots = [photo(tmp_path / f"{size[0]}.png", size, "RGBA") for size in [(1366, 768), (333, 721)]]
+    assert isinstance(open_image(shots[0], "exact"), LazyImage)
+    data = write(tmp_path / "a.jsonl", [chat(f"a-{number}", images=[shot]) for number, shot in enumerate(shots)])
+    settings = {"max_pixels" if HOST == "swift" else "image_max_pixels": 100_000}
+    ours, stock = (train(data, shuffle=False, settings=settings, plugin=plugin) for plugin in (True, False))
+    assert "does not match" not in ours.log
+    assert ours.tensors() == stock.tensors()
 
 
 def test_a_fork_converts_frames_after_its_parent_has():

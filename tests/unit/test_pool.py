@@ -338,6 +338,17 @@ def test_the_consumer_takes_results_while_a_later_one_is_staged():
     assert calls == [("on_arrival", 1, True), ("stage", 1, False), ("on_arrival", 2, True), ("stage", 2, False)]
 
 
+def test_prefetching_goes_deep_before_the_consumer_waits_but_stages_only_the_next_results():
+    arrived, staged = [], []
+    with pool_of(lambda task, progress: task, range(999), on_arrival=arrived.append, stage=staged.append) as pool:
+        next(pool)
+        deadline = time.monotonic() + 20
+        while len(arrived) < 128 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert 128 <= len(arrived) < 140
+        assert max(staged) <= 4
+
+
 def test_an_error_in_staging_arrives_in_its_turn():
     with pool_of(lambda task, progress: task, [1, 0, -1], stage=lambda result: 1 // result) as pool:
         assert next(pool) == 1
