@@ -1,6 +1,8 @@
 """Writes a small dataset of coloured shapes, which both hosts read.
 
-python examples/shapes.py OUT_DIR
+python examples/shapes.py OUT_DIR [WRONG]
+
+WRONG is the number of rows that get the answer of another shape and colour, for `vlm-stream report` to find.
 """
 
 import json
@@ -14,9 +16,9 @@ COLOURS = ["red", "green", "blue", "orange"]
 SHAPES = {"triangle": 3, "square": 4, "hexagon": 6}
 
 
-def main(out: Path, rows: int = 200) -> None:
+def main(out: Path, wrong: int = 0, rows: int = 200) -> None:
     (out / "images").mkdir(parents=True, exist_ok=True)
-    chance = random.Random(0)
+    chance, wrong_rows = random.Random(0), random.Random(1).sample(range(rows), wrong)
     with (out / "shapes.jsonl").open("w") as file:
         for number in range(rows):
             colour, shape = chance.choice(COLOURS), chance.choice(list(SHAPES))
@@ -24,6 +26,8 @@ def main(out: Path, rows: int = 200) -> None:
             image, path = Image.new("RGB", (side, side), "white"), out.absolute() / "images" / f"{number}.png"
             ImageDraw.Draw(image).regular_polygon((side / 2, side / 2, side / 3), SHAPES[shape], fill=colour)
             image.save(path)
+            if number in wrong_rows:
+                colour, shape = COLOURS[COLOURS.index(colour) - 1], list(SHAPES)[list(SHAPES).index(shape) - 1]
             messages = [
                 {"role": "user", "content": "<image>Name it."},
                 {"role": "assistant", "content": f"shape={shape}; colour={colour}"},
@@ -39,4 +43,4 @@ def main(out: Path, rows: int = 200) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

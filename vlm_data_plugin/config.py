@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeGuard, get_args, get_origin
@@ -25,8 +25,12 @@ _SHARE = re.compile(r"(\d+(\.\d+)?)\s*%")
 _TRUTH_OF = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 _TABLE_WANTED = 'a mapping of datasets with their options, such as {"ocr": {"overflow": "skip"}}'
 
+_SCHEDULE_WANTED = "a mapping of steps with the share of each dataset, such as {1000: [0.2, 0.8]}"
+_FUNCTIONS = ("transform", "convert", "filter")
+
 OptionsByDataset = Mapping[str, Mapping[str, Any]]
 TransformFunction = Callable[[dict[str, Any], Any], Any]  # takes a sample and a numpy Generator, and returns the sample
+RecordFunction = Callable[[dict[str, Any]], Any]
 
 
 class MediaLimits(NamedTuple):
@@ -55,7 +59,7 @@ class MediaLimits(NamedTuple):
 
 # The options that `per_dataset` can set for a single dataset.
 PER_DATASET = (
-    *("overflow", "coordinates", "min_image_tokens", "min_image_scale", "max_bad_fraction", "transform"),
+    *("overflow", "coordinates", "min_image_tokens", "min_image_scale", "max_bad_fraction", *_FUNCTIONS),
     *("trust_row_order", "text_only", "ignore_columns", "image_bits", "cut_audio"),
     *MediaLimits._fields,
 )
@@ -75,6 +79,9 @@ class Config:
         coordinates: Whether the text of a row holds pixel coordinates: always (`pixels`), never (`relative`), or as
             judged from the text and the model (`auto`).
         transform: A function that augments each training row, or its name as `module:function` or `file.py:function`.
+        convert: A function that turns a record into the host's format, or its name as for `transform`.
+        filter: A function that returns whether to keep a record, or its name as for `transform`.
+        mix_schedule: The share of each dataset from given steps on, by the number of finished steps.
         balance: How the rows of a step are rearranged to reduce padding and waiting: only in ways that leave the
             gradient unchanged (`auto`), row by row (`rows`), or not at all (`none`).
         max_bad_fraction: The run stops when a larger fraction of any dataset is bad. 0 stops at the first bad row.
@@ -107,6 +114,9 @@ class Config:
     min_image_scale: float | Literal["auto"] = "auto"
     coordinates: Literal["auto", "pixels", "relative"] = "auto"
     transform: str | TransformFunction | None = field(default=None, hash=False)
+    convert: str | RecordFunction | None = field(default=None, hash=False)
+    filter: str | RecordFunction | None = field(default=None, hash=False)
+    mix_schedule: Mapping[int, Sequence[float]] = field(default_factory=dict, hash=False)
     balance: Literal["auto", "rows", "none"] = "auto"
     max_bad_fraction: float = 0.05
     trust_row_order: bool = False
@@ -140,7 +150,9 @@ class Config:
                 self._require(option.name, isinstance(value, bool), "True or False")
             if option.type is str:
                 self._require(option.name, isinstance(value, str), f'text, such as "{option.default}"')
-        self._require("transform", _is_transform(self.transform), "module:function or file.py:function")
+        for name in _FUNCTIONS:
+            self._require(name, _is_function(getattr(self, name)), "module:function or file.py:function")
+        self._require("mix_schedule", _is_schedule(self.mix_schedule), _SCHEDULE_WANTED)
         self._require("min_image_tokens", self.min_image_tokens >= 1, "1 or more")
         self._require("image_bits", self.image_bits in (None, *range(8, 33)), "from 8 to 32, such as 12")
         scale = self.min_image_scale
@@ -245,7 +257,31 @@ def _is_table(value: object) -> TypeGuard[OptionsByDataset]:
     return isinstance(value, Mapping) and all(isinstance(options, Mapping) for options in value.values())
 
 
-def _is_transform(value: object) -> bool:
+def _read_schedule(key: str, value: object) -> dict[int, list[float]]:
+    """Returns the value of `mix_schedule` as a mapping. Steps may be text, and shares may be text with commas."""
+    try:
+        # YAML needs a space after each colon, and would read 1000:0.2 as a number in base 60.
+        table = yaml.safe_load(value.replace(":", ": ")) if isinstance(value, str) else value
+        if isinstance(table, Mapping):
+            lists = {step: each.split(",") if isinstance(each, str) else each for step, each in table.items()}
+            return {int(str(step)): list(map(float, shares)) for step, shares in lists.items()}
+    except (yaml.YAMLError, ValueError, TypeError):
+        pass
+    raise StreamError(f"{key} cannot be {value!r}. It must be {_SCHEDULE_WANTED}.")
+
+
+def _is_schedule(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(step, int)
+        and step >= 0
+        and isinstance(shares, list | tuple)
+        and all(isinstance(share, Real) and 0 <= float(share) < math.inf for share in shares)
+        and any(shares)
+        for step, shares in value.items()
+    )
+
+
+def _is_function(value: object) -> bool:
     return all(value.rpartition(":")) if isinstance(value, str) else value is None or callable(value)
 
 
@@ -257,7 +293,9 @@ def _value_of(name: str, key: str, value: object) -> Any:
         return ",".join(map(str, value))
     if name == "image_bits":
         return None if value is None else _convert(key, str(value), int)
-    if name != "transform":
+    if name == "mix_schedule":
+        return _read_schedule(key, value)
+    if name not in _FUNCTIONS:
         return _convert(key, str(value), _TYPES[name])
     text = str(value).strip()
     return value if callable(value) else None if text.lower() in ("none", "") else text

@@ -28,6 +28,8 @@ class Source(Protocol):
 
         groups: Each `RowGroup`, for a source that is cheap to read only in runs of consecutive rows.
         record_sizes(rows): Returns the size in bytes of each record from the index, which helps to count packs.
+        annotations(rows): Yields each record, without decoding or unpacking any embedded media.
+        version: Text that changes whenever the content may have changed. It makes a filter's result cacheable.
         record_hashes(rows, with_media): Returns the hash of each record, if that is faster than calling `read`.
     """
 
@@ -56,6 +58,7 @@ class RowReader(Protocol):
     """Converts a record to a `Row`, or raises BadRow. It finds media files starting from `home`, but opens none.
 
     If the host writes predictions, its reader also has `reference(record)`, which returns the last answer or None.
+    A reader may list in `media_roots` the other folders in which it looks for media, so that `report` finds it too.
     """
 
     def __call__(self, record: Record, home: str, /) -> Row: ...
@@ -167,6 +170,10 @@ class Encoder(ABC):
     def pack(self, rows: list[Features]) -> Features | list[Features]:
         """Returns the collator's input for one pack, given the features of the rows in the pack."""
         return rows
+
+    def order_in_pack(self, lengths: Sequence[int]) -> Sequence[int]:
+        """Returns the indices of rows with these lengths, in the order in which `pack` joins their tokens."""
+        return range(len(lengths))
 
     def added_tokens(self, row: Row) -> int:
         """Returns the most tokens that the collator may add to this row, such as for a dummy image in a text batch."""

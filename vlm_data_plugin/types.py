@@ -343,6 +343,11 @@ class Encoded(NamedTuple):
         """The number of tokens in all the sequences except the longest."""
         return sum(len(side.tokens) for side in self.sides) - len(self.tokens) if len(self.sides) > 1 else 0
 
+    @property
+    def label_count(self) -> int:
+        """The number of labels that a token predicts, in all the sequences."""
+        return sum(side.label_count for side in self.tokenized())
+
     def tokenized(self) -> Sequence[Tokenized]:
         """Returns each sequence of the row.
 
@@ -398,6 +403,7 @@ class Outcome(NamedTuple):
         kinds: The kinds of media that reach the model.
         substitute_entry: The ledger entry of the substitute, if the substitute was fitted.
         image_scales: The `Media.scale` of each image and video that reaches the model. 1 is the host's own size.
+        labels: The number of tokens that are in the loss.
         failed_substitutes: Rows that were tried as substitutes and were unusable too. They are counted now, but get
             their ledger lines only when the run reaches their own positions.
     """
@@ -413,6 +419,7 @@ class Outcome(NamedTuple):
     substitute_entry: LedgerEntry | None = None
     image_scales: Sequence[float] = ()
     failed_substitutes: Sequence[LedgerEntry] = ()
+    labels: int = 0
 
     @property
     def blurred(self) -> int:
@@ -429,11 +436,19 @@ class BatchRow(NamedTuple):
     """A row that is in a micro-batch.
 
     Attributes:
+        component: The number of the row's dataset.
+        record: The number of the row's record in that dataset's source.
+        tokens: The length after fitting.
+        media: The number of images, videos and audio files.
         labels: The number of the row's tokens that are in the loss, or 0 if that is not known.
         origin: The number of the step's micro-batch that the row was sampled into, or None if no row has moved.
         weight: The weight of each of those labels, if the trainer has to apply it. The rank sets this field.
     """
 
+    component: int
+    record: int
+    tokens: int
+    media: int
     labels: int
     origin: int | None = None
     weight: float | None = None

@@ -16,7 +16,7 @@ from tests.support.data import chat, clip, dialogue, photo, tags, write
 from tests.support.jobs import HOST, read_lines
 from tests.support.warm import run_tool
 from vlm_data_plugin.hosts.trainer.row_loss import RowLoss
-from vlm_data_plugin.types import BatchRow, LoadedBatch
+from vlm_data_plugin.types import BatchRow
 
 SWIFT = HOST == "swift"
 
@@ -143,10 +143,11 @@ def test_the_weighted_loss_keeps_no_large_tensor_that_the_plain_loss_does_not():
         events = sorted(profile.events(), key=lambda event: event.time_range.start)
         return max(itertools.accumulate(event.self_cpu_memory_usage for event in events)), loss.item()
 
-    loaded = LoadedBatch(None, [], [BatchRow(labels=30, weight=1 / 90)] * 3)
-    (plain, expected), (weighted, loss) = map(peak_and_loss, (nullcontext(), RowLoss().applied_to(loaded)))
-    assert loss == pytest.approx(expected)
-    assert logits.nbytes < weighted < 1.001 * plain
+    plain, expected = peak_and_loss(nullcontext())
+    for weight in 1 / 90, None:
+        peak, loss = peak_and_loss(RowLoss([BatchRow(0, 0, 50, 0, labels=30, weight=weight)] * 3).watching())
+        assert loss == (pytest.approx(expected) if weight else expected)
+        assert logits.nbytes < peak < 1.001 * plain
 
 
 @pytest.mark.slow_in_swift

@@ -122,7 +122,7 @@ def test_without_a_split_corrected_data_resumes_at_the_same_step_and_says_what_c
 def test_the_same_change_under_a_checkpoint_of_this_version_counts_as_added_rows(train, tmp_path):
     run = train(texts(tmp_path / "parts", "a", 20).parent, batch=2, settings=SAVING)
     resumed = train(parts(tmp_path)[0], batch=2, settings=resuming(run, 3))
-    assert resumed.tags() == run.tags()[6:]
+    assert Counter(run.tags()[:6] + resumed.tags()) == Counter(2 * [*tags("a", 20), *tags("b", 10)])
     assert "has gained 10 rows" in resumed.log
 
 

@@ -192,7 +192,7 @@ def test_a_checkpoint_exports_where_the_plugin_is_not_installed(train, models, t
 
 
 @pytest.mark.slow_in_swift
-def test_a_repaired_and_longer_file_resumes_on_the_rows_that_the_run_began_with(train, tmp_path):
+def test_a_repaired_and_longer_file_resumes_with_its_new_rows_and_its_validation_rows(train, tmp_path):
     rows = [chat(tag) for tag in tags("a", 20)]
     data = write(tmp_path / "a.jsonl", rows), texts(tmp_path, "b", 10)
     fields = {"batch": 4, "validation": 0.2}
@@ -203,9 +203,9 @@ def test_a_repaired_and_longer_file_resumes_on_the_rows_that_the_run_began_with(
     def repaired(seen):
         return ["c-5" if tag == "a-5" else tag for tag in seen]
 
-    assert resumed.tags() == repaired(rows_after(whole, 2))
+    assert sorted(resumed.tags()) == sorted(repaired(rows_after(whole, 2)) + 2 * tags("new", 7))
     assert resumed.tags("eval") == repaired(whole.tags("eval"))
-    assert "has gained 7 rows, which this run leaves out" in resumed.log
+    assert "has gained 7 rows. Each dataset continues" in resumed.log
 
 
 @pytest.mark.slow_in_swift

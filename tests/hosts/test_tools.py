@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 import re
 import subprocess
@@ -131,8 +132,11 @@ def test_a_preview_names_the_rows_of_a_step_on_two_ranks(job, tmp_path, settings
     training = job(write(tmp_path / "a.jsonl", rows), ranks=2, batch=2, accumulation=2, length=256, settings=settings)
     run = run_warm(training).ok()
     last = run.batches()[-1]["step"]
-    for step in {last, min(line["step"] for line in run.ledger())}:
+    for has_record, step in itertools.product([True, False], {last, min(line["step"] for line in run.ledger())}):
+        for path in () if has_record else run.out.glob("vlm_stream/steps-rank*"):
+            path.unlink()
         printed = run_tool(training, "preview", "--step", step, "--ranks", 2)[1]
+        assert ("as recorded in" in printed) == has_record
         for rank in 0, 1:
             batches = [batch for batch in read_lines(run.out / f"rank{rank}.jsonl") if batch["step"] == step]
             named = re.findall(rf"rank {rank}: \S+ row (\d+)(?: \(line \d+\))?, ", printed)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from tests.support.data import dialogue, sound, tags, write
 from tests.support.letters import BROKEN, Letters, dataset_of, flat, on_ranks, rows_file
 from vlm_data_plugin import Config, DataLoader, Encoded, StreamError, open_dataset
-from vlm_data_plugin.loader.checkpoint import DataState, resume
+from vlm_data_plugin.loader.checkpoint import DataState
 from vlm_data_plugin.loader.ranks import Layout, Ranks
 from vlm_data_plugin.loader.run_stats import RunStats
 from vlm_data_plugin.loader.steps import Loading, StepLoader
@@ -33,7 +33,7 @@ class Rows:
     def __init__(self, count, pads=True, takes_pairs=False):
         self.count = count
         self.encoder = SimpleNamespace(pads=pads, sequences_per_row=1 + takes_pairs, pack_length=None)
-        self.sampler = SimpleNamespace(seed=1)
+        self.sampler = SimpleNamespace(seed=1, stage=SimpleNamespace(start=0))
 
     def __len__(self):
         return self.count
@@ -203,7 +203,7 @@ class Stepping:
         loading = Loading(
             dataset.encoder.collate, Layout(ranks, batch_size, accumulation), workers, Balancing(**balancing)
         )
-        dataset, resumed = resume(state, dataset, loading.order_of, "The run") if state else (dataset, DataState())
+        dataset, resumed = loading.resume(state, dataset, "The run") if state else (dataset, DataState())
         self.loader, self.stats, self.step = StepLoader(dataset, loading, resumed), RunStats(None, ranks), resumed.step
         self.loader.begin(self.stats)
 

@@ -40,7 +40,8 @@ def test_a_bad_download_is_fetched_again(tmp_path, server, fault):
     server.faults = [fault]
     assert load(dataset_with([f"{server.url}/a.jpg"], tmp_path), 0) == [(96, 64)]
     assert remote_rows(f"{server.url}/a.jsonl", tmp_path) == ROWS
-    assert server.requests == {"a.jpg": 3, "a.jsonl": 2}  # the photo is also read as a witness
+    # A photo that has been downloaded whole is also read as a witness.
+    assert server.requests == {"a.jpg": 2 if fault == "page" else 3, "a.jsonl": 2}
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("page", "sent a web page"), ("no length", "sent 45 of its 90 bytes")])

@@ -78,7 +78,7 @@ def test_a_state_resumes_on_other_hardware_with_the_same_global_batch(tmp_path):
     [
         (lambda state: state["order"].update(seed=7), "seed was 7 and is now 42"),
         (lambda state: state["order"].update(global_batch=8), "was 8 and is now 2"),
-        (lambda state: state["order"]["data"].append("other"), "the list of datasets has changed"),
+        (lambda state: state["order"]["data"].append("other"), "damaged"),
         (lambda state: state.update(steps_per_epoch=2), "steps per epoch was 2 and is now 3"),
         (lambda state: state.update(format=4), "newer vlm-data-plugin"),
         (lambda state: state.update(step="1"), "damaged"),

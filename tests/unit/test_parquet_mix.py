@@ -77,4 +77,6 @@ def test_a_large_dataset_that_gains_or_repairs_a_shard_resumes(tmp_path, rows, c
         shard(folder / "1.parquet", tags("b", 150), group_rows=25)
     resumed = loader_of(folder, tmp_path)
     resumed.load_state_dict(stopped.state_dict())
-    assert list(resumed) == whole[5:]
+    rest = flat(resumed)
+    assert [row for row in rest if row[0] != "c"] == flat(whole[5:])
+    assert sorted(row for row in rest if row[0] == "c") == sorted(tags("c", 200 * (change == "gains")))

@@ -42,7 +42,8 @@ def split(path, seed=1, share=5, **options):
 
 def tags_in(dataset):
     (component,) = dataset.components
-    return {component.row(row).texts()[-1].partition(":")[0] for row in component.subset}
+    rows = [dataset.sampler.row_at(0, position).row for position in range(len(dataset))]
+    return {component.row(row).texts()[-1].partition(":")[0] for row in rows}
 
 
 def state_of(dataset):
@@ -163,7 +164,7 @@ def test_rows_that_differ_only_in_their_embedded_media_cannot_move_and_can_be_re
         with pytest.raises(StreamError, match=r"is now at|may have moved"):
             resume(split(save_classes(path, moved)), state)
     repaired = [image[:1] + rng.randbytes(9) if number % 20 == 0 else image for number, image in enumerate(images)]
-    assert len(resume(split(save_classes(path, [*repaired, new])), state)) == rows * 4 // 5
+    assert len(resume(split(save_classes(path, [*repaired, new])), state)) == rows * 4 // 5 + 1
 
 
 def test_an_export_that_renumbers_ids_and_paths_does_not_hide_an_insertion(tmp_path):
@@ -225,7 +226,7 @@ def test_a_state_without_hashes_resumes_on_changed_data_only_if_the_user_vouches
     state["format"] = 2
     with pytest.raises(StreamError, match=r"kept no hashes .* trust_row_order"):
         resume(split(path := rows_file(tmp_path, 41)), state)
-    assert len(resume(split(path, trust_row_order=True), state)) == 32
+    assert len(resume(split(path, trust_row_order=True), state)) == 33
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

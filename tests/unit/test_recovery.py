@@ -39,8 +39,9 @@ def rest_of(loader, state):
 
 
 def as_the_first_release_stored_it(state):
-    later = ("files", "record_hashes", "readers", "tally_since_repair")
-    return {key: value for key, value in state.items() if key not in later} | {"format": 2}
+    later = ("files", "record_hashes", "readers", "tally_since_repair", "names", "spans", "asked", "removed")
+    order = {key: value for key, value in state["order"].items() if key != "stage"}
+    return {key: value for key, value in state.items() if key not in later} | {"format": 2, "order": order}
 
 
 @pytest.mark.parametrize("stored", [dict, as_the_first_release_stored_it])
@@ -55,35 +56,35 @@ def test_a_repaired_row_comes_in_its_place(tmp_path, messages, stored, pack_leng
     else:
         assert rest == list(batches_until(here(data), 2))[2:]
     assert messages("has changed since") == [
-        f"{data} has changed since the checkpoint, but has the same number of rows. "
+        f"{data} has changed since the checkpoint, but gives the run the same number of rows. "
         "Training continues at the next unseen row."
     ]
 
 
 @pytest.mark.parametrize("stored", [dict, as_the_first_release_stored_it])
-def test_appended_rows_are_left_out_through_any_number_of_resumes(tmp_path, messages, stored):
+def test_appended_rows_train_through_any_number_of_resumes(tmp_path, messages, stored):
     data = rows_file(tmp_path, 10)
-    whole, state = list(batches_until(here(data), 2)), stored(state_after(here(data), 2))
+    trained, state = flat(list(here(data))[:2]), stored(state_after(here(data), 2))
     for added in 3, 3, 8:
         with DataLoader(
             dataset_of(rows_file(tmp_path, 10 + added), trust_row_order=stored is not dict), 2, workers=1
         ) as loader:
             loader.load_state_dict(state)
-            assert (len(loader), next(batches_until(loader, 2))) == (5, whole[state["step"]])
+            trained += next(iter(loader))
             state = loader.state_dict()
-    assert rest_of(here(data), state) == whole[5:]
-    assert len(messages("has gained")) == 2
+    rest = flat(rest_of(here(data), state))
+    assert sorted(trained + rest[:8]) == sorted(rest[8:]) == sorted(tags("a", 18))
+    assert [message.split(": ")[1].split(". ")[0] for message in messages("The mix changes")] == [
+        f"{data} has gained {count} rows" for count in (3, 5)
+    ]
 
 
-def test_rows_and_files_that_are_added_to_a_folder_move_no_other_row(tmp_path):
+def test_a_folder_that_has_lost_a_file_is_refused(tmp_path):
     for name in "bd":
         rows_file(tmp_path, 6, name=name)
-    whole, state = list(batches_until(here(tmp_path), 2)), state_after(here(tmp_path), 1)
-    rows_file(tmp_path, 9, name="b")
-    assert rest_of(here(tmp_path), state) == whole[1:]
+    state = state_after(here(tmp_path), 1)
     for name in "ac":
         rows_file(tmp_path, 4, name=name)
-    assert rest_of(here(tmp_path), state) == whole[1:]
     with pytest.raises(StreamError, match=r"the content of .* has changed"):
         here(tmp_path).load_state_dict(as_the_first_release_stored_it(state))
     (tmp_path / "d.jsonl").unlink()
@@ -121,18 +122,12 @@ def test_a_file_may_be_renamed_only_where_it_keeps_its_place(tmp_path):
         here(tmp_path).load_state_dict(state)
 
 
-def test_fewer_rows_another_order_of_datasets_and_another_mix_are_refused(tmp_path):
+def test_fewer_rows_are_refused(tmp_path):
     def mixed(paths, shares):
         return DataLoader(open_dataset(paths, Letters(), shares=shares, config=Config(in_process=True)))
 
     a, b = rows_file(tmp_path, 8), rows_file(tmp_path, 8, name="b")
     state = mixed([a, b], [1, 1]).state_dict()
-    with pytest.raises(StreamError, match="the list of datasets has changed"):
-        mixed([b, a], [1, 1]).load_state_dict(state)
-    longer = mixed([rows_file(tmp_path, 16), b], [2, 1])
-    with pytest.raises(StreamError, match="the mixing of the datasets has changed"):
-        longer.load_state_dict(state)
-    assert len(longer) == 24
     with pytest.raises(StreamError, match="had 8 rows and now has 7"):
         mixed([rows_file(tmp_path, 7), b], [1, 1]).load_state_dict(state)
 

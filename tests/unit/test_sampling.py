@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.sampling.mixture import MixtureSampler
+from vlm_data_plugin.sampling.cursor import Cursor
+from vlm_data_plugin.sampling.mixture import Mixing, MixtureSampler, Stage
 from vlm_data_plugin.sampling.permutation import derive_key, permute
 from vlm_data_plugin.sampling.rank_slice import RankSlice
 from vlm_data_plugin.sampling.subset import Subset
@@ -18,7 +19,13 @@ mixes = st.lists(st.tuples(st.integers(1, 60), st.integers(1, 9)), min_size=2, m
 
 
 def mixture_of(sizes, seed=0, shuffle=True, **mixing):
-    return MixtureSampler([Subset.of(size) for size in sizes], seed=seed, shuffle=shuffle, **mixing)
+    return sampler_of([Subset.of(size) for size in sizes], seed, shuffle, **mixing)
+
+
+def sampler_of(subsets, seed, shuffle, **mixing):
+    cursors = [Cursor([subset], seed if shuffle else None, label) for label, subset in enumerate(subsets)]
+    phases = Mixing(shuffle, **mixing).phases_for(tuple(map(len, subsets)))
+    return MixtureSampler(Stage.first(cursors, phases), seed, shuffle)
 
 
 def epoch(sampler, number=0):
@@ -88,7 +95,7 @@ def test_impossible_shares_are_refused(weights):
 @given(st.integers(2, 50), st.integers(1, 200), seeds, st.data())
 def test_neither_rows_nor_substitutes_come_from_the_holdout(rows, wanted, seed, data):
     rest, held_out = Subset.of(rows, seed).split(data.draw(st.integers(1, rows - 1)))
-    sampler = MixtureSampler([rest.sample(wanted)], seed=seed, shuffle=True)
+    sampler = sampler_of([rest.sample(wanted)], seed, shuffle=True)
     used = {row.row for row in itertools.chain(epoch(sampler), sampler.substitutes(0, 0))}
     assert used.isdisjoint(held_out[i] for i in range(len(held_out)))
     assert sampler.row_at(0, 0) not in sampler.substitutes(0, 0)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlm_data_plugin.cli.config_arguments import add_config_arguments, described_run, positive
-from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.cli.output_folders import require_safe_to_write
 from vlm_data_plugin.log import printable
 
 if TYPE_CHECKING:
@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Checks the rows and prints the report. Returns 1 if any row would be skipped, and otherwise 0."""
     if arguments.html:
-        _require_safe_to_write(arguments.html, replaceable_suffixes=(".html", ".htm"))
+        require_safe_to_write(arguments.html, replaceable_suffixes=(".html", ".htm"))
     if arguments.ledger:
-        _require_safe_to_write(arguments.ledger)
+        require_safe_to_write(arguments.ledger)
     process = int(os.environ.get("RANK", "0"))
     processes = int(os.environ.get("WORLD_SIZE", "1"))
 
@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
         from vlm_data_plugin.loader.selfcheck import choose_decoding
         from vlm_data_plugin.plan.planner import Measuring
         from vlm_data_plugin.report import balance, examples, forecast, page, summary, words
-        from vlm_data_plugin.report.source_stats import Inspection
+        from vlm_data_plugin.report.host_scale import host_scales
+        from vlm_data_plugin.report.source_stats import Inspection, all_rows
         from vlm_data_plugin.report.steps import Steps
         from vlm_data_plugin.workers.cpus import default_workers
 
@@ -65,6 +66,12 @@ def run(arguments: argparse.Namespace) -> int:
         if process > 0:
             return 0
 
+        for (_, dataset), of_dataset in zip(datasets, by_dataset, strict=True):
+            if any(source.images for source in of_dataset):
+                for source, scales in zip(
+                    of_dataset, host_scales(all_rows(dataset), spec.collate, workers), strict=True
+                ):
+                    source.host_scales = scales
         sources = [source for of_dataset in by_dataset for source in of_dataset]
         _, first_dataset = datasets[0]
         report = summary.summarise(
@@ -91,23 +98,6 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(printable("\n".join(words.for_terminal(report, arguments.verbose))))
     return 1 if report["skipped"] > 0 else 0
-
-
-def _require_safe_to_write(path: Path, replaceable_suffixes: tuple[str, ...] = ()) -> None:
-    """Raises StreamError if `path` cannot be written, or if writing would destroy a file that is not a report.
-
-    A typo on the command line must neither waste a whole pass over the data nor overwrite a dataset. An existing file
-    may be overwritten only if it is empty, is a ledger, or has one of `replaceable_suffixes`.
-    """
-    if not os.access(path.parent, os.W_OK) or path.is_dir():
-        raise StreamError(f"{path} cannot be written. Give the path of a file in an existing, writable folder.")
-    if not path.exists() or path.suffix.lower() in replaceable_suffixes:
-        return
-    with path.open("rb") as file:
-        first_line = file.readline(2**20)
-    is_ledger = first_line.startswith(b'{"source": ') and b'"action": ' in first_line
-    if first_line and not is_ledger:
-        raise StreamError(f"{path} already exists and is not an earlier report. Give another name, or remove the file.")
 
 
 def _gather(by_dataset: list[list["SourceStats"]], processes: int) -> list[list["SourceStats"]]:

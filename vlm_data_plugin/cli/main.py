@@ -5,12 +5,19 @@ import sys
 from collections.abc import Sequence
 
 from vlm_data_plugin import __version__
-from vlm_data_plugin.cli import check, compare, doctor, preview, register_path
+from vlm_data_plugin.cli import check, compare, doctor, preview, register_path, report
 from vlm_data_plugin.cli.config_arguments import settle_host
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.log import printable
 
-_COMMANDS = {"check": check, "compare": compare, "preview": preview, "doctor": doctor, "register-path": register_path}
+_COMMANDS = {
+    "check": check,
+    "compare": compare,
+    "preview": preview,
+    "report": report,
+    "doctor": doctor,
+    "register-path": register_path,
+}
 _WRONG_CALL = 2
 _INTERRUPTED = 130
 
@@ -45,7 +52,7 @@ def _parse(words: list[str]) -> tuple[str, argparse.Namespace]:
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
 
     # Parse in two stages, because argparse cannot intermix options and key=value in a parser that has subcommands.
-    name = parser.parse_args(own[:1]).command
+    name = own[0] if own and own[0] in _COMMANDS else parser.parse_args(own[:1]).command
     command = commands.choices[name]
     arguments, unknown = command.parse_known_intermixed_args(own[1:], argparse.Namespace(flags=flags))
     if unknown:

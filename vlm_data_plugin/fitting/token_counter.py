@@ -34,6 +34,7 @@ class RowSize(NamedTuple):
     tokens: int
     text_tokens: int
     has_labels: bool
+    labels: int = 0  # the number of tokens in the loss, or 0 if it is not known
 
 
 class Measurement(NamedTuple):
@@ -111,7 +112,7 @@ class TokenCounter:
             (side,) = self.sides(row)
         except UnusableRow:
             return None
-        return RowSize(len(side.tokens), self._tokens_without_media(row), has_labels=True)
+        return RowSize(len(side.tokens), self._tokens_without_media(row), has_labels=True, labels=side.label_count)
 
     def estimate(self, row: Row, limit: int) -> RowSize | None:
         """Estimates the size of a row from an excerpt, if the row is far too long to be worth tokenizing.
@@ -150,7 +151,7 @@ class TokenCounter:
         encoded = encode_flat(self._encoder, replace(row, media=tuple(tiny)))
         text_tokens = len(encoded.tokens) - sum(self.cost(media, row).tokens for media in tiny)
         media_tokens = sum(self.cost(media, row).tokens for media in row.media)
-        return RowSize(text_tokens + media_tokens, text_tokens, encoded.has_labels)
+        return RowSize(text_tokens + media_tokens, text_tokens, encoded.has_labels, encoded.label_count)
 
     def _try_adding_up(self, placeholder: str) -> bool:
         """Tests whether the encoder's image costs add up, on two blank images of different shapes.
@@ -161,7 +162,7 @@ class TokenCounter:
             Media("image", None, placeholder, number, shape=shape, target=shape, blank=True)
             for number, shape in enumerate(_UNLIKE_SHAPES)
         ]
-        row = _row_about(images)
+        row = row_about(images)
         try:
             return self._add_up(row).tokens == len(encode_flat(self._encoder, row).tokens)
         except UnusableRow:
@@ -178,8 +179,8 @@ class TokenCounter:
 
         `settings` holds the row's media settings as JSON, so that the settings can be part of a cache key.
         """
-        with_media = self._tokenize(_row_about([media], settings))[0].tokens
-        without = self._tokenize(_row_about([], settings))[0].tokens
+        with_media = self._tokenize(row_about([media], settings))[0].tokens
+        without = self._tokenize(row_about([], settings))[0].tokens
         added = Counter(with_media) - Counter(without)
         return Cost(len(with_media) - len(without), max(added.values(), default=0), frozenset(added))
 
@@ -198,7 +199,7 @@ def _flat(values: Any) -> Any:
     return _flat(max(values, key=len)) if is_batch else values
 
 
-def _row_about(media: Sequence[Media], settings: str = "{}") -> Row:
+def row_about(media: Sequence[Media], settings: str = "{}") -> Row:
     """Returns a minimal question and answer that hold `media`."""
     question = "".join(item.placeholder for item in media) + "Why?"
     messages = {"role": "user", "content": question}, {"role": "assistant", "content": "Yes."}

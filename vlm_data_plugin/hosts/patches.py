@@ -24,9 +24,14 @@ class TransformersPatches(PatchTable):
     TRAINING_STEP = Patch(_TRAINER, "training_step", "Notes which rows the model is about to train on.")
     COMPUTE_LOSS = Patch(_TRAINER, "compute_loss", "Wraps the loss of each micro-batch. See trainer/row_loss.py.")
     CROSS_ENTROPY = Patch(
-        "torch.nn.functional", "cross_entropy", "While the model trains on a micro-batch, gives each row its weight."
+        "torch.nn.functional",
+        "cross_entropy",
+        "While the model runs, finds the loss of each row and applies its weight.",
     )
-    LOG = Patch(_TRAINER, "log", "Adds the data_* metrics to each log entry that has a loss.")
+    LOG = Patch(_TRAINER, "log", "Adds the data_* and loss_* metrics to each log entry that has a loss.")
+    PRINT_ABOVE_BAR = Patch("transformers:ProgressCallback", "on_log", "Keeps the loss_* metrics off the console.")
+    PRINT = Patch("transformers:PrinterCallback", "on_log", "Keeps the loss_* metrics off the console.")
+    PREDICTION_STEP = Patch(_TRAINER, "prediction_step", "Finds the evaluation loss of each dataset.")
     EVAL_LOADER = Patch(_TRAINER, "get_eval_dataloader", "Returns the plugin's loader to evaluate on a lazy dataset.")
     TEST_LOADER = Patch(_TRAINER, "get_test_dataloader", "Returns the plugin's loader to predict on a lazy dataset.")
     EVALUATION_LOOP = Patch(_TRAINER, "evaluation_loop", "Counts every usable row once, on any number of ranks.")

@@ -19,7 +19,7 @@ from vlm_data_plugin.plan.moves import Balancing
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.component import MixtureComponent, hold_out, sharing_the_cache
 from vlm_data_plugin.rows.dataset import Holdout, LazyDataset, lazy_datasets
-from vlm_data_plugin.sampling.mixture import Strategy
+from vlm_data_plugin.sampling.phases import Strategy
 from vlm_data_plugin.types import Collate, Split
 
 
@@ -124,6 +124,7 @@ class RunSpec:
     collate: Collate
     tokenizer: Any
     peers: int  # the number of ranks that split one batch
+    output_dir: str | None = None  # where the config says that training writes
     trains: bool = True  # False if the host opens the training datasets only to hold out validation rows
     evaluates: bool  # whether the evaluation datasets are ever used
 

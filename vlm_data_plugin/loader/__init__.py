@@ -19,11 +19,13 @@ Coordinating the ranks, and reporting:
     agreement.py          makes all ranks continue together or stop together
     run_stats.py          counts rows, and writes the summary
     ledger.py             writes a line for each row that was fitted or skipped
+    step_record.py        writes and reads the rows of every step, with their losses
     advice.py             warns when the length limit or skipped rows cost much of a dataset
 
 Resuming:
     checkpoint.py         saves the data state, and resumes from it
-    repairs.py            finds a run's original rows in datasets that have changed
+    changes.py            carries the datasets over to a changed mixture
+    repairs.py            finds a checkpoint's datasets and rows again, although their files have changed
     record_sample.py      detects records that have moved, or that differ between ranks
     migrations.py         reads the data states of earlier releases
 """

@@ -6,19 +6,21 @@ format.
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import xxhash
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader import migrations
-from vlm_data_plugin.loader.record_sample import hash_held_out
-from vlm_data_plugin.loader.repairs import LostRows, mention_changes, sources_as_they_began
-from vlm_data_plugin.plan.choice import Order, describe_change
+from vlm_data_plugin.loader.changes import CarriedOver, announce_changes
+from vlm_data_plugin.loader.repairs import LostRows
+from vlm_data_plugin.plan.choice import Order, Survey, describe_change
 from vlm_data_plugin.plan.planner import PlannerState
+from vlm_data_plugin.plan.stages import Grid
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.stats import RowStats
@@ -28,6 +30,7 @@ FORMAT = 3
 READERS = 3  # increase this version whenever a release reads the same dataset differently
 
 _FOLLOWS_THE_ROWS = ("selection", "mixing")  # the keys of the order that change with the number of rows
+_MAY_CHANGE = ("data", "stage", *_FOLLOWS_THE_ROWS)
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class DataState:
 
 
 class Resumed(NamedTuple):
-    """The dataset with the rows that a run began with, and the state from which that run continues."""
+    """The dataset of a resumed run, and the state from which that run continues."""
 
     dataset: LazyDataset
     state: DataState
@@ -86,7 +89,9 @@ def digest_of(order: Order) -> str:
 def resume(
     content: Mapping[str, Any],
     dataset: LazyDataset,
-    order_of: Callable[[LazyDataset], Order],
+    order: Order,
+    grid: Grid,
+    survey_of: Callable[[LazyDataset], Survey],
     origin: str,
     evaluated: Sequence[MixtureComponent] = (),
 ) -> Resumed:
@@ -95,39 +100,65 @@ def resume(
     Args:
         content: The stored data state.
         dataset: The training dataset, as the config and the files give it now.
-        order_of: Returns the order that this run would have with a given dataset.
+        order: The order that a new run would have with `dataset`.
+        grid: How the trainer divides its epochs into steps.
+        survey_of: Returns the means to estimate the packs of a dataset, in case a packed run has a new mixture.
         origin: Names the checkpoint in messages.
         evaluated: The components that the run evaluates on.
 
     Raises:
-        StreamError: Unless this run has the stored order. Data that an old release misread may get a new order.
+        StreamError: If rows have moved, or a setting other than the mixture has changed the order. Data that an old
+            release misread may get a new order.
     """
     with _reading(content, origin):
         content = _migrated(content, dataset)
-        state = _parse(content)
-        restored, rereading = _reconcile(content, dataset)
-        if content.get("trained_before"):
-            restored = copy.copy(restored)
-            restored.trained_before = content["trained_before"]
-        order, stored = order_of(restored), content["order"]
-        changed = [key for key in order if key != "data" and stored[key] != order[key]]
-        may_change = _FOLLOWS_THE_ROWS if rereading and not rereading.old_sources else ()
-        for key in changed:
-            if key not in may_change:
+        state, stored = _parse(content), content["order"]
+        for key in order:
+            if key not in _MAY_CHANGE and stored[key] != order[key]:
                 raise LostRows(describe_change(key, stored[key], order[key]))
+        rereading = migrations.find_rereading(content, dataset) if state.readers < READERS else None
+        if rereading and not rereading.old_sources:
+            keeps_order = all(stored[key] == order[key] for key in _FOLLOWS_THE_ROWS)
+            migrations.announce_rereading(origin, [*rereading.changed, *evaluated], state.readers, False, keeps_order)
+            state = replace(state, since_repair=RowStats(), readers=READERS)
+            return Resumed(dataset, state if keeps_order else DataState(state.step, state.stats))
+        if state.readers < READERS:
+            named = dataset.components if rereading else evaluated
+            migrations.announce_rereading(origin, named, state.readers, bool(rereading), keeps_order=True)
+        carried = CarriedOver(*migrations.as_read_before(content, dataset, rereading))
+        changes = carried.changes(state.step, grid)
+        carried.mention_repairs()
+        if changes:
+            restored, state = _change_mixture(carried, state, grid, survey_of, changes)
+        else:
+            restored = carried.unchanged()
+    if content.get("trained_before"):
+        restored = copy.copy(restored)
+        restored.trained_before = content["trained_before"]
+    if stored["data"] != [component.source.fingerprint for component in restored.components]:
+        state = replace(state, since_repair=RowStats())
+    return Resumed(restored, state if rereading else replace(state, readers=READERS))
 
-    keeps_old_rows = bool(rereading and rereading.old_sources)
-    if state.readers < READERS:
-        named = dataset.components if keeps_old_rows else [*(rereading.changed if rereading else ()), *evaluated]
-        migrations.announce_rereading(origin, named, state.readers, keeps_old_rows, keeps_order=not changed)
-    if not rereading:
-        mention_changes(dataset.components, [component.source for component in restored.components], stored["data"])
-    if changed:
-        return Resumed(restored, DataState(state.step, state.stats))
-    since_repair = state.since_repair if stored["data"] == order["data"] else RowStats()
-    return Resumed(
-        restored, replace(state, since_repair=since_repair, readers=state.readers if keeps_old_rows else READERS)
-    )
+
+def _change_mixture(
+    carried: CarriedOver, state: DataState, grid: Grid, survey_of: Callable[[LazyDataset], Survey], changes: list[str]
+) -> Resumed:
+    """Returns the dataset whose new stage begins at the state's step, and the state with which that stage begins."""
+    stage, planned, what = carried.stage, state.planner_state, "; ".join(changes)
+    if planned.windows and len(planned.windows) != grid.rank_slice.ranks:
+        raise LostRows(f"{what}, and without a process group the state does not know the packs of the other ranks")
+    standing = grid.standing(carried.sampler, grid.reach(stage, state.step, state.steps_per_epoch, planned))
+    dataset = carried.continued(standing)
+    if grid.epochs == math.inf and len(dataset) < stage.length:
+        advice = "Or pass `epochs` to the DataLoader, so that its last epoch can end with the last unseen row."
+        raise LostRows(f"{what}, which makes the epochs shorter", advice)
+    if grid.known_epochs and grid.rows_left(dataset.sampler.stage) <= 0:
+        raise LostRows(f"{what}, which leaves no rows to train on", "Or raise the number of epochs.")
+    dataset, planner_state = grid.beginning_at(state.step, dataset, survey_of)
+    packs = planner_state.packs_per_epoch * grid.rank_slice.ranks
+    announce_changes(changes, state.step, grid.steps_in(packs or len(dataset)), grid)
+    planner_state = planner_state._replace(groups_keep_media=planned.groups_keep_media)
+    return Resumed(dataset, replace(state, since_repair=RowStats(), planner_state=planner_state, steps_per_epoch=0))
 
 
 def keep_validation_split(content: Mapping[str, Any] | None, dataset: LazyDataset, origin: str) -> Resumed:
@@ -149,16 +180,15 @@ def keep_validation_split(content: Mapping[str, Any] | None, dataset: LazyDatase
         stored = _stored_subsets(content)
         if not dataset.holdout and not _holds_out(stored):
             return Resumed(dataset, DataState())
-        restored, rereading = _reconcile(_migrated(content, dataset), dataset)
-        now = [component.subset for component in restored.components]
-        # The counts are ignored, because repeating the training rows does not affect the split.
-        if [replace(subset, count=0) for subset in now] != [replace(subset, count=0) for subset in stored]:
-            raise LostRows(describe_change("selection", content["order"]["selection"], list(map(astuple, now))))
-    if rereading and rereading.old_sources:
-        return Resumed(restored, DataState(readers=content.get("readers", 1)))
-    sources = [component.source for component in restored.components]
-    mention_changes(dataset.components, sources, before=[source.fingerprint for source in sources])
-    return Resumed(restored, DataState())
+        content = _migrated(content, dataset)
+        rereading = migrations.find_rereading(content, dataset) if content["readers"] < READERS else None
+        if rereading and not rereading.old_sources:
+            if stored != [component.subset for component in dataset.components]:
+                raise LostRows("the validation split has changed")
+            return Resumed(dataset, DataState())
+        carried = CarriedOver(*migrations.as_read_before(content, dataset, rereading))
+    carried.mention_repairs()
+    return Resumed(carried.restarted(), DataState(readers=content["readers"] if rereading else READERS))
 
 
 def cannot_resume(origin: str, change: str, advice: str = "") -> StreamError:
@@ -216,25 +246,6 @@ def _parse(content: Mapping[str, Any]) -> DataState:
         steps_per_epoch=content["steps_per_epoch"],
         readers=content["readers"],
     )
-
-
-def _reconcile(content: Mapping[str, Any], dataset: LazyDataset) -> tuple[LazyDataset, migrations.Rereading | None]:
-    """Returns the dataset as the stored run had it, and any change in how this release reads that dataset.
-
-    Rows that were added later are left out. The stored validation split is kept, even if the seed has changed.
-    """
-    rereading = migrations.find_rereading(content, dataset) if content["readers"] < READERS else None
-    sources = rereading.old_sources if rereading else sources_as_they_began(dataset, content)
-    if sources is None:  # the run continues with the corrected data
-        return dataset, rereading
-    dataset = dataset.with_sources(sources, _stored_subsets(content))
-    has_changed = content["order"]["data"] != [source.fingerprint for source in sources]
-    if dataset.holdout and (has_changed or content.get("skips_held_out_copies")):
-        # A repair may have put a copy of a held-out record among the training rows.
-        dataset = dataset.with_components(
-            [replace(each, held_out_by_hash=hash_held_out(each)) for each in dataset.components]
-        )
-    return dataset, rereading
 
 
 def _stored_subsets(content: Mapping[str, Any]) -> list[Subset]:

@@ -5,6 +5,7 @@ a run resumes.
 """
 
 import logging
+import math
 import os
 import weakref
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,6 @@ from typing import Any
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.agreement import compare_records
-from vlm_data_plugin.loader.checkpoint import resume
 from vlm_data_plugin.loader.prefetcher import Prefetcher
 from vlm_data_plugin.loader.ranks import Layout, Ranks, process_group_size
 from vlm_data_plugin.loader.run_stats import RunStats
@@ -55,8 +55,10 @@ class DataLoader:
             the same rows.
         workers: The maximum number of worker processes for this rank. None or 0 derives it from the CPU count.
         drop_last: Whether to leave out the last batch of an epoch if it is not full on every rank.
-        output_dir: The folder in which `vlm_stream/` gets the ledger and the summary. With None, no files are written
-            and every skipped row is logged.
+        output_dir: The folder in which `vlm_stream/` gets the ledger, the summary and the rows of each step. With None,
+            no files are written and every skipped row is logged.
+        epochs: The number of epochs that your loop runs. It is used only if the mixture has changed since the state
+            that `load_state_dict` gets, so that the last epoch ends with the last unseen row.
 
     Attributes:
         batch_size: The number of rows in a batch on each rank.
@@ -78,6 +80,7 @@ class DataLoader:
         workers: int | None = None,
         drop_last: bool = False,
         output_dir: str | os.PathLike[str] | None = None,
+        epochs: int | None = None,
     ) -> None:
         show_messages()
         if not isinstance(dataset, LazyDataset):
@@ -95,17 +98,19 @@ class DataLoader:
         self.batch_size = batch_size
         self.epoch = 0
         workers = _count("workers", workers or 0, least=0) or default_workers()
-        self._loading = Loading(collate, Layout(ranks, batch_size, drop_last=drop_last), workers)
+        most_epochs = math.inf if epochs is None else _count("epochs", epochs, least=1)
+        self._loading = Loading(collate, Layout(ranks, batch_size, drop_last=drop_last), workers, epochs=most_epochs)
+        self._given = self._loading.grid.scheduled(dataset)
         self._stats = RunStats(output_dir, ranks)
-        self._steps = StepLoader(dataset, self._loading, is_on_all_ranks=lambda: ranks.sees_all)
+        self._steps = StepLoader(self._given, self._loading, is_on_all_ranks=lambda: ranks.sees_all)
         self._length = self._steps.planner.batches_per_epoch  # computed here, so that `len` never communicates
         self._steps.fork()
-        self._next_batch = 0  # batches are numbered through the whole run
+        self._next_batch = self._next_to_record = 0  # batches are numbered through the whole run
         self._has_begun = self._has_compared_records = self._is_summary_due = False
 
     @property
     def dataset(self) -> LazyDataset:
-        """The dataset being loaded. After `load_state_dict`, it has the rows that the resumed run began with."""
+        """The dataset being loaded. After `load_state_dict`, it has the order of the resumed run."""
         return self._steps.dataset
 
     @property
@@ -176,10 +181,10 @@ class DataLoader:
             state: The result of an earlier `state_dict()`.
 
         Raises:
-            StreamError: If the steps of this loader would hold different rows than the steps of the saved loader, or if
-                the state is damaged or comes from a newer release.
+            StreamError: If rows have moved, if the seed or the global batch has changed, or if the state is damaged or
+                comes from a newer release.
         """
-        dataset, resumed = resume(state, self.dataset, self._loading.order_of, _GIVEN_STATE)
+        dataset, resumed = self._loading.resume(state, self._given, _GIVEN_STATE)
         logger.debug("Resuming after step %d.", resumed.step)
         steps, earlier = StepLoader(dataset, self._loading, resumed), self._steps
         steps.require_same_steps(_GIVEN_STATE)
@@ -229,12 +234,15 @@ class DataLoader:
             compare_records(self._stats.ranks, [self.dataset])
             self._has_compared_records = True
         self._steps.begin(self._stats)
-        self._has_begun = True
+        self._has_begun, self._next_to_record = True, 0
 
     def _load(self, number: int) -> Batch:
         self._begin()
         self._is_summary_due = False  # if the step fails, its review writes the summary
         (loaded,) = self._steps.load(number, self._stats)
+        if number >= self._next_to_record:  # a script may peek at a batch, and then load that batch again
+            self._stats.record_step(number + 1, self.dataset, loaded.rows)
+            self._next_to_record = number + 1
         self._next_batch, self._is_summary_due = number + 1, True
         return loaded.batch
 

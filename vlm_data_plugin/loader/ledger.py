@@ -17,7 +17,7 @@ Line = dict[str, Any]
 
 
 class Ledger:
-    """The ledger file of one rank. Call `start` before `write`.
+    """One rank's file of JSON lines, whose name begins with `stem`. Call `start` before `write`.
 
     Every `write` closes the file, so a run that is killed keeps its lines. Lines that cannot be written are kept in
     memory until a later `write` succeeds.
@@ -26,10 +26,11 @@ class Ledger:
         unwritten: The bytes that are waiting to be written.
     """
 
-    def __init__(self, folder: Path, rank: int, ranks: int) -> None:
-        self.path = folder / f"rows-rank{rank}.jsonl"
-        self.pattern = self.path if ranks == 1 else folder / "rows-rank*.jsonl"  # matches the files of all ranks
+    def __init__(self, folder: Path, rank: int, ranks: int, stem: str = "rows") -> None:
+        self.path = folder / f"{stem}-rank{rank}.jsonl"
+        self.pattern = self.path if ranks == 1 else folder / f"{stem}-rank*.jsonl"  # matches the files of all ranks
         self.unwritten = bytearray()
+        self._prefix = f"{stem}-rank"
         self._rank = rank
         self._ranks = ranks
 
@@ -63,7 +64,7 @@ class Ledger:
 
     def _own_files(self, folder: Path) -> list[Path]:
         """Returns this rank's file, and this rank's share of the files of ranks that no longer exist."""
-        numbers = {path: path.stem.removeprefix("rows-rank") for path in folder.glob("rows-rank*.jsonl")}
+        numbers = {path: path.stem.removeprefix(self._prefix) for path in folder.glob(f"{self._prefix}*.jsonl")}
         return [
             path for path, number in numbers.items() if number.isdigit() and int(number) % self._ranks == self._rank
         ]
@@ -74,6 +75,10 @@ class Ledger:
         Raises OSError if lines are left unwritten.
         """
         self.unwritten += _encode(entries, when)
+        self.flush()
+
+    def flush(self) -> None:
+        """Appends the unwritten bytes to this rank's file. Raises OSError if bytes are left unwritten."""
         if not self.unwritten:
             return
         # The file is not created here. If the mount is gone, a new file would later be hidden under that mount.

@@ -7,14 +7,16 @@ the splits of a repository.
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.protocols import Source
-from vlm_data_plugin.rows.component import MixtureComponent
+from vlm_data_plugin.rows.component import MixtureComponent, hold_out
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.sampling.cursor import Cursor
+from vlm_data_plugin.sampling.mixture import Stage
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.files import Files, Slices
 from vlm_data_plugin.sources.folders import data_files, listed, plain_data_files
@@ -31,22 +33,50 @@ def upgrade(content: Mapping[str, Any], components: Sequence[MixtureComponent]) 
     state["order"] = {"group_by_length": False, **content["order"], "selection": selection}
     if content["format"] == 1:
         state["pace"] = None
-    stored = list(zip(components, content["order"]["data"], content["order"]["selection"], strict=False))
+    state["order"]["stage"] = _first_stage(state["order"]).to_json()
+    subsets, fingerprints = [Subset(*fields) for fields in selection], content["order"]["data"]
+    matched = _match(components, fingerprints)
+    state["names"] = [each.name if each else f"dataset {number + 1}" for number, each in enumerate(matched)]
+    state["asked"] = [[len(subset) + len(subset.held_out), len(subset.held_out)] for subset in subsets]
+    state |= {"spans": [None] * len(subsets), "removed": []}
     if "files" not in content:
-        state["files"] = [_infer_files(component, Subset(*fields).population) for component, _, fields in stored]
+        state["files"] = [_infer_files(each, subset.population) for each, subset in zip(matched, subsets, strict=True)]
     # The hashes of format 2 include nulls, so they may differ for an unchanged record.
-    has_changed = [component.source.fingerprint != fingerprint for component, fingerprint, _ in stored]
-    landmarks = content.get("landmarks") or [None] * len(stored)
+    landmarks = content.get("landmarks") or [None] * len(subsets)
     state["record_hashes"] = [
-        _sample_from(hashes, files) if changed else None
-        for hashes, files, changed in zip(landmarks, state["files"], has_changed, strict=False)
+        _sample_from(hashes, files) if each and each.source.fingerprint != fingerprint else None
+        for each, fingerprint, hashes, files in zip(matched, fingerprints, landmarks, state["files"], strict=True)
     ]
     return state
 
 
-def _infer_files(component: MixtureComponent, rows_then: int) -> list[list[str | int]] | None:
+def _first_stage(order: Mapping[str, Any]) -> Stage:
+    seed = order["seed"] if order["shuffle"] else None
+    cursors = [Cursor([Subset(*fields)], seed, label) for label, fields in enumerate(order["selection"])]
+    return Stage.first(cursors, list(map(tuple, order["mixing"])))
+
+
+def _match(components: Sequence[MixtureComponent], fingerprints: Sequence[str]) -> list[MixtureComponent | None]:
+    """Returns the component of each stored dataset, or None if that dataset has been removed.
+
+    These states have no names and too few hashes to recognize a dataset that has changed. So the components without a
+    stored fingerprint are taken, in order, to be the stored datasets that have not been found.
+    """
+    left = list(components)
+
+    def take(is_wanted: Callable[[MixtureComponent], bool]) -> MixtureComponent | None:
+        index = next((index for index, component in enumerate(left) if is_wanted(component)), None)
+        return None if index is None else left.pop(index)
+
+    def take_unchanged(fingerprint: str) -> MixtureComponent | None:
+        return take(lambda component: component.source.fingerprint == fingerprint)
+
+    return [each or take(lambda component: True) for each in list(map(take_unchanged, fingerprints))]
+
+
+def _infer_files(component: MixtureComponent | None, rows_then: int) -> list[list[str | int]] | None:
     """Returns the name and row count that each file had when the state was saved, or None if that is unknown."""
-    if not isinstance(component.source, Files):
+    if not component or not isinstance(component.source, Files):
         return None
     now: list[list[str | int]] = [list(file) for file in component.source.file_rows]
     if rows_then == component.subset.population:
@@ -103,6 +133,21 @@ def find_rereading(content: Mapping[str, Any], dataset: LazyDataset) -> Rereadin
     subsets = [Subset(*fields) for fields in content["order"]["selection"]]
     would_split_anew = any(len(each.held_out) for each in subsets) and subsets != [each.subset for each in components]
     return Rereading(changed, old_sources if would_split_anew else None) if changed else None
+
+
+def as_read_before(
+    content: Mapping[str, Any], dataset: LazyDataset, rereading: Rereading | None
+) -> tuple[Mapping[str, Any], LazyDataset]:
+    """Returns the state and the dataset with the `old_sources` of `rereading`, or unchanged if there are none."""
+    if not rereading or not rereading.old_sources or not dataset.holdout:
+        return content, dataset
+    pairs = zip(dataset.components, rereading.old_sources, strict=True)
+    components = [component.on(source).with_functions(dataset.config) for component, source in pairs]
+    components, held_out = hold_out(components, dataset.holdout.counts(components))
+    old = dataset.with_components(components)
+    old.holdout = dataset.holdout._replace(dataset=dataset.holdout.dataset.with_components(held_out))
+    old.asked, unknown = content["asked"], [None] * len(components)
+    return {**content, "files": unknown, "record_hashes": unknown}, old
 
 
 def announce_rereading(

@@ -18,7 +18,7 @@ from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.permutation import scramble
-from vlm_data_plugin.sources.files import Files, record_hashes
+from vlm_data_plugin.sources.files import Files, Grown, record_hashes
 
 StoredHashes = Sequence[Sequence[Any]]  # each item is a row number, followed by the fields of a `RecordHash`
 
@@ -77,7 +77,7 @@ class RecordSample(NamedTuple):
 
         Args:
             source: The dataset as it is now.
-            kept: The rows of `source` that the dataset already had when it was sampled, as one range for each file.
+            kept: The rows of `source` that the dataset already had when it was sampled, as ranges in their old order.
         """
         starts = list(itertools.accumulate(map(len, kept), initial=0))
 
@@ -106,14 +106,18 @@ class RecordSample(NamedTuple):
         return shared * rows_then > _LEAST_OVERLAP * len(searched) * len(stored)
 
 
-def hash_held_out(component: MixtureComponent) -> dict[int, int]:
-    """Returns a mapping from record hash to row number for the held-out rows of a training component.
+def hash_held_out(components: Iterable[MixtureComponent]) -> dict[int, tuple[Source, int]]:
+    """Returns the source and the row number of each held-out record of the training components, by its hash.
 
-    Rows that share a hash are left out, and at most `_SEARCHED_ROWS` rows are read.
+    Rows of one component that share a hash are left out, and at most `_SEARCHED_ROWS` rows of each component are read.
     """
-    held_out = component.subset.held_out
-    rows = [held_out[index] for index in range(min(len(held_out), _SEARCHED_ROWS))]
-    return _rows_by_unique_hash(_hashes_of(component.source, rows, with_media=False), "whole")
+    found: dict[int, tuple[Source, int]] = {}
+    for component in components:
+        source, held_out = component.source, component.subset.held_out
+        rows = [held_out[index] for index in range(min(len(held_out), _SEARCHED_ROWS))]
+        unique = _rows_by_unique_hash(_hashes_of(source, rows, with_media=False), "whole")
+        found |= {whole: (source, row) for whole, row in unique.items()}
+    return found
 
 
 def digest_records(datasets: Iterable[LazyDataset]) -> list[tuple[str, str]]:
@@ -188,6 +192,8 @@ def _spread_over(rows: int) -> list[int]:
 def _last_rows(source: Source) -> list[int]:
     """Returns the last row of each file, or of the whole source if it is a table or a slice."""
     counts = [rows for _, rows in source.file_rows] if isinstance(source, Files) else [len(source)]
+    if isinstance(source, Grown):
+        counts = [stop - start for _, start, stop in source.spans]
     return [end - 1 for end in itertools.accumulate(counts) if end]
 
 

@@ -1,21 +1,23 @@
-"""Lets a run resume on datasets that have been repaired or extended since its checkpoint.
+"""Finds the datasets of a checkpoint again, although they may have been repaired, extended, renamed or reordered.
 
-The order depends on the number of rows in each dataset, and not on their content. So an edited row keeps its position,
-and added rows are left out: the run continues with the rows that it began with.
+The order and the validation split depend on row numbers, and not on the content of the rows. So an edited row keeps its
+number, and added rows are numbered after all the older rows.
 """
 
 import itertools
-import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import astuple, replace
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from vlm_data_plugin.config import Config
 from vlm_data_plugin.loader.record_sample import RecordSample
-from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.subset import Subset
-from vlm_data_plugin.sources.files import Files
+from vlm_data_plugin.sources.files import Files, Grown, Span
 
 FileRows = Sequence[Sequence[str | int]]  # the name and the row count of each file of a source
 
@@ -30,55 +32,142 @@ class LostRows(Exception):
     """
 
 
-def describe_files(components: Sequence[MixtureComponent]) -> dict[str, Any]:
+class StoredDataset(NamedTuple):
+    """What a data state records about one dataset.
+
+    Attributes:
+        name: The name that the dataset had.
+        fingerprint: The fingerprint of its source.
+        files: The name and the row count of each file, or None if they are unknown.
+        spans: The order in which the rows of those files are numbered, or None for the order of the files.
+        record_hashes: The fields of a `RecordSample`, or None if the state has no hashes.
+        cursor: The stored `Cursor`, whose first part is the subset that fixes the validation split.
+        taken: For a dataset that has been removed, the round at that time and the rows that it had given in that round.
+            None for a dataset that is in the run.
+    """
+
+    name: str
+    fingerprint: str
+    files: FileRows | None
+    spans: Sequence[Span] | None
+    record_hashes: Mapping[str, Any] | None
+    cursor: Mapping[str, Any]
+    taken: Sequence[int] | None = None
+
+    @property
+    def subset(self) -> Subset:
+        """The rows that the dataset began with."""
+        return Subset(*self.cursor["parts"][0])
+
+    @property
+    def sample(self) -> RecordSample | None:
+        """The hashes of the sampled records."""
+        return RecordSample(**self.record_hashes) if self.record_hashes else None
+
+
+def describe_files(dataset: LazyDataset) -> dict[str, Any]:
     """Returns the keys of a data state that let a later run find the same rows. It reads a sample of the records."""
+    components = dataset.components
     return {
+        "names": [component.name for component in components],
         "files": [_file_rows_of(component.source) for component in components],
+        "spans": [getattr(component.source, "spans", None) for component in components],
         "record_hashes": [RecordSample.of(component)._asdict() for component in components],
         "skips_held_out_copies": any(component.held_out_by_hash for component in components),
+        "asked": dataset.asked,
+        "removed": list(dataset.removed),
+        "trained_before": list(dataset.trained_before),
     }
 
 
-def sources_as_they_began(dataset: LazyDataset, state: Mapping[str, Any]) -> list[Source]:
-    """Returns the source of each component, without the rows that were added after the data state was saved.
+def stored_datasets(state: Mapping[str, Any]) -> list[StoredDataset]:
+    """Returns the datasets of a data state in their order, followed by the datasets that were removed earlier."""
+    order = state["order"]
+    columns = state["names"], order["data"], state["files"], state["spans"], state["record_hashes"]
+    listed = [StoredDataset(*fields) for fields in zip(*columns, order["stage"]["cursors"], strict=True)]
+    return listed + [StoredDataset(**fields) for fields in state["removed"]]
+
+
+def recognise(dataset: LazyDataset, stored: Sequence[StoredDataset]) -> list[int | None]:
+    """Returns the index in `stored` of each component of `dataset`, or None for a component that is new.
+
+    A dataset is the same if it has the same content, or else the same name, or else many of the same records.
+    """
+    components, found = dataset.components, dict[int, int]()
+
+    def has_same_content(now: int, then: int) -> bool:
+        return components[now].source.fingerprint == stored[then].fingerprint
+
+    def has_same_name(now: int, then: int) -> bool:
+        return components[now].name == stored[then].name
+
+    def has_same_records(now: int, then: int) -> bool:
+        sample = stored[then].sample
+        return bool(sample and sample.overlaps(components[now].source, stored[then].subset.population))
+
+    def is_vouched_for(now: int, then: int) -> bool:
+        return now == then and dataset.configs[now].trust_row_order and stored[then].taken is None
+
+    for tests in (
+        [has_same_content, has_same_name],
+        [has_same_content],
+        [has_same_name],
+        [has_same_records],
+        [is_vouched_for],
+    ):
+        for now, then in itertools.product(range(len(components)), range(len(stored))):
+            if now not in found and then not in found.values() and all(test(now, then) for test in tests):
+                found[now] = then
+    return list(map(found.get, range(len(components))))
+
+
+def with_old_numbers(component: MixtureComponent, stored: StoredDataset, config: Config) -> MixtureComponent:
+    """Returns the component with the stored subset, and with every old row at its old number.
 
     Raises:
-        LostRows: If the original rows are not known to be at their old positions.
+        LostRows: If the old rows are not known to be at their old positions.
     """
-    before, now = state["order"]["data"], [component.source.fingerprint for component in dataset.components]
-    if len(before) != len(now):
-        raise LostRows(f"the list of datasets has changed, from {len(before)} datasets to {len(now)}")
-    if any(new != old and new in before for new, old in zip(now, before, strict=True)):
-        raise LostRows("the list of datasets has changed its order")
-    sources = []
-    for number, (component, config) in enumerate(zip(dataset.components, dataset.configs, strict=True)):
-        source, has_changed = component.source, now[number] != before[number]
-        kept = _kept_rows(component, state["files"][number], has_changed)
-        hashes = state["record_hashes"][number]
-        sample = hashes and RecordSample(**hashes)
-        if not config.trust_row_order:
-            if sample is None and has_changed:
-                raise LostRows(
-                    f"{component.name} has changed, and the version that saved the checkpoint kept no hashes of its "
-                    "records",
-                    _HOW_TO_VOUCH.format("every row has kept its position"),
-                )
-            # Compare the records even if the fingerprint is unchanged, because the fingerprint of a parquet or tar file
-            # covers only its metadata.
-            change = sample and sample.find_change(source, kept)
-            if change:
-                advice = _HOW_TO_VOUCH.format(change.harmless_if) if change.harmless_if else _KEEP_POSITIONS
-                raise LostRows(f"in {component.name}, {change.evidence}", advice)
-        if isinstance(source, Files) and sum(map(len, kept)) < len(source):
-            source = source.first_rows(list(map(len, kept)))
-        sources.append(source)
-    return sources
+    source, sample = component.source, stored.sample
+    has_changed = source.fingerprint != stored.fingerprint
+    old, added = _spans_of(component, stored, has_changed)
+    kept = source.rows_in(old) if isinstance(source, Files) and old else [range(len(source))]
+    if not config.trust_row_order:
+        if sample is None and has_changed:
+            raise LostRows(
+                f"{component.name} has changed, and the version that saved the checkpoint kept no hashes of its "
+                "records",
+                _HOW_TO_VOUCH.format("every row has kept its position")
+                + " To replace a dataset, first resume with the new dataset added, and remove the old one later.",
+            )
+        # Compare the records even if the fingerprint is unchanged, because the fingerprint of a parquet or tar file
+        # covers only its metadata.
+        change = sample and sample.find_change(source, kept)
+        if change:
+            advice = _HOW_TO_VOUCH.format(change.harmless_if) if change.harmless_if else _KEEP_POSITIONS
+            raise LostRows(f"in {component.name}, {change.evidence}", advice)
+    component, spans = replace(component, subset=stored.subset), [*old, *added]
+    if not isinstance(source, Files) or spans == sorted(spans):
+        return component
+    dropped = component.dropped
+    if dropped is not None:
+        dropped = np.concatenate([dropped[rows.start : rows.stop] for rows in source.rows_in(spans)])
+    return replace(component, source=Grown(source, spans), dropped=dropped)
 
 
 def history_of(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Returns the order and record hashes of the run that saved `state`, and of each run that it started from."""
+    """Returns the selection and the record hashes of the run that saved `state`, and of all earlier runs."""
     own = {key: state[key] for key in ("order", "record_hashes") if key in state}
+    if "stage" in state["order"]:
+        stored = stored_datasets(state)
+        order = {"data": [each.fingerprint for each in stored], "selection": list(map(_widest_selection, stored))}
+        own = {"order": order, "record_hashes": [each.record_hashes for each in stored]}
     return [*state.get("trained_before", ()), own]
+
+
+def _widest_selection(stored: StoredDataset) -> tuple[Any, ...]:
+    """Returns the fields of the dataset's first subset, extended by the rows that a larger sample has added."""
+    parts = [Subset(*fields) for fields in stored.cursor["parts"]]
+    return astuple(parts[0].sample(sum(part.distinct for part in parts if part.population == parts[0].population)))
 
 
 def find_trained_validation(dataset: LazyDataset, state: Mapping[str, Any]) -> str | None:
@@ -91,7 +180,8 @@ def find_trained_validation(dataset: LazyDataset, state: Mapping[str, Any]) -> s
         source, now, before = component.source, component.subset, Subset(*order["selection"][number])
         if not now.held_out:
             continue
-        sample = RecordSample(**state["record_hashes"][number]) if "record_hashes" in state else None
+        hashes = state["record_hashes"][number] if "record_hashes" in state else None
+        sample = RecordSample(**hashes) if hashes else None
         if source.fingerprint != order["data"][number] and not (sample and sample.overlaps(source, before.population)):
             continue
         is_same_arrangement = (now.population, now.key, now.block) == (before.population, before.key, before.block)
@@ -102,52 +192,29 @@ def find_trained_validation(dataset: LazyDataset, state: Mapping[str, Any]) -> s
     return None
 
 
-def mention_changes(components: Sequence[MixtureComponent], sources: Sequence[Source], before: Sequence[str]) -> None:
-    """Logs a warning for each dataset that has gained rows or has changed since the checkpoint.
+def _spans_of(component: MixtureComponent, stored: StoredDataset, has_changed: bool) -> tuple[list[Span], list[Span]]:
+    """Returns the rows that the files had at the checkpoint in their old order, and the rows that they have gained.
 
-    Args:
-        components: The datasets as they are now.
-        sources: The source that the run uses for each component, without any added rows.
-        before: The fingerprint of each component in the checkpoint.
+    Both lists are empty for a source that cannot gain rows. Raises LostRows if rows are missing.
     """
-    for component, source, fingerprint in zip(components, sources, before, strict=True):
-        added = len(component.source) - len(source)
-        if added:
-            announce(
-                f"{component.name} has gained {counted(added, 'row')}, which this run leaves out. The run continues "
-                f"with the {len(source):,} rows that it began with.",
-                logging.WARNING,
-            )
-        elif source.fingerprint != fingerprint:
-            announce(
-                f"{component.name} has changed since the checkpoint, but has the same number of rows. "
-                "Training continues at the next unseen row.",
-                logging.WARNING,
-            )
-
-
-def _kept_rows(component: MixtureComponent, then: FileRows | None, has_changed: bool) -> list[range]:
-    """Returns the rows that the source already had at the checkpoint, as one range for each current file.
-
-    `then` lists the files at the checkpoint, or is None if they are unknown. Raises LostRows if rows are missing.
-    """
-    source = component.source
+    source, then = component.source, stored.files
     if not isinstance(source, Files) and _file_rows_of(source) == then:
-        return [range(len(source))]
+        return [], []
     if then is None or not isinstance(source, Files):
         if has_changed:
             advice = "The rows of this dataset can be repaired, but none can be added or removed."
             raise LostRows(f"the content of {component.name} has changed", advice)
-        return [range(len(source))]
+        return [], []
 
     now = source.file_rows
-    counts = [0] * len(now)
-    for (name, count), place in zip(then, _places_of(then, now) if has_changed else range(len(now)), strict=True):
+    counts, places = [0] * len(now), _places_of(then, now) if has_changed else range(len(now))
+    for (name, count), place in zip(then, places, strict=True):
         counts[place], rows = int(count), now[place][1]
         if rows < counts[place]:
             raise LostRows(f"{name} had {count:,} rows and now has {rows:,}", _KEEP_POSITIONS)
-    starts = itertools.accumulate((rows for _, rows in now), initial=0)
-    return [range(start, start + count) for start, count in zip(starts, counts, strict=False)]
+    before = stored.spans or [[file, 0, int(count)] for file, (_, count) in enumerate(then)]
+    old: list[Span] = [[places[file], start, stop] for file, start, stop in before]
+    return old, [[file, counts[file], rows] for file, (_, rows) in enumerate(now) if rows > counts[file]]
 
 
 def _places_of(then: FileRows, now: Sequence[tuple[str, int]]) -> Sequence[int]:

@@ -1,9 +1,9 @@
-"""Counts the rows of a run, and writes its ledger and its summary."""
+"""Counts the rows of a run, and writes its ledger, its summary and its record of what trained."""
 
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,16 @@ from vlm_data_plugin.loader.advice import Advice
 from vlm_data_plugin.loader.ledger import FORMAT, Ledger, Line
 from vlm_data_plugin.loader.outages import WITNESS_FILE, waiting_out_outages, witnesses_to_json
 from vlm_data_plugin.loader.ranks import Ranks
-from vlm_data_plugin.log import logger
+from vlm_data_plugin.loader.step_record import StepRecord
+from vlm_data_plugin.log import counted, logger
 from vlm_data_plugin.plan.cost import Usage
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.policy import RecentRows
 from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.storage.outages import require_readable
-from vlm_data_plugin.types import LedgerEntry, Outcome, Split
+from vlm_data_plugin.types import BatchRow, LedgerEntry, Outcome, Split
 
-_FOLDER = "vlm_stream"
+FOLDER = "vlm_stream"
 _SKIPS_LOGGED = 5
 
 
@@ -44,7 +45,7 @@ class RunStats:
     """
 
     def __init__(self, output_dir: str | os.PathLike[str] | None, ranks: Ranks) -> None:
-        self.folder = None if output_dir is None else Path(output_dir, _FOLDER)
+        self.folder = None if output_dir is None else Path(output_dir, FOLDER)
         self.totals: dict[Split, RowStats] = {}
         self.since_repair = RowStats()
         self.recent = RecentRows()
@@ -53,6 +54,7 @@ class RunStats:
         self.has_stopped_together = False
         self.ranks = ranks
         self._ledger = Ledger(self.folder, ranks.rank, ranks.size) if self.folder else None
+        self._steps = StepRecord(self.folder, ranks.rank, ranks.size) if self.folder else None
         self._unreviewed: dict[Split, RowStats] = {}  # this rank's rows since the last review
         self._reviewed: dict[LazyDataset, Split] = {}
         self._earlier_summary: dict[str, Any] = {}
@@ -71,8 +73,11 @@ class RunStats:
             earlier: The output folder of the resumed run, if known, from which the ledger is copied. It may be the same
                 as this run's folder.
         """
-        if self._ledger and earlier:
-            self._ledger.copy_from(earlier / _FOLDER)
+        if self._ledger and self._steps and earlier:
+            self._ledger.copy_from(earlier / FOLDER)
+            self._steps.copy_from(earlier / FOLDER)
+        if self._steps:
+            self._steps.start_after(step)
         self._start(keep=lambda line: line.get("split") == "train" and line.get("step", 0) <= step)
         self._unreviewed, self.totals, self.since_repair = {}, {"train": resumed}, since_repair
         self.recent = RecentRows()
@@ -105,6 +110,22 @@ class RunStats:
                 self._log_skip(entry)
         for outcome in outcomes:
             self._explain_fitting(outcome)
+
+    def record_step(
+        self, step: int, dataset: LazyDataset, rows: Sequence[BatchRow], losses: Sequence[float | None] = ()
+    ) -> None:
+        """Adds this rank's rows of a step to the record of what trained. `losses` has the mean loss of each row."""
+        if self._steps and self.ranks.leads:
+            self._steps.add_rows(step, dataset.components, rows, losses or [None] * len(rows))
+            with self._writing():
+                self._steps.flush()
+
+    def record_figures(self, step: int, logs: Mapping[str, Any]) -> None:
+        """Adds the figures of a log entry to the record of what trained."""
+        if self._steps and self.ranks.leads:
+            self._steps.add_figures(step, logs)
+            with self._writing():
+                self._steps.flush()
 
     def take_unreviewed(self, split: Split) -> RowStats:
         """Returns the counts of this rank's rows since the last review, and resets those counts."""
@@ -139,6 +160,10 @@ class RunStats:
 
     def finish(self) -> None:
         """Writes any ledger lines that are due, or logs those lines if they still cannot be written."""
+        if self._steps and self._steps.unwritten:
+            with self._writing():
+                self._steps.create()
+                self._steps.flush()
         if self._ledger and self._ledger.unwritten:
             with self._writing():
                 self._ledger.create()
@@ -172,6 +197,8 @@ class RunStats:
             self._has_given_up_waiting = True
             with self._writing():  # the user may have deleted the folder
                 self._ledger.create()
+                if self._steps:
+                    self._steps.create()
         with self._writing():
             self._ledger.write([])
 
@@ -182,12 +209,34 @@ class RunStats:
         summary: dict[str, Any] = {"format": FORMAT} | ({} if self.ranks.sees_all else {"first_rank_only": True})
         summary |= self._earlier_summary
         summary |= {split: stats.to_json() for split, stats in (*self.totals.items(), *overrides.items())}
+        training = summary.get("train", {}) if "train" in self.totals else {}
+        for name, counts in training.get("datasets", {}).items():
+            size = self._training_sizes().get(name)
+            counts |= {"share": round(counts["rows"] / max(training["rows"], 1), 4), "size": size}
+            counts["passes"] = round(counts["rows"] / size, 4) if size else None
         with self._writing():
             witnesses = witnesses_to_json(each for dataset in self._reviewed for each in dataset.components)
             for name, text in ("summary.json", json.dumps(summary, indent=2)), (WITNESS_FILE, witnesses):
                 draft = (self.folder / name).with_suffix(".part")
                 draft.write_text(text + "\n")
                 draft.replace(self.folder / name)
+
+    def _training_sizes(self) -> dict[str, int]:
+        """Returns the number of training rows in each dataset, by name."""
+        datasets = [dataset for dataset, split in self._reviewed.items() if split == "train"]
+        return {policy.name: policy.size for dataset in datasets for policy in dataset.policies}
+
+    def _describe_datasets(self) -> Iterator[str]:
+        """Yields a line for each training dataset, if there are several."""
+        total, sizes = self.totals.get("train", RowStats()), self._training_sizes()
+        for name in {**sizes, **total.datasets} if len({*sizes, *total.datasets}) > 1 else ():
+            own = total.datasets.get(name, RowStats())
+            passes = f", {own.rows / sizes[name]:.2f} passes" if sizes.get(name) else ""
+            yield (
+                f"  {name}: {counted(own.rows, 'row')}, {own.rows / max(total.rows, 1):.1%} of the mix{passes}, "
+                f"{own.tokens:,} tokens, {own.labels:,} in the loss, {own.fitted.total():,} fitted, "
+                f"{own.skipped.total():,} skipped"
+            )
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -232,4 +281,4 @@ class RunStats:
         sentences += [f"{split}: {stats}." for split, stats in self.totals.items()]
         if self.folder:
             sentences.append(f"Details are in {self.folder}.")
-        logger.info(" ".join(sentences), extra={"headline": "summary"})
+        logger.info("\n".join([" ".join(sentences), *self._describe_datasets()]), extra={"headline": "summary"})

@@ -8,7 +8,7 @@ import logging
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any
 
 from vlm_data_plugin.loader.agreement import RankReport, RunPoint, review
 from vlm_data_plugin.loader.background_sample import BackgroundSample
-from vlm_data_plugin.loader.checkpoint import DataState, cannot_resume, digest_of, state_to_json
+from vlm_data_plugin.loader.checkpoint import DataState, Resumed, cannot_resume, digest_of, resume, state_to_json
 from vlm_data_plugin.loader.executor import Executor
 from vlm_data_plugin.loader.outages import restore_witnesses, waiting_out_outages
 from vlm_data_plugin.loader.prefetcher import Prefetcher, Stage, unchanged
@@ -31,6 +31,8 @@ from vlm_data_plugin.plan.choice import Order, Start, Survey, describe_order, re
 from vlm_data_plugin.plan.cost import total, usage_of_step
 from vlm_data_plugin.plan.moves import Balancing, Moves, useful_moves
 from vlm_data_plugin.plan.planner import Planner
+from vlm_data_plugin.plan.stages import Grid, rows_to_come
+from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.types import Collate, LoadedBatch
@@ -64,6 +66,28 @@ class Loading:
     def order_of(self, dataset: LazyDataset) -> Order:
         """Returns everything that determines the rows of each step, if `dataset` is loaded with these settings."""
         return describe_order(dataset, self.layout.rank_slice, self.layout.accumulation, self.balancing)
+
+    @property
+    def grid(self) -> Grid:
+        """How the epochs are divided into steps."""
+        return Grid(self.layout.rank_slice, self.layout.accumulation, self.epochs)
+
+    def survey_of(self, dataset: LazyDataset, is_on_all_ranks: bool) -> Survey:
+        """Returns the means to estimate the packs of `dataset`. The ranks share that work if all of them take part."""
+        gather = self.layout.ranks.gather_from_leaders if is_on_all_ranks else None
+        return Survey(partial(measure_rows, dataset, workers=self.workers), self.epochs, gather)
+
+    def resume(
+        self,
+        content: Mapping[str, Any],
+        dataset: LazyDataset,
+        origin: str,
+        evaluated: Sequence[MixtureComponent] = (),
+        is_on_all_ranks: bool = False,
+    ) -> Resumed:
+        """Calls `checkpoint.resume` for a run with these settings."""
+        survey_of = partial(self.survey_of, is_on_all_ranks=is_on_all_ranks)
+        return resume(content, dataset, self.order_of(dataset), self.grid, survey_of, origin, evaluated)
 
 
 class StepLoader:
@@ -114,8 +138,7 @@ class StepLoader:
         self._sample = BackgroundSample(dataset, evaluated)
         weakref.finalize(self, _end_workers, self.prefetcher, self._sample)
         # Describe the files now, because they may be unavailable or changed when a checkpoint is saved.
-        self._files = waiting_out_outages(partial(describe_files, dataset.components), dataset.config.outage_timeout)
-        self._files["trained_before"] = list(dataset.trained_before)
+        self._files = waiting_out_outages(partial(describe_files, dataset), dataset.config.outage_timeout)
         self._order = loading.order_of(dataset)
         self._order_digest = digest_of(self._order)
         self._state_before: dict[int, DataState] = {}  # the state before each step at which a pass began
@@ -135,8 +158,7 @@ class StepLoader:
     def _start(self) -> Start:
         """The planner and its starting state. They are made on first use, since a planner may have to measure rows."""
         loading, resumed, layout = self._loading, self.resumed, self._loading.layout
-        gather = layout.ranks.gather_from_leaders if self._is_on_all_ranks() else None
-        survey = Survey(partial(measure_rows, self.dataset, workers=loading.workers), loading.epochs, gather)
+        survey = loading.survey_of(self.dataset, self._is_on_all_ranks())
         rank = layout.rank_slice, layout.accumulation
         return start_planning(self.dataset, *rank, loading.balancing, survey, resumed.planner_state, resumed.step)
 
@@ -160,10 +182,11 @@ class StepLoader:
         if not self.dataset.in_process:
             self.prefetcher.fork_server = SharedForkServer([self.prefetcher.work, self._sample.work, *other_works])
 
-    def begin(self, stats: RunStats, earlier_output_dir: Path | None = None) -> None:
+    def begin(self, stats: RunStats, earlier_output_dir: Path | None = None, steps: int | None = None) -> None:
         """Resets the loader and the ledger to the resumed state, starts the background sample, and logs the start.
 
-        `earlier_output_dir` is the output folder of the resumed run, from which the ledger is copied.
+        `earlier_output_dir` is the output folder of the resumed run, from which the ledger is copied. `steps` is the
+        length of the whole run, if that is known.
         """
         resumed, planner = self.resumed, self.planner
         self.state, self._last_recorded = replace(resumed, planner_state=self._start.state), {}
@@ -174,13 +197,33 @@ class StepLoader:
             restore_witnesses(folder, self.dataset.components)
         self._sample.start(stats.ranks, self.prefetcher.fork_server, planner.substitutes)
         rows = f"{planner.describe_rows()}, {counted(planner.steps_per_epoch, 'step')} per epoch"
-        announce_loading(self.dataset, rows, self._loading.workers)
+        announce_loading(self.dataset, rows, self._loading.workers, list(self._describe_datasets(steps)))
         moves, why_not = planner.describe_moves(), self._loading.balancing.why_not_rows
         would_help = useful_moves(Moves.ROWS, planner.rank_slice, planner.accumulation) is Moves.ROWS
         if why_not and would_help and self.dataset.config.balance == "auto" and not self.dataset.encoder.pack_length:
             moves.append(f"Single rows are not regrouped, which leaves more padding, because {why_not}.")
         if moves:
             announce(" ".join(moves))
+
+    def _describe_datasets(self, steps: int | None) -> Iterator[str]:
+        """Yields a line for each dataset of a mixture that says how much of the dataset the run will train on."""
+        dataset, planner, grid, step = self.dataset, self.planner, self._loading.grid, self.resumed.step
+        if len(dataset.components) == 1:
+            return
+        end = steps or (planner.epoch_of(step) + 1) * planner.steps_per_epoch
+        reach = grid.reach(dataset.sampler.stage, step, planner.steps_per_epoch, self.state.planner_state)
+        last = grid.positions_before(end, len(dataset))
+        if dataset.encoder.pack_length:
+            last = round(end / planner.steps_per_epoch * len(dataset))
+        rows = max(last - dataset.sampler.stage.start - reach.place + len(reach.untrained), 0)
+        coming: Counter[str] = Counter()
+        for component, count in zip(dataset.components, rows_to_come(dataset.sampler, reach, rows), strict=True):
+            coming[component.name] += count
+        for name, size in {policy.name: policy.size for policy in dataset.policies}.items():
+            total = coming[name] + self.resumed.stats.datasets.get(name, RowStats()).rows
+            passes = f", {total / size:.2f} passes {'in the run' if steps else 'when this epoch ends'}" if size else ""
+            unseen = f", which leaves out {counted(size - total, 'row')}" if total < 0.995 * size else ""
+            yield f"  {name}: {counted(size, 'row')}, {coming[name] / max(rows, 1):.1%} of the mix{passes}{unseen}"
 
     # Loading
 
@@ -297,14 +340,14 @@ def _with_weights(loaded: Sequence[LoadedBatch], reports: Sequence[RankReport]) 
     ]
 
 
-def announce_loading(dataset: LazyDataset, rows: str, workers: int) -> None:
+def announce_loading(dataset: LazyDataset, rows: str, workers: int, details: Sequence[str] = ()) -> None:
     """Logs the start-up line that shows that the plugin is active. `rows` is a phrase that describes the rows."""
     worker_phrase = f"up to {counted(workers, 'worker')} per rank"
     if dataset.config.in_process:
         worker_phrase = "no workers, as in_process asks"
     elif dataset.in_process:
         worker_phrase = "no workers (these rows must be encoded in the model's process)"
-    announce(f"Loading lazily: {rows}, {worker_phrase}.", logging.INFO, headline="start")
+    announce("\n".join([f"Loading lazily: {rows}, {worker_phrase}.", *details]), logging.INFO, headline="start")
 
 
 def _end_workers(prefetcher: Prefetcher, sample: BackgroundSample) -> None:

@@ -171,7 +171,7 @@ class RowWork:
         pairs = zip(wanted, planned.draws, strict=True)
         outcomes = [attempts.outcome() for attempts, draw in pairs if draw.position < len(self.dataset)]
         rows = [
-            BatchRow(sum(each.label_count for each in attempts.sample.sequences), origin)
+            attempts.batch_row(origin)
             for attempts, origin in itertools.zip_longest(wanted, planned.origins)
             if attempts.sample
         ]
@@ -188,11 +188,17 @@ class RowWork:
                 attempts = RowAttempts.at(self.dataset, draw, LoadOptions(token_budget=length.tokens), index=index)
                 sequence_of[attempts] = planned.sequences[index]
 
+        rows: list[BatchRow] = []  # of the latest call of `join`, which is the call that made the batch
+
         def join(filled: Sequence[RowAttempts]) -> list[Any]:
-            sequences: dict[int, list[RowAttempts]] = {}
+            encoder, packs = self.dataset.encoder, dict[int, list[RowAttempts]]()
             for attempts in filled:
-                sequences.setdefault(sequence_of.get(attempts, 0), []).append(attempts)
-            return [self.dataset.encoder.pack(_features_of(rows)) for rows in sequences.values()]
+                packs.setdefault(sequence_of.get(attempts, 0), []).append(attempts)
+            rows.clear()
+            for pack in packs.values():
+                order = encoder.order_in_pack([attempts.sample.tokens for attempts in pack if attempts.sample])
+                rows.extend(pack[index].batch_row(follows_a_row=place > 0) for place, index in enumerate(order))
+            return [encoder.pack(_features_of(pack)) for pack in packs.values()]
 
         batch = self._assemble(list(sequence_of), progress, may_leave_out=True, arrange=join)
         outcomes = [attempts.outcome() for attempts in sequence_of]
@@ -202,7 +208,7 @@ class RowWork:
             spare = RowAttempts.at(self.dataset, first, substitutes=True, index=len(planned.draws))
             batch = self._assemble([spare], progress, arrange=join)
             outcomes = [spare.outcome(), *(outcome for outcome in outcomes if outcome.position != first.position)]
-        return LoadedBatch(batch, outcomes)
+        return LoadedBatch(batch, outcomes, rows)
 
     def _assemble(
         self,

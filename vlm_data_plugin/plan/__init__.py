@@ -7,6 +7,7 @@ In reading order:
 
     planner.py        what all planners have in common, and the two planners that need no lengths
     choice.py         chooses the planner of a training run
+    stages.py         relates steps to the stream of rows, so that the mixture can change at a step
     moves.py          how far rows may move without changing the gradient
 
     balanced.py       the planner that rearranges the rows of a step by their lengths

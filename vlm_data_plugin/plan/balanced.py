@@ -106,7 +106,10 @@ class BalancedPlanner(Planner):
         full_steps = range(epoch_start, epoch_start + len(self.dataset) // self.global_batch)
         if not self.groups_by_length or step not in full_steps:
             return range(step, step + 1)
-        return full_steps[(step - epoch_start) // STEPS_IN_WINDOW * STEPS_IN_WINDOW :][:STEPS_IN_WINDOW]
+        window = full_steps[(step - epoch_start) // STEPS_IN_WINDOW * STEPS_IN_WINDOW :][:STEPS_IN_WINDOW]
+        epoch, position = divmod(self.dataset.sampler.stage.start, len(self.dataset))
+        first_step = epoch * self.steps_per_epoch + position // self.global_batch  # where the mixture last changed
+        return range(max(window.start, first_step), window.stop) if step >= first_step else window
 
     def positions_in(self, window: range) -> range:
         """Returns the positions that are sampled for the steps of a window."""

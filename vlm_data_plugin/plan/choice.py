@@ -16,7 +16,6 @@ from vlm_data_plugin.plan.packed import PackedPlanner, packed_positions
 from vlm_data_plugin.plan.planner import Lengths, Planner, PlannerState
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.rank_slice import RankSlice
-from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.types import Draw, Outcome
 
 Order = dict[str, Any]
@@ -76,7 +75,7 @@ def start_planning(
         schedule = PackSchedule(state.packs_per_epoch, rank_slice.batch_size, state.pace)
         lengths: Lengths = {}
         if is_new:
-            schedule, lengths = _estimate_schedule(dataset, rank_slice, survey)
+            schedule, lengths = estimate_schedule(dataset, rank_slice, survey)
         moves = min(moves, Moves.WITHIN_RANK)  # packs are already full, so moving them between ranks gains nothing
         planner = PackedPlanner(
             *shared, moves, keeps_media, schedule=schedule, pack_length=pack_length, is_lock_step=is_lock_step
@@ -108,7 +107,8 @@ def describe_order(dataset: LazyDataset, rank_slice: RankSlice, accumulation: in
         "global_batch": rank_slice.batch_size * accumulation * rank_slice.ranks,
         "data": [component.source.fingerprint for component in dataset.components],
         "selection": [list(astuple(component.subset)) for component in dataset.components],
-        "mixing": [list(phase) for phase in sampler.phases],
+        "mixing": [list(phase) for phase in sampler.stage.phases],
+        "stage": sampler.stage.to_json(),
         "pack_length": pack_length,
         "packing_ranks": rank_slice.ranks if pack_length else None,
         "group_by_length": balancing.groups_by_length,
@@ -117,10 +117,6 @@ def describe_order(dataset: LazyDataset, rank_slice: RankSlice, accumulation: in
 
 def describe_change(key: str, before: Any, now: Any) -> str:
     """Returns a clause for an error message that says how one key of `describe_order` has changed."""
-    if key == "selection":
-        return f"the sampling or the validation split has changed, from {_count_rows(before)} to {_count_rows(now)}"
-    if key == "mixing":
-        return "the mixing of the datasets has changed"
     if key == "group_by_length":
         return f"group_by_length has been turned {'on' if now else 'off'}"
     if key == "packing_ranks":
@@ -129,13 +125,7 @@ def describe_change(key: str, before: Any, now: Any) -> str:
     return f"{name} was {before} and is now {now}"
 
 
-def _count_rows(selection: Sequence[Sequence[Any]]) -> str:
-    subsets = [Subset(*fields) for fields in selection]
-    held_out = sum(len(subset.held_out) for subset in subsets)
-    return f"{sum(map(len, subsets)):,} training and {held_out:,} held-out rows"
-
-
-def _estimate_schedule(
+def estimate_schedule(
     dataset: LazyDataset, rank_slice: RankSlice, survey: Survey
 ) -> tuple[PackSchedule, dict[Draw, Length]]:
     """Returns the pack schedule, and the lengths of this rank's rows that were measured for the estimate."""

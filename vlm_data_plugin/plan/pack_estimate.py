@@ -47,7 +47,7 @@ def sample_positions(sampler: MixtureSampler, positions: range, count: int = _ME
 
     If the epoch is shuffled as a whole, the sample is the first positions, whose rows have to be measured anyway.
     """
-    if sampler.shuffle and len(sampler.phases) == 1:
+    if sampler.shuffle and sampler.has_constant_shares:
         return positions[:count]
     key, rows = derive_key(sampler.seed, "packing"), len(positions)
     return [positions[permute(row, rows, key)] for row in range(min(count, rows))]
@@ -157,7 +157,7 @@ def _error_in_later_epochs(estimates: Sequence[PackEstimate], sampler: MixtureSa
     ranks = len(estimates)
     variance = fmean(each.error**2 for each in estimates) / ranks
     of_a_draw = fmean(each.rows * each.deviation**2 for each in estimates)
-    if sampler.rows_per_epoch != list(map(len, sampler.subsets)):  # each epoch samples different rows
+    if sampler.rows_per_epoch != [cursor.rows for cursor in sampler.stage.cursors]:  # each epoch samples different rows
         variance += of_a_draw * (1 + 1 / ranks)
     elif sampler.shuffle:  # the same rows are divided differently among the ranks
         variance += of_a_draw * (1 - 1 / ranks)
@@ -168,7 +168,8 @@ def _error_in_later_epochs(estimates: Sequence[PackEstimate], sampler: MixtureSa
 
 def _is_evenly_shuffled(sampler: MixtureSampler) -> bool:
     """Returns whether the rows at the end of an epoch have the same distribution as the rows at its start."""
-    return sampler.shuffle and len(sampler.phases) == 1 and not any(each.blocks_at_once for each in sampler.subsets)
+    has_blocks = any(cursor.parts[0].blocks_at_once for cursor in sampler.stage.cursors)
+    return sampler.shuffle and sampler.has_constant_shares and not has_blocks
 
 
 def _look_sorted(lengths: NDArray[np.int64]) -> bool:

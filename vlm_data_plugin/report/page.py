@@ -1,22 +1,17 @@
-"""Formats the results of `check` as one HTML page that has no scripts and loads no other files.
-
-The page is built as a tree of elements, so text from a dataset is always escaped and can never become markup.
-"""
+"""Formats the results of `check` as one HTML page."""
 
 import base64
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from xml.etree.ElementTree import Element, tostring
+from collections.abc import Mapping, Sequence
+from xml.etree.ElementTree import Element
 
 from vlm_data_plugin.loader.ledger import Line
-from vlm_data_plugin.log import printable
 from vlm_data_plugin.report.examples import ExampleRow, Examples, Figure
+from vlm_data_plugin.report.html import document, section, share_bar, table, tag
 from vlm_data_plugin.report.summary import SourceSummary, Summary
-from vlm_data_plugin.report.words import PERCENTILE_HEADINGS, details, format_reasons, location_of, verdict
+from vlm_data_plugin.report.words import PERCENTILE_HEADINGS, details, findings, format_reasons, location_of, verdict
 from vlm_data_plugin.types import Location, format_tokens
 
-_CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _WIDTH, _HEIGHT, _MARGIN = 900, 200, 30  # the size of the histogram
 _BARS_PER_DOUBLING = 8
 _NO_LIMIT = 2**30  # a length limit of this size or more means that there is no limit
@@ -30,48 +25,18 @@ def render_page(summary: Summary, lengths: Mapping[int, float], longest: Sequenc
         lengths: The number of rows of each length, before fitting.
         longest: The example rows of each source.
     """
-    head = _tag(
-        "head",
-        _tag("meta", charset="utf-8"),
-        _tag("meta", http_equiv="Content-Security-Policy", content=_CONTENT_POLICY),
-        _tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        _tag("title", "vlm-stream check"),
-        _tag("style", Path(__file__).with_name("page.css").read_text()),
-    )
     headline, *sentences = verdict(summary)
-    body = _tag("body", _tag("p", _tag("strong", headline), class_="verdict"))
-    body.extend(_tag("p", line) for line in (*sentences, *details(summary)))
+    body = tag("body", tag("p", tag("strong", headline), class_="verdict"))
+    body.extend(tag("p", line) for line in (*sentences, *details(summary)))
     if lengths:
-        body.append(_section("Lengths before fitting", _histogram(lengths, summary["limit"])))
-    body.append(_section("Sources", _mix_table(summary["sources"]), _tokens_table(summary["sources"])))
+        body.append(section("Lengths before fitting", _histogram(lengths, summary["limit"])))
+    body.append(section("Sources", _mix_table(summary["sources"]), _tokens_table(summary["sources"])))
     if summary["first_skipped"]:
-        body.append(_section("The first rows that would be skipped", _skipped_table(summary["first_skipped"])))
+        body.append(section("The first rows that would be skipped", _skipped_table(summary["first_skipped"])))
     for source, rows in longest:
         if rows:
-            body.append(_section(f"The longest rows of {source}", *(_example(where, row) for where, row in rows)))
-    return "<!doctype html>\n" + tostring(_tag("html", head, body, lang="en"), "unicode", method="html")
-
-
-def _tag(name: str, /, *content: object, **attributes: object) -> Element:
-    """Returns an HTML element. Items of `content` that are elements become its children, and the rest its text.
-
-    The attribute `class_` is written as `class`, and `aria_label` as `aria-label`.
-    """
-    element = Element(name, {key.strip("_").replace("_", "-"): str(value) for key, value in attributes.items()})
-    element.text = printable("".join(str(item) for item in content if not isinstance(item, Element)))
-    element.extend(item for item in content if isinstance(item, Element))
-    return element
-
-
-def _section(title: str, *content: Element) -> Element:
-    return _tag("section", _tag("h2", title), *content)
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Element:
-    table = _tag("table", _tag("tr", *(_tag("th", heading) for heading in headings)))
-    for row in rows:
-        table.append(_tag("tr", *(_tag("td", cell) for cell in row)))
-    return table
+            body.append(section(f"The longest rows of {source}", *(_example(where, row) for where, row in rows)))
+    return document("vlm-stream check", body)
 
 
 def _mix_table(sources: Sequence[SourceSummary]) -> Element:
@@ -80,20 +45,17 @@ def _mix_table(sources: Sequence[SourceSummary]) -> Element:
             source["name"],
             source["split"],
             f"{source['rows']:,}",
-            _share_bar(source["share_of_rows"]),
-            _share_bar(source["share_of_tokens"]),
+            share_bar(source["share_of_rows"]),
+            share_bar(source["share_of_tokens"]),
+            share_bar(source["share_of_tokens_in_loss"]),
             format_reasons(source["fitted"]),
             format_reasons(source["skipped"]),
+            "; ".join(findings(source)),
         ]
         for source in sources
     ]
-    return _table(["Source", "Split", "Rows", "Share of rows", "Share of tokens", "Fitted", "Skipped"], rows)
-
-
-def _share_bar(share: float | None) -> Element | str:
-    if share is None:
-        return ""
-    return _tag("div", f"{share:.1%}", class_="share", style=f"--share: {share:.1%}")
+    shares = ["Share of rows", "Share of tokens", "Share of tokens in the loss"]
+    return table(["Source", "Split", "Rows", *shares, "Fitted", "Skipped", "Notes"], rows)
 
 
 def _tokens_table(sources: Sequence[SourceSummary]) -> Element:
@@ -102,12 +64,12 @@ def _tokens_table(sources: Sequence[SourceSummary]) -> Element:
         for kind, percentiles in source["tokens"].items():
             name = f"{source['name']} ({source['split']})" if kind == "all" else ""  # only the source's first line
             rows.append([name, kind, *(f"{tokens:,}" for tokens in percentiles.values())])
-    return _table(["Source", "Tokens", *PERCENTILE_HEADINGS], rows)
+    return table(["Source", "Tokens", *PERCENTILE_HEADINGS], rows)
 
 
 def _skipped_table(lines: Sequence[Line]) -> Element:
     rows = [[location_of(line), line["reason"], line["detail"], line.get("media", "")] for line in lines]
-    return _table(["Row", "Reason", "Detail", "Media"], rows)
+    return table(["Row", "Reason", "Detail", "Media"], rows)
 
 
 def _histogram(lengths: Mapping[int, float], limit: int) -> Element:
@@ -132,32 +94,32 @@ def _histogram(lengths: Mapping[int, float], limit: int) -> Element:
         return f"{limit * 2 ** (edge / _BARS_PER_DOUBLING):,.0f}"
 
     label = "Rows by their length in tokens"
-    chart = _tag("svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT + _MARGIN}", role="img", aria_label=label)
+    chart = tag("svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT + _MARGIN}", role="img", aria_label=label)
     for edge, rows in bars.items():
         height = max((_HEIGHT - _MARGIN) * rows / tallest, 2)
-        tooltip = _tag("title", f"{rows:,.0f} rows of up to {tokens_at(edge)} tokens")
+        tooltip = tag("title", f"{rows:,.0f} rows of up to {tokens_at(edge)} tokens")
         box = {"x": x_at(edge - 1), "y": _HEIGHT - height, "width": bar_width * 0.9, "height": height}
-        chart.append(_tag("rect", tooltip, class_="over" if edge > 0 else "within", **box))
+        chart.append(tag("rect", tooltip, class_="over" if edge > 0 else "within", **box))
     for edge in range(first, last + 1):
         if edge % _BARS_PER_DOUBLING == 0:
-            chart.append(_tag("text", tokens_at(edge), x=x_at(edge), y=_HEIGHT + 18))
-    chart.append(_tag("line", x1=x_at(first), x2=x_at(last), y1=_HEIGHT, y2=_HEIGHT))
-    chart.append(_tag("line", x1=x_at(0), x2=x_at(0), y1=18, y2=_HEIGHT, stroke_dasharray="4 3"))
-    chart.append(_tag("text", "limit", x=x_at(0), y=12))
+            chart.append(tag("text", tokens_at(edge), x=x_at(edge), y=_HEIGHT + 18))
+    chart.append(tag("line", x1=x_at(first), x2=x_at(last), y1=_HEIGHT, y2=_HEIGHT))
+    chart.append(tag("line", x1=x_at(0), x2=x_at(0), y1=18, y2=_HEIGHT, stroke_dasharray="4 3"))
+    chart.append(tag("text", "limit", x=x_at(0), y=12))
     return chart
 
 
 def _example(where: Location, row: ExampleRow) -> Element:
     outcome = f"fitted to {row.tokens_after:,}: {', '.join(row.changes)}" if row.changes else "kept whole"
-    return _tag(
+    return tag(
         "article",
-        _tag("h3", where),
-        _tag("p", f"{format_tokens(row.tokens_before)} tokens, {outcome}"),
-        *(_tag("blockquote", text) for text in row.excerpts),
-        _tag("div", *map(_figure, row.figures), class_="figures"),
+        tag("h3", where),
+        tag("p", f"{format_tokens(row.tokens_before)} tokens, {outcome}"),
+        *(tag("blockquote", text) for text in row.excerpts),
+        tag("div", *map(_figure, row.figures), class_="figures"),
     )
 
 
 def _figure(figure: Figure) -> Element:
-    image = _tag("img", src=f"data:image/png;base64,{base64.b64encode(figure.png).decode()}", alt=figure.caption)
-    return _tag("figure", image, _tag("figcaption", figure.caption))
+    image = tag("img", src=f"data:image/png;base64,{base64.b64encode(figure.png).decode()}", alt=figure.caption)
+    return tag("figure", image, tag("figcaption", figure.caption))

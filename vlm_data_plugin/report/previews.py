@@ -1,11 +1,9 @@
-"""Builds the text that `preview` prints: one row in full, or the rows of one step in brief."""
+"""Builds the text that `preview` prints for one row."""
 
 import bisect
-import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from vlm_data_plugin.config import suggest
@@ -13,9 +11,8 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.loader.work import RowVisitor
-from vlm_data_plugin.log import counted, printable
-from vlm_data_plugin.report.sample_text import full_text, save_images, start_of_answer
-from vlm_data_plugin.report.steps import Steps
+from vlm_data_plugin.log import printable
+from vlm_data_plugin.report.sample_text import full_text, save_images
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import Sample
@@ -39,7 +36,9 @@ def describe_row(
         StreamError: If the source or the row does not exist, or an image cannot be written.
     """
     datasets = [dataset for dataset in (run.training, *run.evaluation) if dataset]
-    dataset, component, number = _find_row(datasets, source, row)
+    dataset, component, number = find_row(datasets, source, row)
+    if component.dropped is not None and component.dropped[number]:
+        return printable(f"{component.source.locate(number)} is dropped by the filter."), False
     component = replace(component, subset=Subset(len(component.source), number, number + 1, 1))
     only_row = LazyDataset([component], dataset.encoder, dataset.config, seed=dataset.sampler.seed)
 
@@ -56,33 +55,6 @@ def describe_row(
     return f"{heading}\n{text}\n\n{legend}", True
 
 
-def describe_step(run: RunSpec, step: int, ranks: int, workers: int) -> str:
-    """Returns text that lists the rows that each rank trains on at `step`, which counts from 1.
-
-    Raises:
-        StreamError: If the run has no training steps, or `ranks` is not a multiple of the ranks that share a batch.
-    """
-    dataset = run.training
-    if not dataset:
-        raise StreamError("The config has no training dataset, so there are no steps to show.")
-    steps = Steps(run, dataset, ranks, workers)
-    if not steps.per_epoch:
-        raise StreamError("The rows do not fill one batch, so there are no steps. Turn off dataloader_drop_last.")
-
-    show = partial(start_of_answer, dataset=dataset, collate=run.collate)
-    visitor = RowVisitor(dataset, show, substitutes=steps.planner.substitutes)
-    lines = [f"Step {step:,} on {counted(ranks, 'rank')}, with {counted(steps.per_epoch, 'step')} in an epoch:"]
-    for rank, rank_draws in enumerate(steps.rows_at(step - 1)):
-        for epoch, draws in itertools.groupby(rank_draws, lambda draw: draw.epoch):
-            positions = [draw.position % len(dataset) for draw in draws]
-            for outcome, text in scan_rows(visitor, positions, workers, epoch):
-                where = dataset.locate(dataset.sampler.row_at(epoch, outcome.position))
-                lines.append(f"rank {rank * run.peers}: {_describe_outcome(where, outcome)}")
-                if text:
-                    lines.append(f"    {text}")
-    return printable("\n".join(lines))
-
-
 def _describe_outcome(where: Location, outcome: Outcome) -> str:
     entry = outcome.entry
     if entry is None:
@@ -90,14 +62,10 @@ def _describe_outcome(where: Location, outcome: Outcome) -> str:
     if entry.action == "fitted":
         before = format_tokens(entry.facts["tokens_before"])
         return f"{where}, {outcome.tokens:,} tokens, fitted from {before} ({entry.reason})"
-    if "substitute" in entry.facts:
-        its_outcome = outcome._replace(entry=outcome.substitute_entry)
-        substitute = _describe_outcome(Location(**entry.facts["substitute"]), its_outcome)
-        return f"{substitute}, in place of {where} ({entry.reason})"
     return f"{where} is skipped ({entry.reason}): {entry.facts['detail']}"
 
 
-def _find_row(datasets: Sequence[LazyDataset], name: str | None, row: int) -> tuple[LazyDataset, MixtureComponent, int]:
+def find_row(datasets: Sequence[LazyDataset], name: str | None, row: int) -> tuple[LazyDataset, MixtureComponent, int]:
     """Returns the dataset and the component that have a row, and the row's number within the component's source.
 
     `row` counts within the dataset or file that `name` names.

@@ -19,7 +19,7 @@ from vlm_data_plugin.log import printable
 from vlm_data_plugin.media.images import render_image
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import Sample
-from vlm_data_plugin.types import IGNORED_LABEL, Collate, Media, Shape, describe
+from vlm_data_plugin.types import IGNORED_LABEL, Collate, Media, Row, Shape, describe
 
 _CHARACTERS_SHOWN = 60
 _SHORTEST_FOLD = 4
@@ -51,8 +51,12 @@ def full_text(sample: Sample, *, dataset: LazyDataset, collate: Collate, tokeniz
 def start_of_answer(sample: Sample, *, dataset: LazyDataset, collate: Collate) -> str:
     """Returns the start of the row's last message, on one line. Raises BadRow if the collator rejects the row."""
     collate_alone(dataset, collate, sample)
-    answer = reveal_placeholders(sample.row.texts()[-1])
-    return " ".join(answer.split())[:_CHARACTERS_SHOWN]
+    return answer_of(sample.row)
+
+
+def answer_of(row: Row) -> str:
+    """Returns the start of the row's last message, on one line."""
+    return " ".join(reveal_placeholders(row.texts()[-1]).split())[:_CHARACTERS_SHOWN]
 
 
 def save_images(sample: Sample, folder: Path, stem: str) -> list[Path]:

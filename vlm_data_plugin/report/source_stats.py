@@ -5,7 +5,6 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +13,11 @@ from tqdm import tqdm
 from vlm_data_plugin.errors import LENGTH_REASONS, BadRow, OverlongRow, UnusableRow
 from vlm_data_plugin.loader.scanner import scan_rows
 from vlm_data_plugin.loader.work import RowVisitor, collate_alone
+from vlm_data_plugin.report.overlaps import Identities, RowIdentity
 from vlm_data_plugin.rows.dataset import LazyDataset
-from vlm_data_plugin.rows.row_loader import LoadOptions
+from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
 from vlm_data_plugin.sampling.permutation import derive_key, permute
-from vlm_data_plugin.types import Collate, LedgerEntry, Outcome, Split
+from vlm_data_plugin.types import Collate, LedgerEntry, Outcome, Row, Split
 
 ROWS_LISTED = 10
 
@@ -27,7 +27,7 @@ class SourceStats:
     """The statistics that `check` collects for one source of one split.
 
     Positions refer to the order of `all_rows`. Lengths are stored as counts per length, so memory use grows only with
-    the unusable rows, with `row_lengths` and with `entries`.
+    the unusable rows, and with `row_lengths`, `identities` and `entries`.
 
     Attributes:
         name: The name of the dataset.
@@ -39,6 +39,9 @@ class SourceStats:
         images: The number of images and videos that reach the model.
         blurred: The number of those images and videos that lose over half of each side.
         tokens: The total number of tokens after fitting.
+        labels: How many of those tokens are in the loss.
+        identities: The hashes of the usable rows. They are left out if only a sample is checked.
+        host_scales: The result of `host_scales` for this source.
         lengths: The number of rows of each length, before fitting.
         text_lengths: The same as `lengths`, but for the text tokens of the usable rows.
         media_lengths: The same as `lengths`, but for the media tokens of the usable rows.
@@ -61,6 +64,9 @@ class SourceStats:
     images: int = 0
     blurred: int = 0
     tokens: int = 0
+    labels: int = 0
+    identities: Identities = field(default_factory=Identities)
+    host_scales: Sequence[float] = ()
     lengths: Counter[int] = field(default_factory=Counter)
     text_lengths: Counter[int] = field(default_factory=Counter)
     media_lengths: Counter[int] = field(default_factory=Counter)
@@ -82,6 +88,7 @@ class SourceStats:
         """Adds the outcome of the row with the number `record`. With `keeps_entry`, its ledger entry is stored too."""
         self.checked += 1
         self.tokens += outcome.tokens
+        self.labels += outcome.labels
         self.images += len(outcome.image_scales)
         self.blurred += outcome.blurred
         self._count_length(outcome)
@@ -110,6 +117,8 @@ class SourceStats:
         self.images += other.images
         self.blurred += other.blurred
         self.tokens += other.tokens
+        self.labels += other.labels
+        self.identities.extend(other.identities)
         self.row_lengths += other.row_lengths
         self.lengths += other.lengths
         self.text_lengths += other.text_lengths
@@ -173,15 +182,28 @@ class Inspection:
         ]
         positions = sampled_positions(rows, self.sample)[self.process :: self.processes]
         visits = scan_rows(self._visitor(rows), positions, self.workers)
-        for outcome, _ in tqdm(visits, f"Checking {split} rows", len(positions), disable=self.process > 0, delay=1):
+        for outcome, identity in tqdm(
+            visits, f"Checking {split} rows", len(positions), disable=self.process > 0, delay=1
+        ):
             row = rows.sampler.row_at(0, outcome.position)
             found[row.component].count(row.row, outcome, self.keeps_entries)
+            if identity:
+                found[row.component].identities.append(identity)
         return found
 
     def _visitor(self, rows: LazyDataset) -> RowVisitor:
-        if self.collate:
-            return RowVisitor(rows, partial(collate_alone, rows, self.collate), LoadOptions(count_text=True))
-        return RowVisitor(rows, options=LoadOptions(decode=False, count_text=True))
+        as_read: list[Row] = []  # the latest row that this process has read
+
+        def note(row: Row) -> Row:
+            as_read[:] = [row]
+            return row
+
+        def visit(sample: Sample) -> RowIdentity | None:
+            if self.collate:
+                collate_alone(rows, self.collate, sample)
+            return None if self.sample else RowIdentity.of(as_read.pop())
+
+        return RowVisitor(rows, visit, LoadOptions(decode=bool(self.collate), count_text=True, edit=note))
 
 
 def sampled_positions(rows: LazyDataset, sample: int | None) -> Sequence[int]:
@@ -205,7 +227,7 @@ def never_stopping(dataset: LazyDataset) -> LazyDataset:
         else component
         for component, config in zip(dataset.components, dataset.configs, strict=True)
     ]
-    return dataset.with_components(components)
+    return dataset.with_components(components, dataset.sampler.stage)
 
 
 def all_rows(dataset: LazyDataset) -> LazyDataset:

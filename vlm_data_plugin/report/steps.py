@@ -12,9 +12,11 @@ from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.loader.prefetcher import Prefetcher
 from vlm_data_plugin.loader.scanner import measure_rows
 from vlm_data_plugin.loader.work import ROWS_PER_TASK, MeasureTask, RowWork
+from vlm_data_plugin.plan.balanced import BalancedPlanner
 from vlm_data_plugin.plan.choice import Survey, start_planning
 from vlm_data_plugin.plan.cost import Length
 from vlm_data_plugin.plan.planner import Lengths, Measuring, MicroBatch, Planner
+from vlm_data_plugin.plan.stages import Grid
 from vlm_data_plugin.report.source_stats import never_stopping
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.sampling.rank_slice import RankSlice
@@ -52,6 +54,7 @@ class Steps:
         schedule = run.schedule
         rank_slice = RankSlice(schedule.batch_size, 0, ranks // run.peers, schedule.drop_last)
         accumulation = schedule.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / schedule.batch_size / ranks)
+        dataset = Grid(rank_slice, accumulation, schedule.planned_epochs).scheduled(dataset)
         measure = partial(measure_rows, never_stopping(dataset), workers=workers)
         survey = Survey(measure, schedule.planned_epochs)
         self.dataset = dataset
@@ -88,18 +91,21 @@ class Steps:
                 batches += planned
             yield batches
 
-    def rows_at(self, step: int) -> list[list[Draw]]:
-        """Returns the rows of each data-parallel rank at a step, which counts from 0."""
+    def rows_in(self, steps: range) -> list[list[list[Draw]]]:
+        """Returns the rows of each data-parallel rank in each of `steps`, which count from 0."""
         # A planner that measures its own rows carries rows over from step to step, so it must start at step 0.
-        first = 0 if self.planner.measuring is Measuring.OWN_ROWS else step
+        first = 0 if self.planner.measuring is Measuring.OWN_ROWS else steps.start
         known: dict[Draw, Length] = {}
         ranks = []
         for planner in self.on_each_rank(self.planner):
-            with self.measuring(
-                planner.rows_to_measure(planner.batches_of(first).start, self._state), known
-            ) as lengths:
-                batches = next(itertools.islice(self.follow(planner, lengths, first), step - first, None))
-            ranks.append([draw for batch in batches for draw in batch.draws])
+            draws = planner.rows_to_measure(planner.batches_of(first).start, self._state)
+            if isinstance(planner, BalancedPlanner):
+                draws = planner.draws_of(range(planner.window_of(first).start, planner.window_of(steps[-1]).stop))
+            with self.measuring(draws, known) as lengths:
+                planned = itertools.islice(
+                    self.follow(planner, lengths, first), steps.start - first, steps.stop - first
+                )
+                ranks.append([[draw for batch in batches for draw in batch.draws] for batches in planned])
         return ranks
 
     @contextmanager

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from statistics import median
 from typing import Any
 
 from vlm_data_plugin.loader.ledger import line_of
+from vlm_data_plugin.report.overlaps import count_duplicates, count_rows_sharing_media
 from vlm_data_plugin.report.source_stats import ROWS_LISTED, SourceStats
 from vlm_data_plugin.rows.stats import count_cut_answers
 
@@ -38,8 +40,17 @@ def summarise(
     """
     training = [source for source in sources if source.split == "train"]
     rows_per_epoch = sum(source.rows_per_epoch for source in training)
-    tokens_per_epoch = sum(map(_tokens_per_epoch, training))
+    tokens_per_epoch = sum(_per_epoch(source, source.tokens) for source in training)
     source_summaries = [_summarise_source(source, rows_per_epoch, tokens_per_epoch) for source in sources]
+    labels_per_epoch = sum(_per_epoch(source, source.labels) for source in training)
+    is_sampled = any(source.checked and not source.identities.rows and source.tokens for source in sources)
+    duplicates = count_duplicates([source.identities for source in sources])
+    for source, summary, count in zip(sources, source_summaries, duplicates, strict=True):
+        trains, trained = source.split == "train", [each.identities for each in training]
+        share = _per_epoch(source, source.labels) / labels_per_epoch if trains and labels_per_epoch else None
+        shared = None if trains or is_sampled else count_rows_sharing_media(source.identities, trained)
+        summary |= {"share_of_tokens_in_loss": share, "duplicates": None if is_sampled else count}
+        summary["rows_sharing_media_with_training"] = shared
     lengths = all_lengths(sources)
     first_skipped = [entry for source in sources for _, entry in source.first_skipped]
     return {
@@ -92,7 +103,7 @@ def _summarise_source(source: SourceStats, rows_per_epoch: int, tokens_per_epoch
     def scaled_up(reasons: Counter[str]) -> dict[str, int]:
         return {reason: round(count * source.scale) for reason, count in reasons.most_common()}
 
-    trains = source.split == "train"
+    trains, scales = source.split == "train", source.host_scales
     return {
         "name": source.name,
         "split": source.split,
@@ -108,14 +119,15 @@ def _summarise_source(source: SourceStats, rows_per_epoch: int, tokens_per_epoch
         "first_explained": line_of(source.first_explained) if source.first_explained else None,
         "skipped": scaled_up(source.skipped),
         "share_of_rows": source.rows_per_epoch / rows_per_epoch if trains else None,
-        "share_of_tokens": _tokens_per_epoch(source) / max(tokens_per_epoch, 1) if trains else None,
+        "share_of_tokens": _per_epoch(source, source.tokens) / max(tokens_per_epoch, 1) if trains else None,
+        "host_image_scale": {"median": round(median(scales), 2), "smallest": round(min(scales), 2)} if scales else None,
     }
 
 
-def _tokens_per_epoch(source: SourceStats) -> float:
-    """Returns an estimate of the tokens that an epoch takes from the source.
+def _per_epoch(source: SourceStats, tokens: int) -> float:
+    """Returns an estimate of the tokens that an epoch takes from the source, given the `tokens` of its checked rows.
 
     A skipped row counts as an average row, because another row of the same source replaces it.
     """
     usable = source.checked - source.skipped.total()
-    return source.rows_per_epoch * source.tokens / max(usable, 1)
+    return source.rows_per_epoch * tokens / max(usable, 1)

@@ -8,6 +8,7 @@ from vlm_data_plugin.log import counted
 from vlm_data_plugin.report.summary import PERCENTILES, SourceSummary, Summary
 from vlm_data_plugin.types import Location
 
+_NOTICEABLE_SCALE = 0.85  # rounding to whole patches alone changes an image by less
 _PERCENTILE_NAMES = {50: "median", 100: "longest"}
 PERCENTILE_HEADINGS = [_PERCENTILE_NAMES.get(share, f"{share}%") for share in PERCENTILES]
 
@@ -74,10 +75,27 @@ def _dataset_line(source: SourceSummary) -> str:
     facts = [counted(source["rows"], "row")]
     if source["share_of_rows"] not in (None, 1):
         facts.append(f"{source['share_of_rows']:.1%} of the mix")
+        if source["share_of_tokens_in_loss"] is not None:
+            facts.append(f"{source['share_of_tokens_in_loss']:.1%} of the tokens in the loss")
     if source["tokens"]["all"]["p100"]:
         facts.append(f"up to {source['tokens']['all']['p100']:,} tokens long")
     facts += [f"fitted {format_reasons(source['fitted'])}", f"skipped {format_reasons(source['skipped'])}"]
-    return f"{source['name']} ({source['split']}): {', '.join(facts)}"
+    return f"{source['name']} ({source['split']}): {', '.join([*facts, *findings(source)])}"
+
+
+def findings(source: SourceSummary) -> list[str]:
+    """Returns a phrase for each weakness of a dataset that does not keep it from training."""
+    found, scale = [], source["host_image_scale"]
+    if source["duplicates"]:
+        found.append(counted(source["duplicates"], "exact duplicate"))
+    if source["rows_sharing_media_with_training"]:
+        found.append(f"{counted(source['rows_sharing_media_with_training'], 'row')} with media that also trains")
+    if scale and scale["smallest"] < _NOTICEABLE_SCALE:
+        found.append(
+            f"the trainer's pixel limit leaves {scale['median']:.0%} of each side of a typical image and "
+            f"{scale['smallest']:.0%} at the least"
+        )
+    return found
 
 
 def _describe_skipped(line: Line) -> str:

@@ -6,6 +6,8 @@ Training, evaluation, packing, `check`, `preview`, `scan` and `dataset[i]` all l
 
 Created in the rank, and then used by its workers:
     component.py       one of the datasets that the user lists
+    filtering.py       finds the records that the user's filter drops
+    user_functions.py  imports and calls the user's transform, convert and filter
     dataset.py         the mixture of those datasets, which has a length
 
 Run in a worker:

@@ -11,7 +11,7 @@ from vlm_data_plugin.log import logger
 from vlm_data_plugin.rows.policy import MOST_ATTEMPTS
 from vlm_data_plugin.rows.row_loader import LoadOptions, Sample
 from vlm_data_plugin.sampling.mixture import RowId
-from vlm_data_plugin.types import Draw, LedgerEntry, Location, Outcome
+from vlm_data_plugin.types import IGNORED_LABEL, BatchRow, Draw, LedgerEntry, Location, Outcome
 from vlm_data_plugin.workers.task import NO_ATTEMPT, FatalAttempt, Progress
 
 if TYPE_CHECKING:
@@ -157,7 +157,16 @@ class RowAttempts:
             substitute_entry=fitted if skipped else None,
             image_scales=[media.scale for media in sample.row.media if media.shape],
             failed_substitutes=skips[1:],
+            labels=sample.labels,
         )
+
+    def batch_row(self, origin: int | None = None, follows_a_row: bool = False) -> BatchRow:
+        """Describes the usable row. If it follows another row in a pack, even its first token can be in the loss."""
+        sample = self.sample
+        assert sample
+        labels = sample.sequences[0].labels if follows_a_row and sample.sequences else None
+        count = sample.labels + bool(labels and labels[0] != IGNORED_LABEL)
+        return BatchRow(*self.row, sample.tokens + sample.other_tokens, len(sample.row.media), count, origin)
 
     def _trace(self, what: str) -> None:
         if logger.isEnabledFor(logging.DEBUG):  # locating a row reads its file

@@ -1,6 +1,7 @@
 """Describes one of the datasets that a user lists: its records, how they become rows, and which rows are used."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +12,10 @@ from vlm_data_plugin.errors import BadRow, MissingMedia, Reason, StreamError, Un
 from vlm_data_plugin.hashing import hash_record
 from vlm_data_plugin.media.finding import fetched, paths_in
 from vlm_data_plugin.protocols import RowReader, SampleFormat, Source
+from vlm_data_plugin.rows.filtering import dropped_records
+from vlm_data_plugin.rows.user_functions import Function, call, function_of
 from vlm_data_plugin.sampling.blocks import share_window
+from vlm_data_plugin.sampling.cursor import Mask
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.storage.outages import Witnesses, with_retries
 from vlm_data_plugin.types import Record, Row, RowGroup
@@ -43,8 +47,10 @@ class MixtureComponent:
         listed_as: The dataset's entry in the config, if that entry is not safe to show as the name.
         select: The function that chose `subset`, before any rows were held out.
         sample_format: How a transform sees the rows. With None, the dataset cannot have a transform.
-        held_out_by_hash: The row number of each held-out record by its hash. Copies of these records must not be
-            trained on.
+        held_out_by_hash: The source and the row number of each held-out record of the run, by its hash. Copies of these
+            records must not be trained on.
+        convert: The user's function that turns a record into the format that `reader` takes.
+        dropped: The records that the user's filter leaves out. They stay in `subset`, and the sampler skips them.
         witnesses: The media files that have worked, which a resumed run takes over.
     """
 
@@ -58,7 +64,9 @@ class MixtureComponent:
     listed_as: str | None = None
     select: Callable[[Source], Subset] = all_rows_of
     sample_format: SampleFormat | None = None
-    held_out_by_hash: Mapping[int, int] = field(default_factory=dict)
+    held_out_by_hash: Mapping[int, tuple[Source, int]] = field(default_factory=dict)
+    convert: Function | None = None
+    dropped: Mask | None = field(default=None, compare=False)
     witnesses: Witnesses | None = None
 
     @property
@@ -70,6 +78,16 @@ class MixtureComponent:
         """Returns a copy that reads from `source`, with the subset selected again from that source."""
         return replace(self, source=source, subset=self.select(source))
 
+    def with_functions(self, config: Config) -> "MixtureComponent":
+        """Returns a copy that obeys the options `filter` and `convert`. `config` has the options of the run.
+
+        Raises:
+            StreamError: If a function cannot be imported, or the filter fails.
+        """
+        config = config.overridden(self.options)
+        dropped = dropped_records(self.name, self.source, config)
+        return replace(self, dropped=dropped, convert=function_of("convert", config.convert))
+
     def without(self, *options: str) -> "MixtureComponent":
         """Returns a copy with the named options turned off, whether the dataset or the run had set them."""
         return replace(self, options={**self.options, **dict.fromkeys(options)})
@@ -78,18 +96,35 @@ class MixtureComponent:
         """Reads a record and converts it to a row. Raises BadRow if it is broken or is a copy of a held-out record."""
         record = self.source.read(number)
         hashes = hash_record(record) if self.held_out_by_hash else None
-        held_out = self.held_out_by_hash.get(hashes.whole, number) if hashes else number
-        if held_out != number and self.source.read(held_out) == record:
-            raise BadRow(
-                Reason.HELD_OUT_COPY, f"the row is a copy of {self.source.locate(held_out)}, which is held out."
+        if hashes and hashes.whole in self.held_out_by_hash:
+            source, held_out = self.held_out_by_hash[hashes.whole]
+            is_itself = (source.fingerprint, held_out) == (self.source.fingerprint, number)
+            if not is_itself and source.read(held_out) == record:
+                raise BadRow(
+                    Reason.HELD_OUT_COPY, f"the row is a copy of {source.locate(held_out)}, which is held out."
+                )
+        return self.reader(self._converted(record, number), self.source.home(number))
+
+    def record(self, number: int) -> Record:
+        """Returns a record in the format that `reader` takes. Raises BadRow if the record is broken."""
+        return self._converted(self.source.read(number), number)
+
+    def _converted(self, record: Record, number: int) -> Record:
+        if self.convert is None:
+            return record
+        result = call("convert", partial(self.source.locate, number), self.convert, record)
+        if not isinstance(result, Mapping):
+            raise StreamError(
+                f"{self.source.locate(number)}: the function of convert returned {type(result).__name__}. Return the "
+                "record as a dictionary. To drop records, set the option filter."
             )
-        return self.reader(record, self.source.home(number))
+        return dict(result)
 
     def reference(self, number: int) -> str | None:
         """Returns the last answer of a record even if its media is broken, or None if the record is malformed."""
         read_reference = getattr(self.reader, "reference", lambda record: None)
         try:
-            return read_reference(with_retries(partial(self.source.read, number)))
+            return read_reference(with_retries(partial(self.record, number)))
         except UnusableRow:
             return None
 
@@ -135,14 +170,18 @@ class MixtureComponent:
         records = []
         for number in self._spot_checks():
             with suppress(UnusableRow):
-                records.append(with_retries(partial(self.source.read, number)))
+                records.append(with_retries(partial(self.record, number)))
         return records
 
     def _spot_checks(self) -> list[int]:
         subset, groups = self.subset, _row_groups_of(self.source)
         if sum(group.size for group in groups) > _MOST_SPOT_CHECKED_BYTES:  # unpack only one row group
             subset = Subset.of(min(groups[0].rows, subset.population))
-        return [subset[index] for index in range(0, subset.distinct, subset.distinct // _SPOT_CHECKS + 1)]
+        if self.dropped is None:
+            return [subset[index] for index in range(0, subset.distinct, subset.distinct // _SPOT_CHECKS + 1)]
+        rows = subset.all_rows()[: subset.distinct]
+        kept = rows[~self.dropped[rows]]
+        return list(map(int, kept[:: len(kept) // _SPOT_CHECKS + 1]))
 
     def _finds_media(self, number: int) -> bool:
         """Returns whether a row has media. Raises MissingMedia if the row's first file does not exist."""
@@ -152,6 +191,25 @@ class MixtureComponent:
                 if file.read(1) == b"<":
                     raise BadRow(Reason.UNDECODABLE_MEDIA, "the file is a web page.")
         return bool(media)
+
+
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """Returns a name for each dataset that is safe in the key of a metric, such as `ocr` for /data/ocr.jsonl.
+
+    Datasets whose files have the same name also get the names of as many folders as it takes to tell them apart.
+    """
+    words = {name: re.sub(r"\.(jsonl?|parquet|tar|csv)(?=#|$)", "", name).strip("/").split("/") for name in names}
+
+    def ending(name: str, count: int) -> str:
+        return re.sub(r"[^\w.-]+", "_", "_".join(words[name][-count:]))
+
+    short = {}
+    for number, name in enumerate(words):
+        counts = range(1, len(words[name]) + 1)
+        unique = (n for n in counts if all(ending(name, n) != ending(other, n) for other in words if other != name))
+        count = next(unique, 0)
+        short[name] = ending(name, count) if count else f"{ending(name, 1)}_{number}"
+    return short
 
 
 def sharing_the_cache(components: Sequence[MixtureComponent]) -> list[MixtureComponent]:

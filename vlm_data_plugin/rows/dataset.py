@@ -11,17 +11,19 @@ from typing import Any, NamedTuple
 from vlm_data_plugin.config import Config, MediaLimits, TransformFunction
 from vlm_data_plugin.errors import StreamError, UnusableRow
 from vlm_data_plugin.log import logger
-from vlm_data_plugin.protocols import Encoder, Source
+from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.attempts import RowAttempts
-from vlm_data_plugin.rows.component import MixtureComponent, hold_out
+from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.policy import Policy, why_split_stops_the_run
 from vlm_data_plugin.rows.row_loader import LoadOptions, RowLoader, Sample
 from vlm_data_plugin.rows.seeding import keeping_random_state
 from vlm_data_plugin.rows.stats import RowStats
-from vlm_data_plugin.rows.transform import Transform, import_function
-from vlm_data_plugin.sampling.mixture import MixtureSampler, RowId, Strategy
+from vlm_data_plugin.rows.transform import Transform
+from vlm_data_plugin.rows.user_functions import function_of
+from vlm_data_plugin.sampling.cursor import Cursor
+from vlm_data_plugin.sampling.mixture import Mixing, MixtureSampler, RowId, Stage
 from vlm_data_plugin.sampling.permutation import derive_key
-from vlm_data_plugin.sampling.subset import Subset
+from vlm_data_plugin.sampling.phases import Strategy
 from vlm_data_plugin.storage.outages import with_retries
 from vlm_data_plugin.types import Draw, Features, Location
 from vlm_data_plugin.workers.task import Progress
@@ -46,18 +48,22 @@ class LazyDataset:
         config: The options of the run, which a component's own options override.
         seed: Determines the order, and seeds the random choices of the transform and the encoder.
         shuffle: Whether the rows are shuffled in each epoch.
-        strategy: How the datasets are mixed. `plan_phases` in sampling/mixture.py describes each strategy.
+        strategy: How the datasets are mixed. `plan_phases` in sampling/phases.py describes each strategy.
         weights: The share of each dataset, for the strategies that use shares.
 
     Attributes:
         components: The datasets of the mixture.
         configs: The options of each component.
         policies: The rules for the unusable rows of each component.
+        mixing: The arguments `shuffle`, `strategy` and `weights`.
         sampler: Maps an epoch and a position to a row.
         in_process: Whether rows must be loaded in the trainer's own process, without workers.
         holdout: The validation rows that were held out of these components, if any. The code that holds them out sets
             this attribute.
         trained_before: Identifies the data on which earlier runs trained the initial weights.
+        asked: The rows that the config selects from each dataset, and how many of those it holds out. A resumed run
+            keeps its earlier split instead.
+        removed: The stored descriptions of the datasets that were taken out of this run at a checkpoint.
         tokens_trained: The number of tokens that all ranks trained on. It is set when training ends.
 
     Raises:
@@ -81,35 +87,49 @@ class LazyDataset:
         self.holdout: Holdout | None = None
         self.trained_before: Sequence[Mapping[str, Any]] = ()
         self.tokens_trained = 0
-        self._seed, self._shuffle = seed, shuffle
-        self._strategy, self._weights = strategy, weights
-        self._set_components(parts)
+        self.removed: Sequence[Mapping[str, Any]] = ()
+        self.asked = [[len(each.subset) + len(each.subset.held_out), len(each.subset.held_out)] for each in parts]
+        self.mixing = Mixing(shuffle, strategy, weights)
+        self._seed = int(seed)
+        self._set_components(parts, None)
 
-    def _set_components(self, components: Sequence[MixtureComponent]) -> None:
+    def _set_components(self, components: Sequence[MixtureComponent], stage: Stage | None) -> None:
+        if stage is None:
+            cursors = [self.new_cursor(component, label) for label, component in enumerate(components)]
+            stage = Stage.first(cursors, self.mixing.phases_for(tuple(cursor.rows for cursor in cursors)))
+        self.sampler = MixtureSampler(stage, self._seed, self.mixing.shuffle)
         self.components = components
         self.configs = [self.config.overridden(component.options) for component in components]
         sizes: Counter[str] = Counter()  # a dataset that is listed twice is judged as one
-        for component in components:
-            sizes[component.name] += len(component.subset)
+        for component, cursor in zip(components, stage.cursors, strict=True):
+            sizes[component.name] += cursor.rows
         self.policies = [
             Policy(component.name, sizes[component.name], config, self.encoder)
             for component, config in zip(components, self.configs, strict=True)
         ]
-        self.sampler = MixtureSampler(
-            [component.subset for component in components],
-            seed=self._seed,
-            shuffle=self._shuffle,
-            strategy=self._strategy,
-            weights=self._weights,
-        )
         self._transforms = list(map(_transform_of, components, self.configs))
         # Components with the same options share a RowLoader, and with it the cached token counts of media.
         options = list(zip(self.configs, (MediaLimits.among(each.options) for each in components), strict=True))
         loader_for = {each: RowLoader(self.encoder, *each) for each in options}
         self._loaders = [loader_for[each] for each in options]
         if not len(self):
-            given = ", ".join(f"{component.name} gives {len(component.subset):,}" for component in components)
-            raise StreamError(f"No rows are left ({given}). Check the files, the validation split and the mixing.")
+            raise self.no_rows_error(sizes)
+
+    def new_cursor(self, component: MixtureComponent, label: int) -> Cursor:
+        """Returns the cursor of a component that has given no row yet. `label` selects its shuffles."""
+        return Cursor([component.subset], self._seed if self.mixing.shuffle else None, label, component.dropped)
+
+    def no_rows_error(self, sizes: Mapping[str, int]) -> StreamError:
+        """Returns the error for a mixture that has no rows. `sizes` has the rows of each dataset, by name."""
+        given = ", ".join(f"{name} gives {rows:,}" for name, rows in sizes.items())
+        filters = "the filter, " * any(component.dropped is not None for component in self.components)
+        return StreamError(
+            f"No rows are left ({given}). Check the files, {filters}the validation split and the mixing."
+        )
+
+    def in_stage(self, stage: Stage) -> "LazyDataset":
+        """Returns a copy whose order is given by `stage`."""
+        return self.with_components(self.components, stage)
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -192,50 +212,20 @@ class LazyDataset:
         once = [replace(each, subset=each.subset.sample(each.subset.distinct)) for each in self.components]
         return LazyDataset(once, self.encoder, self.config, seed=self.sampler.seed)
 
-    def with_components(self, components: Sequence[MixtureComponent]) -> "LazyDataset":
-        """Returns a copy that has different components, but the same seed, shuffling and mixing."""
-        other = copy.copy(self)
-        other._set_components(components)
-        return other
+    def with_components(self, components: Sequence[MixtureComponent], stage: Stage | None = None) -> "LazyDataset":
+        """Returns a copy that has different components, but the same seed, shuffling and mixing.
 
-    def with_sources(self, sources: Sequence[Source], earlier: Sequence[Subset]) -> "LazyDataset":
-        """Selects, holds out and mixes the rows again, using different sources.
-
-        Args:
-            sources: A source for each component.
-            earlier: The subset that each component had in an earlier run. Its blocks are kept. If that run held out
-                rows, its key is kept too, which fixes the permutation from which rows are selected and held out.
-
-        Returns:
-            A new dataset, or this dataset if nothing is changed.
-
-        Raises:
-            StreamError: If no rows are left.
+        `stage` gives the order. With None, the copy has the order of a new run.
         """
-        keeps_keys = any(len(subset.held_out) for subset in earlier)
-
-        def as_before(component: MixtureComponent, before: Subset) -> MixtureComponent:
-            subset = component.subset.in_blocks_of(before)
-            return replace(component, subset=replace(subset, key=before.key) if keeps_keys else subset)
-
-        if all(
-            source is each.source and as_before(each, before).subset == each.subset
-            for each, source, before in zip(self.components, sources, earlier, strict=True)
-        ):
-            return self
-        components = list(map(as_before, map(MixtureComponent.on, self.components, sources), earlier))
-        if not self.holdout:
-            return self.with_components(components)
-        components, held_out = hold_out(components, self.holdout.counts(components))
-        other = self.with_components(components)
-        other.holdout = self.holdout._replace(dataset=self.holdout.dataset.with_components(held_out))
+        other = copy.copy(self)
+        other._set_components(components, stage)
         return other
 
 
 def _transform_of(component: MixtureComponent, config: Config) -> TransformFunction | None:
     if config.transform is not None and not component.sample_format:
         raise StreamError(f"The rows of {component.name} cannot be given to a transform. Turn it off for that dataset.")
-    return import_function(config.transform) if isinstance(config.transform, str) else config.transform
+    return function_of("transform", config.transform)
 
 
 def lazy_datasets(given: object) -> list[LazyDataset]:

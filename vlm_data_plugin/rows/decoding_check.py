@@ -64,8 +64,8 @@ class DecodingCheck:
         """
         sampler = self.dataset.sampler
         rows = [sampler.row_at(0, position) for position in range(min(len(sampler), _POSITIONS_SEARCHED))]
-        for source, subset in enumerate(sampler.subsets):
-            rows += [sampler.nth_row(source, index) for index in range(min(len(subset), _ROWS_OF_EACH_COMPONENT))]
+        for source, cursor in enumerate(sampler.stage.cursors):
+            rows += [sampler.nth_row(source, index) for index in range(min(cursor.rows, _ROWS_OF_EACH_COMPONENT))]
         return list(dict.fromkeys(rows))
 
     def _batch(self, row: RowId, decoding: Decoding, progress: Progress) -> Batch:

@@ -14,6 +14,7 @@ from vlm_data_plugin.errors import Outage, StreamError
 from vlm_data_plugin.rows.attempts import RowAttempts
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.stats import RowStats
+from vlm_data_plugin.sampling.cursor import Cursor
 from vlm_data_plugin.sampling.mixture import RowId
 from vlm_data_plugin.sampling.permutation import derive_key
 from vlm_data_plugin.types import Split
@@ -28,7 +29,12 @@ def find_rare_components(dataset: LazyDataset) -> list[int]:
     """Returns the indices of the components that have too few rows at the start of the run to be judged there."""
     sampler = dataset.sampler
     early = Counter(sampler.row_at(0, position).component for position in range(min(_FIRST_POSITIONS, len(sampler))))
-    return [number for number, rows in enumerate(sampler.rows_per_epoch) if early[number] < min(rows, _SMALLEST_SAMPLE)]
+    scheduled = {number for turn in sampler.stage.turns for number, share in enumerate(turn.shares) if share}
+    return [
+        number
+        for number, rows in enumerate(sampler.rows_per_epoch)
+        if early[number] < min(sampler.stage.sizes[number] if number in scheduled else rows, _SMALLEST_SAMPLE)
+    ]
 
 
 @dataclass(frozen=True)
@@ -63,12 +69,12 @@ class SampleJudge:
     def _judge(self, component: int, indices: Iterator[int], progress: Progress) -> None:
         """Samples one component, and raises StreamError if the run has to stop."""
         dataset, stats = self.dataset, RowStats()
-        policy, subset = dataset.policies[component], dataset.components[component].subset
-        key, size = derive_key(dataset.sampler.seed, "rare", component), min(len(subset), _LARGEST_SAMPLE)
+        policy, cursor = dataset.policies[component], dataset.sampler.stage.cursors[component]
+        if not cursor.parts[0].blocks_at_once:  # otherwise use the blocks that the run will unpack first anyway
+            cursor = Cursor(cursor.parts, derive_key(dataset.sampler.seed, "rare"), component, cursor.dropped)
+        size = min(cursor.rows, _LARGEST_SAMPLE)
         for number in range(size):
-            row = RowId(component, subset.shuffled(number, key))
-            if subset.blocks_at_once:  # use the blocks that the run will unpack first anyway
-                row = dataset.sampler.nth_row(component, number)
+            row = RowId(component, cursor.row(number))
             attempts = RowAttempts(dataset, 0, number, row=row, index=next(indices))
             attempts.fill(progress)
             stats.count(attempts.outcome())
@@ -79,5 +85,5 @@ class SampleJudge:
             if stats.rows >= _SMALLEST_SAMPLE and not policy.is_suspect(stats):
                 return
         needs_substitutes = self.split == "train" and self.substitutes
-        if needs_substitutes and 0 < stats.rows == len(subset) and not stats.tokens:
+        if needs_substitutes and 0 < stats.rows == cursor.rows and not stats.tokens:
             attempts.give_up()  # the run would also stop, since this dataset has no usable substitute

@@ -73,6 +73,7 @@ class Sample:
         media_dropped: The number of images, videos and audio files that fitting removed.
         is_estimate: Whether the length is only an estimate from a rough count.
         sequences: The row's sequences as they were encoded.
+        labels: The number of tokens in the loss, or 0 if it is not known.
         is_finished: Whether a rough count has produced the features too, so that the row need not be loaded again.
     """
 
@@ -87,6 +88,7 @@ class Sample:
     media_dropped: int = 0
     is_estimate: bool = False
     sequences: Sequence[Tokenized] = ()
+    labels: int = 0
     is_finished: bool = False
 
 
@@ -179,6 +181,7 @@ class RowLoader:
             row=replace(parts[0].row, media=tuple(media for part in parts for media in part.row.media)),
             features=self._encoder.join(row, features) if options.decode else {},
             tokens=tokens,
+            labels=0,
             is_finished=False,
             other_tokens=sum(part.tokens for part in parts) - tokens,
             changes=list(dict.fromkeys(change for part in parts for change in part.changes)),
@@ -236,6 +239,7 @@ class RowLoader:
             explanation=version.explanation,
             media_dropped=version.media_dropped,
             sequences=version.encoded.tokenized(),
+            labels=size.labels if size and size.tokens == len(version.encoded.tokens) else version.encoded.label_count,
         )
 
     def _size_if_too_long(self, row: Row) -> RowSize | None:
@@ -268,6 +272,7 @@ class RowLoader:
                     tokens,
                     other_tokens=encoded.other_tokens,
                     sequences=sequences,
+                    labels=encoded.label_count,
                     is_finished=True,
                 )
         return None

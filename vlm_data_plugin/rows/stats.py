@@ -18,6 +18,7 @@ class RowStats:
     Attributes:
         rows: The number of positions that were loaded. Substitutes are not counted again.
         tokens: The tokens of the rows that were used, after fitting.
+        labels: How many of those tokens are in the loss.
         longest: The length of the longest row, before fitting.
         fitted: The number of fitted rows, by reason.
         skipped: The number of positions whose original row was skipped, by reason.
@@ -33,6 +34,7 @@ class RowStats:
 
     rows: int = 0
     tokens: int = 0
+    labels: int = 0
     longest: int = 0
     fitted: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)
@@ -88,6 +90,7 @@ class RowStats:
         for share in shares:
             total.rows += share.rows
             total.tokens += share.tokens
+            total.labels += share.labels
             total.longest = max(total.longest, share.longest)
             total.fitted += share.fitted
             total.skipped += share.skipped
@@ -111,6 +114,7 @@ class RowStats:
             "answers_cut": count_cut_answers(self.fitted),
             "skipped": self.skipped.total(),
             "tokens": self.tokens,
+            "tokens_in_loss": self.labels,
             "longest_row": self.longest,
             "longest_skipped_row": self.longest_skipped,
             "images": self.images,
@@ -127,6 +131,7 @@ class RowStats:
         return cls(
             rows=data["rows"],
             tokens=data["tokens"],
+            labels=data.get("tokens_in_loss", 0),
             longest=data["longest_row"],
             fitted=Counter(data["reasons"]["fitted"]),
             skipped=Counter(data["reasons"]["skipped"]),
@@ -148,6 +153,7 @@ class RowStats:
     def _add(self, outcome: Outcome) -> None:
         self.rows += 1
         self.tokens += outcome.tokens + outcome.other_tokens
+        self.labels += outcome.labels
         self.longest = max(self.longest, outcome.tokens)
         self.images += len(outcome.image_scales)
         self.blurred += outcome.blurred

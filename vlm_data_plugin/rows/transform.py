@@ -1,73 +1,22 @@
 """Applies the option `transform`, a user's function that is called on each training row before it is encoded."""
 
 import copy
-import importlib.util
-import inspect
-import os
-import sys
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from operator import attrgetter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from vlm_data_plugin.config import TransformFunction, suggest
-from vlm_data_plugin.errors import BadRow, Outage, StreamError, UnusableRow
+from vlm_data_plugin.errors import BadRow, StreamError
 from vlm_data_plugin.fitting.placeholders import reveal_placeholders
 from vlm_data_plugin.media.images import open_image
 from vlm_data_plugin.media.lazy_image import LazyImage
 from vlm_data_plugin.protocols import SampleFormat
 from vlm_data_plugin.rows.seeding import seed_globals
+from vlm_data_plugin.rows.user_functions import call
 from vlm_data_plugin.types import KINDS, Decoding, Location, Media, MediaSource, Record, Row, text_of
-
-
-@cache
-def import_function(name: str) -> TransformFunction:
-    """Imports and returns the function that is named as `module:function` or `file.py:function`.
-
-    Raises:
-        StreamError: If the import fails, or if the name is missing or is not a function.
-    """
-    module_name, _, attribute = name.rpartition(":")
-    try:
-        if module_name.endswith(".py"):
-            module_name = _import_file(Path(module_name).expanduser())
-        else:
-            _search_last(os.getcwd())  # the hosts' commands do not put the working directory on sys.path
-        module = importlib.import_module(module_name)
-    except Exception as error:  # importing runs the user's code, which may raise anything
-        raise StreamError(f"The transform {name} cannot be imported. {type(error).__name__}: {error}") from error
-    try:
-        function: TransformFunction = attrgetter(attribute)(module)
-    except AttributeError:
-        functions = [found for found, _ in inspect.getmembers(module, inspect.isfunction)]
-        hint = suggest(attribute, functions) if functions else "That module has no functions."
-        raise StreamError(f"The transform {name} does not exist. {hint}") from None
-    if not callable(function) or isinstance(function, type):
-        raise StreamError(f"The transform {name} is not a function. Name a function that takes (sample, rng).")
-    return function
-
-
-def _import_file(path: Path) -> str:
-    """Imports a Python file under a unique module name, and returns that name."""
-    name = f"vlm_stream_transform_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec
-    assert spec.loader
-    _search_last(str(path.resolve().parent))  # so that the file can import modules from its own folder
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
-    return name
-
-
-def _search_last(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.append(folder)
 
 
 @dataclass(frozen=True)
@@ -117,17 +66,7 @@ class Transform:
 
     def _call(self, sample: Record) -> Any:
         seed_globals(self.seed)  # torchvision uses torch's global generator
-        try:
-            return self.function(sample, np.random.default_rng(self.seed))
-        except (UnusableRow, Outage, MemoryError):
-            raise
-        except Exception as error:
-            own_frames = error.__traceback__.tb_next if error.__traceback__ else None
-            trace = "".join(traceback.format_exception(type(error), error, own_frames))
-            raise StreamError(
-                f"{self.locate()}: the transform failed.\n{trace}"
-                "Fix the transform, or make it raise BadRow to skip such a row."
-            ) from None
+        return call("transform", self.locate, self.function, sample, np.random.default_rng(self.seed))
 
 
 def after_the_transform(fault: BadRow) -> BadRow:

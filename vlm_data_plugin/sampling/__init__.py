@@ -1,8 +1,10 @@
-"""Decides which row trains at each position, as a pure function of seed, epoch and position, in constant memory.
+"""Decides which row trains at each position, as a pure function of seed, epoch and position, with no stored list.
 
     permutation.py   computes a shuffle without storing it, and derives the keys that select a shuffle
     subset.py        selects the rows of one source that take part in a run
     blocks.py        decides which parquet datasets are shuffled by blocks
+    cursor.py        orders the rows of one source, pass after pass
+    phases.py        decides which source fills each position
     mixture.py       maps an epoch and a position to a source and a row
     rank_slice.py    decides which positions each rank loads
 

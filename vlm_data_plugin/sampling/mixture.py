@@ -1,26 +1,20 @@
 """Defines the order of a whole run, by mapping an epoch and a position to a source and a row.
 
-`plan_phases` decides how many rows each source contributes to an epoch. `Interleave` decides which source fills each
-position. The source's `Subset` decides which of its rows goes there. `MixtureSampler` combines these three steps.
+A run takes its rows from one endless stream. `Phases` decides which source fills each place of the stream, and that
+source's `Cursor` provides its next row. The trainer's epochs cut the stream into pieces of equal length.
+
+A run has one `Stage` until its datasets or their shares are changed at a checkpoint. A new stage then begins, with the
+cursors at which the old stage stopped. A checkpoint stores only its own stage, so resuming never replays earlier ones.
 """
 
-import heapq
+import bisect
 import itertools
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.sampling.permutation import derive_key, permute, scramble
-from vlm_data_plugin.sampling.subset import Subset
-
-Strategy = Literal["concat", "under", "over", "once"]  # see `plan_phases`
-Counts = tuple[int, ...]  # a number of rows for each source
-_Node: TypeAlias = "_Branch | int"  # a leaf is the number of a source
-
-_NEAR_SUBSTITUTES = 3  # no more than a few, because a damaged row group makes all the near rows unusable
+from vlm_data_plugin.sampling.cursor import Cursor
+from vlm_data_plugin.sampling.permutation import derive_key
+from vlm_data_plugin.sampling.phases import Counts, KeyOf, Phases, Strategy, endless_phase, plan_phases, total_counts
 
 
 class RowId(NamedTuple):
@@ -30,233 +24,174 @@ class RowId(NamedTuple):
     row: int
 
 
+class Turn(NamedTuple):
+    """A point of the option `mix_schedule`, at which the shares change."""
+
+    step: int  # the number of finished steps
+    shares: Sequence[float]
+    place: int  # the number of earlier rows in the stage's stream
+
+
+class Stage(NamedTuple):
+    """Everything that fixes the order, from the start of a run or from the latest change of its mixture.
+
+    The stream first finishes the current round with `rest`, and then repeats `phases`. A round is what the strategy of
+    mixing takes from the sources once. Until a mixture is changed, the rounds are the trainer's epochs.
+
+    Attributes:
+        cursors: The rows of each source, from where the stage begins.
+        sizes: The number of rows that each source counts as, when the strategy plans a round.
+        phases: The phases of a whole round.
+        round: The number of the round in which the stage begins.
+        taken: The rows that each source had given in that round before the stage began.
+        rest: The phases that finish that round.
+        length: The number of positions in each of the trainer's epochs.
+        start: The number of positions, in all epochs, before the stage's first row.
+        epochs: The number of epochs for which `length` was chosen. It is 0 if the run is counted in steps, and None in
+            the first stage of a run.
+        turns: From each of these points on, the given shares replace `rest` and `phases`.
+    """
+
+    cursors: Sequence[Cursor]
+    sizes: Counts
+    phases: Sequence[Counts]
+    round: int
+    taken: Counts
+    rest: Sequence[Counts]
+    length: int
+    start: int = 0
+    epochs: float | None = None
+    turns: Sequence[Turn] = ()
+
+    @classmethod
+    def first(cls, cursors: Sequence[Cursor], phases: Sequence[Counts], sizes: Counts | None = None) -> "Stage":
+        """Returns the stage that a run begins with. By default, each source counts as the rows of its cursor."""
+        sizes = sizes or tuple(cursor.rows for cursor in cursors)
+        return cls(cursors, sizes, phases, 0, (0,) * len(cursors), phases, sum(map(sum, phases)))
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the stage as a checkpoint stores it."""
+        return self._asdict() | {
+            "cursors": [cursor.to_json() for cursor in self.cursors],
+            **{name: list(getattr(self, name)) for name in ("sizes", "taken")},
+            **{name: list(map(list, getattr(self, name))) for name in ("phases", "rest", "turns")},
+        }
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "Stage":
+        """Returns the stage that `to_json` stored."""
+        return cls(**content)._replace(
+            cursors=list(map(Cursor.from_json, content["cursors"])),
+            sizes=tuple(content["sizes"]),
+            taken=tuple(content["taken"]),
+            phases=list(map(tuple, content["phases"])),
+            rest=list(map(tuple, content["rest"])),
+            turns=list(itertools.starmap(Turn, content["turns"])),
+        )
+
+
+class Mixing(NamedTuple):
+    """How the user has asked for the sources to be mixed. `plan_phases` describes `strategy` and `weights`."""
+
+    shuffle: bool
+    strategy: Strategy = "concat"
+    weights: Sequence[float] | None = None
+
+    def phases_for(self, sizes: Counts) -> list[Counts]:
+        """Returns the phases of a round over sources of these sizes."""
+        return plan_phases(sizes, self.strategy, self.weights, self.shuffle)
+
+
 class MixtureSampler:
     """Computes the row at any position of any epoch, without iterating over the earlier positions.
 
-    Every epoch has `len(sampler)` positions, of which `rows_per_epoch[i]` go to `subsets[i]`. The same arguments
-    produce the same rows in every process. `plan_phases` documents `strategy` and `weights`, and the error for invalid
-    weights.
+    Every epoch has `len(sampler)` positions. The same arguments produce the same rows in every process. A "place" is an
+    index into the stream of the stage, from 0.
+
+    Attributes:
+        rows_per_epoch: The rows that each source contributes to a whole round.
     """
 
-    def __init__(
-        self,
-        subsets: Sequence[Subset],
-        *,
-        seed: int,
-        shuffle: bool,
-        strategy: Strategy = "concat",
-        weights: Sequence[float] | None = None,
-    ) -> None:
-        self.subsets = subsets
+    def __init__(self, stage: Stage, seed: int, shuffle: bool) -> None:
+        self.stage = stage
         self.seed = seed
         self.shuffle = shuffle
-        self.phases = plan_phases(tuple(map(len, subsets)), strategy, weights, shuffle)
-        self.rows_per_epoch = [sum(counts) for counts in zip(*self.phases, strict=True)]
-        self._interleaves = [Interleave(counts) for counts in self.phases if any(counts)]
+        sources = len(stage.cursors)
+        self._rest, self._round = Phases(stage.rest, sources), Phases(stage.phases, sources)
+        self.rows_per_epoch = list(self._round.counts)
+        self._turn_places: list[int] = []
+        self._turns: list[tuple[Phases, Counts]] = []  # the shares of each turn, and the rows drawn before that turn
+        for turn in stage.turns:
+            self._turns.append((Phases([endless_phase(turn.shares)], sources), self.counts_before(turn.place)))
+            self._turn_places.append(turn.place)
 
     def __len__(self) -> int:
-        return sum(self.rows_per_epoch)
+        return self.stage.length
+
+    @property
+    def has_constant_shares(self) -> bool:
+        """Whether the sources have the same shares in every part of every epoch."""
+        stage = self.stage
+        return len(stage.phases) == 1 and stage.rest == stage.phases and not stage.turns
 
     def row_at(self, epoch: int, position: int) -> RowId:
         """Returns the row at a position of an epoch. Raises IndexError if the position is outside the epoch."""
-        return self.nth_row(*self._draw_at(epoch, position))
+        return self.nth_row(*self.draw_at(self._place_of(epoch, position)))
 
     def nth_row(self, source: int, draws: int) -> RowId:
-        """Returns the row that the run takes from a source after it has drawn `draws` rows from that source."""
-        subset = self.subsets[source]
-        passes, index = divmod(draws, len(subset))
-        if self.shuffle:
-            return RowId(source, subset.shuffled(index, derive_key(self.seed, "rows", source, passes)))
-        return RowId(source, subset[index])
+        """Returns the row that the stage takes from a source after it has drawn `draws` rows from that source."""
+        return RowId(source, self.stage.cursors[source].row(draws))
 
     def substitutes(self, epoch: int, position: int) -> Iterator[RowId]:
-        """Yields the rows that may replace an unusable row at this position: all other rows of the same subset.
+        """Yields the rows that may replace an unusable row at this position: all other rows of the same source.
 
         The seed, the epoch and the position fix the order of the substitutes.
         """
-        source, draws = self._draw_at(epoch, position)
-        subset, key = self.subsets[source], derive_key(self.seed, "substitutes", epoch, position)
-        near = []
-        if subset.has_near_substitutes:  # a row from anywhere else would need a whole row group to be unpacked
-            index = draws % len(subset)
-            group = subset.read_with(index)
-            chosen = [group[permute(each, len(group), key)] for each in range(min(_NEAR_SUBSTITUTES, len(group)))]
-            near = [self.nth_row(source, draws - index + each) for each in chosen]
-        anywhere = (RowId(source, subset[permute(each, subset.distinct, key)]) for each in range(subset.distinct))
-        tried = {self.nth_row(source, draws)}
-        for row in itertools.chain(near, anywhere):
-            if row not in tried:
-                tried.add(row)
-                yield row
+        source, draws = self.draw_at(self._place_of(epoch, position))
+        key = derive_key(self.seed, "substitutes", epoch, position)
+        yield from (RowId(source, row) for row in self.stage.cursors[source].substitutes(draws, key))
 
-    def _draw_at(self, epoch: int, position: int) -> tuple[int, int]:
-        """Returns the source at `position`, and the number of rows that the run has drawn from that source before."""
-        source, earlier = self._locate(epoch, position)
-        # Draws are counted across epochs, so an under-sampled source continues with its unseen rows.
-        return source, epoch * self.rows_per_epoch[source] + earlier
+    def draw_at(self, place: int) -> tuple[int, int]:
+        """Returns the source at a place, and the number of rows that the stage has drawn from that source before."""
+        phases, offset, key_of, before = self._piece_at(place)
+        source, earlier = phases.locate(offset, key_of)
+        return source, before[source] + earlier
 
-    def _locate(self, epoch: int, position: int) -> tuple[int, int]:
-        """Returns the source at `position`, and the number of earlier positions in the epoch that have that source."""
-        offset = position
-        for phase, interleave in enumerate(self._interleaves):
-            if 0 <= offset < interleave.rows:
-                key = derive_key(self.seed, "mix", epoch, phase) if self.shuffle else None
-                source, in_this_phase = interleave.locate(offset, key)
-                in_earlier_phases = sum(past.counts[source] for past in self._interleaves[:phase])
-                return source, in_earlier_phases + in_this_phase
-            offset -= interleave.rows
-        raise IndexError(f"position {position} is outside an epoch of {len(self)} rows")
+    def counts_before(self, place: int) -> Counts:
+        """Returns the number of rows that the stage has drawn from each source before a place."""
+        phases, offset, key_of, before = self._piece_at(place)
+        return total_counts([before, phases.counts_before(offset, key_of)])
 
+    def round_at(self, place: int) -> int:
+        """Returns the number of the round that has this place."""
+        return self.stage.round + (0 if place < self._rest.rows else 1 + (place - self._rest.rows) // self._round.rows)
 
-def plan_phases(sizes: Counts, strategy: Strategy, weights: Sequence[float] | None, shuffle: bool) -> list[Counts]:
-    """Divides an epoch into consecutive phases, and returns each phase's number of rows from every source.
+    def start_of_round(self, number: int) -> int:
+        """Returns the first place of a round, or 0 for the round in which the stage begins."""
+        later = number - self.stage.round
+        return self._rest.rows + (later - 1) * self._round.rows if later > 0 else 0
 
-    Args:
-        sizes: The number of rows in each source.
-        strategy: `concat` takes every row once. The other strategies mix the sources by `weights`. `under` stops when
-            the first source runs out. `over` continues until all sources have run out, and repeats the sources that run
-            out early. `once` also continues until all have run out, but without repeating any source.
-        weights: The relative share of each source. None means equal shares.
-        shuffle: Whether concatenated sources are mixed in one phase. If False, each source has its own phase.
+    def _place_of(self, epoch: int, position: int) -> int:
+        if not 0 <= position < len(self):
+            raise IndexError(f"position {position} is outside an epoch of {len(self)} rows")
+        index = epoch * len(self) + position
+        # No step trains on a position before the stage, but padding and the checks at start-up need a row there.
+        return index - self.stage.start if index >= self.stage.start else index
 
-    Raises:
-        StreamError: If the strategy uses weights, and they are negative, not finite, all 0, or not one per source.
-    """
-    if strategy == "concat" or len(sizes) == 1:
-        return [sizes] if shuffle else _phases_in_turn(sizes)
-    shares = _parse_weights(weights, len(sizes))
-    if strategy == "once":
-        return _phases_without_repeats(sizes, shares)
-    lengths = _lengths_at_exhaustion(sizes, shares)
-    length = math.floor(min(lengths)) if strategy == "under" else math.ceil(max(lengths))
-    return [apportion(length, shares)]
+    def _piece_at(self, place: int) -> tuple[Phases, int, KeyOf, Sequence[int]]:
+        """Returns the turn or the round that has a place, the offset in it, its keys, and the rows drawn before it."""
+        turn = bisect.bisect_right(self._turn_places, place) - 1
+        if turn >= 0:
+            phases, before = self._turns[turn]
+            return phases, place - self._turn_places[turn], self._key_of("turn", self.stage.turns[turn].step), before
+        number = self.round_at(place)
+        key_of, later = self._key_of("mix", number), number - self.stage.round
+        if not later:
+            return self._rest, place, key_of, [0] * len(self.rows_per_epoch)
+        before = tuple(
+            rest + (later - 1) * whole for rest, whole in zip(self._rest.counts, self.rows_per_epoch, strict=True)
+        )
+        return self._round, place - self.start_of_round(number), key_of, before
 
-
-def apportion(total: int, weights: Sequence[Fraction | int]) -> Counts:
-    """Splits `total` into whole numbers in proportion to `weights`.
-
-    The numbers sum to `total`, and each differs from its exact share by less than 1. The shares with the largest
-    remainders are rounded up.
-    """
-    weight_sum = sum(weights)
-    exact = [Fraction(total * weight, weight_sum) for weight in weights]
-    counts = [math.floor(share) for share in exact]
-    left_over = total - sum(counts)
-    by_remainder = sorted(range(len(exact)), key=lambda i: exact[i] % 1, reverse=True)
-    for i in by_remainder[:left_over]:
-        counts[i] += 1
-    return tuple(counts)
-
-
-def _phases_in_turn(sizes: Counts) -> list[Counts]:
-    """Returns one phase for each source, which contains only that source."""
-    sources = range(len(sizes))
-    return [tuple(sizes[source] if source == phase else 0 for source in sources) for phase in sources]
-
-
-def _phases_without_repeats(sizes: Counts, shares: Sequence[Fraction]) -> list[Counts]:
-    """Returns phases that each end when a source runs out. The next phase mixes the sources that have rows left."""
-    phases: list[Counts] = []
-    left = sizes
-    while True:
-        shares = [share if rows > 0 else Fraction(0) for share, rows in zip(shares, left, strict=True)]
-        if not any(shares):
-            return phases
-        length = math.floor(min(_lengths_at_exhaustion(left, shares)))
-        phase = apportion(length, shares)
-        phases.append(phase)
-        left = tuple(rows - taken for rows, taken in zip(left, phase, strict=True))
-
-
-def _lengths_at_exhaustion(sizes: Counts, shares: Sequence[Fraction]) -> list[Fraction]:
-    """Returns, for each source with a share above 0, the length of the mixture at which that source runs out."""
-    share_sum = sum(shares)
-    return [size * share_sum / share for size, share in zip(sizes, shares, strict=True) if share]
-
-
-def _parse_weights(weights: Sequence[float] | None, sources: int) -> list[Fraction]:
-    if weights is None:
-        return [Fraction(1)] * sources
-    if len(weights) != sources:
-        raise StreamError(f"There are {len(weights)} mixing shares for {sources} datasets. Give one for each.")
-    if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
-        raise StreamError(f"The mixing shares {list(weights)} must be 0 or more, and not all 0.")
-    # Convert from the decimal text to avoid float error, so that 30 rows at 0.3 make a mixture of 100 rows, not 99.
-    return [Fraction(str(weight)) for weight in weights]
-
-
-class Interleave:
-    """Spreads several sources evenly over the positions of one phase, with random access.
-
-    The sources are the leaves of a Huffman tree. Each branch divides its positions between its two children by
-    rounding. A branch deviates from the exact ratio by at most half a row, or by one row at the root, which assigns
-    positions at random. Row counts grow at least like Fibonacci numbers toward the root, so in any prefix of the phase,
-    every source is less than two rows from its exact share.
-    """
-
-    def __init__(self, counts: Counts) -> None:
-        self.counts = counts
-        self.rows = sum(counts)
-        self._present = [source for source, count in enumerate(counts) if count]
-        self._all_equal = len({counts[source] for source in self._present}) == 1
-        # The middle number breaks ties, so that nodes are never compared. A sorted list is a heap.
-        heap: list[tuple[int, int, _Node]] = sorted((counts[source], source, source) for source in self._present)
-        while len(heap) > 1:
-            light_rows, tiebreak, light = heapq.heappop(heap)
-            heavy_rows, _, heavy = heapq.heappop(heap)
-            rows = light_rows + heavy_rows
-            heapq.heappush(heap, (rows, tiebreak, _Branch(light, heavy, light_rows, rows)))
-        _, _, self._root = heap[0]
-
-    def locate(self, position: int, key: int | None) -> tuple[int, int]:
-        """Returns the source at `position`, and the number of earlier positions in the phase that have that source.
-
-        `key` selects a random interleaving. If `key` is None, the sources follow a regular pattern.
-        """
-        if key is None and self._all_equal:  # round robin
-            earlier, turn = divmod(position, len(self._present))
-            return self._present[turn], earlier
-        node = self._root
-        if key is not None and isinstance(node, _Branch):
-            node, position = node.deal_at_random(position, key)
-        while isinstance(node, _Branch):
-            node, position = node.deal_evenly(position)
-        return node, position
-
-
-@dataclass(frozen=True)
-class _Branch:
-    """An inner node of the Huffman tree, which divides `rows` positions between two children.
-
-    The `light` child has no more rows than the `heavy` child. Both `deal_` methods return the child that gets a
-    position, and the position's index within that child.
-    """
-
-    light: _Node
-    heavy: _Node
-    light_rows: int
-    rows: int
-
-    def deal_evenly(self, position: int) -> tuple[_Node, int]:
-        light_before = self._light_among_first(position)
-        if self._light_among_first(position + 1) > light_before:
-            return self.light, light_before
-        return self.heavy, position - light_before
-
-    def deal_at_random(self, position: int, key: int) -> tuple[_Node, int]:
-        """Splits the positions into `light_rows` equal ranges, and assigns one random position of each to `light`."""
-        stretch = position * self.light_rows // self.rows
-        start, stop = self._start_of(stretch), self._start_of(stretch + 1)
-        chosen = start + scramble(key ^ stretch) % (stop - start)
-        if position == chosen:
-            return self.light, stretch
-        light_before = stretch + 1 if position > chosen else stretch
-        return self.heavy, position - light_before
-
-    def _light_among_first(self, positions: int) -> int:
-        """Returns positions * light_rows / rows, rounded half up. Uses integers, because floats would not be exact."""
-        return (2 * positions * self.light_rows + self.rows) // (2 * self.rows)
-
-    def _start_of(self, stretch: int) -> int:
-        """Returns the first position of a range, which is stretch * rows / light_rows, rounded up."""
-        return (stretch * self.rows + self.light_rows - 1) // self.light_rows
+    def _key_of(self, label: str, number: int) -> KeyOf:
+        return lambda phase: derive_key(self.seed, label, number, phase) if self.shuffle else None

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from vlm_data_plugin.sampling.permutation import derive_key, permute
+import numpy as np
+
+from vlm_data_plugin.sampling.permutation import Indices, derive_key, permute, permute_all
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,26 @@ class Subset:
         group = self.read_with(index)
         index = group[permute(index - group.start, len(group), derive_key(key, group.start))]
         return self[self._permute_blocks(index, self.count, key)]
+
+    def all_rows(self, key: int | None = None) -> Indices:
+        """Returns `shuffled(index, key)` for every index at once, or `self[index]` if `key` is None."""
+        indices = np.arange(self.count)
+        if key is not None and self.blocks_at_once:
+            for start in range(0, self.count, self.block * self.blocks_at_once):
+                size = len(self.read_with(start))
+                indices[start : start + size] = start + permute_all(np.arange(size), size, derive_key(key, start))
+            indices = self._permute_all_blocks(indices, self.count, key)
+        elif key is not None:
+            indices = permute_all(indices, self.count, key)
+        positions = self.start + indices % max(self.stop - self.start, 1)
+        return positions if self.key is None else self._permute_all_blocks(positions, self.population, self.key)
+
+    def _permute_all_blocks(self, indices: Indices, size: int, key: int) -> Indices:
+        numbers, offsets = np.divmod(indices, self.block)
+        is_whole = numbers < size // self.block
+        numbers[is_whole] = permute_all(numbers[is_whole], size // self.block, key)
+        rows: Indices = numbers * self.block + offsets
+        return rows
 
     def _permute_blocks(self, index: int, size: int, key: int) -> int:
         """Maps `index` through a shuffle of the whole blocks of range(size). A short last block stays last."""

@@ -1,7 +1,6 @@
 """Builds one source for a dataset: opens each file according to its format, and joins or slices the files' rows."""
 
 import bisect
-import copy
 import itertools
 import json
 import math
@@ -30,6 +29,7 @@ from vlm_data_plugin.types import Location, Record
 
 S = TypeVar("S")
 T = TypeVar("T")
+Span = list[int]  # the index of a file, and a start and a stop among the rows of that file
 
 _URLS_AT_ONCE = 16
 _FEWEST_ROWS_PER_THREAD = 16
@@ -51,6 +51,8 @@ class Files:
         opened = _open_all(addresses, cache, parses_json)
         self._files = [file for _, file in opened]
         self._cache_keys = [place.cache_key for place, _ in opened]
+        self._public_names = [place.name for place, _ in opened]
+        self.version = repr(self._cache_keys)
         self._cache = cache
         self.addresses = addresses
         self._addresses = [address if is_url(address) else os.path.abspath(address) for address in addresses]
@@ -74,6 +76,19 @@ class Files:
     def home(self, row: int) -> str:
         number, row = self._find(row)
         return self._files[number].home(row)
+
+    def place_of(self, row: int) -> Location:
+        """Acts like `locate`, but reads nothing and so gives no line number."""
+        number, row = self._find(row)
+        return Location(self._public_names[number], row)
+
+    def annotations(self, rows: range) -> Iterator[Record | None]:
+        """Yields each record without its embedded media, or None for a broken record."""
+        for number, (start, stop) in enumerate(itertools.pairwise(self._starts)):
+            own = range(max(rows.start, start) - start, min(rows.stop, stop) - start)
+            if own:
+                with reading(self._addresses[number], str(self._cache.root)):
+                    yield from annotations(self._files[number], own)
 
     def record_sizes(self, rows: Sequence[int]) -> list[int]:
         """Returns the size in bytes of each record, or 0 for a record in a file whose index has no sizes."""
@@ -123,11 +138,9 @@ class Files:
         counts = [stop - start for start, stop in itertools.pairwise(self._starts)]
         return list(zip(self._names, counts, strict=True))
 
-    def first_rows(self, counts: Sequence[int]) -> "Files":
-        """Returns a copy of this source that has only the first `counts[i]` rows of file `i`."""
-        shorter = copy.copy(self)
-        shorter._starts = [0, *itertools.accumulate(counts)]
-        return shorter
+    def rows_in(self, spans: Sequence[Span]) -> list[range]:
+        """Returns the row numbers that each span covers."""
+        return [range(self._starts[file] + start, self._starts[file] + stop) for file, start, stop in spans]
 
     def _use(self, number: int, read: Callable[[Source], T]) -> T:
         """Calls `read` with one of the files. Such a read also needs the file's index or copy in the cache."""
@@ -138,6 +151,24 @@ class Files:
         """Returns the number of the file that contains the row, and the row's number in that file."""
         number = bisect.bisect_right(self._starts, row) - 1
         return number, row - self._starts[number]
+
+
+def place_of(source: Source, row: int) -> Location:
+    """Returns the file of a record and the record's row in that file, without reading the record."""
+    location: Location = getattr(source, "place_of", source.locate)(row)
+    return location
+
+
+def annotations(source: Source, rows: range) -> Iterator[Record | None]:
+    """Yields each record without decoding or unpacking any embedded media, or None for a broken record."""
+
+    def read(row: int) -> Record | None:
+        try:
+            return source.read(row)
+        except BadRow:
+            return None
+
+    yield from source.annotations(rows) if hasattr(source, "annotations") else map(read, rows)
 
 
 def record_sizes(source: Source, rows: Sequence[int]) -> list[int]:
@@ -261,7 +292,9 @@ class Slices:
         bounds = [(each.start, each.stop) for each in slices]
         self.fingerprint = xxhash.xxh3_128_hexdigest(f"{source.fingerprint} {bounds}".encode())
         self.groups = getattr(source, "groups", ())
-        if isinstance(source, Files):  # lets a resumed run distinguish repaired files from changed slices
+        if isinstance(source, Files):
+            self.version = f"{source.version} {bounds}"
+            # This attribute lets a resumed run distinguish repaired files from changed slices
             self.file_rows = [*source.file_rows, (f"rows {bounds}", len(self))]
 
     def __len__(self) -> int:
@@ -276,6 +309,15 @@ class Slices:
     def home(self, row: int) -> str:
         return self.whole.home(self._find(row))
 
+    def place_of(self, row: int) -> Location:
+        """Acts like `locate`, but reads nothing and so gives no line number."""
+        return place_of(self.whole, self._find(row))
+
+    def annotations(self, rows: range) -> Iterator[Record | None]:
+        """Yields each record without its embedded media, or None for a broken record."""
+        for start, own in zip(self._starts, self._slices, strict=False):
+            yield from annotations(self.whole, own[max(rows.start - start, 0) : max(rows.stop - start, 0)])
+
     def record_sizes(self, rows: Sequence[int]) -> list[int]:
         """Returns the size in bytes of each record, or 0 if no index stores the size."""
         return record_sizes(self.whole, list(map(self._find, rows)))
@@ -288,3 +330,17 @@ class Slices:
         """Returns the row's number in the whole source."""
         number = bisect.bisect_right(self._starts, row) - 1
         return self._slices[number][row - self._starts[number]]
+
+
+class Grown(Slices):
+    """Files that have gained rows since a run began. The new rows are numbered after all the older rows.
+
+    Args:
+        files: The files as they are now.
+        spans: Cover all rows of `files`, oldest first. Each has the index of a file, and a start and a stop in that
+            file.
+    """
+
+    def __init__(self, files: Files, spans: Sequence[Span]) -> None:
+        super().__init__(files, files.rows_in(spans), "")
+        self.fingerprint, self.file_rows, self.spans = files.fingerprint, files.file_rows, spans

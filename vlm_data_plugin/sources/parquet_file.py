@@ -88,7 +88,20 @@ class ParquetFile:
 
         Binary columns are read only if `with_media` is true.
         """
-        hashes: dict[int, RecordHash | None] = {}
+        hashes = {row: hash_record(record, with_media) for row, record in self._stored_records(rows, with_media)}
+        return [hashes.get(row) for row in rows]
+
+    def annotations(self, rows: range) -> Iterator[Record | None]:
+        """Yields each record without its binary columns, or None for a damaged record."""
+        following = rows.start
+        for row, record in self._stored_records(rows, with_media=False):
+            yield from [None] * (row - following)
+            yield record
+            following = row + 1
+        yield from [None] * (rows.stop - following)
+
+    def _stored_records(self, rows: Sequence[int], with_media: bool) -> Iterator[tuple[int, Record]]:
+        """Yields each of `rows` that is not damaged, with its record. Nothing is unpacked to the cache."""
         with self._reading() as parquet:
             columns = [column.path for column in parquet.schema if with_media or not _holds_bytes(column)]
             for group, wanted in itertools.groupby(rows, self._group_of):
@@ -101,8 +114,7 @@ class ParquetFile:
                         while row >= stop:
                             batch = next(batches)
                             start, stop = stop, stop + len(batch)
-                        hashes[row] = hash_record(batch.slice(row - start, 1).to_pylist()[0], with_media)
-        return [hashes.get(row) for row in rows]
+                        yield row, batch.slice(row - start, 1).to_pylist()[0]
 
     def _group_of(self, row: int) -> int:
         return bisect.bisect_right(self._starts, row) - 1

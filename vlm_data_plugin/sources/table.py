@@ -1,7 +1,7 @@
 """Reads single rows from a table that the host loaded (from a hub, parquet, CSV or a registered dataset)."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -67,6 +67,11 @@ class Table:
         """Returns the hash of each record, without decoding any media."""
         undecoded = self._dataset.with_format("arrow")
         return [hash_record(undecoded[row].to_pylist()[0], with_media) for row in rows]
+
+    def annotations(self, rows: range) -> Iterator[Record]:
+        """Yields each record, without decoding any media."""
+        undecoded = self._dataset.with_format("arrow")
+        return (undecoded[row].to_pylist()[0] for row in rows)
 
     def locate(self, row: int) -> Location:
         return Location(self._name, row)

@@ -11,6 +11,7 @@ PROBE_FSDP      1 turns FSDP on for CPUs, which accelerate does only for acceler
 PROBE_SIGNAL    A signal and a step, such as "TERM 3". The first rank and its workers get it in the middle of that step.
 PROBE_KERNELS   0 does without the compiled kernels, as an install with no compiler does.
 PROBE_GRADIENTS 1 saves the loss and the gradient of each step, as a list in PROBE_OUT/gradients.pt.
+PROBE_LOSSES    1 computes the loss of each answer from the logits, as lines of PROBE_OUT/losses<N>.jsonl.
 PROBE_DEVICE    1 also records what happens on the device. See `device_probe`.
 """
 
@@ -48,7 +49,8 @@ def install(trainer_class):
         if "PROBE_STEP" not in os.environ:
             if os.environ.get("PROBE_GRADIENTS"):
                 return with_gradients(trainer, model, lambda: training_step(trainer, model, inputs, *args, **kwargs))
-            return training_step(trainer, model, inputs, *args, **kwargs)
+            with noting_losses(trainer, "train", inputs):
+                return training_step(trainer, model, inputs, *args, **kwargs)
         time.sleep(float(os.environ["PROBE_STEP"]))
         return torch.zeros((), device=trainer.args.device)
 
@@ -56,7 +58,8 @@ def install(trainer_class):
         if "labels" in inputs:  # generation has none
             record(trainer, "eval", inputs)
         if "PROBE_STEP" not in os.environ:
-            return prediction_step(trainer, model, inputs, *args, **kwargs)
+            with noting_losses(trainer, "eval", inputs):
+                return prediction_step(trainer, model, inputs, *args, **kwargs)
         return torch.zeros((), device=trainer.args.device), None, None
 
     def probed_batch_samples(*args, **kwargs):
@@ -82,6 +85,33 @@ def install(trainer_class):
         PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
     if os.environ.get("PROBE_FSDP"):
         allow_fsdp_on_cpus()
+
+
+@contextlib.contextmanager
+def noting_losses(trainer, split, inputs):
+    """Works in float64 without `cross_entropy`, and finds the rows by the tags in their answers."""
+    if not os.environ.get("PROBE_LOSSES"):
+        yield
+        return
+    targets, outputs = torch.nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=-100), []
+    head = trainer.model.get_output_embeddings()
+    with head.register_forward_hook(lambda module, args, output: outputs.append(output.detach().double())):
+        yield
+    (logits,), wanted = outputs, targets[targets >= 0]
+    if len(logits) == 1 and logits.shape[1] <= len(wanted) + 1:  # ms-swift computes only the logits that it needs
+        logits = logits[0, : len(wanted)]
+    else:
+        logits = logits[targets[:, -logits.shape[1] :] >= 0]
+    token_losses = logits.logsumexp(1) - logits[torch.arange(len(wanted)), wanted]
+    is_label, counts = torch.unique_consecutive(targets.flatten() >= 0, return_counts=True)
+    tokenizer, counts = (
+        getattr(trainer.processing_class, "tokenizer", trainer.processing_class),
+        counts[is_label].tolist(),
+    )
+    with Path(os.environ["PROBE_OUT"], f"losses{trainer.args.process_index}.jsonl").open("a") as file:
+        for answer, own in zip(wanted.split(counts), token_losses.split(counts), strict=True):
+            line = {"split": split, "step": trainer.state.global_step + 1, "sum": own.sum().item(), "labels": len(own)}
+            file.write(json.dumps(line | {"tag": TAG.findall(tokenizer.decode(answer))[0]}) + "\n")
 
 
 losses, saved_steps = [], []

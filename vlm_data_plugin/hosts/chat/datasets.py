@@ -18,7 +18,7 @@ from vlm_data_plugin.protocols import Encoder, Source
 from vlm_data_plugin.rows.component import MixtureComponent, all_rows_of, sharing_the_cache
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.row_loader import LoadOptions
-from vlm_data_plugin.sampling.mixture import Strategy
+from vlm_data_plugin.sampling.phases import Strategy
 from vlm_data_plugin.sources.files import Files, files_at
 from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
@@ -89,7 +89,7 @@ def open_dataset(
         reader = ChatReader(finder, os.fspath(media_dir), convert, own_config, reads_all_media=is_chat_encoder)
         component = MixtureComponent(
             redact(name), source, reader, rows, options[name], sample_format=samples, witnesses=finder.witnesses
-        )
+        ).with_functions(config)
         component.require_media(config, "Set media_dir to the folder that the paths start from.")
         components.append(component)
     strategy: Strategy = "under" if shares else "concat"

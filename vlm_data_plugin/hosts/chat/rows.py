@@ -38,6 +38,11 @@ class ChatReader:
     config: Config
     reads_all_media: bool
 
+    @property
+    def media_roots(self) -> list[str]:
+        """The folders that a relative media path may start from, apart from the folder of the record's file."""
+        return [self.media_dir]
+
     def __call__(self, record: Record, home: str) -> Row:
         read = partial(read_row, self.finder, self.media_dir, home=home)
         if not self.reads_all_media and not self.config.text_only:

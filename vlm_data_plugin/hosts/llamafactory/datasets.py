@@ -24,8 +24,8 @@ from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.frame_cache import FrameCache
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.rows.component import MixtureComponent
-from vlm_data_plugin.sampling.mixture import Strategy, apportion
 from vlm_data_plugin.sampling.permutation import derive_key
+from vlm_data_plugin.sampling.phases import Strategy, apportion
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.storage.cache import Cache
 
@@ -128,7 +128,7 @@ class Describer:
             select=partial(self._subset, attributes=attributes),
             sample_format=Samples(*reading),
             witnesses=finder.witnesses,
-        )
+        ).with_functions(self.request.config)
         if self.request.spot_checks:
             require_mapped_columns(name, attributes, component.sample_records())
             component.require_media(self.request.config, "Set media_dir to the folder that the paths start from.")

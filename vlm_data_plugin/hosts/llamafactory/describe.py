@@ -36,6 +36,7 @@ def describe(words: Sequence[str], scratch: str) -> RunSpec:
     is_sharded = bool(hardware.get("deepspeed") or hardware.get("fsdp"))
     return RunSpec(
         data=data,
+        output_dir=hardware.get("output_dir"),
         schedule=schedule_of(args, data, allowed._replace(is_lock_step=is_sharded)),
         collate=tools.collator(),
         tokenizer=tools.tokenizer,

@@ -158,6 +158,10 @@ class TemplateEncoder(Encoder):
         with Patches.ENCODE_FOR_PACK.replaced(next_row, on=self._packer):
             return {name: pack for name, (pack,) in self._packer.preprocess_dataset(columns).items()}
 
+    def order_in_pack(self, lengths: Sequence[int]) -> Sequence[int]:
+        """The host takes the longest row first, and of two rows with the same length the later row."""
+        return sorted(range(len(lengths)), key=lengths.__getitem__)[::-1]
+
     def _for_counting(self, media: Media) -> MediaSource:
         """Returns a `SizeOnly` stand-in for an image that can be counted by its size, and otherwise opens the media."""
         shape = media.target or media.shape

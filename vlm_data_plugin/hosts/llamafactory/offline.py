@@ -46,10 +46,10 @@ def read_settings(words: Sequence[str], scratch: str) -> tuple[dict[str, Any], d
 
     Returns:
         The settings for the host to parse, changed to run on the CPU, and the settings that were removed. The removed
-        settings are the hardware settings and `dataset_loader`.
+        settings are the hardware settings, `output_dir` and `dataset_loader`.
     """
     with assigned(sys, "argv", ["vlm-stream", *words]):
-        hardware, settings = take(parser.read_args(), lambda key: key == SWITCH or key in HARDWARE_SETTINGS)
+        hardware, settings = take(parser.read_args(), lambda key: key in (SWITCH, "output_dir", *HARDWARE_SETTINGS))
     return settings | {"use_cpu": True, "output_dir": scratch, "report_to": "none"}, hardware
 
 

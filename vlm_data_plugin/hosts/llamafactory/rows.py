@@ -66,6 +66,11 @@ class ConverterReader:
     def __call__(self, record: Record, home: str = "") -> Row:
         return self._check.read(partial(self._read, home=home), record, partial(self._locate, home=home))
 
+    @property
+    def media_roots(self) -> list[str]:
+        """The folders that a relative media path may start from, apart from the folder of the record's file."""
+        return [*self._roots, *self._last_roots]
+
     def _locate(self, name: str, home: str) -> MediaSource:
         return self._finder.find(name, [*self._roots, home, *self._last_roots])
 

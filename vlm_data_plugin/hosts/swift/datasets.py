@@ -18,8 +18,8 @@ from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.frame_cache import FrameCache
 from vlm_data_plugin.protocols import Source
 from vlm_data_plugin.rows.component import MixtureComponent
-from vlm_data_plugin.sampling.mixture import Strategy
 from vlm_data_plugin.sampling.permutation import derive_key
+from vlm_data_plugin.sampling.phases import Strategy
 from vlm_data_plugin.sampling.subset import Subset
 from vlm_data_plugin.sources.table import Table
 from vlm_data_plugin.storage.cache import Cache
@@ -131,7 +131,7 @@ class Describer:
             select,
             None if is_retrieval else Samples(reader),
             witnesses=finder.witnesses,
-        )
+        ).with_functions(self._config)
         if self._spot_checks:
             component.require_media(self._config, "Set ROOT_IMAGE_DIR to the folder that the paths start from.")
         return component

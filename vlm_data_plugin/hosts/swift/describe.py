@@ -26,6 +26,7 @@ def describe(words: Sequence[str], scratch: str) -> RunSpec:
     schedule = schedule_of(args.training_args, data, allowed_balancing(args, template, is_sharded))
     return RunSpec(
         data=data,
+        output_dir=hardware.get("output_dir"),
         # Use only the user's own value. The default in `training_args` was computed for a single rank.
         schedule=schedule._replace(accumulation=args.gradient_accumulation_steps or 0),
         collate=collator_of(template),

@@ -81,15 +81,18 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
     on_train_end = on_save
 
     def _records(self) -> Iterator[Record]:
-        for component, config in zip(self._dataset.components, self._dataset.configs, strict=True):
-            for index in range(len(component.subset)):
-                with contextlib.suppress(UnusableRow):
-                    yield with_retries(partial(self._record, component, component.subset[index], config))
+        dataset = self._dataset
+        for position in range(len(dataset)):
+            component, row = dataset.sampler.row_at(0, position)
+            with contextlib.suppress(UnusableRow):
+                yield with_retries(
+                    partial(self._record, dataset.components[component], row, dataset.configs[component])
+                )
 
     def _record(self, component: MixtureComponent, number: int, config: Config) -> Record:
         """Returns a record in ms-swift's standard format, with a plain file's path for each image, video and audio."""
         assert isinstance(component.reader, PreprocessorReader)
-        standard = component.reader.standardise(component.source.read(number))
+        standard = component.reader.standardise(component.record(number))
         row = component.row(number).with_text(lambda message: reveal_placeholders(text_of(message)))
         record = {name: value for name, value in standard.items() if _has_json_form(value)}
         if self._dataset.encoder.scores_sequences:  # a reranker's row has a document after the record's messages

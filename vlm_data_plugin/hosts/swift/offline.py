@@ -30,13 +30,14 @@ def parse_flags(words: Sequence[str], scratch: str) -> tuple[SftArguments, dict[
         scratch: A temporary folder that replaces `--output_dir`.
 
     Returns:
-        ms-swift's arguments, and the values of the hardware flags, which are not passed to ms-swift.
+        ms-swift's arguments, and the values of the hardware flags and of `--output_dir`, which are not passed to
+        ms-swift.
 
     Raises:
         StreamError: If ms-swift does not know a flag, unless `--ignore_args_error` is set.
     """
     command, *given = words
-    hardware, flags = take(given, lambda key: key in _HARDWARE_FLAGS)
+    hardware, flags = take(given, lambda key: key in (*_HARDWARE_FLAGS, "output_dir"))
     defaults = _PRETRAINING if command == "pt" else []
     flags = [*defaults, *flags, *_ON_ANY_CPU, "--report_to", "none", "--output_dir", scratch]
     args, unknown = parse_args(RLHFArguments if command == "rlhf" else SftArguments, flags)

@@ -198,10 +198,15 @@ class PreprocessorReader:
             columns = preprocessor.batched_preprocess(columns, strict=True, ignore_max_length_error=False)
         return kept | {key: values[0] for key, values in columns.items() if values}
 
+    @property
+    def media_roots(self) -> list[str]:
+        """The folders that a relative media path may start from, apart from the folder of the record's file."""
+        return ["", os.environ.get("ROOT_IMAGE_DIR", "")]
+
     def _locate(self, name: str, home: str) -> MediaSource:
         """Returns the media file that `name` refers to. As in ms-swift, `name` may also be a file's bytes in base64."""
         try:
-            return self._finder.find(name, ["", os.environ.get("ROOT_IMAGE_DIR", ""), home])
+            return self._finder.find(name, [*self.media_roots, home])
         except MissingMedia:
             if len(name) >= _SHORTEST_BASE64:
                 with contextlib.suppress(ValueError):

@@ -7,7 +7,8 @@ All of this code runs in the training process, not in the workers. In reading or
     context.py       holds the state that training and evaluation share, and moves batches to the device
     training.py      hooks into a training run to resume, log and save
     train_loader.py  the training loader that the Trainer iterates over
-    row_loss.py      gives each row its own weight in the model's loss
+    row_loss.py      finds the loss of each row in the model's loss, and applies the row's weight
+    dataset_losses.py  logs the loss of each dataset, and records the loss of each row
     earlier_runs.py  reads an earlier run's checkpoint, to keep trained rows out of validation
     extra_steps.py   adds steps for the rows that are left at the end of a packed run
     evaluation.py    the evaluation loader, and the hooks that count every usable row once

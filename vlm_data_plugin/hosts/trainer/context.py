@@ -39,10 +39,17 @@ class TrainerContext:
         self.evaluated: list[LazyDataset] = []
         self.training_prefetcher: Prefetcher | None = None
         self.successors: dict[LazyDataset, LazyDataset] = {}
+        self._given: dict[LazyDataset, LazyDataset] = {}
+
+    @property
+    def given_dataset(self) -> LazyDataset:
+        """The training dataset that the trainer was given, even after `use` has replaced that dataset."""
+        dataset: LazyDataset = self.trainer.train_dataset
+        return self._given.get(dataset, dataset)
 
     def use(self, dataset: LazyDataset) -> None:
         """Replaces the trainer's training dataset and held-out validation dataset with those of a resumed run."""
-        trainer = self.trainer
+        trainer, self._given = self.trainer, {dataset: self.given_dataset}
         earlier, trainer.train_dataset = trainer.train_dataset, dataset
         if dataset.holdout and earlier.holdout and dataset.holdout.dataset is not earlier.holdout.dataset:
             # A host may still hold a reference to the earlier validation dataset, and ask to evaluate on it.

@@ -1,6 +1,6 @@
 """Evaluates and predicts on lazy datasets in a Trainer, so that every usable row counts exactly once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,6 +10,8 @@ from accelerate.utils import recursively_apply
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
+from vlm_data_plugin.hosts.trainer.dataset_losses import LossByDataset
+from vlm_data_plugin.hosts.trainer.row_loss import RowLoss
 from vlm_data_plugin.loader.agreement import compare_records, review
 from vlm_data_plugin.loader.executor import Executor
 from vlm_data_plugin.loader.prefetcher import Prefetcher
@@ -20,7 +22,7 @@ from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.rows.policy import why_scores_would_mislead
 from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.sampling.rank_slice import RankSlice
-from vlm_data_plugin.types import IGNORED_LABEL, Batch, LoadedBatch, Outcome
+from vlm_data_plugin.types import IGNORED_LABEL, Batch, BatchRow, LoadedBatch, Outcome
 
 
 class EvalLoader:
@@ -34,6 +36,7 @@ class EvalLoader:
             all ranks take part, and so can communicate.
         records_rows: Whether this pass writes to the ledger.
         current: The outcome of each row of the latest batch.
+        rows: The usable rows of the latest batch.
         outcomes: The outcome of each of this rank's rows in the latest pass.
     """
 
@@ -44,6 +47,7 @@ class EvalLoader:
         self.is_in_loop = False
         self.records_rows = False
         self.current: list[Outcome] = []
+        self.rows: Sequence[BatchRow] = ()
         self.outcomes: list[Outcome] = []
         # accelerate reads these two attributes from the active loader.
         self.end_of_dataloader, self.remainder = False, -1
@@ -95,7 +99,7 @@ class EvalLoader:
         return result
 
     def _deliver(self, result: LoadedBatch) -> Batch:
-        self.current, self._is_loss_next = result.outcomes, True
+        self.current, self.rows, self._is_loss_next = result.outcomes, result.rows, True
         self.outcomes += result.outcomes
         if not self.usable_in_batch() and "labels" in result.batch and not self.dataset.encoder.scores_sequences:
             result.batch["labels"].fill_(IGNORED_LABEL)  # keeps the filler row out of the host's own metrics
@@ -193,7 +197,20 @@ class Evaluation:
         is_first_pass = dataloader.dataset not in context.evaluated
         if is_first_pass and not trainer.is_in_train:
             compare_records(context.ranks, [dataloader.dataset])
+        losses = LossByDataset(dataloader.dataset)
+        is_mixture = len(set(losses.names)) > 1 and not trainer.args.torch_compile
+
+        def prediction_step(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not is_mixture or not dataloader.rows:
+                return stock(*args, **kwargs)
+            batch = RowLoss(dataloader.rows)
+            with batch.watching():
+                result = stock(*args, **kwargs)
+            losses.add(batch)
+            return result
+
         with (
+            TransformersPatches.PREDICTION_STEP.wrapped(prediction_step, on=trainer),
             # Averaging tokens across ranks would make the loss of a batch depend on the batches next to it.
             assigned(trainer.args, "average_tokens_across_devices", False),
             assigned(self, "is_running", True),
@@ -216,6 +233,10 @@ class Evaluation:
             raise StreamError(problem)
         counts = {"rows": stats.rows, "skipped": stats.skipped.total(), "fitted": stats.fitted.total()}
         output.metrics.update({f"{prefix}_{name}": count for name, count in counts.items()})
+        if is_mixture:
+            output.metrics.update(
+                {f"{prefix}_{name}_loss": mean for name, mean in losses.take_means(context.ranks).items()}
+            )
         return output
 
     def _count_pass(self, loader: EvalLoader) -> RowStats:

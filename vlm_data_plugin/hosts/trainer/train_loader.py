@@ -15,7 +15,7 @@ from vlm_data_plugin.hosts.trainer.earlier_runs import STATE_FILE, is_checkpoint
 from vlm_data_plugin.hosts.trainer.row_loss import require_label_counts
 from vlm_data_plugin.hosts.trainer.settings import schedule_of
 from vlm_data_plugin.loader.agreement import compare_records
-from vlm_data_plugin.loader.checkpoint import DataState, Resumed, keep_validation_split, resume
+from vlm_data_plugin.loader.checkpoint import DataState, Resumed, keep_validation_split
 from vlm_data_plugin.loader.ranks import Layout, Ranks
 from vlm_data_plugin.loader.run_stats import RunStats
 from vlm_data_plugin.loader.steps import ENDLESS, Loading, StepLoader
@@ -51,10 +51,13 @@ class TrainerLoader:
         loading = Loading(
             trainer.data_collator, layout, context.workers, schedule.balancing, self._epochs, context.transfer.stage
         )
-        dataset, resumed = trainer.train_dataset, DataState()
         if self._checkpoint:
             dataset, resumed = _resume(context, self._checkpoint, loading)
-            context.use(dataset)
+        elif trainer.is_in_train or trainer.train_dataset is context.given_dataset:
+            dataset, resumed = loading.grid.scheduled(context.given_dataset), DataState()
+        else:  # a script inspects a batch after a resumed run
+            dataset, resumed = trainer.train_dataset, DataState()
+        context.use(dataset)
         self._steps = StepLoader(dataset, loading, resumed, self._evaluated(), partial(_is_on_all_ranks, context))
         self._steps.require_same_steps(str(self._checkpoint))
 
@@ -91,7 +94,9 @@ class TrainerLoader:
         self._stats, self._has_joined, self._before_step = self._context.stats, True, None
         self.fork_after_sharding()
         compare_records(self._context.ranks, [self.dataset, *self._evaluated()])
-        self._steps.begin(self._stats, self._checkpoint and self._checkpoint.resolve().parent)
+        self._steps.begin(
+            self._stats, self._checkpoint and self._checkpoint.resolve().parent, self._context.trainer.state.max_steps
+        )
 
     def fork_after_sharding(self) -> None:
         """Starts the fork server of an FSDP run. A fork before sharding would keep a copy of all the weights."""
@@ -114,6 +119,11 @@ class TrainerLoader:
     def take_next_rows(self) -> LoadedBatch | None:
         """Returns the rows of the micro-batch that trains next. The Trainer keeps the order in which it got them."""
         return self._delivered.popleft() if self._delivered else None
+
+    def untrained_rows(self) -> list[LoadedBatch]:
+        """Returns the micro-batches of this step that were delivered but have not trained, and forgets them."""
+        delivered, self._delivered = list(self._delivered), deque()
+        return delivered
 
     def finished_state(self) -> DataState:
         """Returns the data state after the Trainer's `global_step`, even if the next step is already loaded."""
@@ -194,12 +204,14 @@ def _is_on_all_ranks(context: TrainerContext) -> bool:
 
 def _resume(context: TrainerContext, checkpoint: Path, loading: Loading) -> Resumed:
     trainer, content = context.trainer, read_state(checkpoint)
+    given = loading.grid.scheduled(context.given_dataset)
     trainer_state = json.loads((checkpoint / "trainer_state.json").read_text())
     step = trainer_state["global_step"]
     logger.debug("Resuming after step %d.", step)
     if content is not None and not trainer.args.ignore_data_skip:
         evaluated = [component for dataset in lazy_datasets(trainer.eval_dataset) for component in dataset.components]
-        return resume(content | {"step": step}, trainer.train_dataset, loading.order_of, str(checkpoint), evaluated)
+        content |= {"step": step}
+        return loading.resume(content, given, str(checkpoint), evaluated, _is_on_all_ranks(context))
 
     has_evaluated = any(key.startswith("eval_") for entry in trainer_state["log_history"] for key in entry)
     if content is None and has_evaluated and not trainer.eval_dataset:
@@ -208,11 +220,11 @@ def _resume(context: TrainerContext, checkpoint: Path, loading: Loading) -> Resu
             "dataset. If the earlier run held out validation rows, this run would train on them, so finish the run "
             "without vlm-stream. If the earlier run had a separate evaluation dataset, set that dataset again."
         )
-    dataset, state = keep_validation_split(content, trainer.train_dataset, str(checkpoint))
+    dataset, state = keep_validation_split(content, given, str(checkpoint))
     if not trainer.args.ignore_data_skip:
         announce(
             f"{checkpoint} was made without this loader, so its order of rows is not known. Training continues from "
             "the same step. In this epoch, some rows may be trained on twice and others not at all.",
             logging.WARNING,
         )
-    return Resumed(dataset, replace(state, step=step))
+    return Resumed(loading.grid.scheduled(dataset), replace(state, step=step))

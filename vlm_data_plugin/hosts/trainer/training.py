@@ -10,6 +10,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
+from vlm_data_plugin.hosts.trainer.dataset_losses import QuietEntry, TrainingLosses, hidden_from_console
 from vlm_data_plugin.hosts.trainer.extra_steps import ExtraSteps
 from vlm_data_plugin.hosts.trainer.row_loss import RowLoss
 from vlm_data_plugin.hosts.trainer.train_loader import TrainerLoader
@@ -34,7 +35,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
         self._checkpoint: Path | None = None  # the checkpoint that the run resumes from
         self._newest_loader: TrainerLoader | None = None
         self._saved_step = 0
-        self._row_loss = RowLoss()
+        self._losses: TrainingLosses | None = None
         self._extra_steps: ExtraSteps | None = None
         # transformers' callback for `enable_jit_checkpoint` is called by `_save_if_preempted`, and not by the Trainer.
         callbacks = context.trainer.callback_handler.callbacks
@@ -67,6 +68,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
         self._context.training_prefetcher = loader.prefetcher
         self._context.evaluated.clear()
         loader.join_run()
+        self._losses = TrainingLosses(self._context, loader.dataset)
         if self._extra_steps:
             self._extra_steps.on_train_begin()
 
@@ -79,11 +81,15 @@ class Training(TrainerCallback):  # type: ignore[misc]
             self._stall_monitor.after_step(state.global_step)
         if self._extra_steps:
             self._extra_steps.on_step_end()
+        if self._losses:
+            self._losses.after_step(logs=control.should_log)
         self._save_if_preempted(args, state, control)
         if control.should_save:
             self._context.pause_training()
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._losses:
+            self._losses.after_step(logs=control.should_log)
         if control.should_save:
             self._context.pause_training()
 
@@ -112,7 +118,10 @@ class Training(TrainerCallback):  # type: ignore[misc]
         try:
             with TransformersPatches.SKIP_BATCHES.wrapped(_skip_first_batches):
                 result = stock(resume_from_checkpoint, *args, **kwargs)
+            if self._losses:
+                self._losses.write()
         except BaseException:
+            self._record_after_crash()
             stats.summarise_after_crash()
             if stats.has_stopped_together:
                 self._save_before_stopping()
@@ -130,6 +139,13 @@ class Training(TrainerCallback):  # type: ignore[misc]
                 self._loader.save_state(Path(trainer.args.output_dir))
         return result
 
+    def _record_after_crash(self) -> None:
+        """Records the rows up to the step that has failed, since a user looks for the cause among those rows."""
+        if self._losses and self._loader:
+            for loaded in self._loader.untrained_rows():
+                self._losses.add(RowLoss(loaded.rows))
+            self._losses.write(reads_device=self._context.stats.has_stopped_together)
+
     def _train_loader(self, stock: Callable[..., Any], skip_batches: int = 0) -> TrainerLoader:
         trainer = self._context.trainer
         if not trainer.args.auto_find_batch_size:  # transformers 4 would restore the checkpoint's batch size
@@ -141,12 +157,19 @@ class Training(TrainerCallback):  # type: ignore[misc]
 
     def _training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loaded = self._loader.take_next_rows() if self._loader else None
-        if not loaded or not any(row.weight for row in loaded.rows):
+        losses = self._losses
+        if not loaded or not losses:
+            return stock(*args, **kwargs)
+        batch = RowLoss(loaded.rows)
+        losses.add(batch)
+        if not losses.is_on and not batch.has_weights:
             return stock(*args, **kwargs)
 
         def compute_loss(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self._row_loss.applied_to(loaded):
-                return stock(*args, **kwargs)
+            with batch.watching():
+                loss = stock(*args, **kwargs)
+            losses.check_weights(batch)
+            return loss
 
         with TransformersPatches.COMPUTE_LOSS.wrapped(compute_loss, on=self._context.trainer):
             return stock(*args, **kwargs)
@@ -175,6 +198,8 @@ class Training(TrainerCallback):  # type: ignore[misc]
         trainer = self._context.trainer
         step = trainer.state.global_step
         self._wait_for_output_dir()
+        if self._losses:
+            self._losses.write()
         if self._loader and trainer.args.should_save:
             self._loader.save_state(Path(trainer._get_output_dir(trial), f"checkpoint-{step}"))
             self._context.stats.write_summary(train=self._loader.finished_state().stats)
@@ -209,8 +234,15 @@ class Training(TrainerCallback):  # type: ignore[misc]
             logs["data_useful"] = round(Usage(usage.real - logged.real, usage.padded - logged.padded).useful_share, 3)
             self._usage_logged = usage
             logs.update(data_fitted=total.fitted.total(), data_skipped=total.skipped.total())
+            logs.update(self._losses.take_figures() if self._losses else {})
+            self._context.stats.record_figures(self._context.trainer.state.global_step, logs)
         self._wait_for_output_dir()  # the hosts append each log entry to a file there
-        stock(logs, *args, **kwargs)
+        hidden = self._losses.keys if self._losses else set()
+        if hidden & logs.keys():
+            logs = QuietEntry(logs)
+            logs.hidden = hidden
+        with hidden_from_console(hidden, self._context.trainer.callback_handler.callbacks):
+            stock(logs, *args, **kwargs)
 
     def _wait_for_output_dir(self) -> None:
         if self._loader:

@@ -1,5 +1,7 @@
 """Compares the splits of a run, and then a sample of each source's rows."""
 
+from dataclasses import replace
+
 from tqdm import tqdm
 
 from vlm_data_plugin.config import MediaLimits
@@ -53,9 +55,11 @@ def compare(spec: RunSpec, stock: StockProcess, sample: int) -> Findings:
 
 
 def _as_in_stock(dataset: LazyDataset) -> LazyDataset:
-    """Returns the dataset without its transforms and per-dataset media limits, which stock does not have."""
+    """Returns the dataset without the user's functions and the per-dataset media limits, which stock does not have."""
     for component, config in zip(dataset.components, dataset.configs, strict=True):
-        names = [*MediaLimits.among(component.options).given(), *["transform"] * (config.transform is not None)]
+        functions = [name for name in ("transform", "convert", "filter") if getattr(config, name) is not None]
+        names = [*MediaLimits.among(component.options).given(), *functions]
         if names:
             logger.warning(f"{component.name} is compared without its {', '.join(names)}, which only the plugin has.")
-    return dataset.with_components([each.without("transform", *MediaLimits._fields) for each in dataset.components])
+    plain = [replace(each, convert=None, dropped=None) for each in dataset.components]
+    return dataset.with_components([each.without("transform", *MediaLimits._fields) for each in plain])
