@@ -3,12 +3,19 @@
 import itertools
 import json
 import statistics
+import timeit
 from typing import Any
+
+import torch
 
 from benchmarks.harness import LLAMAFACTORY, job, main, report
 from tests.hosts.test_balancing import useful_share
 from tests.support.jobs import PROBE, Job
+from tests.support.letters import dataset_of, rows_file
 from tests.support.warm import run_tool, run_warm
+from vlm_data_plugin.hosts.trainer.row_loss import RowLoss
+from vlm_data_plugin.loader.step_record import StepRecord
+from vlm_data_plugin.types import BatchRow
 
 _ROWS = 2048
 # The least useful share by ranks, batch size and accumulation: under DDP, and in lock-step.
@@ -73,5 +80,35 @@ def cost() -> None:
     report("big, loader CPU per row, rows against none", f"{dearer:.2f}x", dearer < 1.1)
 
 
+def recording() -> None:
+    """Two real runs differ by more than this cost, so the added work is timed alone, against the time of a real step.
+
+    That work does not depend on the size of the vocabulary, so a small vocabulary keeps the noise low.
+    """
+    fields = {"batch": 4, "accumulation": 2, "step_seconds": None, "shuffle": False}
+    run = run_warm(balanced("mixed", 72, "none", 262_144, **fields), 3600).ok()
+    batches = run.batches()
+    step_seconds = (batches[-2]["training_cpu"] - batches[0]["training_cpu"]) / 8
+    tokens = round(statistics.mean(batch["padded"] for batch in batches)) // 4
+    logits, labels = torch.randn(4 * tokens, 8, requires_grad=True), torch.randint(0, 8, (4 * tokens,))
+    rows = [BatchRow(0, number, tokens, 0, tokens) for number in range(4)]
+    folder = run.out
+    components, record = dataset_of(rows_file(folder, 4)).components, StepRecord(folder, 0, 1)
+    record.start_after(0)
+
+    def plain() -> None:
+        torch.nn.functional.cross_entropy(logits, labels)
+
+    def recorded() -> None:
+        with (loss := RowLoss(rows)).watching():
+            plain()
+        record.add_rows(1, components, rows, loss.sums())
+        record.flush()
+
+    added = 2 * (timeit.timeit(recorded, number=200) - timeit.timeit(plain, number=200)) / 200
+    figure = f"{1000 * added:.2f} ms, {added / step_seconds:.2%} of a step of {1000 * step_seconds:.0f} ms"
+    report("mixed, 1 x 4 x 2, recording the loss of each row", figure, added < 0.02 * step_seconds)
+
+
 if __name__ == "__main__":
-    main(useful, step, slow_rows, cost)
+    main(useful, step, slow_rows, cost, recording)

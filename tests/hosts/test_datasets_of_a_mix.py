@@ -1,16 +1,20 @@
 """Each dataset of a mix can be watched and steered: its loss, its rows in each step, and its share."""
 
+import itertools
 import json
 import random
 import re
 from collections import Counter
 
 import pytest
+import torch
 
 from tests.hosts.test_resume import SAVING, resuming
 from tests.support.data import chat, dialogue, photo, tags, texts, write
 from tests.support.jobs import HOST, PROBE, read_lines
 from tests.support.warm import run_command, run_tool
+from vlm_data_plugin.hosts.trainer.row_loss import RowLoss
+from vlm_data_plugin.types import BatchRow
 
 PACKING = {"packing": True} | ({"external_plugins": PROBE / "without_flash_attention.py"} if HOST == "swift" else {})
 FUNCTIONS = """
@@ -66,6 +70,30 @@ def test_the_loss_of_each_dataset_and_row_is_that_of_the_logits(job, train, tmp_
     listing = json.loads(run_tool(job(*data, out=run.out, **fields), "preview", "--step", "1-50", "--json")[1])
     recorded = {row["answer"].partition(":")[0]: row["loss"] for step in listing["steps"] for row in step["rows"]}
     assert recorded == pytest.approx({line["tag"]: mean_of([line]) for line in trained}, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "dtype"), itertools.product(["mean", "sum", "none"], [torch.float32, torch.bfloat16])
+)
+def test_noting_the_losses_changes_no_gradient_and_reads_nothing_from_the_device(reduction, dtype):
+    rows, labels = (
+        [BatchRow(0, 0, 4, 0, labels=2), BatchRow(0, 1, 4, 0, labels=3)],
+        torch.tensor([-100, 1, 2, -100, 0, 3, 3]),
+    )
+    logits = torch.randn(7, 5, dtype=dtype, requires_grad=True)
+
+    def loss_and_gradient(logits, labels):
+        loss = torch.nn.functional.cross_entropy(logits, labels, reduction=reduction).sum()
+        return loss, *torch.autograd.grad(loss, logits)
+
+    with (noted := RowLoss(rows)).watching():
+        results = loss_and_gradient(logits, labels)
+    assert all(map(torch.equal, results, loss_and_gradient(logits, labels)))
+    each = torch.nn.functional.cross_entropy(logits, labels, reduction="none").float()
+    assert noted.sums() == pytest.approx([each[:3].sum().item(), each[3:].sum().item()])
+    for weight in None, 0.2:  # a tensor on the meta device has no values, so any wait for a value would raise
+        with RowLoss([row._replace(weight=weight) for row in rows]).watching():
+            assert loss_and_gradient(logits.to("meta"), labels.to("meta"))[0].is_meta
 
 
 @pytest.mark.slow_in_swift

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -63,3 +64,30 @@ def test_the_real_smolvlm_learns(tmp_path):
     losses = Result(out, 0).logged("loss")
     assert max(losses[-3:]) < min(losses[:2]) / 2
     assert all(64 < batch["lengths"][0] < 100 for batch in Result(out, 0).batches())
+
+
+@pytest.mark.slow
+def test_the_report_finds_wrong_answers_in_a_run_of_the_real_smolvlm(tmp_path):
+    def python(*arguments):
+        environment = os.environ | {"HF_HUB_OFFLINE": "0"}
+        subprocess.run([sys.executable, *arguments], check=True, cwd=tmp_path, env=environment)
+
+    python(  # the model's own bfloat16 is ten times as slow on many CPUs
+        "-c",
+        "import transformers as t; name = 'HuggingFaceTB/SmolVLM-256M-Instruct';"
+        "t.AutoModelForImageTextToText.from_pretrained(name, dtype='float32').save_pretrained('model');"
+        "t.AutoProcessor.from_pretrained(name).save_pretrained('model')",
+    )
+    example, answers = ROOT / "examples" / "smolvlm", []
+    for wrong in "0", "5":
+        python(ROOT / "examples" / "shapes.py", "output/shapes", wrong)
+        answers.append((tmp_path / "output" / "shapes" / "shapes.jsonl").read_text().splitlines())
+    wrong_rows = {row for row, (right, now) in enumerate(zip(*answers, strict=True)) if right != now}
+    python(
+        example / "train.py", example / "lora.yaml", "model_name_or_path=model", "max_steps=200", "learning_rate=1e-3"
+    )
+    python("-m", "vlm_data_plugin", "report", "output/smolvlm")
+    page = (tmp_path / "output" / "smolvlm" / "vlm_stream" / "report.html").read_text()
+    worst = re.findall(r"<h3>[^<]* row (\d+)", page.partition("<h2>The spike")[0])[:10]
+    assert len(wrong_rows) == 5
+    assert len(wrong_rows & set(map(int, worst))) >= 4
