@@ -59,6 +59,7 @@ class TokenCounter:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._blank_cost = lru_cache(maxsize=8192)(self._measure_blank)
+        self._tokens_of_question = lru_cache(64)(lambda settings: self._tokenize(row_about([], settings))[0].tokens)
         self._costs_add_up = lru_cache(maxsize=None)(self._try_adding_up)
 
     def sides(self, row: Row) -> Sequence[Tokenized]:
@@ -180,7 +181,7 @@ class TokenCounter:
         `settings` holds the row's media settings as JSON, so that the settings can be part of a cache key.
         """
         with_media = self._tokenize(row_about([media], settings))[0].tokens
-        without = self._tokenize(row_about([], settings))[0].tokens
+        without = self._tokens_of_question(settings)
         added = Counter(with_media) - Counter(without)
         return Cost(len(with_media) - len(without), max(added.values(), default=0), frozenset(added))
 
