@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from vlm_data_plugin.report.training.history import History
 
 _NEIGHBOURS = 16  # the rows of a block, whose median is the typical loss at that time
+_FIRST_ROWS = 4 * _NEIGHBOURS
 _WORST_ROWS = 20
 _SPIKES, _ROWS_OF_A_SPIKE = 5, 3
 _EARLIER_STEPS, _FEWEST_EARLIER_STEPS = 20, 5
 _DEVIATIONS = 6  # how many standard deviations of the earlier steps a spike lies above their median
 _DEVIATION_PER_MAD = 1.4826
-_LEAST_RISE = 0.2  # as a share of that median
+_LEAST_SHARE, _LEAST_RISE = 0.2, 0.1  # a spike lies above that median by this share of it, and by this much loss
 
 Floats = NDArray[np.float64]
 
@@ -44,8 +45,11 @@ def typical_losses(history: History) -> Floats:
         medians = np.median(blocks, axis=1)
         # While the loss falls fast, the first rows of a block lie far above the block's median.
         levels = np.repeat(np.maximum(medians, np.append(medians[0], medians[:-1])), _NEIGHBOURS)[: len(own)]
-        for index in range(min(_NEIGHBOURS, len(own))):
-            levels[index] = max(levels[index], np.median(losses[: max(index + 1, 3)]))
+        # At the start, the loss changes within a block, so each row is compared with the few rows just before it.
+        for index in range(min(_FIRST_ROWS, len(own))):
+            before = losses[max(index - max(index // 4, 3), 0) : max(index, 1)]
+            after = losses[index + 1 :][:_NEIGHBOURS]
+            levels[index] = max(np.median(each) for each in (before, after) if len(each))
         typical[own] = levels
     return typical
 
@@ -79,7 +83,7 @@ def find_spikes(history: History, typical: Floats) -> list[Spike]:
     medians = np.nanmedian(earlier, axis=1)
     deviations = _DEVIATION_PER_MAD * np.nanmedian(abs(earlier - medians[:, None]), axis=1)
     rises = losses[judged] - medians
-    found = np.flatnonzero(rises > np.maximum(_DEVIATIONS * deviations, _LEAST_RISE * abs(medians)))
+    found = np.flatnonzero(rises > np.maximum(_DEVIATIONS * deviations, _LEAST_SHARE * abs(medians)).clip(_LEAST_RISE))
     added = np.nan_to_num((history.loss - typical) * history.rows["labels"])
     spikes = []
     for index in sorted(found[np.argsort(-rises[found])[:_SPIKES]]):
