@@ -132,8 +132,8 @@ def test_a_mix_changes_at_a_checkpoint_through_the_real_command_line(job, train,
     assert re.search(
         rf"c\S* is added, with \d+ rows; \S*a\S* has gained 15 rows; \S+ is removed.* has {steps} steps", line
     )
-    *_, earlier, last = second.logged("learning_rate")
-    assert earlier - last == pytest.approx(1e-3 / steps, rel=0.01)
+    for batch in second.batches():
+        assert batch["rate"] == pytest.approx(1e-3 * (steps - batch["step"] + 1) / steps)
 
     listing = json.loads(run_tool(job(c, a, out=second.out, **fields), "preview", "--step", "3-5", "--json")[1])
     for step in listing["steps"]:
@@ -165,7 +165,7 @@ def test_a_schedule_sets_the_shares_and_the_start_up_lines_say_what_is_left_out(
     )
 
 
-def test_convert_and_filter_give_the_tensors_of_a_converted_file(train, tmp_path):
+def test_convert_and_filter_give_the_tensors_of_a_converted_file(job, train, tmp_path):
     (tmp_path / "functions.py").write_text(FUNCTIONS)
     picture = photo(tmp_path / "p.jpg")
     records = [{"q": "What is this?", "a": f"{tag}: a test", "picture": "p", "score": 1} for tag in tags("a", 6)]
@@ -177,6 +177,8 @@ def test_convert_and_filter_give_the_tensors_of_a_converted_file(train, tmp_path
     run = train(own, shuffle=False, options=options, entries=entries)
     assert run.tensors() == train(plain, shuffle=False).tensors()
     assert not run.ledger()
+    compared = json.loads(run_tool(job(own, plain, options=options, entries=entries), "compare", "--json")[1])["rows"]
+    assert (compared["not_compared"], compared["identical"]) == (8, 6)
 
 
 def test_check_reports_loss_shares_host_limits_duplicates_and_shared_media(job, tmp_path):

@@ -85,8 +85,9 @@ def test_the_self_check_reads_only_the_beginning_of_a_long_video(models, tmp_pat
     encode = host.encoder.encode
 
     def noting(row, *args, **kwargs):
-        with open_video(row.media[0].source) as container:
-            seconds.append(container.duration / av.time_base)
+        for media in (each for each in row.media if not each.blank):
+            with open_video(media.source) as container:
+                seconds.append(container.duration / av.time_base)
         return encode(row, *args, **kwargs)
 
     monkeypatch.setattr(host.encoder, "encode", noting)

@@ -150,6 +150,7 @@ def parsed(name, text):
     counts = {"summary.json": "train", "vlm_stream_state.json": "tally"}.get(name)
     if name == "vlm_stream_state.json":  # two version numbers have gone up, and other hashes replace the landmarks
         content = {key: value for key, value in content.items() if key not in ("format", "readers", "landmarks")}
+        content["order"]["selection"] = [fields[:7] for fields in content["order"]["selection"]]
     if counts:
         del content[counts]["fitted"], content[counts]["reasons"]["fitted"]
     return content
@@ -199,6 +200,9 @@ def test_a_run_of_the_release_gives_the_same_steps_and_files_and_resumes(job, tm
     assert rows_with_their_steps(steps["train"]) == rows_with_their_steps(then["train"])
     assert name == "balanced" or steps == then  # balancing may move rows within their step
     del stored["check.json"]["useful_share"]
+    for files in results, stored:  # so a ledger line may be in the file of another rank
+        lines = [line for name in list(files) if name.startswith("rows-") for line in files.pop(name)]
+        files["ledger"] = sorted(lines, key=lambda line: (line["step"], line["row"]))
     for file in stored:
         assert has_all_of(results[file], stored[file]), f"{file} was {stored[file]} and is {results[file]}"
     assert steps_of(resumed)["train"] == after_the_checkpoint(steps["train"])

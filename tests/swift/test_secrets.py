@@ -35,7 +35,10 @@ def test_the_secrets_of_a_url_are_in_no_file_and_no_log(train, attempt, tmp_path
             saved["vlm_stream_dataset"] = [server.url.replace("//", "//***@") + "/a.jsonl?***"]  # the port is new
             (run.out / "checkpoint-3" / "args.json").write_text(json.dumps(saved))
             loading = {"adapters": run.out / "checkpoint-3", "load_args": True, "load_data_args": True}
-            assert set(train(url, validation=0.25, settings=loading, env=env).tags()) == set(run.tags())
+            assert set(train(url, validation=0.25, settings=loading, env=env).tags()) == {
+                *run.tags(),
+                *tags("a", 9)[4:],
+            }
 
 
 def test_a_url_that_is_registered_as_a_path_is_refused_without_its_secrets(attempt, tmp_path):

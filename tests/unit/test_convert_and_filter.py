@@ -67,6 +67,28 @@ def test_the_pass_is_cached_until_the_data_the_filter_or_a_file_that_it_reads_ch
     assert [rows_and_calls(), rows_and_calls()] == [(10, 12), (10, 12)]
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "BLOCKED = {each for path in LISTS.iterdir() for each in read(path)}\nkeep = lambda r: tag(r) not in BLOCKED",
+        "keep = (lambda blocked: lambda r: tag(r) not in blocked)(sum(map(read, LISTS.iterdir()), []))",
+        "keep = lambda r: tag(r) not in sum(map(read, LISTS.iterdir()), [])",
+    ],
+    ids=["global", "closure", "while it runs"],
+)
+def test_a_new_list_of_blocked_rows_is_seen_however_it_is_read(tmp_path, code):
+    data, lists = rows_file(tmp_path, 10), tmp_path / "lists"
+    lists.mkdir()
+    (tmp_path / "keep.py").write_text(
+        f"import pathlib, pyarrow.parquet as pq\nLISTS = pathlib.Path({str(lists)!r})\n"
+        "read = lambda path: pq.read_table(str(path))['id'].to_pylist()\n"
+        f"tag = lambda record: record['messages'][-1]['content']\n{code}"
+    )
+    for number in range(3):
+        pq.write_table(pa.table({"id": [f"a-{number}"]}), lists / f"{number}.parquet")
+        assert len(dataset_of(data, filter=f"{tmp_path}/keep.py:keep")) == 9 - number
+
+
 def test_a_filter_on_parquet_unpacks_no_media(tmp_path):
     rows = [dialogue("?", tag, kept=number % 2, blob=b"x" * 100) for number, tag in enumerate(tags("a", 2500))]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=700)
@@ -84,6 +106,13 @@ def test_the_split_is_drawn_before_filtering_and_a_filter_may_change_at_a_checkp
     rest, _ = train([loader], 1)
     assert held_out_of(loader.dataset) == {row for row in held_out if int(row[2:]) % 3 == 1}
     assert sorted(rest) == sorted(set(tags("a", 120)[1::3]) - held_out - set(first))
+
+
+def test_rows_that_a_new_filter_admits_train_in_the_same_epoch(tmp_path):
+    data = rows_file(tmp_path, 90)
+    first, state = train(loaders_of(built([data], filter=lambda record: number_of(record) % 3 > 0)), 1, 15)
+    rest, _ = train(loaders_of(built([data]), state), 1)
+    assert sorted(first + rest) == sorted(set(tags("a", 90)) - held_out_of(built([data])))
 
 
 def test_convert_serves_one_dataset_and_its_filter_sees_the_stored_record(tmp_path):

@@ -205,16 +205,19 @@ def test_a_dataset_that_is_renamed_and_repaired_is_no_new_dataset(tmp_path):
     _, state = train(loaders_of(before), 1, 2)
     renamed = rows_file(tmp_path, 40).rename(tmp_path / "renamed.jsonl")
     (loader,) = loaders_of(built([renamed]), state)
-    assert train([loader], 1)[0] == train(loaders_of(built([renamed])), 1)[0][4:]
+    rows, state = train([loader], 1)
+    assert rows == train(loaders_of(built([renamed])), 1)[0][4:]
+    assert {name: counts["rows"] for name, counts in state["tally"]["datasets"].items()} == {str(renamed): 34}
 
 
-def test_a_copy_of_a_held_out_row_in_an_added_dataset_does_not_train(tmp_path):
+def test_a_copy_of_a_held_out_row_in_an_added_dataset_neither_trains_nor_stops_the_run(tmp_path):
     data = rows_file(tmp_path, 40)
     before = built([data])
     _, state = train(loaders_of(before), 1, 2)
     copies = write(tmp_path / "copies.jsonl", data.read_text().splitlines()[::-1])
-    rest, _ = train(loaders_of(built([data, copies], max_bad_fraction=1), state), 1)
-    assert not held_out_of(before) & set(rest)
+    (loader,) = loaders_of(built([data, copies]), state, epochs=9)
+    assert held_out_of(loader.dataset) == held_out_of(before)
+    assert set(train([loader], 9)[0]) == set(tags("a", 40)) - held_out_of(before)
 
 
 def test_the_rows_of_a_sorted_window_are_found_wherever_they_wait():

@@ -93,6 +93,16 @@ def test_a_report_names_what_it_cannot_read_and_overwrites_no_dataset(tmp_path, 
     assert "newer vlm-data-plugin" in capsys.readouterr().err
 
 
+def test_a_row_is_not_shown_once_its_file_has_lost_rows(tmp_path):
+    folder = record_run(tmp_path, [rows_file(tmp_path, 9)], lambda step, row: 1 + (step == 5), 9)
+    for rows, is_shown, note in (9, True, None), (12, True, "has changed since"), (8, False, "has lost rows since"):
+        rows_file(tmp_path, rows)
+        assert main(["report", str(tmp_path)]) == 0
+        page = (folder / "report.html").read_text()
+        assert ("assistant: a-4" in page) == is_shown
+        assert note in page if note else "since this row" not in page
+
+
 def test_short_names_are_distinct_and_safe_in_a_metric():
     names = [
         "ocr",
@@ -103,4 +113,4 @@ def test_short_names_are_distinct_and_safe_in_a_metric():
         "/z/a.json",
         "/z/a.tar",
     ]
-    assert list(short_names(names).values()) == ["ocr", "chat_500", "x_train", "y_train", "shards", "a_5", "a_6"]
+    assert list(short_names(names).values()) == ["ocr", "chat", "x_train", "y_train", "shards", "a_5", "a_6"]

@@ -68,6 +68,8 @@ def _list_steps(spec: "RunSpec", arguments: argparse.Namespace) -> str:
         if folder:
             logger.warning(f"{folder} has no record of step {steps.start:,}. These are the rows of a new run.")
         listing = step_rows.predicted_steps(spec, steps, arguments.ranks, arguments.workers or default_workers())
+    elif listing["steps"][-1]["step"] < steps[-1]:
+        logger.warning(f"The record in {folder} ends with step {listing['steps'][-1]['step']:,}.")
     return json.dumps(listing, indent=2) if arguments.json else step_rows.as_text(listing)
 
 

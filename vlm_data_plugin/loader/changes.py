@@ -17,6 +17,7 @@ from vlm_data_plugin.log import announce, counted
 from vlm_data_plugin.plan.stages import Grid, Standing, schedule_from
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.rows.stats import RowStats
 from vlm_data_plugin.sampling.cursor import Cursor
 from vlm_data_plugin.sampling.mixture import MixtureSampler, Stage
 from vlm_data_plugin.sampling.phases import apportion, total_counts
@@ -47,6 +48,8 @@ class CarriedOver:
             for component, index, config in zip(given.components, self._indices, given.configs, strict=True)
         ]
         self._require_same_split(content["asked"])
+        if any(index is not None and self._stored[index].subset.held_out for index in self._indices):
+            self._components = list(map(self._without_trained_validation, self._components, self._indices))
         has_changed = content["order"]["data"] != [component.source.fingerprint for component in self._components]
         if given.holdout and (has_changed or content.get("skips_held_out_copies")):
             # A repair or a new dataset may have put a copy of a held-out record among the training rows.
@@ -137,6 +140,28 @@ class CarriedOver:
                     "Training continues at the next unseen row.",
                     logging.WARNING,
                 )
+
+    def renamed(self, stats: RowStats) -> RowStats:
+        """Returns the counts of the earlier steps, with each dataset under the name that it has now."""
+        pairs = zip(self._components, self._indices, strict=True)
+        names = {self._stored[index].name: component.name for component, index in pairs if index is not None}
+        each = (RowStats(datasets={names.get(name, name): own}) for name, own in stats.datasets.items())
+        return replace(stats, datasets=RowStats.merge(each).datasets)
+
+    def _without_trained_validation(self, component: MixtureComponent, index: int | None) -> MixtureComponent:
+        """Returns an added dataset without a validation split if it shares records with a dataset that has trained."""
+        subset = component.subset
+        if index is not None or not subset.held_out:
+            return component
+        for stored in self._stored:
+            if stored.sample and stored.sample.overlaps(component.source, stored.subset.population):
+                announce(
+                    f"{component.name} shares records with {stored.name}, so it gets no validation rows of its own."
+                )
+                return replace(
+                    component, subset=replace(subset, stop=subset.population, count=len(subset) + len(subset.held_out))
+                )
+        return component
 
     def _changes_of(self, number: int, index: int) -> Iterator[str]:
         name, before, now = self._components[number].name, self._before[number], self._cursors[number]

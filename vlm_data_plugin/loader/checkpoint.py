@@ -126,6 +126,7 @@ def resume(
             named = dataset.components if rereading else evaluated
             migrations.announce_rereading(origin, named, state.readers, bool(rereading), keeps_order=True)
         carried = CarriedOver(*migrations.as_read_before(content, dataset, rereading))
+        state = replace(state, stats=carried.renamed(state.stats), since_repair=carried.renamed(state.since_repair))
         changes = carried.changes(state.step, grid)
         carried.mention_repairs()
         if changes:

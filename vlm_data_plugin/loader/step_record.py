@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.loader.ledger import Ledger
 from vlm_data_plugin.rows.component import MixtureComponent
-from vlm_data_plugin.sources.files import place_of
+from vlm_data_plugin.sources.files import Place, place_of
 from vlm_data_plugin.storage.remote import is_url, redact
 from vlm_data_plugin.types import BatchRow
 
@@ -30,6 +30,12 @@ class RecordedFile(NamedTuple):
     dataset: str
     source: str
     media_roots: tuple[str, ...]
+    fingerprint: str
+    rows: int
+
+    def has_lost_rows(self, now: Place) -> bool:
+        """Returns whether the file has fewer rows now, so that a recorded row number may mean another record."""
+        return now.rows < self.rows
 
 
 class RecordedRow(NamedTuple):
@@ -76,7 +82,7 @@ class StepRecord(Ledger):
         for row, loss in zip(rows, losses, strict=True):
             component = components[row.component]
             where = place_of(component.source, row.record)
-            file = self._declared(step, component, where.source)
+            file = self._declared(step, component, where)
             items.append([file, where.row, row.tokens, row.media, row.labels, loss and _short(loss)])
         self._add(step, rows=items)
 
@@ -85,15 +91,16 @@ class StepRecord(Ledger):
         wanted = {key: value for key, value in logs.items() if key == "loss" or key.startswith("data_")}
         self._add(step, logged={key: _short(value) for key, value in wanted.items() if isinstance(value, int | float)})
 
-    def _declared(self, step: int, component: MixtureComponent, source: str) -> int:
-        key = component.name, source
+    def _declared(self, step: int, component: MixtureComponent, where: Place) -> int:
+        key = component.name, where.source
         if key not in self._numbers:
             self._numbers[key] = len(self._numbers)
             roots = [
                 redact(each) if is_url(each) else os.path.abspath(each)
                 for each in getattr(component.reader, "media_roots", ())
             ]
-            self._add(step, file=self._numbers[key], dataset=component.name, source=source, media_roots=roots)
+            content = {"source": where.source, "fingerprint": where.fingerprint, "file_rows": where.rows}
+            self._add(step, file=self._numbers[key], dataset=component.name, media_roots=roots, **content)
         return self._numbers[key]
 
     def _add(self, step: int, **content: object) -> None:
@@ -127,7 +134,13 @@ def read_record(folder: Path) -> Iterator[RecordedStep]:
                     if line["format"] > FORMAT:
                         raise StreamError(f"{ranks[rank]} was written by a newer vlm-data-plugin. Upgrade the plugin.")
                     if "file" in line:
-                        files[line["file"]] = RecordedFile(line["dataset"], line["source"], tuple(line["media_roots"]))
+                        files[line["file"]] = RecordedFile(
+                            line["dataset"],
+                            line["source"],
+                            tuple(line["media_roots"]),
+                            line["fingerprint"],
+                            line["file_rows"],
+                        )
                         continue
                     rows = [
                         RecordedRow(files[file], row, tokens, media, labels, loss and float(loss))

@@ -216,14 +216,17 @@ class StepLoader:
         if dataset.encoder.pack_length:
             last = round(end / planner.steps_per_epoch * len(dataset))
         rows = max(last - dataset.sampler.stage.start - reach.place + len(reach.untrained), 0)
-        coming: Counter[str] = Counter()
-        for component, count in zip(dataset.components, rows_to_come(dataset.sampler, reach, rows), strict=True):
+        coming, given = Counter[str](), Counter[str]()
+        cursors, counts = grid.standing(dataset.sampler, reach).cursors, rows_to_come(dataset.sampler, reach, rows)
+        for component, cursor, count in zip(dataset.components, cursors, counts, strict=True):
             coming[component.name] += count
+            given[component.name] += (cursor.passes + 1) * cursor.rows - cursor.rows_left
+        mix, when = "the mix from here on" if step else "the mix", "in the run" if steps else "when this epoch ends"
         for name, size in {policy.name: policy.size for policy in dataset.policies}.items():
-            total = coming[name] + self.resumed.stats.datasets.get(name, RowStats()).rows
-            passes = f", {total / size:.2f} passes {'in the run' if steps else 'when this epoch ends'}" if size else ""
+            total = given[name] + coming[name]
+            passes = f", {total / size:.2f} passes {when}" if size else ""
             unseen = f", which leaves out {counted(size - total, 'row')}" if total < 0.995 * size else ""
-            yield f"  {name}: {counted(size, 'row')}, {coming[name] / max(rows, 1):.1%} of the mix{passes}{unseen}"
+            yield f"  {name}: {counted(size, 'row')}, {coming[name] / max(rows, 1):.1%} of {mix}{passes}{unseen}"
 
     # Loading
 

@@ -239,7 +239,7 @@ class Planner:
 
     def describe_rows(self) -> str:
         """Returns a phrase for the log that says how many rows there are."""
-        return f"{len(self.dataset):,} rows"
+        return f"{sum(self.dataset.sampler.rows_per_epoch):,} rows"
 
     def describe_moves(self) -> list[str]:
         """Returns a sentence for the log about each way in which rows move."""

@@ -21,6 +21,7 @@ from vlm_data_plugin.report.previews import find_row
 from vlm_data_plugin.report.sample_text import answer_of, start_of_answer
 from vlm_data_plugin.report.steps import Steps
 from vlm_data_plugin.report.words import location_of
+from vlm_data_plugin.sources.files import place_of
 from vlm_data_plugin.types import Location
 
 FORMAT = 1
@@ -122,8 +123,9 @@ def _look_up(run: RunSpec, row: RecordedRow) -> tuple[Location, str | None]:
     where = Location(row.file.source, row.row)
     with contextlib.suppress(StreamError, UnusableRow):
         _, component, number = find_row([run.training] if run.training else [], row.file.source, row.row)
-        if (found := component.source.locate(number)).row == row.row:
-            where = found
+        now = place_of(component.source, number)
+        if now.row == row.row and not row.file.has_lost_rows(now):
+            where = component.source.locate(number)
             return where, answer_of(component.row(number))
     return where, None
 

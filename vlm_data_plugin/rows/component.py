@@ -198,7 +198,7 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
 
     Datasets whose files have the same name also get the names of as many folders as it takes to tell them apart.
     """
-    words = {name: re.sub(r"\.(jsonl?|parquet|tar|csv)(?=#|$)", "", name).strip("/").split("/") for name in names}
+    words = {name: re.sub(r"(\.(jsonl?|parquet|tar|csv))?(#\d+)?$", "", name).strip("/").split("/") for name in names}
 
     def ending(name: str, count: int) -> str:
         return re.sub(r"[^\w.-]+", "_", "_".join(words[name][-count:]))

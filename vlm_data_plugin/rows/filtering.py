@@ -1,16 +1,17 @@
 """Applies the option `filter`, in one parallel pass over the annotations that opens no media.
 
-The result is cached together with the size and the modification time of the filter's code, and of every file that the
-filter has opened. A list of blocked ids that the filter reads is therefore watched too.
+The result is cached under everything that the filter is known to depend on: its code, the data that its module holds
+after the import, and the files and folders that it opens while it runs. So a list of blocked ids is watched too.
 """
 
 import inspect
 import json
 import math
 import os
+import pickle
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,12 +19,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from tqdm import tqdm
 
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import BadRow, StreamError
+from vlm_data_plugin.log import announce
 from vlm_data_plugin.protocols import Source
-from vlm_data_plugin.rows.user_functions import Function, call, function_of, import_function
+from vlm_data_plugin.rows.user_functions import Function, call, import_function
 from vlm_data_plugin.sampling.cursor import Mask
 from vlm_data_plugin.sources.files import annotations
 from vlm_data_plugin.storage.cache import Cache
@@ -37,6 +40,7 @@ from vlm_data_plugin.workers.task import Progress
 _TASKS = 256
 _FEWEST_ROWS_PER_TASK = 1024
 _MOST_WATCHED_FILES = 1000
+_READ_EVENTS = ("open", "os.listdir", "os.scandir")
 _NOT_WATCHED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "/proc/", "/sys/")
 
 
@@ -57,18 +61,20 @@ def dropped_records(name: str, source: Source, config: Config) -> Mask | None:
     """
     if config.filter is None:
         return None
-    version = getattr(source, "version", None)
-    if not isinstance(config.filter, str) or version is None or config.in_process:
-        return _run(name, source, config).dropped
+    function = import_function("filter", config.filter) if isinstance(config.filter, str) else config.filter
+    run, version = partial(_run, name, source, function, config), getattr(source, "version", None)
+    digest = _digest_of(function) if isinstance(config.filter, str) and version and not config.in_process else None
+    if digest is None:
+        return run().dropped
     cache, fresh = Cache(config.cache_dir, config.cache_bytes), list[Mask]()
 
     def build(path: Path) -> None:
-        dropped, files = _run(name, source, config)
+        dropped, files = run()
         fresh.append(dropped)
         header = {"files": _stamps(files or ()), "is_watched": files is not None}
         path.write_bytes(json.dumps(header).encode() + b"\n" + np.packbits(dropped).tobytes())
 
-    key = repr((version, os.getcwd(), config.filter))
+    key = repr((version, os.getcwd(), config.filter, digest))
     while True:
         path = cache.evictable_or_temporary(key, ".v1.filter", build)
         if fresh:
@@ -76,11 +82,44 @@ def dropped_records(name: str, source: Source, config: Config) -> Mask | None:
         line, _, bits = Path(path).read_bytes().partition(b"\n")
         header = json.loads(line)
         if not header["is_watched"]:
-            return _run(name, source, config).dropped
+            return run().dropped
         stamps = _stamps(header["files"])
         if stamps == header["files"]:
+            announce(f"The filter of {name} is unchanged, so its cached result is used.")
             return np.unpackbits(np.frombuffer(bits, np.uint8), count=len(source)).view(bool)
         key += repr(stamps)  # other processes may still use the old entry, so the new result gets a new entry
+
+
+def _digest_of(function: Function) -> str | None:
+    """Returns a digest of a function's code and data, or None if either may change without showing in a digest."""
+    try:
+        folder = os.path.dirname(inspect.getfile(function))
+        return xxhash.xxh3_128_hexdigest(b"".join(_parts_of(function, folder, set())))
+    except Exception:  # pickling runs the code of the user's objects, such as a connection to a database
+        return None
+
+
+def _parts_of(value: object, folder: str, seen: set[int]) -> Iterator[bytes]:
+    """Yields the bytes that stand for a value. Code is followed only as far as it lies within `folder`."""
+    if inspect.isfunction(value) or inspect.isclass(value) or inspect.ismodule(value):
+        module = inspect.getmodule(value)
+        file = getattr(module, "__file__", None) or ""
+        if id(value) in seen or not file.startswith(folder) or file.startswith(_NOT_WATCHED):
+            return
+        seen.add(id(value))
+        held: list[object] = [module]
+        if inspect.isfunction(value):
+            held += [value.__qualname__, value.__defaults__, *(cell.cell_contents for cell in value.__closure__ or ())]
+        else:
+            held += [each for name, each in vars(value).items() if not name.startswith("__")]
+        if value is module:
+            if any(word in Path(file).read_bytes() for word in (b"environ", b"getenv", b"argv")):
+                raise ValueError("the code may read the environment while it runs")
+            held.append(_stamps([file]))
+        for each in held:
+            yield from _parts_of(each, folder, seen)
+    else:  # the order of a set differs between processes
+        yield pickle.dumps(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value)
 
 
 def _stamps(files: Iterable[str]) -> dict[str, list[int] | None]:
@@ -92,11 +131,10 @@ def _stamps(files: Iterable[str]) -> dict[str, list[int] | None]:
     return stamps
 
 
-def _run(name: str, source: Source, config: Config) -> _Verdicts:
-    assert config.filter
+def _run(name: str, source: Source, function: Function, config: Config) -> _Verdicts:
     size = max(math.ceil(len(source) / _TASKS), _FEWEST_ROWS_PER_TASK)
     tasks = [range(len(source))[start : start + size] for start in range(0, len(source), size)]
-    work, parts = _Filtering(source, config.filter, watches=not config.in_process), []
+    work, parts = _Filtering(source, function, watches=not config.in_process), []
     with tqdm(desc=f"Filtering {name}", total=len(source), unit="row", delay=0.5) as bar:
 
         def collect(results: Iterable[_Verdicts]) -> None:
@@ -121,26 +159,27 @@ class _Filtering:
 
     Attributes:
         source: The records.
-        given: The filter, or its name.
+        function: The filter.
         watches: Whether to note the files that the filter opens. That needs an audit hook, which cannot be removed
             again, so only a worker may watch.
     """
 
     source: Source
-    given: str | Function
+    function: Function
     watches: bool
 
     def __post_init__(self) -> None:
-        self._function: Function | None = None
+        self._has_begun = False
         self._files: set[str] | None = None
         self._is_in_users_code = False
 
     def __call__(self, rows: range, progress: Progress) -> _Verdicts:
-        self._function = self._function or self._load()
-        dropped = with_retries(partial(self._dropped, self._function, rows))
-        return _Verdicts(dropped, self._files)
+        if self.watches and not self._has_begun:
+            self._has_begun, self._files = True, set()
+            sys.addaudithook(self._note_file)
+        return _Verdicts(with_retries(partial(self._dropped, rows)), self._files)
 
-    def _dropped(self, function: Function, rows: range) -> Mask:
+    def _dropped(self, rows: range) -> Mask:
         dropped = np.zeros(len(rows), bool)
         for index, record in enumerate(annotations(self.source, rows)):
             if not isinstance(record, dict):
@@ -148,7 +187,7 @@ class _Filtering:
             locate = partial(self.source.locate, rows[index])
             self._is_in_users_code = True
             try:
-                verdict = call("filter", locate, function, record)
+                verdict = call("filter", locate, self.function, record)
             except BadRow:
                 verdict = False
             self._is_in_users_code = False
@@ -157,31 +196,15 @@ class _Filtering:
             dropped[index] = not verdict
         return dropped
 
-    def _load(self) -> Function:
-        if not isinstance(self.given, str) or not self.watches:
-            function = function_of("filter", self.given)
-            assert function
-            return function
-        self._files, self._is_in_users_code = set(), True
-        sys.addaudithook(self._note_file)
-        module = self.given.rpartition(":")[0]
-        if module != "__main__":
-            sys.modules.pop(module, None)  # so that the files that it reads on import are seen
-        function = import_function("filter", self.given)
-        self._is_in_users_code = False
-        own = getattr(inspect.getmodule(function), "__file__", None)
-        if not own or any(word in Path(own).read_bytes() for word in (b"environ", b"getenv", b"argv")):
-            self._files = None
-        elif self._files is not None:
-            code = [getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values())]
-            beside = [file for file in code if isinstance(file, str) and file.startswith(os.path.dirname(own))]
-            self._files.update([own], (file for file in beside if not file.startswith(_NOT_WATCHED)))
-        return function
-
     def _note_file(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or not self._is_in_users_code or self._files is None or isinstance(arguments[0], int):
+        if (
+            event not in _READ_EVENTS
+            or not self._is_in_users_code
+            or self._files is None
+            or isinstance(arguments[0], int)
+        ):
             return
-        path, flags = os.path.abspath(os.fsdecode(arguments[0])), arguments[2]
+        path, flags = os.path.abspath(os.fsdecode(arguments[0] or ".")), arguments[2] if event == "open" else 0
         if not flags & (os.O_WRONLY | os.O_RDWR) and not path.startswith(_NOT_WATCHED) and "__pycache__" not in path:
             self._files.add(path)
             if len(self._files) > _MOST_WATCHED_FILES:

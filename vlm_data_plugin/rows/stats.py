@@ -69,9 +69,11 @@ class RowStats:
 
     @property
     def bad_draws(self) -> Counter[str]:
-        """The number of broken rows by reason, including substitutes."""
+        """The number of broken rows by reason, including substitutes. A copy of a held-out row is not broken."""
         lost = self.skipped + self.skipped_substitutes
-        return Counter({reason: count for reason, count in lost.items() if reason not in LENGTH_REASONS})
+        return Counter(
+            {reason: count for reason, count in lost.items() if reason not in (*LENGTH_REASONS, Reason.HELD_OUT_COPY)}
+        )
 
     def count(self, outcome: Outcome) -> None:
         """Adds the outcome to these counts, and to the counts of the outcome's dataset."""

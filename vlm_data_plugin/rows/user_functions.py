@@ -79,12 +79,12 @@ _imported_once = cache(import_function)
 def _import_file(path: Path) -> str:
     """Imports a Python file under a unique module name, and returns that name."""
     name = f"vlm_stream_functions_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path.absolute())
     assert spec
-    assert spec.loader
     _search_last(str(path.resolve().parent))  # so that the file can import modules from its own folder
     sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
+    # Cached bytecode is checked only to the second, and would hide a quick edit that keeps the size of the file.
+    exec(compile(path.read_bytes(), path.absolute(), "exec"), vars(sys.modules[name]))
     return name
 
 

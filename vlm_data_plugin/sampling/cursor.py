@@ -108,8 +108,13 @@ class Cursor:
         return replace(self, passes=self.passes + 1, passed=(), waiting=())
 
     def filtered(self, dropped: Mask | None) -> "Cursor":
-        """Returns the cursor at the same place, with another filter."""
-        waiting = [row for row in self.waiting if dropped is None or not dropped[row]]
+        """Returns the cursor with another filter. Rows that only the old filter kept out of this pass come first."""
+        waiting = list(self.waiting)
+        for part, passed in zip(self.parts, self.passed, strict=False):
+            if self.dropped is not None and passed:
+                rows = part.all_rows(self._key_of_rows(self.passes))[:passed]
+                waiting += rows[self.dropped[rows]].tolist()
+        waiting = [row for row in waiting if dropped is None or not dropped[row]]
         return replace(self, dropped=dropped, waiting=waiting)
 
     def covering(self, rows: int, selected: Subset) -> "Cursor":

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import xxhash
 from tqdm import tqdm
@@ -33,6 +33,15 @@ Span = list[int]  # the index of a file, and a start and a stop among the rows o
 
 _URLS_AT_ONCE = 16
 _FEWEST_ROWS_PER_THREAD = 16
+
+
+class Place(NamedTuple):
+    """A record's file and its row there, with the fingerprint and the number of rows that this file has."""
+
+    source: str
+    row: int
+    fingerprint: str
+    rows: int
 
 
 class Files:
@@ -77,10 +86,10 @@ class Files:
         number, row = self._find(row)
         return self._files[number].home(row)
 
-    def place_of(self, row: int) -> Location:
-        """Acts like `locate`, but reads nothing and so gives no line number."""
+    def place_of(self, row: int) -> Place:
+        """Returns the file of a record and the record's row in that file, without reading the record."""
         number, row = self._find(row)
-        return Location(self._public_names[number], row)
+        return Place(self._public_names[number], row, self._files[number].fingerprint, len(self._files[number]))
 
     def annotations(self, rows: range) -> Iterator[Record | None]:
         """Yields each record without its embedded media, or None for a broken record."""
@@ -153,10 +162,12 @@ class Files:
         return number, row - self._starts[number]
 
 
-def place_of(source: Source, row: int) -> Location:
+def place_of(source: Source, row: int) -> Place:
     """Returns the file of a record and the record's row in that file, without reading the record."""
-    location: Location = getattr(source, "place_of", source.locate)(row)
-    return location
+    if isinstance(source, Files | Slices):
+        return source.place_of(row)
+    where = source.locate(row)
+    return Place(where.source, where.row, source.fingerprint, len(source))
 
 
 def annotations(source: Source, rows: range) -> Iterator[Record | None]:
@@ -309,8 +320,8 @@ class Slices:
     def home(self, row: int) -> str:
         return self.whole.home(self._find(row))
 
-    def place_of(self, row: int) -> Location:
-        """Acts like `locate`, but reads nothing and so gives no line number."""
+    def place_of(self, row: int) -> Place:
+        """Returns the file of a record and the record's row in that file, without reading the record."""
         return place_of(self.whole, self._find(row))
 
     def annotations(self, rows: range) -> Iterator[Record | None]:

@@ -184,6 +184,7 @@ def record(trainer, split, inputs):
         .sum(-1)
         .flatten()
         .tolist(),
+        "rate": trainer.optimizer and trainer.optimizer.param_groups[0]["lr"],
         "padded": inputs["input_ids"].numel(),
         "time": time.time(),
         "training_cpu": time.thread_time(),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -69,6 +70,8 @@ class Training(TrainerCallback):  # type: ignore[misc]
         self._context.evaluated.clear()
         loader.join_run()
         self._losses = TrainingLosses(self._context, loader.dataset)
+        if loader.dataset.sampler.stage.epochs is not None:  # the mix has changed, and with it the length of the run
+            _follow_schedule(self._context.trainer.lr_scheduler)
         if self._extra_steps:
             self._extra_steps.on_train_begin()
 
@@ -247,6 +250,20 @@ class Training(TrainerCallback):  # type: ignore[misc]
     def _wait_for_output_dir(self) -> None:
         if self._loader:
             self._context.stats.wait_for_folder(self._loader.dataset.config.outage_timeout)
+
+
+def _follow_schedule(scheduler: Any) -> None:
+    """Sets the learning rate of the first step from the schedule, in place of the checkpoint's rate."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate may have wrapped it
+    if isinstance(scheduler, LambdaLR):
+        scheduler._last_lr = [
+            rate * factor(scheduler.last_epoch)
+            for rate, factor in zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+        ]
+        for group, rate in zip(scheduler.optimizer.param_groups, scheduler._last_lr, strict=True):
+            group["lr"] = rate
+    elif hasattr(scheduler, "last_batch_iteration"):  # a scheduler of DeepSpeed
+        scheduler.step(scheduler.last_batch_iteration)
 
 
 def _skip_first_batches(stock: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:

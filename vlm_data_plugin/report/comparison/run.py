@@ -39,11 +39,12 @@ def compare(spec: RunSpec, stock: StockProcess, sample: int) -> Findings:
         for position in tqdm(sampled_positions(rows, sample), f"Comparing {split} rows", delay=1):
             row = rows.sampler.row_at(0, position)
             stock_error = splits.unreadable.get(rows.components[row.component].key)
-            verdict = (
-                not_compared(f"it cannot load the dataset. {stock_error}")
-                if stock_error
-                else comparison.verdict(position)
-            )
+            if rows.components[row.component].convert:
+                verdict = not_compared("it does not have the option convert.")
+            elif stock_error:
+                verdict = not_compared(f"it cannot load the dataset. {stock_error}")
+            else:
+                verdict = comparison.verdict(position)
             findings.count(sources[row.component], rows.locate(row), verdict)
 
     if findings.agrees and not findings.compared:
@@ -55,11 +56,11 @@ def compare(spec: RunSpec, stock: StockProcess, sample: int) -> Findings:
 
 
 def _as_in_stock(dataset: LazyDataset) -> LazyDataset:
-    """Returns the dataset without the user's functions and the per-dataset media limits, which stock does not have."""
+    """Returns the dataset without its transforms, filters and per-dataset media limits, which stock does not have."""
     for component, config in zip(dataset.components, dataset.configs, strict=True):
-        functions = [name for name in ("transform", "convert", "filter") if getattr(config, name) is not None]
+        functions = [name for name in ("transform", "filter") if getattr(config, name) is not None]
         names = [*MediaLimits.among(component.options).given(), *functions]
         if names:
             logger.warning(f"{component.name} is compared without its {', '.join(names)}, which only the plugin has.")
-    plain = [replace(each, convert=None, dropped=None) for each in dataset.components]
+    plain = [replace(each, dropped=None) for each in dataset.components]
     return dataset.with_components([each.without("transform", *MediaLimits._fields) for each in plain])

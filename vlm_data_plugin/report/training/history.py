@@ -55,8 +55,12 @@ class History:
         self.rows, self.loss = table[order], np.frombuffer(losses, np.float32)[order]
         self.is_broken = self.loss >= _BROKEN_LOSS
         self.files = list(numbers)
-        self.datasets = sorted({file.dataset for file in self.files})
-        self.dataset = np.array([self.datasets.index(file.dataset) for file in self.files])[self.rows["file"]]
+        # A dataset may have been renamed at a checkpoint, so a file belongs to the dataset that has used it last.
+        last_steps = np.zeros(len(self.files), np.int64)
+        np.maximum.at(last_steps, self.rows["file"], self.rows["step"])
+        names = {self.files[file].source: self.files[file].dataset for file in np.argsort(last_steps)}
+        self.datasets = sorted(set(names.values()))
+        self.dataset = np.array([self.datasets.index(names[file.source]) for file in self.files])[self.rows["file"]]
         self.summary: dict[str, Any] = {}
         with contextlib.suppress(OSError, ValueError, KeyError):
             self.summary = json.loads((folder / "summary.json").read_bytes())["train"]

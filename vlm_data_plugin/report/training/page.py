@@ -29,6 +29,10 @@ def render_page(history: History) -> str:
     return _Page(history).render()
 
 
+def _figure(loss: float) -> str:
+    return f"{loss:.2f}" if loss >= 1 else f"{loss:.3g}"
+
+
 class _Page:
     def __init__(self, history: History) -> None:
         self._history = history
@@ -128,7 +132,7 @@ class _Page:
         if history.is_broken[index]:
             facts = f"The loss was NaN or infinite. {facts}"
         elif not np.isnan(history.loss[index]):
-            facts = f"Loss {history.loss[index]:.3g}, where {self._typical[index]:.3g} was typical. {facts}"
+            facts = f"Loss {_figure(history.loss[index])}, where {_figure(self._typical[index])} was typical. {facts}"
         texts = [tag("blockquote", f"{name}: {text}") for name, text in shown.texts]
         problem = [tag("p", shown.problem, class_="note")] * bool(shown.problem)
         images = [

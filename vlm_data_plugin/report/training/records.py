@@ -50,8 +50,10 @@ class RecordReader:
             return ShownRecord(where, problem="Only the trainer can open this dataset. Use `vlm-stream preview --row`.")
         try:
             source = self._open(file.source)
-            if row >= len(source):
-                return ShownRecord(where, problem="The file no longer has this row.")
+            if row >= len(source) or file.has_lost_rows(source.place_of(row)):
+                return ShownRecord(
+                    where, problem="The file has lost rows since this row trained, so the row is not known."
+                )
             values, where = list(_values_in(source.read(row), "")), source.locate(row)
         except (StreamError, UnusableRow, OSError) as error:
             return ShownRecord(where, problem=str(error))
@@ -63,7 +65,10 @@ class RecordReader:
         # A record may also name the URL from which its local file once came.
         wanted = [each for each in found if each and not remotes_in(each)] or list(filter(None, found))
         jpegs = list(filter(None, map(_thumbnail, wanted[:_MOST_IMAGES])))
-        return ShownRecord(where, texts, jpegs, "No image of this row was found." * bool(media and not jpegs))
+        notes = ["No image of this row was found."] * bool(media and not jpegs)
+        if source.place_of(row).fingerprint != file.fingerprint:
+            notes.append("The file has changed since this row trained. This is the record that it has there now.")
+        return ShownRecord(where, texts, jpegs, " ".join(notes))
 
     def _find(self, value: object, roots: list[str]) -> MediaSource:
         if isinstance(value, str) and (is_media(value.partition("?")[0]) or value.startswith("data:")):
