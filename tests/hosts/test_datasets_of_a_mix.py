@@ -1,6 +1,5 @@
 """Each dataset of a mix can be watched and steered: its loss, its rows in each step, and its share."""
 
-import itertools
 import json
 import random
 import re
@@ -72,9 +71,8 @@ def test_the_loss_of_each_dataset_and_row_is_that_of_the_logits(job, train, tmp_
     assert recorded == pytest.approx({line["tag"]: mean_of([line]) for line in trained}, rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("reduction", "dtype"), itertools.product(["mean", "sum", "none"], [torch.float32, torch.bfloat16])
-)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_noting_the_losses_changes_no_gradient_and_reads_nothing_from_the_device(reduction, dtype):
     rows, labels = (
         [BatchRow(0, 0, 4, 0, labels=2), BatchRow(0, 1, 4, 0, labels=3)],
