@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.support.data import chat, photo, tags, write
-from tests.support.jobs import HOST, Job, read_lines
+from tests.support.jobs import HOST, PROBE, Job, read_lines
 
 ROWS, BATCH, KILLED_AT = 32, 2, 2
 BF16 = {
@@ -71,7 +71,8 @@ def test_bf16_steps_give_stocks_losses(ours, stock):
 
 
 def test_killed_workers_are_replaced_and_change_no_batch(run, stock):
-    result = run(PROBE_KILL=str(KILLED_AT))
+    # Without the delay, the workers would have prefetched the whole run before they are killed.
+    result = run(PROBE_KILL=str(KILLED_AT), VLM_STREAM_TRANSFORM=f"{PROBE.parent / 'transforms.py'}:slowly")
     workers = [set(step["workers"]) for step in steps(result)]
     killed, later = workers[KILLED_AT - 1], set().union(*workers[KILLED_AT:])
     assert killed

@@ -13,6 +13,11 @@ def nothing(sample, rng):
     return sample
 
 
+def slowly(sample, rng):
+    time.sleep(0.5)
+    return sample
+
+
 def copies(sample, rng):
     return sample | {"images": [image.crop((0, 0, *image.size)) for image in sample["images"]]}
 

@@ -217,7 +217,10 @@ def test_a_copy_of_a_held_out_row_in_an_added_dataset_neither_trains_nor_stops_t
     copies = write(tmp_path / "copies.jsonl", data.read_text().splitlines()[::-1])
     (loader,) = loaders_of(built([data, copies]), state, epochs=9)
     assert held_out_of(loader.dataset) == held_out_of(before)
-    assert set(train([loader], 9)[0]) == set(tags("a", 40)) - held_out_of(before)
+    rows, state = train([loader], 9)
+    assert set(rows) == set(tags("a", 40)) - held_out_of(before)
+    with pytest.raises(StreamError, match="none of the remaining datasets has validation rows"):
+        loaders_of(built([copies]), state, epochs=10)
 
 
 def test_the_rows_of_a_sorted_window_are_found_wherever_they_wait():

@@ -50,6 +50,10 @@ class CarriedOver:
         self._require_same_split(content["asked"])
         if any(index is not None and self._stored[index].subset.held_out for index in self._indices):
             self._components = list(map(self._without_trained_validation, self._components, self._indices))
+        if given.holdout and not self._held_out():
+            raise LostRows(
+                "none of the remaining datasets has validation rows", "Or keep a dataset that has such rows."
+            )
         has_changed = content["order"]["data"] != [component.source.fingerprint for component in self._components]
         if given.holdout and (has_changed or content.get("skips_held_out_copies")):
             # A repair or a new dataset may have put a copy of a held-out record among the training rows.
