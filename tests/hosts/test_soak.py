@@ -20,7 +20,7 @@ from tests.support.mounts import blocked, mount_at, unmounted
 from tests.support.servers import serving
 
 FAULTS = {"worker": 100, "job": 10, "media": 20, "cache": 30, "block": 12, "output": 16, "term": 6, "replace": 6}
-STEPS, SAVE_STEPS = 2000, 8
+STEPS, SAVE_STEPS = 3600, 8  # prefetching delays a stop by hundreds of steps
 
 
 class Cluster:
