@@ -52,6 +52,16 @@ class PatchTable(Enum):
         """Returns the name of the patched library, as pip spells it."""
         raise NotImplementedError
 
+    @classmethod
+    def title(cls) -> str:
+        """Returns the name of what the table patches, which may be one part of the library."""
+        return cls.library()
+
+    @classmethod
+    def needs(cls) -> tuple[str, ...]:
+        """Returns the optional packages without which the patched modules cannot be imported."""
+        return ()
+
     def wrap(self, wrapper: Wrapper, on: Any = None) -> None:
         """Replaces the function permanently with `wrapper`, which gets the original as its first argument."""
         owner = self._owner_to_patch(on)

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from vlm_data_plugin.config import MediaLimits
 from vlm_data_plugin.errors import StreamError
-from vlm_data_plugin.types import Batch, Decoding, Encoded, Features, Kind, Location, Media, Record, Row, Shape
+from vlm_data_plugin.types import Batch, Decoding, Encoded, Features, Kind, Location, Media, Outcome, Record, Row, Shape
 
 _DECODED_BYTES = 8  # per pixel: Pillow stores four bytes, and resizing makes one copy
 _PROCESSED_BYTES = 72  # per pixel: three float32 channels, copied about six times from normalizing to sending
@@ -97,6 +97,7 @@ class Encoder(ABC):
         scores_sequences: Whether model outputs and labels have one entry per sequence instead of one per row.
         pads: Whether the rows of a batch are padded to the longest row. If not, the rows are concatenated.
         pad_multiple: The padded length of a batch is rounded up to a multiple of this number.
+        sequence_multiple: Each sequence of a pack is padded to a multiple of this number.
         decodes_to_count: Whether `encode` processes the pixels. If so, it is cheaper to recognize a long row from the
             headers of its media files.
         drop_oldest: Whether the user has asked for left truncation. This has the same effect as `overflow: left`.
@@ -118,6 +119,7 @@ class Encoder(ABC):
     scores_sequences = False
     pads = True
     pad_multiple = 1
+    sequence_multiple = 1
     decodes_to_count = False
     drop_oldest = False
     grounds_in_pixels = True
@@ -170,6 +172,19 @@ class Encoder(ABC):
     def pack(self, rows: list[Features]) -> Features | list[Features]:
         """Returns the collator's input for one pack, given the features of the rows in the pack."""
         return rows
+
+    def tokens_in_pack(self, outcome: Outcome) -> int:
+        """Returns the tokens that a measured row takes in a pack, with all its sequences and their padding.
+
+        The two sides of a pair may each be within the length limit and together overfill a pack. Such a pair counts as
+        one whole pack, so that the pair trains alone and unchanged.
+        """
+        tokens = sum(each + -each % self.sequence_multiple for each in (outcome.tokens, outcome.other_tokens))
+        return min(tokens, self.pack_length or tokens)
+
+    def shares_media(self, row: Row) -> bool:
+        """Returns whether each sequence of the row has all of the row's `media`, and no other media."""
+        return True
 
     def order_in_pack(self, lengths: Sequence[int]) -> Sequence[int]:
         """Returns the indices of rows with these lengths, in the order in which `pack` joins their tokens."""

@@ -127,11 +127,14 @@ class Job:
     def run(self, *prefix: str, seconds: float = 1800) -> "Result":
         process = self.start(*prefix)
         try:
-            return Result(self.out, process.wait(seconds))
+            return self.result(process.wait(seconds))
         finally:
             if process.poll() is None:
                 process.terminate()
                 os.killpg(process.pid, 9)
+
+    def result(self, status: int) -> "Result":
+        return Result(self.out, status)
 
     def _for_llamafactory(self) -> dict[str, Any]:
         info = {Path(path).stem: dataset_entry(str(path)) | self.entries for path in self.datasets}

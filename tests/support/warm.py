@@ -20,9 +20,12 @@ _context.set_forkserver_preload(["tests.support.warm_imports"])
 def run_warm(job: Job, seconds: float = 240) -> Result:
     arguments, environment = job.arguments(), job.environment()
     (job.out / "log.txt").write_text("")
-    environments = [environment | _as_torchrun(rank, job.ranks) for rank in range(job.ranks)]
+    if "PROBE_MEGATRON" in environment:
+        launcher = _context.Process(target=_launch_megatron, args=(arguments, environment, job, seconds))
+        return job.result(_finish([launcher], 60 + job.ranks * seconds))
+    environments = [environment | (_as_torchrun(rank, job.ranks) if job.ranks > 1 else {}) for rank in range(job.ranks)]
     ranks = [_context.Process(target=_train, args=(arguments, each, job.out, job.stage)) for each in environments]
-    return Result(job.out, _finish(ranks, seconds))
+    return job.result(_finish(ranks, seconds))
 
 
 def run_tool(job: Job, *words: object, before: Callable[[], None] | None = None) -> tuple[int, str]:
@@ -59,7 +62,7 @@ def _as_torchrun(rank: int, ranks: int) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": ranks,
         "MASTER_ADDR": "127.0.0.1",
     }
-    return {name: str(value) for name, value in place.items() if ranks > 1}
+    return {name: str(value) for name, value in place.items()}
 
 
 def _enter(environment: dict[str, str], out: Path) -> None:
@@ -84,6 +87,21 @@ def _train(arguments: list[str], environment: dict[str, str], out: Path, stage: 
         import_module("llamafactory.train.tuner").run_exp()
     else:
         getattr(import_module(_SWIFT), _MAINS.get(stage, "rlhf_main"))()
+
+
+def _launch_megatron(arguments: list[str], environment: dict[str, str], job: Job, seconds: float) -> None:
+    """Imports Megatron once, and forks the ranks. Its stand-ins must stay out of the process that all tests share."""
+    _enter(environment, job.out)
+    sys.path.append(str(PROBE))
+    sys.argv[1:] = arguments
+    import_module("megatron_probe").install()
+    main = getattr(import_module("swift.megatron"), f"megatron_{_MAINS.get(job.stage, 'rlhf_main')}")
+
+    def train(rank: int) -> None:
+        os.environ.update(_as_torchrun(rank, job.ranks))
+        main()
+
+    sys.exit(_finish([multiprocessing.Process(target=train, args=(rank,)) for rank in range(job.ranks)], seconds))
 
 
 def _tool(arguments: list[str], environment: dict[str, str], out: Path, before: Callable[[], None] | None) -> None:

@@ -19,7 +19,14 @@ def environment(monkeypatch):
 
 @pytest.mark.parametrize(
     ("words", "command"),
-    [("", "sft"), ("swift pt", "pt"), ("/usr/bin/swift rlhf", "rlhf"), ("--rlhf_type=dpo", "rlhf")],
+    [
+        ("", "sft"),
+        ("swift pt", "pt"),
+        ("/usr/bin/swift rlhf", "rlhf"),
+        ("--rlhf_type=dpo", "rlhf"),
+        ("megatron pt", "megatron pt"),
+        ("--global_batch_size 8", "megatron sft"),
+    ],
 )
 def test_the_subcommand_is_named_or_follows_from_the_flags(words, command):
     assert expand_command([*words.split(), "--model", "pt"])[0] == command
@@ -36,7 +43,11 @@ def test_a_config_becomes_flags_and_its_variables_replace_none(tmp_path, name, e
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [("megatron sft", "Megatron"), ("swift infer", "infer is not part of"), ("gone.yaml", "gone.yaml cannot be read")],
+    [
+        ("megatron export", "export is not part of"),
+        ("swift infer", "infer is not part of"),
+        ("gone.yaml", "gone.yaml cannot be read"),
+    ],
 )
 def test_what_is_no_such_command_is_refused(words, message):
     with pytest.raises(StreamError, match=message):

@@ -59,7 +59,11 @@ def settle_host(arguments: argparse.Namespace) -> None:
         raise StreamError(f"There is no file {config[0]}. Give the config file that you train with.")
     if config and not config[0].endswith(CONFIG_SUFFIXES):
         raise StreamError(f"{config[0]} is not a YAML or JSON file. Give the config file that you train with.")
-    if len(config) == 1 and "model" in read_config_file(config[0]) and importlib.util.find_spec("swift"):
+    if (
+        len(config) == 1
+        and {"model", "mcore_model"} & read_config_file(config[0]).keys()
+        and importlib.util.find_spec("swift")
+    ):
         arguments.config, arguments.flags = [], [*config, *arguments.flags]
     if bool(arguments.config) == bool(arguments.flags):
         raise StreamError("Give either the config file that you train with, or -- followed by ms-swift's flags.")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from importlib import metadata
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -15,6 +16,7 @@ from vlm_data_plugin.cli.config_arguments import offline
 from vlm_data_plugin.config import Config, read_config
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.llamafactory.patches import Patches as LlamaFactoryPatches
+from vlm_data_plugin.hosts.megatron.patches import MegatronPatches
 from vlm_data_plugin.hosts.patches import TransformersPatches
 from vlm_data_plugin.hosts.swift.patches import Patches as SwiftPatches
 from vlm_data_plugin.log import format_bytes
@@ -22,7 +24,13 @@ from vlm_data_plugin.media.patches import MediaPatches
 from vlm_data_plugin.patching import PatchTable
 
 _TESTED = {"llamafactory": ("0.9.4", "0.9.5"), "ms-swift": ("3.12", "4.6")}  # the oldest and newest supported versions
-_PATCH_TABLES: list[type[PatchTable]] = [LlamaFactoryPatches, SwiftPatches, TransformersPatches, MediaPatches]
+_PATCH_TABLES: list[type[PatchTable]] = [
+    LlamaFactoryPatches,
+    SwiftPatches,
+    MegatronPatches,
+    TransformersPatches,
+    MediaPatches,
+]
 _HOOK = "vlm_data_plugin.hosts.llamafactory.hook"
 _LEAST_FREE_BYTES = 2 * 2**30
 
@@ -103,9 +111,13 @@ def _patches(in_full: bool) -> Iterator[Finding]:
             continue
         patches = [patch for patch in table if patch.is_for_this_version]
         if not in_full:
-            yield Finding("patches", f"{len(patches)} for {table.library()}; --patches lists and checks them")
+            yield Finding("patches", f"{len(patches)} for {table.title()}; --patches lists and checks them")
             continue
+        missing = next((name for name in table.needs() if not find_spec(name)), None)
         for patch in patches:
+            if missing:
+                yield Finding("patch", f"{patch} (not checked, since {missing} is not installed): {patch.value.why}")
+                continue
             with offline():
                 is_there = hasattr(patch.owner, patch.value.attribute)
             versions = f" ({table.library()}{patch.value.versions})" if patch.value.versions else ""

@@ -24,6 +24,8 @@ _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 def expand_command(words: Sequence[str]) -> list[str]:
     """Returns the ms-swift subcommand followed by all its flags, including the flags from a config file.
 
+    For Megatron-SWIFT, the subcommand is one word such as "megatron sft".
+
     The command's variables, and those under `ENV` in the config file, are set in the environment. As in ms-swift, a
     variable under `ENV` does not replace a variable that is already set.
 
@@ -31,10 +33,10 @@ def expand_command(words: Sequence[str]) -> list[str]:
         words: A command of the form `[NAME=value ...] [swift sft] [config.yaml] [--flag value ...]`.
 
     Raises:
-        StreamError: If the command is not `swift sft`, `swift pt` or `swift rlhf`, or its config cannot be read.
+        StreamError: If the command is not `sft`, `pt` or `rlhf` of `swift` or `megatron`, or its config cannot be read.
     """
     leading = scan_flags(words)[0].words
-    command, from_config = None, []
+    command, program, from_config = None, None, []
     for word in leading:
         variable = _VARIABLE.fullmatch(word)
         if variable:
@@ -43,14 +45,17 @@ def expand_command(words: Sequence[str]) -> list[str]:
             command = word
         elif word.endswith(CONFIG_SUFFIXES):
             from_config += _flags_of(read_config_file(word))
-        elif Path(word).name == "megatron":
-            raise StreamError("vlm-stream cannot run with Megatron, which has its own data loader.")
-        elif Path(word).name != "swift":
+        elif Path(word).name in ("swift", "megatron"):
+            program = Path(word).name
+        else:
             raise StreamError(
-                f"{word} is not part of a supported command. Give `swift sft`, `swift pt` or `swift rlhf`."
+                f"{word} is not part of a supported command. Give `swift` or `megatron`, with `sft`, `pt` or `rlhf`."
             )
     flags = [*from_config, *words[len(leading) :]]
-    return [command or ("rlhf" if "rlhf_type" in names_in(flags) else "sft"), *flags]
+    names = names_in(flags)
+    command = command or ("rlhf" if "rlhf_type" in names else "sft")
+    is_megatron = program == "megatron" if program else bool(names & {"micro_batch_size", "global_batch_size"})
+    return [f"megatron {command}" if is_megatron else command, *flags]
 
 
 def read_config_file(path: str) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class RowSize(NamedTuple):
     text_tokens: int
     has_labels: bool
     labels: int = 0  # the number of tokens in the loss, or 0 if it is not known
+    other_tokens: int = 0  # as in `Encoded`
 
 
 class Measurement(NamedTuple):
@@ -94,7 +95,7 @@ class TokenCounter:
         """
         if not row.media:
             return True
-        if row.marks or any(media.kind != "image" for media in row.media):
+        if row.marks or any(media.kind != "image" for media in row.media) or not self._encoder.shares_media(row):
             return False
         return self._costs_add_up(row.media[0].placeholder)
 
@@ -152,7 +153,9 @@ class TokenCounter:
         encoded = encode_flat(self._encoder, replace(row, media=tuple(tiny)))
         text_tokens = len(encoded.tokens) - sum(self.cost(media, row).tokens for media in tiny)
         media_tokens = sum(self.cost(media, row).tokens for media in row.media)
-        return RowSize(text_tokens + media_tokens, text_tokens, encoded.has_labels, encoded.label_count)
+        tokens = text_tokens + media_tokens
+        other_tokens = encoded.other_tokens + (tokens - len(encoded.tokens)) * len(encoded.sides[1:])
+        return RowSize(tokens, text_tokens, encoded.has_labels, encoded.label_count, other_tokens)
 
     def _try_adding_up(self, placeholder: str) -> bool:
         """Tests whether the encoder's image costs add up, on two blank images of different shapes.

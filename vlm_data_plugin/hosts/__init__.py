@@ -5,6 +5,7 @@ Start with spec.py, the contract between a host's adapter and the core, and then
     llamafactory/     the adapter for LLaMA-Factory
     swift/            the adapter for ms-swift
     trainer/          installs the plugin's loaders in any transformers Trainer; both adapters build on this package
+    megatron/         installs the plugin's loaders in Megatron-SWIFT's training loop, for ms-swift's adapter
     chat/             a record reader and an encoder for a script that has no host
 
 The adapters share the other files, which are grouped here by where they run.

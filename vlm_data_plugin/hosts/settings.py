@@ -17,7 +17,6 @@ _NOT_ROW_BY_ROW = {
     "ppo": "PPO builds its own loader around generation",
     "grpo": "GRPO builds its own loader around generation",
 }
-MEGATRON = "Megatron has its own data loader"
 ALREADY_TOKENIZED = "it reads or writes a fully tokenized dataset, but vlm-stream tokenizes rows only as they load"
 
 # These settings need GPUs, a launcher or a service and do not affect the data, so the command-line tools drop them.

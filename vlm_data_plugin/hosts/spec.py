@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.plan.moves import Balancing
+from vlm_data_plugin.plan.stages import Grid
 from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.rows.component import MixtureComponent, hold_out, sharing_the_cache
 from vlm_data_plugin.rows.dataset import Holdout, LazyDataset, lazy_datasets
@@ -108,11 +109,17 @@ class Schedule(NamedTuple):
     epochs: float
     max_steps: int  # overrides `epochs` if above 0
     max_epochs: int | None = None  # ends the run early, regardless of `epochs` and `max_steps`
+    global_batch: int = 0  # the rows or packs of every step, if the trainer cannot take a short step
 
     @property
     def planned_epochs(self) -> float | None:
         """The epochs of the run, or None if the run is counted in steps."""
         return None if self.max_steps > 0 else self.epochs
+
+    def steps_in_all(self, grid: Grid, dataset: LazyDataset, steps_per_epoch: int) -> int:
+        """Returns the number of steps in the whole run, without any extra steps for rows that packing leaves over."""
+        steps = self.max_steps if self.max_steps > 0 else grid.steps_of_run(dataset, steps_per_epoch)
+        return min(steps, self.max_epochs * steps_per_epoch) if self.max_epochs else steps
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,6 @@ Every dataset that the checkpoint knows keeps its validation split and its curso
 """
 
 import logging
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -234,12 +233,11 @@ class CarriedOver:
         return list(validation.values())
 
 
-def announce_changes(changes: Sequence[str], step: int, steps_per_epoch: int, grid: Grid) -> None:
-    """Logs the one line that says how the mixture has changed. `steps_per_epoch` is the new number."""
+def announce_changes(changes: Sequence[str], step: int, steps: int) -> None:
+    """Logs the one line that says how the mixture has changed. `steps` is the run's new length, or 0."""
     message = (
         f"The mix changes after step {step:,}: {'; '.join(changes)}. Each dataset continues with its next unseen row."
     )
-    if grid.known_epochs:
-        steps = math.ceil(grid.known_epochs * steps_per_epoch)
+    if steps:
         message += f" The run now has {counted(steps, 'step')}, and the learning-rate schedule follows that length."
     announce(message, logging.WARNING)

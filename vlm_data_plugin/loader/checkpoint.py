@@ -157,7 +157,8 @@ def _change_mixture(
         raise LostRows(f"{what}, which leaves no rows to train on", "Or raise the number of epochs.")
     dataset, planner_state = grid.beginning_at(state.step, dataset, survey_of)
     packs = planner_state.packs_per_epoch * grid.rank_slice.ranks
-    announce_changes(changes, state.step, grid.steps_in(packs or len(dataset)), grid)
+    steps = grid.steps_of_run(dataset, grid.steps_in(packs or len(dataset))) if grid.known_epochs else 0
+    announce_changes(changes, state.step, steps)
     planner_state = planner_state._replace(groups_keep_media=planned.groups_keep_media)
     return Resumed(dataset, replace(state, since_repair=RowStats(), planner_state=planner_state, steps_per_epoch=0))
 

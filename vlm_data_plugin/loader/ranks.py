@@ -91,16 +91,22 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Layout:
-    """How the rows of a step are divided between ranks and micro-batches."""
+    """How the rows of a step are divided between ranks and micro-batches.
+
+    With `has_full_steps`, no step is short. A step then takes the last rows of one pass over the data together with the
+    first rows of the next pass.
+    """
 
     ranks: Ranks
     batch_size: int
     accumulation: int = 1
     drop_last: bool = False
+    has_full_steps: bool = False
 
     @property
     def rank_slice(self) -> RankSlice:
-        return RankSlice(self.batch_size, self.ranks.data_rank, self.ranks.data_size, self.drop_last)
+        full_step = self.batch_size * self.accumulation * self.has_full_steps
+        return RankSlice(self.batch_size, self.ranks.data_rank, self.ranks.data_size, self.drop_last, full_step)
 
 
 def process_group_size() -> int:

@@ -59,6 +59,7 @@ class RunStats:
         self._reviewed: dict[LazyDataset, Split] = {}
         self._earlier_summary: dict[str, Any] = {}
         self._advice = Advice()
+        self._usage_logged = Usage()
         self._skips_logged = 0
         self._has_warned_of_writing = self._has_given_up_waiting = False
         self._explained: set[str] = set()  # the datasets for which a fitted row has been logged
@@ -119,6 +120,16 @@ class RunStats:
             self._steps.add_rows(step, dataset.components, rows, losses or [None] * len(rows))
             with self._writing():
                 self._steps.flush()
+
+    def take_figures(self) -> dict[str, float]:
+        """Returns the metrics to log: the useful share since the last call, and the fitted and skipped rows so far."""
+        total, before, self._usage_logged = self.totals["train"], self._usage_logged, self.usage
+        useful = Usage(self.usage.real - before.real, self.usage.padded - before.padded).useful_share
+        return {
+            "data_useful": round(useful, 3),
+            "data_fitted": total.fitted.total(),
+            "data_skipped": total.skipped.total(),
+        }
 
     def record_figures(self, step: int, logs: Mapping[str, Any]) -> None:
         """Adds the figures of a log entry to the record of what trained."""

@@ -118,7 +118,8 @@ class RowWork:
     def _measure(self, task: MeasureTask, progress: Progress) -> dict[Draw, Length]:
         if task.is_exact:
             visits = RowVisitor.measuring(self.dataset)(task.draws, progress)
-            return {draw: Length.of(visit.outcome) for draw, visit in zip(task.draws, visits, strict=True)}
+            lengths = [Length.of(visit.outcome, self.dataset.encoder) for visit in visits]
+            return dict(zip(task.draws, lengths, strict=True))
         self.dataset.start_downloads([*task.draws, *task.ahead])
         with self.dataset.encoder.shortcuts():
             return {draw: self._rough_length(draw, index, progress) for index, draw in enumerate(task.draws)}
@@ -185,7 +186,7 @@ class RowWork:
         sequence_of: dict[RowAttempts, int] = {}
         for index, (draw, length) in enumerate(zip(planned.draws, planned.lengths, strict=True)):
             if not length.skipped:
-                attempts = RowAttempts.at(self.dataset, draw, LoadOptions(token_budget=length.tokens), index=index)
+                attempts = RowAttempts.at(self.dataset, draw, LoadOptions(token_budget=length.longest), index=index)
                 sequence_of[attempts] = planned.sequences[index]
 
         rows: list[BatchRow] = []  # of the latest call of `join`, which is the call that made the batch

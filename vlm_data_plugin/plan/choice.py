@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 from vlm_data_plugin.errors import StreamError
@@ -136,6 +136,7 @@ def estimate_schedule(
             sample = affordable(outcomes)
         estimates.append(estimate_packs(dataset, positions, sample))
         if rank == rank_slice.rank:
-            lengths = {Draw(0, outcome.position): Length.of(outcome) for outcome in sample}
+            lengths = {Draw(0, outcome.position): Length.of(outcome, dataset.encoder) for outcome in sample}
     of_all_ranks = survey.gather(estimates[0]) if survey.gather else estimates
-    return schedule_for(of_all_ranks, dataset.sampler, rank_slice.batch_size, survey.epochs), lengths
+    schedule = schedule_for(of_all_ranks, dataset.sampler, rank_slice.batch_size, survey.epochs)
+    return replace(schedule, packs=rank_slice.rounded_up(schedule.packs)), lengths

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vlm_data_plugin.protocols import Encoder
 from vlm_data_plugin.types import KINDS, Batch, Kind, Outcome
 
 Integers = NDArray[np.int64]
@@ -22,6 +23,7 @@ class Length(NamedTuple):
         kinds: The kinds of media in the row.
         skipped: The outcome of an unusable row that gets no substitute, which is kept for the ledger.
         sample: The pickled `Sample`, if measuring has done all the work of loading the row.
+        longest: The tokens of the row's longest sequence, if the row was measured exactly.
     """
 
     tokens: int
@@ -30,11 +32,13 @@ class Length(NamedTuple):
     kinds: frozenset[Kind] = frozenset()
     skipped: Outcome | None = None
     sample: bytes | None = None
+    longest: int = 0
 
     @classmethod
-    def of(cls, outcome: Outcome) -> "Length":
-        """Returns the exact length of a row from the outcome of fitting the row. An unusable row has length 0."""
-        return cls(outcome.tokens, outcome.tokens, outcome.tokens, outcome.kinds, None if outcome.tokens else outcome)
+    def of(cls, outcome: Outcome, encoder: Encoder) -> "Length":
+        """Returns a row's exact length in a pack, from the outcome of fitting the row. An unusable row has length 0."""
+        tokens = encoder.tokens_in_pack(outcome)
+        return cls(tokens, tokens, tokens, outcome.kinds, None if tokens else outcome, longest=outcome.tokens)
 
 
 def bits_of(kinds: Iterable[Kind]) -> int:

@@ -78,7 +78,7 @@ def estimate_packs(dataset: LazyDataset, positions: range, sample: Sequence[Outc
     capacity = dataset.encoder.pack_length
     assert capacity
     rows, measured = len(positions), len(sample)
-    lengths = np.array([outcome.tokens for outcome in sample])
+    lengths = np.array(list(map(dataset.encoder.tokens_in_pack, sample)))
     in_order = np.argsort([outcome.position for outcome in sample])  # the order in which the run packs them
     shares = np.empty(measured)
     shares[in_order] = pack_shares(lengths[in_order].tolist(), capacity)

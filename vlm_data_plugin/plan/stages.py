@@ -3,6 +3,9 @@
 A trainer needs epochs of equal length, and derives its position from its step count. After a change, the stream has a
 known number of rows left: the rest of the current round, and a whole round for each later epoch. The epochs are then
 given the one length with which the trainer's last step takes the last of those rows.
+
+A trainer that needs full steps gets epochs that are rounded up to whole steps. The rounds then run across the ends of
+those epochs, and the run ends with the step that takes the last row of its last round.
 """
 
 import bisect
@@ -77,13 +80,24 @@ class Grid:
         epoch, step = divmod(step, self.steps_in(length))
         return epoch * length + step * self.global_batch
 
+    def steps_of_run(self, dataset: LazyDataset, steps_per_epoch: int) -> int:
+        """Returns the number of steps in the whole run, which must have `known_epochs`."""
+        if not self.rank_slice.full_step or dataset.encoder.pack_length:
+            return math.ceil(self.known_epochs * steps_per_epoch)
+        stage = dataset.sampler.stage
+        return math.ceil((stage.start + self.rows_left(stage)) / self.global_batch)
+
     def scheduled(self, dataset: LazyDataset, step: int = 0) -> LazyDataset:
-        """Returns the dataset with its option `mix_schedule` in effect. Its stage must begin at `step`.
+        """Returns the dataset with epochs that suit the trainer, and with its option `mix_schedule` in effect.
+
+        The dataset's stage must begin at `step`.
 
         Raises:
             StreamError: If the schedule does not suit the datasets, or the run is packed.
         """
         stage = dataset.sampler.stage
+        if not dataset.encoder.pack_length:
+            stage = stage._replace(length=self.rank_slice.rounded_up(stage.length, self.rank_slice.ranks))
         turns = [
             Turn(at, list(shares), self.positions_before(max(at, step), stage.length) - stage.start)
             for at, shares in schedule_from(dataset.config.mix_schedule, step)
@@ -95,7 +109,7 @@ class Grid:
             )
         for turn in turns:
             _require_shares(turn, dataset)
-        return dataset.in_stage(stage._replace(turns=turns)) if turns else dataset
+        return dataset.in_stage(stage._replace(turns=turns)) if turns or stage.length != len(dataset) else dataset
 
     def reach(self, stage: Stage, step: int, steps_per_epoch: int, state: PlannerState) -> Reach:
         """Returns how far all ranks have come after `step` steps, with the planner's state after those steps."""
@@ -143,8 +157,8 @@ class Grid:
         stage = dataset.sampler.stage._replace(epochs=self.known_epochs)
         if dataset.encoder.pack_length:
             return self._packed_from(step, dataset, stage, survey_of)
-        length = stage.length
-        if self.known_epochs:
+        length = self.rank_slice.rounded_up(stage.length, self.rank_slice.ranks)
+        if self.known_epochs and not self.rank_slice.full_step:
             length = _epoch_length(step, self.global_batch, self.rows_left(stage), self.known_epochs)
         stage = stage._replace(length=length, start=self.positions_before(step, length))
         return self.scheduled(dataset.in_stage(stage), step), PlannerState()
@@ -160,7 +174,7 @@ class Grid:
         schedule, _ = estimate_schedule(upcoming, self.rank_slice, survey)
         packs, length = schedule.packs, stage.length
         if epochs:
-            packs = _epoch_length(step, per_step, schedule.packs, epochs)
+            packs = self.rank_slice.rounded_up(_epoch_length(step, per_step, schedule.packs, epochs))
             length = max(math.ceil(rows * packs / _held_from(step, per_step, packs, epochs)), ranks)
             start = math.ceil(epochs * length) - rows
         else:  # let the current round end with the current epoch, if it can

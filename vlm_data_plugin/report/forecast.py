@@ -202,7 +202,7 @@ def _measure_unusable_rows(dataset: LazyDataset, sources: Sequence[SourceStats],
     positions = [position for source in sources for position in source.unusable_positions]
     for outcome, _ in scan_rows(RowVisitor.measuring(rows), positions, workers):
         row = rows.sampler.row_at(0, outcome.position)
-        sources[row.component].row_lengths[row.row] = outcome.tokens
+        sources[row.component].row_lengths[row.row] = dataset.encoder.tokens_in_pack(outcome)
 
 
 def _estimate_training(dataset: LazyDataset, sources: Sequence[SourceStats], epochs: float) -> None:

@@ -34,7 +34,7 @@ class SourceStats:
         split: The split that the rows belong to.
         rows: The number of the source's rows in this split.
         rows_per_epoch: The number of rows that an epoch takes from the source, after mixing.
-        row_lengths: The length of each row after fitting, by record number. Empty unless a planner needs the lengths.
+        row_lengths: The tokens that each row takes in a pack, by record number. It is empty without packing.
         checked: The number of rows that were loaded.
         images: The number of images and videos that reach the model.
         blurred: The number of those images and videos that lose over half of each side.
@@ -92,8 +92,6 @@ class SourceStats:
         self.images += len(outcome.image_scales)
         self.blurred += outcome.blurred
         self._count_length(outcome)
-        if len(self.row_lengths):
-            self.row_lengths[record] = outcome.tokens
         entry = outcome.entry
         if entry is None:
             return
@@ -187,6 +185,8 @@ class Inspection:
         ):
             row = rows.sampler.row_at(0, outcome.position)
             found[row.component].count(row.row, outcome, self.keeps_entries)
+            if keeps_lengths:
+                found[row.component].row_lengths[row.row] = dataset.encoder.tokens_in_pack(outcome)
             if identity:
                 found[row.component].identities.append(identity)
         return found

@@ -12,6 +12,7 @@ from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.loader.prefetcher import Prefetcher
 from vlm_data_plugin.loader.scanner import measure_rows
 from vlm_data_plugin.loader.work import ROWS_PER_TASK, MeasureTask, RowWork
+from vlm_data_plugin.log import counted
 from vlm_data_plugin.plan.balanced import BalancedPlanner
 from vlm_data_plugin.plan.choice import Survey, start_planning
 from vlm_data_plugin.plan.cost import Length
@@ -52,9 +53,18 @@ class Steps:
                 f"Groups of {run.peers} ranks share a batch, so --ranks must be a multiple of that number."
             )
         schedule = run.schedule
-        rank_slice = RankSlice(schedule.batch_size, 0, ranks // run.peers, schedule.drop_last)
-        accumulation = schedule.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / schedule.batch_size / ranks)
-        dataset = Grid(rank_slice, accumulation, schedule.planned_epochs).scheduled(dataset)
+        data_size = ranks // run.peers
+        full_step, rest = divmod(schedule.global_batch, data_size)
+        if rest or full_step % schedule.batch_size:
+            raise StreamError(
+                f"The global batch of {schedule.global_batch} cannot be divided into batches of {schedule.batch_size} "
+                f"on {counted(data_size, 'data-parallel rank')}. Change the batch sizes or --ranks."
+            )
+        rank_slice = RankSlice(schedule.batch_size, 0, data_size, schedule.drop_last, full_step)
+        accumulation = schedule.accumulation or full_step // schedule.batch_size
+        accumulation = accumulation or math.ceil(_USUAL_GLOBAL_BATCH / schedule.batch_size / ranks)
+        self._grid = Grid(rank_slice, accumulation, schedule.planned_epochs)
+        dataset = self._grid.scheduled(dataset)
         measure = partial(measure_rows, never_stopping(dataset), workers=workers)
         survey = Survey(measure, schedule.planned_epochs)
         self.dataset = dataset
@@ -69,11 +79,7 @@ class Steps:
     @property
     def in_all(self) -> int:
         """The number of steps in the whole run."""
-        schedule = self._run.schedule
-        steps = schedule.max_steps if schedule.max_steps > 0 else math.ceil(schedule.epochs * self.per_epoch)
-        if schedule.max_epochs:
-            steps = min(steps, schedule.max_epochs * self.per_epoch)
-        return steps if self.per_epoch else 0
+        return self._run.schedule.steps_in_all(self._grid, self.dataset, self.per_epoch) if self.per_epoch else 0
 
     def on_each_rank(self, planner: Planner) -> list[Planner]:
         """Returns a copy of the first rank's `planner` for each data-parallel rank."""

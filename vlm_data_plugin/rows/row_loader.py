@@ -42,8 +42,8 @@ class LoadOptions:
         is_rough: Whether to skip all decoding and fitting, in which case the length may be an estimate.
         transform: Whether to apply the dataset's transform, as training does.
         count_text: Whether to fill in `Sample.text_tokens`.
-        token_budget: The tokens that the row's pack has reserved for the row. If the row was measured wrongly and is
-            longer, it is fitted to this budget.
+        token_budget: The length that was measured for the row's pack. If the row was measured wrongly and is longer,
+            it is fitted to this budget.
         edit: Changes the row once its files are at hand, before anything else is done with the row.
         reserve: Is called with the bytes of memory that the row needs, before any media is decoded.
     """
@@ -228,18 +228,19 @@ class RowLoader:
         text_tokens = 0
         if options.count_text:
             text_tokens = size.text_tokens if size else self._counter.text_tokens(probed, tokens_before)
+        measured = size if size and size.tokens == len(version.encoded.tokens) else None
         return Sample(
             row=version.row,
             features=features,
             tokens=len(version.encoded.tokens),
             tokens_before=tokens_before,
             changes=[*version.changes, *audio_changes],
-            other_tokens=version.encoded.other_tokens,
+            other_tokens=measured.other_tokens if measured else version.encoded.other_tokens,
             text_tokens=text_tokens,
             explanation=version.explanation,
             media_dropped=version.media_dropped,
             sequences=version.encoded.tokenized(),
-            labels=size.labels if size and size.tokens == len(version.encoded.tokens) else version.encoded.label_count,
+            labels=measured.labels if measured else version.encoded.label_count,
         )
 
     def _size_if_too_long(self, row: Row) -> RowSize | None:

@@ -13,12 +13,20 @@ class RankSlice:
 
     All ranks have the same number of batches, so no rank waits for a rank that has finished. No position belongs to
     more than one rank.
+
+    `full_step` is for a trainer that cannot take a short step. It is the number of rows or packs that this rank has in
+    every step, and the length of an epoch is then rounded up to whole steps. For any other trainer it is 0.
     """
 
     batch_size: int
     rank: int = 0
     ranks: int = 1
     drop_last: bool = False
+    full_step: int = 0
+
+    def rounded_up(self, count: int, ranks: int = 1) -> int:
+        """Returns the rows or packs that `ranks` ranks must have in an epoch, if they need at least `count`."""
+        return count + -count % (self.full_step * ranks or 1)
 
     def batch_count(self, rows: int) -> int:
         """Returns the number of batches that each rank has in an epoch."""

@@ -1,5 +1,6 @@
 """With this folder on PYTHONPATH, every Trainer records what reaches its model. See `trainer_probe`."""
 
+import os
 import sys
 
 _HOOKS = {
@@ -8,6 +9,8 @@ _HOOKS = {
     "deepspeed.comm.torch": lambda module: setattr(module, "build_shm_op", lambda: None),
     "llamafactory.train.tuner": lambda module: __import__("trainer_probe").allow_ray_on_cpus(module),
 }
+if "PROBE_MEGATRON" in os.environ and "RANK" in os.environ:
+    _HOOKS["swift"] = lambda module: __import__("megatron_probe").install()
 
 
 class _AfterLoading:

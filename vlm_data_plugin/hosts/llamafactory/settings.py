@@ -14,7 +14,7 @@ from vlm_data_plugin.config import PER_DATASET, YAML_PREFIX
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.flags import is_on
 from vlm_data_plugin.hosts.llamafactory.patches import SWITCH
-from vlm_data_plugin.hosts.settings import ALREADY_TOKENIZED, MEGATRON, Settings, refuse, warn_of_unknown, why_not_stage
+from vlm_data_plugin.hosts.settings import ALREADY_TOKENIZED, Settings, refuse, warn_of_unknown, why_not_stage
 from vlm_data_plugin.plan.moves import Balancing, Moves
 from vlm_data_plugin.types import Record
 
@@ -59,7 +59,7 @@ def refuse_unsupported_settings(settings: dict[str, Any]) -> None:
         _refuse(f"stage: {stage}", why_not_stage(stage))
     for variable in "USE_MCA", "USE_MEGATRON_BRIDGE":
         if is_env_enabled(variable):
-            _refuse(variable, MEGATRON)
+            _refuse(variable, "LLaMA-Factory's Megatron trainers have their own data loaders")
     if is_on(settings.get("use_hyper_parallel")):
         _refuse("use_hyper_parallel", "HyperParallel has its own trainer")
     if settings.get("tokenized_path"):

@@ -12,7 +12,7 @@ from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import PreprocessorReader, Samples
 from vlm_data_plugin.hosts.swift.sources import Opened, open_source
 from vlm_data_plugin.hosts.swift.tables import HostDataset, cached_names, load_cached, parse_cached_name, parse_name
-from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
+from vlm_data_plugin.hosts.swift.versions import SftArguments, Template, generates_to_evaluate
 from vlm_data_plugin.log import show_messages
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.frame_cache import FrameCache
@@ -73,7 +73,7 @@ class Describer:
         else:
             pack_length = args.packing_length if args.packing and training else None
             encoder = TemplateEncoder(template, pack_length=pack_length, frame_cache=frame_cache)
-            evaluation_encoder = TemplateEncoder(template, args.predict_with_generate, frame_cache=frame_cache)
+            evaluation_encoder = TemplateEncoder(template, generates_to_evaluate(args), frame_cache=frame_cache)
         return DataSpec(
             training=training,
             evaluation=validation,

@@ -98,7 +98,11 @@ class TemplateEncoder(Encoder):
         self._for_generation = for_generation
         self._limiter = Limiter(template, lambda row: len(self.encode(row).tokens))
         self._limits = MediaLimits()
-        self.limit = min(template.max_length or _NO_LIMIT, pack_length or _NO_LIMIT)
+        if template.use_megatron and template.sequence_parallel_size > 1:  # that size is Megatron's context parallelism
+            self.sequence_multiple = 2 * template.sequence_parallel_size
+            Patches.PAD_SEQUENCES.wrap(_pad_copies, on=template)
+        in_a_pack = pack_length and pack_length - pack_length % self.sequence_multiple
+        self.limit = min(template.max_length or _NO_LIMIT, in_a_pack or _NO_LIMIT)
         if pack_length:
             self.pack_length = pack_length
             template.packing = template.padding_free = True
@@ -145,6 +149,9 @@ class TemplateEncoder(Encoder):
             return Encoded(features["input_ids"], "labels" in features, lambda: features)
         has_labels = _has_labels(features.get("labels", ()))
         return Encoded(features["input_ids"], has_labels, lambda: features, sides=[self._side(features, "")])
+
+    def shares_media(self, row: Row) -> bool:
+        return not has_second_prompt(row)
 
     def limit_setting(self, tokens: int) -> str:
         return f"--max_length {'and --packing_length ' if self.pack_length else ''}to {tokens}"
@@ -316,6 +323,12 @@ def _collate_media(stock: Callable[..., Batch], template: Template, rows: list[F
     pixels = {name: rows[0][name] for name in _PIXEL_FEATURES if torch.is_tensor(rows[0].get(name))}
     batch = stock(template, [rows[0] | {name: values[:0] for name, values in pixels.items()}])
     return batch | {name: values.contiguous() for name, values in pixels.items()}
+
+
+def _pad_copies(stock: Callable[[list[Features]], None], rows: list[Features]) -> None:
+    for row in rows:
+        row.update({name: list(value) for name, value in row.items() if isinstance(value, list)})
+    stock(rows)
 
 
 def _tokenize(stock: Callable[..., list[int]], text: object, **kwargs: Any) -> list[int]:

@@ -31,7 +31,6 @@ from vlm_data_plugin.media.finding import fetched, remotes_in
 from vlm_data_plugin.media.images import as_configured, looks_different_in_stock, open_header, open_image
 from vlm_data_plugin.media.render import probe
 from vlm_data_plugin.media.video_writer import seekable
-from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.dataset import LazyDataset
 from vlm_data_plugin.storage.outages import with_retries
 from vlm_data_plugin.storage.scratch import ScratchPath
@@ -48,28 +47,22 @@ def held_out_path(args: SftArguments) -> Path:
     return Path(args.output_dir, HELD_OUT_FILE).absolute()
 
 
-class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
-    """A callback that writes the held-out rows to `path` at the first checkpoint, or at the end of training.
+class HeldOutWriter:
+    """Writes the held-out rows to `path` once. A run calls `write` at each checkpoint, and at the end of training.
 
     Writing reads the media of every held-out row, which would delay step 1 if it were done at start-up.
     """
 
-    def __init__(self, trainer: Trainer, path: Path) -> None:
-        self._trainer = trainer
+    def __init__(self, path: Path) -> None:
         self._path = path
         self._is_written = False
 
-    @property
-    def _dataset(self) -> LazyDataset:
-        """The trainer's current evaluation dataset. Resuming may replace the dataset after this callback is created."""
-        dataset: LazyDataset = self._trainer.eval_dataset
-        return dataset
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if not state.is_world_process_zero or self._is_written:
+    def write(self, dataset: LazyDataset) -> None:
+        """Writes the rows of `dataset`, unless an earlier call has done so."""
+        if self._is_written:
             return
         try:
-            missing = len(self._dataset) - _write_lines(self._path, self._records())
+            missing = len(dataset) - _write_lines(self._path, self._records(dataset))
         except Outage as outage:
             # Do not wait for the storage. The other ranks do not wait for this rank, and training needs no such file.
             announce(f"{outage.cause}, so {self._path} is put off until the next checkpoint.", logging.WARNING)
@@ -78,24 +71,19 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         if missing:
             announce(f"{self._path} leaves out {counted(missing, 'unusable row')}.", logging.WARNING)
 
-    on_train_end = on_save
-
-    def _records(self) -> Iterator[Record]:
-        dataset = self._dataset
+    def _records(self, dataset: LazyDataset) -> Iterator[Record]:
         for position in range(len(dataset)):
-            component, row = dataset.sampler.row_at(0, position)
             with contextlib.suppress(UnusableRow):
-                yield with_retries(
-                    partial(self._record, dataset.components[component], row, dataset.configs[component])
-                )
+                yield with_retries(partial(self._record, dataset, *dataset.sampler.row_at(0, position)))
 
-    def _record(self, component: MixtureComponent, number: int, config: Config) -> Record:
+    def _record(self, dataset: LazyDataset, index: int, number: int) -> Record:
         """Returns a record in ms-swift's standard format, with a plain file's path for each image, video and audio."""
+        component, config = dataset.components[index], dataset.configs[index]
         assert isinstance(component.reader, PreprocessorReader)
         standard = component.reader.standardise(component.record(number))
         row = component.row(number).with_text(lambda message: reveal_placeholders(text_of(message)))
         record = {name: value for name, value in standard.items() if _has_json_form(value)}
-        if self._dataset.encoder.scores_sequences:  # a reranker's row has a document after the record's messages
+        if dataset.encoder.scores_sequences:  # a reranker's row has a document after the record's messages
             if row.all_media() and record.keys() != standard.keys():  # the row would be scored without its media
                 raise BadRow(Reason.MEDIA_LOST, "the embedded media of a retrieval row cannot be written.")
             return record
@@ -134,6 +122,19 @@ class HeldOutWriter(TrainerCallback):  # type: ignore[misc]
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
         return str(path)
+
+
+class HeldOutCallback(TrainerCallback):  # type: ignore[misc]
+    """Calls a `HeldOutWriter` for a Trainer, whose evaluation dataset may be replaced when the run resumes."""
+
+    def __init__(self, trainer: Trainer, path: Path) -> None:
+        self._trainer, self._writer = trainer, HeldOutWriter(path)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if state.is_world_process_zero:
+            self._writer.write(self._trainer.eval_dataset)
+
+    on_train_end = on_save
 
 
 def _as_trained(media: Media, config: Config) -> MediaSource:

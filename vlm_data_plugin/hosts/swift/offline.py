@@ -1,6 +1,7 @@
 """Sets ms-swift up from its flags as training does, but on the CPU and without weights."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from swift.utils import parse_args
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.flags import take
 from vlm_data_plugin.hosts.settings import HARDWARE_SETTINGS
+from vlm_data_plugin.hosts.swift.megatron_arguments import OfflineArguments, is_megatron, megatron_flags
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
-from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, RLHFArguments, SftArguments, Template
+from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, RLHFArguments, SftArguments, Template, stage_of
 from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.types import Batch, Collate, Features, Message
 
@@ -19,6 +21,7 @@ _HARDWARE_FLAGS = {
     "use_flash_ckpt", "device_groups", "ray_exp_name", "torch_compile", "experts_impl", "max_memory",
 }  # fmt: skip
 _PRETRAINING = ["--use_chat_template", "false", "--loss_scale", "all"]  # how `swift pt` differs from `swift sft`
+_MEGATRON_PAIRS = ["--rlhf_type", "dpo", "--loss_scale", "last_round"]  # the defaults of `megatron rlhf`
 _ON_ANY_CPU = ["--use_cpu", "true", "--torch_dtype", "float32", "--bf16", "false", "--fp16", "false"]
 
 
@@ -26,7 +29,7 @@ def parse_flags(words: Sequence[str], scratch: str) -> tuple[SftArguments, dict[
     """Parses an ms-swift command for a run on the CPU.
 
     Args:
-        words: The subcommand, such as `sft`, followed by its flags.
+        words: The subcommand, such as `sft` or `megatron sft`, followed by its flags.
         scratch: A temporary folder that replaces `--output_dir`.
 
     Returns:
@@ -37,10 +40,16 @@ def parse_flags(words: Sequence[str], scratch: str) -> tuple[SftArguments, dict[
         StreamError: If ms-swift does not know a flag, unless `--ignore_args_error` is set.
     """
     command, *given = words
+    program, _, command = command.rpartition(" ")
     hardware, flags = take(given, lambda key: key in (*_HARDWARE_FLAGS, "output_dir"))
-    defaults = _PRETRAINING if command == "pt" else []
-    flags = [*defaults, *flags, *_ON_ANY_CPU, "--report_to", "none", "--output_dir", scratch]
-    args, unknown = parse_args(RLHFArguments if command == "rlhf" else SftArguments, flags)
+    flags = [*_PRETRAINING, *flags] if command == "pt" else flags
+    if program == "megatron":
+        of_the_model = megatron_flags() - {each.name for each in fields(OfflineArguments)}
+        _, flags = take([*_MEGATRON_PAIRS, *flags] if command == "rlhf" else flags, of_the_model.__contains__)
+        args, unknown = parse_args(OfflineArguments, [*flags, "--torch_dtype", "float32"])
+    else:
+        flags = [*flags, *_ON_ANY_CPU, "--report_to", "none", "--output_dir", scratch]
+        args, unknown = parse_args(RLHFArguments if command == "rlhf" else SftArguments, flags)
     args.attn_impl = "eager"  # set after parsing, because the parser requires flash attention for packing
     if unknown and not args.ignore_args_error:
         raise StreamError(f"ms-swift does not know {' '.join(unknown)}. Give the flags that you train with.")
@@ -55,7 +64,8 @@ def load_template(args: SftArguments) -> Template:
     """
     _, processor = args.get_model_processor(load_model=False)
     template = args.get_template(processor)
-    template.set_mode("rlhf" if isinstance(args, RLHFArguments) else "train")
+    template.set_mode("train" if stage_of(args) == "sft" else "rlhf")
+    template.use_megatron = is_megatron(args)
     need = need_of(template)
     if need is Need.NETWORK:
         raise _only_in_training(args, "It runs a network while it encodes.")
@@ -81,7 +91,7 @@ def _only_in_training(args: SftArguments, reason: str) -> StreamError:
     return StreamError(f"Only training can check rows with the template {args.template}. {reason}")
 
 
-def collator_of(template: Template) -> Collate:
+def collator_of(template: Template, args: SftArguments) -> Collate:
     """Returns a collate function that builds batches as ms-swift's trainer does.
 
     Rows for generation arrive unencoded. The function removes their answers and encodes the prompts.
@@ -89,7 +99,7 @@ def collator_of(template: Template) -> Collate:
 
     def collate(rows: list[Features]) -> Batch:
         if "messages" not in rows[0]:
-            return template.data_collator(rows)
+            return template.data_collator(rows, padding_to=args.padding_to if is_megatron(args) else None)
         with assigned(template, "mode", INFERENCE_MODE), assigned(template, "max_length", None):
             prompts = [row | {"messages": _without_answer(row["messages"])} for row in rows]
             return template.data_collator(list(map(template.encode, prompts)))

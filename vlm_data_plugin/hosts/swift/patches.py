@@ -68,6 +68,11 @@ class Patches(PatchTable):
         "Does not copy the pixels of a batch with one row.",
         is_optional=True,
     )
+    PAD_SEQUENCES = Patch(
+        f"{_HOST}:Template",
+        "_handle_megatron_cp",
+        "Pads copies of the rows for context parallelism, so that a row can be collated twice.",
+    )
     TOKENIZE = Patch(
         f"{_HOST}:Template", "_tokenize", "Tokenizes a placeholder that stands for no media as plain text."
     )

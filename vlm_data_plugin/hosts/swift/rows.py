@@ -35,7 +35,7 @@ from vlm_data_plugin.hosts.records import (
 from vlm_data_plugin.hosts.swift.boxes import marks_of, objects_of
 from vlm_data_plugin.hosts.swift.pairs import read_pair, with_rejected_side
 from vlm_data_plugin.hosts.swift.patches import Patches
-from vlm_data_plugin.hosts.swift.versions import IS_3, SftArguments, maps_columns
+from vlm_data_plugin.hosts.swift.versions import IS_3, SftArguments, maps_columns, stage_of
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.videos import settings_of
 from vlm_data_plugin.media.faults import blaming_the_row
@@ -104,7 +104,7 @@ class PreprocessorReader:
 
         `home` is the folder or archive that holds the record, and is one of the locations searched for media files.
         """
-        if hasattr(self._args, "rlhf_type"):  # checked first, since a reward model is seq_cls too but needs no label
+        if stage_of(self._args) != "sft":  # checked first, since a reward model is seq_cls too but needs no label
             return read_pair(fields, partial(self.side_of, home=home), self._config)
         if fields.get("positive_messages") and fields["messages"][-1]["role"] == "user":
             detail = "the row has `positive_messages`, which are read only with --task_type embedding or reranker."

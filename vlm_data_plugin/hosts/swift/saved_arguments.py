@@ -24,9 +24,12 @@ from swift.utils import get_logger, is_master
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.swift.datasets import USER_FLAGS
 from vlm_data_plugin.hosts.swift.held_out import HELD_OUT_FILE, held_out_path
+from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
 from vlm_data_plugin.hosts.swift.versions import SftArguments
+from vlm_data_plugin.hosts.trainer.earlier_runs import refuse_stock_split, require_untrained_validation, with_split_of
 from vlm_data_plugin.log import HIDDEN, hide_secrets
 from vlm_data_plugin.patching import assigned
+from vlm_data_plugin.rows.dataset import LazyDataset
 
 _REAL_DATASET = "vlm_stream_dataset"
 # ms-swift quotes a missing path in its error, so this path is worded as a message to the user.
@@ -36,11 +39,13 @@ _CONFIG_FILE = "SWIFT_CONFIG_FILE"  # the environment variable for the user's YA
 
 
 def save_args(stock: Callable[..., None], args: SftArguments, output_dir: str | None = None) -> None:
-    """Writes args.json through `stock`, without secrets and with the file of held-out rows as `val_dataset`.
+    """Writes args.json through `stock`, without secrets or the register file, and with the held-out rows.
 
     The arguments of the running job stay unchanged. The user's YAML file, if any, is also copied without secrets.
     """
     saved = {name: _without_secrets(getattr(args, name, None)) for name in _MAY_HOLD_URLS}
+    for name in "external_plugins", "custom_register_path":  # `swift infer` fails on a machine that lacks such a file
+        saved[name] = [path for path in getattr(args, name, None) or [] if Path(path).name != REGISTER_FILE]
     if args.dataset and args.split_dataset_ratio:
         saved[_REAL_DATASET] = saved["dataset"]
         saved |= {"dataset": [_STOPS_STOCK], "val_dataset": [str(held_out_path(args))]}
@@ -80,13 +85,37 @@ def restore_data_args(args: SftArguments) -> None:
             )
 
 
-def read_saved_args(folder: str | None) -> dict[str, Any]:
+def read_saved_args(folder: str | Path | None) -> dict[str, Any]:
     """Returns the contents of args.json in `folder`, or an empty dictionary if ms-swift did not train that model."""
     file = Path(folder or "", "args.json")
     return json.loads(file.read_bytes()) if folder and file.is_file() else {}
 
 
-def shared_datasets(args: SftArguments, earlier: dict[str, Any]) -> list[str]:
+def with_split_of_earlier_run(
+    args: SftArguments, dataset: LazyDataset, checkpoint: str | Path | None, is_resumed: bool
+) -> LazyDataset:
+    """Returns the training dataset with the validation split of any earlier run that this run continues.
+
+    Args:
+        args: ms-swift's arguments.
+        dataset: The training dataset, as the arguments give it.
+        checkpoint: The checkpoint that the user asks to resume from, if any.
+        is_resumed: Whether the loader will resume from that checkpoint, and so restores the split itself. With
+            `--load_data_args` or `--resume_only_model`, a run starts at step 0 and must still keep the split.
+
+    Raises:
+        StreamError: If a row would be used for both training and validation.
+    """
+    checkpoint = checkpoint or (args.load_data_args and args.ckpt_dir)
+    earlier = read_saved_args(checkpoint or args.ckpt_dir)
+    if checkpoint and earlier.get("split_dataset_ratio"):
+        refuse_stock_split(Path(checkpoint))
+    if not checkpoint and args.ckpt_dir:
+        require_untrained_validation(Path(args.ckpt_dir), dataset, _shared_datasets(args, earlier))
+    return with_split_of(Path(checkpoint), dataset) if checkpoint and not is_resumed else dataset
+
+
+def _shared_datasets(args: SftArguments, earlier: dict[str, Any]) -> list[str]:
     """Returns the datasets of this run that the `earlier` arguments also list, ignoring any `#N` sample size."""
 
     def without_sample(name: str) -> str:

@@ -2,8 +2,10 @@
 
 from functools import partial
 
-from vlm_data_plugin.hosts.settings import MEGATRON, Settings, refuse, why_not_stage
-from vlm_data_plugin.hosts.swift.versions import SftArguments, Template
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.settings import Settings, refuse, why_not_stage
+from vlm_data_plugin.hosts.swift.megatron_arguments import is_megatron
+from vlm_data_plugin.hosts.swift.versions import IS_3, SftArguments, Template, stage_of
 from vlm_data_plugin.plan.moves import Balancing, Moves
 
 # ms-swift's data and template arguments, and any other arguments that concern data loading.
@@ -40,14 +42,10 @@ _refuse = partial(refuse, how_to_leave="remove its register path")
 
 
 def refuse_unsupported_settings(args: SftArguments) -> None:
-    """Raises StreamError if the arguments ask for something that the plugin does not support.
-
-    `swift pt` counts as SFT, because that command only changes the defaults of the template.
-    """
-    stage = getattr(args, "rlhf_type", "sft")
-    packing_strategy = getattr(args, "packing_strategy", "binpack")
-    if not isinstance(args, SftArguments):
-        _refuse("Megatron", MEGATRON)
+    """Raises StreamError if the arguments ask for something that the plugin does not support."""
+    stage, packing_strategy = stage_of(args), getattr(args, "packing_strategy", "binpack")
+    if is_megatron(args):
+        _refuse_for_megatron(args)
     if stage not in _STAGES:
         _refuse(f"{stage} training", why_not_stage(stage))
     if args.task_type not in ("causal_lm", "seq_cls", "embedding", "reranker"):
@@ -56,10 +54,6 @@ def refuse_unsupported_settings(args: SftArguments) -> None:
         _refuse(f"--packing with --task_type {args.task_type}", "a row has several sequences")
     if args.truncation_strategy == "split":
         _refuse("--truncation_strategy split", "that strategy turns one row into several rows")
-    if args.packing and args.task_type == "seq_cls" and stage != "rm":
-        _refuse("--packing with --task_type seq_cls", "a pack cannot hold a separate label for each row")
-    if args.packing and stage != "sft":
-        _refuse(f"--packing in {stage} training", "preference pairs are not packed")
     if args.packing and packing_strategy != "binpack":
         _refuse(
             f"--packing_strategy {packing_strategy}",
@@ -71,6 +65,23 @@ def refuse_unsupported_settings(args: SftArguments) -> None:
         _refuse(
             "--cached_val_dataset and --split_dataset_ratio", "the validation rows can come from only one of the two"
         )
+
+
+def _refuse_for_megatron(args: SftArguments) -> None:
+    if IS_3:
+        _refuse("Megatron in ms-swift 3", "that version has another training loop than ms-swift 4")
+    if stage_of(args) not in ("sft", "dpo", "rm"):
+        _refuse(f"{stage_of(args)} training in Megatron", "only SFT, pre-training, dpo and rm are supported there")
+    if args.task_type not in ("causal_lm", "seq_cls"):
+        _refuse(f"--task_type {args.task_type} in Megatron", "only causal_lm and seq_cls are supported there")
+    if args.use_ray:
+        _refuse("--use_ray in Megatron", "its Ray pipeline has its own data loader")
+    if getattr(args, "sequence_packing_scheduler", None):
+        _refuse("--sequence_packing_scheduler", "it would move rows between ranks after they are loaded. Use --packing")
+    if args.group_by_length and not (args.dataset_shuffle or args.train_dataloader_shuffle):
+        _refuse("--group_by_length while shuffling is off", "sorting the rows would change their order")
+    if not args.train_iters and not args.num_train_epochs:
+        raise StreamError("The run has no length. Give --num_train_epochs or --train_iters.")
 
 
 def allowed_balancing(args: SftArguments, template: Template, is_sharded: bool) -> Balancing:

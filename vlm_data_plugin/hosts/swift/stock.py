@@ -12,7 +12,7 @@ from vlm_data_plugin.hosts.stock import Stock, StockRow
 from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
 from vlm_data_plugin.hosts.swift.tables import HostDataset, cached_names, load_cached, parse_cached_name, parse_name
-from vlm_data_plugin.hosts.swift.versions import IS_3, preprocess_table
+from vlm_data_plugin.hosts.swift.versions import IS_3, generates_to_evaluate, preprocess_table
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.types import KINDS
 
@@ -88,9 +88,9 @@ class HostStock(Stock):
             row["dataset"] = dataset.place.dataset  # ms-swift's `load_dataset` adds this column too
         found.messages = row["messages"]
         found.media = {kind: len(row.get(f"{kind}s") or ()) for kind in KINDS}
-        if not (is_evaluation and self._args.predict_with_generate):
+        if not (is_evaluation and generates_to_evaluate(self._args)):
             row = self._template.encode(row, return_length=True)
-        found.batch = collator_of(self._template)([row])
+        found.batch = collator_of(self._template, self._args)([row])
 
 
 def _without_the_plugin(words: Sequence[str]) -> list[str]:

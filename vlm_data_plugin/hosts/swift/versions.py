@@ -13,7 +13,7 @@ IS_3 = swift.__version__.startswith("3.")
 INFERENCE_MODE = "pt" if IS_3 else "transformers"  # the name of a template's mode for inference
 
 if IS_3:
-    from swift.llm import RLHFArguments, Template, dataset
+    from swift.llm import BaseArguments, RLHFArguments, Template, dataset
     from swift.llm import TrainArguments as SftArguments
     from swift.llm.argument.base_args.data_args import DataArguments
     from swift.llm.argument.base_args.template_args import TemplateArguments
@@ -21,11 +21,12 @@ if IS_3:
     from swift.llm.train import SwiftSft
 else:
     from swift import dataset
-    from swift.arguments import DataArguments, RLHFArguments, SftArguments, TemplateArguments
+    from swift.arguments import BaseArguments, DataArguments, RLHFArguments, SftArguments, TemplateArguments
     from swift.pipelines import SwiftSft
     from swift.template import Template, vision_utils
 
 __all__ = [
+    "BaseArguments",
     "DataArguments",
     "RLHFArguments",
     "SftArguments",
@@ -42,6 +43,16 @@ def sequence_parallel_group() -> Any:
     return import_module(
         "swift.trainers.sequence_parallel" if IS_3 else "swift.sequence_parallel"
     ).sequence_parallel.sp_group
+
+
+def stage_of(args: SftArguments) -> str:
+    """Returns the run's `--rlhf_type`, or "sft". `swift pt` counts as SFT, since it only has other defaults."""
+    return getattr(args, "rlhf_type", None) or "sft"
+
+
+def generates_to_evaluate(args: SftArguments) -> bool:
+    """Returns whether `--predict_with_generate` is on. Megatron-SWIFT does not have that setting."""
+    return bool(getattr(args, "predict_with_generate", False))
 
 
 def maps_columns(args: SftArguments) -> bool:

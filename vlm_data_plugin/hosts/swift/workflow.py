@@ -4,7 +4,6 @@ import logging
 import sys
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -15,23 +14,21 @@ from vlm_data_plugin.hosts.refusals import report_refusals_plainly
 from vlm_data_plugin.hosts.settings import mention_workarounds, tensor_parallel_size, warn_of_unknown
 from vlm_data_plugin.hosts.swift.datasets import USER_FLAGS, Describer, UserFlags
 from vlm_data_plugin.hosts.swift.dummy_media import call_same_encoders
-from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, held_out_path
-from vlm_data_plugin.hosts.swift.hook import REGISTER_FILE
+from vlm_data_plugin.hosts.swift.held_out import HeldOutCallback, held_out_path
+from vlm_data_plugin.hosts.swift.megatron_arguments import OfflineArguments, is_megatron
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.retrieval import keep_fillers_out_of_infonce
 from vlm_data_plugin.hosts.swift.saved_arguments import (
     hide_secrets_in_log,
-    read_saved_args,
     refuse_registered_urls,
     restore_data_args,
     save_args,
-    shared_datasets,
+    with_split_of_earlier_run,
 )
 from vlm_data_plugin.hosts.swift.settings import DATA, allowed_balancing, refuse_unsupported_settings
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
 from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, sequence_parallel_group
 from vlm_data_plugin.hosts.trainer.attach import replace_loaders
-from vlm_data_plugin.hosts.trainer.earlier_runs import keep_split_of, refuse_stock_split, require_untrained_validation
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.types import Record
@@ -51,7 +48,7 @@ def install() -> None:
 
 def _is_training(args: object) -> bool:
     """Returns whether `args` belong to a training run. Export and inference also pass through the patched functions."""
-    return isinstance(args, SftArguments) or type(args).__module__.startswith("swift.megatron")
+    return isinstance(args, SftArguments) or is_megatron(args)
 
 
 def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
@@ -63,6 +60,10 @@ def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments)
         refuse_registered_urls(args)
         mention_workarounds([f"--{name}" for name in ("streaming", "lazy_tokenize") if getattr(args, name)])
         args.streaming, args.lazy_tokenize = False, None
+        if is_megatron(args) and not isinstance(args, OfflineArguments):
+            from vlm_data_plugin.hosts.swift import megatron_workflow  # imports Megatron, which few users have
+
+            megatron_workflow.install()
     stock(args)
 
 
@@ -82,11 +83,6 @@ def _prepare_dataset(stock: Callable[[SwiftSft], Any], pipeline: SwiftSft) -> An
     args = pipeline.args
     if not _is_training(args):
         return stock(pipeline)
-    for name in "external_plugins", "custom_register_path":
-        # These paths are saved in args.json, and `swift infer` fails on a machine that lacks one of them. So the
-        # plugin's register file is removed from the list.
-        paths = getattr(args, name, None) or []
-        setattr(args, name, [path for path in paths if Path(path).name != REGISTER_FILE])
     if need_of(pipeline.template) is Need.UNKNOWN:
         announce(f"Rows load with no workers. {describe_unknown(pipeline.template)}", logging.WARNING)
     return list(Describer(args).describe(pipeline.template).build())
@@ -96,16 +92,11 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
     """Checks the validation split against any earlier run, attaches the plugin's loaders, and starts training."""
     args = pipeline.args
     peers = max(args.sequence_parallel_size, tensor_parallel_size(trainer.args.deepspeed))
-    # With --load_data_args or --resume_only_model, a run may start at step 0 and give the Trainer no
-    # checkpoint. Such a run must still keep the checkpoint's validation split.
-    checkpoint = args.resume_from_checkpoint or (args.load_data_args and args.ckpt_dir)
-    earlier = read_saved_args(checkpoint or args.ckpt_dir)
-    if checkpoint and earlier.get("split_dataset_ratio"):
-        refuse_stock_split(Path(checkpoint))
-    if checkpoint and not trainer.args.resume_from_checkpoint:
-        keep_split_of(Path(checkpoint), trainer)
-    elif not checkpoint and args.ckpt_dir:
-        require_untrained_validation(Path(args.ckpt_dir), trainer.train_dataset, shared_datasets(args, earlier))
+    is_resumed = bool(trainer.args.resume_from_checkpoint)
+    dataset = with_split_of_earlier_run(args, trainer.train_dataset, args.resume_from_checkpoint, is_resumed)
+    trainer.train_dataset = dataset
+    if dataset.holdout:
+        trainer.eval_dataset = dataset.holdout.dataset
     is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
     if is_sharded and trainer.args.world_size > 1 and args.model_meta.is_multimodal:
         call_same_encoders(trainer, pipeline.template, trainer.train_dataset.encoder)
@@ -116,7 +107,7 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
     if args.sequence_parallel_size > 1:
         Patches.COUNT_LABELS.wrap(partial(_count_labels_of_whole_rows, evaluation), on=trainer)
     if args.dataset and args.split_dataset_ratio and trainer.eval_dataset:
-        trainer.add_callback(HeldOutWriter(trainer, held_out_path(args)))
+        trainer.add_callback(HeldOutCallback(trainer, held_out_path(args)))
     if args.predict_with_generate:
         Patches.WRITE_PREDICTIONS.wrap(partial(_write_predictions, evaluation), on=trainer.jsonl_writer)
     return stock(pipeline, trainer)

@@ -18,6 +18,7 @@ from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.log import announce
 from vlm_data_plugin.rows.component import short_names
 from vlm_data_plugin.rows.dataset import LazyDataset
+from vlm_data_plugin.types import BatchRow
 
 _MOST_UNREAD = 4096  # micro-batches, in a run that rarely logs
 
@@ -31,16 +32,15 @@ class LossByDataset:
         self._losses: dict[str, float] = {}
         self._labels: Counter[str] = Counter()
 
-    def add(self, batch: RowLoss) -> list[float | None]:
-        """Adds the rows of a micro-batch, and returns the mean loss of each row. This waits for the device."""
-        sums = batch.sums()
+    def add(self, rows: Sequence[BatchRow], sums: Sequence[float] | None) -> list[float | None]:
+        """Adds rows with their summed losses, if those are known, and returns the mean loss of each row."""
         if sums is None:
-            return [None] * len(batch.rows)
-        for row, loss in zip(batch.rows, sums, strict=True):
+            return [None] * len(rows)
+        for row, loss in zip(rows, sums, strict=True):
             name = self.names[row.component]
             self._losses[name] = self._losses.get(name, 0) + loss
             self._labels[name] += row.labels
-        return [loss / row.labels if row.labels else None for row, loss in zip(batch.rows, sums, strict=True)]
+        return [loss / row.labels if row.labels else None for row, loss in zip(rows, sums, strict=True)]
 
     def take_means(self, ranks: Ranks) -> dict[str, float]:
         """Returns each dataset's mean loss per label on all ranks since the last call. Every rank must call this."""
@@ -107,7 +107,7 @@ class TrainingLosses:
             )
 
     def _losses_of(self, batch: RowLoss) -> list[float | None]:
-        losses = self._totals.add(batch)
+        losses = self._totals.add(batch.rows, batch.sums())
         if self.is_on and batch.has_run and all(loss is None for loss in losses):
             self._turn_off("this run's loss is not one cross-entropy over the labels of whole rows")
         return losses

@@ -1,4 +1,4 @@
-"""Reads the checkpoint of an earlier run, so that no row is used for both training and validation."""
+"""Keeps the data state in a checkpoint folder, and uses it to keep an earlier run's rows out of validation."""
 
 import json
 import logging
@@ -6,7 +6,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
 from vlm_data_plugin.errors import StreamError
@@ -23,6 +22,25 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / "trainer_state.json").exists()
 
 
+def megatron_step(folder: Path) -> int:
+    """Returns the step of a Megatron checkpoint, or 0 for any other folder. Converted weights are stored as step 1."""
+    tracker = folder / "latest_checkpointed_iteration.txt"
+    return int(tracker.read_text()) if tracker.exists() else 0
+
+
+def has_trained(folder: Path) -> bool:
+    """Returns whether a training run of a Trainer or of Megatron has saved the folder."""
+    return is_checkpoint(folder) or (folder / STATE_FILE).exists() or megatron_step(folder) > 1
+
+
+def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
+    """Writes the data state atomically into the folder `checkpoint`, and creates the folder if needed."""
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    draft = checkpoint / f"{STATE_FILE}.part"
+    draft.write_text(json.dumps(state))
+    draft.replace(checkpoint / STATE_FILE)
+
+
 def read_state(checkpoint: Path) -> dict[str, Any] | None:
     """Returns the data state of a checkpoint, or None if the checkpoint was made without the plugin.
 
@@ -37,17 +55,24 @@ def read_state(checkpoint: Path) -> dict[str, Any] | None:
         raise damaged_state_error(str(checkpoint), error) from None
 
 
-def keep_split_of(checkpoint: Path, trainer: Trainer) -> None:
-    """Makes a new trainer hold out the same rows as the run that saved `checkpoint`.
+def warn_of_unknown_order(checkpoint: Path) -> None:
+    """Logs that a run resumes from a checkpoint that has no data state."""
+    announce(
+        f"{checkpoint} was made without this loader, so its order of rows is not known. Training continues from "
+        "the same step. In this epoch, some rows may be trained on twice and others not at all.",
+        logging.WARNING,
+    )
+
+
+def with_split_of(checkpoint: Path, dataset: LazyDataset) -> LazyDataset:
+    """Returns a new run's training dataset, holding out the same rows as the run that saved `checkpoint`.
 
     Raises:
         StreamError: If those rows are not known, or cannot be found again.
     """
-    if is_checkpoint(checkpoint):
-        dataset, _ = keep_validation_split(read_state(checkpoint), trainer.train_dataset, str(checkpoint))
-        trainer.train_dataset = dataset
-        if dataset.holdout:
-            trainer.eval_dataset = dataset.holdout.dataset
+    if not has_trained(checkpoint):
+        return dataset
+    return keep_validation_split(read_state(checkpoint), dataset, str(checkpoint)).dataset
 
 
 def refuse_stock_split(checkpoint: Path) -> None:
@@ -55,7 +80,7 @@ def refuse_stock_split(checkpoint: Path) -> None:
 
     Call this function only if the earlier run held out validation rows, because the plugin cannot reproduce that split.
     """
-    if is_checkpoint(checkpoint) and read_state(checkpoint) is None:
+    if has_trained(checkpoint) and read_state(checkpoint) is None:
         raise made_without_plugin(str(checkpoint))
 
 
@@ -70,7 +95,7 @@ def require_untrained_validation(weights: Path, dataset: LazyDataset, trained_on
         dataset: The training dataset of the new run.
         trained_on: The keys of the new run's datasets that the earlier run also used, according to the host's files.
     """
-    if not is_checkpoint(weights):
+    if not has_trained(weights):
         return
     state = read_state(weights) or read_state(Path(get_last_checkpoint(weights) or weights))
     dataset.trained_before = history_of(state) if state else ()

@@ -15,6 +15,7 @@ from vlm_data_plugin.hosts.trainer.row_loss import RowLoss
 from vlm_data_plugin.loader.agreement import compare_records, review
 from vlm_data_plugin.loader.executor import Executor
 from vlm_data_plugin.loader.prefetcher import Prefetcher
+from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.loader.steps import announce_loading
 from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.plan.planner import EvaluationPlanner, PlannerState
@@ -206,7 +207,7 @@ class Evaluation:
             batch = RowLoss(dataloader.rows)
             with batch.watching():
                 result = stock(*args, **kwargs)
-            losses.add(batch)
+            losses.add(batch.rows, batch.sums())
             return result
 
         with (
@@ -226,22 +227,27 @@ class Evaluation:
             if not trainer.is_in_train:
                 context.stats.summarise()
 
-        stats, prefix = self._count_pass(dataloader), kwargs.get("metric_key_prefix", "eval")
+        stats, prefix = count_pass(dataloader.outcomes, context.ranks), kwargs.get("metric_key_prefix", "eval")
         problem = why_scores_would_mislead(dataloader.dataset.policies, stats) if is_whole_run else None
         if problem:
             self.keep_predictions(output, prefix)
             raise StreamError(problem)
-        counts = {"rows": stats.rows, "skipped": stats.skipped.total(), "fitted": stats.fitted.total()}
-        output.metrics.update({f"{prefix}_{name}": count for name, count in counts.items()})
+        output.metrics.update({f"{prefix}_{name}": count for name, count in metrics_of(stats).items()})
         if is_mixture:
             output.metrics.update(
                 {f"{prefix}_{name}_loss": mean for name, mean in losses.take_means(context.ranks).items()}
             )
         return output
 
-    def _count_pass(self, loader: EvalLoader) -> RowStats:
-        """Returns the row counts of the loader's latest pass, summed over all ranks."""
-        ranks, own = self._context.ranks, RowStats()
-        for outcome in loader.outcomes:
-            own.count(outcome)
-        return RowStats.merge(ranks.gather_from_leaders(own))
+
+def count_pass(outcomes: Sequence[Outcome], ranks: Ranks) -> RowStats:
+    """Returns the row counts of one pass, summed over all ranks. Every rank must call this with its own outcomes."""
+    own = RowStats()
+    for outcome in outcomes:
+        own.count(outcome)
+    return RowStats.merge(ranks.gather_from_leaders(own))
+
+
+def metrics_of(stats: RowStats) -> dict[str, int]:
+    """Returns the counts that are logged with the metrics of a pass."""
+    return {"rows": stats.rows, "skipped": stats.skipped.total(), "fitted": stats.fitted.total()}

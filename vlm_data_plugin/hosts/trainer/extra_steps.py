@@ -67,11 +67,7 @@ class ExtraSteps:
             return
         rows_left = self._loader.rows_left(self._epochs)
         if rows_left and not self._has_announced:
-            rate = self._trainer.optimizer.param_groups[0]["lr"]
-            announce(
-                f"The number of packs was underestimated, and {counted(rows_left, 'row')} will be left after step "
-                f"{step:,}. Extra steps will train on the remaining rows, at that step's learning rate of {rate:.2g}."
-            )
+            announce_extra_steps(rows_left, step, self._trainer.optimizer.param_groups[0]["lr"])
             self._has_announced = True
         if rows_left:
             self._run_until(step + 1)
@@ -88,6 +84,14 @@ class ExtraSteps:
         self._trainer.state.max_steps = step
         if hasattr(self._trainer.args, "max_epochs"):
             self._trainer.args.max_epochs = None
+
+
+def announce_extra_steps(rows_left: int, step: int, rate: float) -> None:
+    """Logs that steps will be added after `step`, at the learning rate `rate`."""
+    announce(
+        f"The number of packs was underestimated, and {counted(rows_left, 'row')} will be left after step "
+        f"{step:,}. Extra steps will train on the remaining rows, at that step's learning rate of {rate:.2g}."
+    )
 
 
 def _snapshot_schedule(trainer: Trainer) -> Callable[[], None]:

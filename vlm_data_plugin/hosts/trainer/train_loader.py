@@ -11,7 +11,7 @@ from typing import Any
 
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
-from vlm_data_plugin.hosts.trainer.earlier_runs import STATE_FILE, is_checkpoint, read_state
+from vlm_data_plugin.hosts.trainer.earlier_runs import is_checkpoint, read_state, warn_of_unknown_order, write_state
 from vlm_data_plugin.hosts.trainer.row_loss import require_label_counts
 from vlm_data_plugin.hosts.trainer.settings import schedule_of
 from vlm_data_plugin.loader.agreement import compare_records
@@ -136,10 +136,7 @@ class TrainerLoader:
 
     def save_state(self, checkpoint: Path) -> None:
         """Writes the data state atomically into the folder `checkpoint`, and creates the folder if needed."""
-        checkpoint.mkdir(parents=True, exist_ok=True)
-        draft = checkpoint / f"{STATE_FILE}.part"
-        draft.write_text(json.dumps(self.state_dict()))
-        draft.replace(checkpoint / STATE_FILE)
+        write_state(checkpoint, self.state_dict())
 
     def close(self) -> None:
         """Stops the workers."""
@@ -222,9 +219,5 @@ def _resume(context: TrainerContext, checkpoint: Path, loading: Loading) -> Resu
         )
     dataset, state = keep_validation_split(content, given, str(checkpoint))
     if not trainer.args.ignore_data_skip:
-        announce(
-            f"{checkpoint} was made without this loader, so its order of rows is not known. Training continues from "
-            "the same step. In this epoch, some rows may be trained on twice and others not at all.",
-            logging.WARNING,
-        )
+        warn_of_unknown_order(checkpoint)
     return Resumed(loading.grid.scheduled(dataset), replace(state, step=step))

@@ -17,7 +17,6 @@ from vlm_data_plugin.hosts.trainer.row_loss import RowLoss
 from vlm_data_plugin.hosts.trainer.train_loader import TrainerLoader
 from vlm_data_plugin.loader.stall_monitor import StallMonitor
 from vlm_data_plugin.log import announce
-from vlm_data_plugin.plan.cost import Usage
 from vlm_data_plugin.plan.moves import Balancing
 
 
@@ -30,7 +29,6 @@ class Training(TrainerCallback):  # type: ignore[misc]
     def __init__(self, context: TrainerContext, balancing: Balancing) -> None:
         self._context = context
         self._balancing = balancing
-        self._usage_logged = Usage()
         self._loader: TrainerLoader | None = None
         self._stall_monitor: StallMonitor | None = None
         self._checkpoint: Path | None = None  # the checkpoint that the run resumes from
@@ -231,12 +229,7 @@ class Training(TrainerCallback):  # type: ignore[misc]
 
     def _log(self, stock: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._stall_monitor and "loss" in logs:
-            total = self._context.stats.totals["train"]
-            logs.update(self._stall_monitor.figures())
-            usage, logged = self._context.stats.usage, self._usage_logged
-            logs["data_useful"] = round(Usage(usage.real - logged.real, usage.padded - logged.padded).useful_share, 3)
-            self._usage_logged = usage
-            logs.update(data_fitted=total.fitted.total(), data_skipped=total.skipped.total())
+            logs.update(self._stall_monitor.figures() | self._context.stats.take_figures())
             logs.update(self._losses.take_figures() if self._losses else {})
             self._context.stats.record_figures(self._context.trainer.state.global_step, logs)
         self._wait_for_output_dir()  # the hosts append each log entry to a file there

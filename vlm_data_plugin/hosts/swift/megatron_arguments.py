@@ -1,0 +1,157 @@
+"""Says what the arguments of Megatron-SWIFT mean for the data. This module does not import Megatron.
+
+Megatron-SWIFT's own argument classes import Transformer Engine and start a process group. So the command-line tools use
+`OfflineArguments`, which have only the arguments that concern the data.
+"""
+
+import ast
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import swift
+
+from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.settings import Settings
+from vlm_data_plugin.hosts.spec import Schedule
+from vlm_data_plugin.hosts.swift.versions import BaseArguments
+from vlm_data_plugin.plan.moves import Balancing, Moves
+
+# The arguments that Megatron-SWIFT adds to those in settings.py, as far as they concern the data.
+MEGATRON_DATA = Settings(
+    honoured="""
+        micro_batch_size global_batch_size train_iters num_train_epochs eval_iters save_strategy finetune
+        dataloader_num_workers dataloader_pin_memory group_by_length padding_free train_dataloader_shuffle
+        calculate_per_token_loss context_parallel_size cp_partition_mode sequence_parallel
+        tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size
+        pipeline_model_parallel_layout expert_model_parallel_size expert_tensor_parallel_size
+    """,
+    refused="sequence_packing_scheduler",
+    no_effect_on_data="""
+        data_sharding dataloader_multiprocessing_context dataloader_persistent_workers dataloader_prefetch_factor seed
+        mlp_padding_free data_parallel_random_init data_parallel_sharding_strategy microbatch_group_size_per_vp_stage
+        batch_p2p_comm gradient_accumulation_fusion use_persistent_ckpt_worker
+    """,
+)
+
+
+@dataclass
+class OfflineArguments(BaseArguments):  # type: ignore[misc]
+    """The arguments of `megatron sft`, `megatron pt` and `megatron rlhf` that concern the data, with their defaults."""
+
+    rlhf_type: str | None = None
+    load_args: bool = False
+    mcore_model: str | None = None
+    mcore_adapter: str | None = None
+    micro_batch_size: int = 1
+    global_batch_size: int = 16
+    train_iters: int | None = None
+    num_train_epochs: int | None = None
+    eval_iters: int = -1
+    train_dataloader_shuffle: bool = True
+    group_by_length: bool = False
+    padding_free: bool = True
+    attention_backend: str = "flash"
+    tensor_model_parallel_size: int = 1
+    pipeline_model_parallel_size: int = 1
+    context_parallel_size: int = 1
+    expert_model_parallel_size: int = 1
+    sequence_parallel: bool = False
+    sequence_packing_scheduler: str | None = None
+    use_megatron_fsdp: bool = False
+    freeze_vit: bool = True
+    freeze_aligner: bool = True
+    trainable_parameters: list[str] = field(default_factory=list)
+    calculate_per_token_loss: bool | None = None
+    moe_aux_loss_coeff: list[float] | None = None
+    moe_z_loss_coeff: float | None = None
+    moe_expert_capacity_factor: float | None = None
+    moe_router_load_balancing_type: list[str] | None = None
+    mtp_num_layers: int | None = None
+    dsa_indexer_loss_coeff: float = 0
+
+    def __post_init__(self) -> None:
+        if self.rlhf_type == "rm":
+            self.task_type, self.num_labels = "seq_cls", 1
+        self.sequence_parallel_size = self.context_parallel_size
+        self.padding_free = self.padding_free or self.packing
+        if self.group_by_length and self.padding_free:
+            raise StreamError("Megatron-SWIFT takes --group_by_length only with --padding_free false and no packing.")
+        self.padding_free = self.padding_free and self.attention_backend != "unfused"
+        super().__post_init__()
+        if self.calculate_per_token_loss is None:
+            self.calculate_per_token_loss = self.task_type == "causal_lm" and not self.rlhf_type
+
+    def _init_ckpt_dir(self, adapters: list[str] | None = None) -> None:
+        """Takes the model from the args.json of a checkpoint in Megatron's own format, as training does."""
+        super()._init_ckpt_dir(adapters)
+        if self.ckpt_dir and self.model is None:  # type: ignore[has-type]
+            self.model = BaseArguments.from_pretrained(self.ckpt_dir).model
+
+    @property
+    def padding_to(self) -> int:
+        """The multiple that the parallelism pads a batch to. Training may pad further for fp8 or fused attention."""
+        return self.context_parallel_size * (self.tensor_model_parallel_size if self.sequence_parallel else 1)
+
+
+def is_megatron(args: object) -> bool:
+    """Returns whether these are the arguments of a Megatron training run, and not of `megatron export`."""
+    names = {base.__name__ for base in type(args).__mro__}
+    return isinstance(args, OfflineArguments) or bool(names & {"MegatronSftArguments", "MegatronTrainArguments"})
+
+
+def megatron_flags() -> set[str]:
+    """Returns the names of the arguments that Megatron-SWIFT declares. They are read from its source."""
+    files = Path(swift.__file__).parent.glob("megatron/arguments/*.py")
+    classes = [node for file in files for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef)]
+    return {ast.unparse(line.target) for node in classes for line in node.body if isinstance(line, ast.AnnAssign)}
+
+
+def peers_of(args: Any) -> int:
+    """Returns the number of ranks that share a batch. Expert parallelism divides the data-parallel ranks instead."""
+    return int(args.tensor_model_parallel_size * args.pipeline_model_parallel_size * args.context_parallel_size)
+
+
+def schedule_of(args: Any, asks_for_streaming: bool) -> Schedule:
+    """Returns how Megatron takes its rows.
+
+    As in stock, `--num_train_epochs` overrides `--train_iters`, except that with `--streaming` the shorter one applies.
+    """
+    counts_steps = args.train_iters and (asks_for_streaming or not args.num_train_epochs)
+    return Schedule(
+        batch_size=args.micro_batch_size,
+        eval_batch_size=args.micro_batch_size,
+        accumulation=0,
+        drop_last=False,
+        balancing=_balancing_of(args),
+        epochs=args.num_train_epochs or math.inf,
+        max_steps=args.train_iters if counts_steps else 0,
+        max_epochs=args.num_train_epochs if counts_steps else None,
+        global_batch=args.global_batch_size,
+    )
+
+
+def _balancing_of(args: Any) -> Balancing:
+    """Returns how rows may move without changing the gradient. settings.py gives the reason for `keeps_media`."""
+    is_moe, coefficients = args.model_info.is_moe_model, args.moe_aux_loss_coeff
+    has_router_loss = is_moe and any(coefficients if isinstance(coefficients, list) else [coefficients])
+    depends_on_micro_batch = (
+        has_router_loss
+        or (is_moe and (args.moe_z_loss_coeff or args.moe_expert_capacity_factor))
+        or args.mtp_num_layers
+        or args.dsa_indexer_loss_coeff
+    )
+    sums_tokens = args.task_type == "causal_lm" and not args.rlhf_type
+    moves = Moves.MICRO_BATCHES
+    if has_router_loss and "global_aux_loss" in str(args.moe_router_load_balancing_type):
+        moves = Moves.NONE  # that loss uses the routing of the step's earlier micro-batches, on all ranks
+    elif sums_tokens and args.calculate_per_token_loss and not depends_on_micro_batch:
+        moves = Moves.ROWS
+    trains_encoder = not (args.freeze_vit and args.freeze_aligner) or bool(args.trainable_parameters)
+    return Balancing(
+        moves,
+        groups_by_length=args.group_by_length,
+        keeps_media=args.use_megatron_fsdp or trains_encoder,
+        is_lock_step=args.use_megatron_fsdp or args.expert_model_parallel_size > 1 or not sums_tokens,
+    )
