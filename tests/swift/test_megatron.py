@@ -190,9 +190,9 @@ def test_packed_pairs_and_classes_have_the_gradient_of_unpacked_rows(train, tmp_
 def test_a_peer_that_cannot_read_a_row_stops_all_ranks_with_a_checkpoint(attempt, tmp_path):
     (tmp_path / "fails.py").write_text(
         "import os\nfrom vlm_data_plugin import BadRow\n"
-        "def on_one_rank(sample):\n"
+        "def on_one_rank(sample, random):\n"
         "    if os.environ['RANK'] == '1' and 'a-9:' in str(sample):\n"
-        "        sample['images'] = ['gone.jpg']\n"
+        "        raise BadRow('unreadable', 'the disk has failed.')\n"
         "    return sample\n"
     )
     options = {"transform": f"{tmp_path / 'fails.py'}:on_one_rank"}
