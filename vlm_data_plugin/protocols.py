@@ -101,6 +101,8 @@ class Encoder(ABC):
         decodes_to_count: Whether `encode` processes the pixels. If so, it is cheaper to recognize a long row from the
             headers of its media files.
         drop_oldest: Whether the user has asked for left truncation. This has the same effect as `overflow: left`.
+        never_cut: If fitting must not cut the end of a row, this phrase names such a row in messages.
+        borrows_answers: Whether each row needs the answer of another row in `Row.borrowed`, as in KTO.
         grounds_in_pixels: Whether the model may output positions in pixels, rather than on a scale from 0 to 1000.
         in_process: Whether encoding needs something that a worker cannot use, such as the model.
         keeps_prompts: Whether the host writes the prompts next to its predictions.
@@ -122,6 +124,8 @@ class Encoder(ABC):
     sequence_multiple = 1
     decodes_to_count = False
     drop_oldest = False
+    never_cut = ""
+    borrows_answers = False
     grounds_in_pixels = True
     in_process = False
     keeps_prompts = False
@@ -164,6 +168,10 @@ class Encoder(ABC):
         Raises:
             BadRow: If the media tokens of the batch do not match its media features.
         """
+
+    def answer_to_lend(self, row: Row) -> str | None:
+        """Returns the text that another row may borrow from `row`, or None if its answer suits no other prompt."""
+        return None
 
     def join(self, row: Row, features: Mapping[str, Features]) -> Features:
         """Returns the collator's input for a row that has `others`, given the features of each sequence by name."""

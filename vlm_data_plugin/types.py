@@ -169,6 +169,7 @@ class Row:
         replies: Alternative replies to the last question, by name, such as the rejected answer of a preference pair.
             Each reply forms a sequence that shares the prompt and its media.
         others: Additional sequences, by name. Each has its own media, and is fitted to the length limit separately.
+        borrowed: The answer of another row, with which KTO estimates the KL divergence. Fitting ignores this answer.
     """
 
     messages: tuple[Message, ...]
@@ -178,6 +179,7 @@ class Row:
     fields: Mapping[str, Any] = field(default_factory=dict)
     replies: Mapping[str, tuple[Message, ...]] = field(default_factory=dict)
     others: Mapping[str, "Row"] = field(default_factory=dict)
+    borrowed: str | None = None
 
     def all_media(self) -> list[Media]:
         """Returns the media of this row and of its `others`."""

@@ -37,7 +37,7 @@ def test_a_streamed_hub_dataset_is_not_downloaded(attempt, tmp_path):
     "settings",
     [{"truncation_strategy": "split"}, {"task_type": "generative_reranker"}]
     if SWIFT
-    else [{"stage": "pt"}, {"stage": "kto"}, {"stage": "ppo"}, {"tokenized_path": "x"}],
+    else [{"stage": "pt"}, {"stage": "ppo"}, {"tokenized_path": "x"}],
     ids=str,
 )
 def test_refusals_give_the_reason(attempt, tmp_path, settings):

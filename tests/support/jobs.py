@@ -43,7 +43,7 @@ class Job:
     datasets: list[Path | str]
     family: str = "qwen2_5_vl"
     plugin: bool = True
-    stage: str = "sft"  # or pt, dpo, orpo, simpo, rm
+    stage: str = "sft"  # or pt, dpo, orpo, simpo, rm, kto, and in ms-swift grpo and gkd
     length: int = 2048
     batch: int = 1
     accumulation: int = 1
@@ -138,7 +138,9 @@ class Job:
 
     def _for_llamafactory(self) -> dict[str, Any]:
         info = {Path(path).stem: dataset_entry(str(path)) | self.entries for path in self.datasets}
-        for entry in info.values() if self.stage != "sft" else ():
+        for entry in info.values() if self.stage == "kto" else ():
+            entry["columns"]["kto_tag"] = "label"
+        for entry in info.values() if self.stage not in ("sft", "kto") else ():
             entry.update(ranking=True, columns=entry["columns"] | {"chosen": "chosen", "rejected": "rejected"})
         self._write("dataset_info.json", info)
         settings = {

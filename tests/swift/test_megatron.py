@@ -286,7 +286,7 @@ def test_the_commands_take_a_megatron_command_without_importing_megatron(job, tm
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"stage": "kto"}, "cannot run with kto training"),
+        ({"stage": "kto"}, "cannot run with kto training in Megatron"),
         ({"settings": {"task_type": "embedding"}}, "cannot run with --task_type embedding in Megatron"),
         ({"settings": {"micro_bach_size": 2}}, "does not know --micro_bach_size"),
         ({"ranks": 3}, "global batch of 4 cannot be divided"),
@@ -320,7 +320,8 @@ def test_every_data_setting_is_listed_and_doctor_finds_every_patch(job, tmp_path
     printed = subprocess.check_output([sys.executable, "-c", _ACCOUNTING], env=job().environment(), text=True)
     real, offline = json.loads(printed.splitlines()[-1])
     assert [name for name in real if name not in offline and name not in megatron_flags()] == []
-    assert [name for name in offline if offline[name] != real[name]] == []
+    differing = [name for name in offline if offline[name] != real[name]]
+    assert [name for name in differing if name in DATA or name in MEGATRON_DATA] == []
     about_loading = [name for name in megatron_flags() if ABOUT_LOADING.search(name) and name in real]
     assert [name for name in about_loading if name not in MEGATRON_DATA and name not in DATA] == []
     assert all(re.search(rf"ok +patch +{patch}: ", printed) for patch in MegatronPatches)

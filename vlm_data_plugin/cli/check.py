@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
             sources,
             limit=first_dataset.encoder.limit,
             is_deep=arguments.deep,
-            steps=steps.per_epoch if steps else 0,
+            steps=steps.per_epoch * steps.span if steps else 0,
             ranks=ranks,
             why_it_stops=forecast.why_run_stops(spec, steps, by_dataset, ranks, workers),
             useful_shares=balance.useful_shares(spec, steps, arguments.sample) if steps else None,

@@ -93,6 +93,8 @@ class Fitter:
             return self._grow_media(Plan(row, measured.tokens), limit)
         needs = f". Even with its media at the smallest allowed size, the row needs at least {measured.tokens:,} tokens"
         too_long = f"to the limit of {limit:,} tokens{needs if row.media else ''}"
+        if self._encoder.never_cut:
+            raise self._refusal(f"{self._encoder.never_cut} cannot be cut {too_long}", limit)
         if len(measured.sides) > 1:
             names = " and ".join(side.name for side in measured.sides)
             raise self._refusal(f"its {names} replies cannot be cut {too_long}", limit)

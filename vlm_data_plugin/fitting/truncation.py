@@ -29,10 +29,10 @@ def truncated(encoded: Encoded, end: int) -> Encoded:
         return encoded
     whole = encoded.tokenized()[0]
     side = Tokenized(whole.tokens[:end], whole.labels and whole.labels[:end], whole.weights and whole.weights[:end])
-    return Encoded(side.tokens, True, lambda: _cut_features(encoded.load(), length, end), sides=[side])
+    return Encoded(side.tokens, True, lambda: cut_features(encoded.load(), length, end), sides=[side])
 
 
-def _cut_features(loaded: object, length: int, end: int) -> Features:
+def cut_features(loaded: object, length: int, end: int) -> Features:
     """Returns the features with each per-token value cut from `length` to `end` entries, and with the new length."""
     features = dict(loaded) if isinstance(loaded, Mapping) else {}
     shapes = {name: _shape_of(value) for name, value in features.items() if not _OF_MEDIA.search(name)}

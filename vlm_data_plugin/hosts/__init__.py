@@ -2,6 +2,7 @@
 
 Start with spec.py, the contract between a host's adapter and the core, and then read one adapter:
     spec.py           the description of a run, without its model
+    generation.py     the part of that description that only GRPO and GKD have
     llamafactory/     the adapter for LLaMA-Factory
     swift/            the adapter for ms-swift
     trainer/          installs the plugin's loaders in any transformers Trainer; both adapters build on this package
@@ -23,7 +24,7 @@ In the training process, mostly while the config is read:
 In a worker, called by the readers and encoders:
     records.py        reads the text and media of a record, in all supported formats
     media_columns.py  detects media columns that the config does not read
-    pairs.py          names the two sides of a preference pair
+    pairs.py          names the two sides of a preference pair, and reads the labels of KTO
     feature_check.py  checks that all media reaches the model, and that media tokens match their features
     normalising.py    speeds up some image and video processors
 

@@ -13,9 +13,7 @@ from vlm_data_plugin.log import announce
 
 _NOT_ROW_BY_ROW = {
     "pt": "the host's pre-training joins rows end to end, which needs a pass over all rows before training",
-    "kto": "KTO pairs each row with its neighbour's answer, which goes wrong when rows are loaded one by one",
     "ppo": "PPO builds its own loader around generation",
-    "grpo": "GRPO builds its own loader around generation",
 }
 ALREADY_TOKENIZED = "it reads or writes a fully tokenized dataset, but vlm-stream tokenizes rows only as they load"
 
@@ -94,9 +92,7 @@ def refuse(setting: str, reason: str, how_to_leave: str) -> NoReturn:
 
 def why_not_stage(stage: str) -> str:
     """Returns the reason to pass to `refuse` for an unsupported training stage, such as "ppo"."""
-    return _NOT_ROW_BY_ROW.get(
-        stage, "only supervised fine-tuning, preference pairs and reward modelling are supported"
-    )
+    return _NOT_ROW_BY_ROW.get(stage, "vlm-stream does not know that trainer")
 
 
 def refuse_download(name: str) -> NoReturn:

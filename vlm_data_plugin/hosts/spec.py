@@ -8,6 +8,7 @@ An adapter has three entry points. Its `workflow` patches the host for training.
 `RunSpec` of a config. Its `stock.HostStock` is the host's own data path, which `compare` takes as its reference.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 from vlm_data_plugin.config import Config
 from vlm_data_plugin.errors import StreamError
+from vlm_data_plugin.hosts.generation import Generation
 from vlm_data_plugin.plan.moves import Balancing
 from vlm_data_plugin.plan.stages import Grid
 from vlm_data_plugin.protocols import Encoder
@@ -110,6 +112,7 @@ class Schedule(NamedTuple):
     max_steps: int  # overrides `epochs` if above 0
     max_epochs: int | None = None  # ends the run early, regardless of `epochs` and `max_steps`
     global_batch: int = 0  # the rows or packs of every step, if the trainer cannot take a short step
+    generation: Generation | None = None  # if the trainer takes prompts, and generates its own answers
 
     @property
     def planned_epochs(self) -> float | None:
@@ -118,7 +121,9 @@ class Schedule(NamedTuple):
 
     def steps_in_all(self, grid: Grid, dataset: LazyDataset, steps_per_epoch: int) -> int:
         """Returns the number of steps in the whole run, without any extra steps for rows that packing leaves over."""
-        steps = self.max_steps if self.max_steps > 0 else grid.steps_of_run(dataset, steps_per_epoch)
+        steps = (
+            math.ceil(self.max_steps / grid.span) if self.max_steps > 0 else grid.steps_of_run(dataset, steps_per_epoch)
+        )
         return min(steps, self.max_epochs * steps_per_epoch) if self.max_epochs else steps
 
 

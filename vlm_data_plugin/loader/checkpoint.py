@@ -46,6 +46,7 @@ class DataState:
         steps_per_epoch: The number of steps in an epoch, or 0 if it is unknown.
         readers: The version of the rules for reading datasets. It is below `READERS` in a run that continues with the
             rows that an older release read.
+        resampled: The number of extra batches of prompts that GRPO's dynamic sampling has taken.
     """
 
     step: int = 0
@@ -54,6 +55,7 @@ class DataState:
     planner_state: PlannerState = field(default_factory=PlannerState)
     steps_per_epoch: int = 0
     readers: int = READERS
+    resampled: int = 0
 
 
 class Resumed(NamedTuple):
@@ -72,6 +74,7 @@ def state_to_json(state: DataState, order: Order, files: Mapping[str, Any]) -> d
         **files,
         "step": state.step,
         "steps_per_epoch": state.steps_per_epoch,
+        "resampled": state.resampled,
         "tally": state.stats.to_json(),
         "tally_since_repair": state.since_repair.to_json(),
         **state.planner_state.to_json(),
@@ -158,7 +161,7 @@ def _change_mixture(
     dataset, planner_state = grid.beginning_at(state.step, dataset, survey_of)
     packs = planner_state.packs_per_epoch * grid.rank_slice.ranks
     steps = grid.steps_of_run(dataset, grid.steps_in(packs or len(dataset))) if grid.known_epochs else 0
-    announce_changes(changes, state.step, steps)
+    announce_changes(changes, state.step * grid.span, steps * grid.span)
     planner_state = planner_state._replace(groups_keep_media=planned.groups_keep_media)
     return Resumed(dataset, replace(state, since_repair=RowStats(), planner_state=planner_state, steps_per_epoch=0))
 
@@ -247,6 +250,7 @@ def _parse(content: Mapping[str, Any]) -> DataState:
         planner_state=PlannerState.from_json(content),
         steps_per_epoch=content["steps_per_epoch"],
         readers=content["readers"],
+        resampled=content.get("resampled", 0),
     )
 
 

@@ -54,6 +54,8 @@ class Loading:
         epochs: The number of epochs that the run may have, or None if the run is counted in steps.
         stage: A function that is applied to each result shortly before its step. It must not hold a reference to a
             loader, or that loader would never be freed.
+        span: As in `Grid`. The ledger and the log count the trainer's steps.
+        ends_with_rows: As in `Grid`.
     """
 
     collate: Collate
@@ -62,6 +64,8 @@ class Loading:
     balancing: Balancing = Balancing()  # noqa: RUF009
     epochs: float | None = math.inf
     stage: Stage = unchanged
+    span: int = 1
+    ends_with_rows: bool = False
 
     def order_of(self, dataset: LazyDataset) -> Order:
         """Returns everything that determines the rows of each step, if `dataset` is loaded with these settings."""
@@ -70,7 +74,7 @@ class Loading:
     @property
     def grid(self) -> Grid:
         """How the epochs are divided into steps."""
-        return Grid(self.layout.rank_slice, self.layout.accumulation, self.epochs)
+        return Grid(self.layout.rank_slice, self.layout.accumulation, self.epochs, self.span, self.ends_with_rows)
 
     def survey_of(self, dataset: LazyDataset, is_on_all_ranks: bool) -> Survey:
         """Returns the means to estimate the packs of `dataset`. The ranks share that work if all of them take part."""
@@ -188,15 +192,15 @@ class StepLoader:
         `earlier_output_dir` is the output folder of the resumed run, from which the ledger is copied. `steps` is the
         length of the whole run, if that is known.
         """
-        resumed, planner = self.resumed, self.planner
+        resumed, planner, span = self.resumed, self.planner, self._loading.span
         self.state, self._last_recorded = replace(resumed, planner_state=self._start.state), {}
         self._executor.close()
-        stats.start_training(resumed.step, resumed.stats, resumed.since_repair, earlier_output_dir)
+        stats.start_training(resumed.step * span, resumed.stats, resumed.since_repair, earlier_output_dir)
         if resumed.step and stats.folder:
             folder = earlier_output_dir / stats.folder.name if earlier_output_dir else stats.folder
             restore_witnesses(folder, self.dataset.components)
         self._sample.start(stats.ranks, self.prefetcher.fork_server, planner.substitutes)
-        rows = f"{planner.describe_rows()}, {counted(planner.steps_per_epoch, 'step')} per epoch"
+        rows = f"{planner.describe_rows()}, {counted(planner.steps_per_epoch * span, 'step')} per epoch"
         announce_loading(self.dataset, rows, self._loading.workers, list(self._describe_datasets(steps)))
         moves, why_not = planner.describe_moves(), self._loading.balancing.why_not_rows
         would_help = useful_moves(Moves.ROWS, planner.rank_slice, planner.accumulation) is Moves.ROWS

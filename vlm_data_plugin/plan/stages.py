@@ -5,7 +5,7 @@ known number of rows left: the rest of the current round, and a whole round for 
 given the one length with which the trainer's last step takes the last of those rows.
 
 A trainer that needs full steps gets epochs that are rounded up to whole steps. The rounds then run across the ends of
-those epochs, and the run ends with the step that takes the last row of its last round.
+those epochs.
 """
 
 import bisect
@@ -56,11 +56,15 @@ class Grid:
         rank_slice: The rank and its batch size.
         accumulation: The number of micro-batches in a step.
         epochs: The epochs of the run. It is None if the run is counted in steps, and infinite if it is unknown.
+        span: The number of the trainer's steps that train on the rows of each step. Only GRPO and GKD have more than 1.
+        ends_with_rows: Whether the run ends with the last row of its last round, and not with its last epoch.
     """
 
     rank_slice: RankSlice
     accumulation: int
     epochs: float | None
+    span: int = 1
+    ends_with_rows: bool = False
 
     @property
     def known_epochs(self) -> float:
@@ -82,7 +86,7 @@ class Grid:
 
     def steps_of_run(self, dataset: LazyDataset, steps_per_epoch: int) -> int:
         """Returns the number of steps in the whole run, which must have `known_epochs`."""
-        if not self.rank_slice.full_step or dataset.encoder.pack_length:
+        if not self.ends_with_rows or dataset.encoder.pack_length:
             return math.ceil(self.known_epochs * steps_per_epoch)
         stage = dataset.sampler.stage
         return math.ceil((stage.start + self.rows_left(stage)) / self.global_batch)
@@ -106,6 +110,11 @@ class Grid:
             raise StreamError(
                 "mix_schedule cannot be used with packing, because the rows of a later step are not known in advance. "
                 "To change the shares of a packed run, edit them in your config and resume from a checkpoint."
+            )
+        if turns and self.span > 1:
+            raise StreamError(
+                "mix_schedule cannot be used if one generation batch serves several steps. To change the shares, edit "
+                "them in your config and resume from a checkpoint."
             )
         for turn in turns:
             _require_shares(turn, dataset)
@@ -157,9 +166,10 @@ class Grid:
         stage = dataset.sampler.stage._replace(epochs=self.known_epochs)
         if dataset.encoder.pack_length:
             return self._packed_from(step, dataset, stage, survey_of)
-        length = self.rank_slice.rounded_up(stage.length, self.rank_slice.ranks)
-        if self.known_epochs and not self.rank_slice.full_step:
+        length = stage.length
+        if self.known_epochs:
             length = _epoch_length(step, self.global_batch, self.rows_left(stage), self.known_epochs)
+        length = self.rank_slice.rounded_up(length, self.rank_slice.ranks)
         stage = stage._replace(length=length, start=self.positions_before(step, length))
         return self.scheduled(dataset.in_stage(stage), step), PlannerState()
 

@@ -24,11 +24,11 @@ def useful_shares(run: RunSpec, steps: Steps, sample: int | None) -> dict[str, f
         sample: About how many rows to measure. The default and the maximum are `_SAMPLE_ROWS`.
 
     Returns:
-        The fractions, or None if the run has no steps. The result is also None if each rank plans its own rows, as with
-            packing, because no row can then move to another rank.
+        The fractions, or None if the run has no steps. The result is also None if no row can move to another rank,
+            as with packing and with prompts for generation.
     """
     given = steps.planner
-    if given.measuring is Measuring.OWN_ROWS or not steps.per_epoch:
+    if given.measuring is Measuring.OWN_ROWS or not steps.per_epoch or run.schedule.generation:
         return None
     groups = run.schedule.balancing.groups_by_length, given.keeps_media
     planner = BalancedPlanner(

@@ -129,7 +129,7 @@ def _replay_training(steps: Steps, sources: Sequence[SourceStats], workers: int)
             recent.add(counts)
             _review(dataset, stats, recent=recent)
         except StreamError as error:
-            raise StreamError(f"At step {step:,}: {error}") from None
+            raise StreamError(f"At step {(step - 1) * steps.span + 1:,}: {error}") from None
         if stats.rows >= max(_MOST_DRAWS, 2 * len(dataset)):
             return
 

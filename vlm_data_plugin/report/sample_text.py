@@ -36,7 +36,7 @@ def full_text(sample: Sample, *, dataset: LazyDataset, collate: Collate, tokeniz
     collate_alone(dataset, collate, sample)
 
     lines = [printable(_media_line(media)) for media in sample.row.media]
-    if len(sample.sequences) > 1:
+    if any(each.name for each in sample.sequences):
         for each in sample.sequences:
             lines += ["", f"{each.name}:", render_tokens(each.tokens, each.labels or (), tokenizer, in_colour)]
         return "\n".join(lines)

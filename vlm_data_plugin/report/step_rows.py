@@ -63,8 +63,9 @@ def predicted_steps(run: RunSpec, steps: range, ranks: int, workers: int) -> Lis
     show = partial(start_of_answer, dataset=dataset, collate=run.collate)
     visitor = RowVisitor(dataset, show, substitutes=plans.planner.substitutes)
     found: dict[int, list[ListedRow]] = {step: [] for step in steps}
-    for rank, of_rank in enumerate(plans.rows_in(range(steps.start - 1, steps.stop - 1))):
-        wanted = [(step, draw) for step, draws in zip(steps, of_rank, strict=True) for draw in draws]
+    first, last = ((step - 1) // plans.span for step in (steps[0], steps[-1]))
+    for rank, of_rank in enumerate(plans.rows_in(range(first, last + 1))):
+        wanted = [(step, draw) for step in steps for draw in of_rank[(step - 1) // plans.span - first]]
         for epoch, group in itertools.groupby(wanted, lambda pair: pair[1].epoch):
             own_steps, positions = zip(*((step, draw.position % len(dataset)) for step, draw in group), strict=True)
             for step, (outcome, answer) in zip(own_steps, scan_rows(visitor, positions, workers, epoch), strict=True):
@@ -72,10 +73,11 @@ def predicted_steps(run: RunSpec, steps: range, ranks: int, workers: int) -> Lis
                 where = dataset.locate(dataset.sampler.row_at(epoch, outcome.position))
                 if lines and "substitute" in lines[0]:
                     where = Location(**lines[0]["substitute"])
-                listed = _listed(rank * run.peers, outcome.dataset, where, outcome.tokens, lines, answer)
+                listed = _listed(rank * plans.peers, outcome.dataset, where, outcome.tokens, lines, answer)
                 found[step].append(listed | {"tokens_in_loss": outcome.labels, "loss": None})
     listing = [{"step": step, "rows": rows} for step, rows in found.items()]
-    return {"format": FORMAT, "record": None, "ranks": ranks, "steps_per_epoch": plans.per_epoch, "steps": listing}
+    per_epoch = plans.per_epoch * plans.span
+    return {"format": FORMAT, "record": None, "ranks": ranks, "steps_per_epoch": per_epoch, "steps": listing}
 
 
 def as_text(listing: Listing) -> str:

@@ -42,28 +42,18 @@ class Steps:
     Attributes:
         dataset: The training rows.
         planner: The planner of the first rank.
+        peers: The number of ranks that load the same rows.
+        span: The number of the trainer's steps in each of these steps.
 
     Raises:
         StreamError: If `ranks` is not a multiple of the number of ranks that share a batch.
     """
 
     def __init__(self, run: RunSpec, dataset: LazyDataset, ranks: int, workers: int) -> None:
-        if ranks % run.peers:
-            raise StreamError(
-                f"Groups of {run.peers} ranks share a batch, so --ranks must be a multiple of that number."
-            )
         schedule = run.schedule
-        data_size = ranks // run.peers
-        full_step, rest = divmod(schedule.global_batch, data_size)
-        if rest or full_step % schedule.batch_size:
-            raise StreamError(
-                f"The global batch of {schedule.global_batch} cannot be divided into batches of {schedule.batch_size} "
-                f"on {counted(data_size, 'data-parallel rank')}. Change the batch sizes or --ranks."
-            )
-        rank_slice = RankSlice(schedule.batch_size, 0, data_size, schedule.drop_last, full_step)
-        accumulation = schedule.accumulation or full_step // schedule.batch_size
-        accumulation = accumulation or math.ceil(_USUAL_GLOBAL_BATCH / schedule.batch_size / ranks)
-        self._grid = Grid(rank_slice, accumulation, schedule.planned_epochs)
+        self._grid = _grid_of(run, ranks)
+        rank_slice, accumulation = self._grid.rank_slice, self._grid.accumulation
+        self.peers, self.span = ranks // rank_slice.ranks, self._grid.span
         dataset = self._grid.scheduled(dataset)
         measure = partial(measure_rows, never_stopping(dataset), workers=workers)
         survey = Survey(measure, schedule.planned_epochs)
@@ -140,3 +130,25 @@ class Steps:
                 return known[draw]
 
             yield LazyLengths(length_of)
+
+
+def _grid_of(run: RunSpec, ranks: int) -> Grid:
+    """Returns how the run's epochs are divided into steps. Raises StreamError if its batches do not suit `ranks`."""
+    schedule, (data_size, rest) = run.schedule, divmod(ranks, run.peers)
+    size, epochs = schedule.batch_size, schedule.planned_epochs
+    if rest:
+        raise StreamError(f"Groups of {run.peers} ranks share a batch, so --ranks must be a multiple of that number.")
+    if schedule.global_batch:
+        accumulation, rest = divmod(schedule.global_batch, size * data_size)
+        if rest:
+            raise StreamError(
+                f"The global batch of {schedule.global_batch} cannot be divided into batches of {size} on "
+                f"{counted(data_size, 'data-parallel rank')}. Change the batch sizes or --ranks."
+            )
+        return Grid(RankSlice(size, 0, data_size, full_step=size * accumulation), accumulation, epochs, 1, True)
+    accumulation = schedule.accumulation or math.ceil(_USUAL_GLOBAL_BATCH / size / ranks)
+    if schedule.generation:
+        groups, _, batches, span = schedule.generation.cadence(ranks, size, accumulation)
+        rank_slice = RankSlice(groups.prompts, 0, ranks // groups.peers, full_step=groups.prompts * batches)
+        return Grid(rank_slice, batches, epochs, span)
+    return Grid(RankSlice(size, 0, data_size, schedule.drop_last), accumulation, epochs)

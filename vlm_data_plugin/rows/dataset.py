@@ -28,6 +28,8 @@ from vlm_data_plugin.storage.outages import with_retries
 from vlm_data_plugin.types import Draw, Features, Location
 from vlm_data_plugin.workers.task import Progress
 
+_MOST_LENDERS = 64
+
 
 class Holdout(NamedTuple):
     """The validation rows that were held out of a training dataset, and the function that chose their number."""
@@ -188,7 +190,21 @@ class LazyDataset:
             home = component.source.home(row.row)
             transform = Transform(function, component.sample_format, seed, home, partial(self.locate, row))
         read = partial(component.row, row.row)
-        return with_retries(partial(self._loaders[row.component].load, read, seed, options, transform))
+        borrowed = (
+            self._answer_before(row, epoch, position) if self.encoder.borrows_answers and options.decode else None
+        )
+        return with_retries(partial(self._loaders[row.component].load, read, seed, options, transform, borrowed))
+
+    def _answer_before(self, row: RowId, epoch: int, position: int) -> str | None:
+        """Returns the answer of the nearest earlier position that can lend one. The search wraps around the epoch."""
+        for distance in range(1, min(len(self), _MOST_LENDERS)):
+            lender = self.sampler.row_at(epoch, (position - distance) % len(self))
+            if lender != row:
+                with contextlib.suppress(UnusableRow):
+                    read = partial(self.components[lender.component].row, lender.row)
+                    if answer := self.encoder.answer_to_lend(with_retries(read)):
+                        return answer
+        return None
 
     def locate(self, row: RowId) -> Location:
         """Returns the file and the row number at which a user can find the record of `row`."""

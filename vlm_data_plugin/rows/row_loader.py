@@ -122,7 +122,12 @@ class RowLoader:
             pass
 
     def load(
-        self, read: Callable[[], Row], seed: int, options: LoadOptions, transform: Transform | None = None
+        self,
+        read: Callable[[], Row],
+        seed: int,
+        options: LoadOptions,
+        transform: Transform | None = None,
+        borrowed: str | None = None,
     ) -> Sample:
         """Reads, transforms, encodes and fits one row.
 
@@ -133,6 +138,7 @@ class RowLoader:
             seed: Seeds the global random generators, which the encoder may use.
             options: Which parts of loading the caller needs.
             transform: The user's transform for this row, if any.
+            borrowed: The answer that the row borrows, if any.
 
         Raises:
             UnusableRow: If the row is broken, or is too long and cannot be fitted.
@@ -145,6 +151,7 @@ class RowLoader:
                 if transform:  # a transform gets real pixels even for measuring, since its result may depend on them
                     upright_row = self._probe(row, LoadOptions(reserve=options.reserve))
                     row = self._fetch(transform(upright_row, self._encoder.decoding_of("image")))
+                row = replace(row, borrowed=borrowed) if borrowed else row
                 is_joined = row.others or self._encoder.scores_sequences
                 return (self._sample_of_all if is_joined else self._sample_of)(row, seed, options)
             except BadRow as fault:

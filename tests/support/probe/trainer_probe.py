@@ -170,6 +170,10 @@ def allow_ray_on_cpus(tuner):
 def record(trainer, split, inputs):
     processor = trainer.processing_class or trainer.target_model.tokenizer  # AngelSlim keeps it there
     tokenizer = getattr(processor, "tokenizer", processor)
+    if isinstance(inputs, list):  # prompts, which `rollout_probe` records
+        return None
+    if "kto_tags" in inputs or "completion_labels" in inputs:
+        return record_kto(trainer, split, inputs, tokenizer)
     labels = inputs.get("labels")
     if labels is None or labels.dim() == 1 or labels.is_floating_point():  # rewards have none, and classes are no text
         labels = inputs["input_ids"]
@@ -204,6 +208,29 @@ def record(trainer, split, inputs):
         line["loader_cpu"] = total(tree[1:], cpu_seconds)
         prefetcher = getattr(trainer.callback_handler.train_dataloader, "prefetcher", None)
         line["guard_cpu"] = prefetcher and prefetcher.guard.cpu_seconds
+    return write_line(trainer, line)
+
+
+def record_kto(trainer, split, inputs, tokenizer):
+    """`prompts` and `lengths` are those of the first row, with its own answer and with the borrowed answer."""
+    prefixes = ("", "kl_") if "kto_tags" in inputs else ("completion_", "KL_completion_")
+    line = {
+        "split": split,
+        "step": trainer.state.global_step + 1,
+        "tensors": digest(inputs),
+        "prompts": [],
+        "lengths": [],
+    }
+    line["desirable"] = list(map(bool, inputs.get("kto_tags", inputs.get("label"))))
+    for name, prefix in zip(("tags", "borrowed"), prefixes, strict=True):
+        tokens, labels, mask = (inputs[prefix + key] for key in ("input_ids", "labels", "attention_mask"))
+        line[name] = [tag for row in labels for tag in TAG.findall(tokenizer.decode(row[row >= 0]))]
+        line["prompts"].append(tokens[0][(labels[0] < 0) & (mask[0] > 0)].tolist())
+        line["lengths"].append(int(mask[0].sum()))
+    write_line(trainer, line)
+
+
+def write_line(trainer, line):
     with Path(os.environ["PROBE_OUT"], f"rank{trainer.args.process_index}.jsonl").open("a") as file:
         file.write(json.dumps(line) + "\n")
 

@@ -21,6 +21,7 @@ Created in the rank, and then used by its workers:
     rows.py          Converts a record to a row with the host's converter.
     messages.py      Normalizes the messages of a record for that converter.
     encoder.py       Converts a row to features with the host's template.
+    kto.py           Does the same for KTO, with an answer that is borrowed from another row.
     counting.py      Counts the tokens of images without decoding them.
     decoding.py      Decodes each media file only once.
     tile_order.py    Keeps InternVL's images and video frames in the order of their tokens.

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.llamafactory.arguments import Request
 from vlm_data_plugin.hosts.llamafactory.encoder import TemplateEncoder
+from vlm_data_plugin.hosts.llamafactory.kto import KtoEncoder
 from vlm_data_plugin.hosts.llamafactory.patches import Patches
 from vlm_data_plugin.hosts.llamafactory.rows import ConverterReader, Samples
 from vlm_data_plugin.hosts.llamafactory.settings import require_mapped_columns, review_entry
@@ -46,7 +47,7 @@ class Describer:
     data_args: DataArguments
     training_args: TrainingArguments
     template: Template
-    stage: str  # the host's data stage: "sft", or "rm" for preference pairs (also in DPO)
+    stage: str  # the host's data stage: "sft", "kto", or "rm" for preference pairs (also in DPO)
 
     def describe(self, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None) -> DataSpec:
         """Opens the run's sources, creates its encoders, and returns its `DataSpec`. No media file is decoded.
@@ -59,7 +60,8 @@ class Describer:
             raise StreamError(f"mix_strategy cannot be {data_args.mix_strategy!r}. Use {', '.join(_STRATEGIES)}.")
         training, evaluation = self._components(data_args.dataset), self._components(data_args.eval_dataset)
         args, config = self.training_args, self.request.config
-        encoder = TemplateEncoder(self.template, tokenizer, processor, data_args, self.stage, FrameCache.of(config))
+        encoder_class = KtoEncoder if self.stage == "kto" else TemplateEncoder
+        encoder = encoder_class(self.template, tokenizer, processor, data_args, self.stage, FrameCache.of(config))
         return DataSpec(
             training=training,
             evaluation=evaluation,
@@ -107,7 +109,12 @@ class Describer:
         if attributes.ranking != (self.stage == "rm"):
             raise StreamError(
                 f"{name} has `ranking: {str(attributes.ranking).lower()}` in dataset_info.json, which does not match "
-                "`stage`. The stages dpo and rm need preference pairs (`ranking: true`), and sft cannot use them."
+                "`stage`. The stages dpo and rm need preference pairs (`ranking: true`), but no other stage does."
+            )
+        if bool(attributes.kto_tag) != (self.stage == "kto"):
+            raise StreamError(
+                f"{name} has {'a' if attributes.kto_tag else 'no'} `kto_tag` in dataset_info.json, which does not "
+                "match `stage`. That column marks answers as good or bad, which only the stage kto learns from."
             )
         entries, is_folder = list_files(attributes, self.data_args.dataset_dir)
         source = open_in_place(name, attributes, self.data_args.dataset_dir, entries, self._cache)

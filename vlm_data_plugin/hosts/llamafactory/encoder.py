@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -29,7 +29,7 @@ from vlm_data_plugin.media.frame_cache import NO_FRAME_CACHE, FrameCache
 from vlm_data_plugin.media.images import SizeOnly
 from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.protocols import Encoder, image_bytes
-from vlm_data_plugin.types import KINDS, Batch, Encoded, Features, Kind, Media, MediaSource, Row, Tokenized
+from vlm_data_plugin.types import KINDS, Batch, Columns, Encoded, Features, Kind, Media, MediaSource, Row, Tokenized
 
 _NO_CUTOFF = 2**40
 
@@ -46,7 +46,7 @@ class TemplateEncoder(Encoder):
         tokenizer: The model's tokenizer.
         processor: The model's processor, or None for a text-only model.
         data_args: The host's data settings, such as `cutoff_len` and `packing`.
-        stage: "sft", or "rm" for preference pairs.
+        stage: "sft", "kto", or "rm" for preference pairs.
         frame_cache: Stores decoded video frames.
     """
 
@@ -111,8 +111,7 @@ class TemplateEncoder(Encoder):
         if self._takes_pairs and not rejected_of(row):  # a synthetic row, used to measure media, has no rejected answer
             row = with_rejected(row, row.messages[-1:])
         with blaming_the_row(Reason.REJECTED_BY_TEMPLATE):
-            columns = self._dataset_processor.preprocess_dataset(to_columns(row, media))
-        features = {name: values[0] for name, values in columns.items()}
+            features = self._features_of(row, media)
 
         def load() -> Features:
             images = [
@@ -122,6 +121,13 @@ class TemplateEncoder(Encoder):
             videos = [self._decoder.finish(video) for video in media["video"]]
             return features | visual_features(self._decoder.plugin, row, images, videos)
 
+        return self._encoded(features, load)
+
+    def _features_of(self, row: Row, media: Columns) -> Features:
+        columns = self._dataset_processor.preprocess_dataset(to_columns(row, media))
+        return {name: values[0] for name, values in columns.items()}
+
+    def _encoded(self, features: Features, load: Callable[[], Features]) -> Encoded:
         if self._takes_pairs:
             sides = [Tokenized(features[f"{side}_input_ids"], features[f"{side}_labels"], name=side) for side in SIDES]
             return Encoded.of_sides(sides, _has_labels(features["chosen_labels"]), load)

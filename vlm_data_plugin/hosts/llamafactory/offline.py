@@ -24,7 +24,7 @@ class Tools(NamedTuple):
     template: Template
     tokenizer: PreTrainedTokenizerBase
     processor: ProcessorMixin | None
-    stage: str  # the host's data stage: "sft", or "rm" for preference pairs (also in DPO)
+    stage: str  # the host's data stage: "sft", "kto", or "rm" for preference pairs (also in DPO)
 
     def collator(self) -> Collate:
         """Returns a new instance of the host's collator for this stage."""
@@ -32,6 +32,8 @@ class Tools(NamedTuple):
         collate: Collate
         if self.stage == "sft":
             collate = data.SFTDataCollatorWith4DAttentionMask(compute_dtype=torch.float32, **shared)
+        elif self.stage == "kto":
+            collate = data.KTODataCollatorWithPadding(**shared)
         else:
             collate = data.PairwiseDataCollatorWithPadding(**shared)
         return collate
@@ -58,5 +60,5 @@ def load_tools(model_args: ModelArguments, data_args: DataArguments, finetuning_
     model_args.model_max_length = data_args.cutoff_len
     loaded = load_tokenizer(model_args)
     template = data.get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)
-    stage = "sft" if finetuning_args.stage == "sft" else "rm"
+    stage = "rm" if finetuning_args.stage == "dpo" else finetuning_args.stage
     return Tools(template, loaded["tokenizer"], loaded["processor"], stage)

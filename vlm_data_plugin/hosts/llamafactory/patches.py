@@ -7,7 +7,7 @@ from vlm_data_plugin.patching import Patch, PatchTable
 
 SWITCH = "dataset_loader"  # the config key that turns the plugin on
 
-_SFT, _RM, _DPO = (f"llamafactory.train.{stage}.workflow" for stage in ("sft", "rm", "dpo"))
+_SFT, _RM, _DPO, _KTO = (f"llamafactory.train.{stage}.workflow" for stage in ("sft", "rm", "dpo", "kto"))
 _LOADER = "llamafactory.data.loader"
 _PLUGINS = "llamafactory.data.mm_plugin"
 
@@ -33,6 +33,8 @@ class Patches(PatchTable):
     DPO_DATASET = Patch(_DPO, "get_dataset", _LAZY)
     DPO_TRAINER = Patch("llamafactory.train.dpo.trainer:CustomDPOTrainer", "__init__", _ATTACH)
     DPO_TOKEN_RATE = Patch(_DPO, "calculate_tps", _TOKENS, is_optional=True)
+    KTO_DATASET = Patch(_KTO, "get_dataset", _LAZY)
+    KTO_TRAINER = Patch("llamafactory.train.kto.trainer:CustomKTOTrainer", "__init__", _ATTACH)
 
     # On the trainer instance of such a run.
     PREDICTION_STEP = Patch(

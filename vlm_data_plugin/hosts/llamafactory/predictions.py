@@ -23,7 +23,7 @@ def patch_predictions(trainer: Trainer, evaluation: Evaluation, stage: str) -> N
     Args:
         trainer: The host's trainer, after the plugin has been attached.
         evaluation: The result of `attach_with`, which knows what happened to each evaluated row.
-        stage: "sft", "rm" or "dpo".
+        stage: "sft", "rm", "dpo" or "kto".
     """
     evaluation.is_whole_run = not trainer.args.do_train
     if getattr(trainer.args, "predict_with_generate", False):

@@ -21,7 +21,7 @@ from vlm_data_plugin.errors import BadRow, Reason
 from vlm_data_plugin.fitting.placeholders import match_placeholders, reveal_placeholders
 from vlm_data_plugin.hosts.llamafactory.messages import PLACEHOLDERS, Messages
 from vlm_data_plugin.hosts.media_columns import ColumnCheck
-from vlm_data_plugin.hosts.pairs import rejected_of
+from vlm_data_plugin.hosts.pairs import is_desirable, rejected_of
 from vlm_data_plugin.hosts.records import as_answer, as_text, read_media, without_nulls
 from vlm_data_plugin.media.faults import blaming_the_row
 from vlm_data_plugin.media.finding import MediaFinder
@@ -51,6 +51,7 @@ class ConverterReader:
         # An entry that sets any tag loses the defaults of all other tags, but OpenAI's `tool_calls` need these two.
         attributes.function_tag = attributes.function_tag or DatasetAttr.function_tag
         attributes.observation_tag = attributes.observation_tag or DatasetAttr.observation_tag
+        self._label_column, attributes.kto_tag = attributes.kto_tag, None  # the converter would hide a bad answer
         self._messages = Messages(attributes, template)
         self._finder = finder
         self._is_multimodal = any(getattr(template.mm_plugin, f"{kind}_token") for kind in KINDS)
@@ -101,10 +102,13 @@ class ConverterReader:
         for kind in KINDS:
             media += read_media(kind, example[f"_{kind}s"], inline, PLACEHOLDERS[kind], locate)
         tools = example["_tools"] or ""
+        fields: Record = {"tools": tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)}
+        if self._label_column:
+            fields["kto_tag"] = is_desirable(record.get(self._label_column), self._label_column)
         row = Row(
             messages,
             tuple(media),
-            fields={"tools": tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)},
+            fields=fields,
             replies={"rejected": tuple(rejected)} if self._attributes.ranking else {},
         )
         if not self._is_multimodal and not media:  # for a text-only model, a tag such as <image> is plain text
@@ -223,7 +227,8 @@ def to_columns(row: Row, media: Columns) -> dict[str, list[Any]]:
 class Samples:
     """The `SampleFormat` for LLaMA-Factory. A transform gets a record in the sharegpt format, with OpenAI's names.
 
-    For a preference pair, `messages` ends with the chosen answer, and `rejected` holds the rejected message.
+    For a preference pair, `messages` ends with the chosen answer, and `rejected` holds the rejected message. For
+    KTO, `kto_tag` holds the label.
     """
 
     optional_keys = optional_message_keys = ()
@@ -234,6 +239,7 @@ class Samples:
             listed.dataset_name,
             "sharegpt",
             ranking=listed.ranking,
+            kto_tag=listed.kto_tag and "kto_tag",
             role_tag="role",
             content_tag="content",
             **{f"{role}_tag": _ROLES.get(role, role) for role in ("system", "user", "assistant", *_ROLES)},
@@ -247,7 +253,7 @@ class Samples:
             [{"role": _ROLES.get(message["role"], message["role"]), "content": message["content"]} for message in side]
             for side in (row.messages, rejected_of(row))
         )
-        return {"messages": messages, "tools": row.fields["tools"]} | ({"rejected": rejected[0]} if rejected else {})
+        return {"messages": messages, **row.fields} | ({"rejected": rejected[0]} if rejected else {})
 
     def to_row(self, sample: Record, home: str) -> Row:
         if self._takes_pairs and sample["messages"]:

@@ -38,10 +38,9 @@ ENTRY = Settings(
     honoured="""
         cloud_file_name file_name hf_hub_url ms_hub_url om_hub_url script_url dataset_name load_from
         folder formatting num_samples ranking split subset
-        columns audios chosen history images messages prompt query rejected response system tools videos
+        columns audios chosen history images kto_tag messages prompt query rejected response system tools videos
         tags assistant_tag content_tag function_tag observation_tag role_tag system_tag user_tag
     """,
-    refused="kto_tag",
 )
 
 _OTHER_LOSSES = """
@@ -55,7 +54,7 @@ _refuse = partial(refuse, how_to_leave=f"remove {SWITCH}")
 def refuse_unsupported_settings(settings: dict[str, Any]) -> None:
     """Raises StreamError if the plugin cannot run with the environment or with `settings`, which are not parsed yet."""
     stage = settings.get("stage", "sft")
-    if stage not in ("sft", "dpo", "rm"):
+    if stage not in ("sft", "dpo", "rm", "kto"):
         _refuse(f"stage: {stage}", why_not_stage(stage))
     for variable in "USE_MCA", "USE_MEGATRON_BRIDGE":
         if is_env_enabled(variable):
@@ -75,6 +74,8 @@ def allowed_balancing(
     cross-entropy, in which each row can keep its weight. Rows need not have the same kinds of media, because the
     collator adds dummy media to a micro-batch that has none.
     """
+    if finetuning_args.stage == "kto":  # its KL term is a mean over all ranks of a micro-step
+        return Balancing(Moves.NONE, keeps_media=False)
     if finetuning_args.stage != "sft":
         # The BCO loss has a running mean that each micro-batch updates for the next, so the order must not change.
         has_running_mean = finetuning_args.stage == "dpo" and finetuning_args.pref_bco_weight
@@ -96,7 +97,7 @@ def review_entry(join: Callable[..., None], attributes: DatasetAttr, entry: dict
     Warns if the entry uses a host setting that this version of the plugin does not know.
 
     Raises:
-        StreamError: If the entry has `kto_tag`, or one of the plugin's options, which belong in the yaml.
+        StreamError: If the entry has one of the plugin's options, which belong in the yaml.
     """
     for key in entry:
         if key.startswith(YAML_PREFIX.rstrip("_")) or key in PER_DATASET:
@@ -105,8 +106,6 @@ def review_entry(join: Callable[..., None], attributes: DatasetAttr, entry: dict
                 f"there. Move the option to the yaml. For a single dataset, put it under {YAML_PREFIX}per_dataset."
             )
     join(attributes, entry)
-    if attributes.kto_tag:
-        _refuse(f"kto_tag for {attributes.dataset_name}", "it marks answers as good or bad, which only KTO learns from")
     warn_of_unknown(ENTRY.unknown_in(attributes))
 
 

@@ -88,6 +88,9 @@ def _install(stage: str) -> None:
         Patches.DPO_DATASET.wrap(_get_dataset)
         Patches.DPO_TRAINER.wrap(partial(_init_trainer, stage))
         Patches.DPO_TOKEN_RATE.wrap(_calculate_tps)
+    elif stage == "kto":
+        Patches.KTO_DATASET.wrap(_get_dataset)
+        Patches.KTO_TRAINER.wrap(partial(_init_trainer, stage))
     else:
         Patches.RM_DATASET.wrap(_get_dataset)
         Patches.RM_TRAINER.wrap(partial(_init_trainer, stage))

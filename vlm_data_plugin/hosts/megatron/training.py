@@ -77,6 +77,7 @@ class Training:
             schedule.balancing,
             schedule.planned_epochs,
             Transfer(torch.device(get_current_device()), args.dataloader_pin_memory).stage,
+            ends_with_rows=True,
         )
         dataset, resumed = _resume(checkpoint, dataset, validation, loading)
         validation = dataset.holdout.dataset if dataset.holdout else validation

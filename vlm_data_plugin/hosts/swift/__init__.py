@@ -13,6 +13,8 @@ Runs in the training process (the rank):
     sources.py          opens the records of a dataset
     tables.py           parses a dataset name, and loads a table with ms-swift's own code
     dummy_media.py      makes all ranks of a sharded model call the same media encoders
+    rollouts.py         patches the trainers of GRPO and GKD
+    splicing.py         encodes their completions without processing any media again
     held_out.py         saves the validation split for `swift infer`
     saved_arguments.py  controls what args.json stores, and reads that file back
 
@@ -20,6 +22,8 @@ Created in the rank, and then used by the rank's workers:
     rows.py             converts a record to a row with ms-swift's preprocessor
     encoder.py          converts a row to features with ms-swift's template
     retrieval.py        reads and encodes rows for embedding and reranker models
+    prompts.py          reads and encodes the prompts of GRPO and GKD
+    kto.py              reads and encodes the rows of KTO
     pairs.py            reads the two sides of a preference pair
     boxes.py            keeps grounding boxes aligned with their images
     media_limits.py     applies one dataset's own limits on pixels and frames
@@ -30,7 +34,7 @@ Runs in a worker:
     frame_plan.py       decodes each video once, and caches the frames
     decord_video.py     returns the same frames as decord, but faster
 
-The rank encodes rows without workers for generation, and for a template that may run a neural network.
+The rank encodes rows without workers for `--predict_with_generate`, and for a template that may run a neural network.
 
 Used by the command-line tools:
     offline.py          sets ms-swift up with no GPU and no weights

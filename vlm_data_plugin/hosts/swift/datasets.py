@@ -5,14 +5,21 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vlm_data_plugin.config import read_config
+from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.per_dataset import options_by_dataset
 from vlm_data_plugin.hosts.spec import DataSpec
-from vlm_data_plugin.hosts.swift import retrieval
+from vlm_data_plugin.hosts.swift import kto, prompts, retrieval
 from vlm_data_plugin.hosts.swift.encoder import TemplateEncoder
 from vlm_data_plugin.hosts.swift.rows import PreprocessorReader, Samples
 from vlm_data_plugin.hosts.swift.sources import Opened, open_source
 from vlm_data_plugin.hosts.swift.tables import HostDataset, cached_names, load_cached, parse_cached_name, parse_name
-from vlm_data_plugin.hosts.swift.versions import SftArguments, Template, generates_to_evaluate
+from vlm_data_plugin.hosts.swift.versions import (
+    GENERATING_STAGES,
+    SftArguments,
+    Template,
+    generates_to_evaluate,
+    stage_of,
+)
 from vlm_data_plugin.log import show_messages
 from vlm_data_plugin.media.finding import MediaFinder
 from vlm_data_plugin.media.frame_cache import FrameCache
@@ -27,6 +34,7 @@ from vlm_data_plugin.storage.remote import is_url, redact
 
 USER_FLAGS = "vlm_stream_user_flags"  # the attribute of the arguments that holds `UserFlags`; never saved
 
+_READERS = {"kto": kto.KtoReader, "grpo": prompts.PromptReader, "gkd": prompts.PromptReader}
 _STRATEGIES: dict[str, Strategy] = {"first_exhausted": "under", "all_exhausted": "over"}
 
 
@@ -70,6 +78,13 @@ class Describer:
         evaluation_encoder: TemplateEncoder
         if args.task_type in retrieval.TASKS:
             encoder = evaluation_encoder = retrieval.RetrievalEncoder(template, frame_cache)
+        elif stage_of(args) in GENERATING_STAGES:
+            if config.balance == "rows":
+                raise StreamError("Prompts cannot be balanced, since their lengths are not known. Set balance to auto.")
+            columns = prompts.columns_of([*training, *validation])
+            encoder = evaluation_encoder = prompts.PromptEncoder(template, args, columns, frame_cache)
+        elif stage_of(args) == "kto":
+            encoder = evaluation_encoder = kto.KtoEncoder(template, args.loss_type != "apo_zero_unpaired", frame_cache)
         else:
             pack_length = args.packing_length if args.packing and training else None
             encoder = TemplateEncoder(template, pack_length=pack_length, frame_cache=frame_cache)
@@ -116,9 +131,8 @@ class Describer:
 
         options, finder = self._options[name], MediaFinder(self._cache)
         is_retrieval = args.task_type in retrieval.TASKS
-        reader = (retrieval.RetrievalReader if is_retrieval else PreprocessorReader)(
-            preprocessor, place, args, finder, self._config.overridden(options)
-        )
+        reader_class = retrieval.RetrievalReader if is_retrieval else _READERS.get(stage_of(args), PreprocessorReader)
+        reader = reader_class(preprocessor, place, args, finder, self._config.overridden(options))
         component = MixtureComponent(
             redact(name),
             source,

@@ -7,7 +7,9 @@ from vlm_data_plugin.hosts.spec import RunSpec
 from vlm_data_plugin.hosts.swift import megatron_arguments
 from vlm_data_plugin.hosts.swift.datasets import USER_FLAGS, Describer
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
+from vlm_data_plugin.hosts.swift.rollouts import generation_of
 from vlm_data_plugin.hosts.swift.settings import allowed_balancing
+from vlm_data_plugin.hosts.swift.versions import GENERATING_STAGES, stage_of
 from vlm_data_plugin.hosts.swift.workflow import install
 from vlm_data_plugin.hosts.trainer.settings import schedule_of
 
@@ -36,6 +38,8 @@ def describe(words: Sequence[str], scratch: str) -> RunSpec:
             args.deepspeed_autotp_size or 1,
             tensor_parallel_size(hardware.get("deepspeed")),
         )
+        if stage_of(args) in GENERATING_STAGES:  # sequence parallelism makes both steps and generation batches longer
+            schedule, peers = schedule._replace(generation=generation_of(stage_of(args), args.training_args, 1)), 1
         evaluates = args.training_args.eval_strategy != "no" or args.eval_on_start
     return RunSpec(
         data=data,

@@ -140,15 +140,16 @@ class TemplateEncoder(Encoder):
         if self._for_generation:
             plain = to_inputs(row.with_text(lambda message: reveal_placeholders(text_of(message))), media)
             return Encoded(features["input_ids"], True, lambda: plain)
-        return self._encoded(row, features)
+        return self._encoded(row, features, media)
 
-    def _encoded(self, row: Row, features: Features) -> Encoded:
+    def _encoded(self, row: Row, features: Features, media: Columns) -> Encoded:
+        """Returns the encoding of a row, from the template's `features` for the row's opened `media`."""
         if self._template.mode == "rlhf":
             return self._pair(row, features)
         if self._template.task_type == "seq_cls":
             return Encoded(features["input_ids"], "labels" in features, lambda: features)
-        has_labels = _has_labels(features.get("labels", ()))
-        return Encoded(features["input_ids"], has_labels, lambda: features, sides=[self._side(features, "")])
+        trains = has_labels(features.get("labels", ()))
+        return Encoded(features["input_ids"], trains, lambda: features, sides=[self._side(features, "")])
 
     def shares_media(self, row: Row) -> bool:
         return not has_second_prompt(row)
@@ -206,8 +207,8 @@ class TemplateEncoder(Encoder):
     def _pair(self, row: Row, features: Features) -> Encoded:
         """Returns the encoding of a preference pair. Raises OverlongRow for a long pair that cannot be fitted."""
         # The features for a reward model have no labels, and need none.
-        has_labels = "chosen_labels" not in features or _has_labels(features["chosen_labels"])
-        encoded = Encoded.of_sides([self._side(features, f"{name}_") for name in SIDES], has_labels, lambda: features)
+        trains = "chosen_labels" not in features or has_labels(features["chosen_labels"])
+        encoded = Encoded.of_sides([self._side(features, f"{name}_") for name in SIDES], trains, lambda: features)
         length = len(encoded.tokens)
         if length > self.limit and has_second_prompt(row):
             detail = (
@@ -258,13 +259,17 @@ class TemplateEncoder(Encoder):
         is_unchanged_file = isinstance(media.source, str) and not media.target and not media.blank
         return media.source if is_unchanged_file else image
 
-    @contextmanager
-    def limited_to(self, limits: MediaLimits) -> Iterator[None]:
+    def _require_own_limits(self, limits: MediaLimits) -> None:
+        """Raises StreamError if a dataset cannot have media limits of its own."""
         if self._for_generation:  # the trainer encodes the row again, without these limits
             raise StreamError(
                 f"--predict_with_generate cannot obey {', '.join(limits.given())} in per_dataset. "
                 "Set --val_dataset to a dataset that has no media limits in per_dataset."
             )
+
+    @contextmanager
+    def limited_to(self, limits: MediaLimits) -> Iterator[None]:
+        self._require_own_limits(limits)
         with self._limiter.applying(limits), assigned(self, "_limits", limits):
             yield
 
@@ -309,7 +314,8 @@ def _for_any_reader(video: Media, opened: MediaSource) -> MediaSource:
     return marked(copy, video) if copy else opened
 
 
-def _has_labels(labels: Sequence[int]) -> bool:
+def has_labels(labels: Sequence[int]) -> bool:
+    """Returns whether any token is in the loss."""
     return any(label != IGNORED_LABEL for label in labels)
 
 

@@ -121,7 +121,7 @@ class RowVideos:
         if key not in self._results:
             draws = RandomStateWatch()
             result = run()
-            if self._template.mode != "rlhf" or draws.were_made():
+            if self._template.mode not in ("rlhf", "kto") or draws.were_made():
                 return result
             self._results[key] = result
             return _sharing_frames(result)

@@ -27,11 +27,18 @@ MEGATRON_DATA = Settings(
         tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size
         pipeline_model_parallel_layout expert_model_parallel_size expert_tensor_parallel_size
     """,
-    refused="sequence_packing_scheduler",
+    # All but the first belong to GRPO and GKD, which are refused in Megatron.
+    refused="""
+        sequence_packing_scheduler
+        completion_length_limit_scope dynamic_sample generation_batch_size importance_sampling_level
+        max_completion_length max_resample_times move_model_batches rollout_importance_sampling_mode
+        rollout_importance_sampling_threshold soft_cache_length soft_max_length vllm_server_pass_dataset
+        vllm_tensor_parallel_size
+    """,
     no_effect_on_data="""
         data_sharding dataloader_multiprocessing_context dataloader_persistent_workers dataloader_prefetch_factor seed
         mlp_padding_free data_parallel_random_init data_parallel_sharding_strategy microbatch_group_size_per_vp_stage
-        batch_p2p_comm gradient_accumulation_fusion use_persistent_ckpt_worker
+        batch_p2p_comm engram_tokenizer_map gradient_accumulation_fusion use_persistent_ckpt_worker
     """,
 )
 

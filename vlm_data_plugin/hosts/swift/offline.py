@@ -1,6 +1,7 @@
 """Sets ms-swift up from its flags as training does, but on the CPU and without weights."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from typing import Any
 
@@ -11,6 +12,7 @@ from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.flags import take
 from vlm_data_plugin.hosts.settings import HARDWARE_SETTINGS
 from vlm_data_plugin.hosts.swift.megatron_arguments import OfflineArguments, is_megatron, megatron_flags
+from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
 from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, RLHFArguments, SftArguments, Template, stage_of
 from vlm_data_plugin.patching import assigned
@@ -19,9 +21,11 @@ from vlm_data_plugin.types import Batch, Collate, Features, Message
 _HARDWARE_FLAGS = {
     *HARDWARE_SETTINGS, "sequence_parallel_size", "use_liger_kernel", "quant_method", "quant_bits", "optim",
     "use_flash_ckpt", "device_groups", "ray_exp_name", "torch_compile", "experts_impl", "max_memory",
+    "async_generate", "teacher_deepspeed",
 }  # fmt: skip
 _PRETRAINING = ["--use_chat_template", "false", "--loss_scale", "all"]  # how `swift pt` differs from `swift sft`
 _MEGATRON_PAIRS = ["--rlhf_type", "dpo", "--loss_scale", "last_round"]  # the defaults of `megatron rlhf`
+_MODES = {"sft": "train", "grpo": "train", "gkd": "train", "kto": "kto"}  # the mode of the template in each stage
 _ON_ANY_CPU = ["--use_cpu", "true", "--torch_dtype", "float32", "--bf16", "false", "--fp16", "false"]
 
 
@@ -41,7 +45,7 @@ def parse_flags(words: Sequence[str], scratch: str) -> tuple[SftArguments, dict[
     """
     command, *given = words
     program, _, command = command.rpartition(" ")
-    hardware, flags = take(given, lambda key: key in (*_HARDWARE_FLAGS, "output_dir"))
+    hardware, flags = take(given, lambda key: key in (*_HARDWARE_FLAGS, "output_dir") or "vllm" in key)
     flags = [*_PRETRAINING, *flags] if command == "pt" else flags
     if program == "megatron":
         of_the_model = megatron_flags() - {each.name for each in fields(OfflineArguments)}
@@ -49,7 +53,8 @@ def parse_flags(words: Sequence[str], scratch: str) -> tuple[SftArguments, dict[
         args, unknown = parse_args(OfflineArguments, [*flags, "--torch_dtype", "float32"])
     else:
         flags = [*flags, *_ON_ANY_CPU, "--report_to", "none", "--output_dir", scratch]
-        args, unknown = parse_args(RLHFArguments if command == "rlhf" else SftArguments, flags)
+        with Patches.COUNT_COMPLETIONS.replaced(lambda args: None) if command == "rlhf" else nullcontext():
+            args, unknown = parse_args(RLHFArguments if command == "rlhf" else SftArguments, flags)
     args.attn_impl = "eager"  # set after parsing, because the parser requires flash attention for packing
     if unknown and not args.ignore_args_error:
         raise StreamError(f"ms-swift does not know {' '.join(unknown)}. Give the flags that you train with.")
@@ -64,7 +69,7 @@ def load_template(args: SftArguments) -> Template:
     """
     _, processor = args.get_model_processor(load_model=False)
     template = args.get_template(processor)
-    template.set_mode("train" if stage_of(args) == "sft" else "rlhf")
+    template.set_mode(_MODES.get(stage_of(args), "rlhf"))
     template.use_megatron = is_megatron(args)
     need = need_of(template)
     if need is Need.NETWORK:
@@ -94,10 +99,13 @@ def _only_in_training(args: SftArguments, reason: str) -> StreamError:
 def collator_of(template: Template, args: SftArguments) -> Collate:
     """Returns a collate function that builds batches as ms-swift's trainer does.
 
-    Rows for generation arrive unencoded. The function removes their answers and encodes the prompts.
+    Rows for `--predict_with_generate` arrive unencoded, so the function removes their answers and encodes the prompts.
+    The prompts of GRPO and GKD are collated with the answer that they were encoded with.
     """
 
     def collate(rows: list[Features]) -> Batch:
+        if "encoding" in rows[0]:
+            return template.data_collator([dict(row["encoding"].features) for row in rows])
         if "messages" not in rows[0]:
             return template.data_collator(rows, padding_to=args.padding_to if is_megatron(args) else None)
         with assigned(template, "mode", INFERENCE_MODE), assigned(template, "max_length", None):

@@ -3,6 +3,7 @@
 from vlm_data_plugin.patching import Patch, PatchTable
 
 _HOST = "vlm_data_plugin.hosts.swift.versions"  # exports these classes for every supported version of ms-swift
+_ROLLOUT = "swift.rlhf_trainers.rollout_mixin:RolloutTrainerMixin"
 _QWEN = "qwen_vl_utils.vision_process"
 
 _LIMIT = "Applies the pixel limit that fitting chose for a video."
@@ -75,6 +76,26 @@ class Patches(PatchTable):
     )
     TOKENIZE = Patch(
         f"{_HOST}:Template", "_tokenize", "Tokenizes a placeholder that stands for no media as plain text."
+    )
+
+    # Applied in GRPO and GKD: to the trainer, and to the templates of the trainer and of its rollout engine.
+    TO_SAMPLES = Patch(_ROLLOUT, "to_samples", "Takes the records out of the prepared prompts.", versions=">=4")
+    RESAMPLE_FAILED = Patch(
+        _ROLLOUT, "resample_encode_failed_inputs", "Leaves the replacing of bad prompts to the loader.", versions=">=4"
+    )
+    GENERATE_AHEAD = Patch(_ROLLOUT, "_prefetch", "Starts --async_generate at the right prompts.", versions=">=4")
+    ENCODE = Patch(f"{_HOST}:Template", "encode", "Reuses the media that a worker has processed.", versions=">=4")
+    REWARD_METRICS = Patch(
+        "swift.rlhf_trainers.grpo_trainer",
+        "compute_reward_metrics",
+        "Counts each prompt once in the reward metrics of an evaluation.",
+        versions=">=4",
+    )
+    COUNT_COMPLETIONS = Patch(
+        "swift.rlhf_trainers.args_mixin:RolloutTrainerArgumentsMixin",
+        "_init_generation_batch_params",
+        "In the commands, leaves the size of a generation batch open until the number of ranks is known.",
+        versions=">=4",
     )
 
     # Applied when an encoder is created. These patches affect a video only if the video carries a pixel limit, or

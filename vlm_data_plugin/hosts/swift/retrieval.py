@@ -105,7 +105,7 @@ class RetrievalEncoder(TemplateEncoder):
             super()._run_template(replace(row, fields={}), media)
         return found[0]
 
-    def _encoded(self, row: Row, features: Features) -> Encoded:
+    def _encoded(self, row: Row, features: Features, media: Columns) -> Encoded:
         """Returns an encoding without labels, so that fitting shrinks the media and never cuts the text."""
         return Encoded(features["input_ids"], True, lambda: features)
 

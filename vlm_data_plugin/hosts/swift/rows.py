@@ -156,19 +156,19 @@ class PreprocessorReader:
 
     def _preprocess(self, record: Record) -> Record:
         """Runs the steps of the preprocessor's `__call__` on one record. `__call__` itself takes only a whole table."""
-        record = _renamed(record, self._args.columns or {})
+        record = renamed(record, self._args.columns or {})
         null_columns = record.keys() - without_nulls(record).keys()
         is_unanswered = any(key.lower() in _ANSWERS for key in null_columns)
         record = without_nulls(record)
         if isinstance(self._preprocessor, host.AutoPreprocessor):
-            record = _renamed(record, self._preprocessor.columns)
+            record = renamed(record, self._preprocessor.columns)
         preprocessor = self._choose(tuple(record))
         kept = {"solution": record["solution"]} if "solution" in record else {}
-        record = _renamed(record, preprocessor.origin_columns)
+        record = renamed(record, preprocessor.origin_columns)
         if maps_columns(self._args):
             # If the answer is null, a column such as `text` must not be used as the answer instead.
             barred = _LAST_RESORTS if is_unanswered else ()
-            record = _renamed(record, {old: new for old, new in preprocessor.columns.items() if old not in barred})
+            record = renamed(record, {old: new for old, new in preprocessor.columns.items() if old not in barred})
         for name in "images", "rejected_images":  # ms-swift decodes lists of images, but not a single image
             if isinstance(record.get(name), ImageCell):
                 record[name] = dict(record[name])
@@ -260,18 +260,18 @@ def check_messages(stock: Callable[[Record], None], record: Record) -> None:
     stock(record)
 
 
-def _renamed(record: Record, names: Mapping[str, str]) -> Record:
+def renamed(record: Record, names: Mapping[str, str]) -> Record:
     """Returns the record with its columns renamed by `names`.
 
     As in ms-swift, matching ignores case, and columns that would get the same new name keep their old names.
     """
     targets = {old.lower(): new for old, new in names.items()}
     claims = Counter(targets.get(key.lower()) for key in record)
-    renamed = {}
+    result = {}
     for key, value in record.items():
         target = targets.get(key.lower())
-        renamed[target if target and claims[target] == 1 else key] = value
-    return renamed
+        result[target if target and claims[target] == 1 else key] = value
+    return result
 
 
 def _flattened(message: Message, inline: Columns) -> Message:

@@ -5,7 +5,7 @@ from functools import partial
 from vlm_data_plugin.errors import StreamError
 from vlm_data_plugin.hosts.settings import Settings, refuse, why_not_stage
 from vlm_data_plugin.hosts.swift.megatron_arguments import is_megatron
-from vlm_data_plugin.hosts.swift.versions import IS_3, SftArguments, Template, stage_of
+from vlm_data_plugin.hosts.swift.versions import GENERATING_STAGES, IS_3, SftArguments, Template, stage_of
 from vlm_data_plugin.plan.moves import Balancing, Moves
 
 # ms-swift's data and template arguments, and any other arguments that concern data loading.
@@ -36,7 +36,7 @@ REGISTRATION = Settings(
     no_effect_on_data="help huge_dataset tags",
 )
 
-_STAGES = ("sft", "dpo", "orpo", "simpo", "cpo", "rm")
+_STAGES = ("sft", "dpo", "orpo", "simpo", "cpo", "rm", "kto", *GENERATING_STAGES)
 
 _refuse = partial(refuse, how_to_leave="remove its register path")
 
@@ -48,6 +48,10 @@ def refuse_unsupported_settings(args: SftArguments) -> None:
         _refuse_for_megatron(args)
     if stage not in _STAGES:
         _refuse(f"{stage} training", why_not_stage(stage))
+    if stage in GENERATING_STAGES:
+        _refuse_for_generation(args)
+    if args.packing and stage == "kto":
+        _refuse("--packing in kto training", "the borrowed answers would make the packs longer than the limit")
     if args.task_type not in ("causal_lm", "seq_cls", "embedding", "reranker"):
         _refuse(f"--task_type {args.task_type}", "only causal_lm, seq_cls, embedding and reranker are supported")
     if args.packing and args.task_type in ("embedding", "reranker"):
@@ -65,6 +69,17 @@ def refuse_unsupported_settings(args: SftArguments) -> None:
         _refuse(
             "--cached_val_dataset and --split_dataset_ratio", "the validation rows can come from only one of the two"
         )
+
+
+def _refuse_for_generation(args: SftArguments) -> None:
+    if IS_3:
+        _refuse(f"{stage_of(args)} training in ms-swift 3", "that version has other trainers than ms-swift 4")
+    if args.group_by_length:
+        _refuse(f"--group_by_length in {stage_of(args)} training", "the length of a completion is not known in advance")
+    if args.deepspeed_autotp_size:
+        _refuse(f"--deepspeed_autotp_size in {stage_of(args)} training", "each rank generates for its own prompts")
+    if args.async_generate and (args.val_dataset or args.split_dataset_ratio) and args.eval_strategy != "no":
+        _refuse("--async_generate and evaluation", "it would score the first batch twice, and never the last batch")
 
 
 def _refuse_for_megatron(args: SftArguments) -> None:
@@ -98,6 +113,8 @@ def allowed_balancing(args: SftArguments, template: Template, is_sharded: bool) 
 
 def _safe_moves(args: SftArguments, template: Template) -> Moves:
     """Returns the moves that leave the gradient of this run's loss unchanged."""
+    if stage_of(args) in ("kto", *GENERATING_STAGES):  # KTO takes its KL term from all ranks of a micro-step
+        return Moves.NONE
     if template.mode == "rlhf":
         has_running_mean = "bco_pair" in str(args.loss_type)  # each micro-batch updates the mean that the next one uses
         return Moves.NONE if has_running_mean else Moves.MICRO_BATCHES

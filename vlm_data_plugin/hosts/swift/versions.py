@@ -11,6 +11,7 @@ from datasets import Dataset
 
 IS_3 = swift.__version__.startswith("3.")
 INFERENCE_MODE = "pt" if IS_3 else "transformers"  # the name of a template's mode for inference
+GENERATING_STAGES = ("grpo", "gkd")
 
 if IS_3:
     from swift.llm import BaseArguments, RLHFArguments, Template, dataset

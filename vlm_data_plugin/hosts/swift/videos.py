@@ -91,7 +91,7 @@ def _fetch_as_marked(
     most = video.max_pixels if isinstance(video, MarkedPath) else getattr(first, "info", {}).get("max_pixels")
     with ExitStack() as patches:
         if most:
-            ele = ele | {"max_pixels": min(most, ele.get("max_pixels", most)), "min_pixels": min(most, _LEAST_PIXELS)}
+            ele = pixel_settings(ele, most)
             # If a limit is above the library's own limit, the library uses its own limit and logs a warning each time.
             patches.enter_context(assigned(library.logger, "disabled", True))
         if isinstance(video, MarkedPath) and video.is_blank:
@@ -108,6 +108,15 @@ def _fetch_as_marked(
             name = describe(getattr(video, "path", video))
             detail = f"{library.get_video_reader_backend()} cannot read {name} ({str(error.__context__)[:200]})."
             raise BadRow(Reason.UNDECODABLE_MEDIA, detail, name) from None
+
+
+def pixel_settings(settings: Mapping[str, Any], most: int) -> dict[str, Any]:
+    """Returns a video's settings for `fetch_video`, with a limit of `most` pixels for each frame."""
+    return {
+        **settings,
+        "max_pixels": min(most, settings.get("max_pixels", most)),
+        "min_pixels": min(most, _LEAST_PIXELS),
+    }
 
 
 def _resize_blank(frames: torch.Tensor, size: list[int], **_: Any) -> SimpleNamespace:

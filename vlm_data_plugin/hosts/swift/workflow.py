@@ -18,6 +18,7 @@ from vlm_data_plugin.hosts.swift.held_out import HeldOutCallback, held_out_path
 from vlm_data_plugin.hosts.swift.megatron_arguments import OfflineArguments, is_megatron
 from vlm_data_plugin.hosts.swift.patches import Patches
 from vlm_data_plugin.hosts.swift.retrieval import keep_fillers_out_of_infonce
+from vlm_data_plugin.hosts.swift.rollouts import Rollouts, generation_of
 from vlm_data_plugin.hosts.swift.saved_arguments import (
     hide_secrets_in_log,
     refuse_registered_urls,
@@ -27,7 +28,14 @@ from vlm_data_plugin.hosts.swift.saved_arguments import (
 )
 from vlm_data_plugin.hosts.swift.settings import DATA, allowed_balancing, refuse_unsupported_settings
 from vlm_data_plugin.hosts.swift.templates import Need, describe_unknown, need_of
-from vlm_data_plugin.hosts.swift.versions import DataArguments, SftArguments, SwiftSft, sequence_parallel_group
+from vlm_data_plugin.hosts.swift.versions import (
+    GENERATING_STAGES,
+    DataArguments,
+    SftArguments,
+    SwiftSft,
+    sequence_parallel_group,
+    stage_of,
+)
 from vlm_data_plugin.hosts.trainer.attach import replace_loaders
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.log import announce
@@ -101,7 +109,11 @@ def _train(stock: Callable[[SwiftSft, Trainer], Any], pipeline: SwiftSft, traine
     if is_sharded and trainer.args.world_size > 1 and args.model_meta.is_multimodal:
         call_same_encoders(trainer, pipeline.template, trainer.train_dataset.encoder)
     allowed = allowed_balancing(args, pipeline.template, is_sharded)
-    evaluation = replace_loaders(trainer, allowed, args.dataloader_num_workers or 0, peers)
+    generates = stage_of(args) in GENERATING_STAGES
+    generation = generation_of(stage_of(args), trainer.args, args.sequence_parallel_size) if generates else None
+    evaluation = replace_loaders(trainer, allowed, args.dataloader_num_workers or 0, peers, generation)
+    if generation:
+        trainer.add_callback(Rollouts(trainer, evaluation, generation))
     if args.task_type == "embedding" and args.loss_type == "infonce":
         keep_fillers_out_of_infonce(trainer, evaluation)
     if args.sequence_parallel_size > 1:

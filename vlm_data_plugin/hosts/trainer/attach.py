@@ -2,6 +2,7 @@
 
 from transformers import Trainer
 
+from vlm_data_plugin.hosts.generation import Generation
 from vlm_data_plugin.hosts.trainer.context import TrainerContext
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.settings import review_sampling, review_trainer, schedule_of
@@ -52,10 +53,13 @@ def attach_with(trainer: Trainer, allowed: Balancing, workers: int | None, peers
     return replace_loaders(trainer, allowed, workers, peers)
 
 
-def replace_loaders(trainer: Trainer, allowed: Balancing, workers: int | None, peers: int) -> Evaluation:
+def replace_loaders(
+    trainer: Trainer, allowed: Balancing, workers: int | None, peers: int, generation: Generation | None = None
+) -> Evaluation:
     """Attaches the plugin as `attach_with` does, but does not check the Trainer's sampling settings.
 
-    Use this function for a host whose own loader ignores those settings, such as `split_batches`.
+    Use this function for a host whose own loader ignores those settings, such as `split_batches`. With `generation`,
+    each batch is a list with the features of this rank's copies of the prompts.
     """
     require("transformers", trainer, "gather_function", "_get_output_dir", "_train_batch_size")
     show_messages()
@@ -64,7 +68,8 @@ def replace_loaders(trainer: Trainer, allowed: Balancing, workers: int | None, p
     review_trainer(trainer, peers)
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         allowed = allowed._replace(is_lock_step=True)
-    context = TrainerContext(trainer, trainer.args.dataloader_num_workers if workers is None else workers, peers)
+    workers = trainer.args.dataloader_num_workers if workers is None else workers
+    context = TrainerContext(trainer, workers, peers, generation)
     if isinstance(trainer.train_dataset, LazyDataset):
         schedule_of(trainer.args, trainer.train_dataset, allowed)  # called only to refuse bad settings early
         trainer.add_callback(Training(context, allowed))

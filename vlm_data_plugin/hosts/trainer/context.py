@@ -4,6 +4,7 @@ import torch
 from accelerate.utils import recursively_apply, send_to_device
 from transformers import Trainer
 
+from vlm_data_plugin.hosts.generation import Generation, Groups
 from vlm_data_plugin.loader.prefetcher import Prefetcher
 from vlm_data_plugin.loader.ranks import Ranks
 from vlm_data_plugin.loader.run_stats import RunStats
@@ -22,6 +23,9 @@ class TrainerContext:
         trainer: The attached Trainer.
         workers: The largest number of workers for this rank.
         ranks: This rank, and which ranks share a batch.
+        cadence: How a trainer that generates takes its prompts, or None for any other trainer.
+        evaluation_groups: How such a trainer takes the prompts of an evaluation batch.
+        evaluation_ranks: As `ranks`, but for evaluation, whose groups may span other ranks.
         transfer: Moves batches to the trainer's device.
         stats: The row counts of both splits, which therefore share one ledger and one summary.
         evaluated: The evaluation datasets whose rows are already in `stats`. Later passes do not count the rows again.
@@ -29,12 +33,18 @@ class TrainerContext:
         successors: Maps a validation dataset that was built from the config to its replacement in a resumed run.
     """
 
-    def __init__(self, trainer: Trainer, workers: int | None, peers: int) -> None:
+    def __init__(self, trainer: Trainer, workers: int | None, peers: int, generation: Generation | None) -> None:
         args = trainer.args
         self.trainer = trainer
         self.workers = workers or default_workers()
+        self.generation, self.cadence, self.evaluation_groups, evaluation_peers = generation, None, None, peers
+        if generation:
+            self.cadence = generation.cadence(args.world_size, args.train_batch_size, args.gradient_accumulation_steps)
+            self.evaluation_groups = Groups(generation.evaluation_copies, args.eval_batch_size)
+            peers, evaluation_peers = self.cadence.groups.peers, self.evaluation_groups.peers
         self.ranks = Ranks.consecutive(args.process_index, args.world_size, peers)
-        self.transfer = Transfer(args.device, args.dataloader_pin_memory)
+        self.evaluation_ranks = Ranks.consecutive(args.process_index, args.world_size, evaluation_peers)
+        self.transfer = Transfer(args.device, args.dataloader_pin_memory and not generation)
         self.stats = RunStats(args.output_dir, self.ranks)
         self.evaluated: list[LazyDataset] = []
         self.training_prefetcher: Prefetcher | None = None

@@ -60,7 +60,7 @@ class TrainingLosses:
     """
 
     def __init__(self, context: TrainerContext, dataset: LazyDataset) -> None:
-        self.is_on = True
+        self.is_on = not context.generation  # the loss of generated answers says little about a row
         self._context, self._dataset = context, dataset
         self._totals = LossByDataset(dataset)
         self._unread: list[tuple[int, RowLoss]] = []  # each micro-batch with its step

@@ -42,9 +42,10 @@ class EvalLoader:
     """
 
     def __init__(self, dataset: LazyDataset, context: TrainerContext) -> None:
-        ranks = context.ranks
+        ranks = context.evaluation_ranks
         self.dataset = dataset
-        self.batch_size = context.trainer.args.eval_batch_size
+        self._groups = context.evaluation_groups
+        self.batch_size = self._groups.prompts if self._groups else context.trainer.args.eval_batch_size
         self.is_in_loop = False
         self.records_rows = False
         self.current: list[Outcome] = []
@@ -102,6 +103,9 @@ class EvalLoader:
     def _deliver(self, result: LoadedBatch) -> Batch:
         self.current, self.rows, self._is_loss_next = result.outcomes, result.rows, True
         self.outcomes += result.outcomes
+        if self._groups and self._context.generation:
+            fillers = (self.batch_size - len(result.batch)) * self._context.generation.compares_ranks
+            return self._groups.share_of(result.batch + result.batch[:1] * fillers, self._context.ranks.rank)
         if not self.usable_in_batch() and "labels" in result.batch and not self.dataset.encoder.scores_sequences:
             result.batch["labels"].fill_(IGNORED_LABEL)  # keeps the filler row out of the host's own metrics
         return self._context.transfer.send(result.batch)
@@ -110,12 +114,23 @@ class EvalLoader:
         """Returns the number of usable rows in the latest batch, which is 0 if the batch holds only a filler."""
         return sum(outcome.tokens > 0 for outcome in self.current)
 
+    def real_completions(self) -> list[bool]:
+        """Returns whether each completion of the latest batch, on all ranks, is of a usable prompt and not of a filler.
+
+        Every rank must call this method.
+        """
+        assert self._groups
+        counts = self._context.evaluation_ranks.gather_from_leaders(self.usable_in_batch())
+        return [
+            number < count for count in counts for number in range(self.batch_size) for _ in range(self._groups.copies)
+        ]
+
     def _gather(self, data: Any) -> Any:
         """Gathers losses, predictions or labels from all ranks, keeping only the entries of usable rows."""
         return recursively_apply(self._gather_tensor, data)
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        ranks = self._context.ranks
+        ranks = self._context.evaluation_ranks
         tensor = torch.atleast_1d(tensor)
         is_loss, self._is_loss_next = self._is_loss_next, False
         if self.dataset.encoder.scores_sequences and not is_loss:
@@ -157,7 +172,7 @@ class Evaluation:
 
     def outcomes(self) -> list[Outcome]:
         """Returns the outcome of each row of the latest pass, in dataset order. All ranks must call this method."""
-        shares = self._context.ranks.gather_from_leaders(self.latest.outcomes)
+        shares = self._context.evaluation_ranks.gather_from_leaders(self.latest.outcomes)
         return sorted((outcome for share in shares for outcome in share), key=lambda outcome: outcome.position)
 
     def reference(self, outcome: Outcome) -> str | None:
@@ -191,13 +206,17 @@ class Evaluation:
         return dataset
 
     def _loop(self, stock: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        context, trainer = self._context, self._context.trainer
-        context.pause_training()
+        self._context.pause_training()
         if not isinstance(dataloader, EvalLoader):
             return stock(dataloader, *args, **kwargs)
+        with assigned(self._context.stats, "ranks", self._context.evaluation_ranks):
+            return self._pass(stock, dataloader, *args, **kwargs)
+
+    def _pass(self, stock: Callable[..., Any], dataloader: EvalLoader, *args: Any, **kwargs: Any) -> Any:
+        context, trainer = self._context, self._context.trainer
         is_first_pass = dataloader.dataset not in context.evaluated
         if is_first_pass and not trainer.is_in_train:
-            compare_records(context.ranks, [dataloader.dataset])
+            compare_records(context.evaluation_ranks, [dataloader.dataset])
         losses = LossByDataset(dataloader.dataset)
         is_mixture = len(set(losses.names)) > 1 and not trainer.args.torch_compile
 
@@ -227,7 +246,10 @@ class Evaluation:
             if not trainer.is_in_train:
                 context.stats.summarise()
 
-        stats, prefix = count_pass(dataloader.outcomes, context.ranks), kwargs.get("metric_key_prefix", "eval")
+        stats, prefix = (
+            count_pass(dataloader.outcomes, context.evaluation_ranks),
+            kwargs.get("metric_key_prefix", "eval"),
+        )
         problem = why_scores_would_mislead(dataloader.dataset.policies, stats) if is_whole_run else None
         if problem:
             self.keep_predictions(output, prefix)
@@ -235,7 +257,7 @@ class Evaluation:
         output.metrics.update({f"{prefix}_{name}": count for name, count in metrics_of(stats).items()})
         if is_mixture:
             output.metrics.update(
-                {f"{prefix}_{name}_loss": mean for name, mean in losses.take_means(context.ranks).items()}
+                {f"{prefix}_{name}_loss": mean for name, mean in losses.take_means(context.evaluation_ranks).items()}
             )
         return output
 

@@ -23,6 +23,11 @@ def compare(spec: RunSpec, stock: StockProcess, sample: int) -> Findings:
     Raises:
         StreamError: If no difference was found but no row could be compared either, because that proves nothing.
     """
+    if spec.schedule.generation or spec.data.encoder.borrows_answers:
+        raise StreamError(
+            "`compare` does not take GRPO, GKD or KTO, whose batches depend on generated or borrowed answers. "
+            "Use `check` and `preview`."
+        )
     datasets = spec.datasets()
     components = [(split, component) for split, dataset in datasets for component in dataset.components]
     splits = stock.splits({component.key: len(component.source) for _, component in components})
