@@ -1,8 +1,8 @@
 # Each target installs what it needs. The hosts cannot share an environment, so each has its own under .envs.
 PYTHON ?= python3
 HOSTS := llamafactory swift
-BENCHMARKS ?= defaults throughput video balancing planning start indexing fitting packing memory optimizer latency
-ON_PREVIOUS := parity resume fitting prefix videos overflow packing preferences reading accounting compare differential releases
+BENCHMARKS ?= defaults throughput video balancing planning start indexing fitting packing memory optimizer latency trainers
+ON_PREVIOUS := parity resume fitting prefix videos overflow packing preferences kto reading accounting compare differential releases
 KERNELS := vlm_data_plugin/media/kernels.c
 FUZZ_SECONDS ?= 1800
 UV := .envs/uv/bin/uv

@@ -2,8 +2,8 @@
 
     .envs/swift/bin/python -m scripts.host_examples PATH/TO/ms-swift
 
-It prints a line for each example of SFT, pre-training, classification or preference training, and then the counts
-that docs/hosts.md gives. It exits with 1 if any ends in a traceback.
+It prints a line for each example, and then the counts that docs/hosts.md gives, for each family of trainers.
+It exits with 1 if any ends in a traceback.
 """
 
 import json
@@ -11,7 +11,7 @@ import re
 import shlex
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,8 +23,7 @@ from tests.support.data import chat, photo, tags, write
 from tests.support.jobs import HOST, Job
 from tests.support.warm import run_command
 
-_OTHER_STAGES = ("grpo", "gkd", "ppo")
-_OTHER_TASKS = ("embedding", "reranker", "generative_reranker")
+_RETRIEVAL = ("embedding", "reranker", "generative_reranker")
 _COMMAND = re.compile(r"^((?:\w+=\S*\s+)*)(swift|megatron) (sft|pt|rlhf)\s(.*)", re.MULTILINE)
 _MULTIMODAL = re.compile(r"vl|omni|mllm|audio|video|llava|ocr", re.IGNORECASE)
 # What names a model, or data that is not here.
@@ -44,6 +43,12 @@ class Example(NamedTuple):
         if not self.command:
             return self.settings.get("stage", "sft")
         return self.value("rlhf_type", "dpo") if self.command[-1] == "rlhf" else self.command[-1]
+
+    @property
+    def family(self) -> str:
+        if self.stage in ("grpo", "gkd", "ppo"):
+            return self.stage.upper()
+        return "retrieval" if self.command and self.value("task_type") in _RETRIEVAL else "supervised and preference"
 
     def value(self, name: str, default: str = "") -> str:
         return (self.settings.get(name) or [default])[0]
@@ -73,7 +78,7 @@ def swift_examples(checkout: Path) -> Iterator[Example]:
             example = Example(str(path.relative_to(checkout)), [*shlex.split(variables), program, command], settings)
             meta = get_matched_model_meta(example.value("model"))
             is_multimodal = meta.is_multimodal if meta else _MULTIMODAL.search(example.value("model"))
-            if is_multimodal and example.value("task_type") not in _OTHER_TASKS:
+            if is_multimodal:
                 yield example
 
 
@@ -88,7 +93,13 @@ def _expanded(script: str) -> str:
 def write_rows(example: Example, folder: Path) -> Path:
     rows = [chat(tag, images=[photo(folder / "a.jpg")]) for tag in tags("a", 8)]
     for row in rows:
-        if example.stage not in ("sft", "pt") and example.command:
+        if example.stage == "kto":
+            row["label"] = True
+        elif example.family == "retrieval":
+            row |= {"positive_messages": [[row["messages"].pop()]], "label": 1}
+        elif example.family in ("GRPO", "GKD"):
+            row["solution"] = "4"
+        elif example.stage not in ("sft", "pt") and example.command:
             row["rejected_response"] = "No."
         elif example.stage not in ("sft", "pt"):
             row |= {"chosen": row["messages"].pop(), "rejected": {"role": "assistant", "content": "No."}}
@@ -129,16 +140,16 @@ def outcome_of(example: Example, checkout: Path, folder: Path) -> str:
 
 
 def main(checkout: Path) -> int:
-    outcomes = Counter[str]()
+    families = defaultdict[str, Counter[str]](Counter)
     for example in (swift_examples if HOST == "swift" else llamafactory_examples)(checkout):
-        if example.stage not in _OTHER_STAGES:
-            with tempfile.TemporaryDirectory() as folder:
-                outcome = outcome_of(example, checkout, Path(folder))
-            outcomes[outcome] += 1
-            print(f"{example.name}: {outcome}", flush=True)
-    for outcome, count in outcomes.most_common():
-        print(f"{count:4} of {outcomes.total()}: {outcome}")
-    return any(outcome.startswith("TRACEBACK") for outcome in outcomes)
+        with tempfile.TemporaryDirectory() as folder:
+            outcome = outcome_of(example, checkout, Path(folder))
+        families[example.family][outcome] += 1
+        print(f"{example.name}: {outcome}", flush=True)
+    for family, outcomes in families.items():
+        for outcome, count in outcomes.most_common():
+            print(f"{family}: {count} of {outcomes.total()}: {outcome}")
+    return any(outcome.startswith("TRACEBACK") for outcomes in families.values() for outcome in outcomes)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from transformers import AutoModelForImageTextToText, TrainingArguments
 from tests.hosts.test_resume import SAVING, resuming
 from tests.support.data import chat, dialogue, photo, tags, texts, write
 from tests.support.encoders import load, parts
-from tests.support.jobs import HOST, IS_LLAMAFACTORY_094, PROBE
+from tests.support.jobs import HOST, IS_LLAMAFACTORY_094, IS_SWIFT_3, PROBE
 from tests.support.warm import run_tool
 from vlm_data_plugin.rows.row_loader import LoadOptions
 
@@ -48,6 +48,30 @@ def test_every_row_once_in_full_packs_with_long_and_bad_rows_accounted_for(train
     summary = run.summary()["train"]
     assert summary["rows"] == 150
     assert summary["tokens"] > (2 * len(run.batches()) - 3) * 512 * 0.97
+
+
+@pytest.mark.skipif(not SWIFT, reason="LLaMA-Factory packs only in SFT")
+@pytest.mark.parametrize("task", ["dpo", pytest.param("classes", marks=pytest.mark.slow)])
+def test_packs_of_pairs_and_classes_are_what_the_host_collates(job, train, tmp_path, task):
+    rows = varied(tmp_path, 40)
+    rows[7] = dialogue("why " * 60, "a-7: so")  # each side of this pair fits a pack, but both together do not
+    rows = [row | {"rejected_response": "no " * (n % 9 + 1), "label": n % 3} for n, row in enumerate(rows)]
+    settings = PACKING | ({} if task == "dpo" else {"task_type": "seq_cls", "num_labels": 3})
+    data, fields = write(tmp_path / "a.jsonl", rows), {"length": 400, "stage": "dpo" if task == "dpo" else "sft"}
+    run = train(data, **fields, settings=settings, step_seconds=0 if IS_SWIFT_3 else None)
+    assert sorted(run.tags()) == sorted(tags("a", 40))
+    assert run.ledger() == []
+    overfull = [batch["tags"] for batch in run.batches() if batch["padded"] > 400]
+    assert overfull == [["a-7"]] * (task == "dpo")
+    report = json.loads(run_tool(job(data, **fields, settings=settings), "check", "--json")[1])
+    assert report["steps_per_epoch"] == len(run.batches())
+
+    fullest = max(run.batches(), key=lambda batch: len(batch["tags"]))
+    alone = write(tmp_path / "b.jsonl", [rows[int(tag[2:])] for tag in fullest["tags"]])
+    settings |= {"packing": None, "padding_free": True}
+    stock = train(alone, **fields, settings=settings, plugin=False, shuffle=False, batch=len(fullest["tags"]))
+    assert len(fullest["tags"]) > 1
+    assert stock.tensors() == [fullest["tensors"]]
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def test_a_slice_of_a_folder_has_stocks_rows(train, tmp_path):
     [
         ({"split": "test"}, "has the split 'test'"),
         ({"split": "train[:1%]"}, "holds none of its 20 rows"),
-        ({"columns": {"messages": "messages", "kto_tag": "label"}}, "cannot run with kto_tag"),
+        ({"columns": {"messages": "messages", "kto_tag": "label"}}, "has a `kto_tag` in dataset_info.json"),
     ],
 )
 def test_an_entry_that_cannot_be_obeyed_is_refused(attempt, tmp_path, entry, words):

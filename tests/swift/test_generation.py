@@ -84,7 +84,7 @@ def test_groups_that_span_ranks_hold_one_prompt_and_resume(job, train, tmp_path,
     ledger = {(line["row"], line["reason"]) for line in whole.ledger()}
     assert ledger == {(1, "media shrunk"), (2, "truncated media")}
     assert whole.summary()["train"]["rows"] == len(seen)
-    assert whole.batches()[-1]["media_cpu"] == 0
+    assert whole.batches()[-1]["calls_with_media"] == 0
 
     resumed = train(data, **fields | {"settings": fields["settings"] | resumed_at(whole, 5)})
     assert in_order(resumed, "train") == [each for each in in_order(whole, "train") if each[0] > 5] != []
@@ -106,15 +106,15 @@ def test_groups_that_span_ranks_hold_one_prompt_and_resume(job, train, tmp_path,
 )
 @pytest.mark.parametrize("stage", ["grpo", pytest.param("gkd", marks=slow)])
 def test_rows_that_fit_give_stocks_tensors_losses_and_columns(train, models, tmp_path, stage, family):
-    image = {"images": [photo(tmp_path / "a.jpg"), photo(tmp_path / "b.png", (120, 90))]}
-    video = image if family == "llava" else {"videos": [colourful_clip(tmp_path / "a.mp4")]}
+    image = {"images": [photo(tmp_path / "a.jpg", (96, 96)), photo(tmp_path / "b.png", (120, 120))]}
+    video = image if family == "llava" else {"videos": [colourful_clip(tmp_path / "a.mp4", 1)]}
     columns = {"solution": "<answer>4</answer>", "meta": {"level": 2, "names": ["x"]}, "hint": None}
     rows = [
         prompt(tag, "A thing.", **media, **columns)
         for tag, media in zip(tags("a", 4), (image, video, {}, image), strict=True)
     ]
     rows[0] |= {"hint": "Look closely.", "score": 2}
-    data, fields = write(tmp_path / "a.jsonl", rows), {"family": family, "shuffle": False, "batch": 2}
+    data, fields = write(tmp_path / "a.jsonl", rows), {"family": family, "shuffle": False, "batch": 2, "length": 8192}
     if stage == "gkd":  # stock's sampler ignores the settings for shuffling, unless the trainer has this attribute
         (tmp_path / "in_order.py").write_text("import swift.rlhf_trainers as t\nt.GKDTrainer.shuffle_dataset = False\n")
         plugins = {"external_plugins": [SHARED["external_plugins"], tmp_path / "in_order.py"], "num_train_epochs": 3}
@@ -126,7 +126,7 @@ def test_rows_that_fit_give_stocks_tensors_losses_and_columns(train, models, tmp
     assert ours.tensors() == stock.tensors()
     assert [batch["loss"] for batch in ours.batches()] == [batch["loss"] for batch in stock.batches()]
     assert ours.batches("rewards") == stock.batches("rewards")
-    assert ours.batches()[-1]["media_cpu"] == 0 < stock.batches()[-1]["media_cpu"]
+    assert ours.batches()[-1]["calls_with_media"] == 0 < stock.batches()[-1]["calls_with_media"]
 
 
 @slow
@@ -143,14 +143,14 @@ def test_a_server_and_vllm_get_what_the_trainer_encodes(train, tmp_path, family)
     ]
     data = write(tmp_path / "a.jsonl", [prompt(tag, **each) for tag, each in zip(tags("a", 5), media, strict=True)])
     fields = grpo(
-        2, family=family, batch=2, length=300, shuffle=False, env={"PROBE_VLLM": "1"}, options={"decode": "fast"}
+        2, family=family, batch=2, length=400, shuffle=False, env={"PROBE_VLLM": "1"}, options={"decode": "fast"}
     )
     run = train(data, **fields)
     assert [(line["row"], line["reason"]) for line in run.ledger()] == [(0, "media shrunk"), (3, "media shrunk")]
     assert run.tags()[::2] == tags("a", 5)
     for call, batch in zip(run.batches("requests"), run.batches(), strict=True):
         assert call["server"] == call["engine"]
-        assert len(call["server"][0]["input_ids"]) <= 300
+        assert len(call["server"][0]["input_ids"]) <= 400
         assert call["vllm"] == call["vllm_alone"]
         assert call["vllm_decodes"] == 0
         (name,) = {"pixel_values", "pixel_values_videos"} & batch["tensors"].keys()
@@ -210,7 +210,7 @@ def test_gkd_replaces_and_fits_rows_evaluates_each_once_and_resumes(train, attem
     whole = train(data, **gkd(models, settings, ranks=2, length=128))
     assert set(whole.tags()) == set(tags("a", 9)) - {"a-2"}
     assert {(line["row"], line["reason"]) for line in whole.ledger()} == {(1, "media shrunk"), (2, "truncated media")}
-    assert (set(whole.tags("eval")), whole.logged("eval_rows")) == (set(tags("v", 5)), [5])
+    assert (set(whole.tags("eval")), whole.logged("eval_rows")) == (set(tags("v", 5)), [5, 5])
     resumed = train(data, **gkd(models, settings | resumed_at(whole, 2), ranks=2, length=128))
     assert in_order(resumed, "train") == in_order(whole, "train")[2:]
     only_prompts = prompts(tmp_path, 4, "b")

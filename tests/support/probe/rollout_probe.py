@@ -11,11 +11,13 @@ import copy
 import dataclasses
 import json
 import os
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
+import trainer_probe
 import xxhash
 from swift.infer_engine.protocol import RolloutInferRequest
 from swift.rewards import ORM, orms
@@ -24,6 +26,8 @@ from swift.rlhf_trainers.rollout_mixin import RolloutTrainerMixin
 from swift.template import Template
 from trainer_probe import TAG, digest
 
+from vlm_data_plugin.hosts.swift.prompts import PromptEncoder
+from vlm_data_plugin.hosts.swift.splicing import Splicer
 from vlm_data_plugin.patching import assigned
 
 
@@ -57,7 +61,8 @@ def probe_loss(trainer_class):
         batch = (inputs[0] if isinstance(inputs, list) else inputs)["model_inputs"]
         texts = trainer.template.tokenizer.batch_decode(batch["input_ids"])
         line = {"step": trainer.state.global_step + 1, "tags": [TAG.findall(text)[0] for text in texts]}
-        line |= {"tensors": digest(batch), "padded": batch["input_ids"].shape[1], "media_cpu": media_cpu}
+        line |= {"tensors": digest(batch), "padded": batch["input_ids"].shape[1], "calls_with_media": calls_with_media}
+        line["media_cpu"] = sum(media_seconds) + trainer_probe.fetching_seconds
         loss = compute_loss(trainer, model, inputs, *args, **kwargs)
         note("train" if model.training else "eval", **line, loss=loss.item())
         return loss
@@ -92,22 +97,34 @@ def probed_infer(trainer, infer_requests, *args, **kwargs):
     return engine_infer(trainer, infer_requests, *args, **kwargs)
 
 
-def timed_encode(template, inputs):
-    """Times the encoding of rows with media, which the engine does in threads."""
-    global media_cpu, calls_with_media
-    has_media, started = inputs.is_multimodal, time.thread_time()
-    features = encode_truncated(template, inputs)
-    media_cpu += (time.thread_time() - started) * has_media
-    calls_with_media += has_media
-    return features
+def counted_encode(template, inputs):
+    global calls_with_media
+    calls_with_media += inputs.is_multimodal
+    return encode_truncated(template, inputs)
 
 
-media_cpu = calls_with_media = 0
+def timed(function):
+    """Adds up the CPU time of the outermost calls, also in the threads in which the engine encodes."""
+
+    def call(*args, **kwargs):
+        if getattr(timing, "is_on", False):
+            return function(*args, **kwargs)
+        started = time.thread_time()
+        with assigned(timing, "is_on", True):
+            result = function(*args, **kwargs)
+        media_seconds.append(time.thread_time() - started)
+        return result
+
+    return call
+
+
+calls_with_media, media_seconds, timing = 0, [], threading.local()
 engine_infer, RolloutTrainerMixin._engine_infer = RolloutTrainerMixin._engine_infer, probed_infer
-encode_truncated, Template._encode_truncated = Template._encode_truncated, timed_encode
+encode_truncated, Template._encode_truncated = Template._encode_truncated, counted_encode
+Template.encode, Template.data_collator, Splicer.encode = map(
+    timed, (Template.encode, Template.data_collator, Splicer.encode)
+)
 probe_loss(GRPOTrainer)
 probe_loss(GKDTrainer)
 if os.environ.get("PROBE_VLLM"):
-    from vlm_data_plugin.hosts.swift.prompts import PromptEncoder
-
     PromptEncoder._has_colocated_vllm = property(lambda self: True, lambda self, value: None)
