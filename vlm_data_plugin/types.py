@@ -462,3 +462,4 @@ class LoadedBatch(NamedTuple):
     batch: Batch
     outcomes: list[Outcome]  # one for each position that is not padding
     rows: Sequence[BatchRow] = ()  # in the order of their tokens, including any padding rows
+    scale: float = 1  # the factor for a mean loss that gives all rows of a packed step one weight. The rank sets it.

@@ -1,13 +1,12 @@
-#!/bin/bash
+#!/bin/sh
 # LoRA on a mixture-of-experts model with Megatron-SWIFT, on 8 GPUs. Packing makes no pass over the images.
-# Each pair of GPUs shares its batches. Put your own files in --dataset.
-NPROC_PER_NODE=8 IMAGE_MAX_TOKEN_NUM=1024 megatron sft \
+# The dataset is from examples/shapes.py; put your own there. Further flags are passed on.
+NPROC_PER_NODE="${NPROC_PER_NODE:-8}" IMAGE_MAX_TOKEN_NUM=1024 megatron sft \
     --custom_register_path "$(vlm-stream register-path)" \
     --model Qwen/Qwen3-VL-30B-A3B-Instruct \
     --tuner_type lora \
-    --dataset captions.jsonl documents.jsonl \
-    --interleave_prob 0.7 0.3 \
-    --split_dataset_ratio 0.01 \
+    --dataset output/shapes/shapes.jsonl \
+    --split_dataset_ratio 0.05 \
     --tensor_model_parallel_size 2 \
     --sequence_parallel true \
     --expert_model_parallel_size 4 \
@@ -22,4 +21,5 @@ NPROC_PER_NODE=8 IMAGE_MAX_TOKEN_NUM=1024 megatron sft \
     --recompute_method uniform \
     --recompute_num_layers 1 \
     --save_steps 200 \
-    --output_dir output/megatron
+    --output_dir output/megatron \
+    "$@"

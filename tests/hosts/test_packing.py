@@ -75,6 +75,19 @@ def test_packs_of_pairs_and_classes_are_what_the_host_collates(job, train, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not SWIFT or IS_SWIFT_3, reason="only ms-swift 4 keeps the rows of a pack apart on a CPU")
+def test_every_packed_class_has_the_same_weight(train, tmp_path):
+    rows = [dialogue("why " * (3 + n % 4 * n), f"a-{n}: so") | {"label": n % 3} for n in range(20)]
+    data, settings = write(tmp_path / "a.jsonl", rows), {"task_type": "seq_cls", "num_labels": 3}
+    fields = {"length": 400, "step_seconds": None, "env": {"PROBE_GRADIENTS": "1"}}
+    packed = train(data, **fields, accumulation=20, settings=settings | PACKING)
+    plain = train(data, **fields, accumulation=20, settings=settings, plugin=False)
+    assert len({len(batch["tags"]) for batch in packed.batches()}) > 1
+    ((_, ours),), ((_, stock),) = (torch.load(run.out / "gradients.pt") for run in (packed, plain))
+    assert (ours - stock).norm() < 1e-4 * stock.norm()
+
+
+@pytest.mark.slow
 def test_epochs_longer_than_the_sample_have_each_row_once_and_resume(job, train, tmp_path):
     data, shared = write(tmp_path / "a.jsonl", varied(tmp_path, 2200)), {"length": 2048, "ranks": 2, "accumulation": 8}
     settings = PACKING | {"num_train_epochs": 2}

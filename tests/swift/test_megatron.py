@@ -112,6 +112,20 @@ def test_balanced_steps_cross_epochs_replace_bad_rows_and_resume(train, tmp_path
 
 
 @slow
+def test_the_ranks_of_one_group_of_experts_get_different_rows(train, tmp_path):
+    experts = {
+        "expert_model_parallel_size": 2,
+        "megatron_extra_kwargs": '{"num_moe_experts": 2}',
+        "sequence_parallel": True,
+    }
+    run = train(texts(tmp_path, "a", 16), ranks=4, tp=2, workers=1, settings=experts)
+    assert "EP: 2" in run.log
+    assert_peers_agree(run, 2)
+    assert len(run.copies()) == 2
+    assert sorted(run.tags()) == sorted(tags("a", 16))
+
+
+@slow
 @pytest.mark.parametrize(
     "settings", [{}, {"padding_free": False, "group_by_length": True}], ids=["padding-free", "grouped"]
 )

@@ -52,6 +52,7 @@ class RankReport(NamedTuple):
         failure: The message of the error that kept the rank from loading, if any.
         usages: The real and padded tokens of each micro-batch of this step, in training order.
         labels: The labels of this rank's rows, by the micro-batch that the rows were sampled into.
+        row_count: The number of rows that this rank trains on in this step.
     """
 
     stats: RowStats
@@ -61,6 +62,7 @@ class RankReport(NamedTuple):
     failure: str | None
     usages: Sequence[Usage] = ()
     labels: Mapping[int | None, int] = {}
+    row_count: int = 0
 
 
 def review(
@@ -74,6 +76,7 @@ def review(
     share: Any = None,
     usages: Sequence[Usage] = (),
     labels: Mapping[int | None, int] | None = None,
+    row_count: int = 0,
     judges: bool = True,
 ) -> Sequence[RankReport]:
     """Adds up the counts of all ranks, and decides for all ranks whether the run continues.
@@ -91,6 +94,7 @@ def review(
         share: This rank's part of the planner's state.
         usages: The real and padded tokens of each of this rank's micro-batches.
         labels: As in `RankReport`.
+        row_count: As in `RankReport`.
         judges: Whether to check the share of skipped rows now. A dataset in strict mode is always checked.
 
     Returns:
@@ -102,7 +106,8 @@ def review(
     ranks = stats.ranks
     rows = _rows_in(outcomes) if ranks.data_size < ranks.size else {}
     message = None if failure is None else str(failure) or repr(failure)
-    reports = ranks.gather(RankReport(stats.take_unreviewed(split), rows, point, share, message, usages, labels or {}))
+    own = RankReport(stats.take_unreviewed(split), rows, point, share, message, usages, labels or {}, row_count)
+    reports = ranks.gather(own)
     leaders = ranks.of_leaders(reports)
     judged = stats.add(split, dataset, [report.stats for report in leaders])
 

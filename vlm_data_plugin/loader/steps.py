@@ -282,6 +282,7 @@ class StepLoader:
                 share=planner_state.own_share(),
                 usages=list(map(planner.usage_of, loaded)),
                 labels=_labels_by_origin(loaded) if self._weighs_rows else None,
+                row_count=sum(len(batch.rows) for batch in loaded),
             )
         except Exception:
             self._executor.close()  # every rank closes, so that all ranks measure again after a restart
@@ -295,6 +296,9 @@ class StepLoader:
             planner_state=planner_state.with_shares(report.share for report in reports),
         )
         stats.usage = total([stats.usage, usage_of_step([report.usages for report in reports], planner.is_lock_step)])
+        if self._loading.balancing.averages_rows and self.dataset.encoder.pack_length:
+            mean_rows = sum(report.row_count for report in reports) / (len(reports) * len(loaded))
+            return [batch._replace(scale=len(batch.rows) / mean_rows) for batch in loaded]
         return _with_weights(loaded, reports) if self._weighs_rows else loaded
 
     @property

@@ -28,6 +28,8 @@ class Balancing(NamedTuple):
             they wait only at the end of a step.
         weighs_rows: Whether the trainer averages the loss of each micro-batch, and can give each row the weight that
             the row had in the micro-batch that it was sampled into.
+        averages_rows: Whether the loss of a micro-batch is a mean over its pairs or classes. With packing, the trainer
+            must then apply `LoadedBatch.scale`, or a row in a crowded pack would count for less.
         why_not_rows: A clause that says why single rows may not move in this run, although they may in a usual run.
     """
 
@@ -36,6 +38,7 @@ class Balancing(NamedTuple):
     keeps_media: bool = True
     is_lock_step: bool = False
     weighs_rows: bool = False
+    averages_rows: bool = False
     why_not_rows: str = ""
 
     def moves(self, balance: str) -> Moves:

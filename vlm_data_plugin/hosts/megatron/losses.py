@@ -43,9 +43,8 @@ class _MicroBatches(Iterator[Batch]):
     loaded: LoadedBatch
     watched: Watched
 
-    def __init__(self, loaded: Sequence[LoadedBatch], watched: Sequence[Watched], scale_per_row: float | None) -> None:
+    def __init__(self, loaded: Sequence[LoadedBatch], watched: Sequence[Watched]) -> None:
         self._pairs = zip(loaded, watched, strict=True)
-        self.scale_per_row = scale_per_row
 
     def __next__(self) -> Batch:
         self.loaded, self.watched = next(self._pairs)
@@ -65,19 +64,12 @@ class Losses:
         self._unread: list[Watched] = []
         MegatronPatches.FORWARD_STEP.wrap(self._forward_step, on=trainer)
 
-    def iterators_for(self, loaded: Sequence[LoadedBatch], step: int, is_packed: bool = False) -> Any:
-        """Returns a step as the schedule takes it. Every rank must call this method, since it may run an all-gather.
-
-        Megatron averages pairs and classes within each micro-batch, so a row in a crowded pack would count for less.
-        With `is_packed`, the loss of each micro-batch is scaled so that all rows of the step have the same weight.
-        """
-        watched, scale_per_row = [Watched(each.rows, step) for each in loaded], None
+    def iterators_for(self, loaded: Sequence[LoadedBatch], step: int) -> Any:
+        """Returns a step as the schedule takes it. `step` counts from 1, and is 0 in evaluation."""
+        watched = [Watched(each.rows, step) for each in loaded]
         self._unread += watched
-        if is_packed and not self.sums_tokens:
-            rows = self._ranks.gather_from_leaders(sum(len(each.rows) for each in loaded))
-            scale_per_row = len(loaded) * len(rows) / sum(rows)
         chunks = self._trainer.args.virtual_pipeline_model_parallel_size
-        iterators = [_MicroBatches(loaded, watched, scale_per_row) for _ in range(chunks or 1)]
+        iterators = [_MicroBatches(loaded, watched) for _ in range(chunks or 1)]
         return iterators if chunks else iterators[0]
 
     def take(self) -> list[RowSums]:
@@ -100,7 +92,7 @@ class Losses:
         output, loss_function = stock(batches, *args, **kwargs)
         if self.sums_tokens:
             return output, partial(self._token_loss, loss_function, batches.loaded, batches.watched)
-        return output, partial(self._mean_loss, loss_function, batches.watched, batches.scale_per_row)
+        return output, partial(self._mean_loss, loss_function, batches.watched, batches.loaded.scale)
 
     def _token_loss(self, stock: "partial[Any]", loaded: LoadedBatch, watched: Watched, losses: torch.Tensor) -> Any:
         if loaded.rows and mpu.get_tensor_model_parallel_rank() == 0:
@@ -121,9 +113,7 @@ class Losses:
         ends = torch.tensor(list(itertools.accumulate(lengths))[:-1])
         return torch.bucketize(torch.arange(width), ends, right=True)[None]
 
-    def _mean_loss(
-        self, stock: Callable[..., Any], watched: Watched, scale_per_row: float | None, output: torch.Tensor
-    ) -> Any:
+    def _mean_loss(self, stock: Callable[..., Any], watched: Watched, scale: float, output: torch.Tensor) -> Any:
         trainer, rows = self._trainer, len(watched.rows)
 
         def average(stock: Callable[..., Any], metrics: dict[str, torch.Tensor]) -> Any:
@@ -141,4 +131,4 @@ class Losses:
                 watched.read_sums = row_loss.sums
             else:
                 loss, metrics = stock(output)
-        return loss * (scale_per_row * rows) if scale_per_row else loss, metrics
+        return loss * scale, metrics

@@ -154,7 +154,7 @@ class Training:
         """Loads and trains one step, and adds another step if a packed run would otherwise leave rows untrained."""
         trainer, step = self._trainer, self._trainer.state.iteration
         loaded = self._steps.load(step, self._stats, self._last_step if step < self._last_step else ENDLESS)
-        iterators = self._losses.iterators_for(loaded, step + 1, bool(self._steps.dataset.encoder.pack_length))
+        iterators = self._losses.iterators_for(loaded, step + 1)
         schedule: AbstractContextManager[None] = nullcontext()
         if step + 1 >= self._last_step and self._rows_left():
             if step + 1 == self._last_step:

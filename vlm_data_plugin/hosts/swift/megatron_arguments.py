@@ -161,4 +161,5 @@ def _balancing_of(args: Any) -> Balancing:
         groups_by_length=args.group_by_length,
         keeps_media=args.use_megatron_fsdp or trains_encoder,
         is_lock_step=args.use_megatron_fsdp or args.expert_model_parallel_size > 1 or not sums_tokens,
+        averages_rows=not sums_tokens,
     )

@@ -108,7 +108,12 @@ def allowed_balancing(args: SftArguments, template: Template, is_sharded: bool) 
     """
     trains_encoder = not (args.freeze_vit and args.freeze_aligner) or bool(args.trainable_parameters)
     is_lock_step = is_sharded or template.mode == "rlhf"  # the preference trainers gather metrics in each micro-step
-    return Balancing(_safe_moves(args, template), keeps_media=is_sharded or trains_encoder, is_lock_step=is_lock_step)
+    return Balancing(
+        _safe_moves(args, template),
+        keeps_media=is_sharded or trains_encoder,
+        is_lock_step=is_lock_step,
+        averages_rows=args.task_type == "seq_cls",  # the DPO trainer already weighs packed pairs equally
+    )
 
 
 def _safe_moves(args: SftArguments, template: Template) -> Moves:

@@ -163,14 +163,14 @@ class Training(TrainerCallback):  # type: ignore[misc]
             return stock(*args, **kwargs)
         batch = RowLoss(loaded.rows)
         losses.add(batch)
-        if not losses.is_on and not batch.has_weights:
+        if not losses.is_on and not batch.has_weights and loaded.scale == 1:
             return stock(*args, **kwargs)
 
         def compute_loss(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with batch.watching():
                 loss = stock(*args, **kwargs)
             losses.check_weights(batch)
-            return loss
+            return loss if loaded.scale == 1 else loss * loaded.scale
 
         with TransformersPatches.COMPUTE_LOSS.wrapped(compute_loss, on=self._context.trainer):
             return stock(*args, **kwargs)
