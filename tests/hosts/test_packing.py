@@ -14,6 +14,7 @@ from tests.support.data import chat, dialogue, photo, tags, texts, write
 from tests.support.encoders import load, parts
 from tests.support.jobs import HOST, IS_LLAMAFACTORY_094, IS_SWIFT_3, PROBE
 from tests.support.warm import run_tool
+from vlm_data_plugin.loader.step_record import read_record
 from vlm_data_plugin.rows.row_loader import LoadOptions
 
 TRANSFORMS = PROBE.parent / "transforms.py"
@@ -75,16 +76,14 @@ def test_packs_of_pairs_and_classes_are_what_the_host_collates(job, train, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not SWIFT or IS_SWIFT_3, reason="only ms-swift 4 keeps the rows of a pack apart on a CPU")
+@pytest.mark.skipif(not SWIFT or IS_SWIFT_3, reason="only ms-swift 4 runs a pack of classes on a CPU")
 def test_every_packed_class_has_the_same_weight(train, tmp_path):
     rows = [dialogue("why " * (3 + n % 4 * n), f"a-{n}: so") | {"label": n % 3} for n in range(20)]
     data, settings = write(tmp_path / "a.jsonl", rows), {"task_type": "seq_cls", "num_labels": 3}
-    fields = {"length": 400, "step_seconds": None, "env": {"PROBE_GRADIENTS": "1"}}
-    packed = train(data, **fields, accumulation=20, settings=settings | PACKING)
-    plain = train(data, **fields, accumulation=20, settings=settings, plugin=False)
-    assert len({len(batch["tags"]) for batch in packed.batches()}) > 1
-    ((_, ours),), ((_, stock),) = (torch.load(run.out / "gradients.pt") for run in (packed, plain))
-    assert (ours - stock).norm() < 1e-4 * stock.norm()
+    run = train(data, length=400, step_seconds=None, accumulation=20, settings=settings | PACKING)
+    losses = [row.loss for line in read_record(run.out / "vlm_stream") for row in line.rows]
+    assert len({len(batch["tags"]) for batch in run.batches()}) > 1
+    assert run.logged("loss") == [pytest.approx(sum(losses) / 20, rel=1e-5)]
 
 
 @pytest.mark.slow

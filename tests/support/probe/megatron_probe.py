@@ -181,3 +181,4 @@ def _stand_in_for_the_gpu():
     trainer_class = base.BaseMegatronTrainer
     trainer_class.prepare_model, trainer_class.get_optimizer_and_scheduler = prepare_model, build_optimizer
     trainer_class._initialize_embedding = base.warmup_jit_function = base.finalize_model_grads = _do_nothing
+    base.track_moe_metrics = _do_nothing
