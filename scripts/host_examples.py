@@ -66,16 +66,17 @@ def swift_examples(checkout: Path) -> Iterator[Example]:
 
     for path in sorted(checkout.glob("examples/**/*.sh")):
         for variables, program, command, flags in _COMMAND.findall(_expanded(path.read_text())):
-            words, settings = shlex.split(flags, comments=True), {}
+            words, settings, assignments = shlex.split(flags), {}, shlex.split(variables)
             if not words[0].startswith("--"):
                 config = yaml.safe_load((checkout / words.pop(0)).read_text())
+                assignments += [f"{name}={value}" for name, value in config.pop("ENV", {}).items()]
                 settings = {name: value if isinstance(value, list) else [value] for name, value in config.items()}
             for word in words:
                 if word.startswith("--"):
                     values = settings[word[2:]] = []
                 else:
                     values.append(word)
-            example = Example(str(path.relative_to(checkout)), [*shlex.split(variables), program, command], settings)
+            example = Example(str(path.relative_to(checkout)), [*assignments, program, command], settings)
             meta = get_matched_model_meta(example.value("model"))
             is_multimodal = meta.is_multimodal if meta else _MULTIMODAL.search(example.value("model"))
             if is_multimodal:
@@ -83,7 +84,8 @@ def swift_examples(checkout: Path) -> Iterator[Example]:
 
 
 def _expanded(script: str) -> str:
-    """With each command on one line, and its variables filled in. Arithmetic is taken to give 1."""
+    """With each command on one line, no comments, and the variables filled in. Arithmetic is taken to give 1."""
+    script = re.sub(r"(?<!\S)#.*", "", script)  # shlex would also take the `#` of `dataset#1000` for a comment
     script = re.sub(r"\\[ \t]*\n", " ", script)
     variables = dict(re.findall(r"^(?:export )?(\w+)=(\S+)$", script, re.MULTILINE))
     script = re.sub(r"\$\(+[^)]*\)+", "1", script)
