@@ -1,7 +1,7 @@
 # Each target installs what it needs. The hosts cannot share an environment, so each has its own under .envs.
 PYTHON ?= python3
 HOSTS := llamafactory swift
-BENCHMARKS ?= defaults throughput video balancing planning start indexing fitting packing memory optimizer latency trainers
+BENCHMARKS ?= defaults throughput video balancing planning start indexing fitting packing memory optimizer latency trainers trainers
 ON_PREVIOUS := parity resume fitting prefix videos overflow packing preferences kto reading accounting compare differential releases
 KERNELS := vlm_data_plugin/media/kernels.c
 FUZZ_SECONDS ?= 1800
