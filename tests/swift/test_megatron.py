@@ -198,6 +198,26 @@ def test_packed_pairs_and_classes_have_the_gradient_of_unpacked_rows(train, tmp_
     ours, theirs = (sum(line["gradient"] for rank in (0, 1) for line in run.steps(rank)) for run in (packed, stock))
     assert ours == pytest.approx(theirs, rel=1e-4)
     assert ours != 0
+    assert packed.logged("loss") == pytest.approx(stock.logged("loss"), rel=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("strategy", [None, "delete"])
+def test_long_pairs_are_fitted_unless_the_user_deletes_them(train, tmp_path, strategy):
+    rows = [chat(tag, images=[photo(tmp_path / "small.jpg")]) for tag in tags("a", 8)]
+    rows[5] = chat("a-5", images=[photo(tmp_path / "long.jpg", (760, 760))])
+    data = write(tmp_path / "a.jsonl", [row | {"rejected_response": "No."} for row in rows])
+    run = train(data, stage="rm", length=256, settings={"truncation_strategy": strategy})
+    assert set(tags("a", 8)) - set(run.tags()) == ({"a-5"} if strategy else set())
+
+
+@slow
+def test_grouping_by_length_keeps_every_row_of_every_epoch(train, tmp_path):
+    settings = {"padding_free": False, "group_by_length": True, "num_train_epochs": 3}
+    run = train(write(tmp_path / "a.jsonl", varied(tmp_path, 59)), batch=4, global_batch=8, settings=settings)
+    assert Counter(Counter(run.tags()).values()) == {3: 52, 4: 7}
+    assert run.tags()[:56] != train(tmp_path / "a.jsonl", batch=4, global_batch=8).tags()[:56]
+    assert all(len(set(run.tags()[start : start + 48])) == 48 for start in (0, 64, 120))
 
 
 @slow

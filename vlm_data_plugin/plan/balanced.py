@@ -1,5 +1,6 @@
 """The planner that rearranges the rows of each step by their lengths, to reduce padding and waiting between ranks."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -107,9 +108,24 @@ class BalancedPlanner(Planner):
         if not self.groups_by_length or step not in full_steps:
             return range(step, step + 1)
         window = full_steps[(step - epoch_start) // STEPS_IN_WINDOW * STEPS_IN_WINDOW :][:STEPS_IN_WINDOW]
+        if self.rank_slice.full_step:
+            in_round = self._steps_of_round(step)
+            window = range(max(window.start, in_round.start), min(window.stop, in_round.stop))
+            return window if step in window else range(step, step + 1)
         epoch, position = divmod(self.dataset.sampler.stage.start, len(self.dataset))
         first_step = epoch * self.steps_per_epoch + position // self.global_batch  # where the mixture last changed
         return range(max(window.start, first_step), window.stop) if step >= first_step else window
+
+    def _steps_of_round(self, step: int) -> range:
+        """Returns the full steps that hold only rows of the round in which `step` begins.
+
+        Epochs of full steps do not end with their rounds. Sorting across rounds would put two copies of a row into one
+        micro-batch, and could move a row of the last round beyond the end of the run.
+        """
+        sampler, size = self.dataset.sampler, self.global_batch
+        number = sampler.round_at(step * size - sampler.stage.start)
+        first, end = (sampler.stage.start + sampler.start_of_round(each) for each in (number, number + 1))
+        return range(math.ceil(first / size), end // size)
 
     def positions_in(self, window: range) -> range:
         """Returns the positions that are sampled for the steps of a window."""

@@ -118,7 +118,7 @@ class Losses:
 
         def average(stock: Callable[..., Any], metrics: dict[str, torch.Tensor]) -> Any:
             if trainer.wrapped_models[0].training:
-                return stock(metrics)
+                return stock({name: mean * scale for name, mean in metrics.items()})
             # The trainer takes two numbers as a sum and a count. A filler has no rows, and so no weight.
             sums = {name: torch.stack([mean * rows, mean.new_tensor(rows)]).float() for name, mean in metrics.items()}
             return stock(sums, torch.distributed.ReduceOp.SUM)

@@ -59,6 +59,11 @@ def _is_training(args: object) -> bool:
     return isinstance(args, SftArguments) or is_megatron(args)
 
 
+def _runs_megatron(args: object) -> bool:
+    """Returns whether `args` are Megatron-SWIFT's own arguments, and not the arguments that `check` parses."""
+    return is_megatron(args) and not isinstance(args, OfflineArguments)
+
+
 def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
     """Refuses unsupported settings, and turns off ms-swift's streaming and lazy tokenization before `stock` runs."""
     if _is_training(args):
@@ -68,7 +73,7 @@ def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments)
         refuse_registered_urls(args)
         mention_workarounds([f"--{name}" for name in ("streaming", "lazy_tokenize") if getattr(args, name)])
         args.streaming, args.lazy_tokenize = False, None
-        if is_megatron(args) and not isinstance(args, OfflineArguments):
+        if _runs_megatron(args):
             from vlm_data_plugin.hosts.swift import megatron_workflow  # imports Megatron, which few users have
 
             megatron_workflow.install()
@@ -78,10 +83,10 @@ def _review_arguments(stock: Callable[[SftArguments], None], args: SftArguments)
 def _note_user_flags(stock: Callable[[SftArguments], None], args: SftArguments) -> None:
     """Remembers whether the user asked for streaming or for deleting long rows, before defaults hide that."""
     if _is_training(args):
-        # With --load_args, the value may be an earlier run's default from args.json, and not the user's choice.
-        is_typed = "truncation_strategy" in names_in(sys.argv)
-        is_inherited = args.load_args and args.ckpt_dir and not is_typed
-        deletes_long_rows = args.truncation_strategy == "delete" and not is_inherited
+        # The value may be a default that was filled in earlier: by `megatron rlhf`, or from an earlier run's args.json.
+        has_early_default = (args.load_args and args.ckpt_dir) or (_runs_megatron(args) and args.rlhf_type)
+        is_chosen = not has_early_default or "truncation_strategy" in names_in(sys.argv)
+        deletes_long_rows = args.truncation_strategy == "delete" and is_chosen
         setattr(args, USER_FLAGS, UserFlags(args.streaming, deletes_long_rows))
     stock(args)
 
