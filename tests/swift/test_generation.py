@@ -6,6 +6,7 @@ import json
 import re
 from pathlib import Path
 
+import datasets
 import pytest
 from PIL import Image
 
@@ -13,6 +14,7 @@ from tests.hosts.test_resume import SAVING
 from tests.support.data import clip, colourful_clip, photo, tags, write
 from tests.support.jobs import FAMILIES, IS_SWIFT_3, PROBE, read_lines
 from tests.support.warm import run_tool
+from vlm_data_plugin.errors import Reason
 
 pytestmark = pytest.mark.skipif(IS_SWIFT_3, reason="its GRPO and GKD are refused")
 slow = pytest.mark.slow
@@ -232,6 +234,45 @@ def test_check_and_preview_take_a_command_that_names_a_vllm_server(job, models, 
     assert "fitted from" in printed
     assert ("A thing." in printed) == (stage == "gkd")
     assert run_tool(made, "compare")[0] == 2
+
+
+@slow
+def test_rewards_get_rare_columns_and_decoded_images_as_in_stock(train, tmp_path):
+    rows = [prompt(tag, solution="4") for tag in tags("a", 3000)]
+    rows[2345]["tolerance"] = 0.5
+    masks = [prompt(tag, mask=photo(tmp_path / "mask.png"), weight=float("nan")) for tag in tags("b", 2)]
+    table = datasets.Dataset.from_list(masks).cast_column("mask", datasets.Image())
+    table.to_parquet(tmp_path / "b.parquet")
+    data, fields = (tmp_path / "b.parquet", write(tmp_path / "a.jsonl", rows)), {"shuffle": False, "batch": 8}
+    ours, stock = (train(*data, **grpo(2, {"max_steps": 1}, **fields), plugin=each) for each in (True, False))
+    (columns,), (expected,) = ([batch["columns"] for batch in run.batches("rewards")] for run in (ours, stock))
+    assert columns["tolerance"] == [None] * 8
+    assert columns["mask"] == ["PngImageFile"] * 4 + [None] * 4
+    for name in "tolerance", "mask", "weight":
+        assert json.dumps(columns[name]) == json.dumps(expected[name])
+
+
+@slow
+def test_a_teachers_own_images_give_stocks_loss_and_are_checked(train, models, tmp_path):
+    one, other = photo(tmp_path / "a.jpg", (96, 96)), photo(tmp_path / "b.png", (120, 120))
+    rows = [
+        prompt("a-0", "A thing.") | {"images": [one, other], "teacher_images": [other]},
+        prompt("a-1", "A thing.") | {"images": [one], "teacher_images": []},
+        prompt("a-2", "A thing.", images=[one], teacher_images=[one, other], teacher_prompt="Which is it?"),
+    ]
+    fields = gkd(models, {"lmbda": 0}, batch=3, length=2048)
+    ours, stock = (train(write(tmp_path / "a.jsonl", rows), **fields, plugin=each) for each in (True, False))
+    assert ours.batches()[0]["loss"] == pytest.approx(stock.batches()[0]["loss"], rel=1e-3)
+
+    rows += [prompt("a-3", "A thing.", images=[one]), prompt("a-4", "A thing.")]
+    rows += [prompt("a-5", "A thing.", images=[one], teacher_images=[str(tmp_path / "gone.jpg")])]
+    rows += [prompt("a-6", "A thing.", images=[one], teacher_prompt="<image><image>Which is it?")]
+    rows += [prompt("a-7", "A thing.")]
+    rows[-1]["messages"].insert(1, {"role": "tool_call", "content": '{"name": "look", "arguments": {}}'})
+    mixed = train(write(tmp_path / "b.jsonl", rows), **gkd(models, batch=8, options={"max_bad_fraction": 0.5}))
+    assert set(mixed.tags()) == set(tags("a", 5))
+    reasons = {line["row"]: line["reason"] for line in mixed.ledger()}
+    assert reasons == {5: Reason.MISSING_MEDIA, 6: Reason.PLACEHOLDER_MISMATCH, 7: Reason.WRONG_ROLES}
 
 
 def test_each_completion_is_in_the_share_of_one_rank():

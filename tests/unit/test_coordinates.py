@@ -81,6 +81,7 @@ PROSE = [
     "He was born on March 3, 1879.",
     "Sales rose in 2019, 2020, 2021, 2022 and 2023.",
     "It costs 120 or 200 euros, or $120, $150, $200, $250.",
+    r"The answer is \frac{12}{25}, or \dfrac{120}{250}.",
     'Price: <b>1,299</b>, or as JSON {"price": "1,299"}',
     "2 x 3 panes y 4 peras",
     "It came from 192.168.10.12 at 2020-05-12 10:30:15.",

@@ -35,6 +35,7 @@ _NEVER_COORDINATES = _any_of(
     r"(?<!\d)\d+(?:\.\d+){2,}",  # versions and addresses
     r"[$\u20ac\u00a3\u00a5]\d[\d,.]*",  # prices
     r"(?<![\d.])[\d.]+ ?%",
+    r"\\[dt]?frac\{\d+\}\{\d+\}",  # fractions in LaTeX
     r"(?<![\d.])0\d+",  # telephone numbers, and the 000 of 120,000
     r"(?<=\n)\d+[.)] ",  # the items of a list
 )

@@ -230,7 +230,7 @@ class Fitter:
             return None
         if self._coordinates:
             return (
-                f"The row's media is not shrunk, since the text holds pixel coordinates such as {self._coordinates}. "
+                f"The row's media is not shrunk, since the row holds pixel coordinates such as {self._coordinates}. "
                 "If these numbers are not pixel coordinates, set the option `coordinates` to relative."
             )
         if self._config.coordinates == "pixels":

@@ -23,6 +23,8 @@ from vlm_data_plugin.types import Record, Row, RowGroup
 _SPOT_CHECKS = 20
 _CONVINCING_MISSES = 5
 _MOST_SPOT_CHECKED_BYTES = 64 * 2**20
+_SCHEMA_BYTES = 10 * 2**20  # the start of a JSON file from which `datasets` takes the columns
+_MOST_SCHEMA_ROWS = 100_000
 
 
 def all_rows_of(source: Source) -> Subset:
@@ -172,6 +174,20 @@ class MixtureComponent:
             with suppress(UnusableRow):
                 records.append(with_retries(partial(self.record, number)))
         return records
+
+    def records_with_each_column(self) -> list[Record]:
+        """Returns `sample_records`, and one record for each set of columns that the start of the dataset has."""
+        by_columns: dict[frozenset[str], Record] = {}
+        rows, size = 0 if _row_groups_of(self.source) else len(self.source), 0  # row groups share one schema
+        for number in range(min(rows, _MOST_SCHEMA_ROWS)):
+            with suppress(UnusableRow):
+                record = with_retries(partial(self.source.read, number))
+                size += len(repr(record))
+                if frozenset(record) not in by_columns:
+                    by_columns[frozenset(record)] = self._converted(record, number)
+            if size > _SCHEMA_BYTES:
+                break
+        return [*self.sample_records(), *by_columns.values()]
 
     def _spot_checks(self) -> list[int]:
         subset, groups = self.subset, _row_groups_of(self.source)

@@ -7,12 +7,15 @@ that gives the same media to any reader. The second is an `Encoding` of that rec
 
 import base64
 import io
-from collections.abc import Callable, Collection, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import datasets
 from PIL import Image
 
 from vlm_data_plugin.config import MediaLimits
@@ -26,17 +29,20 @@ from vlm_data_plugin.hosts.swift.versions import INFERENCE_MODE, SftArguments, T
 from vlm_data_plugin.hosts.swift.versions import dataset as host
 from vlm_data_plugin.hosts.swift.videos import explaining_missing_frames, pixel_settings
 from vlm_data_plugin.media.faults import blaming_the_row
+from vlm_data_plugin.media.finding import fetched
 from vlm_data_plugin.media.frame_cache import FrameCache
-from vlm_data_plugin.media.images import looks_different_in_stock, open_header
+from vlm_data_plugin.media.images import as_configured, looks_different_in_stock, open_header, render_image
 from vlm_data_plugin.patching import assigned
 from vlm_data_plugin.rows.component import MixtureComponent
 from vlm_data_plugin.rows.matching import mismatches
 from vlm_data_plugin.rows.seeding import keeping_random_state
 from vlm_data_plugin.types import (
+    KINDS,
     Columns,
     Decoding,
     Encoded,
     Features,
+    ImageCell,
     Kind,
     Media,
     MediaSource,
@@ -49,6 +55,7 @@ from vlm_data_plugin.types import (
 
 _FOR_THE_TEMPLATE = ("tools", "objects", "chat_template_kwargs")  # the trainers pass no other columns, apart from media
 _ANY_ANSWER, _ANOTHER_ANSWER = ({"role": "assistant", "content": text} for text in ("Yes.", "It is hard to say, so no"))
+_LEADING_PLACEHOLDERS = re.compile("^(<video>)*(<audio>)*(<image>)*")  # in the order in which the template adds them
 
 _Run = Callable[[Sequence[Message], str], Features]  # encodes these messages with a row's media, in this template mode
 
@@ -56,6 +63,11 @@ _Run = Callable[[Sequence[Message], str], Features]  # encodes these messages wi
 def trains_on_answers(args: SftArguments) -> bool:
     """Returns whether some steps train on the dataset's own answers, as in GKD with `--lmbda` below 1."""
     return stage_of(args) == "gkd" and bool(args.lmbda < 1)
+
+
+def has_teacher_view(record: Mapping[str, Any]) -> bool:
+    """Returns whether the teacher gets a prompt or images of its own."""
+    return bool(record.get("teacher_prompt")) or record.get("teacher_images") is not None
 
 
 class PromptReader(PreprocessorReader):
@@ -66,7 +78,7 @@ class PromptReader(PreprocessorReader):
             return super().standardise(record)
         columns = renamed(record, self._args.columns or {})
         nulls = columns.keys() - without_nulls(columns).keys() - set(host.RowPreprocessor.standard_keys)
-        return dict.fromkeys(sorted(nulls)) | super().standardise(record)
+        return {name: columns[name] for name in sorted(nulls)} | super().standardise(record)
 
     def row_of(self, fields: Record, home: str) -> Row:
         objects = fields.get("objects")
@@ -76,15 +88,41 @@ class PromptReader(PreprocessorReader):
             raise BadRow(Reason.NO_LABELS, detail)
         if not any(message["role"] != "assistant" for message in row.messages):
             raise BadRow(Reason.MALFORMED_RECORD, "the row has an answer but no prompt.")
+        if self._generates and _split(list(row.messages))[0][-1]["role"] == "tool_call":
+            detail = "the prompt ends with a tool call, which the trainer cannot continue. Add the tool's response."
+            raise BadRow(Reason.WRONG_ROLES, detail)
+        if has_teacher_view(row.fields):
+            row = self._with_teacher_checked(row, home)
         return replace(row, fields={**row.fields, "objects": objects}) if row.marks else row
+
+    @property
+    def _generates(self) -> bool:
+        return stage_of(self._args) == "grpo" or bool(self._args.lmbda)
+
+    def _with_teacher_checked(self, row: Row, home: str) -> Row:
+        """Returns the row with `teacher_images` that any process can read. Raises BadRow if the teacher would fail."""
+        prompt, images = row.fields.get("teacher_prompt"), row.fields.get("teacher_images")
+        messages = _record_of(row, {})["messages"]
+        questions = [message for message in messages if message["role"] == "user"]
+        if prompt and questions:
+            questions[-1]["content"] = prompt
+        media = {f"{kind}s": row.of_kind(kind) for kind in KINDS} | ({} if images is None else {"images": images})
+        view = self.side_of({"messages": messages, **media}, home)
+        if images is None:
+            return row
+        own = [
+            as_configured(replace(each, source=fetched(each.source)), self._config) for each in view.of_kind("image")
+        ]
+        portable = [_portable(each, render_image(each)) for each in own]
+        return replace(row, fields={**row.fields, "teacher_images": portable})
 
 
 def columns_of(components: Sequence[MixtureComponent]) -> list[str]:
-    """Returns the columns of a sample of each dataset, which every row must have, as it does in stock's table."""
+    """Returns the columns of all datasets, which every row must have, as it does in stock's table."""
     columns: set[str] = set()
     for component in components:
         assert isinstance(component.reader, PromptReader)
-        for record in component.sample_records():
+        for record in component.records_with_each_column():
             with suppress(UnusableRow):
                 columns.update(component.reader.standardise(record))
     return sorted(columns - {"messages", "images", "videos", "audios", *_FOR_THE_TEMPLATE})
@@ -157,7 +195,8 @@ class PromptEncoder(TemplateEncoder):
             if any(item.blank for item in row.media):
                 return features
             portable = {kind: list(map(_portable, row.of_kind(kind), opened)) for kind, opened in media.items()}
-            record = dict.fromkeys(self._columns) | _record_of(row, portable)
+            with blaming_the_row(Reason.MALFORMED_RECORD):
+                record = dict.fromkeys(self._columns) | _with_images_decoded(_record_of(row, portable))
             encoding = features["encoding"]._replace(key=key_of(record))
             if encoding.key and self._has_colocated_vllm:
                 encoding = encoding._replace(for_vllm=self._for_vllm(record))
@@ -214,7 +253,20 @@ def _split(messages: list[Message]) -> tuple[list[Message], Message | None]:
 
 def _record_of(row: Row, media: Columns) -> Record:
     record = to_inputs(row.with_text(lambda message: reveal_placeholders(text_of(message))), media)
+    if record.get("teacher_images") is not None:
+        # The teacher reuses these messages for another number of images. The template adds the placeholders back.
+        first = next(message for message in record["messages"] if message["role"] != "system")
+        first["content"] = _LEADING_PLACEHOLDERS.sub("", first["content"])
     return record | {"objects": row.fields["objects"]} if row.marks else record
+
+
+def _with_images_decoded(value: Any) -> Any:
+    """Returns the value with a PIL image for each `ImageCell` in it, such as a mask that a reward function reads."""
+    if isinstance(value, ImageCell):
+        return datasets.Image(mode=value.mode).decode_example(value)
+    if isinstance(value, dict):
+        return {name: _with_images_decoded(inner) for name, inner in value.items()}
+    return list(map(_with_images_decoded, value)) if isinstance(value, list) else value
 
 
 def _template_inputs(record: Record, messages: Sequence[Message]) -> Record:

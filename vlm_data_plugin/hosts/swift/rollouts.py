@@ -9,6 +9,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from vlm_data_plugin.hosts.generation import Generation
 from vlm_data_plugin.hosts.swift.patches import Patches
+from vlm_data_plugin.hosts.swift.prompts import has_teacher_view
 from vlm_data_plugin.hosts.swift.splicing import Splicer
 from vlm_data_plugin.hosts.trainer.evaluation import Evaluation
 from vlm_data_plugin.hosts.trainer.train_loader import TrainerLoader
@@ -60,7 +61,10 @@ class Rollouts(TrainerCallback):  # type: ignore[misc]
 
     def _to_samples(self, stock: Callable[..., Any], prompts: list[Features]) -> Any:
         self._splicer.add(prompt["encoding"] for prompt in prompts)
-        return stock([prompt["row"] for prompt in prompts])
+        rows = [prompt["row"] for prompt in prompts]
+        if any(map(has_teacher_view, rows)):  # the trainer then fails on a row that has no such view
+            rows = [row if has_teacher_view(row) else row | {"teacher_images": row.get("images", [])} for row in rows]
+        return stock(rows)
 
 
 class _ExactRewards:
