@@ -1,5 +1,7 @@
 """Describes one of the datasets that a user lists: its records, how they become rows, and which rows are used."""
 
+import bisect
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +19,7 @@ from vlm_data_plugin.rows.user_functions import Function, call, function_of
 from vlm_data_plugin.sampling.blocks import share_window
 from vlm_data_plugin.sampling.cursor import Mask
 from vlm_data_plugin.sampling.subset import Subset
+from vlm_data_plugin.sources.files import annotations, record_sizes
 from vlm_data_plugin.storage.outages import Witnesses, with_retries
 from vlm_data_plugin.types import Record, Row, RowGroup
 
@@ -169,25 +172,22 @@ class MixtureComponent:
 
     def sample_records(self) -> list[Record]:
         """Returns a few records spread over the dataset, leaving out any broken records."""
-        records = []
-        for number in self._spot_checks():
-            with suppress(UnusableRow):
-                records.append(with_retries(partial(self.record, number)))
-        return records
+        return self._unbroken(self._spot_checks())
 
     def records_with_each_column(self) -> list[Record]:
         """Returns `sample_records`, and one record for each set of columns that the start of the dataset has."""
-        by_columns: dict[frozenset[str], Record] = {}
-        rows, size = 0 if _row_groups_of(self.source) else len(self.source), 0  # row groups share one schema
-        for number in range(min(rows, _MOST_SCHEMA_ROWS)):
+        sizes = record_sizes(self.source, range(min(len(self.source), _MOST_SCHEMA_ROWS)))
+        # A source without sizes is a table, whose rows all have the same columns.
+        rows = range(bisect.bisect(list(itertools.accumulate(sizes)), _SCHEMA_BYTES) if any(sizes) else 0)
+        columns = with_retries(lambda: [frozenset(record or ()) for record in annotations(self.source, rows)])
+        return self._unbroken([*self._spot_checks(), *dict(zip(columns, rows, strict=True)).values()])
+
+    def _unbroken(self, numbers: Sequence[int]) -> list[Record]:
+        records = []
+        for number in numbers:
             with suppress(UnusableRow):
-                record = with_retries(partial(self.source.read, number))
-                size += len(repr(record))
-                if frozenset(record) not in by_columns:
-                    by_columns[frozenset(record)] = self._converted(record, number)
-            if size > _SCHEMA_BYTES:
-                break
-        return [*self.sample_records(), *by_columns.values()]
+                records.append(with_retries(partial(self.record, number)))
+        return records
 
     def _spot_checks(self) -> list[int]:
         subset, groups = self.subset, _row_groups_of(self.source)
