@@ -121,3 +121,18 @@ def test_a_file_that_changes_mid_run_is_an_error(tmp_path, change, message):
     change(path)
     with pytest.raises(StreamError, match=f"a.jsonl {message} during the run"):
         source.read(1)
+
+
+@pytest.mark.parametrize(
+    ("opening", "between", "closing"), [("", "\n", ""), ("\ufeff", "\r\n\r\n", "\r\n"), ("[\n", " ,\n", "\n]\n")]
+)
+def test_records_that_are_read_together_are_the_records_that_are_read_alone(tmp_path, opening, between, closing):
+    records = [{"number": number, "text": "é" * (number % 7)} for number in range(1300)]
+    records[700]["text"] = "long" * 3 * 2**20
+    texts = [json.dumps(record, ensure_ascii=False) for record in records]
+    for number in 3, 511, 800:
+        texts[number], records[number] = '{"number": oops}', None
+    (tmp_path / "a.json").write_bytes((opening + between.join(texts) + closing).encode())
+    source = Files([str(tmp_path / "a.json")], Cache(str(tmp_path / "cache")))
+    for rows in range(1300), range(510, 515), range(1299, 1300), range(0):
+        assert list(source.annotations(rows)) == records[rows.start : rows.stop]

@@ -5,11 +5,12 @@ for each read. This is safe across forks, and a folder with any number of files 
 """
 
 import errno
+import itertools
 import json
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,7 @@ MOST_RECORD_BYTES = 256 * 2**20
 
 _CHECK_SECONDS = 5  # the minimum interval between checks of a remote file for changes
 _LEADING_BYTES = 2**12  # how much of a record is searched to find the line on which its text starts
+_ROWS_PER_READ, _BYTES_PER_READ = 512, 8 * 2**20  # opening the file for each record is slow on network storage
 
 
 class JsonFile:
@@ -48,6 +50,18 @@ class JsonFile:
             raise BadRow(Reason.TOO_LARGE, f"the record is over the limit of {format_bytes(MOST_RECORD_BYTES)}.")
         return parse_record(text)
 
+    def annotations(self, rows: range) -> Iterator[Record | None]:
+        """Yields each of these consecutive records, or None for a broken record. Small records are read together."""
+        for start in range(0, len(rows), _ROWS_PER_READ):
+            together = rows[start : start + _ROWS_PER_READ]
+            sizes = self.record_sizes(together)
+            if sum(sizes) > _BYTES_PER_READ:
+                yield from (_unless_broken(partial(self.read, row)) for row in together)
+                continue
+            text, _ = self._fetch(together[0], _BYTES_PER_READ, last_row=together[-1])
+            for first, following in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+                yield _unless_broken(partial(parse_record, text[first : following - self._index.is_array]))
+
     def locate(self, row: int) -> Location:
         text, span = self._fetch(row, _LEADING_BYTES)
         indent = len(text) - len(text.lstrip(WHITESPACE))
@@ -64,14 +78,19 @@ class JsonFile:
             self._reopen()
             return self._index.sizes(rows)
 
-    def _fetch(self, row: int, most_bytes: int) -> tuple[bytes, Span]:
-        """Returns the record's bytes and span. Returns only the leading bytes of a record larger than `most_bytes`."""
+    def _fetch(self, row: int, most_bytes: int, last_row: int | None = None) -> tuple[bytes, Span]:
+        """Returns the bytes and the span of a record, or of all records up to `last_row`.
+
+        Only the leading bytes are returned if there are more than `most_bytes`.
+        """
         if not 0 <= row < len(self):
             raise IndexError(f"{self._place.name} has no row {row}")
         for _ in range(3):
             place = None
             try:
                 span = self._index.span(row)
+                if last_row is not None:
+                    span = span._replace(stop=self._index.span(last_row).stop)
                 size = span.stop - span.start
                 with open(self._data, "rb", buffering=0, opener=_without_blocking) as file:
                     wanted = size if size <= most_bytes else _LEADING_BYTES
@@ -168,6 +187,13 @@ def _download(place: StoredFile, out: Path) -> None:
     if place.size and size != place.size:
         place.now()  # raises StreamError if the file has been replaced by a file of a different size
         raise OSError(errno.EIO, f"the server sent {size:,} of its {place.size:,} bytes", place.name)
+
+
+def _unless_broken(read: Callable[[], Record]) -> Record | None:
+    try:
+        return read()
+    except BadRow:
+        return None
 
 
 def _without_blocking(path: str, flags: int) -> int:
