@@ -84,7 +84,7 @@ class MegatronResult(Result):
 
 def _with_four_layers(model: Path) -> Path:
     """Pipeline stages need several layers. The stand-in never reads the weights."""
-    folder = model.with_name(f"{model.name}_four_layers")
+    folder = model.with_name(f"four_layers_of_{model.name}")
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             config = json.loads((shutil.copytree(model, folder) / "config.json").read_text())

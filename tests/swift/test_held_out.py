@@ -5,13 +5,11 @@ import re
 import subprocess
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import datasets
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from transformers import TrainerState
 
 from tests.support.data import chat, photo, tags, texts, turned, write, write_featured_parquet
 from tests.support.jobs import read_lines
@@ -77,13 +75,13 @@ def test_images_after_many_megabytes_of_text_can_still_be_loaded(tmp_path):
 
 
 def test_an_outage_puts_the_rows_off_until_the_next_checkpoint(tmp_path):
-    def records():
+    def records(dataset):
         if is_away:
             raise Outage("The disk is gone")
         yield chat("a-0")
 
-    writer, state = HeldOutWriter(SimpleNamespace(eval_dataset=[None]), tmp_path / "held_out.jsonl"), TrainerState()
+    writer = HeldOutWriter(tmp_path / "held_out.jsonl")
     writer._records = records
     for is_away in True, False:
-        writer.on_save(None, state, None)
+        writer.write([None])
         assert (tmp_path / "held_out.jsonl").exists() != is_away

@@ -7,7 +7,7 @@ Runs in the training process (the rank):
     register/           holds the file that ms-swift imports
     workflow.py         patches ms-swift's training pipelines
     settings.py         lists the supported settings, and decides how batches may be balanced
-    megatron_workflow.py, megatron_arguments.py
+    megatron_workflow.py, megatron_arguments.py, megatron_schedule.py
                         do the jobs of the previous two files for Megatron-SWIFT
     datasets.py         turns ms-swift's dataset options into a `DataSpec`
     sources.py          opens the records of a dataset

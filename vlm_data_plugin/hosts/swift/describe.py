@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from vlm_data_plugin.hosts.settings import tensor_parallel_size
 from vlm_data_plugin.hosts.spec import RunSpec
-from vlm_data_plugin.hosts.swift import megatron_arguments
+from vlm_data_plugin.hosts.swift import megatron_arguments, megatron_schedule
 from vlm_data_plugin.hosts.swift.datasets import USER_FLAGS, Describer
 from vlm_data_plugin.hosts.swift.offline import collator_of, load_template, parse_flags
 from vlm_data_plugin.hosts.swift.rollouts import generation_of
@@ -26,8 +26,8 @@ def describe(words: Sequence[str], scratch: str) -> RunSpec:
     template = load_template(args)
     data = Describer(args, spot_checks=False).describe(template)
     if megatron_arguments.is_megatron(args):
-        schedule = megatron_arguments.schedule_of(args, getattr(args, USER_FLAGS).streaming)
-        peers, evaluates = megatron_arguments.peers_of(args), args.eval_iters != 0
+        schedule = megatron_schedule.schedule_of(args, getattr(args, USER_FLAGS).streaming)
+        peers, evaluates = megatron_schedule.peers_of(args), args.eval_iters != 0
     else:
         is_sharded = bool(hardware.get("deepspeed") or hardware.get("fsdp"))
         schedule = schedule_of(args.training_args, data, allowed_balancing(args, template, is_sharded))

@@ -11,7 +11,7 @@ from vlm_data_plugin.hosts.megatron.patches import MegatronPatches
 from vlm_data_plugin.hosts.megatron.training import Training
 from vlm_data_plugin.hosts.swift.datasets import USER_FLAGS
 from vlm_data_plugin.hosts.swift.held_out import HeldOutWriter, held_out_path
-from vlm_data_plugin.hosts.swift.megatron_arguments import schedule_of
+from vlm_data_plugin.hosts.swift.megatron_schedule import schedule_of
 from vlm_data_plugin.hosts.swift.saved_arguments import save_args, with_split_of_earlier_run
 from vlm_data_plugin.hosts.trainer.earlier_runs import has_trained, megatron_step
 from vlm_data_plugin.rows.dataset import LazyDataset
